@@ -1,0 +1,1 @@
+"""A site: the ClientApp, the local training loop, site policy and the dial-out connection."""

@@ -1,0 +1,1 @@
+"""What travels: the protobuf messages, their generated code, and the codec."""

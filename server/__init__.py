@@ -1,0 +1,1 @@
+"""The coordinator: the ServerApp, its round loop, reply checks, checkpoints and Grids."""

@@ -1,0 +1,30 @@
+"""Writing files so that a crash or a full disk leaves the old content in place."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once the block has filled it without error."""
+    scratch = path.with_name(f".{path.name}.partial")
+    scratch.unlink(missing_ok=True)
+    os.close(os.open(scratch, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
+    permissions = scratch.stat().st_mode
+    try:
+        yield scratch
+        scratch.chmod(permissions)  # some libraries write by replacing the file with a private one
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    with replacing(path, mode) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -1,0 +1,72 @@
+"""The base of everything a job file can set: its sections, and the named parts of a method."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The remedy for an unknown word: the nearest choice, or else all of them."""
+    known = list(choices)
+    if nearest := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(known)}."
+
+
+class Settings(BaseModel):
+    """A frozen table of a job file. Give every field a `description`: the manual is built from them."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, protected_namespaces=()
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: Any) -> Any:
+        if isinstance(table, Mapping):
+            for key in table:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key {key!r}; {suggestion(str(key), cls.model_fields)}")
+        return table
+
+
+class Part(Settings):
+    """A named piece of a method that holds both its settings and its arithmetic.
+
+    A subclass gives `name` a default. The first line of its docstring is what `unskew methods` prints.
+    """
+
+    name: str
+
+    def discloses(self) -> tuple[str, ...]:
+        """What the server learns because of this part, beyond the sites' updates."""
+        return ()
+
+
+P = TypeVar("P", bound=Part)
+
+
+class Slot(Generic[P]):
+    """The parts that can fill one place in a method, looked up by name."""
+
+    def __init__(self, noun: str, *members: type[P]) -> None:
+        self.noun = noun
+        self.members = {member.model_fields["name"].default: member for member in members}
+
+    def parse(self, value: object) -> P:
+        """Take a part, its name, or a table with its `name` and settings."""
+        if isinstance(value, tuple(self.members.values())):
+            return value
+        table = {"name": value} if isinstance(value, str) else value
+        if not isinstance(table, Mapping) or not isinstance(name := table.get("name"), str):
+            raise ValueError(f"give the {self.noun} by name, or as a table with a `name`; {self._all()}")
+        if name not in self.members:
+            raise ValueError(f"unknown {self.noun} {name!r}; {suggestion(name, self.members)}")
+        return self.members[name].model_validate(table)
+
+    def _all(self) -> str:
+        return f"choose from {', '.join(self.members)}."

@@ -1,0 +1,1 @@
+"""The methods: parts, presets, and the Flower strategies that run them."""

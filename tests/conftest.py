@@ -1,0 +1,11 @@
+import os
+
+# Tests run side by side, and start processes of their own: one thread each keeps them from fighting.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from hypothesis import settings
+
+import unskew  # noqa: F401  (turns Flower's telemetry off before any test imports it)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
