@@ -1,0 +1,1 @@
+"""Kits: the certificates and secrets that make a server and its sites one federation."""

@@ -1,0 +1,1 @@
+"""Exact sums over the sites that show nobody one site's numbers."""
