@@ -1,0 +1,41 @@
+"""When two spellings of a class, a category or a column are the same name."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\u00ad\u200e\u200f"))
+_DECIMAL = re.compile(r"([+-]?)([0-9]*)[.,]([0-9]+)|([+-]?)([0-9]+)\.?")
+
+
+def tidy(text: str) -> str:
+    """Composed Unicode, single spaces and none at the ends."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def name_key(name: str) -> str:
+    """Equal for names that differ only in spacing or case."""
+    return tidy(name).casefold()
+
+
+def tidy_value(text: str) -> str:
+    """`tidy`, and one spelling for a number: 1.0 is 1, and .50 is 0.5. Codes such as 007 are kept."""
+    text = tidy(text)
+    match = _DECIMAL.fullmatch(text)
+    if not match or ("," in text and len(match[3]) == 3):  # 1,000 may be a thousand
+        return text
+    whole, fraction = match[2] or match[5] or "0", (match[3] or "").rstrip("0")
+    number = whole + (f".{fraction}" if fraction else "")
+    return f"-{number}" if text[0] == "-" and number != "0" else number
+
+
+def class_key(value: str) -> str:
+    """Equal for labels or categories that differ only in spacing, case, or 1 against 1.0."""
+    return tidy_value(value).casefold()
+
+
+def best_spelling(spellings: Iterable[str]) -> str:
+    """The spelling to show, whatever their order: Adelie before adelie before ADELIE."""
+    return min(spellings, key=lambda name: (name.isupper(), not name[:1].isupper(), name.swapcase()))

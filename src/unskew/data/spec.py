@@ -1,0 +1,162 @@
+"""The [data] table of a job file."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE
+from unskew.data.names import class_key, name_key
+from unskew.settings import Settings
+
+BUILT_IN = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+
+_FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]*|.+\.py):(?P<name>[A-Za-z_]\w*)")
+
+
+def factory_of(source: str) -> tuple[str, str] | None:
+    """The two halves of `module:factory` or `path/module.py:factory`; None for any other source."""
+    match = _FACTORY.fullmatch(source)
+    return (match["module"], match["name"]) if match else None
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | Path) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+
+
+class DataSpec(Settings):
+    """Where the data is, and how to read it."""
+
+    source: Text | tuple[Text, ...] | None = Field(
+        None,
+        description=f"What a simulation trains on: {', '.join(BUILT_IN)}; a table, an .npz file or a folder "
+        "of images; `module:factory` for a torch Dataset; or a list of paths, one per site.",
+    )
+    test: Text | None = Field(
+        None,
+        description="Test data that the server holds. Default: a built-in set's test split; with none, "
+        "each site keeps back `holdout` of its data.",
+    )
+    holdout: float = Field(
+        0.2, ge=0, lt=1, description="Share of each class that a site keeps back when there is no test data."
+    )
+    validation: float = Field(
+        0.1, gt=0, lt=1, description="Share of the training rows kept back when something must be chosen."
+    )
+    classes: Texts | None = Field(
+        None,
+        min_length=2,
+        max_length=MAX_CLASSES,
+        description="The classes, in order. Default: the union of the sites' labels, in natural order.",
+    )
+    relabel: dict[str, Text] = Field(
+        default_factory=dict, description='New names for labels; `"*"` stands for all that are not listed.'
+    )
+    label: Text | None = Field(
+        None,
+        description="Tables: the column to predict. Default: the one named label, class, target or y; "
+        "in a file with no header, the last.",
+    )
+    columns: Texts | None = Field(
+        None, min_length=2, max_length=MAX_COLUMNS, description="Tables: names for a file with no header."
+    )
+    ignore: Texts = Field((), description="Tables: columns to leave out.")
+    categorical: Texts = Field(
+        (),
+        description="Tables: columns of numbers that stand for categories, or of text with so many values "
+        "that it would be taken for IDs. Other text columns are found without being named.",
+    )
+    missing: dict[str, Texts] = Field(
+        default_factory=dict,
+        description='Tables: values that mean "not measured", by column (`"*"` for all), beside the '
+        "usual spellings.",
+    )
+    group: Text | None = Field(
+        None, description="Tables: rows that share this column's value stay on one side of the holdout."
+    )
+    decimal: Literal[".", ","] | None = Field(
+        None, description="Tables: the decimal mark. Default: found in each file."
+    )
+    encoding: str | None = Field(
+        None, description="Tables: the encoding of text files that are not Unicode. Default: found in each."
+    )
+    sheet: Text | None = Field(
+        None, description="Tables: the sheet of a workbook. Default: the only one that has the label."
+    )
+    image_size: int = Field(
+        64, ge=4, le=MAX_IMAGE_SIDE, description="Image files: the side of the square they are resized to."
+    )
+    augment: Annotated[tuple[Literal["flip", "crop"], ...], BeforeValidator(_as_list)] = Field(
+        (),
+        description="Images: random changes while training. `flip` mirrors left and right; `crop` shifts "
+        "by up to an eighth of the side.",
+    )
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _paths(cls, source: Any) -> Any:
+        paths = source if isinstance(source, list | tuple) else [source]
+        if source is not None and not (paths and all(isinstance(p, str | Path) and p for p in paths)):
+            raise ValueError("give a built-in set's name, a path, or a list of paths, one per site")
+        return source
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _switch(cls, augment: Any) -> Any:
+        return (("flip", "crop") if augment else ()) if isinstance(augment, bool) else augment
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            if encoding is not None:
+                "".encode(codecs.lookup(encoding).name)
+        except LookupError:
+            raise ValueError(f"unknown encoding {encoding!r}; try cp1252, cp1251 or shift-jis") from None
+        return encoding
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        for key, names, same in (("classes", self.classes, class_key), ("columns", self.columns, name_key)):
+            seen: set[str] = set()
+            for name in names or ():
+                if not same(name) or same(name) in seen:
+                    raise ValueError(f"`{key}` has {name!r} twice or empty; give each its own name")
+                seen.add(same(name))
+        if self.label and name_key(self.label) in {name_key(n) for n in (*self.ignore, self.group or "")}:
+            raise ValueError(f"{self.label!r} is the label; take it out of `ignore` and `group`")
+        return self
+
+    def anchored(self, base: Path) -> DataSpec:
+        """The same keys, with relative paths starting at `base`."""
+        source: str | tuple[str, ...] | None
+        if isinstance(self.source, tuple):
+            source = tuple(_anchor(path, base) for path in self.source)
+        else:
+            source = self.source and _anchor(self.source, base)
+        paths = {"source": source, "test": self.test and _anchor(self.test, base)}
+        return self.model_copy(update={key: path for key, path in paths.items() if path})
+
+
+def _anchor(source: str, base: Path) -> str:
+    if source in BUILT_IN:
+        return source
+    if factory := factory_of(source):
+        module, name = factory
+        beside = base / (module if module.endswith(".py") else f"{module}.py")
+        return f"{beside.absolute()}:{name}" if beside.is_file() else source
+    return str((base / Path(source).expanduser()).absolute())
