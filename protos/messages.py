@@ -1,0 +1,87 @@
+"""Flower Messages outside Flower's runtime: addressing them, and having a ClientApp answer one."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+
+from flwr.app import Array, Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.supercore.task_identity import TaskIdentity
+
+from unskew.errors import Stopped, UnskewError
+from unskew.text import printable
+
+log = logging.getLogger(__name__)
+
+APP_RAISED = 2  # Flower's own error code for this
+MALFORMED = 100  # the reply failed the codec's checks; clear of Flower's codes
+RUN_ID = SERVER_NODE = 1
+
+
+def node_id(name: str) -> int:
+    """A site's Flower node id: the same in every process, and never one that Flower reserves."""
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:8]) >> 2 | 1 << 62
+
+
+def claim_identity() -> None:
+    """Set the process-wide identity that Flower's Message reads, unless Flower's runtime has."""
+    for field, value in (("run_id", RUN_ID), ("node_id", SERVER_NODE), ("task_id", 1)):
+        try:
+            getattr(TaskIdentity, field)
+        except RuntimeError:
+            setattr(TaskIdentity, field, value)
+
+
+def request(content: RecordDict, node_id: int, message_type: str) -> Message:
+    """A message for a site, fit for any Grid."""
+    try:
+        return Message(content=content, dst_node_id=node_id, message_type=message_type)
+    except RuntimeError:
+        claim_identity()
+        return Message(content=content, dst_node_id=node_id, message_type=message_type)
+
+
+def new_context(name: str) -> Context:
+    return Context(RUN_ID, node_id(name), {"name": name}, RecordDict(), {})
+
+
+def answer(app: ClientApp, message: Message, context: Context) -> Message:
+    """The app's reply. An exception's text may quote the site's data, so only the site's log gets it."""
+    try:
+        reply = app(message, context)
+        if not isinstance(reply, Message):
+            raise TypeError(f"The ClientApp returned {type(reply).__name__}, not a Message.")
+        return reply
+    except Stopped:
+        raise
+    except UnskewError as error:
+        log.error("%s: %s", _site(context), error)
+        reason = error.public or f"{type(error).__name__} (the site's log has the details)"
+    except Exception as error:
+        log.exception("%s could not answer %s", _site(context), message.metadata.message_type)
+        reason = f"{type(error).__name__} (the site's log has the details)"
+    return Message(Error(APP_RAISED, reason), reply_to=message)
+
+
+def _site(context: Context) -> str:
+    return printable(str(context.node_config.get("name", context.node_id)))
+
+
+def detached(content: RecordDict) -> RecordDict:
+    """Records that can be changed in place without touching `content`. Array data is shared."""
+    records = content.copy()
+    # Flower checks every assignment, which costs more than the rest of a small message; these
+    # values have passed those checks already.
+    inner = records.__dict__["_data"]
+    for name, record in inner.items():
+        inner[name] = record = record.copy()
+        items = record.__dict__["_data"]
+        for key, value in items.items():
+            if isinstance(value, list):
+                items[key] = list(value)
+            elif isinstance(value, Array):
+                items[key] = twin = object.__new__(type(value))
+                twin.__dict__.update(value.__dict__)
+    return records
