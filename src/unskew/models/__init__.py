@@ -1,0 +1,1 @@
+"""The networks a job can name, and the weights they start from."""

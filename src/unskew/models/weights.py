@@ -1,0 +1,109 @@
+"""Starting from weights that exist: an earlier run's, a file's, or torchvision's."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from unskew.errors import InputError
+from unskew.models.build import last_linear
+from unskew.models.spec import PRETRAINED, ModelSpec
+from unskew.models.state import fill, misfit, read_state
+from unskew.trained import card
+
+if TYPE_CHECKING:
+    from unskew.data.schema import Schema
+
+log = logging.getLogger(__name__)
+
+_AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")  # heads that GoogLeNet and Inception are built without
+
+
+def load_start(model: nn.Module, spec: ModelSpec) -> None:
+    """Fill a freshly built model from `spec.weights`. A head that is absent or of another width stays fresh."""
+    if spec.weights is None:
+        if spec.freeze == "backbone":
+            log.warning("model.freeze is set and model.weights is not, so the backbone stays random.")
+        return
+    state = _starting_state(spec, spec.weights)
+    if spec.is_torchvision:
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(_AUXILIARY)}
+    fresh = _head(model)
+    if spec.weights != PRETRAINED and not _has_other_head(state, fresh):  # ImageNet's classes are not ours
+        fresh = {}
+    if problem := misfit(model, state, fresh):
+        raise InputError(
+            f"model.weights: {spec.weights} does not fit {spec.name} on this data: {problem}. "
+            "Give weights of the same model and input size, or remove the key."
+        )
+    if broken := next((name for name, tensor in state.items() if tensor.isnan().any()), None):
+        raise InputError(f"model.weights: {spec.weights} has NaN in {broken}; start from other weights.")
+    fill(model, state, fresh)
+    if fresh:
+        log.warning("The starting weights have no last layer for these classes, so that layer starts fresh.")
+
+
+def starting_schema(spec: ModelSpec, schema: Schema) -> Schema:
+    """`schema`, changed so that the starting weights get the input they were trained on."""
+    if spec.weights is None:
+        return schema
+    if spec.weights != PRETRAINED:
+        path = _existing(spec.weights)
+        if path.is_dir():
+            return schema.adopt(_earlier_run(path, spec).schema)
+        if card.belongs_to_a_run(path):
+            return schema
+    if not spec.is_torchvision or len(schema.input_shape) != 3:
+        return schema
+    from unskew.models.zoo import expected_scaling  # torchvision takes seconds to import
+
+    return schema.with_scaling(*expected_scaling(spec.name, schema.input_shape[0]))
+
+
+def _starting_state(spec: ModelSpec, weights: str) -> dict[str, Tensor]:
+    if weights == PRETRAINED:
+        from unskew.models.zoo import pretrained_state
+
+        return pretrained_state(spec.name)
+    path = _existing(weights)
+    return card.read_weights(path, _earlier_run(path, spec)) if path.is_dir() else read_state(path)
+
+
+def _existing(weights: str) -> Path:
+    if not Path(weights).exists():
+        raise InputError(
+            f'model.weights: {weights} does not exist; give a run folder, a safetensors file or "pretrained".'
+        )
+    return Path(weights)
+
+
+def _earlier_run(folder: Path, spec: ModelSpec) -> card.Card:
+    earlier = card.read_card(folder)
+    was = earlier.model
+    if earlier.schema.is_blind:
+        raise InputError(
+            f"model.weights: {folder} is a blind server's folder, without class names or preprocessing; "
+            "give a site's folder."
+        )
+    if not (was.is_factory or spec.is_factory) and (was.name, was.norm) != (spec.name, spec.norm):
+        norm = f' and model.norm = "{was.norm}"' if was.name == "cnn" else ""
+        raise InputError(f'model.weights: {folder} holds another model; set model.name = "{was.name}"{norm}.')
+    return earlier
+
+
+def _head(model: nn.Module) -> dict[str, Tensor]:
+    """The entries of the layer that gives the logits: the last linear one, or SqueezeNet's convolution."""
+    weighted = [layer for layer in model.modules() if next(layer.parameters(recurse=False), None) is not None]
+    head = last_linear(model) or weighted[-1]
+    own = {id(parameter) for parameter in head.parameters(recurse=False)}
+    return {name: p for name, p in model.named_parameters(remove_duplicate=False) if id(p) in own}
+
+
+def _has_other_head(state: Mapping[str, Tensor], head: Mapping[str, Tensor]) -> bool:
+    """True for no head at all, or one that differs in the number of classes alone."""
+    pairs = [(state[name].shape, own.shape) for name, own in head.items() if name in state]
+    return all(theirs[:1] != ours[:1] and theirs[1:] == ours[1:] for theirs, ours in pairs)

@@ -1,0 +1,1 @@
+"""A trained model: its files, its scores, its predictions and its export."""
