@@ -39,3 +39,11 @@ def class_key(value: str) -> str:
 def best_spelling(spellings: Iterable[str]) -> str:
     """The spelling to show, whatever their order: Adelie before adelie before ADELIE."""
     return min(spellings, key=lambda name: (name.isupper(), not name[:1].isupper(), name.swapcase()))
+
+
+def missing_numbers(values: Iterable[str]) -> tuple[float, ...]:
+    """Those of `data.missing`'s values that are numbers."""
+    keys = map(class_key, values)
+    return tuple(
+        float(key) for key in keys if re.fullmatch(r"-?[0-9]{1,99}(\.[0-9]+)?(e[+-]?[0-9]{1,2})?", key)
+    )

@@ -68,8 +68,8 @@ class DataSpec(Settings):
     )
     label: Text | None = Field(
         None,
-        description="Tables: the column to predict. Default: the one named label, class, target or y; "
-        "in a file with no header, the last.",
+        description="Tables: the column to predict. Default: the one named label, class, target or y, or "
+        "else the last, if it has few values.",
     )
     columns: Texts | None = Field(
         None, min_length=2, max_length=MAX_COLUMNS, description="Tables: names for a file with no header."
@@ -80,6 +80,7 @@ class DataSpec(Settings):
         description="Tables: columns of numbers that stand for categories, or of text with so many values "
         "that it would be taken for IDs. Other text columns are found without being named.",
     )
+    numeric: Texts = Field((), description="Tables: columns to use as numbers, though they look like IDs.")
     missing: dict[str, Texts] = Field(
         default_factory=dict,
         description='Tables: values that mean "not measured", by column (`"*"` for all), beside the '
@@ -140,6 +141,13 @@ class DataSpec(Settings):
         if self.label and name_key(self.label) in {name_key(n) for n in (*self.ignore, self.group or "")}:
             raise ValueError(f"{self.label!r} is the label; take it out of `ignore` and `group`")
         return self
+
+    def missing_in(self, column: str) -> tuple[str, ...]:
+        """The values that `missing` lists for this column."""
+        keys = ("*", name_key(column))
+        return tuple(
+            v for name, values in sorted(self.missing.items()) if name_key(name) in keys for v in values
+        )
 
     def anchored(self, base: Path) -> DataSpec:
         """The same keys, with relative paths starting at `base`."""

@@ -1,0 +1,202 @@
+"""Samples held as one array, and the .npz files that store them."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unskew.data.labels import Labels, read_labels
+from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS, MAX_MAGNITUDE
+from unskew.data.moments import Moments, channel_moments
+from unskew.data.raw import RawData, fingerprint
+from unskew.data.spec import DataSpec
+from unskew.errors import InputError
+from unskew.files import replacing
+from unskew.text import listed
+
+if TYPE_CHECKING:
+    from unskew.data.samples import Inputs
+    from unskew.data.schema import Schema
+
+_CHUNK = 1 << 22  # numbers converted to float64 at once
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays(RawData):
+    """`x` is [n, features] or [n, C, H, W], in the type it was stored in."""
+
+    x: NDArray[Any]
+
+    kind = "arrays"
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.x.shape[1:]
+
+    @property
+    def is_bytes(self) -> bool:
+        # Small counts stored as bytes would all but vanish under the scaling meant for pixels.
+        return self.x.dtype == np.uint8 and self.x.ndim == 4 and bool(self.x.max(initial=0) > 32)
+
+    def moments(self) -> list[Moments]:
+        return channel_moments(self.x)
+
+    def fingerprints(self) -> NDArray[np.uint64]:
+        return np.fromiter(map(fingerprint, self.x), np.uint64, len(self))
+
+    def inputs(self, schema: Schema) -> Inputs:
+        import torch
+
+        from unskew.data.samples import Dense, Scaling
+
+        x = self._shaped(schema.input_shape)
+        if x.dtype == np.uint8:
+            return Dense(torch.from_numpy(x), Scaling.of(schema.mean, schema.std, x.ndim - 1))
+        by_channel = (-1, *[1] * (x.ndim - 2))
+        mean, std = np.reshape(schema.mean or 0.0, by_channel), np.reshape(schema.std or 1.0, by_channel)
+        scaled = np.empty(x.shape, np.float32)
+        step = max(1, _CHUNK // math.prod(x.shape[1:]))
+        for start in range(0, len(x), step):  # in float64, or a large offset would swallow the differences
+            scaled[start : start + step] = (x[start : start + step] - mean) / std
+        return Dense(torch.from_numpy(scaled).nan_to_num_(0.0))
+
+    def rotated(self, degrees: float) -> RawData:
+        """Turned anticlockwise about the centre, in the same frame, with zeros in the corners."""
+        import torch
+        from torchvision.transforms.v2 import InterpolationMode, functional
+
+        if self.x.ndim != 4:
+            return super().rotated(degrees)
+        if degrees % 360 == 0 or not len(self):
+            return self
+        images = torch.from_numpy(self.x if self.x.dtype == np.uint8 else self.x.astype(np.float32))
+        turned = functional.rotate(images, degrees, InterpolationMode.BILINEAR)
+        return replace(self, x=turned.contiguous().numpy())
+
+    def noisy(self, deviation: float, seed: int) -> RawData:
+        """With Gaussian noise, whose `deviation` is a share of the range of the values. Nothing is clipped."""
+        if not deviation or not len(self):
+            return self
+        noise = np.random.default_rng(seed).standard_normal(self.x.shape, dtype=np.float32)
+        noise *= deviation * (float(np.nanmax(self.x)) - float(np.nanmin(self.x)))
+        return replace(self, x=noise + self.x)
+
+    def save(self, folder: Path, stem: str) -> Path:
+        path = folder / f"{stem}.npz"
+        arrays: dict[str, Any] = {"x": self.x}
+        if self.targets:
+            arrays |= {"y": self.targets.codes, "classes": np.array(self.targets.names, dtype=str)}
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, **arrays)
+        return path
+
+    def _shaped(self, shape: tuple[int, ...]) -> NDArray[Any]:
+        # Flat rows unfold in only one way when there is a single channel.
+        flat, full = sorted((self.shape, shape), key=len)
+        if self.shape == shape or (flat == (math.prod(full),) and full[0] == 1):
+            return self.x.reshape(len(self), *shape)
+        raise InputError(
+            f"{self.name} holds samples of shape {list(self.shape)}, but the model takes {list(shape)}. "
+            "The first axis counts the samples.",
+            public="its samples have another shape",
+        )
+
+    def _rows(self, indices: NDArray[np.intp]) -> dict[str, Any]:
+        return {"x": self.x.take(indices, axis=0)}
+
+    def _joined(self, others: Sequence[Self]) -> dict[str, Any]:
+        return {"x": np.concatenate([part.x for part in (self, *others)])}
+
+    def _content(self) -> bytes | memoryview:
+        return self.x.reshape(-1).view(np.uint8).data
+
+
+def read_arrays(path: Path, spec: DataSpec, *, labelled: bool) -> Arrays:
+    """An .npz with `x`, `y` and perhaps `classes`, which names y's numbers; or an .npy of unlabelled rows."""
+    try:
+        stored = np.load(path, allow_pickle=False)
+        if isinstance(stored, np.ndarray):
+            found, arrays = ["x"], {"x": stored}
+        else:
+            with stored:
+                found = stored.files
+                arrays = {
+                    key: stored[key] for key in ("x", "y", "classes")[: 3 if labelled else 1] if key in found
+                }
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError) as error:
+        raise InputError(
+            f"{path} is damaged, too large, or holds Python objects, which are never loaded. Write it with "
+            "numpy.savez(path, x=..., y=...), using arrays of numbers or text.",
+            public="its data file can't be read",
+        ) from error
+    if lacking := [key for key in ("x", "y")[: 1 + labelled] if key not in arrays]:
+        raise InputError(
+            f"{path} has no array {lacking[0]!r}, only {listed(found) or 'nothing'}. Write it with "
+            "numpy.savez(path, x=samples, y=labels).",
+            public="its data file lacks x or y",
+        )
+    return from_arrays(str(path), arrays["x"], arrays.get("y"), spec, arrays.get("classes"))
+
+
+def from_arrays(name: str, x: Any, y: Any, spec: DataSpec, classes: Any = None) -> Arrays:
+    samples = _samples(name, np.asarray(x))
+    targets = None if y is None else array_labels(name, np.asarray(y), classes, spec)
+    if targets and len(targets.codes) != len(samples):
+        raise _unusable(name, f"x has {len(samples):,} samples, but y has {len(targets.codes):,} labels")
+    return Arrays(name, targets, samples)
+
+
+def _samples(name: str, x: NDArray[Any]) -> NDArray[Any]:
+    if x.dtype.kind not in "biuf" or x.ndim == 0:
+        raise _unusable(name, f"x must be an array of real numbers, not of {x.dtype}")
+    if not x.size:
+        raise InputError(f"{name} has no rows.", public="its data has no rows")
+    if x.ndim in (1, 3):
+        x = x[:, None]
+    elif x.ndim == 4 and x.shape[3] in (1, 3, 4) and x.shape[1] > 4:
+        x = x.transpose(0, 3, 1, 2)
+    if x.shape[1] > MAX_COLUMNS or x[0].size > MAX_INPUTS:
+        raise _unusable(
+            name, f"a sample may have {MAX_COLUMNS:,} features or channels, and {MAX_INPUTS:,} numbers"
+        )
+    if (
+        x.dtype.itemsize > 1
+        and max(float(np.fmax.reduce(x, None)), -float(np.fmin.reduce(x, None))) >= MAX_MAGNITUDE
+    ):
+        raise _unusable(name, "x has a value that is infinite or beyond 4e18; use NaN for what is unknown")
+    dtype = np.uint8 if x.dtype == bool else x.dtype.newbyteorder("=")
+    return np.require(x, dtype, ["C_CONTIGUOUS", "WRITEABLE"])
+
+
+def array_labels(name: str, y: NDArray[Any], classes: Any, spec: DataSpec) -> Labels:
+    """From numbers, text or one-hot rows. With `classes`, the numbers are positions in it."""
+    if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+        y = y.argmax(axis=1)
+    if y.ndim == 0 or y.size != len(y):
+        raise _unusable(name, f"y must hold one label for each sample, but has the shape {list(y.shape)}")
+    if y.dtype.kind == "f" and not np.isfinite(y).all():
+        raise _unusable(name, f"y has no label for sample {np.flatnonzero(~np.isfinite(y))[0]}")
+    values, codes = np.unique(y.ravel().astype(str) if y.dtype == object else y.ravel(), return_inverse=True)
+    if classes is not None and y.dtype.kind in "iu":
+        if np.ndim(classes) != 1 or values[0] < 0 or values[-1] >= len(classes):
+            raise _unusable(name, "`classes` must have a name for each number in y, counting from 0")
+        values = np.asarray(classes)[values]
+    spellings = [
+        value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values
+    ]
+    return read_labels(spellings, codes, spec, name)
+
+
+def _unusable(name: str, problem: str) -> InputError:
+    return InputError(f"{name}: {problem}.", public="its arrays are not usable")

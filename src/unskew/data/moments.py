@@ -1,0 +1,77 @@
+"""Means and variances as integers that add up exactly across sites."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_POINT = 48  # binary places kept of a mean
+_CHUNK = 1 << 18  # numbers worked on at once, to stay in the processor's cache
+
+
+class Moments(NamedTuple):
+    """The number of values, their sum times 2^48, and the sum of their squares times 2^96."""
+
+    n: int
+    total: int
+    squares: int
+
+    @classmethod
+    def of_integers(cls, n: int, total: int, squares: int) -> Moments:
+        return cls(n, total << _POINT, squares << 2 * _POINT)
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> Moments:
+        """Over all of `values` but NaN. Deviations are summed about the mean, so an offset costs nothing."""
+        values = np.asarray(values, dtype=np.float64).ravel()
+        if (absent := np.isnan(values)).any():
+            values = values[~absent]
+        if not len(values):
+            return cls(0, 0, 0)
+        shifted = values - values[0]  # a constant then has a variance of exactly zero
+        offset = float(shifted.mean())
+        shifted -= offset
+        mean = round(math.ldexp(values[0], _POINT)) + round(math.ldexp(offset, _POINT))
+        deviations = round(math.ldexp(float(shifted @ shifted), 2 * _POINT))
+        return cls(len(values), len(values) * mean, deviations + len(values) * mean**2)
+
+    @property
+    def possible(self) -> bool:
+        """Whether any real values give these sums."""
+        if self.n <= 0:
+            return self == (0, 0, 0)
+        return self.total**2 <= self.n * self.squares
+
+    @property
+    def mean(self) -> float:
+        return float(Fraction(self.total, self.n << _POINT)) if self.n else 0.0
+
+    @property
+    def std(self) -> float:
+        if not self.n:
+            return 0.0
+        return math.sqrt(Fraction(self.n * self.squares - self.total**2, self.n**2 << 2 * _POINT))
+
+
+def byte_sums(pixels: NDArray[np.uint8]) -> NDArray[np.uint64]:
+    """Each channel's sum and sum of squares [2, C], for bytes [n, C, ...]."""
+    wide = pixels.reshape(len(pixels), pixels.shape[1], -1).astype(np.uint16)
+    total = wide.sum(axis=(0, 2), dtype=np.uint64)
+    wide *= wide
+    return np.stack([total, wide.sum(axis=(0, 2), dtype=np.uint64)])
+
+
+def channel_moments(x: NDArray[Any]) -> list[Moments]:
+    """One for each index along the second axis of [n, C, ...]."""
+    per_row = math.prod(x.shape[2:])
+    step = max(1, _CHUNK // (per_row * (x.shape[1] if x.dtype == np.uint8 else 1)))
+    chunks = [x[start : start + step] for start in range(0, len(x), step)]
+    if x.dtype == np.uint8:
+        sums = sum(map(byte_sums, chunks), np.zeros((2, x.shape[1]), np.uint64))
+        return [Moments.of_integers(len(x) * per_row, *pair) for pair in sums.T.tolist()]
+    parts = ([Moments(0, 0, 0), *(Moments.of(chunk[:, c]) for chunk in chunks)] for c in range(x.shape[1]))
+    return [Moments(*map(sum, zip(*channel, strict=True))) for channel in parts]

@@ -1,0 +1,73 @@
+"""From a source, as a job or a command names it, to its rows."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+
+from unskew.data.arrays import read_arrays
+from unskew.data.builtin import read_built_in
+from unskew.data.raw import RawData
+from unskew.data.spec import BUILT_IN, DataSpec, factory_of
+from unskew.errors import InputError
+
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+)
+
+
+def read_data(
+    source: str | Path, spec: DataSpec, *, labelled: bool = True, allow: Sequence[str] = ()
+) -> RawData:
+    """Read a built-in set's training split, a file, a folder of images, or a `module:factory` in `allow`.
+
+    With `labelled` false every row is read, and labels are neither needed nor looked at.
+    """
+    if str(source) in BUILT_IN:
+        return read_built_in(str(source), spec, train=True, labelled=labelled)
+    try:
+        path = Path(source).expanduser()
+        if path.exists():
+            return _read_path(path, spec, labelled)
+    except OSError as error:
+        raise InputError(
+            f"Can't read {error.filename or source}: {error.strerror or error}.",
+            public="its data can't be read",
+        ) from error
+    if factory_of(str(source)):
+        from unskew.data.datasets import read_dataset
+
+        return read_dataset(str(source), spec, labelled=labelled, allow=allow)
+    raise InputError(f"There is no file or folder {source}. {_remedy(path)}", public="its data was not found")
+
+
+def read_test(spec: DataSpec, *, allow: Sequence[str] = ()) -> RawData | None:
+    """`data.test`, or else the test split of a built-in source."""
+    source = spec.test or spec.source
+    if isinstance(source, str) and source in BUILT_IN:
+        return read_built_in(source, spec, train=False)
+    return read_data(spec.test, spec, allow=allow) if spec.test else None
+
+
+def _read_path(path: Path, spec: DataSpec, labelled: bool) -> RawData:
+    suffix = path.suffix.lower()
+    if path.is_dir() or suffix in IMAGE_SUFFIXES:
+        from unskew.data.images import read_images
+
+        return read_images(path, spec, labelled=labelled)
+    if suffix in (".npz", ".npy"):
+        return read_arrays(path, spec, labelled=labelled)
+    from unskew.data.table_files import read_table
+
+    return read_table(path, spec, labelled=labelled)
+
+
+def _remedy(path: Path) -> str:
+    try:
+        beside = [entry.name for entry in path.parent.iterdir()]
+    except OSError:
+        beside = []
+    if nearest := difflib.get_close_matches(path.name, [*beside, *BUILT_IN], n=1, cutoff=0.75):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Give a table, an .npz file, a folder of images, or one of {', '.join(BUILT_IN)}."

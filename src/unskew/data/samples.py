@@ -1,0 +1,212 @@
+"""Encoded rows, from which training and scoring draw batches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+_CPU = torch.device("cpu")
+
+
+class Inputs(ABC):
+    """Rows in their most compact form, which become float32 only a batch at a time."""
+
+    @abstractmethod
+    def fetch(self, indices: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def subset(self, indices: Tensor) -> Self: ...
+
+    @abstractmethod
+    def joined(self, others: Sequence[Self]) -> Self: ...
+
+    @abstractmethod
+    def to(self, device: torch.device) -> Self: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """Standardises a fresh batch [n, C, ...] in place, by channel."""
+
+    mean: Tensor
+    std: Tensor
+
+    @classmethod
+    def of(cls, mean: Sequence[float], std: Sequence[float], sample_dims: int) -> Scaling:
+        shape = (-1, *[1] * (sample_dims - 1))
+        return cls(*(torch.tensor(v, dtype=torch.float32).view(shape) for v in (mean or [0], std or [1])))
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        return batch.float().sub_(self.mean.to(batch.device)).div_(self.std.to(batch.device))
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Inputs):
+    """A tensor [n, ...]: bytes that still need their `scaling`, or finished float32."""
+
+    x: Tensor
+    scaling: Scaling | None = None
+
+    def fetch(self, indices: Tensor) -> Tensor:
+        batch = self.x.index_select(0, indices.to(self.x.device))
+        return self.scaling(batch) if self.scaling else batch
+
+    def subset(self, indices: Tensor) -> Self:
+        return replace(self, x=self.x[indices])
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        parts = [self, *others]
+        if all(part.scaling for part in parts):
+            return replace(self, x=torch.cat([part.x.to(self.x.device) for part in parts]))
+        finished = [part.fetch(torch.arange(len(part.x))).to(self.x.device) for part in parts]
+        return replace(self, x=torch.cat(finished), scaling=None)
+
+    def to(self, device: torch.device) -> Self:
+        if not _fits(self.x.nbytes, device):
+            return self
+        scaling = self.scaling and Scaling(self.scaling.mean.to(device), self.scaling.std.to(device))
+        return replace(self, x=self.x.to(device), scaling=scaling)
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse(Inputs):
+    """A table: `numbers` [n, k] go to `places` [k], and a 1 to each of `ones` [n, c]; `width` means nowhere."""
+
+    numbers: Tensor
+    places: Tensor
+    ones: Tensor
+    width: int
+
+    def fetch(self, indices: Tensor) -> Tensor:
+        indices = indices.to(self.numbers.device)
+        batch = self.numbers.new_zeros(len(indices), self.width + 1)
+        batch.index_copy_(1, self.places, self.numbers[indices])
+        return batch.scatter_(1, self.ones[indices].long(), 1.0)[:, :-1].contiguous()
+
+    def subset(self, indices: Tensor) -> Self:
+        return replace(self, numbers=self.numbers[indices], ones=self.ones[indices])
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        parts, device = [self, *others], self.numbers.device
+        numbers = torch.cat([part.numbers.to(device) for part in parts])
+        return replace(self, numbers=numbers, ones=torch.cat([part.ones.to(device) for part in parts]))
+
+    def to(self, device: torch.device) -> Self:
+        if not _fits(self.numbers.nbytes + self.ones.nbytes, device):
+            return self
+        moved = {name: getattr(self, name).to(device) for name in ("numbers", "places", "ones")}
+        return replace(self, **moved)
+
+
+@dataclass(frozen=True, eq=False)
+class Lazy(Inputs):
+    """Rows that stay where they are until `load` is asked for some of the `items`."""
+
+    items: NDArray[Any]
+    load: Callable[[NDArray[Any]], NDArray[Any]]
+    scaling: Scaling
+    prefetch: bool
+
+    def fetch(self, indices: Tensor) -> Tensor:
+        return self.scaling(torch.from_numpy(self.load(self.items[indices.cpu().numpy()])))
+
+    def subset(self, indices: Tensor) -> Self:
+        return replace(self, items=self.items[indices.cpu().numpy()])
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        return replace(self, items=np.concatenate([part.items for part in (self, *others)]))
+
+    def to(self, device: torch.device) -> Self:
+        return self
+
+
+def _fits(n_bytes: int, device: torch.device) -> bool:
+    """Data may take half of an accelerator's free memory; the model needs the rest."""
+    return device.type != "cuda" or n_bytes <= torch.cuda.mem_get_info(device)[0] // 2
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Inputs with their class indices `y`, which stay on the CPU. Batches arrive on `device`."""
+
+    inputs: Inputs
+    y: Tensor
+    augment: tuple[str, ...] = ()
+    device: torch.device = _CPU
+
+    @classmethod
+    def of(cls, inputs: Inputs, y: NDArray[np.int64], augment: tuple[str, ...]) -> Samples:
+        return cls(inputs, torch.from_numpy(y), augment)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Samples]) -> Samples:
+        """Rows that one schema encoded, one part after another."""
+        inputs = [part.inputs for part in parts]
+        if len({type(part) for part in inputs}) > 1:
+            inputs = [Dense(part.inputs.fetch(torch.arange(len(part)))) for part in parts]
+        return replace(parts[0], inputs=inputs[0].joined(inputs[1:]), y=torch.cat([part.y for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, indices: Tensor, rng: np.random.Generator | None = None) -> Tensor:
+        """A fresh float32 batch [len(indices), *input_shape], augmented only when given an `rng`."""
+        return self._finish(self.inputs.fetch(indices), rng)
+
+    def batches(self, indices: Iterable[Tensor], rng: np.random.Generator | None = None) -> Iterator[Tensor]:
+        """`take` for each, reading the next batch's files while the caller works on this one."""
+        if not (isinstance(self.inputs, Lazy) and self.inputs.prefetch):
+            yield from (self.take(batch, rng) for batch in indices)
+            return
+        with ThreadPoolExecutor(1) as reader:
+            ready: Future[Tensor] | None = None
+            for batch in indices:
+                ready, due = reader.submit(self.inputs.fetch, batch), ready
+                if due:
+                    yield self._finish(due.result(), rng)
+            if ready:
+                yield self._finish(ready.result(), rng)
+
+    def to(self, device: torch.device | str) -> Samples:
+        """Send batches to `device`, and keep the rows there too if they fit."""
+        device = torch.device(device)
+        return replace(self, inputs=self.inputs.to(device), device=device)
+
+    def subset(self, indices: Tensor) -> Samples:
+        indices = torch.as_tensor(indices).cpu()
+        return replace(self, inputs=self.inputs.subset(indices), y=self.y[indices])
+
+    def with_labels(self, y: Tensor) -> Samples:
+        return replace(self, y=y.cpu())
+
+    def _finish(self, batch: Tensor, rng: np.random.Generator | None) -> Tensor:
+        batch = batch.to(self.device)
+        if rng is not None and "flip" in self.augment:
+            batch = _flipped(batch, rng)
+        if rng is not None and "crop" in self.augment:
+            batch = _shifted(batch, rng)
+        return batch
+
+
+def _flipped(images: Tensor, rng: np.random.Generator) -> Tensor:
+    chosen = torch.from_numpy(rng.random(len(images)) < 0.5).to(images.device)
+    return torch.where(chosen.view(-1, 1, 1, 1), images.flip(-1), images)
+
+
+def _shifted(images: Tensor, rng: np.random.Generator) -> Tensor:
+    """Move each of [n, C, H, W] by up to an eighth of its side, repeating the edge."""
+    n, _, height, width = images.shape
+    reach = max(1, min(height, width) // 8)
+    padded = functional.pad(images, [reach] * 4, mode="replicate")
+    top, left = torch.from_numpy(rng.integers(0, 2 * reach + 1, (2, n))).to(images.device)
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    return windows[torch.arange(n, device=images.device), :, top, left]

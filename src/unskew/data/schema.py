@@ -1,0 +1,190 @@
+"""What all sites agree on: the classes, and how a raw row becomes the model's input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS, MAX_INPUTS, MAX_ROWS
+from unskew.data.names import class_key, name_key
+from unskew.errors import BadMessage, InputError
+from unskew.text import listed
+
+if TYPE_CHECKING:
+    from unskew.data.raw import RawData
+    from unskew.data.samples import Samples
+
+FORMAT = 1
+
+Name = Annotated[str, Field(min_length=1, max_length=500)]
+Spread = Annotated[float, Field(gt=0)]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class NumberColumn(_Frozen):
+    """One input, (value - mean) / std, which is 0 where the value is absent or one of `missing`.
+
+    With `flag_missing` a second input follows it: 1 in those rows, and 0 in the others.
+    """
+
+    type: Literal["number"] = "number"
+    name: Name
+    mean: float
+    std: Spread
+    missing: tuple[float, ...] = ()
+    flag_missing: bool = False
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flag_missing
+
+
+class CategoryColumn(_Frozen):
+    """One input per category, 1 for the row's own. All are 0 where the value is absent or unseen.
+
+    A value matches a category when `names.class_key` of the two is equal.
+    """
+
+    type: Literal["category"] = "category"
+    name: Name
+    categories: tuple[Name, ...] = Field(min_length=1, max_length=MAX_CATEGORIES)
+
+    @property
+    def width(self) -> int:
+        return len(self.categories)
+
+
+Column = Annotated[NumberColumn | CategoryColumn, Field(discriminator="type")]
+
+
+class Schema(_Frozen):
+    """The classes and the preprocessing of one federation.
+
+    A table's input is its `columns`' inputs side by side, in that order; `left_out` gives the reason for
+    each column that is not used. The input of an image [C, H, W] or an array [C, ...] is
+    (x - mean[c]) / std[c], with x as stored: 0 to 255 for image files, which are first resized to H x W.
+    NaN becomes 0. With no `mean`, as for a Dataset, x is used as it is.
+    """
+
+    format: Literal[1] = 1
+    kind: Literal["table", "image", "array"]
+    classes: tuple[Name, ...] = Field(min_length=2, max_length=MAX_CLASSES)
+    counts: tuple[Annotated[int, Field(ge=0, le=MAX_ROWS)], ...] | None = None
+    input_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=8)
+    label: Name | None = None
+    columns: tuple[Column, ...] = Field((), max_length=MAX_COLUMNS)
+    left_out: dict[Name, Name] = Field(default_factory=dict)
+    mean: tuple[float, ...] = ()
+    std: tuple[Spread, ...] = ()
+    augment: tuple[Literal["flip", "crop"], ...] = ()
+    placeholders: tuple[Name, ...] = ()
+    is_blind: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        n_classes = len(self.classes)
+        has_columns = self.kind == "table" and not self.is_blind
+        checks = {
+            "classes repeat": len({class_key(name) for name in self.classes}) == n_classes,
+            "counts do not match the classes": self.counts is None or len(self.counts) == n_classes,
+            "counts are all zero": self.counts is None or any(self.counts),
+            "placeholders do not match the classes": len(self.placeholders) in (0, n_classes),
+            "input is too large": math.prod(self.input_shape) <= MAX_INPUTS,
+            "image is not [C, H, W]": self.kind != "image" or len(self.input_shape) == 3,
+            "scaling does not match the input": len(self.mean) == len(self.std) in (0, self.input_shape[0]),
+            "columns repeat": len({name_key(column.name) for column in self.columns}) == len(self.columns),
+            "columns do not match the input": self.input_shape == (sum(c.width for c in self.columns),)
+            if has_columns
+            else not self.columns,
+        }
+        if failed := [problem for problem, passed in checks.items() if not passed]:
+            raise ValueError(f"its {failed[0]}")
+        return self
+
+    def to_json(self) -> str:
+        return self.model_dump_json()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Schema:
+        try:
+            return cls.model_validate_json(text, strict=True)
+        except ValidationError as error:
+            first = error.errors()[0]
+        if first["loc"] == ("format",):
+            raise BadMessage(f"the schema is not in format {FORMAT}; upgrade unskew to read it")
+        # Only our own words: pydantic's would quote what the peer sent.
+        field = next((part for part in first["loc"] if part in cls.model_fields), None)
+        problem = first["ctx"]["error"] if first["type"] == "value_error" else first["type"].replace("_", " ")
+        raise BadMessage(f"the schema is malformed: {problem}" + (f" in `{field}`" if field else ""))
+
+    def blinded(self) -> Schema:
+        """What a blind server may know: the counts by placeholder, and the input's shape."""
+        names = self.placeholders or tuple(f"class-{index}" for index in range(len(self.classes)))
+        return Schema(
+            kind=self.kind,
+            classes=names,
+            counts=self.counts,
+            input_shape=self.input_shape,
+            placeholders=self.placeholders,
+            is_blind=True,
+        )
+
+    def adopt(self, earlier: Schema) -> Schema:
+        """An earlier run's classes and preprocessing, which its weights depend on, with our counts."""
+        if earlier.is_blind or self.is_blind:
+            raise InputError(
+                "model.weights: going on from an earlier run needs its class names, which a blind server "
+                "lacks. Use a site's folder of that run, and turn privacy.blind_server off."
+            )
+        if earlier.kind != self.kind:
+            raise InputError(
+                f"model.weights: the earlier run's data was of kind {earlier.kind}, and this is {self.kind}."
+            )
+        keys = [class_key(name) for name in earlier.classes]
+        if new := [name for name in self.classes if class_key(name) not in keys]:
+            raise InputError(
+                f"model.weights: the earlier run has no class {listed(new)}. Rename with data.relabel, or "
+                "start from that run's model.safetensors, which brings no classes with it."
+            )
+        ours = dict(zip(map(class_key, self.classes), self.counts or (), strict=False))
+        counts = tuple(ours.get(key, 0) for key in keys) if ours else None
+        return earlier._with(counts=counts, augment=self.augment, placeholders=())
+
+    def with_scaling(self, mean: Sequence[float], std: Sequence[float]) -> Schema:
+        """Take the statistics that pretrained weights expect, given for pixels from 0 to 1."""
+        if self.is_blind or self.kind != "image" or not self.mean:
+            return self
+        white = 255.0 if max(self.mean) + max(self.std) > 2 else 1.0
+        channels = self.input_shape[0]
+
+        def per_channel(values: Sequence[float]) -> tuple[float, ...]:
+            fitted = values if len(values) == channels else [sum(values) / len(values)] * channels
+            return tuple(white * value for value in fitted)
+
+        return self._with(mean=per_channel(mean), std=per_channel(std))
+
+    def encode(self, raw: RawData) -> Samples:
+        """The model's inputs and class indices for these rows; -1 for rows with no labels."""
+        from unskew.data.samples import Samples
+
+        if self.is_blind:
+            raise InputError("A blind server's folder has no class names or scaling; use a site's folder.")
+        if (raw.kind == "table") != (self.kind == "table"):
+            wanted = "a table with named columns" if self.kind == "table" else "images or arrays"
+            raise InputError(f"{raw.name}: this model takes {wanted}.", public=f"its data is not {wanted}")
+        return Samples.of(raw.inputs(self), raw.class_indices(self.classes), self.augment)
+
+    def warnings(self, raw: RawData) -> list[str]:
+        """What looks wrong in these rows, beside the federation's. It quotes data: keep it at the site."""
+        from unskew.data.review import review
+
+        return [] if self.is_blind else review(self, raw)
+
+    def _with(self, **changes: Any) -> Schema:
+        return Schema.model_validate({**self.model_dump(), **changes})
