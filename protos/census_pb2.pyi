@@ -515,7 +515,7 @@ class Settled(_message.Message):
     opened: _builtins.bool
     """whether the fields below are set"""
     @_builtins.property
-    def vocabulary(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def vocabulary(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
     def placeholders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -529,7 +529,7 @@ class Settled(_message.Message):
         number: _builtins.int = ...,
         roster: _builtins.bytes = ...,
         opened: _builtins.bool = ...,
-        vocabulary: _abc.Iterable[_builtins.str] | None = ...,
+        vocabulary: _abc.Iterable[_builtins.bytes] | None = ...,
         placeholders: _abc.Iterable[_builtins.str] | None = ...,
         totals: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...

@@ -1,0 +1,248 @@
+"""The server's side of a private sum."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from numpy.typing import NDArray
+
+from unskew.errors import BadMessage, InputError
+from unskew.kits.kit import Kit
+from unskew.privacy import ckks, encoding
+from unskew.privacy.masks import shared_secret
+from unskew.privacy.plan import (
+    CONTRIBUTE,
+    FORMAT,
+    HELLO,
+    OPEN,
+    RELEASE,
+    parse,
+    read_names,
+    read_plan,
+    verify_hello,
+)
+from unskew.privacy.roll import Entrant, Roll, SumFailed
+from unskew.privacy.sealed import sealed_plan
+from unskew.privacy.survey import MAX_WORDS
+from unskew.privacy.tokens import check_tokens
+from unskew.privacy.totals import EncryptedTotal, MaskedTotal
+from unskew.protos import census_pb2 as pb
+from unskew.text import listed
+
+__all__ = ["Coordinator", "SumFailed"]
+
+ATTEMPTS = 3
+_UNTRACEABLE = "a site sent a wrong mask or garbage, and the masks hide which one"
+
+Ask = Callable[[str, Mapping[str, bytes]], Iterable[tuple[str, bytes]]]
+Total = TypeVar("Total", MaskedTotal, EncryptedTotal)
+
+
+@dataclass(frozen=True)
+class _Upload(Generic[Total]):
+    """An attempt to which the whole roster has contributed."""
+
+    plan: bytes
+    roster: tuple[str, ...]
+    total: Total
+
+
+class Coordinator:
+    """Runs private sums through `ask(step, requests)`, which yields the replies of the sites that answered.
+
+    It keeps no state between sums. A restarted server just asks again, and the sites tell it which roster
+    a completed purpose has to keep.
+    """
+
+    def __init__(
+        self, kit: Kit, run_id: str, job_hash: str, ask: Ask, reject: Callable[[str, str], object]
+    ) -> None:
+        if kit.role != "server":
+            raise InputError("A site's kit can decrypt the totals. Give the server its own kit.")
+        self._kit = kit
+        self._run_id = run_id
+        self._job_hash = job_hash
+        self._ask = ask
+        self._reject = reject
+        self._probe = X25519PrivateKey.generate()
+
+    def encrypted_sum(self, purpose: str, sites: Iterable[str]) -> bytes:
+        """The sealed total of the sites' surveys, which only sites can open."""
+        ckks.require()
+        roll = Roll(purpose, sites, self._reject)
+        for upload in self._uploads(roll, pb.ENCRYPTED_SUM, lambda: EncryptedTotal(self._kit)):
+            return pb.Sealed(plan=upload.plan, total=upload.total.ciphertexts()).SerializeToString()
+        raise roll.failure(f"none of {ATTEMPTS} attempts was completed")
+
+    def deliver(self, sealed: bytes, sites: Iterable[str]) -> list[str]:
+        """Send a sealed total, and return the sites that opened it. After a SumFailed, discard `sealed`."""
+        try:
+            plan = sealed_plan(sealed)
+        except BadMessage as error:
+            raise InputError(f"The stored census cannot be read: {error}. Start a new run.") from None
+        receipts: dict[str, bool] = {}
+        for site, reply in self._ask(OPEN, dict.fromkeys(sorted(set(sites)), sealed)):
+            with _blaming(site, self._reject):
+                receipts[site] = parse(pb.Receipt, _capped(reply, 64)).opened
+        votes = [opened for site, opened in receipts.items() if site in plan]
+        if votes and 2 * sum(votes) <= len(votes):
+            raise SumFailed(plan.invitation.purpose, f"the total failed the sites' checks: {_UNTRACEABLE}")
+        for site in (site for site, opened in receipts.items() if not opened):
+            self._reject(site, "it could not open the encrypted total")
+        return [site for site, opened in receipts.items() if opened]
+
+    def masked_sum(
+        self, purpose: str, sites: Iterable[str], length: int
+    ) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+        """The exact total of the sites' integer vectors, and the sites that are in it."""
+        return self._masked(Roll(purpose, sites, self._reject), pb.MASKED_SUM, length, None)
+
+    def masked_mean(
+        self, purpose: str, weights: Mapping[str, float], length: int
+    ) -> tuple[NDArray[np.float64], tuple[str, ...]]:
+        """The weighted mean, within 2^-33 per site, and the sites that are in it.
+
+        A site of weight zero is left out: it would count towards the roster's size and hide nobody.
+        """
+        if not all(0 <= weight < math.inf for weight in weights.values()):
+            raise ValueError("The weights of a mean must be finite and not negative.")
+        roll = Roll(purpose, (site for site, weight in weights.items() if weight), self._reject)
+        total, roster = self._masked(roll, pb.MASKED_MEAN, length, weights)
+        return total * encoding.MEAN_UNIT, roster
+
+    def _masked(
+        self, roll: Roll, kind: pb.Kind.ValueType, length: int, weights: Mapping[str, float] | None
+    ) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+        for upload in self._uploads(roll, kind, lambda: MaskedTotal(length), length, weights):
+            if (total := self._unpadded(roll, upload)) is not None:
+                return total, upload.roster
+        raise roll.failure(f"none of {ATTEMPTS} attempts was completed")
+
+    def _uploads(
+        self,
+        roll: Roll,
+        kind: pb.Kind.ValueType,
+        new_total: Callable[[], Total],
+        length: int = 0,
+        weights: Mapping[str, float] | None = None,
+    ) -> Iterator[_Upload[Total]]:
+        """Make the attempts, each with fresh keys, and yield those that were completed."""
+        if len(roll.invited()) > ckks.MAX_SITES:
+            raise roll.failure(f"a sum takes at most {ckks.MAX_SITES:,} sites")
+        for attempts_left in reversed(range(ATTEMPTS)):
+            invitation = pb.Invitation(format=FORMAT, run_id=self._run_id, job_hash=self._job_hash, kind=kind)
+            invitation.purpose, invitation.attempt = roll.purpose, secrets.token_bytes(16)
+            entrants = self._hellos(roll, invitation)
+            if (roster := roll.roster(entrants, may_wait=attempts_left > 0)) is None:
+                continue
+            plan = _plan(roll, invitation, {site: entrants[site] for site in roster}, length)
+            with closing(new_total()) as total:
+                if self._collect(roll, _rosters(plan, entrants, weights), total):
+                    yield _Upload(plan, tuple(roster), total)
+
+    def _hellos(self, roll: Roll, invitation: pb.Invitation) -> dict[str, Entrant]:
+        invited, entrants = roll.invited(), {}
+        for site, reply in self._ask(HELLO, dict.fromkeys(invited, invitation.SerializeToString())):
+            with _blaming(site, roll.reject):
+                entrants[site] = self._entrant(site, reply, invitation)
+        roll.note_silence(invited, entrants)
+        return entrants
+
+    def _entrant(self, site: str, reply: bytes, invitation: pb.Invitation) -> Entrant:
+        has_tokens = invitation.kind == pb.ENCRYPTED_SUM
+        greeting = parse(pb.Greeting, _capped(reply, encoding.most_greeting_bytes(has_tokens)))
+        if self._kit.admit(greeting.hello.certificate) != site:
+            raise BadMessage("its hello has another site's certificate")
+        _, statement = verify_hello(greeting.hello, self._kit.ca_pem, invitation)
+        shared_secret(self._probe, statement.public_key)  # or its neighbours would fail in its place
+        check_tokens(greeting.tokens)
+        settled = read_names(greeting.settled_roster) if greeting.settled_roster else ()
+        tokens = tuple(greeting.tokens) if has_tokens else ()
+        # A copy of the known fields: anything else would be passed on to every neighbour.
+        hello = greeting.hello
+        hello = pb.Hello(certificate=hello.certificate, statement=hello.statement, signature=hello.signature)
+        return Entrant(hello, statement.fingerprint, tokens, greeting.min_sites, settled)
+
+    def _collect(self, roll: Roll, requests: Mapping[str, bytes], total: Total) -> bool:
+        """Add up the contributions. Returns whether every site's is in."""
+        problems: dict[str, pb.Problem.ValueType] = {}
+        added = set()
+        for site, reply in self._ask(CONTRIBUTE, requests):
+            with _blaming(site, roll.reject):
+                contribution = parse(pb.Contribution, _capped(reply, total.most_bytes))
+                if contribution.HasField("problem"):
+                    problems[site] = contribution.problem
+                else:
+                    total.add(site, contribution)
+                    added.add(site)
+        roll.note_silence(requests, added | problems.keys())
+        roll.judge(problems, answers=len(added) + len(problems))
+        misfits = total.misfits()
+        if misfits and len(misfits) == len(added):
+            raise roll.failure(f"the vectors of {listed(misfits)} differ in length, and none has a majority")
+        for site in misfits:
+            roll.reject(site, "its vector is not as long as the other sites'")
+        return len(added) == len(requests) and not misfits
+
+    def _unpadded(self, roll: Roll, upload: _Upload[MaskedTotal]) -> NDArray[np.int64] | None:
+        """Have the pad released, and take it off. All are asked, so that all record the sum as completed."""
+        request = pb.Release(plan=upload.plan).SerializeToString()
+        keys: dict[str, bytes] = {}
+        for site, reply in self._ask(RELEASE, dict.fromkeys(upload.roster, request)):
+            with _blaming(site, roll.reject):
+                keys[site] = parse(pb.Pad, _capped(reply, 64)).key
+        if not keys:
+            return None
+        for key in dict.fromkeys(keys.values()):
+            if (total := upload.total.without_pad(key)) is not None:
+                for site in (site for site, theirs in keys.items() if theirs != key):
+                    roll.reject(site, "it released a wrong key")
+                return total
+        raise roll.failure(f"the masks did not cancel: {_UNTRACEABLE}")
+
+
+@contextmanager
+def _blaming(site: str, reject: Callable[[str, str], object]) -> Iterator[None]:
+    try:
+        yield
+    except BadMessage as error:
+        reject(site, str(error))
+
+
+def _capped(reply: bytes, most: int) -> bytes:
+    if len(reply) > most:
+        raise BadMessage("its reply is too large")
+    return reply
+
+
+def _plan(roll: Roll, invitation: pb.Invitation, members: Mapping[str, Entrant], length: int) -> bytes:
+    union = sorted({token for member in members.values() for token in member.tokens})
+    if len(union) > MAX_WORDS:
+        largest = listed([max(members, key=lambda site: len(members[site].tokens))])
+        raise roll.failure(f"the sites have over {MAX_WORDS:,} labels and categories, most of all {largest}")
+    names = pb.Names(names=members).SerializeToString()
+    fingerprint = next(iter(members.values())).fingerprint
+    plan = pb.Plan(invitation=invitation, roster=names, tokens=union, fingerprint=fingerprint, length=length)
+    return plan.SerializeToString()
+
+
+def _rosters(
+    plan: bytes, entrants: Mapping[str, Entrant], weights: Mapping[str, float] | None
+) -> dict[str, bytes]:
+    checked = read_plan(plan)
+    whole = math.fsum(weights[site] for site in checked.roster) if weights else 0.0
+    return {
+        site: pb.Roster(
+            plan=plan,
+            hellos=[entrants[name].hello for name in (site, *checked.neighbours(site))],
+            weight=weights[site] / whole if weights else 0.0,
+        ).SerializeToString()
+        for site in checked.roster
+    }

@@ -1,0 +1,256 @@
+"""A site's side of a private sum."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from numpy.typing import NDArray
+
+from unskew.errors import BadMessage, InputError, RunError
+from unskew.kits.kit import Kit
+from unskew.privacy import ckks, encoding, tokens
+from unskew.privacy.ledger import Ledger, settled_record
+from unskew.privacy.masks import Mask, derive_key, pad_key, shared_secret
+from unskew.privacy.plan import (
+    CONTRIBUTE,
+    FORMAT,
+    HELLO,
+    OPEN,
+    RELEASE,
+    Plan,
+    check_format,
+    parse,
+    read_plan,
+    sign_hello,
+    verify_hello,
+)
+from unskew.privacy.sealed import open_sealed, sealed_plan
+from unskew.privacy.survey import Survey, Tally
+from unskew.protos import census_pb2 as pb
+from unskew.text import listed, printable
+
+log = logging.getLogger(__name__)
+
+Source = Callable[[str], Survey | NDArray[Any]]
+
+
+class Party:
+    """Answers the steps of private sums. It keeps nothing outside `store`, so each step may get a new Party.
+
+    `source(purpose)` gives a Survey for an encrypted sum and a vector for a masked one. That choice is the
+    site's: a server cannot have a Survey summed where it would see the total.
+    """
+
+    def __init__(
+        self, kit: Kit, run_id: str, job_hash: str, store: MutableMapping[str, bytes], min_sites: int = 3
+    ) -> None:
+        self._kit = kit
+        self._run_id = run_id
+        self._job_hash = job_hash
+        self._min_sites = min_sites
+        self._ledger = Ledger(store, run_id)
+
+    def answer(self, step: str, request: bytes, source: Source) -> bytes:
+        try:
+            if step == HELLO:
+                return self._greet(parse(pb.Invitation, request), source).SerializeToString()
+            if step == CONTRIBUTE:
+                return self._contribute(parse(pb.Roster, request), source).SerializeToString()
+            if step == OPEN:
+                return self._open(request).SerializeToString()
+            if step == RELEASE:
+                return self._release(parse(pb.Release, request)).SerializeToString()
+            raise BadMessage("there is no such step")
+        except BadMessage as error:
+            raise RunError(f"Refused to take part in a private sum: {error}.", public=str(error)) from None
+
+    def tally(self, purpose: str) -> Tally | None:
+        """The encrypted sum that this site opened for the purpose, if any."""
+        return self._ledger.tally(purpose)
+
+    def _greet(self, asked: pb.Invitation, source: Source) -> pb.Greeting:
+        check_format(asked.format)
+        if not asked.purpose.isprintable() or len(asked.purpose) > 200:
+            raise BadMessage("the purpose is not a short line of text")
+        # A site on another job says so in its hello, where the server can name it.
+        invitation = pb.Invitation()
+        invitation.CopyFrom(asked)
+        invitation.run_id, invitation.job_hash = self._run_id, self._job_hash
+        greeting = pb.Greeting(
+            min_sites=self._min_sites, settled_roster=self._ledger.settled_roster(asked.purpose)
+        )
+        if invitation == asked and asked.kind == pb.ENCRYPTED_SUM:
+            ckks.require()
+            greeting.tokens.extend(tokens.to_tokens(self._label_key, _survey(source, asked.purpose).words))
+        attempt = self._ledger.attempt()
+        if attempt is None or attempt.invitation != invitation:
+            fresh = X25519PrivateKey.generate().private_bytes_raw()
+            attempt = pb.Attempt(format=FORMAT, invitation=invitation, private_key=fresh)
+            self._ledger.keep_attempt(attempt)
+        public_key = X25519PrivateKey.from_private_bytes(attempt.private_key).public_key().public_bytes_raw()
+        statement = pb.Statement(
+            invitation=invitation, public_key=public_key, fingerprint=self._kit.fingerprint
+        )
+        greeting.hello.CopyFrom(sign_hello(self._kit, statement))
+        return greeting
+
+    def _contribute(self, roster: pb.Roster, source: Source) -> pb.Contribution:
+        plan, attempt = read_plan(roster.plan), self._ledger.attempt()
+        if attempt is None or attempt.invitation != plan.invitation:
+            return pb.Contribution(problem=pb.STALE_KEY)
+        self._check_member(plan)
+        masks = self._masks(plan, roster, X25519PrivateKey.from_private_bytes(attempt.private_key))
+        self._warn_of_differencing(plan)
+        try:
+            if plan.invitation.kind == pb.ENCRYPTED_SUM:
+                return self._encrypted(plan, attempt, masks, _survey(source, plan.invitation.purpose))
+            return self._masked(plan, attempt, masks, _words(source, plan, roster.weight))
+        except encoding.OutOfRange as error:
+            log.warning("Left out of the sum '%s': %s.", plan.invitation.purpose, error)
+            return pb.Contribution(problem=pb.OUT_OF_RANGE)
+
+    def _encrypted(
+        self, plan: Plan, attempt: pb.Attempt, masks: list[Mask], survey: Survey
+    ) -> pb.Contribution:
+        try:
+            vocabulary = tokens.to_words(self._label_key, plan.tokens)
+        except BadMessage:
+            return pb.Contribution(problem=pb.BAD_VOCABULARY)
+        if set(survey.words).difference(vocabulary):
+            raise BadMessage("the vocabulary lacks some of this site's words")
+        numbers = survey.numbers(vocabulary)
+        if encoding.block_count(len(numbers), survey.bits) > encoding.MAX_BLOCKS:
+            message = f"{len(numbers):,} numbers are too many for an encrypted sum"
+            raise InputError(f"{message}. Use fewer columns or categories.", public=message)
+        limbs = encoding.to_limbs(numbers, survey.bits, len(plan.roster))
+        self._ledger.keep_numbers(plan.invitation.purpose, hashlib.sha256(limbs.data).digest())
+        if not self._spend_key(attempt, plan, limbs):
+            return pb.Contribution(problem=pb.STALE_KEY)
+        blocks = ckks.encrypt(self._kit.ckks, encoding.mask_limbs(limbs, masks))
+        return pb.Contribution(encrypted=pb.Ciphertexts(length=len(numbers), bits=survey.bits, blocks=blocks))
+
+    def _masked(
+        self, plan: Plan, attempt: pb.Attempt, masks: list[Mask], words: NDArray[np.uint64]
+    ) -> pb.Contribution:
+        if not self._spend_key(attempt, plan, words):
+            return pb.Contribution(problem=pb.STALE_KEY)
+        if self._kit.name == plan.roster[0]:
+            masks.append(Mask(pad_key(self._kit.group_secret, plan.digest), adds=True))
+        for mask in masks:
+            mask.apply(words)
+        return pb.Contribution(masked=words.astype("<u8", copy=False).tobytes())
+
+    def _open(self, request: bytes) -> pb.Receipt:
+        plan = sealed_plan(request)
+        if plan.invitation.kind != pb.ENCRYPTED_SUM or plan.invitation.run_id != self._run_id:
+            raise BadMessage("the total is not from this run's census")
+        self._check_same_roster(plan)
+        if self.tally(plan.invitation.purpose) is None:
+            if plan.fingerprint != self._kit.fingerprint:
+                raise InputError(
+                    "This kit's secrets are not those of the run's census: one of them dates from before "
+                    "`unskew provision --rotate`. Use the kit that the other sites use, or start a new run.",
+                    public="its kit's secrets are not those of the census",
+                )
+            try:
+                record = open_sealed(request, self._kit.ckks, self._label_key)
+            except BadMessage:
+                log.warning("The total of '%s' failed its checks.", printable(plan.invitation.purpose))
+                return pb.Receipt(opened=False)
+            self._ledger.settle(plan.invitation.purpose, record)
+        self._ledger.end_attempt(plan.invitation)
+        return pb.Receipt(opened=True)
+
+    def _release(self, release: pb.Release) -> pb.Pad:
+        plan = read_plan(release.plan)
+        if plan.invitation.kind == pb.ENCRYPTED_SUM:
+            raise BadMessage("an encrypted sum has no pad")
+        self._check_member(plan)
+        self._ledger.settle(plan.invitation.purpose, settled_record(plan.invitation.purpose, plan.names))
+        self._ledger.end_attempt(plan.invitation)
+        return pb.Pad(key=pad_key(self._kit.group_secret, plan.digest))
+
+    @property
+    def _label_key(self) -> bytes:
+        return tokens.label_key(self._kit.group_secret, self._run_id)
+
+    def _check_member(self, plan: Plan) -> None:
+        if (plan.invitation.run_id, plan.invitation.job_hash) != (self._run_id, self._job_hash):
+            raise BadMessage("the sum is for another job or run")
+        if self._kit.name not in plan or plan.fingerprint != self._kit.fingerprint:
+            raise BadMessage("this site is not in the roster")
+        if len(plan.roster) < self._min_sites:
+            raise BadMessage(
+                f"the roster has {len(plan.roster)} sites, and this site needs {self._min_sites}"
+            )
+        self._check_same_roster(plan)
+
+    def _check_same_roster(self, plan: Plan) -> None:
+        if self._ledger.settled_roster(plan.invitation.purpose) not in (b"", plan.names):
+            raise BadMessage(
+                "it was completed with another roster, and the difference would give a site away"
+            )
+
+    def _masks(self, plan: Plan, roster: pb.Roster, private_key: X25519PrivateKey) -> list[Mask]:
+        expected = [self._kit.name, *plan.neighbours(self._kit.name)]
+        if len(roster.hellos) != len(expected):
+            raise BadMessage("the roster's hellos are not those of this site and its neighbours")
+        masks = []
+        for name, hello in zip(expected, roster.hellos, strict=True):
+            signer, statement = verify_hello(hello, self._kit.ca_pem, plan.invitation)
+            if signer != name or statement.fingerprint != self._kit.fingerprint:
+                raise BadMessage("a hello in the roster is from the wrong site or kit")
+            if name != self._kit.name:
+                key = derive_key(shared_secret(private_key, statement.public_key), b"mask", plan.digest)
+                masks.append(Mask(key, adds=self._kit.name < name))
+            elif statement.public_key != private_key.public_key().public_bytes_raw():
+                raise BadMessage("this site's own hello in the roster is not the one it sent")
+        return masks
+
+    def _spend_key(self, attempt: pb.Attempt, plan: Plan, numbers: NDArray[Any]) -> bool:
+        """A key masks one vector: two under the same masks would show their difference.
+
+        The same one may be sent again, as after a lost reply.
+        """
+        digest = hashlib.sha256(plan.digest)
+        digest.update(numbers.data)
+        if not attempt.masked:
+            attempt.masked = digest.digest()
+            self._ledger.keep_attempt(attempt)
+        return attempt.masked == digest.digest()
+
+    def _warn_of_differencing(self, plan: Plan) -> None:
+        purpose = plan.invitation.purpose
+        # A site that would be summed alone has nothing to lose.
+        if self._min_sites > 1 and (difference := self._ledger.close_roster(purpose, plan.names)):
+            log.warning(
+                "The roster of '%s' differs from an earlier one only by %s. Whoever sees both totals may "
+                "learn what those sites put in.",
+                purpose,
+                listed(difference),
+            )
+
+
+def _survey(source: Source, purpose: str) -> Survey:
+    survey = source(purpose)
+    if not isinstance(survey, Survey):
+        raise BadMessage("this purpose is not an encrypted sum")
+    return survey
+
+
+def _words(source: Source, plan: Plan, weight: float) -> NDArray[np.uint64]:
+    vector = source(plan.invitation.purpose)
+    if isinstance(vector, Survey):
+        raise BadMessage("the server may not see the total for this purpose")
+    if vector.shape != (plan.length,):
+        raise BadMessage("this site's vector is not of the length asked for")
+    if plan.invitation.kind == pb.MASKED_SUM and vector.dtype.kind in "iub":
+        return encoding.whole_words(vector, len(plan.roster))
+    if plan.invitation.kind == pb.MASKED_MEAN and 0 < weight <= 1:
+        return encoding.weighted_words(vector, weight)
+    raise BadMessage("a sum takes whole numbers, and a mean a weight between 0 and 1")

@@ -1,0 +1,28 @@
+"""Opening an encrypted total. Both steps are pure and cached, so a simulation decrypts once for all its sites."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from unskew.privacy import ckks, encoding, tokens
+from unskew.privacy.ledger import settled_record
+from unskew.privacy.plan import Plan, parse, read_plan
+from unskew.privacy.survey import Tally
+from unskew.protos import census_pb2 as pb
+
+
+@lru_cache(maxsize=1)
+def sealed_plan(sealed: bytes) -> Plan:
+    return read_plan(parse(pb.Sealed, sealed).plan)
+
+
+@lru_cache(maxsize=1)
+def open_sealed(sealed: bytes, ckks_secret: bytes, label_key: bytes) -> bytes:
+    """The tally, as a record for the ledger; BadMessage if any check of the total fails."""
+    plan, total = sealed_plan(sealed), parse(pb.Sealed, sealed).total
+    encoding.check_layout(total)
+    limbs = ckks.decrypt(ckks_secret, total.blocks, len(plan.roster))
+    totals = tuple(encoding.from_limbs(limbs, total.length, total.bits))
+    placeholders = tuple(map(tokens.placeholder, plan.tokens))
+    tally = Tally(tokens.to_words(label_key, plan.tokens), placeholders, totals, plan.roster)
+    return settled_record(plan.invitation.purpose, plan.names, tally)
