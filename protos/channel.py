@@ -1,0 +1,70 @@
+"""What both ends of a gRPC link agree on: methods, versions, addresses, frame size and keepalives."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from unskew import __version__
+from unskew.errors import InputError
+from unskew.protos.transport_pb2 import Hello
+from unskew.text import printable
+
+SERVICE = "unskew.transport.Federation"
+PROTOCOL = 1
+
+CHUNK = 1 << 20  # bytes of a body in one frame
+LARGEST_FRAME = 4 << 20  # gRPC refuses more before it has buffered it
+
+# Some firewalls drop a link after a few idle seconds. gRPC's own threads send the pings, so
+# they go on during local training.
+PING_SECONDS = 1.5
+DEAD_SECONDS = 30.0  # generous, since on a slow link a ping queues behind megabytes of data
+
+Options = list[tuple[str, int | str]]
+
+
+def link_options() -> Options:
+    return [
+        ("grpc.max_receive_message_length", LARGEST_FRAME),
+        ("grpc.keepalive_time_ms", int(PING_SECONDS * 1000)),
+        ("grpc.keepalive_timeout_ms", int(DEAD_SECONDS * 1000)),
+        ("grpc.http2.ping_timeout_ms", int(DEAD_SECONDS * 1000)),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+        # No compression: it gains little on weights, and a small frame must not unpack into a large one.
+        ("grpc.compression_enabled_algorithms_bitset", 1),
+    ]
+
+
+def hello(instance: bytes = b"") -> Hello:
+    return Hello(protocol=PROTOCOL, version=__version__, instance=instance)
+
+
+def version_mismatch(greeting: Hello) -> str | None:
+    """Why the server cannot work with this site's release. Patch releases work together."""
+    if greeting.protocol == PROTOCOL and greeting.version.split(".")[:2] == __version__.split(".")[:2]:
+        return None
+    return (
+        f"the server runs unskew {__version__} (protocol {PROTOCOL}) and the site runs "
+        f"{printable(greeting.version, 40)} (protocol {greeting.protocol}); install {__version__} at the site"
+    )
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @classmethod
+    def parse(cls, text: str, flag: str, *, listening: bool = False) -> Address:
+        """A listener may leave out the host (all interfaces) or give port 0 (any free one)."""
+        if match := re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):([0-9]{1,5})", text, re.ASCII):
+            host, port = match[1] or match[2], int(match[3])
+            if port < 65536 and (listening or (host and port)):
+                return cls(host or "0.0.0.0", port)
+        example = "0.0.0.0:8443" if listening else "server.example.org:8443"
+        raise InputError(f"{flag} takes HOST:PORT, such as {example} or [::1]:8443, not '{printable(text)}'.")
