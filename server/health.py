@@ -28,6 +28,10 @@ def probe_authority(kit: Kit) -> bytes:
     return _certificate(kit, _AUTHORITY)
 
 
+def probe_certificate(kit: Kit) -> bytes:
+    return _certificate(kit, "unskew probe")
+
+
 def _certificate(kit: Kit, subject: str) -> bytes:
     issuer, holder = (x509.Name.from_rfc4514_string(f"CN={name}") for name in (_AUTHORITY, subject))
     return (
@@ -42,7 +46,7 @@ def _certificate(kit: Kit, subject: str) -> bytes:
 
 def probe(kit: Kit, address: Address, timeout: float = 5.0) -> str | None:
     """What is wrong with the server that holds this kit, if anything."""
-    credentials = grpc.ssl_channel_credentials(kit.ca_pem, kit.key_pem, _certificate(kit, "unskew probe"))
+    credentials = grpc.ssl_channel_credentials(kit.ca_pem, kit.key_pem, probe_certificate(kit))
     options = [("grpc.ssl_target_name_override", kit.hosts[0]), ("grpc.enable_http_proxy", 0)]
     with grpc.secure_channel(f"dns:///{address}", credentials, options) as channel:
         try:
