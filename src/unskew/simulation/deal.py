@@ -1,0 +1,195 @@
+"""From a job to what each simulated site holds: long tail, split, label noise, feature shift, attackers."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from unskew.data.holdout import hold_back
+from unskew.data.raw import RawData
+from unskew.data.read import read_data, read_test
+from unskew.data.spec import BUILT_IN
+from unskew.errors import InputError
+from unskew.rng import seed_for, stream
+from unskew.simulation import corruptions
+from unskew.simulation.labels import Numbering, distinct
+from unskew.simulation.names import site_names, stems
+from unskew.simulation.partition import partition, require_site_count, rotate_test
+from unskew.simulation.spec import READERS, SimulationSpec
+from unskew.text import printable
+
+if TYPE_CHECKING:
+    from unskew.job import Job
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """Honest sites come first, then the attackers. `leftover` counts rows that the split gave to nobody.
+
+    `job` is the job to run on these sites: its `data.holdout` is 0 if `test` was set aside from their rows.
+    """
+
+    job: Job
+    sites: dict[str, RawData]
+    attackers: frozenset[str]
+    test: RawData | None
+    classes: tuple[str, ...]
+    leftover: int
+
+    def holdings(self) -> dict[str, dict[str, int]]:
+        """Each site's rows of every class, zeros included, by the labels that it trains on."""
+        classes = Numbering(self.classes)
+        counts = {
+            name: np.bincount(classes.numbers(raw.labels), minlength=len(classes)).tolist()
+            for name, raw in self.sites.items()
+        }
+        return {name: dict(zip(self.classes, row, strict=True)) for name, row in counts.items()}
+
+
+def deal(job: Job) -> Dealt:
+    """The same job and seed always give the same rows, in the same order, to the same sites."""
+    spec, paths = job.simulation, _sources(job)
+    _warn_of_unused_keys(job)
+    sources = [read_data(path, job.data, allow=[path]) for path in paths]
+    test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
+    if test is None and _needs_clean_test(job):
+        sources, test = _set_test_aside(sources, job)
+        job = job if test is None else job.with_overrides(["data.holdout=0.0"])
+    classes = Numbering(distinct((raw.labels for raw in sources), job.data.classes))
+    if spec.long_tail < 1:
+        sources = _thin(sources, classes, job)
+
+    if isinstance(job.data.source, tuple):
+        wishes, honest = stems(paths), sources
+    else:
+        wishes, honest = partition(sources[0], classes, spec, job.seed)
+        if test is not None and spec.chosen_split == "rotations":
+            test = rotate_test(test, spec, job.seed)
+    leftover = sum(map(len, sources)) - sum(map(len, honest))
+    if leftover:
+        log.info("The split leaves %s of %s rows to nobody.", f"{leftover:,}", f"{sum(map(len, sources)):,}")
+
+    honest = _corrupt(honest, classes, job)
+    names = site_names([*wishes, *_attacker_names(job, len(honest))])
+    sites = dict(zip(names, [*honest, *_attackers_data(honest, classes, spec)], strict=True))
+    return Dealt(job, sites, frozenset(names[len(honest) :]), test, classes.names, leftover)
+
+
+def _sources(job: Job) -> Sequence[str]:
+    source = job.data.source
+    if source is None:
+        raise InputError(
+            f"A simulation needs data.source: one of {', '.join(BUILT_IN)}, a path, or a list of paths."
+        )
+    if isinstance(source, str):
+        return [source]
+    seen: set[Path] = set()
+    for path in source:
+        if Path(path).resolve() in seen:
+            raise InputError(f"data.source lists {printable(path)} twice; each site needs its own data.")
+        seen.add(Path(path).resolve())
+    require_site_count(job.simulation, len(source), "files in data.source")
+    return source
+
+
+def _warn_of_unused_keys(job: Job) -> None:
+    spec = job.simulation
+    if isinstance(job.data.source, tuple):
+        unused, reason = ["split"] * bool(spec.split) + spec.split_keys(), "each file is a site"
+    else:
+        unused = [key for key in spec.split_keys() if spec.chosen_split not in READERS[key]]
+        reason = f"the split is {spec.chosen_split}"
+    for key in unused:
+        log.warning("simulation.%s has no effect, since %s.", key, reason)
+
+
+def _sites_are_given(job: Job) -> bool:
+    return isinstance(job.data.source, tuple) or job.simulation.chosen_split == "column"
+
+
+def _needs_clean_test(job: Job) -> bool:
+    """Whether rows kept back at the sites would be mislabelled, unbalanced, or trained on elsewhere."""
+    spec = job.simulation
+    scatters_groups = job.data.group is not None and not _sites_are_given(job)
+    return spec.label_noise > 0 or spec.long_tail < 1 or spec.attackers > 0 or scatters_groups
+
+
+def _set_test_aside(sources: list[RawData], job: Job) -> tuple[list[RawData], RawData | None]:
+    if job.privacy.blind_server:
+        log.warning("A blind server holds no test set: scores come from the sites' own rows, flaws and all.")
+        return sources, None
+    parts = [hold_back(raw, job.data.holdout, job.seed, "test") for raw in sources]
+    held = [held for _, held in parts if len(held)]
+    if not held:
+        return sources, None
+    log.info("Set %s rows aside as a clean test set before dealing.", f"{sum(map(len, held)):,}")
+    return [kept for kept, _ in parts], RawData.concat(held)
+
+
+def _thin(sources: list[RawData], classes: Numbering, job: Job) -> list[RawData]:
+    """One long tail over all the sources together."""
+    y = np.concatenate([classes.numbers(raw.labels) for raw in sources])
+    keep = np.zeros(len(y), dtype=bool)
+    keep[corruptions.long_tail(y, job.simulation.long_tail, stream(job.seed, "long tail"))] = True
+    masks = np.split(keep, np.cumsum([len(raw) for raw in sources])[:-1])
+    for raw, mask in zip(sources, masks, strict=True):
+        if not mask.any():
+            raise InputError(
+                f"simulation.long_tail = {job.simulation.long_tail:g} keeps {keep.sum():,} of {len(y):,} "
+                f"rows, and none of {raw.name}. Raise it, or leave that file out."
+            )
+    log.info("The long tail keeps %s of %s rows.", f"{keep.sum():,}", f"{len(y):,}")
+    return [raw.take(np.flatnonzero(mask)) for raw, mask in zip(sources, masks, strict=True)]
+
+
+def _corrupt(honest: list[RawData], classes: Numbering, job: Job) -> list[RawData]:
+    spec = job.simulation
+    if spec.label_noise:
+        _check_label_noise(spec, len(classes))
+    corrupted = []
+    for index, raw in enumerate(honest):
+        if spec.label_noise:
+            rng = stream(job.seed, "label noise", index)
+            y = corruptions.label_noise(
+                classes.numbers(raw.labels), len(classes), spec.label_noise, spec.label_noise_kind, rng
+            )
+            raw = raw.with_labels(classes.named(y))
+        if spec.feature_noise and index:
+            deviation = spec.feature_noise * index / (len(honest) - 1)
+            raw = raw.noisy(deviation, seed_for(job.seed, "feature noise", index))
+        corrupted.append(raw)
+    return corrupted
+
+
+def _check_label_noise(spec: SimulationSpec, classes: int) -> None:
+    if classes < 2:
+        raise InputError("simulation.label_noise needs at least two classes, and the data has one.")
+    limit = 0.5 if spec.label_noise_kind == "pair" else (classes - 1) / classes
+    if spec.label_noise >= limit:
+        log.warning(
+            "At simulation.label_noise = %g the true label is not the commonest; that needs less than %g.",
+            spec.label_noise,
+            limit,
+        )
+
+
+def _attacker_names(job: Job, honest: int) -> list[str]:
+    count = job.simulation.attackers
+    if _sites_are_given(job):
+        return [f"attacker-{index}" for index in range(count)]
+    return [f"site-{honest + index}" for index in range(count)]
+
+
+def _attackers_data(honest: list[RawData], classes: Numbering, spec: SimulationSpec) -> list[RawData]:
+    copies = [honest[index % len(honest)] for index in range(spec.attackers)]
+    if not spec.attack.flips_labels:
+        return copies
+    flipped = [corruptions.flip_labels(classes.numbers(raw.labels), len(classes)) for raw in copies]
+    return [raw.with_labels(classes.named(y)) for raw, y in zip(copies, flipped, strict=True)]
