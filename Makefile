@@ -42,5 +42,5 @@ lint: install ## Check style, types and the layers
 	$(BIN)/lint-imports
 
 protos: install ## Regenerate the code in protos/ from the .proto files
-	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -Isrc --python_out=src --mypy_out=src \
-		--grpc_python_out=src --mypy_grpc_out=src src/unskew/protos/*.proto
+	$(BIN)/python -m grpc_tools.protoc -Isrc --plugin=$(BIN)/protoc-gen-mypy --python_out=src --mypy_out=src \
+		src/unskew/protos/*.proto
