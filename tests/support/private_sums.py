@@ -34,7 +34,9 @@ class Federation:
         return Coordinator(self.server_kit, self.run_id, "job", self.ask, self.rejected.__setitem__)
 
     def party(self, site):
-        return Party(self.kits[site], self.run_id, self.job_hashes[site], self.stores[site], self.min_sites[site])
+        return Party(
+            self.kits[site], self.run_id, self.job_hashes[site], self.stores[site], self.min_sites[site]
+        )
 
     def answer(self, step, site, request):
         return self.party(site).answer(step, request, lambda purpose: self.inputs[site])

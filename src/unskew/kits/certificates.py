@@ -119,7 +119,7 @@ def load_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
 
 
 def identify(cert_pem: bytes, ca_pem: bytes) -> Identity:
-    """The holder of a certificate that this authority issued, else BadMessage. Dates are left to the caller."""
+    """The holder of a certificate that this authority issued, else BadMessage. Dates are not checked."""
     if len(cert_pem) > MAX_PEM_BYTES:
         raise BadMessage("the certificate is too large")
     try:

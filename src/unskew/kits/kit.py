@@ -133,9 +133,9 @@ def _server_parameters(path: Path) -> bytes:
         strays.append(folder.CKKS_PARAMETERS)
     if strays:
         raise InputError(
-            f"The server's kit {path} holds a private key of the sites ({', '.join(strays)}), which would let "
-            "the server read their totals. Reissue the secrets (`unskew provision --rotate`), and replace "
-            "this folder with the server's kit alone."
+            f"The server's kit {path} holds a private key of the sites ({', '.join(strays)}), which would "
+            "let the server read their totals. Reissue the secrets (`unskew provision --rotate`), and "
+            "replace this folder with the server's kit alone."
         )
     return parameters
 

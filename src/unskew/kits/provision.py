@@ -130,8 +130,8 @@ def provision(
 def _found(out: Path, hosts: tuple[str, ...], sites: Sequence[str], *, changing: bool) -> None:
     if changing or any(out.glob(f"*/{folder.MANIFEST}")):
         raise InputError(
-            f"Changing a federation takes its authority's kit, and {out / 'authority'} has none. Put it back, "
-            "or give the --out that holds it. A new federation needs a folder without kits."
+            f"Changing a federation takes its authority's kit, and {out / 'authority'} has none. Put it "
+            "back, or give the --out that holds it. A new federation needs a folder without kits."
         )
     if not hosts or not sites:
         raise InputError("A new federation needs --host (the name that sites will dial) and --sites a,b,c.")
@@ -153,8 +153,10 @@ def _amended(out: Path, register: Register, sites: Sequence[str], revoke: Sequen
 def _check_vacant(out: Path, names: Sequence[str]) -> None:
     """A new kit may go in an empty folder, or over what an interrupted call left there."""
     for path in (out / name for name in names):
-        if path.is_file() or (not (path / folder.CA).exists() and any(path.glob("[!.]*"))):
-            raise InputError(f"{path} exists and is not a kit. Move it, or give another --out.")
+        ours, theirs = out / "authority" / folder.CA, path / folder.CA
+        unfinished = ours.exists() and theirs.exists() and ours.read_bytes() == theirs.read_bytes()
+        if path.is_file() or (not unfinished and any(path.glob("[!.]*"))):
+            raise InputError(f"{path} exists and is not this federation's. Move it, or give another --out.")
 
 
 def _issue(

@@ -57,10 +57,15 @@ class Ledger:
         return tally if number == _split(purpose)[1] else None
 
     def settle(self, purpose: str, record: bytes) -> None:
-        self._store[self._key("settled", purpose)] = record
+        """Record a completed sum. A repeat must come out the same."""
+        key = self._key("settled", purpose)
+        if not self.settled_roster(purpose):
+            self._store[key] = record
+        elif _settled(self._store[key]) != _settled(record):
+            raise BadMessage("it was completed before with another total, so some site's data has changed")
 
     def keep_numbers(self, purpose: str, digest: bytes) -> None:
-        """Note what this site put into an encrypted sum, and refuse to repeat an opened one with other numbers."""
+        """Note what this site put into an encrypted sum. Once that is opened, the numbers may not change."""
         key = self._key("numbers", purpose)
         if self.tally(purpose) is None:
             self._store[key] = digest

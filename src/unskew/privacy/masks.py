@@ -1,4 +1,4 @@
-"""Pairwise masks: noise that one site adds and its neighbour subtracts (Bonawitz et al. 2017)."""
+"""Pairwise masks: noise that one site adds and its neighbour subtracts."""
 
 from __future__ import annotations
 

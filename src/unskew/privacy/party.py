@@ -150,19 +150,21 @@ class Party:
         if plan.invitation.kind != pb.ENCRYPTED_SUM or plan.invitation.run_id != self._run_id:
             raise BadMessage("the total is not from this run's census")
         self._check_same_roster(plan)
-        if self.tally(plan.invitation.purpose) is None:
-            if plan.fingerprint != self._kit.fingerprint:
-                raise InputError(
-                    "This kit's secrets are not those of the run's census: one of them dates from before "
-                    "`unskew provision --rotate`. Use the kit that the other sites use, or start a new run.",
-                    public="its kit's secrets are not those of the census",
-                )
-            try:
-                record = open_sealed(request, self._kit.ckks, self._label_key)
-            except BadMessage:
-                log.warning("The total of '%s' failed its checks.", printable(plan.invitation.purpose))
-                return pb.Receipt(opened=False)
-            self._ledger.settle(plan.invitation.purpose, record)
+        purpose = plan.invitation.purpose
+        if plan.fingerprint != self._kit.fingerprint:
+            if self.tally(purpose) is not None:  # opened before this site's kit was replaced
+                return pb.Receipt(opened=True)
+            raise InputError(
+                "This kit's secrets are not those of the run's census: one of them dates from before "
+                "`unskew provision --rotate`. Use the kit that the other sites use, or start a new run.",
+                public="its kit's secrets are not those of the census",
+            )
+        try:
+            record = open_sealed(request, self._kit.ckks, self._label_key)
+        except BadMessage:
+            log.warning("The total of '%s' failed its checks.", printable(purpose))
+            return pb.Receipt(opened=False)
+        self._ledger.settle(purpose, record)
         self._ledger.end_attempt(plan.invitation)
         return pb.Receipt(opened=True)
 

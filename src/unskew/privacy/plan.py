@@ -101,7 +101,7 @@ class Plan:
         return site in self._seats
 
     def neighbours(self, site: str) -> list[str]:
-        """Those that `site` masks with: everyone, or in a large roster the nearest on a ring (Bell et al. 2020)."""
+        """Those that `site` masks with: everyone, or in a large roster the nearest on a ring."""
         if len(self.roster) <= ALL_PAIRS_UP_TO:
             return [name for name in self.roster if name != site]
         seat, reach = self._seats[site], NEIGHBOURS // 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ from unskew.errors import RunError
 from unskew.protos import census_pb2 as pb
 from unskew.text import listed, printable
 
+log = logging.getLogger(__name__)
+
 
 class SumFailed(RunError):
     """A private sum that could not be completed.
 
-    `needs` is the roster with which it was completed before, when the lack of one of those is the cause.
+    If the sum was completed before, `needs` is its roster: only those sites, all of them, can repeat it.
     """
 
     def __init__(self, purpose: str, cause: str, needs: tuple[str, ...] = ()) -> None:
@@ -72,6 +75,8 @@ class Roll:
             roster = list(self._needed) if repeats.issuperset(self._needed) else []
         else:
             roster = _largest_content_group(minimums)
+            if roster and (choosy := sorted(minimums.keys() - set(roster))):
+                log.warning("Left out of '%s' by their own --min-sites: %s.", self.purpose, listed(choosy))
         self._fewest = max((minimums[site] for site in roster or minimums), default=1)
         if roster:
             return roster

@@ -1,4 +1,4 @@
-"""Opening an encrypted total. Both steps are pure and cached, so a simulation decrypts once for all its sites."""
+"""Opening an encrypted total. It is pure and cached, so a simulation decrypts once for all its sites."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ def _padded(word: str) -> bytes:
     text = word.encode(errors="surrogatepass")
     if len(text) > MAX_WORD_BYTES:
         raise InputError(
-            f"The label or category '{printable(word, 40)}' is longer than {MAX_WORD_BYTES} bytes. Shorten it.",
+            f"The label or category '{printable(word, 40)}' is over {MAX_WORD_BYTES} bytes. Shorten it.",
             public="a label or category is too long",
         )
     framed = len(text).to_bytes(2, "big") + text
@@ -66,11 +66,8 @@ def _padded(word: str) -> bytes:
 
 
 def _unpadded(framed: bytes) -> str:
-    word = framed[2 : 2 + int.from_bytes(framed[:2], "big")].decode(errors="surrogatepass")
-    if (
-        len(framed) < 2
-        or len(word.encode(errors="surrogatepass")) > MAX_WORD_BYTES
-        or _padded(word) != framed
-    ):
+    size = int.from_bytes(framed[:2], "big")
+    word = framed[2 : 2 + size].decode(errors="surrogatepass")
+    if size > MAX_WORD_BYTES or _padded(word) != framed:
         raise ValueError("a second spelling would put one word in the union twice")
     return word

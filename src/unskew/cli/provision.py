@@ -1,0 +1,74 @@
+"""`unskew provision`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from unskew.cli.options import say
+from unskew.text import listed
+
+if TYPE_CHECKING:
+    from unskew.kits.provision import Changes
+
+
+def command(
+    host: Annotated[
+        list[str] | None,
+        typer.Option(help="The names or IP addresses that sites dial the server by, separated by commas."),
+    ] = None,
+    sites: Annotated[
+        list[str] | None, typer.Option(help="Site names, as in a,b,c. Only new ones are given a kit.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder of the kits.")] = Path("kits"),
+    days: Annotated[int, typer.Option(min=1, max=3650, help="How long new certificates are valid.")] = 730,
+    revoke: Annotated[list[str] | None, typer.Option(help="Bar these sites for good.")] = None,
+    renew: Annotated[bool, typer.Option("--renew", help="Give every kit a new certificate.")] = False,
+    rotate: Annotated[
+        bool, typer.Option("--rotate", help="Reissue the sites' shared secrets, and every kit with them.")
+    ] = False,
+) -> None:
+    """Make the kits of a server and its sites; run it again to add, revoke or renew some."""
+    from unskew.kits.provision import provision
+
+    named, barred = _items(sites), _items(revoke)
+    changes = provision(out, _items(host), named, days=days, revoke=barred, renew=renew, rotate=rotate)
+    for name in named:
+        if name in changes.register.revoked and name not in barred:
+            say(f"{name} stays revoked. To readmit that site, provision it under a new name.")
+    _report(changes, out)
+    if barred:
+        _report_revocation(barred, out, rotated=rotate)
+    if rotate:
+        say("Old and new site kits cannot share a sum: replace all of them together, between runs.")
+
+
+def _items(options: list[str] | None) -> list[str]:
+    return [item.strip() for option in options or () for item in option.split(",") if item.strip()]
+
+
+def _report(changes: Changes, out: Path) -> None:
+    if not changes.issued and not changes.register_changed:
+        say(f"Nothing to do: {out} has kits for {listed(changes.register.active)}. --renew reissues them.")
+    if "server" in changes.issued:
+        restart = "" if changes.founded else " Copy it to the server, and restart that."
+        say(f"Wrote {out / 'server'}, for a server dialled as {listed(changes.hosts)}.{restart}")
+    if kits := [str(out / name) for name in changes.issued if name != "server"]:
+        shown = ", ".join(kits[:8]) + (f" and {len(kits) - 8} more" if len(kits) > 8 else "")
+        say(f"Wrote {shown}. Send each site its own kit privately, and keep them off the server's machine.")
+    if changes.founded:
+        say(f"Keep {out / 'authority'} safe and off the server's machine too: it adds and revokes sites.")
+
+
+def _report_revocation(barred: list[str], out: Path, *, rotated: bool) -> None:
+    say(
+        f"Revoked {listed(barred)}. This takes effect, also on a running server, once "
+        f"{out / 'server' / 'sites.json'} is copied into the server's kit."
+    )
+    if not rotated:
+        say(
+            "A revoked kit still holds the group secret and the CKKS key, which open label tokens and "
+            f"encrypted totals. Reissue both: unskew provision --rotate --out {out}"
+        )
