@@ -11,10 +11,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from unskew.lazy import np, torch
-from unskew.strategies.networks import selection
+from unskew.strategies import networks
 from unskew.strategies.stack import NARROW, Stack, finite
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from torch import Tensor
 
     from unskew.strategies.stack import Floats
@@ -22,7 +23,10 @@ if TYPE_CHECKING:
 _OFF_CENTRE = 32  # the squared distance to the centre, in squared radii of the majority, that is too far
 _UNDERFLOW = 1e-25  # a sum of squares below this may have lost its terms in single precision
 _PROBE = 256  # columns that are enough to guess a good centre
-_NETWORK_COLUMNS = 8192
+_FEW_ROWS = 32  # up to here, products of a matrix with one row at a time beat one matrix product
+_LONG_BLOCK = 400_000  # values; with more, numpy's BLAS wakes threads that then compete with torch's
+_NETWORK_ROWS = 256  # beyond this, sorting each column is as quick
+_NETWORK_COLUMNS = 32768
 
 
 def gram(stack: Stack) -> Floats:
@@ -50,18 +54,35 @@ def _settle(stack: Stack, centre: int | None) -> tuple[int | None, Floats]:
 
 
 def _products(stack: Stack, centre: int | None) -> Floats:
-    total = stack.rows.new_zeros(len(stack), len(stack), dtype=torch.float64)
-    for _, block in stack.blocks():
-        centred = block if centre is None else block - block[centre]
-        total += centred @ centred.T
-    products: Floats = total.cpu().numpy()
-    if stack.fast and not (np.isfinite(products).all() and _in_range(products.diagonal())):
+    distinct, index = stack.distinct()
+    total = np.zeros((len(distinct), len(distinct)))
+    fast = stack.fast
+    for _, block in _long_blocks(distinct):
+        centred = block if centre is None else block - block[index[centre]]
+        with np.errstate(over="ignore", invalid="ignore"):
+            few = fast and len(centred) <= _FEW_ROWS
+            total += _lower_products(centred.numpy()) if few else (centred @ centred.T).cpu().numpy()
+    if fast and not (np.isfinite(total).all() and _in_range(total.diagonal())):
         return _products(stack.plain(), centre)
-    return (products + products.T) / 2
+    products: Floats = np.where(np.tri(len(total), dtype=bool), total, total.T)[index][:, index]
+    return products
+
+
+def _long_blocks(stack: Stack) -> Iterator[tuple[slice, Tensor]]:
+    """Products read a block only a few times, so fewer calls gain more than a block in the nearest cache."""
+    return stack.blocks(max(NARROW, _LONG_BLOCK // len(stack)) if stack.fast else None)
+
+
+def _lower_products(block: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The lower triangle of `block @ block.T`, without the repacking that a matrix product starts with."""
+    products = np.zeros((len(block), len(block)), dtype=np.float32)
+    for count, row in enumerate(block, 1):
+        np.matmul(block[:count], row, out=products[count - 1, :count])
+    return products
 
 
 def _in_range(squares: Floats) -> bool:
-    return bool(_UNDERFLOW < np.sort(squares)[len(squares) // 2] and squares.max() < np.inf)
+    return bool(((squares == 0) | ((squares > _UNDERFLOW) & (squares < np.inf))).all())
 
 
 def distances_from(products: Floats) -> Floats:
@@ -82,12 +103,16 @@ def majority_radii(distances: Floats) -> Floats:
 
 def distances_to(stack: Stack, point: Tensor | None = None) -> Floats:
     """Each row's Euclidean distance [m] from `point` [d], or from the origin."""
-    total = stack.rows.new_zeros(len(stack), dtype=torch.float64)
-    for span, block in stack.blocks():
+    squares, fast = np.zeros(len(stack)), stack.fast
+    for span, block in _long_blocks(stack):
         offsets = block if point is None else block - point[span].to(block)
-        total += torch.linalg.vector_norm(offsets, dim=1).double().square_()
-    squares: Floats = total.cpu().numpy()
-    if stack.fast and not _in_range(squares):
+        if fast:
+            values = offsets.numpy()
+            with np.errstate(over="ignore", invalid="ignore"):
+                squares += np.matmul(values[:, None, :], values[:, :, None]).ravel()
+        else:
+            squares += offsets.square().sum(1).cpu().numpy()
+    if fast and not _in_range(squares):
         return distances_to(stack.plain(), point)
     return np.sqrt(squares)
 
@@ -97,31 +122,36 @@ def trimmed_mean(stack: Stack, trim: int) -> Tensor:
     n = len(stack)
     if trim == 0:
         return stack.mean()
-    distinct, copies = stack.distinct()
+    distinct, copies = _counted(stack)
     if copies[0] >= n - trim:  # wherever the other rows fall, they are trimmed
-        return distinct.mean(0)
+        return distinct.row(0)
     result = stack.rows.new_empty(stack.width)
-    if not stack.fast:
+    if stack.fast and n <= _NETWORK_ROWS:
+        out = result.numpy()
+        with np.errstate(over="ignore", invalid="ignore"):
+            for span, (total,) in networks.trimmed_sum(copies, trim).run(distinct.blocks(_NETWORK_COLUMNS)):
+                np.divide(total, n - 2 * trim, out=out[span])
+    else:
         for span, ordered in sorted_blocks(stack):
             result[span] = ordered[trim : n - trim].mean(0)
-        return result
-    blocks = distinct.blocks(_NETWORK_COLUMNS)
-    out = result.numpy()
-    with np.errstate(over="ignore", invalid="ignore"):
-        for span, (total,) in selection(copies, trim, summed=True).run(blocks):
-            np.divide(total, n - 2 * trim, out=out[span])
-    return result if finite(result) else trimmed_mean(stack.plain(), trim)
+    return result if not stack.fast or finite(result) else trimmed_mean(stack.plain(), trim)
+
+
+def _counted(stack: Stack) -> tuple[Stack, tuple[int, ...]]:
+    distinct, index = stack.distinct()
+    return distinct, tuple(np.bincount(index).tolist())
 
 
 def sorted_blocks(stack: Stack) -> Iterator[tuple[slice, Tensor]]:
     """Like `Stack.blocks`, with each column in ascending order."""
-    if not stack.fast:
-        for span, block in stack.blocks():
-            yield span, block.sort(dim=0).values
+    if stack.fast and len(stack) <= _NETWORK_ROWS:
+        distinct, copies = _counted(stack)
+        for span, ordered in networks.sorter(copies).run(distinct.blocks(_NETWORK_COLUMNS)):
+            yield span, torch.from_numpy(np.stack(ordered))
         return
-    distinct, copies = stack.distinct()
-    for span, ordered in selection(copies, 0, summed=False).run(distinct.blocks(_NETWORK_COLUMNS)):
-        yield span, torch.from_numpy(np.stack(ordered))
+    for span, block in stack.blocks():
+        # numpy's sort is vectorised, and several times quicker than torch's on a CPU.
+        yield span, torch.from_numpy(np.sort(block.numpy(), 0)) if block.is_cpu else block.sort(0).values
 
 
 def mean_around_median(stack: Stack, keep: int) -> Tensor:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from unskew.lazy import np, torch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+Pair = tuple[int, int]  # two wires; the first gets the lesser of their values
 Step = tuple[str, int, int, int]  # a numpy function, its two operands and its result
 
 
@@ -43,40 +45,58 @@ class Program:
 
 
 @lru_cache(maxsize=1024)
-def selection(copies: tuple[int, ...], trim: int, *, summed: bool) -> Program:
-    """The program for the sorted values, or their sum, less `trim` at each end.
-
-    Input i stands for `copies[i]` equal rows.
-    """
-    wires = [value for value, count in enumerate(copies) for _ in range(count)]
-    n = len(wires)
-    pairs = list(_merge_exchange(n))
-    if summed:
-        pairs = _across_groups(pairs, [(wire >= trim) + (wire >= n - trim) for wire in range(n)])
+def sorter(copies: tuple[int, ...]) -> Program:
+    """The program for all the values in ascending order. Input i stands for `copies[i]` equal rows."""
+    n = sum(copies)
+    pairs: list[Pair] = []
+    order = _extremes(list(range(n)), n, pairs)
     trace = _Trace(len(copies))
-    for low, high in pairs:
-        wires[low], wires[high] = trace.order(wires[low], wires[high])
-    results = wires[trim : n - trim]
-    while summed and len(results) > 1:
-        results = [*results[2:], trace.add(results[0], results[1])]
-    return _allocate(trace.steps, len(copies), results)
+    wires = trace.follow(pairs, copies)
+    return _allocate(trace.steps, len(copies), [wires[wire] for wire in order])
 
 
-def _merge_exchange(n: int) -> Iterator[tuple[int, int]]:
-    """The comparisons of Batcher's sort for any n."""
-    top = (1 << (n - 1).bit_length()) // 2
-    p = top
-    while p:
-        q, r, gap = top, 0, p
-        while gap > 0:
-            yield from ((i, i + gap) for i in range(n - gap) if i & p == r)
-            q, r, gap = q // 2, p, q - p
-        p //= 2
+@lru_cache(maxsize=1024)
+def trimmed_sum(copies: tuple[int, ...], trim: int) -> Program:
+    """The program for the sum of the values, without `trim` (at least 1) at each end."""
+    n = sum(copies)
+    pairs: list[Pair] = []
+    ends = _extremes(list(range(n)), trim, pairs)
+    groups = [(wire in ends[trim:]) - (wire in ends[:trim]) for wire in range(n)]
+    trace = _Trace(len(copies))
+    wires = trace.follow(_across_groups(pairs, groups), copies)
+    kept = [value for value, group in zip(wires, groups, strict=True) if group == 0]
+    return _allocate(trace.steps, len(copies), [reduce(trace.add, kept)])
 
 
-def _across_groups(pairs: list[tuple[int, int]], groups: list[int]) -> list[tuple[int, int]]:
+def _extremes(wires: list[int], count: int, pairs: list[Pair]) -> list[int]:
+    """Merge sort that forgets all but the `count` least and greatest. Returns their wires, in order."""
+    if len(wires) == 1:
+        return wires
+    half = len(wires) // 2
+    a, b = _extremes(wires[:half], count, pairs), _extremes(wires[half:], count, pairs)
+    if len(a) == len(b) == 2 * count:
+        return _merge(a[:count], b[:count], pairs)[:count] + _merge(a[count:], b[count:], pairs)[count:]
+    merged = _merge(a, b, pairs)
+    return merged if len(merged) <= 2 * count else merged[:count] + merged[-count:]
+
+
+def _merge(a: list[int], b: list[int], pairs: list[Pair]) -> list[int]:
+    """Batcher's odd-even merge of two sorted runs of any lengths. Its comparisons go to `pairs`."""
+    if not a or not b:
+        return a + b
+    if len(a) == len(b) == 1:
+        pairs.append((a[0], b[0]))
+        return a + b
+    first, *even = _merge(a[::2], b[::2], pairs)
+    odd = _merge(a[1::2], b[1::2], pairs)
+    last = list(zip(odd, even, strict=False))
+    pairs.extend(last)
+    return [first, *chain.from_iterable(last), *odd[len(last) :], *even[len(last) :]]
+
+
+def _across_groups(pairs: list[Pair], groups: list[int]) -> list[Pair]:
     """Drop the last comparisons where they only order values within one group: low, kept or high."""
-    needed: list[tuple[int, int]] = []
+    needed: list[Pair] = []
     compared_later: set[int] = set()
     for low, high in reversed(pairs):
         if groups[low] != groups[high] or low in compared_later or high in compared_later:
@@ -95,7 +115,14 @@ class _Trace:
         self._under = [1 << value for value in range(inputs)]
         self._over = list(self._under)
 
-    def order(self, a: int, b: int) -> tuple[int, int]:
+    def follow(self, pairs: list[Pair], copies: tuple[int, ...]) -> list[int]:
+        """The value that ends up on each wire."""
+        wires = [value for value, count in enumerate(copies) for _ in range(count)]
+        for low, high in pairs:
+            wires[low], wires[high] = self._order(wires[low], wires[high])
+        return wires
+
+    def _order(self, a: int, b: int) -> tuple[int, int]:
         under, over = self._under, self._over
         if over[a] & under[b]:
             return a, b

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from abc import abstractmethod
-from functools import cache
+from functools import cache, lru_cache
 from itertools import combinations
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -115,10 +115,16 @@ class GeometricMedian(Rule):
 
 
 def krum_scores(distances: Floats, f: int) -> Floats:
-    """Each row's sum of squared distances to its n - f - 2 nearest others, or at least to the nearest."""
-    neighbours = max(1, len(distances) - f - 2)
-    scores: Floats = np.sort(distances, axis=1)[:, 1 : neighbours + 1].sum(1)
-    return scores
+    """Each row's sum of squared distances to its n - f - 2 nearest others.
+
+    At least f count. With fewer, as at n = 2f + 1, attackers who agree would score zero from anywhere.
+    """
+    return _nearest_sums(distances, max(f, len(distances) - f - 2))
+
+
+def _nearest_sums(distances: Floats, neighbours: int) -> Floats:
+    sums: Floats = np.sort(distances, axis=1)[:, 1 : max(1, neighbours) + 1].sum(1)
+    return sums
 
 
 def _check_krum(name: str, n: int, f: int) -> None:
@@ -142,7 +148,7 @@ class Krum(Rule):
         _check_krum(self.name, n, f)
 
     def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
-        return stack.mean(krum_scores(kernels.squared_distances(stack), f).argmin())
+        return stack.row(int(krum_scores(kernels.squared_distances(stack), f).argmin()))
 
 
 class MultiKrum(Rule):
@@ -215,7 +221,8 @@ class Bulyan(Rule):
         left = list(range(len(distances)))
         picks = []
         while len(left) > 2 * f:
-            picks.append(left.pop(krum_scores(distances[np.ix_(left, left)], f).argmin()))
+            scores = _nearest_sums(distances[np.ix_(left, left)], len(left) - f - 2)
+            picks.append(left.pop(scores.argmin()))
         return picks
 
 
@@ -248,7 +255,7 @@ class MDA(Rule):
         return stack.mean(kept[0])
 
 
-@cache
+@lru_cache(maxsize=16)
 def _subsets(n: int, f: int) -> np.typing.NDArray[np.bool_]:
     """Masks [n choose f, n] of the subsets of n - f, in lexicographic order."""
     left_out = np.array(list(combinations(range(n), f))[::-1], dtype=int)
@@ -300,4 +307,9 @@ RULES: Slot[Rule] = Slot(
 def dissimilarity(rows: Tensor) -> float:
     """The mean squared distance of the rows [n, d] from their mean."""
     stack = Stack(rows.detach())
-    return float(np.mean(kernels.distances_to(stack, stack.mean()) ** 2))
+    mean = stack.mean()
+    squares = float(np.mean(kernels.distances_to(stack) ** 2))
+    spread = squares - float(kernels.distances_to(Stack(mean[None]))[0] ** 2)
+    if spread > squares / 16:
+        return spread
+    return float(np.mean(kernels.distances_to(stack, mean) ** 2))  # slower, and free of cancellation

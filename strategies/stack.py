@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -53,36 +54,45 @@ class Stack:
         """The stack whose rows are `matrix` [k, m] times ours."""
         return replace(self, mix=matrix if self.mix is None else matrix @ self.mix)
 
-    def distinct(self) -> tuple[Stack, tuple[int, ...]]:
-        """Each different mixture once, commonest first, and how often it occurs."""
+    def distinct(self) -> tuple[Stack, list[int]]:
+        """Each different mixture once, commonest first, and where each of our rows is among them."""
         if self.mix is None:
-            return self, (1,) * len(self)
-        copies: dict[bytes, list[int]] = {}
-        for index, row in enumerate(self.mix):
-            copies.setdefault(row.tobytes(), []).append(index)
-        groups = sorted(copies.values(), key=len, reverse=True)
-        return replace(self, mix=self.mix[[group[0] for group in groups]]), tuple(map(len, groups))
+            return self, list(range(len(self)))
+        keys = [weights.tobytes() for weights in self.mix]
+        places = {key: place for place, (key, _) in enumerate(Counter(keys).most_common())}
+        mix = self.mix[[keys.index(key) for key in places]]
+        return replace(self, mix=mix), [places[key] for key in keys]
 
     def blocks(self, columns: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         """Yield (columns, values [m, b]). The values are read-only, and last until the next block."""
         dtype = torch.float32 if self.fast else torch.float64
         size = _CPU_BLOCK if self.rows.is_cpu else _DEVICE_BLOCK
-        columns = columns or max(NARROW, size // len(self.rows) // 256 * 256)
-        mix = None if self.mix is None else torch.as_tensor(self.mix, dtype=dtype, device=self.rows.device)
+        columns = columns or max(NARROW, size // len(self.rows))
+        apply = self._mixer(dtype)
         mixed = None
         for start in range(0, self.width, columns):
             span = slice(start, start + columns)
             block = self.rows[:, span].to(dtype)
-            if mix is not None:
+            if apply is not None:
                 reusable = mixed is not None and mixed.shape[1] == block.shape[1]
-                block = mixed = torch.mm(mix, block, out=mixed if reusable else None)
+                block = mixed = apply(block, mixed if reusable else None)
             yield span, block
+
+    def _mixer(self, dtype: torch.dtype) -> Callable[[Tensor, Tensor | None], Tensor] | None:
+        """A function of a block and of where to put `mix @ block`."""
+        if self.mix is None:
+            return None
+        if np.count_nonzero(self.mix) == len(self.mix) and (self.mix.max(1) == 1).all():
+            chosen = torch.as_tensor(self.mix.argmax(1), device=self.rows.device)
+            return lambda block, out: torch.index_select(block, 0, chosen, out=out)
+        mix = torch.as_tensor(self.mix, dtype=dtype, device=self.rows.device)
+        return lambda block, out: torch.mm(mix, block, out=out)
 
     def dense(self) -> Tensor:
         """All the rows [m, d], in fresh memory."""
         result = self.rows.new_empty(len(self), self.width)
-        if self.fast and self.mix is not None:
-            torch.mm(torch.as_tensor(self.mix, dtype=torch.float32), self.rows, out=result)
+        if self.fast and (apply := self._mixer(torch.float32)):
+            apply(self.rows, result)
             return result if finite(result) else self.plain().dense()
         for span, block in self.blocks():
             result[:, span] = block
@@ -92,7 +102,10 @@ class Stack:
         """The sum [d] of the rows times `weights` [m], which are not negative and add up to at most 1."""
         return self.mixed(weights[None]).dense()[0]
 
-    def mean(self, chosen: Any = slice(None)) -> Tensor:
+    def row(self, index: int) -> Tensor:
+        return self.mean([index])
+
+    def mean(self, chosen: slice | list[int] | NDArray[Any] = slice(None)) -> Tensor:
         """The mean [d] of all rows, or of those that `chosen` indexes."""
         weights = np.zeros(len(self))
         weights[chosen] = 1
