@@ -11,8 +11,9 @@ _DECIMAL = re.compile(r"([+-]?)([0-9]*)[.,]([0-9]+)|([+-]?)([0-9]+)\.?")
 
 
 def tidy(text: str) -> str:
-    """Composed Unicode, single spaces and none at the ends."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+    """Composed Unicode, single spaces and none at the ends, and no apostrophe put before a formula's sign."""
+    text = " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+    return text[1:] if text.startswith(("'=", "'+", "'-", "'@")) else text
 
 
 def name_key(name: str) -> str:

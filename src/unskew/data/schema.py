@@ -107,6 +107,11 @@ class Schema(_Frozen):
             raise ValueError(f"its {failed[0]}")
         return self
 
+    @property
+    def white(self) -> float:
+        """Whether an image's pixels run to 255 or to 1, going by their statistics."""
+        return 255.0 if max(self.mean, default=0) + max(self.std, default=0) > 2 else 1.0
+
     def to_json(self) -> str:
         return self.model_dump_json()
 
@@ -160,12 +165,11 @@ class Schema(_Frozen):
         """Take the statistics that pretrained weights expect, given for pixels from 0 to 1."""
         if self.is_blind or self.kind != "image" or not self.mean:
             return self
-        white = 255.0 if max(self.mean) + max(self.std) > 2 else 1.0
         channels = self.input_shape[0]
 
         def per_channel(values: Sequence[float]) -> tuple[float, ...]:
             fitted = values if len(values) == channels else [sum(values) / len(values)] * channels
-            return tuple(white * value for value in fitted)
+            return tuple(self.white * value for value in fitted)
 
         return self._with(mean=per_channel(mean), std=per_channel(std))
 

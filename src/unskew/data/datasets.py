@@ -1,0 +1,155 @@
+"""A torch Dataset from the user's own `module:factory`."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unskew.data.arrays import Arrays, array_labels
+from unskew.data.raw import RawData, mixed
+from unskew.data.spec import DataSpec, factory_of
+from unskew.errors import InputError
+
+if TYPE_CHECKING:
+    from unskew.data.samples import Inputs
+    from unskew.data.schema import Schema
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    name: str
+    dataset: Any
+
+    def item(self, index: int) -> tuple[NDArray[np.float32], Any]:
+        """The sample, and its label or None."""
+        try:
+            item = self.dataset[index]
+            x, *rest = item if isinstance(item, tuple | list) else (item,)
+            if not hasattr(x, "shape"):
+                raise TypeError(f"its sample is a {type(x).__name__}; return (tensor, label)")
+            x = x.detach().float().cpu() if hasattr(x, "detach") else x
+            return np.atleast_1d(np.asarray(x, dtype=np.float32)), rest[0] if rest else None
+        except Exception as error:
+            raise _failed(f"{self.name}, item {index}", error) from error
+
+
+@dataclass(frozen=True, eq=False)
+class DatasetRows(RawData):
+    """Each of `items` [n, 2] is a source and an index into it. Samples are used as the Dataset gives them."""
+
+    items: NDArray[Any]
+    sample_shape: tuple[int, ...]
+
+    kind = "dataset"
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sample_shape
+
+    def fingerprints(self) -> NDArray[np.uint64]:
+        """By position, since a Dataset's own transforms may be random."""
+        return mixed(self.items[:, 1].astype(np.uint64))
+
+    def inputs(self, schema: Schema) -> Inputs:
+        from unskew.data.samples import Lazy, Scaling
+
+        if self.shape != schema.input_shape:
+            raise InputError(
+                f"{self.name} gives samples of shape {list(self.shape)}, but the model takes "
+                f"{list(schema.input_shape)}.",
+                public="its samples have another shape",
+            )
+        # No prefetching: the user's code may not be safe on another thread.
+        return Lazy(
+            self.items, self._load, Scaling.of(schema.mean, schema.std, len(self.shape)), prefetch=False
+        )
+
+    def save(self, folder: Path, stem: str) -> Path:
+        return Arrays(self.name, self.targets, self._load(self.items)).save(folder, stem)
+
+    def _load(self, items: NDArray[Any]) -> NDArray[np.float32]:
+        batch = np.empty((len(items), *self.shape), np.float32)
+        for row, (source, index) in enumerate(items):
+            sample = source.item(index)[0]
+            if sample.shape != self.shape or not np.isfinite(sample).all():
+                raise InputError(
+                    f"{source.name}, item {index}: every sample must be finite and of shape {list(self.shape)}; "
+                    f"this one's shape is {list(sample.shape)}.",
+                    public="one of its samples is not usable",
+                )
+            batch[row] = sample
+        return batch
+
+    def _rows(self, indices: NDArray[np.intp]) -> dict[str, Any]:
+        return {"items": self.items[indices]}
+
+    def _joined(self, others: Sequence[Self]) -> dict[str, Any]:
+        return {"items": np.concatenate([part.items for part in (self, *others)])}
+
+
+def read_dataset(source: str, spec: DataSpec, *, labelled: bool, allow: Sequence[str]) -> DatasetRows:
+    """Call `factory()`, which returns a Dataset of (sample, label) with a length, and perhaps `classes`."""
+    module, factory = factory_of(source) or ("", "")
+    name = f"{Path(module).stem if module.endswith('.py') else module}:{factory}"
+    if not {name, source} & set(allow):
+        raise InputError(
+            f"The data {name} is Python code, which runs only with --allow {name}.",
+            public="its data is code that was not allowed",
+        )
+    try:
+        dataset = getattr(_imported(module), factory)()
+        length = len(dataset)
+    except Exception as error:
+        raise _failed(name, error) from error
+    if not length:
+        raise InputError(f"{name} has no rows.", public="its data has no rows")
+    origin = _Source(name, dataset)
+    items = np.empty((length, 2), dtype=object)
+    items[:, 0], items[:, 1] = origin, range(length)
+    classes = getattr(dataset, "classes", None)
+    targets = array_labels(name, _labels(origin, length), classes, spec) if labelled else None
+    return DatasetRows(name, targets, items, origin.item(0)[0].shape)
+
+
+def _imported(module: str) -> Any:
+    """From the file's own folder, or else the working folder and the import path."""
+    is_file = module.endswith(".py")
+    folder = str(Path(module).absolute().parent if is_file else Path.cwd())
+    sys.path.insert(0, folder)
+    try:
+        importlib.invalidate_caches()
+        imported = importlib.import_module(Path(module).stem if is_file else module)
+    finally:
+        sys.path.remove(folder)
+    if is_file and Path(imported.__file__ or "").resolve() != Path(module).resolve():
+        raise ImportError(f"another module is already named {imported.__name__}; rename {module}")
+    return imported
+
+
+def _labels(source: _Source, length: int) -> NDArray[Any]:
+    """From `targets`, as torchvision's sets have it, if a few items bear it out; else by reading every item."""
+
+    def label(index: int) -> Any:
+        if (value := source.item(index)[1]) is None:
+            raise InputError(f"{source.name}: each item must be (sample, label).", public="it has no labels")
+        return np.asarray(value).tolist()
+
+    listed = np.asarray(getattr(source.dataset, "targets", ()))
+    spot_checks = range(0, length, 1 + length // 16)
+    if listed.shape == (length,) and all(label(index) == listed[index] for index in spot_checks):
+        return listed
+    return np.array([label(index) for index in range(length)])
+
+
+def _failed(what: str, error: Exception) -> InputError:
+    return InputError(f"{what} failed: {type(error).__name__}: {error}", public="its Dataset failed")

@@ -1,0 +1,75 @@
+"""Rows that a Python caller already holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unskew.data.arrays import from_arrays
+from unskew.data.raw import RawData
+from unskew.data.spec import DataSpec
+from unskew.errors import InputError
+
+_NAME = "the data"
+
+
+def from_memory(data: Any, spec: DataSpec, *, labelled: bool = False, y: Any = None) -> RawData:
+    """Take a DataFrame (polars or pandas), a dict of columns, one dict or a list of them for rows, a list of
+    image paths, or an array or tensor whose first axis counts the samples.
+
+    A table's labels are in its label column, if `labelled`; an array's are `y`. An array is a table when
+    `data.columns` names its columns.
+    """
+    if hasattr(data, "detach"):
+        data = data.detach().cpu()
+    if isinstance(data, Sequence) and data and all(isinstance(item, str | Path) for item in data):
+        from unskew.data.images import image_files
+
+        return image_files(_NAME, [Path(item) for item in data], None, spec)
+    try:
+        columns = _columns(data, spec, labelled)
+        if columns is None:
+            return from_arrays(_NAME, data, y, spec)
+        return _table(columns, spec, labelled)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"The data is neither a table nor an array of samples of one shape: {error}"
+        ) from error
+
+
+def _columns(data: Any, spec: DataSpec, labelled: bool) -> Mapping[Any, Any] | None:
+    if hasattr(data, "columns"):
+        return {name: data[name] for name in data.columns}
+    if isinstance(data, Mapping):
+        return data if all(np.ndim(cells) for cells in data.values()) else _columns([data], spec, labelled)
+    if isinstance(data, Sequence) and data and all(isinstance(row, Mapping) for row in data):
+        names = dict.fromkeys(name for row in data for name in row)
+        return {name: [row.get(name) for row in data] for name in names}
+    if spec.columns and np.ndim(data) == 2:
+        from unskew.data.header import given_names
+
+        cells = np.asarray(data, dtype=None if hasattr(data, "dtype") else object)
+        return dict(zip(given_names(cells.shape[1:], spec, _NAME, labelled), cells.T, strict=True))
+    return None
+
+
+def _table(columns: Mapping[Any, Any], spec: DataSpec, labelled: bool) -> RawData:
+    import polars as pl
+
+    from unskew.data.table_files import grid_of
+    from unskew.data.tidying import table_from
+
+    def series(cells: Any) -> pl.Series:
+        if isinstance(cells, pl.Series):
+            return cells
+        if hasattr(cells, "dtype") and np.asarray(cells).dtype.kind in "iuf":
+            return pl.Series(np.asarray(cells))
+        return pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)
+
+    if len({len(cells) for cells in columns.values()}) != 1:
+        raise ValueError("it has no columns, or they differ in length")
+    frame = pl.DataFrame({str(name): series(cells) for name, cells in columns.items()})
+    return table_from(grid_of(frame), spec.model_copy(update={"decimal": None}), _NAME, labelled=labelled)
