@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -30,9 +31,10 @@ def command(
     out = out or Path("runs") / f"{job.stem}-split"
     dealt = deal(loaded)
     files = write_split(loaded, out, dealt=dealt, force=force)
-    table(*holdings_table(dealt.holdings(), dealt.attackers, shutil.get_terminal_size().columns))
-    if len(files) > MOST_SITES:
-        sizes = [len(raw) for raw in dealt.sites.values()]
+    width = shutil.get_terminal_size().columns if sys.stderr.isatty() else 120
+    table(*holdings_table(dealt.holdings(), dealt.attackers, width))
+    sizes = {len(raw) for raw in dealt.sites.values()}
+    if len(files) > MOST_SITES and len(sizes) > 1:
         say(f"Sites hold {min(sizes):,} to {max(sizes):,} rows.")
     test = "" if dealt.test is None else f", {len(dealt.test):,} test rows"
     say(f"Wrote {len(files):,} site files{test} and {JOB} to {out}; {INDEX} has every count.")

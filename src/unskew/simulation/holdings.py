@@ -34,7 +34,9 @@ def holdings_table(
         return headers, rows
     room = width - sum(widths[:2]) - len("classes") - 7
     rows = [_cells(name, counts, _summary(counts, room)) for name, counts in lines]
-    return ["site", "rows", "classes", "commonest"], [row + [""] * (4 - len(row)) for row in rows]
+    return ["site", "rows", "classes", "commonest (class: rows)"], [
+        row + [""] * (4 - len(row)) for row in rows
+    ]
 
 
 def _cells(name: str, counts: Mapping[str, int], rest: list[str]) -> list[str]:

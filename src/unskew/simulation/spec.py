@@ -85,8 +85,8 @@ class SimulationSpec(Settings):
     feature_noise: float = Field(
         0.0,
         ge=0,
-        description="Gaussian pixel noise: none at the first site, rising evenly to this deviation "
-        "at the last.",
+        description="Gaussian noise on arrays: none at the first site, rising evenly to this deviation, "
+        "as a share of the range of the values, at the last.",
     )
     attackers: int = Field(
         0, ge=0, description="How many of the sites lie. They come last, with copies of honest sites' data."
