@@ -24,7 +24,7 @@ _OFF_CENTRE = 32  # the squared distance to the centre, in squared radii of the 
 _UNDERFLOW = 1e-25  # a sum of squares below this may have lost its terms in single precision
 _PROBE = 256  # columns that are enough to guess a good centre
 _FEW_ROWS = 32  # up to here, products of a matrix with one row at a time beat one matrix product
-_LONG_BLOCK = 400_000  # values; with more, numpy's BLAS wakes threads that then compete with torch's
+_LONG_BLOCK = 1 << 21  # values
 _NETWORK_ROWS = 256  # beyond this, sorting each column is as quick
 _NETWORK_COLUMNS = 32768
 
@@ -70,14 +70,23 @@ def _products(stack: Stack, centre: int | None) -> Floats:
 
 def _long_blocks(stack: Stack) -> Iterator[tuple[slice, Tensor]]:
     """Products read a block only a few times, so fewer calls gain more than a block in the nearest cache."""
-    return stack.blocks(max(NARROW, _LONG_BLOCK // len(stack)) if stack.fast else None)
+    return stack.blocks(_LONG_BLOCK // len(stack) if stack.fast else None)
 
 
-def _lower_products(block: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The lower triangle of `block @ block.T`, without the repacking that a matrix product starts with."""
-    products = np.zeros((len(block), len(block)), dtype=np.float32)
-    for count, row in enumerate(block, 1):
-        np.matmul(block[:count], row, out=products[count - 1, :count])
+def _lower_products(block: NDArray[np.float32]) -> Floats:
+    """The lower triangle of `block @ block.T`, without the repacking that a matrix product starts with.
+
+    Each call is a batch of short pieces. For long ones numpy's BLAS would start threads beside torch's.
+    """
+    n, width = block.shape
+    whole = width - width % NARROW
+    products = np.zeros((n, n))
+    for pieces in (block[:, :whole].reshape(n, -1, NARROW).swapaxes(0, 1), block[None, :, whole:]):
+        if pieces.size:
+            parts = np.zeros((len(pieces), n, n, 1), dtype=np.float32)
+            for row in range(n):
+                np.matmul(pieces[:, : row + 1], pieces[:, row, :, None], out=parts[:, row, : row + 1])
+            products += parts[..., 0].sum(0)
     return products
 
 

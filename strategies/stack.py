@@ -67,7 +67,8 @@ class Stack:
         """Yield (columns, values [m, b]). The values are read-only, and last until the next block."""
         dtype = torch.float32 if self.fast else torch.float64
         size = _CPU_BLOCK if self.rows.is_cpu else _DEVICE_BLOCK
-        columns = columns or max(NARROW, size // len(self.rows))
+        # Blocks start on whole cache lines: odd offsets slow vector loads down.
+        columns = max(1, (columns or size // len(self.rows)) // NARROW) * NARROW
         apply = self._mixer(dtype)
         mixed = None
         for start in range(0, self.width, columns):

@@ -13,7 +13,7 @@ from unskew.strategies.rules import dissimilarity
 from unskew.strategies.stack import NARROW, Stack
 
 pytestmark = pytest.mark.filterwarnings("error")
-BLOCKS = 40_001  # columns: several blocks, and a short last one
+BLOCKS = 40_001  # columns: more than one block of a network, and a short last one
 
 
 def run(program, rows):
@@ -97,6 +97,15 @@ def test_a_huge_row_is_clipped_to_the_radius_and_not_to_a_rounded_factor():
 def test_dissimilarity_of_rows_far_apart_and_close_together(spread):
     rows = normal(BLOCKS) + spread * normal(6, BLOCKS, seed=1)
     assert dissimilarity(rows) == pytest.approx(rows.double().var(0, correction=0).sum().item(), rel=1e-4)
+
+
+def test_products_add_up_over_long_blocks():
+    rows = normal(8, 300_001)
+    np.testing.assert_allclose(
+        kernels.distances_to(Stack(rows)), rows.double().norm(dim=1).numpy(), rtol=1e-5
+    )
+    distances = kernels.squared_distances(Stack(rows))[np.triu_indices(8, 1)]
+    np.testing.assert_allclose(distances, torch.pdist(rows.double()).square().numpy(), rtol=1e-5)
 
 
 def test_rows_need_not_be_contiguous():
