@@ -68,7 +68,7 @@ def decrypt(secret: bytes, blocks: Sequence[bytes], sites: int) -> NDArray[np.in
     ePrint 2020/1533).
     """
     context = _context(secret)
-    noisy = np.concatenate([_load(context, block).decrypt() for block in blocks])
+    noisy: NDArray[np.float64] = np.concatenate([_load(context, block).decrypt() for block in blocks])
     rounded = np.rint(noisy)
     if not np.all((abs(noisy - rounded) <= _TOLERANCE) & (rounded >= 0) & (rounded < sites * 2.0**32)):
         raise BadMessage("the total is not a sum of limbs")

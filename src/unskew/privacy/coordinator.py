@@ -115,7 +115,7 @@ class Coordinator:
             raise ValueError("The weights of a mean must be finite and not negative.")
         roll = Roll(purpose, (site for site, weight in weights.items() if weight), self._reject)
         total, roster = self._masked(roll, pb.MASKED_MEAN, length, weights)
-        return total * encoding.MEAN_UNIT, roster
+        return np.multiply(total, encoding.MEAN_UNIT, dtype=np.float64), roster
 
     def _masked(
         self, roll: Roll, kind: pb.Kind.ValueType, length: int, weights: Mapping[str, float] | None
