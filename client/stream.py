@@ -13,7 +13,7 @@ import grpc
 
 from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import SERVICE
+from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION
 from unskew.protos.frames import Arrival, parse_frame
 from unskew.text import printable
 
@@ -37,9 +37,9 @@ class Ended(Exception):
         self.goodbye = goodbye
 
 
-def ending(error: grpc.RpcError) -> Ended:
+def _ending(error: grpc.RpcError) -> Ended:
     details = printable(error.details() or "", 400)
-    if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+    if error.code() in (REFUSED, WRONG_VERSION):
         return Ended(pb.Goodbye(cause=pb.Goodbye.REFUSED, reason=details))
     return Ended(None, details)
 
@@ -116,7 +116,7 @@ class Stream:
                     break
                 self._take(frame)
         except grpc.RpcError as error:
-            ended = ending(error)
+            ended = _ending(error)
         except BadMessage as error:
             ended = _fatal(f"the server sent something that this site cannot read ({error})")
         except (MemoryError, RuntimeError):  # torch raises the second when it cannot allocate

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+import grpc
+
 from unskew import __version__
 from unskew.errors import InputError
 from unskew.protos.transport_pb2 import Hello
@@ -12,6 +14,7 @@ from unskew.text import printable
 
 SERVICE = "unskew.transport.Federation"
 PROTOCOL = 1
+REFUSED, WRONG_VERSION = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
 
 CHUNK = 1 << 20  # bytes of a body in one frame
 LARGEST_FRAME = 4 << 20  # gRPC refuses more before it has buffered it

@@ -20,7 +20,7 @@ from unskew import __version__
 from unskew.errors import BadMessage, InputError
 from unskew.kits.kit import Kit
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import CHUNK, Address, version_mismatch
+from unskew.protos.channel import CHUNK, REFUSED, WRONG_VERSION, Address, version_mismatch
 from unskew.server.grid import Outcome, SiteGrid
 from unskew.server.link import PARTING_SECONDS, Link
 from unskew.server.listener import bind
@@ -157,7 +157,7 @@ class GrpcGrid(SiteGrid):
         except DecodeError:
             _refuse(context, name, "its greeting cannot be read")
         if mismatch := version_mismatch(hello):
-            _refuse(context, name, mismatch)
+            _refuse(context, name, mismatch, WRONG_VERSION)
         return hello
 
     def _welcome(self) -> pb.Welcome:
@@ -218,6 +218,8 @@ def _peer(context: grpc.ServicerContext) -> str:
     return unquote(context.peer().partition(":")[2])
 
 
-def _refuse(context: grpc.ServicerContext, who: str, reason: str) -> NoReturn:
+def _refuse(
+    context: grpc.ServicerContext, who: str, reason: str, code: grpc.StatusCode = REFUSED
+) -> NoReturn:
     log.warning("Refused %s: %s", who, reason)
-    context.abort(grpc.StatusCode.PERMISSION_DENIED, reason)
+    context.abort(code, reason)

@@ -1,0 +1,137 @@
+"""A site's checks before it joins. They send the server a greeting, and nothing derived from data."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import grpc
+
+from unskew import __version__
+from unskew.client.diagnosis import check_server, open_tunnel, shown_certificate
+from unskew.client.route import Route
+from unskew.data.census import local_schema
+from unskew.data.raw import RawData
+from unskew.data.read import read_data
+from unskew.data.schema import Schema
+from unskew.data.spec import DataSpec
+from unskew.errors import UnskewError
+from unskew.job import Job
+from unskew.kits.kit import Kit
+from unskew.models.build import build_model
+from unskew.protos import transport_pb2 as pb
+from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, hello
+from unskew.text import listed, printable
+
+CHECKS = ("proxy", "connection", "certificate", "versions", "clock", "job", "data", "model")
+_TIMEOUT = 30.0
+_NOTABLE_SKEW, _HARMFUL_SKEW = 120, 86_400  # seconds; a new certificate is backdated by a day
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "FAILED", "skipped"]
+    text: str
+
+
+class _Failed(Exception):
+    def __init__(self, check: str, text: str) -> None:
+        self.finding = Finding(check, "FAILED", text)
+
+
+@contextmanager
+def _checking(check: str) -> Iterator[None]:
+    try:
+        yield
+    except UnskewError as error:
+        raise _Failed(check, str(error)) from None
+
+
+def preflight(
+    kit: Kit, server: str, data: str, *, proxy: str | None = None, allow: Sequence[str] = ()
+) -> Iterator[Finding]:
+    """At least one finding for each of CHECKS, as it is made. Those that a failure rules out are skipped."""
+    route, made = Route.choose(server, proxy), set()
+    try:
+        for finding in _findings(kit, route, data, allow):
+            made.add(finding.check)
+            yield finding
+    except _Failed as failure:
+        yield failure.finding
+        made.add(failure.finding.check)
+        reason = f"needs the {failure.finding.check} check to pass"
+        yield from (Finding(check, "skipped", reason) for check in CHECKS if check not in made)
+
+
+def _findings(kit: Kit, route: Route, data: str, allow: Sequence[str]) -> Iterator[Finding]:
+    welcome = yield from _reach(kit, route)
+    yield Finding("versions", "ok", f"{__version__} here, {printable(welcome.version)} at the server")
+    yield clock_finding(time.time() - welcome.unix_time)
+    with _checking("job"):
+        job = Job.from_wire(welcome.job)
+    yield Finding("job", "ok", f"its hash is {job.hash}")
+    with _checking("data"):
+        raw = read_data(data, job.data, allow=allow)
+        schema = _own_schema(raw, job.data)
+        schema.encode(raw)
+    counts = raw.class_counts()
+    held = listed(f"{name} ({rows:,})" for name, rows in counts.items())
+    yield Finding("data", "ok", f"{len(raw):,} rows fit the job; classes: {held}")
+    yield from (Finding("data", "warning", warning) for warning in schema.warnings(raw))
+    with _checking("model"):
+        build_model(job.model, schema.input_shape, len(schema.classes), job.seed, allow=allow, folder=Path())
+    yield Finding("model", "ok", f"{printable(job.model.name)} can be built here")
+
+
+def _reach(kit: Kit, route: Route) -> Generator[Finding, None, pb.Welcome]:
+    if route.proxy is None:
+        yield Finding("proxy", "ok", "none is used")
+    with _checking("proxy" if route.proxy else "connection"):
+        tunnel = open_tunnel(route)
+    with tunnel:
+        if route.proxy:
+            yield Finding("proxy", "ok", f"{route.proxy} lets this site through")
+        with _checking("connection"):
+            certificate = shown_certificate(tunnel, route)
+    yield Finding("connection", "ok", f"{route.server} answers")
+    with _checking("certificate"):
+        check_server(certificate, route, kit)
+    welcome = _greet(kit, route)
+    expires = f"{kit.identity.expires:%Y-%m-%d}"
+    yield Finding("certificate", "ok", f"the server is genuine, and admits {kit.name} until {expires}")
+    if warning := kit.expiry_warning():
+        yield Finding("certificate", "warning", warning)
+    return welcome
+
+
+def _greet(kit: Kit, route: Route) -> pb.Welcome:
+    with route.channel(kit) as channel:
+        try:
+            raw = channel.unary_unary(f"/{SERVICE}/Check")(hello().SerializeToString(), timeout=_TIMEOUT)
+        except grpc.RpcError as error:
+            details = printable(error.details() or "", 400)
+            if error.code() not in (REFUSED, WRONG_VERSION):
+                raise _Failed("connection", f"TLS works, but gRPC does not get through: {details}") from None
+            check = "certificate" if error.code() == REFUSED else "versions"
+            raise _Failed(check, f"The server refuses this site: {details}.") from None
+    return pb.Welcome.FromString(raw)
+
+
+def clock_finding(ahead: float) -> Finding:
+    """`ahead` is how many seconds this machine's clock is ahead of the server's."""
+    if abs(ahead) <= _NOTABLE_SKEW:
+        return Finding("clock", "ok", f"within {abs(ahead) + 1:.0f} s of the server's")
+    gap = f"{abs(ahead) / 60:,.0f} minutes {'ahead of' if ahead > 0 else 'behind'} the server's"
+    if abs(ahead) < _HARMFUL_SKEW:
+        return Finding("clock", "warning", f"{gap}; the times in the two logs will not match")
+    return Finding("clock", "FAILED", f"{gap}; set the wrong one, or valid certificates will be refused")
+
+
+def _own_schema(raw: RawData, spec: DataSpec) -> Schema:
+    """A federation needs two classes, but one site may well hold a single one."""
+    if not spec.classes and len(names := tuple(raw.class_counts())) == 1:
+        spec = spec.model_copy(update={"classes": (*names, f"not {names[0][:50]}")})
+    return local_schema(raw, spec)

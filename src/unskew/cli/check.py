@@ -1,0 +1,40 @@
+"""`unskew check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unskew.cli.options import say
+
+
+def command(
+    kit: Annotated[Path, typer.Option(help="This site's kit.")],
+    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where `unskew serve` is running.")],
+    data: Annotated[str, typer.Option(metavar="PATH", help="This site's data.")],
+    proxy: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="An HTTP CONNECT proxy. Default: HTTPS_PROXY, less NO_PROXY."),
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:FACTORY", help="Python code that may run here. Repeatable."),
+    ] = None,
+) -> None:
+    """Check that a site is ready to join: proxy, connection, certificate, versions, clock, and its data.
+
+    The server must be running. Nothing derived from the data is sent, and the site does not join.
+    """
+    from unskew.kits.kit import load_kit
+
+    loaded = load_kit(kit, "site")
+
+    from unskew.client.preflight import preflight
+
+    failed = False
+    for finding in preflight(loaded, server, data, proxy=proxy, allow=allow or ()):
+        say(f"{finding.status:<8} {finding.check:<12} {finding.text}")
+        failed |= finding.status == "FAILED"
+    if failed:
+        raise typer.Exit(2)
+    say(f"{loaded.name} is ready to join.")
