@@ -145,9 +145,23 @@ def test_a_column_names_the_sites(job, tmp_path, caplog, ignore):
     write_table(tmp_path / "towns.csv", ["São Paulo", "../up", "Test", "Bonn", "bonn ", "", "NA"] * 4)
     dealt = deal(job({"source": "towns.csv", "ignore": ignore}, by="Town"))
     sizes = {name: len(raw) for name, raw in dealt.sites.items()}
-    assert sizes == {"up": 4, "Bonn": 8, "Sao-Paulo": 4, "site-Test": 4}
-    assert dealt.leftover == 8
-    assert "8 rows have no 'Town'" in caplog.text
+    assert sizes == {"up": 4, "Bonn": 8, "NA": 4, "Sao-Paulo": 4, "site-Test": 4}
+    assert dealt.leftover == 4
+    assert "4 rows have no 'Town'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("data", "by", "features"),
+    [
+        ({}, "town", ["age"]),
+        ({"categorical": "town"}, "town", ["town", "age"]),
+        ({}, "label", ["town", "age"]),
+    ],
+)
+def test_the_column_of_sites_is_a_feature_only_on_request(job, tmp_path, data, by, features):
+    write_table(tmp_path / "towns.csv", ["Bonn", "Ulm", "Kiel"] * 8)
+    dealt = deal(job({"source": "towns.csv", "test": "towns.csv"} | data, by=by))
+    assert all(raw.features == features for raw in (*dealt.sites.values(), dealt.test))
 
 
 def test_each_listed_file_is_a_site(job, tmp_path):

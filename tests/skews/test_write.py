@@ -73,7 +73,7 @@ def test_a_site_reads_back_exactly_what_it_has_in_the_simulation(job, tmp_path, 
     pairs += [] if dealt.test is None else [(dealt.test, read_test(served.data))]
     for simulated, read in pairs:
         assert list(read.labels) == list(simulated.labels)
-        assert read.digest() == simulated.digest()
+        assert list(read.fingerprints()) == list(simulated.fingerprints())  # they choose the holdout
         ours, theirs = (
             local_schema(raw, spec.model_copy(update={"classes": dealt.classes})).encode(raw)
             for raw, spec in ((simulated, dealt.job.data), (read, at_site))

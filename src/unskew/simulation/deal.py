@@ -6,15 +6,16 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from unskew.data.holdout import hold_back
+from unskew.data.names import name_key
 from unskew.data.raw import RawData
 from unskew.data.read import read_data, read_test
 from unskew.data.spec import BUILT_IN
 from unskew.errors import InputError
+from unskew.job import Job
 from unskew.rng import seed_for, stream
 from unskew.simulation import corruptions
 from unskew.simulation.labels import Numbering, distinct
@@ -23,9 +24,6 @@ from unskew.simulation.partition import partition, require_site_count, rotate_te
 from unskew.simulation.spec import READERS, SimulationSpec
 from unskew.text import printable
 
-if TYPE_CHECKING:
-    from unskew.job import Job
-
 log = logging.getLogger(__name__)
 
 
@@ -33,7 +31,8 @@ log = logging.getLogger(__name__)
 class Dealt:
     """Honest sites come first, then the attackers. `leftover` counts rows that the split gave to nobody.
 
-    `job` is the job to run on these sites: its `data.holdout` is 0 if `test` was set aside from their rows.
+    `job` is the job to run on these sites: its `data.holdout` is 0 if `test` was set aside from their rows,
+    and its `data.ignore` has the column that names them.
     """
 
     job: Job
@@ -58,10 +57,14 @@ def deal(job: Job) -> Dealt:
     spec, paths = job.simulation, _sources(job)
     _warn_of_unused_keys(job)
     sources = [read_data(path, job.data, allow=[path]) for path in paths]
+    if column := _site_column(sources[0], job):
+        job = _with_data(job, ignore=[*job.data.ignore, column])
+        sources = [read_data(paths[0], job.data)]
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
-    if test is None and _needs_clean_test(job):
+    # A Dataset's rows are held back by their position, which a written split does not keep.
+    if test is None and (_needs_clean_test(job) or sources[0].kind == "dataset"):
         sources, test = _set_test_aside(sources, job)
-        job = job if test is None else job.with_overrides(["data.holdout=0.0"])
+        job = job if test is None else _with_data(job, holdout=0.0)
     classes = Numbering(distinct((raw.labels for raw in sources), job.data.classes))
     if spec.long_tail < 1:
         sources = _thin(sources, classes, job)
@@ -108,6 +111,23 @@ def _warn_of_unused_keys(job: Job) -> None:
         reason = f"the split is {spec.chosen_split}"
     for key in unused:
         log.warning("simulation.%s has no effect, since %s.", key, reason)
+
+
+def _with_data(job: Job, **keys: object) -> Job:
+    table = job.to_table()
+    return Job.from_table(table | {"data": table["data"] | keys}, job.folder)
+
+
+def _site_column(raw: RawData, job: Job) -> str | None:
+    """`by`, if it would be a feature unasked. A model that read it could not serve a new site."""
+    by = job.simulation.by
+    if by is None or job.simulation.chosen_split != "column" or isinstance(job.data.source, tuple):
+        return None
+    from unskew.data.table import Table, declared_roles
+
+    if not isinstance(raw, Table) or name_key(by) in declared_roles(job.data):
+        return None
+    return by if raw.find(by) in raw.features else None
 
 
 def _sites_are_given(job: Job) -> bool:

@@ -9,17 +9,15 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tomli_w
 
 from unskew.errors import InputError
+from unskew.job import Job
 from unskew.models.factory import local_sources
 from unskew.simulation.deal import Dealt, deal
 from unskew.text import listed
-
-if TYPE_CHECKING:
-    from unskew.job import Job
 
 log = logging.getLogger(__name__)
 
