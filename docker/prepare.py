@@ -1,0 +1,91 @@
+"""The one-shot step of docker-compose.yml: prepare.py JOB VOLUMES "KEY=VALUE ...".
+
+Splits the job's data and provisions kits, then fills each party's volume with its own share and nothing else.
+The authority stays in this step's volume, so that the next `up` keeps the kits and resumes the run.
+"""
+
+import logging
+import shlex
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from unskew.errors import InputError, UnskewError
+from unskew.job import Job
+from unskew.kits.provision import provision
+from unskew.models.factory import local_sources
+from unskew.models.spec import PRETRAINED
+from unskew.simulation.write import write_split
+
+log = logging.getLogger("unskew.prepare")
+
+
+def prepare(job_file: Path, volumes: Path, overrides: list[str]) -> None:
+    if not job_file.is_file():
+        raise InputError(f"There is no {job_file}. Give UNSKEW_JOB as a path inside UNSKEW_FOLDER.")
+    job = Job.load(job_file, overrides)
+    split, kits = volumes / "prepare" / "split", volumes / "prepare" / "kits"
+    shutil.rmtree(split, ignore_errors=True)
+    files = write_split(job, split)
+    containers = len(list(volumes.glob("site-*")))
+    if not 2 <= len(files) <= containers:
+        raise InputError(
+            f"The job has {len(files)} sites, and docker-compose.yml runs 2 to {containers}. Set "
+            f"UNSKEW_SET=simulation.sites={containers}, or add services and volumes for more."
+        )
+    provision(kits, ["server", "localhost"], list(files))
+
+    for volume in (volumes / "server", *volumes.glob("site-*")):
+        for share in ("kit", "job", "data", "code"):
+            shutil.rmtree(volume / share, ignore_errors=True)
+    for index, (name, file) in enumerate(files.items()):
+        fill_site(volumes / f"site-{index}", kits / name, file, job, len(files))
+    fill_server(volumes / "server", kits / "server", split, job)
+    log.info("Prepared a server and %d sites.", len(files))
+
+
+def fill_site(volume: Path, kit: Path, data: Path, job: Job, sites: int) -> None:
+    shutil.copytree(kit, volume / "kit")
+    (volume / "data").mkdir()
+    shutil.move(data, volume / "data")
+    options = ["--min-sites", "2"] if sites == 2 else []
+    if job.model.is_factory:  # whoever starts this stack owns the job and every site
+        options += ["--allow", job.model.name]
+        for source in local_sources(job.model.name, job.folder):
+            (volume / "code" / source).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(job.folder / source, volume / "code" / source)
+    (volume / "options").write_text(" ".join(options))
+
+
+def fill_server(volume: Path, kit: Path, split: Path, job: Job) -> None:
+    """`split` no longer holds the sites' files; its index, which has their counts, stays behind."""
+    shutil.copytree(kit, volume / "kit")
+    folder = shutil.copytree(split, volume / "job", ignore=shutil.ignore_patterns("split.json"))
+    if job.model.weights not in (None, PRETRAINED):
+        weights = Path(job.model.weights)
+        if not weights.exists():
+            raise InputError(f"There is no {weights}. Put model.weights inside UNSKEW_FOLDER.")
+        copy = folder / f"start{weights.suffix}"
+        (shutil.copytree if weights.is_dir() else shutil.copyfile)(weights, copy)
+        table = tomllib.loads((folder / "job.toml").read_text(encoding="utf-8"))
+        table["model"]["weights"] = copy.name
+        (folder / "job.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("unskew").setLevel(logging.INFO)
+    job_file, volumes, keys = sys.argv[1:]
+    try:
+        overrides = shlex.split(keys)
+    except ValueError as error:
+        log.error("UNSKEW_SET cannot be read: %s.", error)
+        sys.exit(InputError.exit_code)
+    try:
+        prepare(Path(job_file), Path(volumes), overrides)
+    except UnskewError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)

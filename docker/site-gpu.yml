@@ -1,0 +1,12 @@
+# A site that trains on an NVIDIA GPU; needs the NVIDIA Container Toolkit.
+#   docker compose -f docker-compose.site.yml -f docker/site-gpu.yml up
+services:
+  site:
+    image: unskew:cuda
+    build:
+      args: {VARIANT: cuda}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
