@@ -24,7 +24,7 @@ _AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")  # heads that GoogLeNet and Incept
 
 
 def load_start(model: nn.Module, spec: ModelSpec) -> None:
-    """Fill a freshly built model from `spec.weights`. A head that is absent or of another width stays fresh."""
+    """Fill a new model from `spec.weights`. A head that is absent or of another width stays fresh."""
     if spec.weights is None:
         if spec.freeze == "backbone":
             log.warning("model.freeze is set and model.weights is not, so the backbone stays random.")

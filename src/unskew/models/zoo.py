@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import pickle
 import re
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,9 @@ def pretrained_state(name: str) -> dict[str, Tensor]:
     weights = _published(name)
     cached = Path(torch.hub.get_dir()) / "checkpoints" / weights.url.rpartition("/")[2]
     try:
-        state = weights.get_state_dict(progress=False, check_hash=True, weights_only=True, map_location="cpu")
-    except (OSError, HTTPException, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        with redirect_stdout(sys.stderr):  # torch prints the address that it downloads
+            state = weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
+    except Exception as error:  # torch's reader fails in many ways on a file that is not its own
         problem = f"{cached} is damaged" if cached.exists() else f"the download failed ({error})"
         raise InputError(
             f"No pretrained weights for {name}: {problem}. Fetch {weights.url} on another machine and put it "

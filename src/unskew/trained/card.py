@@ -94,7 +94,7 @@ def _content(folder: Path) -> dict[str, Any]:
         raise _damaged(path, "it has no format number")
     if version > FORMAT:
         raise InputError(
-            f"{path} has format {version}, from a newer unskew; this one reads up to {FORMAT}. Upgrade unskew."
+            f"{path} has format {version}, from a newer unskew; this one reads {FORMAT}. Upgrade unskew."
         )
     return content
 

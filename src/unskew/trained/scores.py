@@ -27,8 +27,8 @@ _LOSS_UNIT = 1e-6
 _Z = 1.959963984540054  # 95%
 
 # Bins are even in asinh(margin / _FINE): fine near zero, where a young model's margins lie, and of
-# constant relative width (0.8%) out to _WIDE, where a probability would long since have rounded to 1.
-_BINS = 2048
+# constant relative width (0.4%) out to _WIDE, where a probability would long since have rounded to 1.
+_BINS = 4096
 _FINE = 0.05
 _WIDE = 100.0
 
@@ -45,7 +45,7 @@ def tally(model: nn.Module, samples: Samples, n_classes: int) -> NDArray[np.int6
 
 
 def logits_in_batches(model: nn.Module, samples: Samples) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield row indices [b] and their logits [b, C] (float64, CPU) in order, in eval mode, which is undone."""
+    """Row indices [b] and their logits [b, C] (float64, CPU) in order, in eval mode, which is undone."""
     if not len(samples):
         return
     row = samples.take(torch.zeros(1, dtype=torch.long))

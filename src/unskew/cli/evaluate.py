@@ -1,0 +1,19 @@
+"""`unskew evaluate`."""
+
+from __future__ import annotations
+
+import json
+
+from unskew.cli.predict import AllowOption, DataArgument, RunArgument, print_lines
+
+
+def command(run: RunArgument, data: DataArgument, allow: AllowOption = None) -> None:
+    """Print JSON: the model's accuracy, balanced accuracy and recall on labelled data."""
+    from unskew.trained.model import load
+
+    scores = load(run, allow or ()).evaluate(data)
+    # A key to a line: indenting throughout would give each cell of the confusion matrix its own.
+    entries = [
+        f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in scores.items()
+    ]
+    print_lines(["{", ",\n".join(entries), "}"])

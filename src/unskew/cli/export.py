@@ -1,0 +1,39 @@
+"""`unskew export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unskew.cli.options import say
+from unskew.cli.predict import AllowOption, RunArgument
+from unskew.errors import InputError
+from unskew.text import listed, printable
+
+
+def command(
+    run: RunArgument,
+    file_format: Annotated[str, typer.Option("--format", metavar="onnx", help="The kind of file.")] = "onnx",
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="FILE", help="Where to write it. Default: RUN/model.onnx.")
+    ] = None,
+    allow: AllowOption = None,
+) -> None:
+    """Write a model that runs without unskew, from raw columns or pixels to class names."""
+    if file_format.lower() != "onnx":
+        raise InputError(
+            f"There is no format {printable(file_format)!r}; use --format onnx. For PyTorch, "
+            "model.safetensors in the run folder is the model's state_dict."
+        )
+    from unskew.trained.model import load
+
+    model = load(run, allow or ())
+    out = out or run / "model.onnx"
+    model.export(out)
+    schema = model.schema
+    takes = f"the columns {listed(column.name for column in schema.columns)}"
+    if schema.kind != "table":
+        takes = f"unscaled samples of shape {list(schema.input_shape)}"
+    say(f"Wrote {out}. It takes {takes}, and gives `prediction` and `probabilities`.")

@@ -1,0 +1,109 @@
+"""One ONNX file that goes from raw columns or pixels to class names, and runs without unskew."""
+
+from __future__ import annotations
+
+import copy
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import onnx
+import torch
+from onnx import TensorProto, helper
+from torch import nn
+
+from unskew import __version__
+from unskew.data.schema import Schema
+from unskew.errors import InputError
+from unskew.files import write_atomically
+from unskew.text import printable
+from unskew.trained.graph import BATCH, OPSET, naming, preprocessing
+
+_MOST_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB
+_SCOPE = "unskew.model/"  # keeps the network's names apart from the columns'
+
+
+def export_onnx(module: nn.Module, schema: Schema, path: Path) -> None:
+    """Gives `prediction` [batch] and `probabilities` [batch, C], in the order of the metadata `classes`."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name the file to write, such as {path / 'model.onnx'}.")
+    model = onnx.compose.add_prefix(_network(module, schema.input_shape), _SCOPE, rename_functions=False)
+    _surround(model.graph, schema)
+    model.producer_name, model.producer_version = "unskew", __version__
+    helper.set_model_props(model, {"classes": json.dumps(schema.classes, ensure_ascii=False)})
+    onnx.checker.check_model(model)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, model.SerializeToString())
+
+
+def _surround(graph: onnx.GraphProto, schema: Schema) -> None:
+    before = preprocessing(schema, graph.input[0].name)
+    prediction, probabilities = "prediction", "probabilities"
+    while {prediction, probabilities} & {value.name for value in before.inputs}:
+        prediction, probabilities = f"{prediction}_", f"{probabilities}_"
+    after = naming(schema.classes, graph.output[0].name, prediction, probabilities)
+    nodes = [*before.nodes, *graph.node, *after.nodes]
+    for field in ("node", "input", "output", "value_info", "metadata_props"):
+        graph.ClearField(field)
+    graph.node.extend(nodes)
+    graph.input.extend(before.inputs)
+    graph.output.append(helper.make_tensor_value_info(prediction, TensorProto.STRING, [BATCH]))
+    graph.output.append(
+        helper.make_tensor_value_info(probabilities, TensorProto.FLOAT, [BATCH, len(schema.classes)])
+    )
+    for node in graph.node:  # the exporter's stack traces, which hold this machine's paths
+        node.ClearField("metadata_props")
+
+
+def _network(module: nn.Module, input_shape: tuple[int, ...]) -> onnx.ModelProto:
+    """In float32 whatever it was trained in, because few runtimes compute in bf16 on a CPU."""
+    if 4 * sum(parameter.numel() for parameter in module.parameters()) > _MOST_BYTES:
+        raise InputError("The model is larger than the 2 GB of one ONNX file; use model.safetensors instead.")
+    module = copy.deepcopy(module).cpu().float().eval()
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                module,
+                (torch.zeros(2, *input_shape),),
+                dynamic_shapes=({0: torch.export.Dim(BATCH)},),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except Exception as error:  # a user's model can fail in any way while it is traced
+        cause = error.__cause__ or error
+        raise _not_exportable(
+            f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+        ) from error
+    assert program is not None
+    network: onnx.ModelProto = program.model_proto
+    if network.graph.input[0].type.tensor_type.shape.dim[0].HasField("dim_value"):
+        raise _not_exportable("its code fixes the batch size")
+    return network
+
+
+def _not_exportable(reason: str) -> InputError:
+    return InputError(
+        f"This model can't be written as ONNX ({printable(reason)}). Its forward must use tensor operations "
+        "only, with no branch on the data; `unskew predict` runs it as it is."
+    )
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter talks to its own developers, through warnings, logs and print."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(StringIO()),
+            redirect_stderr(StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,128 @@
+"""A schema's preprocessing, and the step from logits to class names, as ONNX nodes."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from unskew.data.names import class_key
+from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+
+OPSET = 20  # the first with RegexFullMatch
+BATCH = "batch"
+
+_SPACE = r"\s\p{Z}\x0b\x1c-\x1f\x85"
+_EDGE = rf"[{_SPACE}\x{{200b}}\x{{feff}}\x{{ad}}\x{{200e}}\x{{200f}}]*"
+
+
+class Nodes:
+    """A piece of graph under construction. Its own values are named `scope`/number."""
+
+    def __init__(self, scope: str) -> None:
+        self.scope = scope
+        self.nodes: list[NodeProto] = []
+        self.inputs: list[ValueInfoProto] = []
+
+    def input(self, name: str, dtype: int, shape: Sequence[int] = (), doc: str = "") -> str:
+        self.inputs.append(helper.make_tensor_value_info(name, dtype, [BATCH, *shape], doc))
+        return name
+
+    def op(self, kind: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        name = f"{self.scope}/{len(self.nodes)}"
+        self.nodes.append(helper.make_node(kind, inputs, [output or name], name, **attributes))
+        return output or name
+
+    def constant(self, value: Any, dtype: Any) -> str:
+        return self.op("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
+
+
+def preprocessing(schema: Schema, output: str) -> Nodes:
+    """From raw columns or pixels to `output`, the float32 batch that `schema.encode` gives."""
+    graph = Nodes("unskew.before")
+    if schema.kind != "table":
+        graph.op("Cast", _scaled_array(graph, schema), to=TensorProto.FLOAT, output=output)
+        return graph
+    parts = [
+        graph.op("Cast", part, to=TensorProto.FLOAT)
+        for column in schema.columns
+        for part in (_number(graph, column) if isinstance(column, NumberColumn) else _category(graph, column))
+    ]
+    axis = graph.constant([1], np.int64)
+    graph.op("Concat", *(graph.op("Unsqueeze", part, axis) for part in parts), axis=1, output=output)
+    return graph
+
+
+def naming(classes: Sequence[str], logits: str, prediction: str, probabilities: str) -> Nodes:
+    graph = Nodes("unskew.after")
+    graph.op("Softmax", logits, axis=1, output=probabilities)
+    best = graph.op("ArgMax", logits, axis=1, keepdims=0)
+    graph.op("Gather", graph.constant(list(classes), object), best, output=prediction)
+    return graph
+
+
+def _scaled_array(graph: Nodes, schema: Schema) -> str:
+    if schema.kind == "image":
+        scale = f"from 0 to {schema.white:g}" if schema.mean else "as the training Dataset gave them"
+        pixels = graph.input("pixels", TensorProto.FLOAT, schema.input_shape, f"[C, H, W], {scale}")
+        x = graph.op("Cast", pixels, to=TensorProto.DOUBLE)
+    else:
+        x = graph.input("x", TensorProto.DOUBLE, schema.input_shape, "unscaled; NaN where missing")
+    by_channel = (-1, *[1] * (len(schema.input_shape) - 1))
+    mean, std = np.reshape(schema.mean or 0.0, by_channel), np.reshape(schema.std or 1.0, by_channel)
+    return _standardised(graph, x, graph.op("IsNaN", x), mean, std)
+
+
+def _number(graph: Nodes, column: NumberColumn) -> list[str]:
+    # Doubles, or the differences between large values such as timestamps would be lost on the way in.
+    x = graph.input(column.name, TensorProto.DOUBLE, doc="NaN where missing")
+    absent = graph.op("IsNaN", x)
+    for value in column.missing:
+        absent = graph.op("Or", absent, graph.op("Equal", x, graph.constant(value, np.float64)))
+    scaled = _standardised(graph, x, absent, column.mean, column.std)
+    return [scaled, absent] if column.flag_missing else [scaled]
+
+
+def _standardised(graph: Nodes, x: str, absent: str, mean: Any, std: Any) -> str:
+    centred = graph.op("Sub", x, graph.constant(mean, np.float64))
+    scaled = graph.op("Div", centred, graph.constant(std, np.float64))
+    return graph.op("Where", absent, graph.constant(0, np.float64), scaled)
+
+
+def _category(graph: Nodes, column: CategoryColumn) -> list[str]:
+    text = graph.input(column.name, TensorProto.STRING, doc="empty where missing")
+    return [graph.op("RegexFullMatch", text, pattern=_spellings(name)) for name in column.categories]
+
+
+def _spellings(category: str) -> str:
+    """An RE2 pattern for the texts with this category's `class_key`: any case and spacing, 1.0 for 1.
+
+    A pattern, because ONNX's own case folding depends on a locale that slim images lack.
+    """
+    key = class_key(category)
+    start = _EDGE + ("'?" if key[0] in "=+-@" else "")  # the apostrophe that keeps a spreadsheet's cell text
+    if number := re.fullmatch(r"(-?)([0-9]+)(?:\.([0-9]+))?", key):
+        return f"{start}{_numerals(*number.groups(default=''))}{_EDGE}"
+    forms = {unicodedata.normalize(form, text) for form in ("NFC", "NFD") for text in (category, key)}
+    choices = "|".join(f"[{_SPACE}]+".join(map(_literal, form.split())) for form in sorted(forms))
+    return f"(?i){start}(?:{choices}){_EDGE}"
+
+
+def _numerals(minus: str, whole: str, fraction: str) -> str:
+    """1.5 is also +1.50 and 1,5; but not 1,500, which may be a thousand and a half."""
+    is_zero = whole == "0" and not fraction
+    sign = minus or ("[+-]?" if is_zero else r"\+?")
+    to_three = 3 - len(fraction)
+    zeros = "|".join(["0{4,}", *("0" * n for n in range(4) if n != to_three and (n or fraction))])
+    decimals = rf"(?:\.{fraction}0{'*' if fraction else '+'}|,{fraction}(?:{zeros}))"
+    with_decimals = f"{'0?' if whole == '0' else whole}{decimals}"
+    return sign + (with_decimals if fraction else rf"(?:{with_decimals}|{whole}\.?)")
+
+
+def _literal(word: str) -> str:
+    escaped = "".join(char if char.isalnum() else rf"\x{{{ord(char):x}}}" for char in word)
+    return escaped.replace("ss", "(?:ss|ß)")

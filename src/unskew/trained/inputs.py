@@ -1,0 +1,55 @@
+"""From whatever a caller hands a trained model to raw rows, read as the sites read theirs."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from unskew.data.arrays import array_labels
+from unskew.data.builtin import read_built_in
+from unskew.data.memory import from_memory
+from unskew.data.names import class_key
+from unskew.data.raw import RawData
+from unskew.data.read import read_data
+from unskew.data.schema import Schema
+from unskew.data.spec import BUILT_IN, DataSpec
+from unskew.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def reading_keys(data: DataSpec, schema: Schema) -> DataSpec:
+    """The job's [data] keys, with what training settled filled in."""
+    relabel = data.relabel
+    if "*" in relabel:
+        # A file whose labels are already the class names, as `split` writes them, must not fall to "*".
+        # A class named by a number stays out: it could as well be one of the raw codes.
+        renamed = {class_key(old) for old in relabel}
+        names = [n for n in schema.classes if class_key(n) not in renamed and any(map(str.isalpha, n))]
+        relabel = {**{name: name for name in names}, **relabel}
+    return data.model_copy(update={"label": data.label or schema.label, "relabel": relabel})
+
+
+def read_input(data: Any, spec: DataSpec, allow: Sequence[str], *, labelled: bool) -> RawData:
+    if isinstance(data, RawData):
+        return data
+    if isinstance(data, str) and data in BUILT_IN:
+        log.info("Using the test split of %s.", data)
+        return read_built_in(data, spec, train=False, labelled=labelled)
+    if isinstance(data, str | os.PathLike):
+        return read_data(os.fspath(data), spec, labelled=labelled, allow=allow)
+    return from_memory(data, spec, labelled=labelled)
+
+
+def labelled_with(raw: RawData, labels: Any, spec: DataSpec) -> RawData:
+    labels = labels.cpu() if isinstance(labels, Tensor) else labels
+    targets = array_labels("The labels", np.asarray(labels), None, spec)
+    if len(targets.codes) != len(raw):
+        raise InputError(f"There are {len(raw):,} rows but {len(targets.codes):,} labels; give one for each.")
+    return replace(raw, targets=targets)
