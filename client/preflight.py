@@ -109,8 +109,9 @@ def _reach(kit: Kit, route: Route) -> Generator[Finding, None, pb.Welcome]:
 
 def _greet(kit: Kit, route: Route) -> pb.Welcome:
     with route.channel(kit) as channel:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"/{SERVICE}/Check")
         try:
-            raw = channel.unary_unary(f"/{SERVICE}/Check")(hello().SerializeToString(), timeout=_TIMEOUT)
+            raw = call(hello().SerializeToString(), timeout=_TIMEOUT)
         except grpc.RpcError as error:
             details = printable(error.details() or "", 400)
             if error.code() not in (REFUSED, WRONG_VERSION):

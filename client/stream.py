@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import grpc
 
@@ -56,7 +55,8 @@ class Stream:
         self._requests: deque[Request] = deque(maxlen=1)  # a new request cancels the one before
         self._incoming: Request | None = None
         self._ended: Ended | None = None
-        self._call: Any = channel.stream_stream(f"/{SERVICE}/Join")(self._outgoing(hello))
+        join: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Join")
+        self._call = join(self._outgoing(hello))
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 

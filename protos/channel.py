@@ -16,7 +16,9 @@ SERVICE = "unskew.transport.Federation"
 PROTOCOL = 1
 REFUSED, WRONG_VERSION = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
 
-CHUNK = 1 << 20  # bytes of a body in one frame
+# A body of up to WHOLE bytes is one frame, which is quickest. A larger one goes in smaller chunks,
+# since between them Python, gRPC and TLS hold about ten copies of a frame for each busy site.
+WHOLE, CHUNK = 1 << 20, 256 << 10
 LARGEST_FRAME = 4 << 20  # gRPC refuses more before it has buffered it
 
 # Some firewalls drop a link after a few idle seconds. gRPC's own threads send the pings, so

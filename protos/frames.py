@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import CHUNK
+from unskew.protos.channel import CHUNK, WHOLE
 from unskew.protos.codec import Body
 
 _DATA_TAG = pb.Frame.DATA_FIELD_NUMBER << 3 | 2
@@ -22,14 +22,14 @@ def frames(body: Body, id_: str, message_type: str = "", group_id: str = "") -> 
     )
     control = pb.Frame(header=header).SerializeToString()
     held: list[memoryview] = []
-    room = CHUNK
+    room = chunk = WHOLE if header.size <= WHOLE else CHUNK
     for piece in body.pieces():
         while len(piece) > room:
-            yield _with_data(control, [*held, piece[:room]], CHUNK)
-            control, held, piece, room = b"", [], piece[room:], CHUNK
+            yield _with_data(control, [*held, piece[:room]], chunk)
+            control, held, piece, room = b"", [], piece[room:], chunk
         held.append(piece)
         room -= len(piece)
-    yield _with_data(control, held, CHUNK - room)
+    yield _with_data(control, held, chunk - room)
 
 
 def _with_data(control: bytes, pieces: list[memoryview], size: int) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 
-from flwr.app import Array, Context, Error, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -67,21 +67,3 @@ def answer(app: ClientApp, message: Message, context: Context) -> Message:
 
 def _site(context: Context) -> str:
     return printable(str(context.node_config.get("name", context.node_id)))
-
-
-def detached(content: RecordDict) -> RecordDict:
-    """Records that can be changed in place without touching `content`. Array data is shared."""
-    records = content.copy()
-    # Flower checks every assignment, which costs more than the rest of a small message; these
-    # values have passed those checks already.
-    inner = records.__dict__["_data"]
-    for name, record in inner.items():
-        inner[name] = record = record.copy()
-        items = record.__dict__["_data"]
-        for key, value in items.items():
-            if isinstance(value, list):
-                items[key] = list(value)
-            elif isinstance(value, Array):
-                items[key] = twin = object.__new__(type(value))
-                twin.__dict__.update(value.__dict__)
-    return records

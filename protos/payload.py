@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unskew.errors import BadMessage
 from unskew.protos.arrays import to_array, to_tensor
+from unskew.protos.records import filled
 
 
 def _finite(text: str) -> float:
@@ -22,6 +23,7 @@ def _finite(text: str) -> float:
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_NO_CONFIG, _NO_ARRAYS, _NO_RECORDS = ConfigRecord(), ArrayRecord(), RecordDict()
 
 
 @dataclass
@@ -43,17 +45,14 @@ class Payload:
         return values + sum(t.nbytes for t in self.tensors.values()) + sum(map(len, self.blobs.values()))
 
     def to_records(self) -> RecordDict:
-        records = RecordDict()
+        records: dict[str, object] = {}
         if self.values:
-            records["values"] = ConfigRecord({"json": _ENCODER.encode(self.values)})
+            records["values"] = filled(_NO_CONFIG, {"json": _ENCODER.encode(self.values)})
         if self.tensors:
-            arrays = ArrayRecord()  # filled by assignment, since its constructor would copy the data
-            for name, tensor in self.tensors.items():
-                arrays[name] = to_array(tensor)
-            records["tensors"] = arrays
+            records["tensors"] = filled(_NO_ARRAYS, {name: to_array(t) for name, t in self.tensors.items()})
         if self.blobs:
-            records["blobs"] = ConfigRecord(dict(self.blobs))
-        return records
+            records["blobs"] = filled(_NO_CONFIG, dict(self.blobs))
+        return filled(_NO_RECORDS, records)
 
     @classmethod
     def from_records(cls, records: RecordDict) -> Payload:

@@ -13,7 +13,8 @@ from flwr.app import Message, Metadata, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from unskew.protos.messages import RUN_ID, claim_identity, detached
+from unskew.protos.messages import RUN_ID, claim_identity
+from unskew.protos.records import detached
 
 Outcome = Literal["done", "failed", "paused"]
 

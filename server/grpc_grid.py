@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 from urllib.parse import unquote
 
 import grpc
@@ -20,7 +20,7 @@ from unskew import __version__
 from unskew.errors import BadMessage, InputError
 from unskew.kits.kit import Kit
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import CHUNK, REFUSED, WRONG_VERSION, Address, version_mismatch
+from unskew.protos.channel import REFUSED, WHOLE, WRONG_VERSION, Address, version_mismatch
 from unskew.server.grid import Outcome, SiteGrid
 from unskew.server.link import PARTING_SECONDS, Link
 from unskew.server.listener import bind
@@ -54,7 +54,7 @@ class GrpcGrid(SiteGrid):
         on_reject: Callable[[str, str], None] | None = None,
     ) -> None:
         super().__init__()
-        if len(job_text.encode()) > 3 * CHUNK:
+        if len(job_text.encode()) > 3 * WHOLE:
             raise InputError("The job is too large to send to the sites; keep its settings under 3 MB.")
         self._kit, self._job_text = kit, job_text
         self._on_reject = on_reject or (lambda site, reason: None)
@@ -76,7 +76,7 @@ class GrpcGrid(SiteGrid):
 
     def limit_replies(self, n_bytes: int) -> None:
         """Refuse, from its header alone, a reply of more than this much content plus room for framing."""
-        self._mailbox.reply_limit = n_bytes + CHUNK
+        self._mailbox.reply_limit = n_bytes + WHOLE
 
     def names(self) -> dict[int, str]:
         with self._lock:
@@ -145,7 +145,7 @@ class GrpcGrid(SiteGrid):
             self._closed(link)
 
     def _admit(self, context: grpc.ServicerContext) -> tuple[str, bytes]:
-        certificate = next(iter(context.auth_context().get("x509_pem_cert", ())), b"")
+        certificate = cast("bytes", next(iter(context.auth_context().get("x509_pem_cert", ())), b""))
         try:
             return self._kit.admit(certificate), certificate
         except BadMessage as error:

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from unskew.protos.messages import answer, detached, new_context, node_id
+from unskew.protos.messages import answer, new_context, node_id
+from unskew.protos.records import detached
 from unskew.server.grid import Outcome, SiteGrid
 
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.arrays import to_tensor
-from unskew.protos.channel import CHUNK
+from unskew.protos.channel import CHUNK, WHOLE
 from unskew.protos.codec import MOST_ITEMS, decode, encode
 from unskew.protos.frames import Arrival, frames
 from unskew.protos.payload import Payload
@@ -36,7 +36,7 @@ def carried(content):
     parsed = [pb.Frame.FromString(raw) for raw in frames(encode(content), "id")]
     arrival = Arrival(parsed[0].header)
     for frame in parsed:
-        assert len(frame.data) <= CHUNK
+        assert len(frame.data) <= WHOLE
         arrival.add(frame.data)
     assert arrival.complete
     return decode(arrival.view(), arrival.manifest_size)
@@ -51,7 +51,7 @@ def test_stock_records_keep_their_values_and_types(metrics, config):
     assert repr(carried(content)) == repr(content)
 
 
-@pytest.mark.parametrize("size", [CHUNK - 65, CHUNK - 64, CHUNK - 63, 2 * CHUNK - 64, 2 * CHUNK + 1])
+@pytest.mark.parametrize("size", [WHOLE - 65, WHOLE - 64, WHOLE - 63, 6 * CHUNK - 64, 6 * CHUNK + 1])
 def test_bodies_that_end_near_a_chunk_s_edge(size):
     tensor = torch.arange(size).to(torch.uint8)
     received = Payload.from_records(carried(Payload(tensors={"w": tensor}).to_records())).tensors["w"]

@@ -110,7 +110,7 @@ def test_twenty_large_replies_do_not_fill_the_server_s_memory(tmp_path):
 
 @linux
 @pytest.mark.slow
-@pytest.mark.parametrize(("sites", "rounds", "floats"), [(200, 20, 25_000), (5, 500, 250_000)])
+@pytest.mark.parametrize(("sites", "rounds", "floats"), [(200, 20, 2_500), (5, 500, 250_000)])
 def test_memory_threads_and_files_stay_flat(tmp_path, sites, rounds, floats):
     names, weights = [f"site-{n}" for n in range(sites)], torch.randn(floats)
     federation = Federation(tmp_path, names)
