@@ -13,7 +13,7 @@ from flwr.app import Message, Metadata, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from unskew.protos.messages import RUN_ID, claim_identity
+from unskew.protos.messages import RUN_ID, claim_identity, node_id
 from unskew.protos.records import detached
 
 Outcome = Literal["done", "failed", "paused"]
@@ -44,6 +44,13 @@ class SiteGrid(Grid):
     @abstractmethod
     def close(self, outcome: Outcome, reason: str = "") -> None:
         """Tell the sites how the run ended, and let go of them. After "paused" they wait for a restart."""
+
+    def node(self, site: str) -> int:
+        """Where to address a site, connected or not."""
+        return node_id(site)
+
+    def limit_replies(self, n_bytes: int) -> None:
+        """Refuse larger replies unread, on a Grid that can."""
 
     @property
     def run(self) -> Run:

@@ -64,6 +64,9 @@ class Kit:
         """The sites that are provisioned and not revoked, as the server's kit lists them now."""
         return self._current_register().active
 
+    def revoked(self) -> frozenset[str]:
+        return frozenset(self._current_register().revoked)
+
     def expiry_warning(self) -> str | None:
         expires = self.identity.expires
         if expires - datetime.now(UTC) > _WARN_AHEAD:

@@ -1,0 +1,26 @@
+"""What a site would get without the federation."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from unskew.client.site import Site
+from unskew.client.training import Trainer
+from unskew.job.settle import default_passes
+from unskew.rng import stream
+from unskew.strategies.loops import Alone
+from unskew.strategies.objectives import Loss
+from unskew.strategies.optimizers import Momentum
+from unskew.strategies.state import Facts
+from unskew.strategies.train import Train
+
+
+def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, train: Train) -> nn.Module:
+    """Train on the site's own rows with `pooled`'s recipe, sized for them. `train` overrides its keys."""
+    model, samples, seed = site.briefing.model, site.worker.samples, site.job.seed
+    defaults = Alone().defaults(Facts(1, len(samples), 0, None, 0)) | {"momentum": Momentum().beta}
+    trainer = Trainer(
+        model, samples, train.over(defaults), Loss(), lambda name: stream(seed, "alone", name, site.name)
+    )
+    model.write(*start)
+    return model.write(trainer.alone(start[0], passes or default_passes(len(samples))))

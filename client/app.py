@@ -1,0 +1,32 @@
+"""The one ClientApp, for every Grid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
+
+from unskew.client.site import Site
+from unskew.client.worker import Unbriefed
+from unskew.errors import BadMessage, RunError
+from unskew.protos.payload import Payload
+from unskew.strategies.exchange import UNBRIEFED, Kind
+
+
+def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
+    def serve(kind: Kind, message: Message, context: Context) -> Message:
+        try:
+            reply = site_for(context).handle(kind, Payload.from_records(message.content))
+        except Unbriefed:
+            return Message(Error(UNBRIEFED, "it needs briefing again"), reply_to=message)
+        except BadMessage as error:
+            raise RunError(f"Refused a request: {error}.", public=str(error)) from None
+        return Message(reply.to_records(), reply_to=message)
+
+    app = ClientApp()
+    for kind in Kind:
+        category, action = kind.split(".")
+        getattr(app, category)(action)(partial(serve, kind))
+    return app

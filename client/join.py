@@ -1,0 +1,152 @@
+"""One real site, from dialling the server to a model in its folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from unskew.client.alone import train_alone
+from unskew.client.app import site_app
+from unskew.client.connection import run_site
+from unskew.client.policy import Policy
+from unskew.client.rows import Rows
+from unskew.client.site import Site
+from unskew.data.read import read_data
+from unskew.errors import InputError
+from unskew.folders import FORMAT, RESULT, claimed, read_json, write_json
+from unskew.job import Job, disclosures
+from unskew.job.job import job_hash
+from unskew.kits.kit import Kit
+from unskew.protos.payload import Payload
+from unskew.store import FolderStore
+from unskew.strategies.exchange import Kind
+from unskew.strategies.train import Train
+from unskew.trained.model import save_model
+
+log = logging.getLogger(__name__)
+
+MARK = "site.json"
+Watch = Callable[[dict[str, Any]], None]  # gets the round and the share of the budget spent
+
+
+class _Finished(Exception):
+    pass
+
+
+class JoinedSite(Site):
+    """A site with a folder: it keeps its state there, and in the end the model and its own scores."""
+
+    def __init__(self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch) -> None:
+        super().__init__(kit, self._read, FolderStore(out / "state"), policy)
+        self._data, self._out, self._watch = data, out, watch
+        self._ending: Exception | None = None
+        self._announced = False
+
+    def _read(self, job: Job) -> Rows:
+        raw = read_data(self._data, job.data, allow=[self._data])
+        # The census counted these rows, and a second count would show the others what changed.
+        if "digest" in self.store and self.store["digest"] != raw.digest().encode():
+            raise InputError(
+                f"{self._data} has changed since this run began. Put back the data as it was, or have the"
+                " server start a new run.",
+                public="its data has changed since the run began",
+            )
+        self._digest = raw.digest().encode()
+        return Rows.of(raw, job)
+
+    def on_job(self, wire: str) -> str:
+        """Before anything is sent: is this a job to take part in, and is all as it was?"""
+        job = self.policy.admit(wire)
+        if "hello" in self.store:
+            if self.greeting["job"] != wire:
+                raise InputError(f"{self._out} holds another job than the server's. Choose another --out.")
+            _ = self.rows
+        if not self._announced:
+            log.info("This site is about to take part in:\n%s", disclosures.page(job))
+            self._announced = True
+        return job_hash(wire)
+
+    def handle(self, kind: Kind, request: Payload) -> Payload:
+        try:
+            reply = super().handle(kind, request)
+        except InputError as error:
+            self._ending = error  # the server hears of it first
+            raise
+        if kind is Kind.BRIEF or (kind is Kind.SUM and "digest" not in self.store and "rows" in vars(self)):
+            self.store["digest"] = self._digest
+        if kind is Kind.BRIEF and (coverage := self.worker.coverage()) is not None and coverage < 0.999:
+            log.warning(
+                "This site's classes cover %.0f%% of the target, so alignment is partial.", 100 * coverage
+            )
+        if "progress" in request.values:
+            self._watch(
+                {"round": int(request.values["round"]), "progress": float(request.values["progress"])}
+            )
+        return reply
+
+    def after_reply(self) -> None:
+        if self._ending is not None:
+            raise self._ending
+
+    def finish(self, request: Payload) -> Payload:
+        briefing, module = self.briefing, self.module(request)
+        save_model(
+            self._out,
+            module,
+            self.job.model,
+            briefing.schema,
+            self.job.data,
+            source_folder=self.policy.folder,
+        )
+        result = {"format": FORMAT, "site": self.name, "classes": briefing.schema.classes}
+        result |= {
+            key: request.values.get(key) for key in ("method", "rounds", "accuracy", "balanced_accuracy")
+        }
+        write_json(
+            self._out / RESULT, result | {"here": self.own_scores(module) if len(self.rows.held) else None}
+        )
+        self._ending = _Finished()
+        return super().finish(request)
+
+
+def join(
+    kit: Kit,
+    server: str,
+    data: str,
+    out: Path,
+    policy: Policy,
+    *,
+    proxy: str | None = None,
+    alone: bool = True,
+    watch: Watch = lambda line: None,
+) -> dict[str, Any]:
+    """Take part until the job is done. Returns the site's result, with `alone` its own model's scores too."""
+    with claimed(out, MARK, {"site": kit.name}) as mark:
+        if mark["site"] != kit.name:
+            raise InputError(f"{out} is the folder of the site {mark['site']}. Give each site its own --out.")
+        if (out / RESULT).exists():
+            log.info("%s already holds the finished run. For another job, choose another --out.", out)
+            return read_json(out / RESULT)
+        if warning := kit.expiry_warning():
+            log.warning("%s", warning)
+        site = JoinedSite(kit, data, out, policy, watch)
+        try:
+            app, audit = site_app(lambda _: site), out / "audit.jsonl"
+            run_site(
+                app, kit, server, proxy=proxy, audit=audit, on_job=site.on_job, after_reply=site.after_reply
+            )
+        except _Finished:
+            pass
+        else:
+            log.warning(
+                "The run ended without this site, which has no model. Ask for a copy of the run's folder."
+            )
+            return {}
+        result = read_json(out / RESULT)
+        if alone and result["here"]:
+            log.info("The model is saved. Training one on this site's rows alone, to compare.")
+            result["alone"] = site.own_scores(train_alone(site, site.briefing.fresh, None, Train()))
+            write_json(out / RESULT, result)
+        return result

@@ -1,0 +1,57 @@
+"""A site's rows: what it keeps back, and which of the rest a request means."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from unskew.data.holdout import hold_back
+from unskew.data.raw import RawData
+from unskew.job import Job
+from unskew.rng import stream
+from unskew.strategies.rounds import ANY_CLASS, CYCLE, Draw
+
+
+@dataclass(frozen=True)
+class Rows:
+    train: RawData
+    held: RawData  # for scoring, when the server has no test set
+
+    @classmethod
+    def of(cls, raw: RawData, job: Job) -> Rows:
+        return cls(*hold_back(raw, 0.0 if job.has_test else job.data.holdout, job.seed, "holdout"))
+
+
+class Sampler:
+    """Turns draws into row indices. The shuffles derive from the seed, so a repeated draw gives the same rows."""
+
+    def __init__(self, y: torch.Tensor, seed: int, site: str) -> None:
+        self._y, self._seed, self._site = y, seed, site
+        self._rows: dict[int, torch.Tensor] = {}
+        self._laps: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def indices(self, draw: Draw) -> torch.Tensor:
+        label, start, count, lap = draw
+        if label not in self._rows:
+            self._rows[label] = (
+                torch.arange(len(self._y)) if label == ANY_CLASS else torch.where(self._y == label)[0]
+            )
+        if not (n := len(self._rows[label])):
+            return self._rows[label]
+        if lap != CYCLE:
+            return self._shuffled(label, lap)[start : start + count]
+        (lap, start), count = divmod(start, n), min(count, n)
+        first = self._shuffled(label, lap)[start : start + count]
+        return (
+            first
+            if len(first) == count
+            else torch.cat([first, self._shuffled(label, lap + 1)[: count - len(first)]])
+        )
+
+    def _shuffled(self, label: int, lap: int) -> torch.Tensor:
+        if label not in self._laps or self._laps[label][0] != lap:
+            rows = self._rows[label]
+            order = stream(self._seed, "rows", self._site, label, lap).permutation(len(rows))
+            self._laps[label] = lap, rows[torch.from_numpy(order)]
+        return self._laps[label][1]

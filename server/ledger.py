@@ -1,0 +1,59 @@
+"""A run's accounts: bytes, seconds and rejections."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from unskew.text import listed, printable
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Ledger:
+    bytes_up: int = 0
+    bytes_down: int = 0
+    seconds: float = 0.0
+    rejected: Counter[str] = field(default_factory=Counter)
+    rejected_now: set[str] = field(default_factory=set)  # in this round
+    late_now: set[str] = field(default_factory=set)
+    causes: dict[str, str] = field(default_factory=dict)  # why each site failed, since the last useful round
+
+    def reject(self, site: str, reason: str) -> None:
+        self.causes[site] = reason = printable(reason, 400)
+        if site not in self.rejected_now:
+            self.rejected_now.add(site)
+            self.rejected[site] += 1
+            count = self.rejected[site]
+            if count <= 3 or count & (count - 1) == 0:  # a liar in a step-wise run fails thousands of times
+                log.warning(
+                    "Rejected %s%s: %s.", site, f" ({count} times)" if count > 1 else "", reason.rstrip(".")
+                )
+
+    def explain(self) -> str:
+        by_cause: dict[str, list[str]] = {}
+        for site, cause in sorted(self.causes.items()):
+            by_cause.setdefault(cause, []).append(site)
+        return "; ".join(
+            f"{listed(sites)}: {cause.rstrip('.')}" for cause, sites in list(by_cause.items())[:5]
+        )
+
+    def totals(self) -> dict[str, Any]:
+        seconds, rejected = round(self.seconds, 3), dict(self.rejected)
+        return {
+            "bytes_up": self.bytes_up,
+            "bytes_down": self.bytes_down,
+            "seconds": seconds,
+            "rejected": rejected,
+        }
+
+    def restore(self, totals: dict[str, Any]) -> None:
+        self.bytes_up, self.bytes_down, self.seconds = (
+            totals["bytes_up"],
+            totals["bytes_down"],
+            totals["seconds"],
+        )
+        self.rejected = Counter(totals["rejected"])

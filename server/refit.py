@@ -1,0 +1,74 @@
+"""The server's part in a refit: two private sums, a solve, and a choice."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unskew.errors import InputError
+from unskew.flat import FlatModel
+from unskew.models.build import last_linear
+from unskew.protos.payload import Payload
+from unskew.server.exchange import GridExchange
+from unskew.strategies import refit
+from unskew.strategies.exchange import Kind
+
+log = logging.getLogger(__name__)
+
+
+def head_of(model: FlatModel, n_classes: int) -> nn.Linear:
+    layer = last_linear(model.module)
+    if layer is None or layer.out_features != n_classes or not layer.weight.requires_grad:
+        raise InputError("method.refit needs a model that ends in a linear layer that trains; remove it.")
+    if layer.in_features > refit.MAX_INPUTS:
+        raise InputError(
+            f"method.refit takes a last layer of at most {refit.MAX_INPUTS:,} inputs, and this one has"
+            f" {layer.in_features:,}; remove it, or narrow the model."
+        )
+    return layer
+
+
+def refitted(
+    exchange: GridExchange,
+    sites: Sequence[str],
+    model: FlatModel,
+    params: Tensor,
+    buffers: Tensor,
+    n_classes: int,
+) -> tuple[Tensor, dict[str, Any]]:
+    """The parameters with the last layer solved for, if that does better on the validation rows; and a note."""
+    layer, tensors = head_of(model, n_classes), {"params": params, "buffers": buffers}
+    width = layer.in_features + (layer.bias is not None)
+
+    def mean(purpose: str, shape: tuple[int, int], **more: Tensor) -> Tensor:
+        ready = exchange.prepare(Kind.REFIT, sites, Payload(tensors=tensors | more))
+        vector, _ = exchange.private_mean(purpose, dict.fromkeys(ready, 1.0), shape[0] * shape[1])
+        return torch.from_numpy(vector).view(shape)
+
+    heads = refit.solve(mean("refit/moments", (width, width + n_classes)))
+    verdict = refit.judge(
+        mean("refit/trials", (1 + len(heads), refit.trial_width(n_classes)), heads=heads), n_classes
+    )
+    if verdict is None:
+        log.warning("Refit dropped: the sites have too few rows to keep any back for judging it.")
+        return params, {"kept": False}
+    outcome = "kept" if verdict.head else "dropped"
+    log.info(
+        "Refit %s: balanced accuracy on validation rows %.1f%% to %.1f%%.",
+        outcome,
+        100 * verdict.before,
+        100 * verdict.after,
+    )
+    note = {"kept": bool(verdict.head), "before": verdict.before, "after": verdict.after}
+    if not verdict.head:
+        return params, note
+    head = heads[verdict.head - 1].T * verdict.scale
+    model.write(params)
+    layer.weight.data.copy_(head[:, : layer.in_features])
+    if layer.bias is not None:
+        layer.bias.data.copy_(head[:, -1])
+    return model.read()[0].cpu(), note

@@ -1,0 +1,281 @@
+"""The round loop: one run of a job, over any Grid, that can be stopped or killed at any moment and resumed."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, MutableMapping
+from functools import partial
+from typing import Any, TypeVar
+
+from unskew.errors import RunError, Stopped
+from unskew.folders import FORMAT, RESULT, write_json
+from unskew.job import Job, disclosures
+from unskew.job.settle import filled_in
+from unskew.privacy.coordinator import SumFailed
+from unskew.privacy.encoding import MAX_CENSUS_REPLY
+from unskew.protos.payload import Payload
+from unskew.server.exchange import Forgot, GridExchange
+from unskew.server.ledger import Ledger
+from unskew.server.presence import Presence
+from unskew.server.refit import refitted
+from unskew.server.run_folder import RunFolder
+from unskew.server.scoring import Scorer
+from unskew.server.setup import Venue, set_up
+from unskew.store import FolderStore
+from unskew.strategies import replies
+from unskew.strategies.exchange import Kind
+from unskew.strategies.runners import rounds_for
+from unskew.strategies.state import Outcome, State
+from unskew.text import listed, natural_key
+from unskew.trained.model import save_model
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Watch = Callable[[dict[str, Any]], None]  # gets each line of the metrics
+
+RETURN_SECONDS = 30.0  # how long absent sites are given to come back, after a restart and before the end
+MOST_IDLE = 100  # rounds in a row that change nothing
+MOST_UNSAVED = 500  # rounds; sites remember the rosters of about that many private sums
+_IN_METRICS = ("accuracy", "balanced_accuracy", "loss", "auc")
+
+
+class Run:
+    """Making one waits for the sites and takes the census, or picks up the folder's checkpoint."""
+
+    def __init__(self, job: Job, venue: Venue, folder: RunFolder, check_stop: Callable[[], None]) -> None:
+        self.job, self.venue, self.folder, self.ledger = job, venue, folder, Ledger()
+        self.presence = Presence(venue.grid, check_stop, venue.barred)
+        self.exchange = GridExchange(job, venue.kit, folder.mark["id"], self.presence, self.ledger)
+        # A simulation's kits and sites end with its process, so it takes its census anew at each start.
+        kept: MutableMapping[str, bytes] = FolderStore(folder.checkpoints) if venue.kit.path else {}
+        venue.grid.limit_replies(MAX_CENSUS_REPLY)
+        self.setup = setup = set_up(job, venue, self.exchange, folder.mark["id"], kept)
+        self.plan, self.model, self.members, self.schema = (
+            setup.plan,
+            setup.model,
+            setup.members,
+            setup.census.schema,
+        )
+        test = None if venue.test is None else self.schema.encode(venue.test)
+        roster = setup.census.sites if job.data.holdout > 0 and not job.has_test else []
+        self.score = Scorer(self.exchange, self.model, self.schema.classes, test, roster)
+        self.rounds = rounds_for(self.plan, self.members.profiles, venue.tamper)
+        self.rows = (
+            self.plan.facts.rows * venue.honest_share * (1 - job.data.validation * self.plan.method.refit)
+        )
+        self._clock, self._idle, self._least = time.monotonic(), 0, self.plan.least_sites()
+        venue.grid.limit_replies(self.plan.most_reply_bytes())
+        self.state = self._start()
+        self._announce()
+
+    def _start(self) -> State:
+        saved, census = self.folder.load(), self.setup.census
+        if saved:
+            self.members.restore(saved[1]["members"])
+            log.info("Resuming after round %s.", f"{saved[0].round:,}")
+        if self.setup.fresh:
+            self.members.pass_over(self.presence.present(), for_good=self.venue.kit.path is None)
+            self.patiently(lambda: self.members.admit(census.sites, greeted=True))
+        else:
+            known, patience = (
+                list(self.members.profiles) or census.sites,
+                min(RETURN_SECONDS, self.exchange.deadline),
+            )
+            if not (saved and saved[0].values.get("delivered")):
+                self.presence.wait_for(
+                    lambda: len(known), lambda: known, at_most=patience if saved else float("inf")
+                )
+                self.patiently(lambda: self.members.admit(self.presence.present()))
+        if not self.members.profiles:
+            raise RunError(f"No site can take part. {self.ledger.explain()}.")
+        self.exchange.end()
+        if saved:
+            self.ledger.restore(saved[1]["ledger"])
+        return saved[0] if saved else State(*(vector.cpu() for vector in self.model.read()))
+
+    def _announce(self) -> None:
+        plan, sites = self.plan, sorted(self.members.profiles, key=natural_key)
+        self.folder.write_job(filled_in(self.job, plan))
+        warnings = self.rounds.warnings(self.schema.classes)
+        self.folder.note(
+            method=plan.method.name,
+            job_hash=self.job.hash,
+            sites=sites,
+            classes=self.schema.classes,
+            counts=self.schema.counts,
+            reasons=plan.reasons,
+            warnings=warnings,
+            disclosed=[] if plan.method.loop.yardstick else disclosures.to_server(self.job, plan.method),
+        )
+        budget = f"{plan.passes:g} passes" if plan.passes else f"{plan.rounds:,} rounds"
+        shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows, {plan.facts.n_classes} classes"
+        log.info("Training %s with %s for %s: %s.", self.job.model.name, plan.method.name, budget, shape)
+        for reason in plan.reasons:
+            log.info("auto: %s", reason)
+        for warning in warnings:
+            log.warning("%s", warning)
+
+    def patiently(self, work: Callable[[], T]) -> T:
+        """Do something that asks sites, and do it over if one has to be briefed again."""
+        forgetful = None
+        while True:
+            try:
+                if forgetful:
+                    self.members.admit([forgetful])
+                return work()
+            except Forgot as forgot:
+                forgetful = forgot.site
+
+    @property
+    def progress(self) -> float:
+        return min(1.0, self.plan.progress(self.state, self.rows))
+
+    def train(self, watch: Watch) -> None:
+        self.save()
+        try:
+            while self.progress < 1:
+                line = self.step()
+                watch(line | {"connected": len(self.venue.grid.names())} if self.venue.kit.path else line)
+                if self.folder.save_is_due or self.state.round % MOST_UNSAVED == 0:
+                    self.save()
+        except Stopped:
+            self.save()
+            raise
+
+    def step(self) -> dict[str, Any]:
+        """One round. Returns its line of the metrics."""
+        state = self.state
+        state.values["progress"] = self.progress
+        outcome = self.patiently(self._round)
+        self._check_health(outcome)
+        state.round += 1
+        state.seen += sum(
+            count for site, count in outcome.samples.items() if site not in self.venue.attackers
+        )
+        line = {"round": state.round, "sites": sorted(outcome.samples), **outcome.notes}
+        try:
+            if state.round % self.plan.evaluate_every == 0 or self.progress >= 1:
+                state.values["scores"] = scores = self.patiently(partial(self._scores, str(state.round)))
+                state.values["scored"] = state.round
+                line |= {key: scores[key] for key in _IN_METRICS if scores.get(key) is not None}
+        finally:  # a stop while scoring keeps the round
+            self.folder.record(self._dated(line))
+            self.exchange.end()
+        return line
+
+    def _round(self) -> Outcome:
+        self.members.refresh()
+        self.exchange.begin(self.members.profiles, self._least)
+        try:
+            return self.rounds.run(self.state, self.exchange, self.progress)
+        except SumFailed as error:
+            if not (error.needs or self.ledger.late_now or self.ledger.rejected_now):
+                raise
+            log.warning("Round skipped: %s", error)  # too few sites were left for a masked sum
+            return Outcome({})
+
+    def _check_health(self, outcome: Outcome) -> None:
+        ledger, number = self.ledger, self.state.round + 1
+        diverged = "Training has diverged: lower train.lr or, if sites may lie, set method.tolerate."
+        if not (replies.is_finite(self.state.params) and replies.is_finite(self.state.buffers)):
+            raise RunError(f"The model is not finite after round {number}. {diverged}")
+        if outcome.samples:
+            self._idle = 0
+            ledger.causes.clear()
+            return
+        self._idle += 1
+        if self._idle >= MOST_IDLE or ledger.causes.keys() >= set(self.exchange.sites()):
+            cause = ledger.explain() or "too few sites answered, or hold what was asked for"
+            hint = diverged if "not finite" in cause else "The last good checkpoint is kept."
+            raise RunError(f"No usable update in round {number}. {cause}. {hint}")
+
+    def _scores(self, mark: str) -> dict[str, Any]:
+        params = self.plan.method.optimizer.output(self.state)
+        return self.score(params, self.state.buffers, mark, set(self.exchange.sites()) - self.ledger.late_now)
+
+    def _dated(self, line: dict[str, Any]) -> dict[str, Any]:
+        ledger = self.ledger
+        line |= {"progress": round(self.progress, 6), "passes": round(self.state.seen / self.rows, 4)}
+        line |= {key: value for key, value in self.accounts().items() if key != "rejected"}
+        return line | {
+            key: sorted(who)
+            for key, who in (("rejected", ledger.rejected_now), ("late", ledger.late_now))
+            if who
+        }
+
+    def accounts(self) -> dict[str, Any]:
+        self.ledger.seconds += -self._clock + (now := time.monotonic())
+        self._clock = now
+        nothing_sent = {"bytes_up": 0, "bytes_down": 0} if self.plan.method.loop.yardstick else {}
+        return self.ledger.totals() | nothing_sent
+
+    def save(self) -> None:
+        self.folder.save(self.state, {"members": self.members.saved(), "ledger": self.accounts()})
+
+    def finish(self) -> dict[str, Any]:
+        """Refit, score, hand the sites the model, and write the result last. Each step is saved once done."""
+        state, values = self.state, self.state.values
+        if "final" not in values:
+            self.exchange.begin(self.members.profiles, self._least)
+            state.params = self.plan.method.optimizer.output(state)
+            state.tensors.clear()
+            if self.plan.method.refit and "refit" not in values:
+                refit = partial(
+                    refitted, self.exchange, self.exchange.sites(), self.model, state.params, state.buffers
+                )
+                state.params, values["refit"] = self.patiently(partial(refit, self.plan.facts.n_classes))
+                values["scored"] = None
+            scored = values.get("scored") == state.round
+            values["final"] = values["scores"] if scored else self.patiently(partial(self._scores, "final"))
+            self.save()
+        result = self.result(values["final"]) | ({"refit": values["refit"]} if "refit" in values else {})
+        self.write_model()
+        if not values.get("delivered"):
+            values["site_accuracy"], values["delivered"] = (
+                self.patiently(partial(self._deliver, result)),
+                True,
+            )
+            self.save()
+        return self.close(result | {"site_accuracy": values["site_accuracy"]})
+
+    def result(self, scores: dict[str, Any]) -> dict[str, Any]:
+        head = {"format": FORMAT, "method": self.plan.method.name, "rounds": self.state.round}
+        return (
+            head
+            | {"passes": round(self.state.seen / self.rows, 4), "classes": list(self.schema.classes)}
+            | scores
+        )
+
+    def write_model(self) -> None:
+        job, module = self.job, self.model.write(self.state.params, self.state.buffers)
+        save_model(self.folder.path, module, job.model, self.schema, job.data, source_folder=job.folder)
+
+    def close(self, result: dict[str, Any]) -> dict[str, Any]:
+        result |= self.accounts()
+        self.venue.grid.close("done")
+        write_json(self.folder.path / RESULT, result)
+        return result
+
+    def _deliver(self, result: dict[str, Any]) -> dict[str, float]:
+        """Sites that are away get a little time to return; the run does not hang on them."""
+        members = self.members.profiles
+        patience = min(RETURN_SECONDS, self.exchange.deadline)
+        sites = self.presence.wait_for(lambda: len(members), lambda: members, at_most=patience)
+        summary = {key: result[key] for key in ("method", "rounds", "accuracy", "balanced_accuracy")}
+        final = Payload(summary, {"params": self.state.params, "buffers": self.state.buffers})
+
+        def read(site: str, reply: Payload) -> float | None:
+            return (
+                replies.real(reply.values["accuracy"], "accuracy", 0, 1)
+                if "accuracy" in reply.values
+                else None
+            )
+
+        answers = dict(self.exchange.ask(Kind.FINISH, dict.fromkeys(sites, final), read, optional=True))
+        if missed := sorted(members.keys() - answers.keys()):
+            log.warning(
+                "%s may not have the model; if not, send them a copy of %s.", listed(missed), self.folder.path
+            )
+        return {site: accuracy for site, accuracy in answers.items() if accuracy is not None}

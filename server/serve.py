@@ -1,0 +1,88 @@
+"""Running a job to its end at a venue, and the venue of real sites that dial in."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from unskew.data.read import read_test
+from unskew.errors import InputError, RunError, Stopped, UnskewError
+from unskew.flat import pick_device
+from unskew.job import Job
+from unskew.job.settle import check_cohort
+from unskew.kits.kit import Kit
+from unskew.server.grpc_grid import GrpcGrid
+from unskew.server.interrupt import deferred_signals
+from unskew.server.run import Run, Watch
+from unskew.server.run_folder import RunFolder, run_folder
+from unskew.server.setup import Venue
+
+log = logging.getLogger(__name__)
+
+
+def conduct(
+    job: Job, venue: Venue, folder: RunFolder, play: Callable[[Run], dict[str, Any]]
+) -> dict[str, Any]:
+    """Set the run up and `play` it. However it ends, the sites hear whether to wait for a restart."""
+    try:
+        with deferred_signals() as check_stop:
+            return play(Run(job, venue, folder, check_stop))
+    except OSError as error:
+        venue.grid.close("paused")
+        raise RunError(
+            f"Cannot write {error.filename or folder.path}: {error.strerror}. The last checkpoint is kept; make"
+            " room, and the same command resumes from it."
+        ) from None
+    except UnskewError as error:
+        # A server's own bad input may name its paths, which are not for the sites.
+        reason = (
+            str(error)
+            if isinstance(error, RunError)
+            else error.public or "the server's job does not fit the data"
+        )
+        venue.grid.close("paused" if isinstance(error, Stopped) else "failed", reason)
+        raise
+    except BaseException:
+        venue.grid.close("paused")
+        raise
+
+
+def to_the_end(watch: Watch) -> Callable[[Run], dict[str, Any]]:
+    def play(run: Run) -> dict[str, Any]:
+        run.train(watch)
+        return run.finish()
+
+    return play
+
+
+def finished(folder: RunFolder) -> dict[str, Any] | None:
+    if (result := folder.result()) is not None:
+        log.info("%s already holds this run, finished. To run it again, choose another --out.", folder.path)
+    return result
+
+
+def check_deployable(job: Job) -> None:
+    if job.method.loop.yardstick:
+        raise InputError(
+            f"{job.method.name} is a yardstick for simulations in one process; choose another method."
+        )
+
+
+def serve(
+    job: Job, kit: Kit, listen: str, out: Path, *, device: str = "auto", watch: Watch = lambda line: None
+) -> dict[str, Any]:
+    """Coordinate the job for the sites that dial in. Returns the result."""
+    check_deployable(job)
+    check_cohort(job, job.federation.sites or len(kit.sites()))
+    pick_device(device)
+    if warning := kit.expiry_warning():
+        log.warning("%s", warning)
+    test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
+    with run_folder(out, job, "serve") as folder:
+        if (result := finished(folder)) is not None:
+            return result
+        grid = GrpcGrid(kit, listen, job_text=job.to_wire(), spool=out / ".spool")
+        log.info("Listening on %s:%d for job %s.", listen.rpartition(":")[0], grid.port, job.hash)
+        return conduct(job, Venue(grid, kit, test, kit.sites, kit.revoked, device), folder, to_the_end(watch))

@@ -1,0 +1,121 @@
+"""From a job and some connected sites to a run that can start: census, model, plan and members."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, MutableMapping
+from dataclasses import asdict, dataclass, field, replace
+
+import safetensors.torch
+
+from unskew.data.raw import RawData
+from unskew.data.schema import Schema
+from unskew.errors import InputError
+from unskew.flat import FlatModel, pick_device
+from unskew.job import Job
+from unskew.job.settle import check_cohort, settle
+from unskew.kits.kit import Kit
+from unskew.models.build import build_model
+from unskew.models.weights import load_start, starting_schema
+from unskew.protos.payload import Payload
+from unskew.server.census import Census, take_census
+from unskew.server.exchange import Forgot, GridExchange
+from unskew.server.grid import SiteGrid
+from unskew.server.members import Members
+from unskew.server.refit import head_of
+from unskew.strategies.aggregate import Tamper
+from unskew.strategies.plan import Plan
+from unskew.strategies.state import Facts
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Where a job runs. The last fields are a simulation's: no real server knows who lies."""
+
+    grid: SiteGrid
+    kit: Kit
+    test: RawData | None
+    expected: Callable[[], tuple[str, ...]]  # the sites to wait for
+    barred: Callable[[], frozenset[str]] = frozenset
+    device: str = "auto"
+    lockstep: bool = True  # whether a site's process lives from one message to the next
+    tamper: Tamper | None = None
+    attackers: frozenset[str] = field(default_factory=frozenset)
+    honest_share: float = 1.0  # of the rows
+
+
+@dataclass(frozen=True)
+class Setup:
+    census: Census
+    plan: Plan
+    model: FlatModel
+    members: Members
+    fresh: bool  # whether the census was taken just now
+
+
+def set_up(
+    job: Job, venue: Venue, exchange: GridExchange, run_id: str, kept: MutableMapping[str, bytes]
+) -> Setup:
+    """`kept` holds the census for later starts."""
+    hello, fresh = Payload({"run": run_id, "job": job.to_wire()}), "census" not in kept
+    census = _count(job, venue, exchange, hello, kept) if fresh else _recall(kept["census"])
+    schema = census.schema
+    module = build_model(
+        job.model,
+        schema.input_shape,
+        len(schema.classes),
+        job.seed,
+        allow=[job.model.name],
+        folder=job.folder,
+    )
+    load_start(module, job.model)
+    model = FlatModel(module, pick_device(venue.device))
+    check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
+    plan = _plan(job, census, model)
+    if plan.lockstep and not venue.lockstep:
+        raise InputError(
+            "BatchNorm across sites needs a process that lives between messages, which Flower's runtime does"
+            ' not give. Use `unskew serve`, or model.norm = "group".'
+        )
+    if fresh:
+        kept["census"] = json.dumps(
+            {"schema": schema.to_json(), "sites": census.sites, "rows": census.rows}
+        ).encode()
+    fixed = {name: tensor.cpu().contiguous().clone() for name, tensor in model.fixed().items()}
+    brief = Payload({"schema": schema.to_json(), "facts": asdict(plan.facts)})
+    brief.blobs["fixed"] = safetensors.torch.save(fixed) if fixed else b""
+    return Setup(census, plan, model, Members(exchange, plan, census, hello, brief, kept), fresh)
+
+
+def _count(
+    job: Job, venue: Venue, exchange: GridExchange, hello: Payload, kept: MutableMapping[str, bytes]
+) -> Census:
+    sites = exchange.presence.wait_for(
+        lambda: job.federation.sites or len(venue.expected()), venue.expected, anyone=True
+    )
+    while True:
+        try:
+            census = take_census(exchange, sites, hello, kept)
+        except Forgot:
+            continue
+        return replace(census, schema=starting_schema(job.model, census.schema))
+
+
+def _recall(stored: bytes) -> Census:
+    values = json.loads(stored)
+    return Census(Schema.from_json(values["schema"]), values["sites"], values["rows"])
+
+
+def _plan(job: Job, census: Census, model: FlatModel) -> Plan:
+    params, buffers = model.read()
+    schema, norm = census.schema, bool(model.norms)
+    facts = Facts(
+        len(census.sites), census.rows, len(schema.classes), schema.counts, len(params), len(buffers), norm
+    )
+    plan = settle(job, facts)
+    if plan.method.refit:
+        head_of(model, facts.n_classes)
+    return plan

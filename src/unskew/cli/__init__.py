@@ -1,0 +1,83 @@
+"""The `unskew` command. Each subcommand is a module here, and imports what is heavy only when it runs."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from unskew import __version__
+from unskew.cli.options import say
+from unskew.errors import Stopped, UnskewError
+
+COMMANDS = {
+    "Try it on one machine": ("init", "simulate", "compare", "methods", "split"),
+    "Run a federation": ("provision", "serve", "join", "check", "explain"),
+    "Use a run": ("predict", "evaluate", "export", "report"),
+}
+
+
+class _Lines(logging.Handler):
+    """Timed log lines on standard error. A warning that many simulated sites share shows once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last_warning = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            if text == self._last_warning:
+                return
+            self._last_warning, text = text, f"warning: {text}"
+        say(f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {text}")
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"unskew {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Federated learning that still works when the sites' data is skewed."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback()(_root)
+    for names in COMMANDS.values():
+        for name in names:
+            if find_spec(f"unskew.cli.{name}"):
+                app.command(name)(import_module(f"unskew.cli.{name}").command)
+    return app
+
+
+def main() -> None:
+    log = logging.getLogger("unskew")
+    log.handlers, log.propagate = [_Lines()], False
+    log.setLevel(logging.INFO)
+    try:
+        build_app()(prog_name="unskew")
+    except UnskewError as error:
+        say(str(error) if isinstance(error, Stopped) else f"error: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        say(f"error: {where}{error.strerror or error}. Mend that and run the same command again.")
+        bad_path = isinstance(
+            error, PermissionError | FileNotFoundError | NotADirectoryError | FileExistsError
+        )
+        sys.exit(2 if bad_path or isinstance(error, IsADirectoryError) else 1)

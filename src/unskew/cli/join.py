@@ -1,0 +1,88 @@
+from __future__ import annotations
+
+import itertools
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from unskew.cli.options import DeviceOption, OutOption, say, table
+from unskew.errors import InputError, Stopped
+
+
+def command(
+    kit: Annotated[Path, typer.Option(help="This site's kit.")],
+    server: Annotated[str, typer.Option(metavar="HOST:PORT", help="The server to dial.")],
+    data: Annotated[
+        str, typer.Option(metavar="PATH", help="A table, .npz, image folder, or module:factory.")
+    ],
+    out: OutOption = None,
+    device: DeviceOption = "auto",
+    proxy: Annotated[
+        str | None, typer.Option(metavar="URL", help="An HTTP proxy. Default: HTTPS_PROXY.")
+    ] = None,
+    accept: Annotated[
+        str | None, typer.Option(metavar="HASH", help="Run only the job with this hash.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:FACTORY", help="Let the job build this model from code."),
+    ] = None,
+    min_sites: Annotated[
+        int, typer.Option(min=1, help="The fewest sites in a private sum. Below 3 hides little.")
+    ] = 3,
+    share_counts: Annotated[
+        bool, typer.Option("--share-counts", help="Agree to a job that sends class counts in clear.")
+    ] = False,
+    score: Annotated[bool, typer.Option(help="Tell the server the model's accuracy at this site.")] = True,
+    alone: Annotated[
+        bool, typer.Option(help="At the end, train a model on this site alone, to compare.")
+    ] = True,
+) -> None:
+    """Run one site. It only dials out."""
+    from unskew.data.spec import BUILT_IN, factory_of
+    from unskew.kits.kit import load_kit
+
+    site_kit = load_kit(kit, "site")
+    if not (Path(data).exists() or data in BUILT_IN or factory_of(data)):
+        raise InputError(f"--data {data} does not exist. Give this site's table, .npz file or image folder.")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+
+    from unskew.cli.watching import progress_display
+    from unskew.client.join import join
+    from unskew.client.policy import Policy
+    from unskew.flat import pick_device
+
+    pick_device(device)
+    out = out or _unfinished_folder(site_kit.name)
+    policy = Policy(accept, tuple(allow or ()), Path.cwd(), min_sites, share_counts, score, device)
+    with progress_display() as watch:
+        result = join(site_kit, server, data, out, policy, proxy=proxy, alone=alone, watch=watch)
+    if result:
+        _summarise(result, out)
+
+
+def _stop(number: int, frame: object) -> None:
+    raise Stopped("Stopped. The same command joins the run again.")
+
+
+def _unfinished_folder(name: str) -> Path:
+    folders = (Path("runs", name if count == 1 else f"{name}.{count}") for count in itertools.count(1))
+    return next(folder for folder in folders if not (folder / "result.json").exists())
+
+
+def _summarise(result: dict[str, Any], out: Path) -> None:
+    from unskew.cli.watching import percent
+
+    scored = {
+        "federated model, all sites": result,
+        "federated model, this site's held-back rows": result.get("here"),
+        "this site's own model, the same rows": result.get("alone"),
+    }
+    rows = [
+        (name, percent(s["accuracy"]), percent(s["balanced_accuracy"])) for name, s in scored.items() if s
+    ]
+    table(["", "accuracy", "balanced"], rows)
+    say(f"The model is in {out}")

@@ -1,0 +1,41 @@
+"""The arguments and the ways of printing that the commands share."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unskew.text import printable
+
+JobArgument = Annotated[Path, typer.Argument(metavar="JOB", help="The job file (TOML).", show_default=False)]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a job key, as in method.name=wola. Repeatable."),
+]
+OutOption = Annotated[
+    Path | None, typer.Option("--out", help="The folder to write, or to resume. Default: one under runs/.")
+]
+DeviceOption = Annotated[str, typer.Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")]
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    """Print a table to standard error. Cells stay text, whatever markup they hold."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, title=title and Text(title), title_justify="left")
+    for header in headers:
+        grid.add_column(Text(printable(header)), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell), 600)) for cell in row))
+    Console(stderr=True, width=None if sys.stderr.isatty() else 160).print(grid)

@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unskew.cli.options import DeviceOption, JobArgument, OutOption, SetOption
+
+
+def command(
+    job_file: JobArgument,
+    kit: Annotated[Path, typer.Option(help="The server's kit, from `unskew provision`.")],
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The address to listen on.")
+    ] = "0.0.0.0:8443",
+    out: OutOption = None,
+    overrides: SetOption = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Coordinate a job for the sites that join."""
+    from unskew.job import Job
+
+    job = Job.load(job_file, overrides or ())
+
+    from unskew.kits.kit import load_kit
+
+    server_kit = load_kit(kit, "server")
+
+    from unskew.cli.watching import progress_display, summarise
+    from unskew.server.run_folder import default_folder
+    from unskew.server.serve import serve
+
+    out = out or default_folder(job, "serve")
+    with progress_display() as watch:
+        result = serve(job, server_kit, listen, out, device=device, watch=watch)
+    summarise(result, out)

@@ -1,0 +1,168 @@
+"""A model as two flat vectors: all that trains, and the buffers that training moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from unskew.errors import BadMessage, InputError
+from unskew.strategies.objectives import Loss
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise InputError(f"--device {name} is not available on this machine; use auto or cpu.") from None
+    return device
+
+
+class FlatModel:
+    """Both vectors are float32, whatever the model's own types, which writing restores.
+
+    Tied weights count once. Frozen weights and constant buffers are in neither vector.
+    """
+
+    def __init__(
+        self, module: nn.Module, device: torch.device | None = None, mixed_precision: bool = False
+    ) -> None:
+        self.device = device or torch.device("cpu")
+        self.module = module.to(self.device).train()
+        self.trainable = [param for param in module.parameters() if param.requires_grad]
+        if not self.trainable:
+            raise InputError("The model has no weights that train; check model.name and model.freeze.")
+        self.norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
+        self._places = _moving_buffers(module)
+        self._sizes = [param.numel() for param in self.trainable]
+        self._autocast = mixed_precision and self.device.type == "cuda"
+        self.is_dense = not self._autocast and _is_dense(module)
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [getattr(layer, name) for layer, name in self._places]  # a layer may rebind its buffer
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        return _joined(self.trainable, self.device), self.read_buffers()
+
+    def read_buffers(self) -> Tensor:
+        return _joined(self.buffers, self.device)
+
+    def write(self, params: Tensor, buffers: Tensor | None = None) -> nn.Module:
+        for param, view in zip(self.trainable, self._views(params), strict=True):
+            param.data.copy_(view)
+        if buffers is not None:
+            self.write_buffers(buffers)
+        return self.module
+
+    def write_buffers(self, buffers: Tensor) -> None:
+        for (layer, name), view in self.buffer_views(buffers).items():
+            buffer = getattr(layer, name)
+            view = view.clamp(min=0) if name == "running_var" else view
+            buffer.data.copy_(view if buffer.is_floating_point() else view.round())
+
+    def buffer_views(self, vector: Tensor) -> dict[tuple[nn.Module, str], Tensor]:
+        if not (buffers := self.buffers):
+            return {}
+        pieces = vector.split([buffer.numel() for buffer in buffers])
+        return {
+            place: piece.view(b.shape) for place, piece, b in zip(self._places, pieces, buffers, strict=True)
+        }
+
+    def fixed(self) -> dict[str, Tensor]:
+        """What is in neither vector, by its name in the state_dict."""
+        moving = {id(tensor) for tensor in (*self.trainable, *self.buffers)}
+        state = self.module.state_dict(keep_vars=True)
+        return {
+            name: t.detach() for name, t in state.items() if isinstance(t, Tensor) and id(t) not in moving
+        }
+
+    def write_fixed(self, tensors: Mapping[str, Tensor]) -> None:
+        own = self.fixed()
+        if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in tensors.items()}:
+            raise BadMessage("the server's model has other frozen weights than this site's")
+        for name, tensor in own.items():
+            tensor.copy_(tensors[name])
+
+    def _views(self, vector: Tensor) -> list[Tensor]:
+        return [
+            piece.view(p.shape) for piece, p in zip(vector.split(self._sizes), self.trainable, strict=True)
+        ]
+
+    def gradient(self, params: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int, out: Tensor) -> None:
+        """Fill `out` with the gradient at `params` of the batch's summed loss over `divisor`."""
+        if self.is_dense:
+            _dense_gradient(self._views(params), x.flatten(1), y, loss, divisor, self._views(out))
+            return
+        self.write(params)
+        with torch.enable_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
+            value = loss.value(self.module(x.to(self.trainable[0].dtype)).float(), y, divisor)
+        grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)
+        for view, grad in zip(self._views(out), grads, strict=True):
+            view.copy_(grad)
+
+    @contextmanager
+    def batch_of(self, size: int) -> Iterator[None]:
+        """A batch of one has no variance, so BatchNorm uses its running statistics for it."""
+        resting = self.norms if size == 1 else []
+        for layer in resting:
+            layer.training = False
+        try:
+            yield
+        finally:
+            for layer in resting:
+                layer.training = True
+
+
+def _joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    return (
+        torch.cat([t.detach().reshape(-1).float() for t in tensors])
+        if tensors
+        else torch.zeros(0, device=device)
+    )
+
+
+def _moving_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Saved buffers, less those of frozen layers and masks (booleans, or values that are not finite)."""
+    saved, places = module.state_dict().keys(), []
+    for path, buffer in module.named_buffers():
+        owner, _, name = path.rpartition(".")
+        layer = module.get_submodule(owner)
+        if path in saved and layer.training and buffer.dtype != torch.bool and bool(buffer.isfinite().all()):
+            places.append((layer, name))
+    return places
+
+
+def _is_dense(module: nn.Module) -> bool:
+    """Whether it is exactly Flatten, Linear, ReLU, ..., Linear, in float32, with nothing frozen, tied or hooked."""
+    layers = list(module) if type(module) is nn.Sequential else []
+    expected = [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(layers) // 2)][: len(layers)]
+    params = list(module.parameters())
+    return (
+        [type(layer) for layer in layers] == expected
+        and len(params) == len(layers) > 0
+        and (layers[0].start_dim, layers[0].end_dim) == (1, -1)
+        and all(param.requires_grad and param.dtype == torch.float32 for param in params)
+        and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
+    )
+
+
+def _dense_gradient(
+    params: list[Tensor], x: Tensor, y: Tensor, loss: Loss, divisor: int, out: list[Tensor]
+) -> None:
+    """Backpropagation written out: at these sizes autograd's bookkeeping and allocations cost as much as the sums."""
+    inputs = [x]
+    for weight, bias in zip(params[:-2:2], params[1:-2:2], strict=True):
+        inputs.append(torch.addmm(bias, inputs[-1], weight.T).relu_())
+    slope = loss.slope(torch.addmm(params[-1], inputs[-1], params[-2].T), y, divisor)
+    for layer in reversed(range(len(inputs))):
+        torch.mm(slope.T, inputs[layer], out=out[2 * layer])
+        torch.sum(slope, 0, out=out[2 * layer + 1])
+        if layer:
+            slope = torch.mm(slope, params[2 * layer]).mul_(inputs[layer].sign())

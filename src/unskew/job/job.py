@@ -1,0 +1,162 @@
+"""A checked job, and its three written forms: the user's, the sites' and the run folder's."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import Field, PrivateAttr, ValidationError, model_validator
+
+from unskew.data.spec import BUILT_IN, DataSpec
+from unskew.errors import InputError
+from unskew.job.mistakes import describe
+from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
+from unskew.job.sections import Federation, Privacy
+from unskew.models.spec import ModelSpec
+from unskew.settings import Settings
+from unskew.simulation.spec import SimulationSpec
+from unskew.strategies.method import Method
+from unskew.strategies.train import Train
+
+SECTIONS: dict[str, type[Settings]] = {
+    "data": DataSpec,
+    "model": ModelSpec,
+    "method": Method,
+    "train": Train,
+    "simulation": SimulationSpec,
+    "federation": Federation,
+    "privacy": Privacy,
+}
+OPERATIONAL = ("federation", "evaluate_every")  # may change between restarts of one run
+
+
+class Job(Settings):
+    """One training run. Make one with `Job.load(path)` or `Job.from_table({...})`."""
+
+    seed: int = Field(0, ge=0, lt=2**63, description="Every random choice derives from it.")
+    passes: float | None = Field(
+        None,
+        gt=0,
+        description="The budget: stop once the honest sites have trained on this many times the rows they"
+        " hold. Default: a number that suits the data's size.",
+    )
+    rounds: int | None = Field(None, ge=0, description="Or this budget: updates of the global model.")
+    evaluate_every: int | None = Field(
+        None, ge=1, description="Rounds between scores. Default: about 50 scores a run."
+    )
+    data: DataSpec = Field(default_factory=DataSpec)
+    model: ModelSpec = Field(default_factory=ModelSpec)
+    method: Method = Field(default_factory=lambda: Method.model_validate({}))
+    train: Train = Field(default_factory=Train)
+    simulation: SimulationSpec = Field(default_factory=SimulationSpec)
+    federation: Federation = Field(default_factory=Federation)
+    privacy: Privacy = Field(default_factory=Privacy)
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @classmethod
+    def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> Job:
+        """Read a job file. `overrides` are KEY=VALUE texts, as `--set` takes them."""
+        return cls.from_table(read_table(path, overrides), Path(path).parent, source=str(path))
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any], base: Path | None = None, *, source: str = "job") -> Job:
+        """Check a job's keys. Relative paths start at `base`, by default the current folder."""
+        job = cls._checked(table, source)
+        folder = Path(base or ".").absolute()
+        job = job.model_copy(update={"data": job.data.anchored(folder), "model": job.model.anchored(folder)})
+        job._folder = folder
+        return job
+
+    @classmethod
+    def from_wire(cls, text: str) -> Job:
+        if len(text) > MAX_JOB_BYTES:
+            raise InputError("The server's job is over the 1 MB limit; ask its operator to shorten it.")
+        return cls._checked(parse(text, "The server's job"), "The server's job")
+
+    @classmethod
+    def _checked(cls, table: Mapping[str, Any], source: str) -> Job:
+        try:
+            return cls.model_validate(table)
+        except ValidationError as error:
+            homes = {
+                key: f"under [{name}]" for name, section in SECTIONS.items() for key in section.model_fields
+            }
+            homes |= {
+                key: "at the top, above every [section]" for key in cls.model_fields if key not in SECTIONS
+            }
+            del homes["name"], homes["sites"]  # each has two homes
+            raise InputError(describe(error, source, homes)) from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.passes is not None and self.rounds is not None:
+            raise ValueError("give `passes` or `rounds`, not both.")
+        if self.rounds == 0 and not self.method.refit:
+            raise ValueError("rounds = 0 trains nothing; raise it, or set method.refit = true.")
+        if self.privacy.blind_server:
+            for key in ("classes", "relabel", "test"):
+                if getattr(self.data, key):
+                    raise ValueError(
+                        f"data.{key} would show a blind server class names; remove one of the two."
+                    )
+        if self.secure and (part := self.method.why_not_maskable()):
+            raise ValueError(
+                f"privacy.secure_aggregation hides single updates, which {part} needs; turn it off, or use a"
+                " method that takes a plain mean, such as fedavg."
+            )
+        if self.train.momentum and any(part.needs_gradient for part in self.method.corrections):
+            raise ValueError(
+                f"{self.method.name}'s correction assumes plain local SGD; remove train.momentum."
+            )
+        return self
+
+    def with_overrides(self, overrides: Sequence[str]) -> Job:
+        return Job.from_table(overridden(self.to_table(), overrides), self.folder)
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start, and where a model's module is looked for."""
+        return self._folder
+
+    @property
+    def secure(self) -> bool:
+        return self.privacy.secure_aggregation and not self.method.loop.yardstick
+
+    @property
+    def has_test(self) -> bool:
+        """Whether the server scores the model itself. If not, the sites keep rows back."""
+        built_in = isinstance(self.data.source, str) and self.data.source in BUILT_IN
+        return bool(self.data.test) or (built_in and not self.privacy.blind_server)
+
+    def to_table(self) -> dict[str, Any]:
+        """The keys that were given, with paths made absolute."""
+        table = self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        if "attack" in table.get("simulation", {}):
+            table["simulation"]["attack"] = self.simulation.attack.model_dump(mode="json", exclude_none=True)
+        return table | {"method": self.method.given()}
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.to_table())
+
+    def to_wire(self) -> str:
+        """What a site gets, and accepts by its hash: no path of the server's, and no [simulation]."""
+        table = {
+            key: value for key, value in self.to_table().items() if key not in ("simulation", *OPERATIONAL)
+        }
+        data = {key: value for key, value in table.get("data", {}).items() if key not in ("source", "test")}
+        table["data"] = data | ({"holdout": 0.0} if self.has_test else {})
+        table["model"] = {key: value for key, value in table.get("model", {}).items() if key != "weights"}
+        return tomli_w.dumps(json.loads(json.dumps(table, sort_keys=True)))
+
+    @property
+    def hash(self) -> str:
+        return job_hash(self.to_wire())
+
+
+def job_hash(wire: str) -> str:
+    return hashlib.sha256(wire.encode()).hexdigest()[:32]

@@ -1,0 +1,94 @@
+"""Reading a job file's keys, and changing them with KEY=VALUE."""
+
+from __future__ import annotations
+
+import codecs
+import copy
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from unskew.errors import InputError
+from unskew.text import printable
+
+MAX_JOB_BYTES = 1 << 20
+
+
+def read_table(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """The keys that the file and the overrides give, unchecked."""
+    return overridden(parse(_read_text(Path(path)), str(path)), overrides)
+
+
+def parse(text: str, source: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        if any(quote in text for quote in "“”‘’"):
+            hint = 'Use straight quotes ("), not curly ones.'
+        elif "\\" in text:
+            hint = "Write a path with forward slashes, or in 'single quotes'."
+        else:
+            hint = 'Text needs quotes, as in name = "fedavg", and a key stands only once.'
+        raise InputError(f"{source} is not valid TOML: {printable(str(error))}. {hint}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{source} nests too deeply or holds too long a number to be a job file.") from None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_JOB_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the job file {path}: {error.strerror}. Check the path; `unskew init DATA` writes one."
+        ) from None
+    if len(raw) > MAX_JOB_BYTES:
+        raise InputError(f"{path} is over the 1 MB limit for a job file. Is it the data? Try `unskew init`.")
+    return _decoded(raw).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decoded(raw: bytes) -> str:
+    """TOML is UTF-8, but editors on Windows also save UTF-16 and Windows-1252."""
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return raw.decode("utf-32", "replace")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", "replace")
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", "replace")
+
+
+def overridden(table: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    table = copy.deepcopy(table)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {printable(override)}: write KEY=VALUE, as in --set method.name=wola.")
+        _assign(table, [name.strip() for name in key.split(".")], parse_value(text))
+    return table
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value, else the text itself."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return text.strip()
+
+
+def _assign(table: dict[str, Any], names: list[str], value: Any) -> None:
+    if names in (["passes"], ["rounds"]):
+        table.pop("passes", None)
+        table.pop("rounds", None)
+    for name in names[:-1]:
+        inner = table.get(name, {})
+        if isinstance(inner, list) and len(inner) == 1:  # a chain of one part
+            inner = inner[0]
+        if isinstance(inner, str):  # a part that was given by name
+            inner = {"name": inner}
+        if not isinstance(inner, dict):
+            raise InputError(f"--set {'.'.join(names)}: {name} has no keys of its own; set it as a whole.")
+        table[name] = table = inner
+    table[names[-1]] = value

@@ -1,0 +1,33 @@
+"""The sections of a job that say how the federation itself behaves."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from unskew.settings import Settings
+
+
+class Federation(Settings):
+    """Whom the server waits for, and how long."""
+
+    sites: int | None = Field(
+        None,
+        ge=1,
+        description="Wait for this many sites before starting. Default: all that were provisioned.",
+    )
+    quorum: int | None = Field(
+        None,
+        ge=1,
+        description="At the deadline, go on if this many sites answered; a rejected reply is an answer."
+        " Default: all that were asked, less `method.tolerate`.",
+    )
+    deadline: float = Field(600.0, gt=0, description="Seconds to wait for a round's replies.")
+
+
+class Privacy(Settings):
+    """What is kept from the server, beyond each site's class counts."""
+
+    blind_server: bool = Field(
+        False, description="The server never learns class names or feature statistics."
+    )
+    secure_aggregation: bool = Field(False, description="The server sees only the sum of the updates.")

@@ -1,0 +1,81 @@
+"""From a job and the census's facts to a plan. The server and every site work it out alike."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from unskew.errors import InputError
+from unskew.job.job import Job
+from unskew.strategies import auto
+from unskew.strategies.objectives import Aligned
+from unskew.strategies.plan import Plan
+from unskew.strategies.presets import PRESETS
+from unskew.strategies.state import Facts
+
+SCORES_PER_RUN = 50
+
+
+def default_passes(rows: int) -> int:
+    """Little data needs more passes to make enough steps: 10 for 60,000 rows, 30 for 1,500."""
+    return max(3, min(50, round(10 * (60_000 / rows) ** 0.3)))
+
+
+def settle(job: Job, facts: Facts) -> Plan:
+    passes = job.passes if job.passes or job.rounds is not None else default_passes(facts.rows)
+    choice = auto.Choice(job.method, PRESETS[job.method.name].train)
+    if job.method.name == "auto":
+        choice = auto.choose(job.method, job.train, facts, passes, job.secure)
+    method = choice.method
+    train = job.train.over(method.loop.defaults(facts) | choice.train)
+    plan = Plan(method, train, facts, job.seed, passes, job.rounds, secure=job.secure, reasons=choice.reasons)
+    _check(plan)
+    rounds = job.rounds or (passes or 0) * facts.rows / method.loop.round_samples(
+        facts, train, plan.cohort_size
+    )
+    scores = SCORES_PER_RUN if job.data.holdout == 0 or job.has_test or facts.sites <= 16 else 5
+    return replace(plan, evaluate_every=job.evaluate_every or max(1, math.ceil(rounds / scores)))
+
+
+def check_cohort(job: Job, sites: int) -> None:
+    """Refuse, before any work, what this number of sites cannot do."""
+    cohort = min(sites, job.train.sites_per_round or sites)
+    if job.method.loop.yardstick:
+        return
+    try:
+        job.method.defence.check(cohort)
+    except ValueError as error:
+        raise InputError(
+            f"method.tolerate = {job.method.tolerate} with {cohort} sites a round: {error}"
+        ) from None
+    if job.secure and cohort < min(3, sites):
+        raise InputError("privacy.secure_aggregation needs three sites a round; raise train.sites_per_round.")
+    if (quorum := job.federation.quorum) and quorum > sites:
+        raise InputError(f"federation.quorum = {quorum} is more than the {sites} sites; lower it.")
+
+
+def _check(plan: Plan) -> None:
+    method, n_classes = plan.method, plan.facts.n_classes
+    for part in method.objective:
+        if isinstance(part, Aligned) and isinstance(part.target, tuple) and len(part.target) != n_classes:
+            raise InputError(
+                f"method.objective.target has {len(part.target)} shares, and the data has {n_classes} classes;"
+                " give one for each, in the classes' order."
+            )
+    if plan.facts.batch_norm and method.loop.name == "stratified-relay":
+        raise InputError(
+            'BatchNorm cannot train on single samples; use model.norm = "group", or stratify (batch mode).'
+        )
+    if plan.lockstep and plan.secure:
+        raise InputError(
+            "BatchNorm across sites shows the server each site's layer statistics, which"
+            ' privacy.secure_aggregation forbids; use model.norm = "group", or fedavg.'
+        )
+
+
+def filled_in(job: Job, plan: Plan) -> dict[str, Any]:
+    """The job with every default written out."""
+    budget = {"passes": plan.passes, "rounds": plan.rounds, "evaluate_every": plan.evaluate_every}
+    whole = job.model_copy(update={"method": plan.method, "train": plan.train, **budget})
+    return whole.model_dump(mode="json", exclude_none=True)

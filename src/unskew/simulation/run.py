@@ -1,0 +1,217 @@
+"""A whole federation in one process: the same messages, census and checks, without sockets."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from unskew.client.alone import train_alone
+from unskew.client.app import site_app
+from unskew.client.policy import Policy
+from unskew.client.rows import Rows
+from unskew.data.holdout import hold_back
+from unskew.data.raw import RawData
+from unskew.data.samples import Samples
+from unskew.errors import InputError, RunError
+from unskew.flat import pick_device
+from unskew.job import Job
+from unskew.job.settle import check_cohort
+from unskew.kits.kit import Kit
+from unskew.kits.provision import kits_in_memory
+from unskew.server.local_grid import LocalGrid
+from unskew.server.run import Run, Watch
+from unskew.server.run_folder import RunFolder, default_folder, run_folder
+from unskew.server.serve import conduct, finished, to_the_end
+from unskew.server.setup import Venue
+from unskew.simulation.deal import Dealt, deal
+from unskew.simulation.sites import Attacker, Forgery, SimulatedSite
+from unskew.trained.scores import scores, tally
+
+log = logging.getLogger(__name__)
+
+
+def simulate(
+    job: Job,
+    out: str | Path | None = None,
+    *,
+    device: str = "auto",
+    watch: Watch = lambda line: None,
+    validate: bool = False,
+) -> dict[str, Any]:
+    """Train with all sites in this process, into the run folder `out`. Returns what result.json holds.
+
+    An unfinished run in `out` is resumed. `watch` gets each round's metrics. With `validate`, the sites keep
+    back `data.validation` of their training rows and the scores are on those: use it to choose settings.
+    """
+    mode = "validate" if validate else "simulate"
+    _check_attack(job)
+    pick_device(device)
+    with run_folder(Path(out) if out else default_folder(job, mode), job, mode) as folder:
+        if (result := finished(folder)) is not None:
+            return result
+        stage = Stage.of(job, device, validate=validate)
+        stage.describe(folder)
+        play = stage.each_alone if job.method.name == "alone" else to_the_end(watch)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return conduct(stage.job, stage.venue, folder, lambda run: play(stage.covered(run)))
+        except RunError as error:
+            raise next((site.mistake for site in stage.sites.values() if site.mistake), error) from None
+
+
+def _check_attack(job: Job) -> None:
+    spec, method = job.simulation, job.method
+    if not spec.attackers or spec.attack.flips_labels or method.loop.yardstick:
+        return
+    if job.secure or "rule" not in method.loop.slots:
+        raise InputError(
+            f"simulation.attack = {spec.attack.name} forges one update among comparable ones, which"
+            f" {'secure aggregation hides' if job.secure else f'the {method.loop.name} loop does not have'}."
+            ' Set method.tolerate, choose another method, or use attack = "label-flip".'
+        )
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The simulated sites of a job, and the venue at which the server meets them."""
+
+    job: Job
+    dealt: Dealt
+    sites: dict[str, SimulatedSite]
+    venue: Venue
+
+    @classmethod
+    def of(cls, job: Job, device: str = "auto", *, validate: bool = False) -> Stage:
+        dealt = deal(job)
+        job, test = dealt.job, dealt.test
+        check_cohort(job, len(dealt.sites))
+        rows = {name: Rows.of(raw, job) for name, raw in dealt.sites.items()}
+        if validate:
+            rows, test = _validation(rows, dealt, job)
+        honest = {name: own for name, own in rows.items() if name not in dealt.attackers}
+        if job.method.loop.yardstick:
+            rows = honest if job.method.name == "alone" else {"pooled": _pooled(honest)}
+        elif len(rows) < 3:
+            log.warning(
+                "With fewer than three sites, the census cannot hide one site's counts from the other."
+            )
+        if job.federation.sites or (job.federation.quorum and job.method.loop.yardstick):
+            job = job.model_copy(
+                update={"federation": job.federation.model_copy(update={"sites": None, "quorum": None})}
+            )
+        server_kit, sites = _cast(job, dealt, rows, device)
+        app, attackers = (
+            site_app(lambda context: sites[str(context.node_config["name"])]),
+            dealt.attackers & set(rows),
+        )
+        forges = attackers and not job.simulation.attack.flips_labels
+        venue = Venue(
+            LocalGrid(dict.fromkeys(sites, app)),
+            server_kit,
+            test,
+            lambda: tuple(sites),
+            device=device,
+            tamper=Forgery(job.simulation.attack, attackers, job.seed) if forges else None,
+            attackers=attackers,
+            honest_share=sum(len(own.train) for own in honest.values())
+            / sum(len(own.train) for own in rows.values()),
+        )
+        return cls(job, dealt, sites, venue)
+
+    def describe(self, folder: RunFolder) -> None:
+        digest = hashlib.sha256(
+            "".join(raw.digest() for raw in self.dealt.sites.values()).encode()
+        ).hexdigest()
+        if folder.started and folder.mark.get("data", digest) != digest:
+            raise InputError(
+                f"The data has changed since the run in {folder.path} began. Choose another --out."
+            )
+        holdings = None if self.job.privacy.blind_server else self.dealt.holdings()
+        folder.note(data=digest, holdings=holdings, attackers=sorted(self.dealt.attackers))
+
+    def covered(self, run: Run) -> Run:
+        """Report how much of an aligned objective's target the honest sites' classes cover."""
+        honest = [name for name in run.members.profiles if name not in self.dealt.attackers]
+        shares = {name: share for name in honest if (share := self.sites[name].worker.coverage()) is not None}
+        if shares:
+            run.folder.note(coverage={name: round(share, 4) for name, share in shares.items()})
+            if (mean := sum(shares.values()) / len(shares)) < 0.999:
+                text = "The sites' classes cover %.0f%% of the target on average, and at the least %.0f%%."
+                log.log(
+                    logging.WARNING if mean < 0.9 else logging.INFO,
+                    text,
+                    100 * mean,
+                    100 * min(shares.values()),
+                )
+        return run
+
+    def each_alone(self, run: Run) -> dict[str, Any]:
+        """Every site's own model on the rows that score the others. The folder gets the largest site's."""
+        sites, classes = [self.sites[name] for name in run.members.profiles], run.schema.classes
+        test = self.venue.test
+        rows = Samples.concat([site.held for site in sites]) if test is None else run.schema.encode(test)
+        start, tallies = (run.state.params, run.state.buffers), {}
+        for site in sorted(sites, key=lambda site: len(site.rows.train)):
+            run.presence.check_stop()
+            tallies[site.name] = tally(
+                train_alone(site, start, run.plan.passes, self.job.train), rows, len(classes)
+            )
+        run.state.params, run.state.buffers = sites[0].briefing.model.read()
+        run.write_model()
+        own = {name: scores(vector, classes)["accuracy"] for name, vector in tallies.items()}
+        mean = scores(np.sum(list(tallies.values()), 0), classes) | {
+            "accuracy_interval": None,
+            "rows": len(rows),
+        }
+        where = (
+            f"{'all held-back rows' if test is None else 'the test set'}, averaged over the sites' own models"
+        )
+        return run.close(
+            run.result(mean) | {"passes": run.plan.passes, "scored_on": where, "site_accuracy": own}
+        )
+
+
+def _pooled(honest: Mapping[str, Rows]) -> Rows:
+    return Rows(
+        *(RawData.concat([getattr(own, part) for own in honest.values()]) for part in ("train", "held"))
+    )
+
+
+def _validation(rows: Mapping[str, Rows], dealt: Dealt, job: Job) -> tuple[dict[str, Rows], RawData]:
+    if job.privacy.blind_server:
+        raise InputError("Tuning scores validation rows at the server; turn privacy.blind_server off for it.")
+    parts = {
+        name: hold_back(own.train, job.data.validation, job.seed, "validation") for name, own in rows.items()
+    }
+    held = RawData.concat([held for name, (_, held) in parts.items() if name not in dealt.attackers])
+    return {name: Rows(kept, kept.take([])) for name, (kept, _) in parts.items()}, held
+
+
+def _cast(
+    job: Job, dealt: Dealt, rows: Mapping[str, Rows], device: str
+) -> tuple[Kit, dict[str, SimulatedSite]]:
+    server_kit, kits = kits_in_memory(list(rows), job.seed)
+    policy = Policy(allow=(job.model.name,), folder=job.folder, min_sites=1, share_counts=True, device=device)
+    sites, shared = dict[str, SimulatedSite](), dict[str, Any]()
+    for name, own in rows.items():
+        role = Attacker if name in dealt.attackers else SimulatedSite
+        sites[name] = site = role(kits[name], lambda _, own=own: own, {}, policy, shared)  # type: ignore[misc]
+        if isinstance(site, Attacker):
+            site.forges = not job.simulation.attack.flips_labels
+            site.claims = _rarest(dealt) if job.simulation.false_counts else None
+    return server_kit, sites
+
+
+def _rarest(dealt: Dealt) -> str:
+    counts: Counter[str] = Counter()
+    for name, raw in dealt.sites.items():
+        counts.update({} if name in dealt.attackers else raw.class_counts())
+    return min(counts, key=lambda name: counts[name])

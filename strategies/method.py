@@ -1,0 +1,211 @@
+"""A method is a recipe: one part, or a chain of them, in each slot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
+
+from unskew.settings import Part, Settings, Slot, suggestion
+from unskew.strategies.corrections import CORRECTIONS, Correction, SharedMomentum
+from unskew.strategies.curricula import CURRICULA, Curriculum
+from unskew.strategies.defence import Defence
+from unskew.strategies.loops import LOOPS, Epochs, Loop
+from unskew.strategies.objectives import OBJECTIVES, Objective
+from unskew.strategies.optimizers import OPTIMIZERS, Extrapolation, Optimizer
+from unskew.strategies.preaggregators import PREAGGREGATORS, Pre
+from unskew.strategies.presets import HEAVY_BALL, PRESETS
+from unskew.strategies.rules import RULES, Rule
+from unskew.strategies.weightings import WEIGHTINGS, ByRarity, Weighting
+
+SLOTS: dict[str, Slot[Any]] = {
+    "loop": LOOPS,
+    "objective": OBJECTIVES,
+    "curriculum": CURRICULA,
+    "corrections": CORRECTIONS,
+    "weighting": WEIGHTINGS,
+    "pre": PREAGGREGATORS,
+    "rule": RULES,
+    "optimizer": OPTIMIZERS,
+}
+NEUTRAL: dict[str, Any] = {
+    "loop": "epochs",
+    "objective": [],
+    "curriculum": "all",
+    "corrections": [],
+    "weighting": "uniform",
+    "pre": [],
+    "rule": "mean",
+    "optimizer": "sgd",
+}
+CHAINS = ("objective", "corrections", "pre")
+
+
+class Method(Settings):
+    """The [method] section. `name` picks a preset; each other key replaces one of its parts.
+
+    A part is given by name, or as a table with its `name` and settings. A table without a name changes the
+    settings of the preset's own part.
+    """
+
+    name: str = Field("auto", description="A preset; `unskew methods` lists them.")
+    loop: SerializeAsAny[Loop] = Field(description="The shape of a round.")
+    objective: tuple[SerializeAsAny[Objective], ...] = Field(description="Changes to the cross-entropy.")
+    curriculum: SerializeAsAny[Curriculum] = Field(description="Which samples a local epoch uses.")
+    corrections: tuple[SerializeAsAny[Correction], ...] = Field(description="Terms against local drift.")
+    weighting: SerializeAsAny[Weighting] = Field(description="Each site's weight in a mean.")
+    pre: tuple[SerializeAsAny[Pre], ...] = Field(description="Steps before the rule.")
+    rule: SerializeAsAny[Rule] = Field(description="How the updates are combined.")
+    optimizer: SerializeAsAny[Optimizer] = Field(description="How the result moves the global model.")
+    tolerate: int = Field(
+        0, ge=0, description="How many of a round's sites may lie. With no rule named: nnm and trimmed-mean."
+    )
+    refit: bool = Field(False, description="End by solving for the last layer as pooled data would.")
+    max_bytes: float | None = Field(None, gt=0, description="For auto: the most to send in all, both ways.")
+
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_preset(cls, table: Any, build: Callable[[Any], Method]) -> Method:
+        table = {"name": table} if isinstance(table, str) else table
+        if not isinstance(table, Mapping):
+            return build(table)
+        name = table.get("name", "auto")
+        if not isinstance(name, str) or name not in PRESETS:
+            raise ValueError(f"unknown method {name!r}; {suggestion(str(name), PRESETS)}")
+        method = build(recipe(_auto_start(table) if name == "auto" else PRESETS[name].parts, table))
+        method._given = dict(table)
+        method._refuse_misfits()
+        return method
+
+    @field_validator(*SLOTS, mode="before")
+    @classmethod
+    def _parts(cls, value: Any, info: ValidationInfo) -> Any:
+        slot = SLOTS[str(info.field_name)]
+        if info.field_name not in CHAINS:
+            return slot.parse(value)
+        parts = tuple(slot.parse(item) for item in _as_list(value))
+        if len({part.name for part in parts}) < len(parts):
+            raise ValueError(f"name each {slot.noun} only once.")
+        return parts
+
+    def _refuse_misfits(self) -> None:
+        used = {
+            "curriculum": type(self.curriculum) is not Curriculum,
+            "corrections": bool(self.corrections),
+            "weighting": type(self.weighting) is not Weighting,
+            "rule": not self.defence.is_mean or self.tolerate > 0,
+            "optimizer": self.optimizer != Optimizer(),
+        }
+        for slot in (slot for slot in used if used[slot] and slot not in self.loop.slots):
+            raise ValueError(f"the {self.loop.name} loop of {self.name} {_NO_PLACE[slot]}")
+        if used["weighting"] and not self.defence.uses_weights:
+            raise ValueError(
+                f"the {self.weighting.name} weighting rests on what sites claim, which robust aggregation"
+                ' ignores; use weighting = "uniform" (fedcm in place of fedwcm), or the plain mean.'
+            )
+        if self.tolerate and self.defence.is_mean:
+            raise ValueError("the plain mean tolerates no liar; leave `rule` out or name a robust one.")
+        if self.tolerate and self.refit:
+            raise ValueError("refit's masked sums cannot be screened for liars; drop refit or tolerate.")
+        adaptive = any(isinstance(c, SharedMomentum) and c.adaptive for c in self.corrections)
+        if adaptive and not isinstance(self.weighting, ByRarity):
+            raise ValueError(
+                'adaptive momentum follows the rarity scores; set weighting = "rarity", or use fedcm.'
+            )
+        if sum(correction.needs_gradient for correction in self.corrections) > 1:
+            raise ValueError("controls and shared-momentum each assume the other is absent; keep one.")
+        if isinstance(self.optimizer, Extrapolation) and not isinstance(self.loop, Epochs):
+            raise ValueError(
+                "extrapolation measures the spread of local epochs; use the epochs loop with it."
+            )
+
+    def why_not_maskable(self) -> str | None:
+        """Why the server needs single updates, which secure aggregation would hide."""
+        if not self.loop.maskable:
+            return f"the {self.loop.name} loop"
+        if not self.defence.is_mean:
+            return " with ".join(part.name for part in (*self.pre, self.rule))
+        if isinstance(self.optimizer, Extrapolation):
+            return "extrapolation"
+        return next((c.name for c in self.corrections if c.needs_single_updates), None)
+
+    @property
+    def defence(self) -> Defence:
+        return Defence(self.pre, self.rule, self.tolerate)
+
+    def parts(self) -> Iterator[tuple[str, Part]]:
+        for slot in SLOTS:
+            for part in _as_list(getattr(self, slot)):
+                yield slot, part
+
+    def needs(self) -> set[str]:
+        """Whether the method needs the census's "totals", and which fields of each site's profile."""
+        own = {"totals"} if self.refit or self.name == "auto" else set()
+        return own.union(self.loop.needs(), self.weighting.needs(), self.objective_needs())
+
+    def objective_needs(self) -> set[str]:
+        return {need for part in self.objective for need in part.needs()}
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were written out, rather than taken from the preset."""
+        return {"name": self.name} | {key: _plain(value) for key, value in self._given.items()}
+
+
+_NO_PLACE = {
+    "curriculum": "has no local epochs for a curriculum; use a method with the epochs loop, such as fedavg.",
+    "corrections": "has no rounds of local steps to correct; use a method with the epochs loop, such as fedavg.",
+    "weighting": "decides by itself how much a site counts; leave `weighting` out.",
+    "rule": "has no comparable updates for `rule`, `pre` or `tolerate` to screen; use strata or wola.",
+    "optimizer": "hands the model on, so there is no server step; leave `optimizer` out.",
+}
+
+
+def _auto_start(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What `auto` stands for until the census is in: the loop that the given parts call for."""
+    if "loop" in given and _has_name(given["loop"]):
+        return {}
+    if any(_plain(given.get(slot, NEUTRAL[slot])) != NEUTRAL[slot] for slot in ("curriculum", "corrections")):
+        return {"weighting": "size"}
+    if given.get("tolerate"):
+        return {"loop": "strata"}
+    if {"weighting", "rule", "pre", "optimizer"} & given.keys():
+        return {"weighting": "size"}
+    return {"loop": "minibatch", "optimizer": HEAVY_BALL}
+
+
+def recipe(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """The preset's parts with the given keys laid over them."""
+    parts = NEUTRAL | dict(preset)
+    if parts["loop"] in ("pooled", "alone"):
+        given = {key: value for key, value in given.items() if key not in _NOT_FOR_YARDSTICKS}
+    if given.get("tolerate") and not _has_name(given.get("rule", {})):
+        parts |= {"pre": ["nnm"], "rule": "trimmed-mean"}
+    table = parts | dict(given)
+    for slot in SLOTS.keys() & given.keys():
+        if not _has_name(given[slot]) and len(own := _as_list(parts[slot])) == 1:
+            table[slot] = ({"name": own[0]} if isinstance(own[0], str) else own[0]) | given[slot]
+    robust = table["pre"] or _plain(table["rule"]) not in ("mean", {"name": "mean"})
+    if robust and "weighting" not in given and table["weighting"] == "size":
+        table["weighting"] = "uniform"
+    return table
+
+
+_NOT_FOR_YARDSTICKS = {"loop", "curriculum", "corrections", "weighting", "pre", "rule", "tolerate", "refit"}
+
+
+def _has_name(value: object) -> bool:
+    return not isinstance(value, Mapping) or "name" in value
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _plain(value: Any) -> Any:
+    """Parts that were given as objects, as the tables a job file would hold."""
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.model_dump(mode="json", exclude_none=True) if isinstance(value, Part) else value

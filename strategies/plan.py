@@ -1,0 +1,61 @@
+"""A job's method, training keys and budget with nothing left open."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from unskew.strategies.loops import Strata
+from unskew.strategies.method import Method
+from unskew.strategies.state import Facts, State
+from unskew.strategies.train import Train
+
+
+@dataclass(frozen=True)
+class Plan:
+    method: Method
+    train: Train
+    facts: Facts
+    seed: int = 0
+    passes: float | None = None  # one of passes and rounds is set
+    rounds: int | None = None
+    evaluate_every: int = 1
+    secure: bool = False
+    reasons: tuple[str, ...] = ()  # what `auto` saw and chose
+
+    @property
+    def cohort_size(self) -> int:
+        return min(self.train.sites_per_round or self.facts.sites, self.facts.sites)
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether the sites of a step sum their BatchNorm statistics layer by layer."""
+        return self.facts.batch_norm and self.method.loop.shares_batch
+
+    def least_sites(self) -> int:
+        """The fewest sites with which a round can do anything."""
+        for count in range(3 if self.secure else 1, self.cohort_size):
+            with suppress(ValueError):
+                self.method.defence.check(count)
+                return count
+        return self.cohort_size
+
+    def most_reply_bytes(self) -> int:
+        """A bound on any honest reply: its vectors at 8 bytes a value, and room for the sums."""
+        loop, facts = self.method.loop, self.facts
+        rows = (
+            min(loop.classes_per_round, facts.n_classes)
+            if isinstance(loop, Strata)
+            else 2
+            if self.secure
+            else 1
+        )
+        update = (8 if self.secure else 4) * (rows * facts.n_params + facts.n_buffers)
+        moments = 8 * 4097 * (4097 + facts.n_classes) if self.method.refit else 0
+        return max(update, moments) + 8 * facts.n_classes**2 + 2**22
+
+    def progress(self, state: State, rows: float) -> float:
+        """The share of the budget that is spent, when the honest sites hold `rows`."""
+        if self.passes is not None:
+            return state.seen / (self.passes * rows)
+        return state.round / self.rounds if self.rounds else 1.0

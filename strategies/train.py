@@ -1,0 +1,49 @@
+"""The [train] section of a job."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field
+
+from unskew.settings import Settings
+
+
+class Train(Settings):
+    """How the sites train. A key that is left out takes the method's default."""
+
+    lr: float = Field(0.05, gt=0, description="Learning rate at the start.")
+    schedule: Literal["cosine", "constant"] = Field(
+        "cosine", description="How the learning rate falls over the budget."
+    )
+    batch_size: int = Field(
+        50, ge=1, le=10**7, description="Samples per step: at each site, or in all where sites share a batch."
+    )
+    epochs: int = Field(1, ge=1, le=10**6, description="Local epochs, for methods that have them.")
+    sites_per_round: int | None = Field(None, ge=1, description="Sites drawn for a round. Default: all.")
+    momentum: float = Field(0.0, ge=0, lt=1, description="Momentum of local epochs; it restarts each round.")
+    weight_decay: float = Field(0.0, ge=0, description="Adds this times the weights to each gradient.")
+    clip: float = Field(10.0, ge=0, description="Longest gradient norm of a step; 0 is no limit.")
+    mixed_precision: bool = Field(False, description="Compute in bfloat16 on sites that have a GPU.")
+    compression: Literal["none", "bfloat16", "int8"] = Field(
+        "none", description="Format of uploaded updates. With either, the model goes down in bfloat16."
+    )
+
+    def given(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, exclude_none=True)
+
+    def over(self, defaults: Mapping[str, Any]) -> Train:
+        return Train.model_validate({**defaults, **self.given()})
+
+    def rate(self, progress: float) -> float:
+        """The learning rate after this share of the budget."""
+        if self.schedule == "constant":
+            return self.lr
+        # The floor keeps delta / lr, which some corrections use, above float32's rounding.
+        return self.lr * max(0.5 * (1 + math.cos(math.pi * min(progress, 1.0))), 1e-3)
+
+    def steps(self, size: int) -> int:
+        """The local steps of a site that trains on all its rows."""
+        return self.epochs * math.ceil(size / self.batch_size)
