@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import random
 import shutil
 import threading
 import time
@@ -271,3 +272,25 @@ def test_the_audit_log_has_all_that_was_sent(federation):
     assert kinds == [("hello", None), ("ready", "hash"), ("train", "hash"), ("error", "hash")]
     sent = b"".join(pb.Frame.FromString(frame).data for frame in reply_frames("", n=0.5))
     assert (lines[2]["bytes"], lines[2]["sha256"]) == (len(sent), hashlib.sha256(sent).hexdigest())
+
+
+def test_links_cut_at_random_moments_never_lose_or_repeat_work(federation):
+    seen, chance = {name: [] for name in "abc"}, random.Random(0)
+    with Relay(federation.port) as relay:
+        for name in seen:
+            app = app_of(lambda payload, name=name: seen[name].append(payload.values["round"]) or payload)
+            federation.join(name, app, server=relay.address)
+        for round_ in range(6):
+            sent = Payload({"round": round_}, {"w": weights(2) + round_})
+            ids = [federation.push(name, sent) for name in seen]
+            time.sleep(chance.uniform(0, 0.04))
+            relay.cut()
+            for id_ in ids:
+                assert torch.equal(
+                    Payload.from_records(federation.reply(id_).content).tensors["w"], sent.tensors["w"]
+                )
+        for name in seen:  # so that each is connected when the run ends
+            federation.ask(name, Payload({"round": 6}))
+        federation.close()
+    assert seen == {name: list(range(7)) for name in "abc"}
+    assert federation.rejected == []

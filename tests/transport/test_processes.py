@@ -105,7 +105,7 @@ def test_twenty_large_replies_do_not_fill_the_server_s_memory(tmp_path):
         growth = echo_round(federation, names, weights) - before
     federation.close()
     print(f"the server grew by {growth} MB for 880 MB of replies")
-    assert growth < 300
+    assert growth < 200
 
 
 @linux
