@@ -85,7 +85,7 @@ class Arrays(RawData):
         return replace(self, x=turned.contiguous().numpy())
 
     def noisy(self, deviation: float, seed: int) -> RawData:
-        """With Gaussian noise, whose `deviation` is a share of the range of the values. Nothing is clipped."""
+        """With Gaussian noise, unclipped, whose `deviation` is a share of the range of the values."""
         if not deviation or not len(self):
             return self
         noise = np.random.default_rng(seed).standard_normal(self.x.shape, dtype=np.float32)

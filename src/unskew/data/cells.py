@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from unskew.data.names import class_key, missing_numbers
+from unskew.data.names import NARROW, class_key, missing_numbers
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.text import printable
@@ -43,9 +43,12 @@ GAPS = frozenset(
 GAPS_AMONG_NUMBERS = frozenset({"-", "--", "–", "—", ".", "none", "nil", "missing", "unknown"})
 
 _SAMPLE = 2_000
+_ASCII = {"−": "-", **{chr(wide): chr(narrow) for wide, narrow in NARROW.items()}}
 _DECORATION = r"^'|[$€£¥₹%]"
 _GROUP = r"[ \u00a0\u202f\u2009'’]"
-_WRITTEN = re.compile(r"[-+−(']{0,2}[$€£¥₹]?\s?[-−]?[.,]?\d[\d.,'’\s]*([eE][-+−]?\d+)?\s?[$€£¥₹%]?\)?-?")
+_WRITTEN = re.compile(
+    r"[-+−－(']{0,2}[$€£¥₹]?\s?[-−]?[.,]?\d[\d.,．，'’\s]*([eE][-+−]?\d+)?\s?[$€£¥₹%]?\)?-?"
+)
 _EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 _FORMS = {
     ".": r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][-+]?\d+)?$",
@@ -60,19 +63,18 @@ def is_number(cell: str) -> bool:
 def parse_columns(
     frame: pl.DataFrame, spec: DataSpec, where: Callable[[int], str], usual_mark: str | None
 ) -> dict[str, Values]:
-    """Parse every column. `where` names a row for messages; `usual_mark` settles 1,234 if nothing else does."""
+    """`where` names a row for messages; `usual_mark` settles what 1,234 is if nothing else does."""
     plain = frame.select(pl.all().cast(pl.Float64, strict=False))
-    odd = {column.name: _odd_cells(column, plain[column.name]) for column in frame}
+    odd = {column.name: _odd_cells(column, numbers) for column, numbers in zip(frame, plain, strict=True)}
     marks: dict[str, Counter[str]] = {}
-    if any(cells.str.contains(",", literal=True).any() for cells in odd.values()):
+    if any(len(cells) and cells.str.contains(",", literal=True).any() for cells in odd.values()):
         texts = frame.head(_SAMPLE).select(pl.col(pl.String))
         marks = {column.name: _marks(pl.concat([column, odd[column.name]])) for column in texts}
     in_file = _commonest(Counter(filter(None, map(_commonest, marks.values()))))
 
     parsed = {}
-    for column in frame:
+    for column, numbers in zip(frame, plain, strict=True):
         mark = spec.decimal or _commonest(marks.get(column.name, Counter())) or in_file or usual_mark
-        numbers = plain[column.name]
         if column.dtype == pl.String and (len(odd[column.name]) or mark == ","):
             numbers = _written_numbers(column, mark, where)
         parsed[column.name] = _with_words(column, numbers, spec.missing_in(column.name))
@@ -93,7 +95,7 @@ def _odd_cells(column: pl.Series, plain: pl.Series) -> pl.Series:
 
 def _bare(cells: pl.Series) -> pl.Series:
     """Without currency and percent signs or spaces between groups, and with any minus in front."""
-    bare = cells.str.strip_chars().str.replace_all(_DECORATION, "").str.replace_all("−", "-", literal=True)
+    bare = cells.str.strip_chars().str.replace_many(_ASCII).str.replace_all(_DECORATION, "")
     bare = bare.str.replace_all(rf"{_GROUP}(\d{{3}})", "${1}").str.strip_chars()
     return bare.str.replace(r"^\((.+)\)$|^([\d.,]+)-$", "-${1}${2}")
 
@@ -121,8 +123,8 @@ def _written_numbers(column: pl.Series, mark: str | None, where: Callable[[int],
     if mark is None and (either := bare.str.contains(_EITHER)).any():
         row = rows[either.arg_true()[0]]
         raise InputError(
-            f"{where(row)}, column {printable(column.name)!r}: the comma in {printable(column[row])!r} may be "
-            'a decimal mark or separate thousands. Set data.decimal = "," for the first, or "." for the second.',
+            f"{where(row)}, column {printable(column.name)!r}: the comma in {printable(column[row])!r} may "
+            'be a decimal mark (set data.decimal = ",") or separate thousands (data.decimal = ".").',
             public="its numbers' decimal mark is ambiguous",
         )
     first, second = (_read_with(bare, each) for each in (",." if mark == "," else ".,"))

@@ -73,7 +73,10 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
     fields["counts"] = tuple(counts[name] for name in fields["classes"])
     if layout.kind == "table":
         return Schema(
-            kind="table", label=layout.label, **fields, **_columns(layout, words, moments, rows, spec)
+            kind="table",
+            label=spec.label or layout.label,
+            **fields,
+            **_columns(layout, words, moments, rows, spec),
         )
     return Schema(
         kind=layout.kind,
@@ -102,16 +105,22 @@ def schema_without_census(raw: RawData, spec: DataSpec) -> Schema | None:
 
 def local_schema(raw: RawData, spec: DataSpec) -> Schema:
     """The schema of a federation of one."""
+    return plain_schema([raw], spec)
+
+
+def plain_schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
+    """The census in clear, for sites' data that is all in one place."""
     tallies: dict[str, Tally] = {}
     for stage in STAGES:
-        tallies[stage] = plain_tally({raw.name: survey(stage, raw, spec, tallies)})
+        surveys = {str(index): survey(stage, raw, spec, tallies) for index, raw in enumerate(sites)}
+        tallies[stage] = plain_tally(surveys)
     return conclude(tallies, spec, blind=False)
 
 
 def _opened(
     tally: Tally, layout: Layout, spec: DataSpec
 ) -> tuple[dict[str, dict[str, int]], Sequence[int], list[Moments]]:
-    """The totals' three parts, checked: counts by prefix and word, the listed classes' counts, the moments."""
+    """The totals, checked: counts by prefix and word, the listed classes' counts, and the moments."""
     n_words = len(tally.vocabulary)
     n_counts = n_words + len(spec.classes or ())
     n_moments = layout.shape[0] if layout.scaled else len(layout.numbers)

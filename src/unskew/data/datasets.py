@@ -83,8 +83,8 @@ class DatasetRows(RawData):
             sample = source.item(index)[0]
             if sample.shape != self.shape or not np.isfinite(sample).all():
                 raise InputError(
-                    f"{source.name}, item {index}: every sample must be finite and of shape {list(self.shape)}; "
-                    f"this one's shape is {list(sample.shape)}.",
+                    f"{source.name}, item {index}: every sample must be finite and of shape "
+                    f"{list(self.shape)}; this one's shape is {list(sample.shape)}.",
                     public="one of its samples is not usable",
                 )
             batch[row] = sample
@@ -137,7 +137,7 @@ def _imported(module: str) -> Any:
 
 
 def _labels(source: _Source, length: int) -> NDArray[Any]:
-    """From `targets`, as torchvision's sets have it, if a few items bear it out; else by reading every item."""
+    """From `targets`, as in torchvision, if a few items bear it out; else by reading every item."""
 
     def label(index: int) -> Any:
         if (value := source.item(index)[1]) is None:

@@ -69,8 +69,9 @@ def check_width(columns: int, source: str) -> None:
 def _as_utf8(data: bytes, spec: DataSpec, source: str) -> bytes:
     data = data.removeprefix(codecs.BOM_UTF8)
     try:
-        if b"\0" not in data[:1000] and (data.isascii() or data.decode()):
-            return data.removesuffix(b"\x1a")
+        # UTF-16 with no mark passes for UTF-8, but for all its zeros.
+        if data[:1000].count(b"\0") <= len(data[:1000]) // 20 and (data.isascii() or data.decode()):
+            return data.removesuffix(b"\x1a").replace(b"\0", b"")
     except UnicodeDecodeError:
         pass
     is_utf16 = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -184,8 +185,8 @@ def _irregular(
         for line, row in block:
             if "".join(row[width:]).strip():
                 raise InputError(
-                    f"{source}, line {line}: there are {len(row)} cells, but {width} columns. Put quotes around "
-                    "a cell that holds the separator.",
+                    f"{source}, line {line}: there are {len(row)} cells, but {width} columns. Put quotes "
+                    "around a cell that holds the separator.",
                     public="its data file is malformed",
                 )
             if 1 < len(row) < width:

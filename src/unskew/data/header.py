@@ -99,7 +99,7 @@ def _is_header(row: Row, below: Sequence[Row], *, sure: bool) -> bool:
             numbers
         ) < len(row)
     if over_numbers:
-        return 2 * sum(over_numbers) < len(over_numbers)
+        return 2 * sum(over_numbers) <= len(over_numbers) - any(over_words)
     return not numbers and 2 * sum(over_words) <= len(over_words) - bool(over_words)
 
 

@@ -21,7 +21,7 @@ def hold_back(raw: Raw, share: float, seed: int, purpose: str) -> tuple[Raw, Raw
 
     A unit (a group, or the copies of a row) goes where a hash of its content sends it, unless that would
     take its class too far from `share`. Each choice looks only at earlier rows, so appending rows moves
-    none, and reordering a large file moves few. The first row of every class is kept.
+    none, and reordering a large file leaves most where they were. The first row of every class is kept.
     """
     if share <= 0 or not len(raw):
         return raw, raw.take([])

@@ -69,7 +69,7 @@ def _eight_bit(image: Image.Image, *, opaque: bool) -> Image.Image:
 
 @cache
 def _workers(process: int) -> ThreadPoolExecutor:
-    """Threads suffice, as Pillow lets go of the interpreter while it works. A forked process needs its own."""
+    """Threads suffice, as Pillow releases the interpreter. A forked process needs its own."""
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `decode` has its own limit
     return ThreadPoolExecutor(min(8, os.cpu_count() or 1), "images")
 
@@ -190,8 +190,8 @@ def read_images(root: Path, spec: DataSpec, *, labelled: bool) -> Images:
     paths = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if not paths:
         raise InputError(
-            f"{root} has no images. Give a folder with a folder of PNG or JPEG files for each class, or the path "
-            "of a table itself.",
+            f"{root} has no images. Give a folder with a folder of PNG or JPEG files for each class, "
+            "or the path of a table itself.",
             public="its data has no rows",
         )
     if labelled:
@@ -211,8 +211,8 @@ def _in_class_folders(root: Path, paths: list[Path]) -> list[Path]:
     inside = [path for path, parts in places.items() if len(parts) > 1]
     if not inside:
         raise InputError(
-            f"{root} has no folders of images. Put each class's images in a folder named after it, and give the "
-            "folder that holds those.",
+            f"{root} has no folders of images. Put each class's images in a folder named after it, "
+            "and give the folder that holds those.",
             public="its images are not in a folder for each class",
         )
     tops = {places[path][0] for path in inside}

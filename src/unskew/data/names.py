@@ -5,11 +5,15 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
+
+NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # East Asian full-width forms, as ASCII
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\u00ad\u200e\u200f"))
 _DECIMAL = re.compile(r"([+-]?)([0-9]*)[.,]([0-9]+)|([+-]?)([0-9]+)\.?")
 
 
+@lru_cache(1 << 16)
 def tidy(text: str) -> str:
     """Composed Unicode, single spaces and none at the ends, and no apostrophe put before a formula's sign."""
     text = " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
@@ -32,9 +36,10 @@ def tidy_value(text: str) -> str:
     return f"-{number}" if text[0] == "-" and number != "0" else number
 
 
+@lru_cache(1 << 16)
 def class_key(value: str) -> str:
-    """Equal for labels or categories that differ only in spacing, case, or 1 against 1.0."""
-    return tidy_value(value).casefold()
+    """Equal for labels or categories that differ only in spacing, case, width, or 1 against 1.0."""
+    return tidy_value(value.translate(NARROW)).casefold()
 
 
 def best_spelling(spellings: Iterable[str]) -> str:

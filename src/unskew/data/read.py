@@ -15,6 +15,7 @@ from unskew.errors import InputError
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 )
+_ARRAY_SUFFIXES = frozenset({".npz", ".npy"})
 
 
 def read_data(
@@ -50,17 +51,21 @@ def read_test(spec: DataSpec, *, allow: Sequence[str] = ()) -> RawData | None:
     return read_data(spec.test, spec, allow=allow) if spec.test else None
 
 
+def is_table(path: Path) -> bool:
+    """Any file but an image or an array is taken for a table, whatever its name ends in."""
+    return path.exists() and not path.is_dir() and path.suffix.lower() not in IMAGE_SUFFIXES | _ARRAY_SUFFIXES
+
+
 def _read_path(path: Path, spec: DataSpec, labelled: bool) -> RawData:
-    suffix = path.suffix.lower()
-    if path.is_dir() or suffix in IMAGE_SUFFIXES:
-        from unskew.data.images import read_images
+    if is_table(path):
+        from unskew.data.table_files import read_table
 
-        return read_images(path, spec, labelled=labelled)
-    if suffix in (".npz", ".npy"):
+        return read_table(path, spec, labelled=labelled)
+    if path.suffix.lower() in _ARRAY_SUFFIXES and not path.is_dir():
         return read_arrays(path, spec, labelled=labelled)
-    from unskew.data.table_files import read_table
+    from unskew.data.images import read_images
 
-    return read_table(path, spec, labelled=labelled)
+    return read_images(path, spec, labelled=labelled)
 
 
 def _remedy(path: Path) -> str:

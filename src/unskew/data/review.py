@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, cast
@@ -36,15 +37,30 @@ def _of_labels(schema: Schema, raw: RawData) -> Iterator[str]:
     ours = raw.class_counts()
     if len(ours) > 50 and len(ours) > len(raw) / 5:
         yield f"the label has {len(ours):,} values in {len(raw):,} rows. Is it an ID or a measurement?"
+    if raw.kind != "arrays" and len(ours) <= 50:
+        yield from _of_slips(ours)
     if schema.counts is None or raw.kind == "arrays" or not 2 <= len(ours) < len(schema.classes):
         return
     pooled = dict(zip(map(class_key, schema.classes), schema.counts, strict=True))
     if sum(schema.counts) > len(raw) and all(pooled.get(class_key(name)) == n for name, n in ours.items()):
         others = [name for name in schema.classes if class_key(name) not in set(map(class_key, ours))]
         yield (
-            f"no other site has any of the labels here ({listed(ours)}); they have {listed(others)}. If these "
-            "are other names for the same classes, join them with data.relabel."
+            f"no other site has any of the labels here ({listed(ours)}); they have {listed(others)}. "
+            "If these are other names for the same classes, join them with data.relabel."
         )
+
+
+def _of_slips(counts: dict[str, int]) -> Iterator[str]:
+    """A rare label that is nearly a common one, unless digits tell them apart, as in grade1 and grade2."""
+    for name, rows in counts.items():
+        common = [other for other in counts if counts[other] >= 10 * rows and _digits(other) == _digits(name)]
+        if nearest := difflib.get_close_matches(name, common, n=1, cutoff=0.85):
+            rare, usual = printable(name), printable(nearest[0])
+            yield f"is the rare label {rare!r} a slip for {usual!r}? data.relabel can join them."
+
+
+def _digits(name: str) -> list[str]:
+    return [char for char in name if char.isdigit()]
 
 
 def _of_table(schema: Schema, table: Table) -> Iterator[str]:
@@ -91,6 +107,9 @@ def _stands_apart(ours: Moments, column: NumberColumn) -> bool:
 
 def _of_categories(column: CategoryColumn, table: Table) -> Iterator[str]:
     known = set(map(class_key, column.categories))
+    words = [name for name in column.categories if name[0].isalpha()]
+    if table.targets and words and table.roles.get(table.find(column.name) or "") == "number":
+        yield f"has numbers here, but words at other sites ({listed(words, 3)}). Are the two coded alike?"
     unseen = {
         value: n for value, n in table.value_counts(column.name).items() if class_key(value) not in known
     }

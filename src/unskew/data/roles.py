@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
-import polars as pl
 
 from unskew.data.cells import Values
-from unskew.data.limits import MAX_CATEGORIES, MAX_NAME_BYTES
+from unskew.data.limits import MAX_CATEGORIES, MAX_COLUMNS, MAX_NAME_BYTES
+from unskew.data.names import name_key
+from unskew.data.spec import DataSpec
 
 ENOUGH = 20  # filled cells needed to judge a column by how often its values repeat
-_SAMPLE = 20_000
+SAMPLE = 20_000  # cells that are plenty for it
 
 _PERSON = "patient|customer|client|subject|person|user|employee|student|member|participant|doctor|physician"
 _ID_NAME = re.compile(
@@ -20,13 +24,22 @@ _ID_NAME = re.compile(
 )
 _PERSON_NAME = re.compile(rf"((first|last|full|given|family|middle|{_PERSON})s? ?)?name|{_PERSON}")
 _SERIAL_NAME = re.compile(r".*\b(number|no|nr)")
+_DATE_NAME = re.compile(r"(.* )?(date|timestamp|dob)( .*)?")
 _NOTE_NAME = re.compile(r"(.* )?(comments?|notes?|remarks?|description|free text)")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE = (
-    r"(?i)^(\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ T].*)?|\d{1,2}:\d\d.*"
-    rf"|\d{{1,2}}[-. ]+{_MONTH}[-., ]+\d{{2,4}}.*|{_MONTH}\.? \d{{1,2}},? \d{{4}}.*)$"
+_DATE = re.compile(
+    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}([ t].*)?|\d{1,2}:\d\d.*"
+    rf"|\d{{1,2}}[-. ]+{_MONTH}[-., ]+\d{{2,4}}.*|{_MONTH}\.? \d{{1,2}},? \d{{4}}.*"
 )
-_ANSWERS = ["yes", "no", "y", "n", "true", "false", "none", "0", "1"]
+_MEASURE = re.compile(r"[<>]?-?\d+([.,]\d+ ?| )[a-zμ°/]{1,6}")
+_EMAIL = re.compile(r"\w@[\w-]+\.")
+_ANSWERS = frozenset({"yes", "no", "y", "n", "true", "false", "none", "0", "1"})
+
+
+def declared_roles(spec: DataSpec) -> dict[str, str]:
+    """What the job says that columns are, by `name_key`."""
+    roles = {"number": spec.numeric, "category": spec.categorical}
+    return {name_key(name): role for role, names in roles.items() for name in names}
 
 
 def few_strays(words: int, numbers: int) -> bool:
@@ -34,17 +47,18 @@ def few_strays(words: int, numbers: int) -> bool:
     return words == 0 or (words <= max(1, numbers // 20) and numbers >= 3)
 
 
-def role_of(text: pl.Series, values: Values) -> str:
+def role_of(name: str, values: Values, count_spellings: Callable[[], Counter[str]]) -> str:
     """One of `layout.BALLOT`, from a column's name and cells."""
-    words, numbers = int(np.isinf(values).sum()), int(np.isfinite(values).sum())
+    words, numbers = int(np.count_nonzero(np.isinf(values))), int(np.count_nonzero(np.isfinite(values)))
     if not words + numbers:
         return "unsure"
-    name = _spaced(text.name)
-    if few_strays(words, numbers) or (numbers > words and len(np.unique(values[:_SAMPLE])) > ENOUGH):
-        is_flag = bool(_ID_NAME.fullmatch(name)) and np.isin(values[np.isfinite(values)], (0, 1)).all()
-        return "id" if _ID_NAME.fullmatch(name) and not is_flag else "number"
-    filled = np.flatnonzero(~np.isnan(values))
-    return _role_of_words(name, text.gather(filled[:: 1 + len(filled) // _SAMPLE]).cast(pl.String))
+    if few_strays(words, numbers) or (numbers > words and _varied(values)):
+        return _role_of_numbers(_spaced(name), values)
+    return _role_of_words(_spaced(name), count_spellings())
+
+
+def _varied(values: Values) -> bool:
+    return len(np.unique(values[:SAMPLE])) > ENOUGH
 
 
 def is_serial(name: str, values: Values, *, first: bool) -> bool:
@@ -64,25 +78,37 @@ def is_serial(name: str, values: Values, *, first: bool) -> bool:
     return bool(n >= ENOUGH and n - 1 <= np.ptp(values) < 1.5 * n) and len(np.unique(values)) == n
 
 
-def _role_of_words(name: str, cells: pl.Series) -> str:
-    counts = cells.str.strip_chars().str.to_lowercase().alias("value").value_counts()
-    distinct, rows = counts["value"], counts["count"]
-    if distinct.is_in(_ANSWERS).all():
+def _role_of_numbers(name: str, values: Values) -> str:
+    if _ID_NAME.fullmatch(name):
+        return "number" if np.isin(values[np.isfinite(values)], (0, 1)).all() else "id"  # has_id is a flag
+    # Spreadsheets count days from 1900; 20240131 and Unix times are larger still.
+    return "date" if _DATE_NAME.fullmatch(name) and np.nanmin(values) > 10_000 else "number"
+
+
+def _role_of_words(name: str, spellings: Counter[str]) -> str:
+    counts: Counter[str] = Counter()
+    for spelling, rows in spellings.items():
+        counts[spelling.casefold()] += rows
+    if counts.keys() <= _ANSWERS:
         return "category"
-    if _ID_NAME.fullmatch(name) or _PERSON_NAME.fullmatch(name) or distinct.str.contains(r"\w@\w+\.").any():
+    if _ID_NAME.fullmatch(name) or _PERSON_NAME.fullmatch(name) or any(map(_EMAIL.search, counts)):
         return "id"
-    if 2 * distinct.str.contains(_DATE).sum() > len(distinct):
+    if 2 * sum(bool(_DATE.fullmatch(value)) for value in counts) > len(counts):
         return "date"
-    wordy = distinct.str.count_matches(r"\s+").sum() > 5 * len(distinct)
-    if _NOTE_NAME.fullmatch(name) or wordy or (distinct.str.len_bytes() > MAX_NAME_BYTES).any():
+    wordy = sum(value.count(" ") for value in counts) > 5 * len(counts)
+    if _NOTE_NAME.fullmatch(name) or wordy or any(len(value.encode()) > MAX_NAME_BYTES for value in counts):
         return "text"
-    mostly_unique = 2 * (rows == 1).sum() > len(cells)
-    if len(cells) < ENOUGH:
+    mostly_unique = 2 * sum(rows == 1 for rows in counts.values()) > counts.total()
+    if counts.total() < ENOUGH:
         return "unsure" if mostly_unique else "category"
-    many = len(distinct) > min(MAX_CATEGORIES, max(50, len(cells) // 10))
-    return "id" if mostly_unique or many else "category"
+    many = len(counts) > min(MAX_CATEGORIES, max(50, counts.total() // 10))
+    if not (mostly_unique or many):
+        return "category"
+    # Called numbers, measurements with their units get a message that names the line.
+    return "number" if 2 * sum(bool(_MEASURE.fullmatch(value)) for value in counts) > len(counts) else "id"
 
 
+@lru_cache(MAX_COLUMNS)
 def _spaced(name: str) -> str:
     """PatientID, patient_id and Patient-Id all as "patient id"."""
     return " ".join(re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))

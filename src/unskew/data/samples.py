@@ -79,7 +79,7 @@ class Dense(Inputs):
 
 @dataclass(frozen=True, eq=False)
 class Sparse(Inputs):
-    """A table: `numbers` [n, k] go to `places` [k], and a 1 to each of `ones` [n, c]; `width` means nowhere."""
+    """A table: `numbers` [n, k] go to `places` [k], and a 1 to each of `ones` [n, c] below `width`."""
 
     numbers: Tensor
     places: Tensor

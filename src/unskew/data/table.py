@@ -1,11 +1,11 @@
-"""A table's rows: each column as it was written, and as parsed."""
+"""Some or all rows of a table."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from unskew.data.cells import Values
 from unskew.data.limits import MAX_CATEGORIES, MAX_MAGNITUDE, MAX_NAME_BYTES
-from unskew.data.names import class_key, name_key, tidy_value
+from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData, fingerprint, mixed
-from unskew.data.roles import ENOUGH, few_strays, role_of
-from unskew.data.schema import NumberColumn, Schema
+from unskew.data.roles import ENOUGH, declared_roles, few_strays, role_of
+from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.sheet import Coded, Sheet
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.files import replacing
 from unskew.settings import suggestion
 from unskew.text import listed, printable
 
@@ -31,18 +31,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Table(RawData):
-    """`values` has every column but the label and the ignored ones, as `cells` parses them.
+    """The `rows` of a `sheet`. Columns are asked for by name, in any spacing or case.
 
     `private` holds the roles of the columns that the whole file showed to be IDs, text or dates, which a
-    few of its rows might not. `lines` numbers the rows as the file does, in units of `unit`.
+    few of its rows might not.
     """
 
-    text: pl.DataFrame
-    values: dict[str, Values]
+    sheet: Sheet
+    rows: NDArray[np.intp] | slice
     private: dict[str, str]
     label: str | None
-    lines: NDArray[Any]
-    unit: str
     spec: DataSpec
 
     kind = "table"
@@ -56,46 +54,52 @@ class Table(RawData):
 
     @property
     def names(self) -> list[str]:
-        return self.text.columns
+        return list(self.sheet.by_key.values())
 
     @property
     def features(self) -> list[str]:
-        return list(self.values)
+        """All columns but the label, the group and the ignored ones."""
+        return list(self.sheet.values)
+
+    @cached_property
+    def lines(self) -> NDArray[Any]:
+        """Where each row is in its file."""
+        return self.sheet.lines[self.rows]
 
     @cached_property
     def roles(self) -> dict[str, str]:
         """This site's vote on each feature."""
         told = declared_roles(self.spec)
         return {
-            name: told.get(name_key(name)) or self.private.get(name) or role_of(self.text[name], values)
-            for name, values in self.values.items()
+            name: told.get(name_key(name))
+            or self.private.get(name)
+            or role_of(name, self._values(name), partial(self.value_counts, name))
+            for name in self.features
         }
 
     def find(self, name: str) -> str | None:
         """This table's spelling of a column's name."""
-        return self._by_key.get(name_key(name))
+        return name if name in self.sheet.values else self.sheet.by_key.get(name_key(name))
 
     def require(self, names: Sequence[str]) -> None:
-        if lacking := [name for name in names if self.find(name) not in self.values]:
+        if lacking := [name for name in names if self.find(name) not in self.sheet.values]:
             wanted = set(map(name_key, names))
-            spare = [name for name in self.features if name_key(name) not in wanted]
+            spare = listed(name for name in self.features if name_key(name) not in wanted)
             raise InputError(
                 f"{self.name} lacks the column {listed(lacking)}, which the model needs."
-                + (
-                    f" It has {listed(spare)}, which the model doesn't use; rename any that are the same."
-                    * bool(spare)
-                )
+                + (spare and f" It has {spare}, which the model doesn't use; rename any that are the same.")
                 + " A column that was not measured may be added with empty cells.",
                 public=f"it lacks {len(lacking)} of the federation's columns",
             )
 
     def column(self, name: str) -> NDArray[np.str_]:
         """The cells as they were written, with empty text for empty ones."""
-        return np.array(self.text[self._own(name)].cast(pl.String).fill_null("").to_list(), dtype=str)
+        cells = self.sheet.text[self._own(name)][self.rows]
+        return np.array(cells.cast(pl.String).fill_null("").to_list(), dtype=str)
 
     def numbers(self, name: str, *, strict: bool = True) -> Values:
         """NaN for gaps and for a few stray words. Unless `strict` is off, more words are an InputError."""
-        values = self.values[self._own(name)]
+        values = self._values(name)
         unusable = np.abs(values) >= MAX_MAGNITUDE
         if not unusable.any():
             return values
@@ -110,25 +114,20 @@ class Table(RawData):
 
     def strays(self, name: str) -> str:
         """The first few cells that are not numbers, with their lines; empty if there are none."""
-        own = self._own(name)
-        rows = np.flatnonzero(np.abs(self.values[own]) >= MAX_MAGNITUDE).tolist()
-        shown = [
-            f"{printable(str(self.text[own][r]), 30)!r} in {self.unit} {self.lines[r]}" for r in rows[:3]
-        ]
-        return ", ".join(shown) + (f" and {len(rows) - 3:,} more" if len(rows) > 3 else "")
+        found = np.flatnonzero(np.abs(self._values(name)) >= MAX_MAGNITUDE)
+        if not len(found):
+            return ""
+        first = self.take(found[:3])
+        pairs = zip(first.column(name).tolist(), first.lines, strict=True)
+        shown = ", ".join(f"{printable(cell, 30)!r} in {self.sheet.unit} {line}" for cell, line in pairs)
+        return shown + (f" and {len(found) - 3:,} more" if len(found) > 3 else "")
 
     def value_counts(self, name: str) -> Counter[str]:
         """Rows for each tidied spelling in a column, gaps left out."""
-        counts: Counter[str] = Counter()
-        for cell, rows in (
-            self._filled(self._own(name)).drop_nulls().alias("value").value_counts().iter_rows()
-        ):
-            counts[tidy_value(cell)] += rows
-        del counts[""]
-        return counts
+        return self._coded(name).counts()
 
     def shareable(self, name: str) -> list[str]:
-        """The values that this site will name to the others, once the federation takes the column for categories."""
+        """The values this site will name to the others, of a column that they take for categories."""
         role = self.roles[self._own(name)]
         if role not in ("category", "number", "unsure"):
             return []
@@ -163,19 +162,15 @@ class Table(RawData):
             if isinstance(column, NumberColumn):
                 numbers.update(zip(range(place, place + column.width), self._scaled(column), strict=False))
             else:
-                places = {class_key(name): place + index for index, name in enumerate(column.categories)}
-                ones.append(self._places(column.name, places, nowhere=width))
+                ones.append(self._places(column, place, nowhere=width))
             place += column.width
-        matrices = (
-            _side_by_side(list(numbers.values()), len(self), np.float32),
-            _side_by_side(ones, len(self), np.int32),
-        )
-        dense, sparse = map(torch.from_numpy, matrices)
+        dense = torch.from_numpy(_side_by_side(list(numbers.values()), len(self), np.float32))
+        sparse = torch.from_numpy(_side_by_side(ones, len(self), np.int32))
         return Sparse(dense, torch.tensor(list(numbers), dtype=torch.long), sparse, width)
 
     def fingerprints(self) -> NDArray[np.uint64]:
         total = np.zeros(len(self), np.uint64)
-        for name in self.values.keys() - self.private.keys():
+        for name in self.sheet.values.keys() - self.private.keys():
             total += mixed(self._hashed(name) ^ np.uint64(fingerprint(name_key(name).encode())))
         return total
 
@@ -183,21 +178,14 @@ class Table(RawData):
         """A row whose group is empty is a group of its own."""
         if self.spec.group is None:
             return None
-        cells = self.text[self._own(self.spec.group)].cast(pl.String)
-        keys = _mapped(cells, lambda cell: _key_hash(cell) if cell.strip() else 0, 0, pl.UInt64())
-        return np.where(keys == 0, self.fingerprints(), keys) if (keys == 0).any() else keys
+        keys = self._coded(self.spec.group).mapped(_key_hash, np.uint64)
+        ungrouped = keys == _key_hash("")
+        return np.where(ungrouped, self.fingerprints(), keys) if ungrouped.any() else keys
 
     def save(self, folder: Path, stem: str) -> Path:
-        written = [self._plainly(name) for name in self.names]
-        if self.label:
-            written[self.names.index(self.label)] = pl.Series(self.label, self.labels, dtype=pl.String)
-        # An apostrophe keeps a spreadsheet from running a cell as a formula; `names.tidy` takes it off again.
-        formula = r"^\s*([=@]|[+-].*[^\d.eE+-])"
-        frame = pl.DataFrame(written).with_columns(pl.all().str.replace(formula, "'${1}"))
-        frame.columns = [f"'{name}" if name[0] in "=@+-" else name for name in self.names]
+        labels = {self.label: pl.Series(self.labels, dtype=pl.String)} if self.label else {}
         path = folder / f"{stem}.csv"
-        with replacing(path) as scratch:
-            frame.write_csv(scratch)
+        self.sheet.take(self.rows).write_csv(path, labels)
         return path
 
     def saved_spec(self, spec: DataSpec) -> DataSpec:
@@ -205,10 +193,6 @@ class Table(RawData):
         ignore = tuple(dict.fromkeys((*spec.ignore, *self.private)))
         keys = {"label": self.label, "ignore": ignore, "relabel": {}, "decimal": None, "encoding": None}
         return spec.model_copy(update=keys)
-
-    @cached_property
-    def _by_key(self) -> dict[str, str]:
-        return {name_key(name): name for name in self.names}
 
     def _own(self, name: str) -> str:
         if own := self.find(name):
@@ -218,74 +202,48 @@ class Table(RawData):
             public="it lacks a column that the job names",
         )
 
-    def _filled(self, own: str) -> pl.Series:
-        cells, gaps = self.text[own].cast(pl.String), np.flatnonzero(np.isnan(self.values[own]))
-        return cells.clone().scatter(gaps, None) if len(gaps) > cells.null_count() else cells
+    def _values(self, name: str) -> Values:
+        return self.sheet.values[self._own(name)][self.rows]
+
+    def _coded(self, name: str) -> Coded:
+        spellings, codes = self.sheet.coded(self._own(name))
+        return Coded(spellings, codes[self.rows])
 
     def _scaled(self, column: NumberColumn) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         values = self.numbers(column.name)
-        absent = np.isnan(values) | np.isin(values, column.missing)
+        absent = np.isnan(values)
+        if column.missing:
+            absent |= np.isin(values, column.missing)
         scaled = ((values - column.mean) / column.std).astype(np.float32)
         scaled[absent] = 0
         return scaled, absent
 
-    def _places(self, name: str, places: dict[str, int], nowhere: int) -> NDArray[Any]:
-        cells = self._filled(self._own(name))
-        return _mapped(cells, lambda cell: places.get(class_key(cell), nowhere), nowhere, pl.Int32())
+    def _places(self, column: CategoryColumn, first: int, nowhere: int) -> NDArray[Any]:
+        places = {class_key(name): place for place, name in enumerate(column.categories, first)}
+        return self._coded(column.name).mapped(lambda cell: places.get(class_key(cell), nowhere), np.int32)
 
-    def _hashed(self, own: str) -> NDArray[np.uint64]:
-        values = self.values[own]
-        keys = (np.where(np.isnan(values), -np.inf, values) + 0.0).view(np.uint64)  # one NaN and one zero
-        if (words := np.isposinf(values)).any():
-            keys = np.where(words, _mapped(self.text[own].cast(pl.String), _key_hash, 0, pl.UInt64()), keys)
+    def _hashed(self, name: str) -> NDArray[np.uint64]:
+        values = self._values(name)
+        keys: NDArray[np.uint64] = (np.where(np.isnan(values), -np.inf, values) + 0.0).view(np.uint64)
+        if (words := values == np.inf).any():
+            keys = np.where(words, self._coded(name).mapped(_key_hash, np.uint64), keys)
         return keys
 
-    def _plainly(self, own: str) -> pl.Series:
-        """The column's text, with numbers such as 1.234,5 rewritten so that any few rows are unambiguous."""
-        cells = self.text[own].cast(pl.String)
-        if own not in self.values:
-            return cells
-        values = self.values[own]
-        rows = np.flatnonzero(
-            np.isfinite(values) & (cells.cast(pl.Float64, strict=False).to_numpy() != values)
-        )
-        return cells.clone().scatter(rows, pl.Series(values[rows]).cast(pl.String)) if len(rows) else cells
+    def _positions(self) -> NDArray[np.intp]:
+        return np.arange(len(self)) if isinstance(self.rows, slice) else self.rows
 
     def _rows(self, indices: NDArray[np.intp]) -> dict[str, Any]:
-        values = {name: column[indices] for name, column in self.values.items()}
-        return {"text": self.text[indices], "values": values, "lines": self.lines[indices]}
+        return {"rows": indices if isinstance(self.rows, slice) else self.rows[indices]}
 
     def _joined(self, others: Sequence[Self]) -> dict[str, Any]:
-        """Keeps the columns that all parts have."""
         parts = [self, *others]
-        shared = [name for name in self.names if all(part.find(name) for part in others)]
-        texts = [pl.DataFrame([part.text[part._own(n)].alias(n) for n in shared]) for part in parts]
-        values = {
-            name: np.concatenate([part.values[part._own(name)] for part in parts])
-            for name in shared
-            if all(part._own(name) in part.values for part in parts)
-        }
-        lines = np.concatenate([part.lines for part in parts])
-        return {"text": pl.concat(texts, how="vertical_relaxed"), "values": values, "lines": lines}
-
-
-def declared_roles(spec: DataSpec) -> dict[str, str]:
-    """By `name_key`."""
-    roles = {"number": spec.numeric, "category": spec.categorical}
-    return {name_key(name): role for role, names in roles.items() for name in names}
+        if all(part.sheet is self.sheet for part in others):
+            return {"rows": np.concatenate([part._positions() for part in parts])}
+        return {"sheet": Sheet.concat([part.sheet.take(part.rows) for part in parts]), "rows": slice(None)}
 
 
 def _key_hash(cell: str) -> int:
     return fingerprint(class_key(cell).encode())
-
-
-def _mapped(
-    cells: pl.Series, number_for: Callable[[str], int], empty: int, dtype: pl.DataType
-) -> NDArray[Any]:
-    """Calls `number_for` once for each different cell."""
-    distinct = cells.drop_nulls().unique().to_list()
-    numbers = pl.Series([*map(number_for, distinct), empty], dtype=dtype).to_numpy()
-    return numbers[cells.cast(pl.Enum(distinct)).to_physical().cast(pl.Int64).fill_null(-1).to_numpy()]
 
 
 def _side_by_side(columns: Sequence[NDArray[Any]], rows: int, dtype: type) -> NDArray[Any]:

@@ -117,7 +117,8 @@ def _sheet(book: ExcelReader, spec: DataSpec, source: str) -> str:
 
 
 def _damaged(source: str, error: BaseException) -> InputError:
+    cause = printable(str(error).partition("\n")[0])
     return InputError(
-        f"{source} is damaged, locked with a password, or not a table: {printable(str(error).partition(chr(10))[0])}",
+        f"{source} is damaged, locked with a password, or not a table: {cause}",
         public="its data file can't be read",
     )

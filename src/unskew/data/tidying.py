@@ -1,9 +1,10 @@
-"""From a file's cells to a Table: naming the columns, finding the label, and setting aside what is not data."""
+"""From a file's cells to a Table: naming the columns, finding the label, setting aside what is not data."""
 
 from __future__ import annotations
 
 import logging
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from unskew.data.labels import Labels, read_labels
 from unskew.data.layout import REASONS
 from unskew.data.limits import MAX_NAME_BYTES
 from unskew.data.names import class_key, name_key, tidy
-from unskew.data.roles import is_serial, role_of
+from unskew.data.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
+from unskew.data.sheet import Coded, Sheet
 from unskew.data.spec import DataSpec
-from unskew.data.table import Table, declared_roles
+from unskew.data.table import Table
 from unskew.errors import InputError
 from unskew.settings import suggestion
 from unskew.text import listed, printable
@@ -50,7 +52,7 @@ def table_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Ta
     features = pl.DataFrame([column for column in text if name_key(column.name) not in unused])
     values = parse_columns(features, spec, lambda row: f"{source}, {grid.unit} {lines[row]}", grid.usual_mark)
     private = _private(text, values, spec) if labelled else {}
-    return Table(source, targets, text, values, private, label, lines, grid.unit, spec)
+    return Table(source, targets, Sheet(text, values, lines, grid.unit), slice(None), private, label, spec)
 
 
 def named_cells(grid: Grid, source: str) -> pl.DataFrame:
@@ -59,18 +61,23 @@ def named_cells(grid: Grid, source: str) -> pl.DataFrame:
     columns = []
     for index, (name, cells) in enumerate(zip(map(tidy, grid.names), grid.cells, strict=True)):
         if name or (cells.cast(pl.String).str.strip_chars() != "").any():
-            # Long names, such as a survey's questions, are told apart by their two ends.
-            half = MAX_NAME_BYTES // 2
-            short = name if len(name) <= MAX_NAME_BYTES else f"{name[: half - 1]}…{name[-half:]}"
-            columns.append(cells.alias(short or f"unnamed {index}"))
+            columns.append(cells.alias(_usable(name) or f"unnamed {index}"))
     keys = Counter(name_key(column.name) for column in columns)
     if repeated := [key for key, count in keys.items() if count > 1]:
         raise InputError(
-            f"{source} has more than one column named {listed(repeated)}. Give each its own name; if the file "
-            "has no header, name them in data.columns.",
+            f"{source} has more than one column named {listed(repeated)}. Give each its own name; if the "
+            "file has no header, name them in data.columns.",
             public="it has two columns of one name",
         )
     return pl.DataFrame(columns)
+
+
+def _usable(name: str) -> str:
+    half = MAX_NAME_BYTES // 2
+    if len(name) > MAX_NAME_BYTES:  # such as a survey's questions, which differ at one end or the other
+        name = f"{name[: half - 1]}…{name[-half:]}"
+    is_pattern = name == "*" or (name.startswith("^") and name.endswith("$"))  # to polars
+    return f"({name})" if is_pattern else name
 
 
 def _without(
@@ -87,12 +94,12 @@ def _clutter(text: pl.DataFrame, lines: NDArray[Any], source: str, unit: str) ->
     """Empty rows, repeats of the header, and notes or totals below the table."""
     first = text[:, 0]
     blank = (first.is_null() | first.str.starts_with(" ") | (first == "")).arg_true()
-    repeats = (first == first.name).arg_true()
+    alike = (first == first.name).arg_true()
     for column in text:
         blank = blank.filter(column.gather(blank).fill_null("").str.strip_chars() == "")
         if not len(blank):
             break
-    repeats = repeats.filter(text[:, -1].gather(repeats).str.strip_chars() == text.columns[-1]).to_list()
+    repeats = alike.filter(text[:, -1].gather(alike).str.strip_chars() == text.columns[-1]).to_list()
 
     footer: list[int] = []
     for row in range(text.height - 1, max(0, text.height - 1 - _FOOTER_ROWS), -1):
@@ -119,7 +126,7 @@ def _column(text: pl.DataFrame, name: str, key: str, source: str) -> str:
             return own
     remedy = suggestion(name, map(printable, text.columns[:40]))
     if text.columns[0] == "column 1":
-        remedy = "it has no header, so name its columns in data.columns."
+        remedy = f"it has no header, so set data.columns, or use 'column 1' to {text.columns[-1]!r}."
     raise InputError(
         f"data.{key} is {printable(name)!r}, but {source} has no such column; {remedy}",
         public=f"it lacks the column named in data.{key}",
@@ -143,18 +150,19 @@ def _label_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str:
             return name
     likely = [name for name in names if could_be_label(text[name])]
     raise InputError(
-        f"Which column of {source} is to be predicted? Set data.label, to one of {listed(likely or names, 12)}.",
+        f"Which column of {source} is to be predicted? Set data.label, to one of "
+        f"{listed(likely or names, 12)}.",
         public="the job needs data.label",
     )
 
 
 def could_be_label(cells: pl.Series) -> bool:
-    """Few values, which repeat, and hardly a gap."""
-    keys = cells.head(20_000).cast(pl.String).fill_null("").str.strip_chars().str.to_lowercase()
-    return (
-        keys.n_unique() <= min(FEW_CLASSES, max(2, len(keys) // 2))
-        and keys.is_in(list(GAPS)).sum() <= len(keys) / 10
-    )
+    """Few values and hardly a gap. The values must repeat, unless they are a handful that are no decimals."""
+    keys = cells.head(SAMPLE).cast(pl.String).fill_null("").str.strip_chars().str.to_lowercase()
+    if keys.n_unique() > FEW_CLASSES or keys.is_in(list(GAPS)).sum() > max(1, len(keys) // 10):
+        return False
+    has_decimals = keys.str.contains(r"\d[.,]0*[1-9]").any()
+    return 2 * keys.n_unique() <= len(keys) or (len(keys) < ENOUGH and not has_decimals)
 
 
 def _unlabelled(
@@ -190,10 +198,15 @@ def _labels(cells: pl.Series, spec: DataSpec, source: str) -> Labels:
 
 
 def _private(text: pl.DataFrame, values: dict[str, Values], spec: DataSpec) -> dict[str, str]:
-    told = declared_roles(spec)
+    told, first = declared_roles(spec), text.columns[0]
+
+    def sampled(name: str) -> Counter[str]:
+        filled = np.flatnonzero(~np.isnan(values[name]))
+        return Coded.of(text[name].gather(filled[:: 1 + len(filled) // SAMPLE])).counts()
+
     roles = {}
     for name, column in values.items():
         if name_key(name) not in told:
-            serial = is_serial(name, column, first=name == text.columns[0])
-            roles[name] = "id" if serial else role_of(text[name], column)
+            serial = is_serial(name, column, first=name == first)
+            roles[name] = "id" if serial else role_of(name, column, partial(sampled, name))
     return {name: role for name, role in roles.items() if role in REASONS}

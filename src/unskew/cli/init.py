@@ -1,0 +1,49 @@
+"""`unskew init`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unskew.cli.options import say
+from unskew.errors import InputError
+from unskew.files import write_atomically
+
+
+def command(
+    data: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DATA...",
+            help="A table, an .npz file, an image folder or a built-in set; or several paths, one per site.",
+            show_default=False,
+        ),
+    ],
+    label: Annotated[str | None, typer.Option(help="The column to predict. Default: the likeliest.")] = None,
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="Names for the columns of a table with no header.")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The job file to write; - prints it.")] = Path("job.toml"),
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a commented job file for your data."""
+    from unskew.data.starter import starter_job
+
+    printing = str(out) == "-"
+    out = out / "job.toml" if out.is_dir() else out
+    if not printing and out.exists():
+        if out.resolve() in {Path(path).resolve() for path in data}:
+            raise InputError(f"{out} is the data itself. Choose another --out.")
+        if not force:
+            raise InputError(f"{out} already exists. Choose another --out, or pass --force to replace it.")
+    names = [name.strip() for name in columns.split(",")] if columns else None
+    starter = starter_job(data, out.parent, label=label, columns=names)
+    if printing:
+        print(starter.text, end="")
+        return
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(out, starter.text)
+    say(f"Wrote {out} for {starter.summary}. Read it, then run: unskew simulate {shlex.quote(str(out))}")
