@@ -26,13 +26,11 @@ x-site: &site
   <<: *party
   depends_on:
     server: {condition: service_healthy}
-  environment:
-    <<: *environment
-    PYTHONPATH: /node/code
   entrypoint: [sh, -c]
   command:
     - >-
       test -d /node/kit || exit 0;
+      cd /node/code &&
       exec unskew join --kit /node/kit --server server:8443 --data /node/data/* --out "/node/runs/$$RUN"
       $$(cat /node/options)
 
@@ -85,6 +83,7 @@ services:
     command:
       - /project/${UNSKEW_JOB:-examples/digits.toml}
       - /volumes
+      - /results/${UNSKEW_RUN:-${UNSKEW_METHOD:-run}}
       - ${UNSKEW_METHOD:+method.name=}${UNSKEW_METHOD:-} ${UNSKEW_SET:-}
 
   server:

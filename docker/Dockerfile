@@ -7,13 +7,15 @@ FROM python:3.11-slim-bookworm AS base
 ENV PATH=/opt/venv/bin:$PATH \
     PIP_NO_CACHE_DIR=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1
+
+FROM base AS venv
 RUN python3 -m venv /opt/venv
 
-FROM base AS torch-cpu
+FROM venv AS torch-cpu
 RUN pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
 
 # PyPI's build brings its own CUDA libraries; the host supplies only the driver.
-FROM base AS torch-cuda
+FROM venv AS torch-cuda
 RUN pip install torch torchvision
 
 # Apart from the source, so that a change to the code installs no dependency again.
@@ -24,7 +26,7 @@ RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))
         > requirements.txt \
     && pip install -r requirements.txt
 
-FROM base AS wheel
+FROM venv AS wheel
 WORKDIR /build
 COPY . ./
 RUN pip wheel --no-deps --wheel-dir /wheels .

@@ -1,9 +1,10 @@
-"""The one-shot step of docker-compose.yml: prepare.py JOB VOLUMES "KEY=VALUE ...".
+"""The one-shot step of docker-compose.yml: prepare.py JOB VOLUMES RUN "KEY=VALUE ...".
 
 Splits the job's data and provisions kits, then fills each party's volume with its own share and nothing else.
 The authority stays in this step's volume, so that the next `up` keeps the kits and resumes the run.
 """
 
+import hashlib
 import logging
 import shlex
 import shutil
@@ -23,7 +24,7 @@ from unskew.simulation.write import write_split
 log = logging.getLogger("unskew.prepare")
 
 
-def prepare(job_file: Path, volumes: Path, overrides: list[str]) -> None:
+def prepare(job_file: Path, volumes: Path, run: Path, overrides: list[str]) -> None:
     if not job_file.is_file():
         raise InputError(f"There is no {job_file}. Give UNSKEW_JOB as a path inside UNSKEW_FOLDER.")
     job = Job.load(job_file, overrides)
@@ -36,6 +37,7 @@ def prepare(job_file: Path, volumes: Path, overrides: list[str]) -> None:
             f"The job has {len(files)} sites, and docker-compose.yml runs 2 to {containers}. Set "
             f"UNSKEW_SET=simulation.sites={containers}, or add services and volumes for more."
         )
+    match_run(volumes, run, split)
     provision(kits, ["server", "localhost"], list(files))
 
     for volume in (volumes / "server", *volumes.glob("site-*")):
@@ -47,12 +49,33 @@ def prepare(job_file: Path, volumes: Path, overrides: list[str]) -> None:
     log.info("Prepared a server and %d sites.", len(files))
 
 
+def match_run(volumes: Path, run: Path, split: Path) -> None:
+    """Keep the sites in step with the run's folder, which the user may have emptied or meant for other data.
+
+    The server cannot tell, since it sees neither the sites' folders nor [simulation].
+    """
+    digest = hashlib.sha256()
+    for file in sorted(path for path in split.rglob("*") if path.is_file()):
+        digest.update(file.read_bytes())
+    note = volumes / "prepare" / f"{run.name}.digest"
+    if not (run / "job.toml").exists():
+        for volume in volumes.glob("site-*"):
+            shutil.rmtree(volume / "runs" / run.name, ignore_errors=True)
+    elif note.exists() and note.read_text() != digest.hexdigest():
+        raise InputError(
+            f"results/{run.name} holds a run of another job or other data. Name a new one with UNSKEW_RUN."
+        )
+    note.write_text(digest.hexdigest())
+
+
 def fill_site(volume: Path, kit: Path, data: Path, job: Job, sites: int) -> None:
     shutil.copytree(kit, volume / "kit")
-    (volume / "data").mkdir()
+    for folder in ("data", "code"):
+        (volume / folder).mkdir()
     shutil.move(data, volume / "data")
-    options = ["--min-sites", "2"] if sites == 2 else []
-    if job.model.is_factory:  # whoever starts this stack owns the job and every site
+    # Whoever starts this stack owns the job and every site, so the sites agree to what the job asks.
+    options = ["--share-counts", f"--min-sites={min(sites, 3)}"]
+    if job.model.is_factory:
         options += ["--allow", job.model.name]
         for source in local_sources(job.model.name, job.folder):
             (volume / "code" / source).parent.mkdir(parents=True, exist_ok=True)
@@ -78,14 +101,14 @@ def fill_server(volume: Path, kit: Path, split: Path, job: Job) -> None:
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     logging.getLogger("unskew").setLevel(logging.INFO)
-    job_file, volumes, keys = sys.argv[1:]
+    job_file, volumes, run, keys = sys.argv[1:]
     try:
         overrides = shlex.split(keys)
     except ValueError as error:
         log.error("UNSKEW_SET cannot be read: %s.", error)
         sys.exit(InputError.exit_code)
     try:
-        prepare(Path(job_file), Path(volumes), overrides)
+        prepare(Path(job_file), Path(volumes), Path(run), overrides)
     except UnskewError as error:
         log.error("%s", error)
         sys.exit(error.exit_code)

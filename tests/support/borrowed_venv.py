@@ -1,6 +1,7 @@
 """Virtual environments that borrow the installed dependencies, so that a test installs only unskew."""
 
 import os
+import shutil
 import sysconfig
 from pathlib import Path
 
@@ -10,7 +11,8 @@ OFFLINE = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_DISABLE_PIP_
 
 
 def environment():
-    return {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | OFFLINE
+    kept = {key: value for key, value in os.environ.items() if not key.startswith(("PIP_", "PYTHONPATH"))}
+    return kept | OFFLINE | {"PIP_CONFIG_FILE": os.devnull}
 
 
 def site_packages(venv):
@@ -24,4 +26,6 @@ def borrow_dependencies(venv, shelf):
         for entry in Path(sysconfig.get_path("purelib")).iterdir():
             if "unskew" not in entry.name and entry.suffix != ".pth":
                 (shelf / entry.name).symlink_to(entry)
+    for bundled in site_packages(venv).glob("setuptools*"):  # too old for torch, and in front of the shelf's
+        shutil.rmtree(bundled)
     (site_packages(venv) / "borrowed.pth").write_text(f"{shelf}\n")
