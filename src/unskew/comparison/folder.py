@@ -1,0 +1,58 @@
+"""A comparison's folder. It belongs to one job and its data; methods, seeds and sweeps can be added."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from unskew.errors import InputError
+from unskew.files import write_atomically
+from unskew.folders import FORMAT, RESULT, claimed, write_json
+from unskew.job import Job
+
+MARK = "identity.json"
+
+
+def default_folder(job: Job) -> Path:
+    return Path("runs", f"compare-{_identity(job)[:8]}")
+
+
+@contextmanager
+def comparison_folder(path: Path, job: Job) -> Iterator[None]:
+    wanted = {"format": FORMAT, "job": _identity(job), "data": _fingerprint(job)}
+    with claimed(path, MARK, wanted) as mark:
+        if mark != wanted and any([*path.glob(f"*/*/{RESULT}"), *path.glob("*/*/checkpoint")]):
+            if mark.get("job") == wanted["job"]:
+                raise InputError(f"The data has changed since {path} was begun. Choose another --out.")
+            raise InputError(
+                f"{path} holds a comparison of another job (its job.toml says which). Choose another --out."
+            )
+        write_json(path / MARK, wanted)
+        write_atomically(path / "job.toml", job.to_toml())
+        yield
+
+
+def _identity(job: Job) -> str:
+    table = job.to_table()
+    del table["method"]["name"]
+    table.pop("federation", None)
+    return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _fingerprint(job: Job) -> str:
+    """Of the contents of the job's data files, and of the names and sizes in its image folders."""
+    source, digest = job.data.source, hashlib.sha256()
+    names = [source] if isinstance(source, str) else list(source or ())
+    for path in (Path(name) for name in [*names, job.data.test] if name and Path(name).is_absolute()):
+        if path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        elif path.is_dir():
+            files = sorted(file for file in path.rglob("[!.]*") if file.is_file())
+            digest.update(
+                repr([(file.relative_to(path).parts, file.stat().st_size) for file in files]).encode()
+            )
+    return digest.hexdigest()[:32]

@@ -1,0 +1,151 @@
+"""A comparison from start to end: tune, run every seed, and write what was found."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from unskew.comparison.design import Cell, Design
+from unskew.comparison.entries import YARDSTICKS, Entry, Sweep, entries_of
+from unskew.comparison.folder import comparison_folder, default_folder
+from unskew.comparison.pool import Ending, Pool, Trial, default_workers
+from unskew.comparison.summary import Row, case_of, row_of, worst_rows
+from unskew.comparison.tuning import search
+from unskew.errors import InputError, RunError
+from unskew.folders import FORMAT, write_json
+from unskew.job import Job
+from unskew.text import printable
+
+log = logging.getLogger(__name__)
+
+UNEQUAL_PASSES = 1.2  # a ratio; a last round overshoots the budget a little
+
+
+def compare(
+    job: Job,
+    methods: str | Iterable[str],
+    out: str | Path | None = None,
+    *,
+    seeds: int = 3,
+    tune: bool = False,
+    vary: str | None = None,
+    yardsticks: Iterable[str] = YARDSTICKS,
+    jobs: int | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Run each method on the job's splits and budget, into the folder `out`. Returns what compare.json holds.
+
+    `methods` and `vary` are written as on the command line: ["fedavg", "fedbss:curriculum.ranking=random"]
+    and "simulation.alpha=0.1,1". Runs that `out` already holds are kept, and unfinished ones resumed.
+    """
+    design = Design.of(job, entries_of(methods, yardsticks), seeds, Sweep.parse(vary) if vary else None)
+    if jobs is not None and jobs < 1:
+        raise InputError("--jobs must be at least 1.")
+    if tune and job.privacy.blind_server:
+        raise InputError("--tune scores validation rows at the server; turn privacy.blind_server off for it.")
+    out = Path(out) if out else default_folder(job)
+    with comparison_folder(out, job):
+        for note in design.notes:
+            log.info("%s", note)
+        findings = _study(design, Pool(out, jobs or default_workers(), device), tune)
+        _check_any_finished([ending for found in findings.values() for ending in found.endings])
+        summary = _summary(design, findings)
+        write_json(out / "compare.json", summary)
+    return summary
+
+
+@dataclass(frozen=True)
+class Finding:
+    endings: Sequence[Ending]  # one per seed
+    tuning: Mapping[str, Any] | None
+
+
+def _study(design: Design, pool: Pool, tune: bool) -> dict[Cell, Finding]:
+    """A thread per cell only waits for the pool, so that one method's search holds up no other's runs."""
+    with ThreadPoolExecutor(len(design.jobs)) as threads, closing(pool):
+        futures = {
+            (entry.label, value): threads.submit(_find, design, pool, entry, value, tune)
+            for value in design.values
+            for entry in design.entries
+        }
+        return {cell: future.result() for cell, future in futures.items()}
+
+
+def _find(design: Design, pool: Pool, entry: Entry, value: str, tune: bool) -> Finding:
+    sweep, job, tuning = design.sweep, design.jobs[entry.label, value], None
+    if tune and not entry.sets("train.lr") and not (sweep and sweep.key == "train.lr"):
+        # Nobody knows in advance which attack will come, so one rate must serve against all.
+        tuned_on = design.values[0] if sweep and sweep.over_attacks else value
+        tuning = search(partial(_validate, design, pool, (entry.label, tuned_on)))
+    if tuning and tuning["chosen"] != tuning["default"]:
+        job = _at_rate(job, tuning["chosen"])
+    name = design.name((entry.label, value))
+    trials = [Trial(job.with_overrides([f"seed={seed}"]), f"{name}, seed {seed}") for seed in design.seeds]
+    return Finding(pool.run(trials), tuning)
+
+
+def _validate(
+    design: Design, pool: Pool, cell: Cell, rates: Sequence[float | None]
+) -> list[tuple[float | None, float | None]]:
+    trials = [
+        Trial(_at_rate(design.jobs[cell], lr), f"{design.name(cell)}, tuning at lr {lr or 'default'}", True)
+        for lr in rates
+    ]
+    return [(None if e.bad_input else e.lr, e.score("balanced_accuracy")) for e in pool.run(trials)]
+
+
+def _at_rate(job: Job, lr: float | None) -> Job:
+    return job if lr is None else job.with_overrides([f"train.lr={lr!r}"])
+
+
+def _check_any_finished(endings: Sequence[Ending]) -> None:
+    if not any(ending.result for ending in endings):
+        raise (InputError if endings[0].bad_input else RunError)(f"No run finished. {endings[0].error}")
+
+
+def _summary(design: Design, findings: Mapping[Cell, Finding]) -> dict[str, Any]:
+    sweep, baseline = design.sweep, design.baseline
+    rows = {
+        value: {entry.label: _row(entry, findings[entry.label, value]) for entry in design.entries}
+        for value in design.values
+    }
+    cases = {value: case_of(own, baseline) for value, own in rows.items()}
+    worst = case_of(worst_rows(rows), baseline) if sweep and sweep.over_attacks else None
+    notes = [*design.notes, *(note for own in rows.values() for note in _caveats(own))]
+    return {
+        "format": FORMAT,
+        "seeds": list(design.seeds),
+        "baseline": baseline,
+        **(worst or cases[design.values[0]]),
+        "sweep": sweep and {"key": sweep.key, "worst_case": worst is not None, "cases": cases},
+        "notes": list(dict.fromkeys(notes)),
+    }
+
+
+def _row(entry: Entry, found: Finding) -> Row:
+    head = {"method": entry.method, "keys": list(entry.own), "yardstick": entry.yardstick}
+    return head | row_of(found.endings) | {"lr": [e.lr for e in found.endings], "tuning": found.tuning}
+
+
+def _caveats(rows: Mapping[str, Row]) -> Iterable[str]:
+    passes = {
+        printable(label): statistics.fmean(done)
+        for label, row in rows.items()
+        if not row["yardstick"] and (done := [count for count in row["passes"] if count is not None])
+    }
+    if passes and max(passes.values()) > UNEQUAL_PASSES * min(passes.values()):
+        least, *_, most = sorted(passes, key=lambda label: passes[label])
+        yield f"The budgets differ: {most} made {passes[most]:.3g} passes, and {least} {passes[least]:.3g}."
+    for label, row in rows.items():
+        if (tuning := row["tuning"]) and tuning["at_edge"] and tuning["chosen"]:
+            yield (
+                f"The best rate for {printable(label)}, {tuning['chosen']:g}, is at the end of the search;"
+                " set train.lr to search around another."
+            )

@@ -1,0 +1,95 @@
+"""From the runs' results to the figures of compare.json, and a verdict that claims no more than they show."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from unskew.comparison.pool import Ending
+from unskew.reports.wording import joined, percent
+
+METRICS = ("accuracy", "balanced_accuracy")
+COSTS = ("rounds", "passes", "bytes_up", "bytes_down", "seconds")
+JUDGED_BY = "balanced_accuracy"
+
+Row = dict[str, Any]
+
+
+def row_of(endings: Sequence[Ending]) -> Row:
+    """Lists with an entry per seed; a run that failed has None for its figures."""
+    row: Row = {key: [ending.score(key) for ending in endings] for key in (*METRICS, *COSTS)}
+    return row | {"runs": [e.folder for e in endings], "errors": [e.error or None for e in endings]}
+
+
+def paired(ours: Sequence[float | None], theirs: Sequence[float | None]) -> dict[str, Any] | None:
+    """The mean difference over the seeds that both finished, with its 95% Student's t interval."""
+    from scipy.special import stdtrit
+
+    gaps = [a - b for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
+    if len(gaps) < 2:
+        return {"mean": gaps[0], "interval": None} if gaps else None
+    mean = statistics.fmean(gaps)
+    reach = float(stdtrit(len(gaps) - 1, 0.975)) * statistics.stdev(gaps) / math.sqrt(len(gaps))
+    return {"mean": mean, "interval": [mean - reach, mean + reach]}
+
+
+def case_of(rows: Mapping[str, Row], baseline: str) -> dict[str, Any]:
+    """One table: the rows with their differences from the baseline, and what they show."""
+    methods = {
+        label: row
+        | {
+            "difference": {
+                m: None if label == baseline else paired(row[m], rows[baseline][m]) for m in METRICS
+            }
+        }
+        for label, row in rows.items()
+    }
+    winner, verdict = judge({label: row[JUDGED_BY] for label, row in rows.items() if not row["yardstick"]})
+    return {"methods": methods, "winner": winner, "verdict": verdict}
+
+
+def worst_rows(cases: Mapping[str, Mapping[str, Row]]) -> dict[str, Row]:
+    """Each method under the attack that hurts it most. One that breaks a run is worse than any score."""
+
+    def standing(row: Row) -> tuple[int, float]:
+        return -row[JUDGED_BY].count(None), sum(score or 0.0 for score in row[JUDGED_BY])
+
+    worst = {}
+    for label in next(iter(cases.values())):
+        _, attack = min((standing(rows[label]), attack) for attack, rows in cases.items())
+        row = cases[attack][label]
+        worst[label] = row | {"worst_attack": None if row["yardstick"] else attack}
+    return worst
+
+
+def judge(scores: Mapping[str, Sequence[float | None]]) -> tuple[str | None, str]:
+    """A winner finished every seed, and is ahead of each other method that did by more than the interval."""
+    whole = {label: [s for s in own if s is not None] for label, own in scores.items() if None not in own}
+    failed = [label for label in scores if label not in whole]
+    aside = f" Not ranked, for want of a score on every seed: {joined(failed)}." if failed else ""
+    if not whole:
+        return None, f"There is no method to rank.{aside}"
+    leader, *rest = sorted(whole, key=lambda label: -statistics.fmean(whole[label]))
+    score, seeds = percent(statistics.fmean(whole[leader])), len(whole[leader])
+    if not rest:
+        return None, f"{leader} reaches {score} balanced accuracy, with no rival to rank it against.{aside}"
+    if seeds == 1:
+        return (
+            None,
+            f"One seed cannot tell a difference from noise, so there is no verdict; use --seeds 3.{aside}",
+        )
+    gaps = {label: gap for label in rest if (gap := paired(whole[leader], whole[label]))}
+    close = [label for label in rest if gaps[label]["interval"][0] <= 0]
+    rival = (close or rest)[0]
+    low, high = (100 * end for end in gaps[rival]["interval"])
+    lead = f"{100 * gaps[rival]['mean']:.1f} points ahead of {rival} (95% interval {low:.1f} to {high:.1f})"
+    if not close:
+        return leader, f"{leader} wins with {score} balanced accuracy over {seeds} seeds, {lead}.{aside}"
+    beaten = [label for label in rest if label not in close]
+    clear = f" It is clearly ahead of {joined(beaten)}." if beaten else ""
+    return None, (
+        f"No clear winner: the difference between {leader} and {joined(close, 'or')} is within noise over"
+        f" {seeds} seeds. {leader} has {score} balanced accuracy, {lead}.{clear}{aside}"
+    )

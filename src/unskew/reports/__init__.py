@@ -1,0 +1,1 @@
+"""What a run or a comparison found, for people: words, tables and one self-contained page."""
