@@ -72,6 +72,8 @@ def overridden(table: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any
 
 def parse_value(text: str) -> Any:
     """A TOML value, else the text itself."""
+    if text.strip() in ("nan", "inf"):  # attacks' names; no key takes them as numbers
+        return text.strip()
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
