@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from unskew.client.policy import Policy
 from unskew.client.rows import Rows
 from unskew.client.site import Site
 from unskew.data.read import read_data
-from unskew.errors import InputError
+from unskew.errors import BadMessage, InputError, RunError
 from unskew.folders import FORMAT, RESULT, claimed, read_json, write_json
 from unskew.job import Job, disclosures
 from unskew.job.job import job_hash
@@ -42,7 +43,8 @@ class JoinedSite(Site):
         super().__init__(kit, self._read, FolderStore(out / "state"), policy)
         self._data, self._out, self._watch = data, out, watch
         self._ending: Exception | None = None
-        self._announced = False
+        self._announced: str | None = None  # the job that the operator was shown
+        self._digest = b""
 
     def _read(self, job: Job) -> Rows:
         raw = read_data(self._data, job.data, allow=[self._data])
@@ -63,18 +65,30 @@ class JoinedSite(Site):
             if self.greeting["job"] != wire:
                 raise InputError(f"{self._out} holds another job than the server's. Choose another --out.")
             _ = self.rows
-        if not self._announced:
+        if self._announced != wire:
             log.info("This site is about to take part in:\n%s", disclosures.page(job))
-            self._announced = True
+            self._announced = wire
         return job_hash(wire)
 
     def handle(self, kind: Kind, request: Payload) -> Payload:
+        if kind is Kind.HELLO and request.values["job"] != self._announced:
+            raise BadMessage("the server's job is not the one that it announced")
         try:
-            reply = super().handle(kind, request)
+            return self._answer(kind, request)
         except InputError as error:
             self._ending = error  # the server hears of it first
             raise
-        if kind is Kind.BRIEF or (kind is Kind.SUM and "digest" not in self.store and "rows" in vars(self)):
+        except OSError as error:
+            self._ending = RunError(
+                f"Cannot use {error.filename or self._out}: {error.strerror or error}. Mend that, and the"
+                " same command joins the run again.",
+                public="it cannot use its disk",
+            )
+            raise self._ending from None
+
+    def _answer(self, kind: Kind, request: Payload) -> Payload:
+        reply = super().handle(kind, request)
+        if kind in (Kind.SUM, Kind.BRIEF) and self._digest and "digest" not in self.store:
             self.store["digest"] = self._digest
         if kind is Kind.BRIEF and (coverage := self.worker.coverage()) is not None and coverage < 0.999:
             log.warning(
@@ -132,18 +146,13 @@ def join(
         if warning := kit.expiry_warning():
             log.warning("%s", warning)
         site = JoinedSite(kit, data, out, policy, watch)
-        try:
-            app, audit = site_app(lambda _: site), out / "audit.jsonl"
+        app, audit = site_app(lambda _: site), out / "audit.jsonl"
+        with suppress(_Finished):
             run_site(
                 app, kit, server, proxy=proxy, audit=audit, on_job=site.on_job, after_reply=site.after_reply
             )
-        except _Finished:
-            pass
-        else:
-            log.warning(
-                "The run ended without this site, which has no model. Ask for a copy of the run's folder."
-            )
-            return {}
+        if not (out / RESULT).exists():
+            raise RunError("The run ended without this site, which has no model. Ask for a copy of the run.")
         result = read_json(out / RESULT)
         if alone and result["here"]:
             log.info("The model is saved. Training one on this site's rows alone, to compare.")

@@ -27,12 +27,8 @@ class Census:
     rows: int
 
 
-def greet(
-    exchange: GridExchange, sites: list[str], hello: Payload, *, optional: bool = False
-) -> dict[str, Payload]:
-    return dict(
-        exchange.ask(Kind.HELLO, dict.fromkeys(sites, hello), lambda site, reply: reply, optional=optional)
-    )
+def greet(exchange: GridExchange, sites: list[str], hello: Payload) -> dict[str, Payload]:
+    return dict(exchange.ask(Kind.HELLO, dict.fromkeys(sites, hello), lambda site, reply: reply))
 
 
 def take_census(

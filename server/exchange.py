@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -15,7 +16,7 @@ from flwr.app import Message
 from unskew.errors import BadMessage
 from unskew.job import Job
 from unskew.kits.kit import Kit
-from unskew.privacy.coordinator import Coordinator
+from unskew.privacy.coordinator import Coordinator, SumFailed
 from unskew.protos.messages import request
 from unskew.protos.payload import Payload
 from unskew.server.ledger import Ledger
@@ -27,22 +28,25 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MOST_REPEATS = 3  # of one round, for one site
+RETURN_SECONDS = 30.0  # how long an absent site is given to come back, where the run can do without it
+QUIET_SECONDS = 2.0  # a shorter wait is not worth a look at who is absent
 
 
-class Forgot(Exception):
-    """A site has lost what it was told. Brief it again, and repeat what was being done."""
+class Again(Exception):
+    """Repeat what was being done, once the sites that have lost what they were told are briefed again."""
 
-    def __init__(self, site: str) -> None:
-        self.site = site
+    def __init__(self, forgetful: Collection[str] = ()) -> None:
+        self.forgetful = forgetful
 
 
 @dataclass
 class _Asking:
     waiting: dict[str, str]  # site to message id
     needed: int
-    end: float
+    began: float = field(default_factory=time.monotonic)
     answered: int = 0
     ready: dict[str, Message] = field(default_factory=dict)
+    absent_since: dict[str, float] = field(default_factory=dict)
 
 
 class GridExchange:
@@ -50,32 +54,36 @@ class GridExchange:
 
     def __init__(self, job: Job, kit: Kit, run_id: str, presence: Presence, ledger: Ledger) -> None:
         self.presence, self.ledger, self._grid = presence, ledger, presence.grid
-        self.deadline, self._quorum, self._tolerate = (
-            job.federation.deadline,
-            job.federation.quorum,
-            job.method.tolerate,
-        )
+        self.deadline, self.patience = job.federation.deadline, min(RETURN_SECONDS, job.federation.deadline)
+        self.least = 3  # replies to wait for whatever the quorum: the census's need, and then the method's
         self.sums = Coordinator(kit, run_id, job.hash, self._ask_sum, self.reject)
+        self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
         self._sites: list[str] = []
         self._repeats: Counter[str] = Counter()
+        self._regroupings = 0
+        self._optional = False
+        self._whole: tuple[str, set[str]] | None = None
 
     def needed(self, asked: int) -> int:
-        return max(1, min(asked, self._quorum or asked - self._tolerate))
+        return max(1, min(asked, max(self._quorum or asked - self._tolerate, self.least)))
 
-    def begin(self, members: Collection[str], least: int) -> None:
-        """Fix who may be asked in this round, waiting for a quorum of at least `least`.
-
-        Where all are needed nothing is left to choose, so the same sites answer however the links behave.
-        """
-        needed = min(len(members), max(self.needed(len(members)), least))
-        if needed < len(members):
-            self._sites = self.presence.wait_for(lambda: needed, lambda: members, at_most=float("inf"))
-        elif len(self._sites) != len(members) or self._sites[0] not in members:
-            self._sites = sorted(members)
+    def begin(self, sites: Collection[str]) -> None:
+        """Fix who may be asked in this round."""
+        self._sites = sorted(sites)
 
     def end(self) -> None:
-        self.ledger.rejected_now, self.ledger.late_now = set(), set()
-        self._repeats.clear()
+        # A site that used up its repeats gets no more until it has had a good round.
+        self._repeats = Counter({s: n for s, n in self._repeats.items() if s in self.ledger.rejected_now})
+        self.ledger.rejected_now, self.ledger.late_now, self._regroupings = set(), set(), 0
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """For requests that need no quorum: a site is given up at the deadline, or once it stays away."""
+        before, self._optional = self._optional, True
+        try:
+            yield
+        finally:
+            self._optional = before
 
     def sites(self) -> list[str]:
         return self._sites
@@ -94,28 +102,18 @@ class GridExchange:
         read: Callable[[str, Payload], T],
         *,
         few: bool = False,
-        optional: bool = False,
     ) -> Iterator[tuple[str, T]]:
-        """With `optional`, the deadline ends the wait however few have answered."""
-        sites = sorted(requests)
-        needed = (
-            len(sites) - (len(self._sites) - self.needed(len(self._sites)))
-            if few
-            else self.needed(len(sites))
-        )
-        ids = self._grid.push_messages(
-            request(requests[site].to_records(), self._grid.node(site), kind) for site in sites
-        )
-        asking = _Asking(
-            dict(zip(sites, ids, strict=True)), 0 if optional else needed, time.monotonic() + self.deadline
-        )
+        sites, forgetful = sorted(requests), []
+        asking = self._send(kind, {site: requests[site] for site in sites}, few)
         try:
             for site in sites:
-                self.ledger.bytes_down += requests[site].nbytes
                 if (message := self._reply(asking, site)) is None:
                     continue
+                if self._is_forgetful(site, message):
+                    forgetful.append(site)
+                    continue
                 try:
-                    answer = read(site, self._opened(site, message))
+                    answer = read(site, self._opened(message))
                 except BadMessage as error:
                     self.reject(site, str(error))
                     continue
@@ -123,16 +121,30 @@ class GridExchange:
                 yield site, answer
         finally:
             self._grid.withdraw(asking.waiting.values())
+        if forgetful:
+            raise Again(forgetful)
 
-    def _opened(self, site: str, message: Message) -> Payload:
-        if not message.has_error():
-            payload = Payload.from_records(message.content)
-            self.ledger.bytes_up += payload.nbytes
-            return payload
-        if message.error.code == UNBRIEFED and self._repeats[site] < MOST_REPEATS:
-            self._repeats[site] += 1
-            raise Forgot(site)
-        raise BadMessage(message.error.reason or "it failed")
+    def _send(self, kind: Kind, requests: Mapping[str, Payload], few: bool) -> _Asking:
+        spare = len(self._sites) - self.needed(len(self._sites))
+        needed = len(requests) - spare if few else self.needed(len(requests))
+        self.ledger.bytes_down += sum(payload.nbytes for payload in requests.values())
+        ids = self._grid.push_messages(
+            request(payload.to_records(), self._grid.node(site), kind) for site, payload in requests.items()
+        )
+        return _Asking(dict(zip(requests, ids, strict=True)), 0 if self._optional else needed)
+
+    def _is_forgetful(self, site: str, message: Message) -> bool:
+        if not message.has_error() or message.error.code != UNBRIEFED:
+            return False
+        self._repeats[site] += 1
+        return self._repeats[site] <= MOST_REPEATS
+
+    def _opened(self, message: Message) -> Payload:
+        if message.has_error():
+            raise BadMessage(message.error.reason or "it failed")
+        payload = Payload.from_records(message.content)
+        self.ledger.bytes_up += payload.nbytes
+        return payload
 
     def _reply(self, asking: _Asking, site: str) -> Message | None:
         self.presence.check_stop()
@@ -140,13 +152,12 @@ class GridExchange:
             self._pull(asking, [site])
             if site not in asking.waiting:
                 break
-            if (left := asking.end - time.monotonic()) <= 0:
+            if (waited := time.monotonic() - asking.began) >= self.deadline:
                 self._at_deadline(asking)
-            elif left < self.deadline - 10 and (absent := asking.waiting.keys() - self.presence.present()):
-                self._drop_barred(asking)
-                self.presence.say("Waiting for sites that are not connected", absent)
+            elif waited > QUIET_SECONDS:
+                self._mind_the_absent(asking)
             if site in asking.waiting:
-                self.presence.pause(left if left > 0 else 1.0)
+                self.presence.pause()
         return asking.ready.pop(site, None)
 
     def _pull(self, asking: _Asking, sites: Sequence[str]) -> None:
@@ -161,19 +172,44 @@ class GridExchange:
             self._grid.withdraw([asking.waiting.pop(site)])
             asking.needed = min(asking.needed, asking.answered + len(asking.waiting))
 
+    def _mind_the_absent(self, asking: _Asking) -> None:
+        self._pull(asking, sorted(asking.waiting.keys() - self.presence.connected()))
+        self._drop_barred(asking)
+        absent, now = asking.waiting.keys() - self.presence.connected(), time.monotonic()
+        asking.absent_since = {site: asking.absent_since.get(site, now) for site in absent}
+        if absent:
+            self.presence.say("Waiting for sites that are not connected", absent)
+        gone = [site for site, since in asking.absent_since.items() if now - since > self.patience]
+        if gone and self._optional:
+            self._give_up(asking, gone, "They have not come back")
+
     def _at_deadline(self, asking: _Asking) -> None:
         self._pull(asking, list(asking.waiting))
         self._drop_barred(asking)
-        if asking.answered < asking.needed:
+        if asking.answered >= asking.needed:
+            self._give_up(asking, list(asking.waiting), "The deadline has passed")
+        elif self._others_will_do(asking.waiting.keys()):
+            self._regroupings += 1
+            self._give_up(asking, list(asking.waiting), "The deadline has passed, and others make a quorum")
+            raise Again
+        else:
             state = f"Below quorum at the deadline: {asking.answered} of the {asking.needed} replies needed"
             self.presence.say(state, asking.waiting)
-        elif asking.waiting:
-            log.warning("The deadline has passed; going on without %s.", listed(asking.waiting))
-            self._grid.withdraw(asking.waiting.values())
-            for site in asking.waiting:
-                self.presence.mark_late(site)
-            self.ledger.late_now |= asking.waiting.keys()
-            asking.waiting.clear()
+
+    def _others_will_do(self, silent: Collection[str]) -> bool:
+        """Whether to start the round again with other sites. Not for ever, since all may just be slow."""
+        present = self.presence.present()
+        if not self._sites or (self._regroupings >= MOST_REPEATS and present.issuperset(silent)):
+            return False
+        return len(present.difference(silent)) >= self.needed(len(self._sites))
+
+    def _give_up(self, asking: _Asking, sites: Sequence[str], why: str) -> None:
+        if sites:
+            log.warning("%s; going on without %s.", why, listed(sites))
+        for site in sites:
+            self._grid.withdraw([asking.waiting.pop(site)])
+            self.presence.mark_late(site)
+            self.ledger.late_now.add(site)
 
     def _ask_sum(self, step: str, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
         def read(site: str, reply: Payload) -> bytes:
@@ -181,6 +217,8 @@ class GridExchange:
                 raise BadMessage("it sent no part of the sum")
             return reply.blobs["body"]
 
+        if self._whole and (missing := self._whole[1] - requests.keys()):
+            raise SumFailed(self._whole[0], f"it needs every site, and lacks {listed(sorted(missing))}")
         payloads = {site: Payload({"step": step}, blobs={"body": body}) for site, body in requests.items()}
         return self.ask(Kind.SUM, payloads, read)
 
@@ -189,11 +227,19 @@ class GridExchange:
     ) -> tuple[np.ndarray, Sequence[str]]:
         return self.sums.masked_sum(purpose, sites, length)
 
+    def whole_sum(self, purpose: str, sites: Sequence[str], length: int) -> np.ndarray:
+        """A private sum that fails, before any total is seen, rather than go on without one of the sites."""
+        self._whole = purpose, set(sites)
+        try:
+            return self.sums.masked_sum(purpose, sites, length)[0]
+        finally:
+            self._whole = None
+
     def private_mean(
         self, purpose: str, weights: Mapping[str, float], length: int
     ) -> tuple[np.ndarray, Sequence[str]]:
         return self.sums.masked_mean(purpose, weights, length)
 
     def prepare(self, kind: Kind, sites: Collection[str], payload: Payload) -> list[str]:
-        """Send all the same request, whose answer stays at the site for a private sum. Returns who is ready."""
+        """Send a request whose answer stays at each site for a private sum. Returns who is ready."""
         return [site for site, _ in self.ask(kind, dict.fromkeys(sites, payload), lambda site, reply: None)]

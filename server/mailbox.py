@@ -90,7 +90,7 @@ class Mailbox:
             raise RunError(
                 f"Cannot keep a site's reply in {self.spool.folder}: {result.strerror}. "
                 "Make room there, and run the same command to resume."
-            )
+            ) from result
         if isinstance(result, BadMessage):
             return Error(MALFORMED, str(result))
         try:

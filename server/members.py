@@ -9,7 +9,8 @@ from dataclasses import asdict
 from typing import Any
 
 from unskew.data.census import STAGES
-from unskew.errors import BadMessage
+from unskew.errors import BadMessage, RunError
+from unskew.privacy.coordinator import SumFailed
 from unskew.protos.payload import Payload
 from unskew.server.census import Census, greet
 from unskew.server.exchange import GridExchange
@@ -40,33 +41,86 @@ class Members:
         self._hello, self._brief, self._sealed = hello, brief, sealed
         self._counted, self._needs = set(census.sites), plan.method.needs()
         self._tried: dict[str, float] = {}
+        self._first: dict[str, Profile] = {}  # what each site said when it first came
 
-    def admit(self, sites: Collection[str], *, greeted: bool = False) -> None:
-        exchange, sites = self._exchange, sorted(sites)
+    def found(self) -> None:
+        """Brief the sites of the census. The run cannot start without a quorum of them."""
+        self._take_in(self._census.sites)
+        if not self.profiles:
+            raise RunError(f"No site can take part. {self._exchange.ledger.explain()}.")
+        claimed = sum(profile.size for profile in self.profiles.values())
+        if claimed > self._census.rows:
+            log.warning(
+                "The sites claim %s rows and the census counted %s, so one overstates its weight.",
+                f"{claimed:,}",
+                f"{self._census.rows:,}",
+            )
+
+    def admit(self, sites: Collection[str]) -> None:
+        """Brief sites that are new, or have forgotten. The run does not depend on their answering."""
+        exchange = self._exchange
         self._tried |= dict.fromkeys(sites, time.monotonic())
-        if not greeted:
-            sites = list(greet(exchange, sites, self._hello, optional=True))
-            for stage in STAGES if self._census.schema.is_blind and sites else ():
-                sites = exchange.sums.deliver(self._sealed[stage], sites)
-        requests = dict.fromkeys(sites, self._brief)
-        for site, profile in exchange.ask(Kind.BRIEF, requests, self._profile, optional=not greeted):
-            if self.profiles.setdefault(site, profile) != profile:
-                exchange.reject(site, "its data has changed since the run began")
+        with exchange.optional():
+            greeted = list(greet(exchange, sorted(sites), self._hello))
+            try:
+                for stage in STAGES if self._census.schema.is_blind else ():
+                    greeted = exchange.sums.deliver(self._sealed[stage], greeted)
+            except SumFailed:  # the founding sites opened this total, so the fault lies with these
+                for site in greeted:
+                    exchange.reject(site, "it could not open the encrypted total")
+                return
+            self._take_in(greeted)
+
+    def _take_in(self, sites: Collection[str]) -> None:
+        for site, profile in self._exchange.ask(Kind.BRIEF, dict.fromkeys(sites, self._brief), self._profile):
+            if self._first.setdefault(site, profile) == profile:
+                self.profiles[site] = profile
+            else:
+                self._exchange.reject(site, "its data has changed since the run began")
+                self.profiles.pop(site, None)
+
+    def muster(self) -> None:
+        """Wait for a quorum, and fix who may be asked.
+
+        Where all are needed nothing is left to choose, so the same sites answer however the links behave.
+        """
+        exchange, presence, members = self._exchange, self._exchange.presence, self.profiles.keys()
+        while True:
+            self.refresh()
+            if not members:
+                raise RunError("No site is left: all are revoked, or their data has changed.")
+            needed = exchange.needed(len(members))
+            here = members if needed == len(members) else members & presence.present()
+            if len(here) >= needed:
+                return exchange.begin(here)
+            presence.say(f"Below quorum: {len(here)} of the {needed} sites needed are here", members - here)
+            presence.pause()
 
     def refresh(self) -> None:
-        """Between rounds: take in who is new, and let go of who is revoked."""
+        """Take in who is new, and let go of who is revoked."""
         presence = self._exchange.presence
-        for site in self.profiles.keys() & presence.barred():
+        barred, due = presence.barred(), time.monotonic() - RETRY
+        for site in self.profiles.keys() & barred:
             log.warning("%s is revoked; going on without it.", site)
             del self.profiles[site]
-        now = time.monotonic()
-        new = [
-            s for s in presence.present() - self.profiles.keys() if now > self._tried.get(s, -RETRY) + RETRY
-        ]
-        if new:
+        strangers = presence.present().difference(self.profiles, barred)
+        if new := [site for site in strangers if self._tried.get(site, due) <= due]:
             self.admit(new)
-            if joined := sorted(set(new) & self.profiles.keys()):
+            if joined := sorted(self.profiles.keys() & new):
                 log.info("%s will take part from the next round.", listed(joined))
+
+    def hand_over(self, final: Payload, receipts: dict[str, float | None]) -> None:
+        """Send the model to those without a receipt. A receipt is the site's accuracy, if it gives that."""
+
+        def read(site: str, reply: Payload) -> float | None:
+            accuracy = reply.values.get("accuracy")
+            return None if accuracy is None else replies.real(accuracy, "accuracy", 0, 1)
+
+        self.refresh()
+        with self._exchange.optional():
+            owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
+            for site, accuracy in self._exchange.ask(Kind.FINISH, owed, read):
+                receipts[site] = accuracy
 
     def pass_over(self, sites: Collection[str], *, for_good: bool) -> None:
         self._tried |= dict.fromkeys(sites, float("inf") if for_good else time.monotonic())
@@ -93,6 +147,6 @@ class Members:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         for site, fields in saved.items():
-            self.profiles[site] = Profile(
+            self.profiles[site] = self._first[site] = Profile(
                 fields["size"], fields["score"], tuple(fields["classes"]), tuple(fields["counts"])
             )

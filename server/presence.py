@@ -27,42 +27,42 @@ class Presence:
         self._pings: dict[str, str] = {}
         self._said: tuple[str, float] = ("", 0.0)
 
+    def connected(self) -> set[str]:
+        return set(self.grid.names().values())
+
     def present(self) -> set[str]:
         """Connected, and not still busy with a request whose deadline has passed."""
         for site, ping in list(self._pings.items()):
             if list(self.grid.pull_messages([ping])):
                 log.info("%s answers again.", site)
                 del self._pings[site]
-        return set(self.grid.names().values()) - self._pings.keys()
+        return self.connected() - self._pings.keys()
 
     def mark_late(self, site: str) -> None:
-        """A site that hangs costs one deadline, not one in every round: it is asked again once it answers a ping."""
+        """So that a site that hangs costs one deadline in all, it is asked again once it answers a ping."""
         if site not in self._pings:
             (self._pings[site],) = self.grid.push_messages(
                 [request(Payload().to_records(), self.grid.node(site), Kind.PING)]
             )
 
-    def wait_for(
-        self,
-        count: Callable[[], int],
-        among: Callable[[], Collection[str]],
-        *,
-        anyone: bool = False,
-        at_most: float = float("inf"),
-    ) -> list[str]:
-        """Wait until `count()` of the sites `among()` are present, or of `anyone`. Returns those who are."""
-        end = time.monotonic() + at_most
+    def wait_for_any(self, count: int | None, expected: Callable[[], Collection[str]]) -> list[str]:
+        """Wait until `count` sites are present, by default as many as are `expected()`. Returns who is."""
         while True:
-            present, expected = self.present(), set(among()) - set(self.barred())
-            here = present if anyone else present & expected
-            if len(here) >= (count() if anyone else min(count(), len(expected))) or time.monotonic() > end:
-                return sorted(here)
-            self.say(f"Waiting: {len(here)} of the {count()} sites needed are here", expected - present)
+            present, wanted = self.present(), set(expected()) - set(self.barred())
+            if len(present) >= (needed := count or max(1, len(wanted))):
+                return sorted(present)
+            self.say(f"Waiting: {len(present)} of the {needed} sites needed are here", wanted - present)
             self.pause()
 
-    def pause(self, seconds: float = POLL) -> None:
+    def wait_for_return(self, sites: Collection[str], seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (missing := set(sites) - self.present() - set(self.barred())) and time.monotonic() < end:
+            self.say("Waiting for the run's sites to come back", missing)
+            self.pause()
+
+    def pause(self) -> None:
         self.check_stop()
-        self.grid.wait(min(seconds, POLL))
+        self.grid.wait(POLL)
 
     def say(self, state: str, missing: Collection[str]) -> None:
         """Once, again when it changes, and then every minute."""

@@ -1,12 +1,14 @@
-"""The round loop: one run of a job, over any Grid, that can be stopped or killed at any moment and resumed."""
+"""The round loop: one run of a job, over any Grid, that can be killed at any moment and resumed."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 from functools import partial
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from unskew.errors import RunError, Stopped
 from unskew.folders import FORMAT, RESULT, write_json
@@ -15,7 +17,7 @@ from unskew.job.settle import filled_in
 from unskew.privacy.coordinator import SumFailed
 from unskew.privacy.encoding import MAX_CENSUS_REPLY
 from unskew.protos.payload import Payload
-from unskew.server.exchange import Forgot, GridExchange
+from unskew.server.exchange import Again, GridExchange
 from unskew.server.ledger import Ledger
 from unskew.server.presence import Presence
 from unskew.server.refit import refitted
@@ -24,7 +26,6 @@ from unskew.server.scoring import Scorer
 from unskew.server.setup import Venue, set_up
 from unskew.store import FolderStore
 from unskew.strategies import replies
-from unskew.strategies.exchange import Kind
 from unskew.strategies.runners import rounds_for
 from unskew.strategies.state import Outcome, State
 from unskew.text import listed, natural_key
@@ -35,7 +36,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Watch = Callable[[dict[str, Any]], None]  # gets each line of the metrics
 
-RETURN_SECONDS = 30.0  # how long absent sites are given to come back, after a restart and before the end
 MOST_IDLE = 100  # rounds in a row that change nothing
 MOST_UNSAVED = 500  # rounds; sites remember the rosters of about that many private sums
 _IN_METRICS = ("accuracy", "balanced_accuracy", "loss", "auc")
@@ -65,31 +65,24 @@ class Run:
         self.rows = (
             self.plan.facts.rows * venue.honest_share * (1 - job.data.validation * self.plan.method.refit)
         )
-        self._clock, self._idle, self._least = time.monotonic(), 0, self.plan.least_sites()
+        self._clock, self._idle = time.monotonic(), 0
         venue.grid.limit_replies(self.plan.most_reply_bytes())
         self.state = self._start()
+        self.exchange.least = self.plan.least_sites()
         self._announce()
 
     def _start(self) -> State:
-        saved, census = self.folder.load(), self.setup.census
-        if saved:
-            self.members.restore(saved[1]["members"])
-            log.info("Resuming after round %s.", f"{saved[0].round:,}")
+        saved, members = self.folder.load(), self.members
         if self.setup.fresh:
-            self.members.pass_over(self.presence.present(), for_good=self.venue.kit.path is None)
-            self.patiently(lambda: self.members.admit(census.sites, greeted=True))
-        else:
-            known, patience = (
-                list(self.members.profiles) or census.sites,
-                min(RETURN_SECONDS, self.exchange.deadline),
-            )
-            if not (saved and saved[0].values.get("delivered")):
-                self.presence.wait_for(
-                    lambda: len(known), lambda: known, at_most=patience if saved else float("inf")
-                )
-                self.patiently(lambda: self.members.admit(self.presence.present()))
-        if not self.members.profiles:
-            raise RunError(f"No site can take part. {self.ledger.explain()}.")
+            members.pass_over(self.presence.present(), for_good=self.venue.kit.path is None)
+        if saved:
+            members.restore(saved[1]["members"])
+            log.info("Resuming after round %s.", f"{saved[0].round:,}")
+        if self.setup.fresh or not saved:
+            self.patiently(members.found)
+        elif "final" not in saved[0].values:
+            self.presence.wait_for_return(members.profiles, self.exchange.patience)
+            self.patiently(lambda: members.admit(self.presence.present()))
         self.exchange.end()
         if saved:
             self.ledger.restore(saved[1]["ledger"])
@@ -110,7 +103,8 @@ class Run:
             disclosed=[] if plan.method.loop.yardstick else disclosures.to_server(self.job, plan.method),
         )
         budget = f"{plan.passes:g} passes" if plan.passes else f"{plan.rounds:,} rounds"
-        shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows, {plan.facts.n_classes} classes"
+        shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows"
+        shape += f", {plan.facts.n_classes} classes"
         log.info("Training %s with %s for %s: %s.", self.job.model.name, plan.method.name, budget, shape)
         for reason in plan.reasons:
             log.info("auto: %s", reason)
@@ -118,15 +112,15 @@ class Run:
             log.warning("%s", warning)
 
     def patiently(self, work: Callable[[], T]) -> T:
-        """Do something that asks sites, and do it over if one has to be briefed again."""
-        forgetful = None
+        """Do something that asks sites, and do it over if some must be briefed again or replaced."""
+        forgetful: Collection[str] = ()
         while True:
             try:
                 if forgetful:
-                    self.members.admit([forgetful])
+                    self.members.admit(forgetful)
                 return work()
-            except Forgot as forgot:
-                forgetful = forgot.site
+            except Again as again:
+                forgetful = again.forgetful
 
     @property
     def progress(self) -> float:
@@ -166,8 +160,9 @@ class Run:
         return line
 
     def _round(self) -> Outcome:
-        self.members.refresh()
-        self.exchange.begin(self.members.profiles, self._least)
+        while self.venue.breaches:
+            self.exchange.reject(*self.venue.breaches.popleft())
+        self.members.muster()
         try:
             return self.rounds.run(self.state, self.exchange, self.progress)
         except SumFailed as error:
@@ -186,12 +181,15 @@ class Run:
             ledger.causes.clear()
             return
         self._idle += 1
-        if self._idle >= MOST_IDLE or ledger.causes.keys() >= set(self.exchange.sites()):
+        untrained = number == self.plan.rounds and not self.state.seen
+        if untrained or self._idle >= MOST_IDLE or ledger.causes.keys() >= set(self.exchange.sites()):
             cause = ledger.explain() or "too few sites answered, or hold what was asked for"
             hint = diverged if "not finite" in cause else "The last good checkpoint is kept."
             raise RunError(f"No usable update in round {number}. {cause}. {hint}")
 
     def _scores(self, mark: str) -> dict[str, Any]:
+        if self.venue.test is None:
+            self.members.muster()
         params = self.plan.method.optimizer.output(self.state)
         return self.score(params, self.state.buffers, mark, set(self.exchange.sites()) - self.ledger.late_now)
 
@@ -216,29 +214,37 @@ class Run:
 
     def finish(self) -> dict[str, Any]:
         """Refit, score, hand the sites the model, and write the result last. Each step is saved once done."""
-        state, values = self.state, self.state.values
+        values = self.state.values
         if "final" not in values:
-            self.exchange.begin(self.members.profiles, self._least)
-            state.params = self.plan.method.optimizer.output(state)
-            state.tensors.clear()
-            if self.plan.method.refit and "refit" not in values:
-                refit = partial(
-                    refitted, self.exchange, self.exchange.sites(), self.model, state.params, state.buffers
-                )
-                state.params, values["refit"] = self.patiently(partial(refit, self.plan.facts.n_classes))
-                values["scored"] = None
-            scored = values.get("scored") == state.round
-            values["final"] = values["scores"] if scored else self.patiently(partial(self._scores, "final"))
-            self.save()
+            self._conclude()
         result = self.result(values["final"]) | ({"refit": values["refit"]} if "refit" in values else {})
         self.write_model()
-        if not values.get("delivered"):
-            values["site_accuracy"], values["delivered"] = (
-                self.patiently(partial(self._deliver, result)),
-                True,
-            )
+        if "receipts" not in values:
+            values["receipts"] = self._deliver(result)
             self.save()
-        return self.close(result | {"site_accuracy": values["site_accuracy"]})
+        by_site = {site: accuracy for site, accuracy in values["receipts"].items() if accuracy is not None}
+        return self.close(result | {"site_accuracy": by_site})
+
+    def _conclude(self) -> None:
+        state, values, refit = self.state, self.state.values, self.plan.method.refit
+        scored = values.get("scored") == state.round and not refit
+        if not scored:  # what follows waits for sites, and may be stopped
+            self.save()
+        state.params = self.plan.method.optimizer.output(state)
+        state.tensors.clear()
+        if refit:
+            state.params, values["refit"] = self.patiently(self._refit)
+        values["final"] = values["scores"] if scored else self.patiently(partial(self._scores, "final"))
+        self.save()
+
+    def _refit(self) -> tuple[Tensor, dict[str, Any]]:
+        self.members.muster()
+        exchange, state, n_classes = self.exchange, self.state, self.plan.facts.n_classes
+        try:
+            return refitted(exchange, exchange.sites(), self.model, state.params, state.buffers, n_classes)
+        except SumFailed as error:  # no reason to lose a trained model
+            log.warning("Refit dropped. %s", error)
+            return state.params, {"kept": False}
 
     def result(self, scores: dict[str, Any]) -> dict[str, Any]:
         head = {"format": FORMAT, "method": self.plan.method.name, "rounds": self.state.round}
@@ -258,24 +264,13 @@ class Run:
         write_json(self.folder.path / RESULT, result)
         return result
 
-    def _deliver(self, result: dict[str, Any]) -> dict[str, float]:
-        """Sites that are away get a little time to return; the run does not hang on them."""
-        members = self.members.profiles
-        patience = min(RETURN_SECONDS, self.exchange.deadline)
-        sites = self.presence.wait_for(lambda: len(members), lambda: members, at_most=patience)
+    def _deliver(self, result: dict[str, Any]) -> dict[str, float | None]:
         summary = {key: result[key] for key in ("method", "rounds", "accuracy", "balanced_accuracy")}
         final = Payload(summary, {"params": self.state.params, "buffers": self.state.buffers})
-
-        def read(site: str, reply: Payload) -> float | None:
-            return (
-                replies.real(reply.values["accuracy"], "accuracy", 0, 1)
-                if "accuracy" in reply.values
-                else None
-            )
-
-        answers = dict(self.exchange.ask(Kind.FINISH, dict.fromkeys(sites, final), read, optional=True))
-        if missed := sorted(members.keys() - answers.keys()):
+        receipts: dict[str, float | None] = {}
+        self.patiently(partial(self.members.hand_over, final, receipts))
+        if missed := sorted(self.members.profiles.keys() - receipts.keys()):
             log.warning(
                 "%s may not have the model; if not, send them a copy of %s.", listed(missed), self.folder.path
             )
-        return {site: accuracy for site, accuracy in answers.items() if accuracy is not None}
+        return receipts

@@ -23,7 +23,7 @@ from unskew.job import Job
 from unskew.job.job import OPERATIONAL
 from unskew.strategies.state import State
 
-MARK = "run.json"
+MARK, STATE = "run.json", "state.safetensors"
 SAVING_SHARE = 0.05  # the most of a run's time that checkpoints take
 LEAST_PAUSE = 0.5  # seconds between checkpoints
 
@@ -67,6 +67,10 @@ class RunFolder:
     def started(self) -> bool:
         return (self.path / RESULT).exists() or any(self.checkpoints.glob("[!.]*"))
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return (self.checkpoints / STATE).exists()
+
     def result(self) -> dict[str, Any] | None:
         return read_json(self.path / RESULT) if (self.path / RESULT).exists() else None
 
@@ -80,7 +84,7 @@ class RunFolder:
 
     def load(self) -> tuple[State, dict[str, Any]] | None:
         """The last checkpoint's state, and what was saved beside it. Cuts the metrics back to it."""
-        file, length, found = self.checkpoints / "state.safetensors", 0, None
+        file, length, found = self.checkpoints / STATE, 0, None
         if file.exists():
             try:
                 with safetensors.safe_open(file, "pt") as opened:
@@ -120,7 +124,7 @@ class RunFolder:
         tensors = state.tensors | {"params": state.params, "buffers": state.buffers}
         tensors["json"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
         self.checkpoints.mkdir(exist_ok=True)
-        with replacing(self.checkpoints / "state.safetensors") as scratch:
+        with replacing(self.checkpoints / STATE) as scratch:
             try:
                 safetensors.torch.save_file(tensors, scratch)
             except safetensors.SafetensorError as error:

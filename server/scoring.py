@@ -1,4 +1,4 @@
-"""Scoring the global model: on the server's test set, or on the sites' held-back rows through a private sum."""
+"""Scoring the global model: on the server's test set, or by a private sum over the sites' held-back rows."""
 
 from __future__ import annotations
 
@@ -45,17 +45,19 @@ class Scorer:
         try:
             return self._at_sites({"params": params, "buffers": buffers}, mark, sites)
         except SumFailed as error:
-            log.warning("%s", error)
+            log.warning("No scores. %s", error)
             return UNSCORED | {"scored_on": f"nothing: {error}"}
 
     def _at_sites(self, model: dict[str, Tensor], mark: str, sites: list[str]) -> dict[str, Any]:
         if sites == self._roster:
             sites = self._exchange.prepare(Kind.TALLY, sites, Payload({"mark": mark, "short": False}, model))
         if sites == self._roster:
-            vector, _ = self._exchange.private_sum(f"scores/{mark}", sites, tally_length(len(self._classes)))
-            if vector.min() < 0:
-                raise SumFailed(f"scores/{mark}", "a count is negative, and the masks hide whose")
-            return scores(vector, self._classes) | {"scored_on": "the sites' held-back rows"}
+            try:
+                return self._by_class(f"scores/{mark}")
+            except SumFailed as error:
+                log.warning("%s", error)
+                ledger = self._exchange.ledger
+                sites = [site for site in sites if site not in ledger.late_now | ledger.rejected_now]
         # Two confusion matrices over different rosters would give away the missing site's class counts.
         sites = self._exchange.prepare(Kind.TALLY, sites, Payload({"mark": mark, "short": True}, model))
         (hits, rows), sites_in = self._exchange.private_sum(f"hits/{mark}", sites, 2)
@@ -70,3 +72,9 @@ class Scorer:
             f"the held-back rows of {len(sites_in)} of {len(self._roster)} sites, so with no scores by class"
         )
         return UNSCORED | found | {"scored_on": where}
+
+    def _by_class(self, purpose: str) -> dict[str, Any]:
+        vector = self._exchange.whole_sum(purpose, self._roster, tally_length(len(self._classes)))
+        if vector.min() < 0:
+            raise SumFailed(purpose, "a count is negative, and the masks hide whose")
+        return scores(vector, self._classes) | {"scored_on": "the sites' held-back rows"}

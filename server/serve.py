@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from unskew.flat import pick_device
 from unskew.job import Job
 from unskew.job.settle import check_cohort
 from unskew.kits.kit import Kit
+from unskew.server.grid import Outcome
 from unskew.server.grpc_grid import GrpcGrid
 from unskew.server.interrupt import deferred_signals
 from unskew.server.run import Run, Watch
@@ -32,21 +34,41 @@ def conduct(
     except OSError as error:
         venue.grid.close("paused")
         raise RunError(
-            f"Cannot write {error.filename or folder.path}: {error.strerror}. The last checkpoint is kept; make"
-            " room, and the same command resumes from it."
+            f"Cannot write {error.filename or folder.path}: {error.strerror}. The last checkpoint is kept;"
+            " make room, and the same command resumes from it."
         ) from None
     except UnskewError as error:
-        # A server's own bad input may name its paths, which are not for the sites.
-        reason = (
-            str(error)
-            if isinstance(error, RunError)
-            else error.public or "the server's job does not fit the data"
-        )
-        venue.grid.close("paused" if isinstance(error, Stopped) else "failed", reason)
+        venue.grid.close(*_parting(error, folder))
         raise
     except BaseException:
         venue.grid.close("paused")
         raise
+
+
+def _parting(error: UnskewError, folder: RunFolder) -> tuple[Outcome, str]:
+    """Sites wait out what the server's operator can mend, and never hear the server's paths."""
+    if isinstance(error, Stopped) or isinstance(error.__cause__, OSError):
+        return "paused", ""
+    if isinstance(error, RunError):
+        return "failed", str(error)
+    if folder.has_checkpoint:
+        return "paused", ""
+    return "failed", error.public or "the server's job does not fit the data"
+
+
+def listening(job: Job, kit: Kit, listen: str, out: Path, device: str) -> Venue:
+    """The venue of sites that dial in."""
+    test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
+    breaches: deque[tuple[str, str]] = deque(maxlen=1000)
+    grid = GrpcGrid(
+        kit,
+        listen,
+        job_text=job.to_wire(),
+        spool=out / ".spool",
+        on_reject=lambda site, reason: breaches.append((site, reason)),
+    )
+    log.info("Listening on %s:%d for job %s.", listen.rpartition(":")[0] or "0.0.0.0", grid.port, job.hash)
+    return Venue(grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches)
 
 
 def to_the_end(watch: Watch) -> Callable[[Run], dict[str, Any]]:
@@ -79,10 +101,7 @@ def serve(
     pick_device(device)
     if warning := kit.expiry_warning():
         log.warning("%s", warning)
-    test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
     with run_folder(out, job, "serve") as folder:
         if (result := finished(folder)) is not None:
             return result
-        grid = GrpcGrid(kit, listen, job_text=job.to_wire(), spool=out / ".spool")
-        log.info("Listening on %s:%d for job %s.", listen.rpartition(":")[0], grid.port, job.hash)
-        return conduct(job, Venue(grid, kit, test, kit.sites, kit.revoked, device), folder, to_the_end(watch))
+        return conduct(job, listening(job, kit, listen, out, device), folder, to_the_end(watch))

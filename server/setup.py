@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import logging
+from collections import deque
 from collections.abc import Callable, MutableMapping
 from dataclasses import asdict, dataclass, field, replace
 
@@ -20,7 +20,7 @@ from unskew.models.build import build_model
 from unskew.models.weights import load_start, starting_schema
 from unskew.protos.payload import Payload
 from unskew.server.census import Census, take_census
-from unskew.server.exchange import Forgot, GridExchange
+from unskew.server.exchange import Again, GridExchange
 from unskew.server.grid import SiteGrid
 from unskew.server.members import Members
 from unskew.server.refit import head_of
@@ -28,12 +28,10 @@ from unskew.strategies.aggregate import Tamper
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import Facts
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Venue:
-    """Where a job runs. The last fields are a simulation's: no real server knows who lies."""
+    """Where a job runs. `tamper`, `attackers` and `honest_share` are known only to a simulation."""
 
     grid: SiteGrid
     kit: Kit
@@ -45,6 +43,7 @@ class Venue:
     tamper: Tamper | None = None
     attackers: frozenset[str] = field(default_factory=frozenset)
     honest_share: float = 1.0  # of the rows
+    breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
 
 
 @dataclass(frozen=True)
@@ -93,13 +92,11 @@ def set_up(
 def _count(
     job: Job, venue: Venue, exchange: GridExchange, hello: Payload, kept: MutableMapping[str, bytes]
 ) -> Census:
-    sites = exchange.presence.wait_for(
-        lambda: job.federation.sites or len(venue.expected()), venue.expected, anyone=True
-    )
+    sites = exchange.presence.wait_for_any(job.federation.sites, venue.expected)
     while True:
         try:
             census = take_census(exchange, sites, hello, kept)
-        except Forgot:
+        except Again:
             continue
         return replace(census, schema=starting_schema(job.model, census.schema))
 

@@ -60,8 +60,7 @@ def command(
     policy = Policy(accept, tuple(allow or ()), Path.cwd(), min_sites, share_counts, score, device)
     with progress_display() as watch:
         result = join(site_kit, server, data, out, policy, proxy=proxy, alone=alone, watch=watch)
-    if result:
-        _summarise(result, out)
+    _summarise(result, out)
 
 
 def _stop(number: int, frame: object) -> None:
