@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from unskew.client.site import Site
 from unskew.client.training import Trainer
 from unskew.job.settle import default_passes
-from unskew.rng import stream
+from unskew.rng import seed_for, stream
 from unskew.strategies.loops import Alone
 from unskew.strategies.objectives import Loss
 from unskew.strategies.optimizers import Momentum
@@ -23,4 +23,5 @@ def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, 
         model, samples, train.over(defaults), Loss(), lambda name: stream(seed, "alone", name, site.name)
     )
     model.write(*start)
+    model.generator.manual_seed(seed_for(seed, "alone", "dropout", site.name))
     return model.write(trainer.alone(start[0], passes or default_passes(len(samples))))

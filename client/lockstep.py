@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from unskew.errors import BadMessage
 from unskew.flat import FlatModel
@@ -26,15 +28,15 @@ class _Abandoned(Exception):
     pass
 
 
-class Lockstep:
-    """`buffers` starts as the global model's, and ends with the running statistics of the whole batch."""
+class Lockstep(TorchFunctionMode):
+    """One paused gradient. When it is done, the model holds the running statistics of the whole batch."""
 
-    def __init__(self, model: FlatModel, buffers: Tensor, work: Callable[[], None]) -> None:
+    def __init__(self, model: FlatModel, work: Callable[[], None]) -> None:
+        super().__init__()
         for layer in model.norms:
             if "forward" not in vars(layer):
                 layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
-        self.buffers = buffers.to(model.device, copy=True)
-        self.views = model.buffer_views(self.buffers)
+        self._model = model
         self.turn = 0
         self._totals: SimpleQueue[Tensor | None] = SimpleQueue()
         self._events: SimpleQueue[Tensor | BaseException | None] = SimpleQueue()
@@ -70,33 +72,56 @@ class Lockstep:
             self._events.put(None)
 
     def summed(self, own: Tensor) -> Tensor:
-        rng = torch.get_rng_state()  # simulated sites share the generator that dropout draws from
+        """Pause until the sum over all sites is in. Meanwhile other simulated sites may use the model."""
+        model = self._model
+        rng, buffers = model.generator.get_state(), model.read_buffers()
         self._events.put(own.cpu())
         if (total := self._totals.get()) is None:
             raise _Abandoned
         if total.shape != own.shape:
             raise BadMessage("the summed BatchNorm statistics are for another layer")
-        torch.set_rng_state(rng)
+        model.generator.set_state(rng)
+        model.write_buffers(buffers)
         return total.to(own.device)
 
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.batch_norm and kwargs["training"]:
+            return self._batch_norm(*args, **kwargs)
+        return func(*args, **kwargs)
 
-def _forward(layer: _BatchNorm, x: Tensor) -> Tensor:
-    step: Lockstep | None = getattr(_current, "step", None)
-    if step is None:
-        return type(layer).forward(layer, x)
-    axes, shape = [0, *range(2, x.dim())], [1, -1, *[1] * (x.dim() - 2)]
-    var, mean = (stat.double() for stat in torch.var_mean(x.detach().float(), axes, correction=0))
-    total = step.summed(torch.cat([mean.new_ones(1), mean, var + mean**2]) * (x.numel() // x.shape[1]))
-    count, (mean, square) = float(total[0]), (total[1:] / total[0]).chunk(2)
-    var = (square - mean**2).clamp(min=0)
-    if layer.track_running_stats:
-        seen = step.views[layer, "num_batches_tracked"].add_(1)
-        weight = 1 / float(seen) if layer.momentum is None else layer.momentum
-        step.views[layer, "running_mean"].lerp_(mean.float(), weight)
-        step.views[layer, "running_var"].lerp_((var * count / max(count - 1, 1)).float(), weight)
-    spread = (var + layer.eps).sqrt().float().view(shape)
-    out: Tensor = _Normalise.apply(x.float(), mean.float().view(shape), spread, count, step)
-    return (out * layer.weight.view(shape) + layer.bias.view(shape) if layer.affine else out).to(x.dtype)
+    def _batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        *,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        axes, shape = [0, *range(2, x.dim())], [1, -1, *[1] * (x.dim() - 2)]
+        var, mean = (stat.double() for stat in torch.var_mean(x.detach().float(), axes, correction=0))
+        total = self.summed(torch.cat([mean.new_ones(1), mean, var + mean**2]) * (x.numel() // x.shape[1]))
+        count, (mean, square) = float(total[0]), (total[1:] / total[0]).chunk(2)
+        var = (square - mean**2).clamp(min=0)
+        if running_mean is not None and running_var is not None:
+            running_mean.copy_(running_mean.double().lerp(mean, momentum))
+            running_var.copy_(running_var.double().lerp(var * count / max(count - 1, 1), momentum))
+        spread = (var + eps).sqrt().float().view(shape)
+        out: Tensor = _Normalise.apply(x.float(), mean.float().view(shape), spread, count, self)
+        out = out if weight is None else out * weight.view(shape)
+        return (out if bias is None else out + bias.view(shape)).to(x.dtype)
+
+
+def _forward(layer: _BatchNorm, *args: Any, **kwargs: Any) -> Any:
+    """The layer's own forward, with only `batch_norm` replaced: a subclass may do more, such as activate."""
+    with getattr(_current, "step", nullcontext()):
+        return type(layer).forward(layer, *args, **kwargs)
 
 
 class _Normalise(torch.autograd.Function):

@@ -24,10 +24,13 @@ class Rows:
 
 
 class Sampler:
-    """Turns draws into row indices. The shuffles derive from the seed, so a repeated draw gives the same rows."""
+    """Turns draws into row indices. Shuffles derive from the seed, so a repeated draw gives the same rows.
 
-    def __init__(self, y: torch.Tensor, seed: int, site: str) -> None:
-        self._y, self._seed, self._site = y, seed, site
+    A cycling draw is cut to the number of rows held, or to `repeats` if that is more, which hides the number.
+    """
+
+    def __init__(self, y: torch.Tensor, seed: int, site: str, repeats: int = 0) -> None:
+        self._y, self._seed, self._site, self._repeats = y, seed, site, repeats
         self._rows: dict[int, torch.Tensor] = {}
         self._laps: dict[int, tuple[int, torch.Tensor]] = {}
 
@@ -41,13 +44,11 @@ class Sampler:
             return self._rows[label]
         if lap != CYCLE:
             return self._shuffled(label, lap)[start : start + count]
-        (lap, start), count = divmod(start, n), min(count, n)
-        first = self._shuffled(label, lap)[start : start + count]
-        return (
-            first
-            if len(first) == count
-            else torch.cat([first, self._shuffled(label, lap + 1)[: count - len(first)]])
-        )
+        (lap, start), count = divmod(start, n), min(count, max(n, self._repeats))
+        pieces = [self._shuffled(label, lap)[start : start + count]]
+        while count := count - len(pieces[-1]):
+            pieces.append(self._shuffled(label, lap + len(pieces))[:count])
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def _shuffled(self, label: int, lap: int) -> torch.Tensor:
         if label not in self._laps or self._laps[label][0] != lap:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from unskew.data.samples import Samples
 from unskew.flat import FlatModel
-from unskew.strategies.batches import condition
 from unskew.strategies.corrections import Correction, Steer
 from unskew.strategies.curricula import Curriculum, loss_and_uncertainty
 from unskew.strategies.objectives import Loss
@@ -46,7 +45,7 @@ class Trainer:
         for (x, y), lr in zip(self._load(batches), rates, strict=False):
             with self.model.batch_of(len(y)):
                 self.model.gradient(params, x, y, self.loss, len(y), grad)
-            condition(grad, params, self.train.weight_decay, self.train.clip)
+            self.train.condition(grad, params)
             for correction, steer in corrections:
                 correction.direction(grad, params, start, steer)
             if velocity is not None:
@@ -71,12 +70,15 @@ class Trainer:
         return torch.cat(losses), torch.cat(doubts)
 
     def gradient(self, params: Tensor, rows: Tensor, out: Tensor, *, mean: bool, alone: bool = True) -> None:
-        """Of the rows' summed loss, or of their mean loss with decay and clipping."""
+        """Fill `out` with the gradient of the rows' summed loss, or of their mean with decay and clipping.
+
+        `alone` is false when other sites hold more of the batch, so that BatchNorm can train on one row.
+        """
         x, y = self.samples.take(rows, self._augmenter()), self.samples.y[rows].to(self.model.device)
         with self.model.batch_of(len(y) if alone else 0):
             self.model.gradient(params, x, y, self.loss, len(y) if mean else 1, out)
         if mean:
-            condition(out, params, self.train.weight_decay, self.train.clip)
+            self.train.condition(out, params)
 
     def alone(self, start: Tensor, passes: float) -> Tensor:
         """What this site would get by itself, with a falling rate."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +22,8 @@ from unskew.rng import seed_for, stream
 from unskew.strategies import replies
 from unskew.strategies.aggregate import Aggregator
 from unskew.strategies.corrections import Steer
-from unskew.strategies.curricula import Curriculum
-from unskew.strategies.loops import Epochs, Gradient, Relay, Strata, StratifiedRelay
+from unskew.strategies.curricula import MAX_LOSS, Curriculum
+from unskew.strategies.loops import Epochs, Gradient, Relay, Strata, Stratified, StratifiedRelay
 from unskew.strategies.objectives import Aligned, Loss, site_loss
 from unskew.strategies.rounds import ANY_CLASS, update_purpose
 from unskew.strategies.weightings import ByRarity
@@ -31,6 +31,12 @@ from unskew.strategies.weightings import ByRarity
 
 class Unbriefed(Exception):
     """The request builds on something that this site does not have, or no longer has."""
+
+
+class _Paused(NamedTuple):
+    step: Lockstep
+    round: int
+    reply: Callable[[], Payload]
 
 
 class Worker:
@@ -42,13 +48,14 @@ class Worker:
         self.method, self.samples = self.plan.method, samples.to(self.model.device)
         self.counts = torch.bincount(samples.y, minlength=self.plan.facts.n_classes)
         self._needs = self.method.needs()
-        self._sampler = Sampler(samples.y, self.plan.seed, name)
+        repeats = self.plan.train.batch_size if isinstance(self.method.loop, Stratified) else 0
+        self._sampler = Sampler(samples.y, self.plan.seed, name, repeats)
         self._loss: tuple[object, Loss] | None = None
-        self._paused: tuple[Lockstep, int, Callable[[], Payload]] | None = None
+        self._paused: _Paused | None = None
 
-    def profile(self) -> dict[str, Any]:
-        """Only what the method's parts declare."""
-        counts = self.counts.tolist()
+    def profile(self, counts: Sequence[int] | None = None) -> dict[str, Any]:
+        """Only what the method's parts declare, of the site's own class counts unless others are given."""
+        counts = self.counts.tolist() if counts is None else counts
         known: dict[str, Any] = {"size": sum(counts), "counts": counts}
         known["classes"] = [label for label, count in enumerate(counts) if count]
         if isinstance(weighting := self.method.weighting, ByRarity):
@@ -57,17 +64,17 @@ class Worker:
         return {key: value for key, value in known.items() if key in self._needs}
 
     def coverage(self) -> float | None:
-        prior = torch.tensor(self.plan.facts.prior)
-        return next(
-            (p.coverage(self.counts, prior) for p in self.method.objective if isinstance(p, Aligned)), None
-        )
+        """How much of an aligned objective's target this site's classes cover; None if there is none."""
+        shares = torch.tensor(self.plan.facts.prior)
+        aligned = (part for part in self.method.objective if isinstance(part, Aligned))
+        return next((part.coverage(self.counts, shares) for part in aligned), None)
 
     def epochs(self, request: Payload) -> Payload:
         self._expect(isinstance(self.method.loop, Epochs | Relay))
         trainer, start = self._prepare(request)
         params, warm, values = start.clone(), request.values["warm"], {}
         if warm and self.method.curriculum.watches_loss:
-            values["loss"] = float(trainer.score(start)[0].nan_to_num(1e6, 1e6).mean())
+            values["loss"] = float(trainer.score(start)[0].nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS).mean())
         steers = [(part, self._steer(request, part.name)) for part in self.method.corrections]
         batches = trainer.epochs(
             params, Curriculum() if warm else self.method.curriculum, self.plan.train.epochs
@@ -75,20 +82,17 @@ class Worker:
         trainer.descend(params, batches, itertools.repeat(lr := request.values["lr"]), steers)
         factors = Aggregator(self.method, 0, self.plan.train.momentum).factors(trainer.steps, lr)
         values |= {"steps": trainer.steps, "samples": trainer.seen}
-        return self._reply(
-            request, torch.sub(start, params, out=params), self.model.read_buffers(), values, factors
-        )
+        return self._reply(request, torch.sub(start, params, out=params), values, factors)
 
     def sequence(self, request: Payload) -> Payload:
         self._expect(isinstance(self.method.loop, StratifiedRelay))
         (trainer, start), rows = self._prepare(request), self._rows(request)
         params = start.clone()
         trainer.descend(params, (row for row in rows if len(row)), itertools.repeat(request.values["lr"]))
-        return self._reply(
-            request, torch.sub(start, params, out=params), self.model.read_buffers(), _served(rows)
-        )
+        return self._reply(request, torch.sub(start, params, out=params), _served(rows))
 
     def reserve(self, request: Payload) -> Payload:
+        self._expect(self.plan.lockstep and isinstance(self.method.loop, Stratified))
         return Payload(_served(self._rows(request)))
 
     def gradient(self, request: Payload) -> Payload:
@@ -99,38 +103,31 @@ class Worker:
             out = params.new_empty(len(rows), len(params))
             for row, batch in zip(out, rows, strict=True):
                 trainer.gradient(params, batch, row, mean=True)
-            return self._reply(request, out, self.model.read_buffers(), _served(rows))
+            return self._reply(request, out, _served(rows))
         out, batch = torch.empty_like(params), rows[0] if len(rows) == 1 else torch.cat(rows)
+        reply = functools.partial(self._reply, request, out, _served(rows))
         if request.values.get("lockstep"):
             self._expect(self.plan.lockstep)
-            work = functools.partial(trainer.gradient, params, batch, out, mean=False, alone=False)
-            step = Lockstep(self.model, request.tensors["buffers"], work)
-            self._paused = (
-                step,
-                request.values["round"],
-                lambda: self._reply(request, out, step.buffers, _served(rows)),
-            )
-            return self._next(step.start())
+            step = Lockstep(self.model, lambda: trainer.gradient(params, batch, out, mean=False, alone=False))
+            self._paused = _Paused(step, request.values["round"], reply)
+            return self._next(self._paused, step.start())
         if len(batch):
             trainer.gradient(params, batch, out, mean=not loop.shares_batch)
         else:
             out.zero_()
-        return self._reply(request, out, self.model.read_buffers(), _served(rows))
+        return reply()
 
     def norm(self, request: Payload) -> Payload:
-        if not self._paused or (self._paused[1], self._paused[0].turn) != (
-            request.values["round"],
-            request.values["turn"],
-        ):
+        paused, values = self._paused, request.values
+        if paused is None or (paused.round, paused.step.turn) != (values["round"], values["turn"]):
             raise Unbriefed
-        return self._next(self._paused[0].resume(request.tensors["sums"]))
+        return self._next(paused, paused.step.resume(request.tensors["sums"]))
 
-    def _next(self, sums: Tensor | None) -> Payload:
-        assert self._paused is not None
+    def _next(self, paused: _Paused, sums: Tensor | None) -> Payload:
         if sums is not None:
             return Payload(tensors={"sums": sums})
-        (_, _, finish), self._paused = self._paused, None
-        return finish()
+        self._paused = None
+        return paused.reply()
 
     def _expect(self, fits: bool) -> None:
         if not fits:
@@ -143,12 +140,12 @@ class Worker:
 
     def _prepare(self, request: Payload) -> tuple[Trainer, Tensor]:
         if self._paused:
-            self._paused[0].abandon()
+            self._paused.step.abandon()
             self._paused = None
         purpose = (request.values["round"], self.name)
         if not self.model.is_dense:
             self.model.write_buffers(request.tensors["buffers"])
-            torch.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
+            self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
         rng = functools.cache(lambda name: stream(self.plan.seed, name, *purpose))
         trainer = Trainer(
             self.model, self.samples, self.plan.train, self._loss_for(request.values.get("prior")), rng
@@ -168,18 +165,14 @@ class Worker:
         )
 
     def _reply(
-        self,
-        request: Payload,
-        delta: Tensor,
-        buffers: Tensor,
-        values: dict[str, Any],
-        factors: list[float] | None = None,
+        self, request: Payload, delta: Tensor, values: dict[str, Any], factors: Sequence[float] = (1.0,)
     ) -> Payload:
+        """Send `delta` and how the buffers moved, or hold them for a masked sum, once for each factor."""
         server_round, compression = request.values["round"], self.plan.train.compression
-        delta, moved = delta.cpu(), request.tensors["buffers"] - buffers.cpu()
+        delta, moved = delta.cpu(), request.tensors["buffers"] - self.model.read_buffers().cpu()
         values = values | {"round": server_round}
         if self.plan.secure:
-            vector = torch.cat([*(delta * factor for factor in factors or [1.0]), moved])
+            vector = torch.cat([*(delta * factor for factor in factors), moved])
             if not replies.is_finite(vector):
                 raise RunError("Training diverged at this site.", public="its update is not finite")
             self._hold(update_purpose(server_round), vector.numpy())

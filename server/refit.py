@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from unskew.errors import InputError
 from unskew.flat import FlatModel
 from unskew.models.build import last_linear
+from unskew.privacy.coordinator import SumFailed
 from unskew.protos.payload import Payload
 from unskew.server.exchange import GridExchange
 from unskew.strategies import refit
@@ -24,6 +25,12 @@ def head_of(model: FlatModel, n_classes: int) -> nn.Linear:
     layer = last_linear(model.module)
     if layer is None or layer.out_features != n_classes or not layer.weight.requires_grad:
         raise InputError("method.refit needs a model that ends in a linear layer that trains; remove it.")
+    weights = [weight for _, weight in model.module.named_parameters(remove_duplicate=False)]
+    if sum(weight is layer.weight for weight in weights) != 1:
+        raise InputError(
+            "method.refit replaces the last layer's weights, which in this model are tied to another layer's"
+            " or computed from others; remove it."
+        )
     if layer.in_features > refit.MAX_INPUTS:
         raise InputError(
             f"method.refit takes a last layer of at most {refit.MAX_INPUTS:,} inputs, and this one has"
@@ -40,7 +47,7 @@ def refitted(
     buffers: Tensor,
     n_classes: int,
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The parameters with the last layer solved for, if that does better on the validation rows; and a note."""
+    """The parameters with the last layer solved for, if that does better on validation rows; and a note."""
     layer, tensors = head_of(model, n_classes), {"params": params, "buffers": buffers}
     width = layer.in_features + (layer.bias is not None)
 
@@ -49,26 +56,26 @@ def refitted(
         vector, _ = exchange.private_mean(purpose, dict.fromkeys(ready, 1.0), shape[0] * shape[1])
         return torch.from_numpy(vector).view(shape)
 
-    heads = refit.solve(mean("refit/moments", (width, width + n_classes)))
-    verdict = refit.judge(
-        mean("refit/trials", (1 + len(heads), refit.trial_width(n_classes)), heads=heads), n_classes
-    )
+    try:
+        heads = refit.solve(mean("refit/moments", (width, width + n_classes)))
+        trials = mean("refit/trials", (1 + len(heads), refit.trial_width(n_classes)), heads=heads)
+    except SumFailed as error:  # the trained model is worth more than its refit
+        log.warning("Refit dropped: %s", error)
+        return params, {"kept": False}
+    verdict = refit.judge(trials, n_classes)
     if verdict is None:
         log.warning("Refit dropped: the sites have too few rows to keep any back for judging it.")
         return params, {"kept": False}
-    outcome = "kept" if verdict.head else "dropped"
-    log.info(
-        "Refit %s: balanced accuracy on validation rows %.1f%% to %.1f%%.",
-        outcome,
-        100 * verdict.before,
-        100 * verdict.after,
-    )
-    note = {"kept": bool(verdict.head), "before": verdict.before, "after": verdict.after}
-    if not verdict.head:
-        return params, note
-    head = heads[verdict.head - 1].T * verdict.scale
+    scores = f"balanced accuracy on validation rows {verdict.before:.1%} to {verdict.after:.1%}"
+    log.info("Refit %s: %s.", "kept" if verdict.head else "dropped", scores)
+    if verdict.head:
+        params = _with_head(model, params, layer, heads[verdict.head - 1] * verdict.scale)
+    return params, {"kept": bool(verdict.head), "before": verdict.before, "after": verdict.after}
+
+
+def _with_head(model: FlatModel, params: Tensor, layer: nn.Linear, head: Tensor) -> Tensor:
     model.write(params)
-    layer.weight.data.copy_(head[:, : layer.in_features])
+    layer.weight.data.copy_(head[: layer.in_features].T)
     if layer.bias is not None:
-        layer.bias.data.copy_(head[:, -1])
-    return model.read()[0].cpu(), note
+        layer.bias.data.copy_(head[-1])
+    return model.read()[0].cpu()

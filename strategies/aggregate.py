@@ -10,11 +10,12 @@ from typing import Any, Protocol
 
 import torch
 
+from unskew.errors import BadMessage
 from unskew.rng import seed_for
 from unskew.strategies.defence import Defence
 from unskew.strategies.method import Method
 from unskew.strategies.optimizers import Extrapolation
-from unskew.strategies.replies import is_finite
+from unskew.strategies.replies import LARGEST, bounded
 from unskew.strategies.rules import Median
 from unskew.strategies.state import Cohort, Profile, State, Update
 
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Tamper(Protocol):
-    """A simulation's hook: it sees a round's rows and a pure defence, and rewrites the attackers' in place."""
+    """A simulation's hook: given a round's rows and a pure defence, it rewrites the attackers' in place."""
 
     def __call__(
         self,
@@ -42,6 +43,8 @@ class Referee(Protocol):
 
 
 class Aggregator:
+    """`momentum` is that of the sites' local steps."""
+
     def __init__(
         self, method: Method, seed: int, momentum: float = 0.0, tamper: Tamper | None = None
     ) -> None:
@@ -116,9 +119,7 @@ class Aggregator:
             return None
         factors = torch.tensor([self.factors(update.steps, update.lr) for update in kept])
         delta, *gradient = (
-            self.reduce(
-                state, defence, rows if bool((column == 1).all()) else rows * column[:, None], str(view)
-            )
+            self.reduce(state, defence, _scaled(rows, column), str(view))
             for view, column in enumerate(factors.T)
         )
         cohort = Cohort([], delta.div_(factors[:, 0].median()), median([update.buffers for update in kept]))
@@ -143,14 +144,18 @@ class Aggregator:
         defence = self.strongest(len(sites))
         seed, previous = self._seed(state, stratum), state.tensors.get(f"previous/{stratum}")
         self.tamper(state, sites, rows, lambda trial: defence(trial, seed, previous=previous), stratum)
-        good = [i for i, row in enumerate(rows) if is_finite(row)]
-        for i in sorted(set(range(len(sites))) - set(good)):
-            referee.reject(sites[i], "its delta is not finite")
-            rows[i] = 0
+        good = []
+        for i, row in enumerate(rows):
+            try:
+                row.copy_(bounded(row, "delta"))  # no work when it is the row itself
+                good.append(i)
+            except BadMessage as error:
+                referee.reject(sites[i], str(error))
+                row.zero_()
         return (sites, rows) if len(good) == len(sites) else ([sites[i] for i in good], rows[good])
 
     def defence_for(self, n: int, rejected: int) -> Defence | None:
-        """The defence for n rows, with rejected sites counted among the liars. Never a fall-back to the mean."""
+        """The defence for n rows, with rejected sites counted among the liars; None if n is too few."""
         defence = replace(self.method.defence, f=max(0, self.method.tolerate - rejected))
         try:
             defence.check(n)
@@ -187,6 +192,11 @@ class Aggregator:
 
     def _seed(self, state: State, stratum: str) -> int:
         return seed_for(self.seed, "defence", state.round, stratum)
+
+
+def _scaled(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+    """Each row times its factor. A liar's must stay finite, which every rule relies on."""
+    return rows if bool((factors == 1).all()) else (rows * factors[:, None]).clamp_(-LARGEST, LARGEST)
 
 
 def median(buffers: Sequence[torch.Tensor]) -> torch.Tensor:

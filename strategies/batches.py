@@ -17,6 +17,7 @@ from unskew.strategies.rounds import ANY_CLASS, CYCLE, Draw, Rounds, addressed
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
 MAX_NORM_EXCHANGES = 4096  # two for each use of a BatchNorm layer in a step
+MAX_NORM_SUMS = 2**18  # two for each of a layer's channels
 
 
 @dataclass
@@ -45,9 +46,11 @@ class BatchRounds(Rounds):
         """Ask for the draws' gradients. Returns how many samples of each draw the answering sites served."""
         common, served = self.broadcast(state), {}
         requests = {site: addressed(common, draws=own) for site, own in draws.items()}
-        for site, (update, served[site]) in exchange.ask(
+        answers = exchange.ask(
             Kind.GRADIENT, requests, lambda site, reply: self._read(state, site, reply, draws[site]), few=True
-        ):
+        )
+        for site, (update, counts) in answers:
+            served[site] = counts
             if self.plan.secure:
                 total.samples[site] = update.samples
             else:
@@ -70,9 +73,7 @@ class BatchRounds(Rounds):
         def read(site: str, reply: Payload) -> Update | torch.Tensor:
             if (sums := reply.tensors.get("sums")) is None:
                 return self._read(state, site, reply, draws[site])[0]
-            return replies.tensor(
-                reply, "sums", [min(sums.numel(), len(state.buffers) + 2**16)], torch.float64
-            )
+            return replies.tensor(reply, "sums", [min(sums.numel(), MAX_NORM_SUMS)], torch.float64)
 
         common = self.broadcast(state, lockstep=len(draws) > 1)
         kind, requests = Kind.GRADIENT, {site: addressed(common, draws=own) for site, own in draws.items()}
@@ -97,7 +98,7 @@ class BatchRounds(Rounds):
         if not (count := total.samples.total()):
             return Outcome({})
         gradient = total.gradient.div_(count)
-        condition(gradient, state.params, self.train.weight_decay, self.train.clip)
+        self.train.condition(gradient, state.params)
         cohort = Cohort(list(total.samples), gradient, total.buffers.div_(count))
         self.aggregator.apply(state, cohort, self.train.rate(progress), self.members)
         return Outcome(dict(total.samples))
@@ -135,8 +136,8 @@ class MinibatchRounds(BatchRounds):
         for slot, pick in enumerate(picks):
             shares[sites[pick]] += batch // slots + (slot < batch % slots)
         if self.plan.secure:  # a masked sum needs company
-            for i in order[:3]:
-                shares[sites[i]] = max(shares[sites[i]], 1)
+            spare = [sites[i] for i in order[:3] if sites[i] not in shares]
+            shares.update(spare[: max(0, 3 - len(shares))])
         return shares
 
     def _unmasked(self, state: State, exchange: Exchange, samples: Counter[str]) -> BatchSum:
@@ -162,11 +163,3 @@ def _out_of_step(exchange: Exchange, answers: Mapping[str, Update | torch.Tensor
     for site in sorted(strays):
         exchange.reject(site, "its BatchNorm statistics are for another layer")
     return strays
-
-
-def condition(gradient: torch.Tensor, params: torch.Tensor, weight_decay: float, clip: float) -> None:
-    """Add weight decay, then shorten the gradient to `clip` if it is longer; in place."""
-    if weight_decay:
-        gradient.add_(params, alpha=weight_decay)
-    if clip and (norm := float(gradient.dot(gradient)) ** 0.5) > clip:
-        gradient *= clip / norm

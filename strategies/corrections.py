@@ -1,4 +1,4 @@
-"""Corrections: terms that keep local steps from drifting. Each part holds its server half and its site half."""
+"""Corrections: terms that keep local steps from drifting. Each has a server half and a site half."""
 
 from __future__ import annotations
 

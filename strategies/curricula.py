@@ -11,6 +11,8 @@ from pydantic import Field, NonNegativeInt
 from unskew.lazy import np, torch
 from unskew.settings import Part, Slot
 
+MAX_LOSS = 1e6  # the most that a site reports as its mean loss
+
 # Each sample's loss and uncertainty [n], under the site's model as it is at the call.
 Scorer = Callable[[], "tuple[torch.Tensor, torch.Tensor]"]
 
@@ -63,9 +65,8 @@ class EasyFirst(Curriculum):
             yield order[:taken].sort().values
 
     def _share(self, elapsed: float) -> float:
-        return {"cosine": (1 - math.cos(math.pi * elapsed)) / 2, "linear": elapsed, "filter": 0.0}[
-            self.schedule
-        ]
+        shares = {"cosine": (1 - math.cos(math.pi * elapsed)) / 2, "linear": elapsed, "filter": 0.0}
+        return shares[self.schedule]
 
     def warming_up(self, finished: int, progress: float, losses: list[float]) -> bool:
         if self.warmup == "quarter":

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from unskew.protos.payload import Payload
 from unskew.strategies import replies
+from unskew.strategies.curricula import MAX_LOSS, EasyFirst
 from unskew.strategies.exchange import Exchange, Kind
 from unskew.strategies.rounds import Rounds, addressed
 from unskew.strategies.state import Cohort, Outcome, State, Update
@@ -16,10 +16,12 @@ from unskew.strategies.weightings import ByRarity
 
 
 class ParallelRounds(Rounds):
-    few = False
+    unused = ()
+    few = False  # whether a round asks only some of the sites that count towards its quorum
 
     def warnings(self, classes: Sequence[str]) -> list[str]:
-        if self.method.curriculum.name != "all" and self.train.epochs == 1:
+        curriculum = self.method.curriculum
+        if isinstance(curriculum, EasyFirst) and curriculum.schedule != "filter" and self.train.epochs == 1:
             return [
                 "With train.epochs = 1 the only epoch is the last, so the curriculum has no room to work."
             ]
@@ -35,7 +37,7 @@ class ParallelRounds(Rounds):
 
         def updates() -> Iterator[Update]:
             for site, update in self._ask(state, exchange, sites, self.train.rate(progress), warm):
-                heard[site] = replace(update, delta=update.delta.new_empty(0))
+                heard[site] = replace(update, delta=state.params[:0], buffers=state.buffers[:0])
                 yield update
 
         if self.plan.secure:
@@ -72,7 +74,7 @@ class ParallelRounds(Rounds):
             update.samples = replies.whole(
                 reply.values.get("samples"), "sample count", 1, size * self.train.epochs
             )
-            update.loss = replies.real(reply.values.get("loss", 0.0), "loss", 0, math.inf)
+            update.loss = replies.real(reply.values.get("loss", 0.0), "loss", 0, MAX_LOSS)
             update.lr = requests[site].values["lr"]
             return update
 

@@ -67,13 +67,15 @@ class GradientRounds(Rounds):
 
 
 def running_means(state: State, key: str, gradients: Mapping[str, torch.Tensor], beta: float) -> torch.Tensor:
-    """Fold each site's gradient into its row of the matrix `key`. Returns those rows, uncopied if they are all."""
+    """Fold each site's gradient into its row of the matrix `key`. Returns those rows; uncopied, if all."""
     owners: list[str] = state.values.setdefault(key, [])
-    if new := [site for site in gradients if site not in owners]:
+    place_of = {site: place for place, site in enumerate(owners)}
+    if new := [site for site in gradients if site not in place_of]:
         fresh = state.params.new_zeros(len(new), len(state.params))
         state.tensors[key] = torch.cat([state.tensors[key], fresh]) if owners else fresh
+        place_of |= {site: place for place, site in enumerate(new, len(owners))}
         owners += new
-    matrix, places = state.tensors[key], [owners.index(site) for site in gradients]
+    matrix, places = state.tensors[key], [place_of[site] for site in gradients]
     for place, gradient in zip(places, gradients.values(), strict=True):
         matrix[place].lerp_(gradient, 1 - beta)
     return matrix if places == list(range(len(owners))) else matrix[places]

@@ -59,7 +59,10 @@ class Method(Settings):
     rule: SerializeAsAny[Rule] = Field(description="How the updates are combined.")
     optimizer: SerializeAsAny[Optimizer] = Field(description="How the result moves the global model.")
     tolerate: int = Field(
-        0, ge=0, description="How many of a round's sites may lie. With no rule named: nnm and trimmed-mean."
+        0,
+        ge=0,
+        strict=True,
+        description="How many of a round's sites may lie. With no rule named: nnm and trimmed-mean.",
     )
     refit: bool = Field(False, description="End by solving for the last layer as pooled data would.")
     max_bytes: float | None = Field(None, gt=0, description="For auto: the most to send in all, both ways.")
@@ -75,7 +78,9 @@ class Method(Settings):
         name = table.get("name", "auto")
         if not isinstance(name, str) or name not in PRESETS:
             raise ValueError(f"unknown method {name!r}; {suggestion(str(name), PRESETS)}")
-        method = build(recipe(_auto_start(table) if name == "auto" else PRESETS[name].parts, table))
+        parts = recipe(_auto_start(table) if name == "auto" else PRESETS[name].parts, table)
+        _refuse_strays(parts)
+        method = build(parts)
         method._given = dict(table)
         method._refuse_misfits()
         return method
@@ -99,8 +104,8 @@ class Method(Settings):
             "rule": not self.defence.is_mean or self.tolerate > 0,
             "optimizer": self.optimizer != Optimizer(),
         }
-        for slot in (slot for slot in used if used[slot] and slot not in self.loop.slots):
-            raise ValueError(f"the {self.loop.name} loop of {self.name} {_NO_PLACE[slot]}")
+        if misfit := next((slot for slot in used if used[slot] and slot not in self.loop.slots), None):
+            raise ValueError(f"the {self.loop.name} loop of {self.name} {_NO_PLACE[misfit]}")
         if used["weighting"] and not self.defence.uses_weights:
             raise ValueError(
                 f"the {self.weighting.name} weighting rests on what sites claim, which robust aggregation"
@@ -156,7 +161,7 @@ class Method(Settings):
 
 _NO_PLACE = {
     "curriculum": "has no local epochs for a curriculum; use a method with the epochs loop, such as fedavg.",
-    "corrections": "has no rounds of local steps to correct; use a method with the epochs loop, such as fedavg.",
+    "corrections": "has no local steps to correct; use a method with the epochs loop, such as fedavg.",
     "weighting": "decides by itself how much a site counts; leave `weighting` out.",
     "rule": "has no comparable updates for `rule`, `pre` or `tolerate` to screen; use strata or wola.",
     "optimizer": "hands the model on, so there is no server step; leave `optimizer` out.",
@@ -179,7 +184,7 @@ def _auto_start(given: Mapping[str, Any]) -> dict[str, Any]:
 def recipe(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The preset's parts with the given keys laid over them."""
     parts = NEUTRAL | dict(preset)
-    if parts["loop"] in ("pooled", "alone"):
+    if _name_of(parts["loop"]) in ("pooled", "alone"):
         given = {key: value for key, value in given.items() if key not in _NOT_FOR_YARDSTICKS}
     if given.get("tolerate") and not _has_name(given.get("rule", {})):
         parts |= {"pre": ["nnm"], "rule": "trimmed-mean"}
@@ -187,10 +192,21 @@ def recipe(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
     for slot in SLOTS.keys() & given.keys():
         if not _has_name(given[slot]) and len(own := _as_list(parts[slot])) == 1:
             table[slot] = ({"name": own[0]} if isinstance(own[0], str) else own[0]) | given[slot]
-    robust = table["pre"] or _plain(table["rule"]) not in ("mean", {"name": "mean"})
-    if robust and "weighting" not in given and table["weighting"] == "size":
+    robust = table["pre"] or _name_of(table["rule"]) != "mean"
+    loop = LOOPS.members.get(_name_of(table["loop"]))
+    unweighted = robust or (loop is not None and "weighting" not in loop.slots)
+    if unweighted and "weighting" not in given and table["weighting"] == "size":
         table["weighting"] = "uniform"
     return table
+
+
+def _refuse_strays(table: Mapping[str, Any]) -> None:
+    """Say where a part's setting goes, when it stands directly under [method]."""
+    for key in (key for key in table if key not in Method.model_fields and key not in Train.model_fields):
+        for slot, known in SLOTS.items():
+            for part in _as_list(table[slot]):
+                if (kind := known.members.get(_name_of(part))) and key in kind.model_fields:
+                    raise ValueError(f"{key} is a setting of {_name_of(part)}; write method.{slot}.{key}.")
 
 
 _NOT_FOR_YARDSTICKS = {"loop", "curriculum", "corrections", "weighting", "pre", "rule", "tolerate", "refit"}
@@ -198,6 +214,11 @@ _NOT_FOR_YARDSTICKS = {"loop", "curriculum", "corrections", "weighting", "pre", 
 
 def _has_name(value: object) -> bool:
     return not isinstance(value, Mapping) or "name" in value
+
+
+def _name_of(part: Any) -> str:
+    part = _plain(part)
+    return str(part.get("name") if isinstance(part, Mapping) else part)
 
 
 def _as_list(value: Any) -> list[Any]:

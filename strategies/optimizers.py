@@ -1,4 +1,4 @@
-"""Server optimisers: how a round's combined update moves the global model. Buffers never pass through them."""
+"""Server optimisers: how a round's combined update moves the global model. Buffers bypass them."""
 
 from __future__ import annotations
 

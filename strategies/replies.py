@@ -12,6 +12,7 @@ from unskew.errors import BadMessage
 from unskew.protos.payload import Payload
 
 BLOCK = 4096  # values that share one int8 scale
+LARGEST = 1e30  # leaves float32 room for differences and running means of what sites send
 
 
 def pack(
@@ -30,13 +31,12 @@ def pack(
 
 def unpack(reply: Payload, shape: Sequence[int], compression: str) -> torch.Tensor:
     if compression != "int8":
-        return tensor(
-            reply, "delta", shape, torch.bfloat16 if compression == "bfloat16" else torch.float32
-        ).float()
+        dtype = torch.bfloat16 if compression == "bfloat16" else torch.float32
+        return tensor(reply, "delta", shape, dtype)
     levels = tensor(reply, "delta", shape, torch.int8)
     scale = tensor(reply, "scale", [math.ceil(levels.numel() / BLOCK)])
     values = _blocks(levels.float()).mul_(scale[:, None]).view(-1)[: levels.numel()].view(levels.shape)
-    return finite(values, "delta")
+    return bounded(values, "delta")
 
 
 def _blocks(values: torch.Tensor) -> torch.Tensor:
@@ -46,19 +46,26 @@ def _blocks(values: torch.Tensor) -> torch.Tensor:
 def tensor(
     reply: Payload, key: str, shape: Sequence[int], dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
+    """A tensor of this shape and type. Floats come back bounded, and bfloat16 as float32."""
     found = reply.tensors.get(key)
     if found is None:
         raise BadMessage(f"it has no {key}")
     if found.dtype != dtype or found.shape != tuple(shape):
         got = f"{found.dtype} {list(found.shape)[:4]}"
         raise BadMessage(f"its {key} is {got}, not {dtype} {list(shape)}".replace("torch.", ""))
-    return finite(found, key) if dtype.is_floating_point else found
+    if not dtype.is_floating_point:
+        return found
+    return bounded(found.float() if dtype == torch.bfloat16 else found, key)
 
 
-def finite(values: torch.Tensor, key: str) -> torch.Tensor:
-    if not is_finite(values):
+def bounded(values: torch.Tensor, key: str) -> torch.Tensor:
+    """Refuse NaN and infinity, and cut finite values down to LARGEST. The usual case costs one pass."""
+    flat = values.reshape(-1)
+    if flat.dot(flat).item() <= LARGEST**2:
+        return values
+    if not values.isfinite().all():
         raise BadMessage(f"its {key} is not finite")
-    return values
+    return values.clamp(-LARGEST, LARGEST)
 
 
 def is_finite(values: torch.Tensor) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from unskew.strategies.exchange import Exchange
 from unskew.strategies.plan import Plan
 from unskew.strategies.rules import GeometricMedian
 from unskew.strategies.state import Outcome, Profile, State, Update
+from unskew.strategies.train import Train
 
 ANY_CLASS = -1
 CYCLE = -1
@@ -28,7 +29,9 @@ Draw = list[int]
 
 
 class Rounds(ABC):
-    """A round is a function of the state: it asks the sites, then changes the state once they have answered."""
+    """A round is a function of the state: it asks the sites, and changes it only once they have answered."""
+
+    unused: ClassVar[tuple[str, ...]] = ("epochs", "momentum")  # [train] keys that mean nothing in this loop
 
     def __init__(self, plan: Plan, members: Mapping[str, Profile], tamper: Tamper | None = None) -> None:
         """`members` is live: sites that join later appear in it."""
@@ -41,7 +44,12 @@ class Rounds(ABC):
 
     def warnings(self, classes: Sequence[str]) -> list[str]:
         """What the operator should hear before training starts."""
-        return []
+        loop = self.method.loop
+        return [
+            f"train.{key} has no effect on {self.method.name}, whose loop is {loop.name}."
+            for key in self.unused
+            if getattr(self.train, key) != getattr(Train(), key) and not loop.yardstick
+        ]
 
     def rng(self, purpose: str, *keys: int | str) -> np.random.Generator:
         return stream(self.plan.seed, purpose, *keys)
@@ -62,13 +70,16 @@ class Rounds(ABC):
         """The part of a training request that is the same for every site."""
         values |= {"round": state.round + 1, "progress": state.values.get("progress", 0.0)}
         if "counts" in self.method.objective_needs():
-            values["prior"] = self._robust_prior(state)
+            values["prior"] = self.prior(state)
         return Payload(values, {"params": self.narrowed(state.params), "buffers": state.buffers})
 
     def narrowed(self, vector: torch.Tensor) -> torch.Tensor:
         return vector if self.train.compression == "none" else vector.bfloat16()
 
-    def _robust_prior(self, state: State) -> list[float]:
+    def prior(self, state: State) -> list[float]:
+        """The class shares that objectives go by: the census's, or the geometric median of the sites' own."""
+        if "counts" not in self.method.objective_needs():
+            return self.plan.facts.prior
         if "prior" not in state.values:
             counts = torch.tensor([profile.counts for profile in self.members.values()], dtype=torch.float32)
             centre = Defence((), GeometricMedian(), 0)(counts / counts.sum(1, keepdim=True), 0)

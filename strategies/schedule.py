@@ -66,9 +66,14 @@ class Pools:
     def pool(self, label: int, present: AbstractSet[str]) -> list[str]:
         entry, holders = self._entry(label), self._holders.get(label, [])
         oversampled = self._loop.schedule == "uniform" and self._loop.per_class is not None
-        if oversampled and len(entry["spent"]) == len(holders) and any(entry["at"].values()):
+        if oversampled and set(entry["spent"]).issuperset(holders) and any(entry["at"].values()):
             self._refill(entry)
-        return [site for site in holders if site in present and site not in entry["spent"]]
+        spent = set(entry["spent"])
+        return [site for site in holders if site in present and site not in spent]
+
+    def used_up(self, label: int) -> bool:
+        """Whether nobody, present or not, has any of the label left for this epoch."""
+        return not self.pool(label, set(self._holders.get(label, [])))
 
     def choose(
         self,

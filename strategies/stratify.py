@@ -1,10 +1,11 @@
-"""Stratify (Wong et al., arXiv 2504.13462): train in the order of a schedule of labels, wherever they are held."""
+"""Stratify (arXiv 2504.13462): train in the order of a schedule of labels, wherever they are held."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,7 +24,8 @@ Draws = dict[str, list[Draw]]
 class StratifyRounds(BatchRounds):
     """Batch mode: a round is one optimiser step on the next `batch_size` entries of the schedule."""
 
-    _holders: tuple[int, dict[int, list[str]]] = (0, {})
+    unused: ClassVar[tuple[str, ...]] = ("epochs", "momentum", "sites_per_round")
+    _holders: tuple[frozenset[str], dict[int, list[str]]] = (frozenset(), {})  # for these members
 
     @property
     def loop(self) -> Stratified:
@@ -32,24 +34,33 @@ class StratifyRounds(BatchRounds):
 
     def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
         epoch, schedule = self.remaining(state)
-        wanted, present = Counter(schedule[: self.train.batch_size].tolist()), set(exchange.sites())
+        wanted = Counter(schedule[: self.train.batch_size].tolist())
+        pools, total = self._gather(state, exchange, epoch, wanted)
+        rest = schedule[self.train.batch_size :]
+        if total.samples.total() < wanted.total():
+            rest = _without_used_up(rest, pools, wanted)
+        self.commit(state, pools, epoch, rest)
+        outcome = self.step(state, total, progress)
+        if dropped := len(schedule) - len(rest) - total.samples.total():
+            outcome.notes["dropped"] = dropped
+        return outcome
+
+    def _gather(
+        self, state: State, exchange: Exchange, epoch: int, wanted: Counter[int]
+    ) -> tuple[Pools, BatchSum]:
+        """The gradient of a batch with these labels, and the pools as it leaves them."""
+        present = set(exchange.sites())
         while True:
             pools, total = self.pools(state, epoch), BatchSum.empty(state)
             if not self.plan.lockstep:
-                self._fill(
-                    state, pools, wanted, present, lambda d: self.add_gradients(state, exchange, d, total)
-                )
-                break
+                compute = partial(self.add_gradients, state, exchange, total=total)
+                self._fill(state, pools, wanted, present, compute)
+                return pools, total
             # BatchNorm spans the batch, so the batch has to be complete before any computation.
-            draws = self._fill(state, pools, wanted, present, lambda d: self._reserve(exchange, d))
+            draws = self._fill(state, pools, wanted, present, partial(self._reserve, exchange))
             if not draws or not (lost := self.lockstep_gradients(state, exchange, draws, total)):
-                break
+                return pools, total
             present -= lost
-        self.commit(state, pools, epoch, schedule[self.train.batch_size :])
-        outcome = self.step(state, total, progress)
-        if dropped := wanted.total() - total.samples.total():
-            outcome.notes["dropped"] = dropped
-        return outcome
 
     def _fill(
         self,
@@ -59,7 +70,7 @@ class StratifyRounds(BatchRounds):
         present: set[str],
         serve: Callable[[Draws], Mapping[str, list[int]]],
     ) -> Draws:
-        """Draw a site for each entry, and again for those left unserved, until the entries or pools run out."""
+        """Draw a site for each entry, and again for those left unserved, until entries or pools run out."""
         rng, kept = self.rng("selection", state.round), Draws()
         while draws := self._assign(pools, wanted, present, rng):
             served, wanted = serve(draws), Counter()
@@ -100,8 +111,8 @@ class StratifyRounds(BatchRounds):
         return epoch + 1, torch.from_numpy(self.rng("schedule", epoch).permutation(labels))
 
     def pools(self, state: State, epoch: int) -> Pools:
-        if self._holders[0] != len(self.members):
-            self._holders = len(self.members), {}
+        if self.members.keys() != self._holders[0]:
+            self._holders = frozenset(self.members), {}
             for site in sorted(self.members):
                 for label in self.members[site].classes:
                     self._holders[1].setdefault(label, []).append(site)
@@ -113,7 +124,9 @@ class StratifyRounds(BatchRounds):
 
 
 class StratifyRelayRounds(StratifyRounds):
-    """Single-sample mode: a round is one hand-over, in which a site takes a step for each entry of its task."""
+    """Single-sample mode: a round is one hand-over, in which a site takes a step per entry of its task."""
+
+    unused = ("epochs", "sites_per_round")
 
     def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
         epoch, schedule = self.remaining(state)
@@ -146,7 +159,8 @@ class StratifyRelayRounds(StratifyRounds):
             if pool := pools.pool(label, present):
                 candidates[label] = list(pools.choose(label, pool, len(pool), self.members, rng))
         servable = [label for label in chunk if label in candidates]
-        return longest_runs(servable, candidates, rng), schedule[len(chunk) :], len(chunk) - len(servable)
+        rest = _without_used_up(schedule[len(chunk) :], pools, set(chunk) - candidates.keys())
+        return longest_runs(servable, candidates, rng), rest, len(schedule) - len(rest) - len(servable)
 
     def _hand_over(
         self, state: State, exchange: Exchange, pools: Pools, site: str, labels: list[int], lr: float
@@ -163,3 +177,9 @@ class StratifyRelayRounds(StratifyRounds):
         update, served = answers.get(site, (None, [0] * len(draws)))
         unserved = [draw[0] for draw, n in zip(draws, served, strict=True) if pools.settle(site, draw, n)]
         return update, unserved if update or self.loop.when_spent == "leave" else []
+
+
+def _without_used_up(schedule: torch.Tensor, pools: Pools, labels: Iterable[int]) -> torch.Tensor:
+    """The census may count rows that never train, whose entries would end an epoch with empty rounds."""
+    gone = [label for label in labels if pools.used_up(label)]
+    return schedule[~torch.isin(schedule, schedule.new_tensor(gone))] if gone else schedule

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from unskew.lazy import torch
 from unskew.settings import Settings
 
 
@@ -43,6 +44,13 @@ class Train(Settings):
             return self.lr
         # The floor keeps delta / lr, which some corrections use, above float32's rounding.
         return self.lr * max(0.5 * (1 + math.cos(math.pi * min(progress, 1.0))), 1e-3)
+
+    def condition(self, gradient: torch.Tensor, params: torch.Tensor) -> None:
+        """Add weight decay, then shorten the gradient to `clip` if it is longer; in place."""
+        if self.weight_decay:
+            gradient.add_(params, alpha=self.weight_decay)
+        if self.clip and (norm := float(gradient.dot(gradient)) ** 0.5) > self.clip:
+            gradient *= self.clip / norm
 
     def steps(self, size: int) -> int:
         """The local steps of a site that trains on all its rows."""

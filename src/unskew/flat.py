@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from unskew.errors import BadMessage, InputError
+from unskew.models.build import placement
 from unskew.strategies.objectives import Loss
 
 
@@ -27,7 +28,7 @@ def pick_device(name: str) -> torch.device:
 class FlatModel:
     """Both vectors are float32, whatever the model's own types, which writing restores.
 
-    Tied weights count once. Frozen weights and constant buffers are in neither vector.
+    Tied weights count once. Frozen weights, their layers' buffers and masks are in neither vector.
     """
 
     def __init__(
@@ -41,12 +42,21 @@ class FlatModel:
         self.norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
         self._places = _moving_buffers(module)
         self._sizes = [param.numel() for param in self.trainable]
+        self._input_dtype = placement(module)[1]
         self._autocast = mixed_precision and self.device.type == "cuda"
         self.is_dense = not self._autocast and _is_dense(module)
 
     @property
     def buffers(self) -> list[Tensor]:
         return [getattr(layer, name) for layer, name in self._places]  # a layer may rebind its buffer
+
+    @property
+    def generator(self) -> torch.Generator:
+        """The one that the model's dropout draws from."""
+        if self.device.type != "cuda":
+            return torch.default_generator
+        index = self.device.index
+        return torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
 
     def read(self) -> tuple[Tensor, Tensor]:
         return _joined(self.trainable, self.device), self.read_buffers()
@@ -62,18 +72,12 @@ class FlatModel:
         return self.module
 
     def write_buffers(self, buffers: Tensor) -> None:
-        for (layer, name), view in self.buffer_views(buffers).items():
-            buffer = getattr(layer, name)
+        own = self.buffers
+        pieces = buffers.split([buffer.numel() for buffer in own]) if own else ()
+        for (_, name), buffer, piece in zip(self._places, own, pieces, strict=True):
+            view = piece.view(buffer.shape)
             view = view.clamp(min=0) if name == "running_var" else view
             buffer.data.copy_(view if buffer.is_floating_point() else view.round())
-
-    def buffer_views(self, vector: Tensor) -> dict[tuple[nn.Module, str], Tensor]:
-        if not (buffers := self.buffers):
-            return {}
-        pieces = vector.split([buffer.numel() for buffer in buffers])
-        return {
-            place: piece.view(b.shape) for place, piece, b in zip(self._places, pieces, buffers, strict=True)
-        }
 
     def fixed(self) -> dict[str, Tensor]:
         """What is in neither vector, by its name in the state_dict."""
@@ -102,10 +106,10 @@ class FlatModel:
             return
         self.write(params)
         with torch.enable_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
-            value = loss.value(self.module(x.to(self.trainable[0].dtype)).float(), y, divisor)
+            value = loss.value(self.module(x.to(self._input_dtype)).float(), y, divisor)
         grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)
         for view, grad in zip(self._views(out), grads, strict=True):
-            view.copy_(grad)
+            view.copy_(grad.to_dense())  # an embedding's may be sparse
 
     @contextmanager
     def batch_of(self, size: int) -> Iterator[None]:
@@ -140,7 +144,7 @@ def _moving_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _is_dense(module: nn.Module) -> bool:
-    """Whether it is exactly Flatten, Linear, ReLU, ..., Linear, in float32, with nothing frozen, tied or hooked."""
+    """Whether it is just Flatten, Linear, ReLU, ..., Linear in float32; nothing frozen, tied or hooked."""
     layers = list(module) if type(module) is nn.Sequential else []
     expected = [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(layers) // 2)][: len(layers)]
     params = list(module.parameters())
@@ -156,7 +160,7 @@ def _is_dense(module: nn.Module) -> bool:
 def _dense_gradient(
     params: list[Tensor], x: Tensor, y: Tensor, loss: Loss, divisor: int, out: list[Tensor]
 ) -> None:
-    """Backpropagation written out: at these sizes autograd's bookkeeping and allocations cost as much as the sums."""
+    """Backpropagation written out: at these sizes autograd's bookkeeping costs as much as the sums."""
     inputs = [x]
     for weight, bias in zip(params[:-2:2], params[1:-2:2], strict=True):
         inputs.append(torch.addmm(bias, inputs[-1], weight.T).relu_())

@@ -37,7 +37,7 @@ def to_server(job: Job, method: Method | None = None) -> list[str]:
 
 def to_sites() -> list[str]:
     return [
-        "the pooled totals, with names; a class or category that one site alone holds shows that site's count",
+        "the pooled totals, with names; a class or category held by one site alone shows that site's count",
         "the names of the other sites, the global model of each round, and the final scores",
     ]
 
@@ -46,11 +46,8 @@ def page(job: Job) -> str:
     """One page for a site's operator, or for whoever must approve the job."""
     method = job.method
     recipe = ", ".join(f"{slot} {part.name}" for slot, part in method.parts())
-    budget = (
-        f"{job.rounds} rounds"
-        if job.rounds is not None
-        else f"{job.passes or 'the default number of'} passes"
-    )
+    passes = f"{job.passes:g} passes" if job.passes else "the default number of passes"
+    budget = passes if job.rounds is None else f"{job.rounds:,} rounds"
     code = (
         f"your copy of {job.model.name}, only with --allow" if job.model.is_factory else "none beside unskew"
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import copy
+import csv
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -41,7 +42,8 @@ def _read_text(path: Path) -> str:
             raw = file.read(MAX_JOB_BYTES + 1)
     except OSError as error:
         raise InputError(
-            f"Cannot read the job file {path}: {error.strerror}. Check the path; `unskew init DATA` writes one."
+            f"Cannot read the job file {path}: {error.strerror}. Check the path, or write one with"
+            " `unskew init DATA`."
         ) from None
     if len(raw) > MAX_JOB_BYTES:
         raise InputError(f"{path} is over the 1 MB limit for a job file. Is it the data? Try `unskew init`.")
@@ -66,8 +68,13 @@ def overridden(table: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise InputError(f"--set {printable(override)}: write KEY=VALUE, as in --set method.name=wola.")
-        _assign(table, [name.strip() for name in key.split(".")], parse_value(text))
+        _assign(table, _names(key), parse_value(text))
     return table
+
+
+def _names(key: str) -> list[str]:
+    """A dotted key's parts. As in TOML, a part in quotes may hold dots: data.missing."chol.total"."""
+    return [name.strip() for name in next(csv.reader([" ".join(key.strip().splitlines())], delimiter="."))]
 
 
 def parse_value(text: str) -> Any:

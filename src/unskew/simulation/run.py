@@ -23,7 +23,7 @@ from unskew.data.samples import Samples
 from unskew.errors import InputError, RunError
 from unskew.flat import pick_device
 from unskew.job import Job
-from unskew.job.settle import check_cohort
+from unskew.job.settle import check_cohort, default_passes, filled_in
 from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
 from unskew.server.local_grid import LocalGrid
@@ -33,6 +33,10 @@ from unskew.server.serve import conduct, finished, to_the_end
 from unskew.server.setup import Venue
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.sites import Attacker, Forgery, SimulatedSite
+from unskew.strategies.loops import Alone
+from unskew.strategies.method import Method
+from unskew.strategies.objectives import Aligned
+from unskew.strategies.plan import Plan
 from unskew.trained.scores import scores, tally
 
 log = logging.getLogger(__name__)
@@ -52,23 +56,36 @@ def simulate(
     back `data.validation` of their training rows and the scores are on those: use it to choose settings.
     """
     mode = "validate" if validate else "simulate"
-    _check_attack(job)
+    _check_attack(job, job.method)
     pick_device(device)
     with run_folder(Path(out) if out else default_folder(job, mode), job, mode) as folder:
         if (result := finished(folder)) is not None:
             return result
         stage = Stage.of(job, device, validate=validate)
         stage.describe(folder)
-        play = stage.each_alone if job.method.name == "alone" else to_the_end(watch)
+
+        def play(run: Run) -> dict[str, Any]:
+            _check_attack(job, run.plan.method)  # again, now that auto has chosen
+            folder.write_job(_as_run(job, run.plan))
+            stage.report_coverage(run)
+            return stage.each_alone(run) if isinstance(job.method.loop, Alone) else to_the_end(watch)(run)
+
         try:
             with torch.random.fork_rng(devices=[]):
-                return conduct(stage.job, stage.venue, folder, lambda run: play(stage.covered(run)))
+                return conduct(stage.job, stage.venue, folder, play)
         except RunError as error:
             raise next((site.mistake for site in stage.sites.values() if site.mistake), error) from None
 
 
-def _check_attack(job: Job) -> None:
-    spec, method = job.simulation, job.method
+def _as_run(job: Job, plan: Plan) -> dict[str, Any]:
+    """The job that repeats this run: the user's, filled in, not the one that dealing made of it."""
+    table = filled_in(job, plan)
+    # Alone, each site sizes the defaults for its own rows, so there is no one value to write.
+    return table | {"train": job.train.given()} if isinstance(job.method.loop, Alone) else table
+
+
+def _check_attack(job: Job, method: Method) -> None:
+    spec = job.simulation
     if not spec.attackers or spec.attack.flips_labels or method.loop.yardstick:
         return
     if job.secure or "rule" not in method.loop.slots:
@@ -98,20 +115,15 @@ class Stage:
             rows, test = _validation(rows, dealt, job)
         honest = {name: own for name, own in rows.items() if name not in dealt.attackers}
         if job.method.loop.yardstick:
-            rows = honest if job.method.name == "alone" else {"pooled": _pooled(honest)}
+            rows = honest if isinstance(job.method.loop, Alone) else {"pooled": _pooled(honest)}
         elif len(rows) < 3:
             log.warning(
                 "With fewer than three sites, the census cannot hide one site's counts from the other."
             )
-        if job.federation.sites or (job.federation.quorum and job.method.loop.yardstick):
-            job = job.model_copy(
-                update={"federation": job.federation.model_copy(update={"sites": None, "quorum": None})}
-            )
+        job = _with_all_present(job)
         server_kit, sites = _cast(job, dealt, rows, device)
-        app, attackers = (
-            site_app(lambda context: sites[str(context.node_config["name"])]),
-            dealt.attackers & set(rows),
-        )
+        app = site_app(lambda context: sites[str(context.node_config["name"])])
+        attackers = dealt.attackers & set(rows)
         forges = attackers and not job.simulation.attack.flips_labels
         venue = Venue(
             LocalGrid(dict.fromkeys(sites, app)),
@@ -121,8 +133,7 @@ class Stage:
             device=device,
             tamper=Forgery(job.simulation.attack, attackers, job.seed) if forges else None,
             attackers=attackers,
-            honest_share=sum(len(own.train) for own in honest.values())
-            / sum(len(own.train) for own in rows.values()),
+            honest_share=_size(honest) / _size(rows),
         )
         return cls(job, dealt, sites, venue)
 
@@ -137,21 +148,21 @@ class Stage:
         holdings = None if self.job.privacy.blind_server else self.dealt.holdings()
         folder.note(data=digest, holdings=holdings, attackers=sorted(self.dealt.attackers))
 
-    def covered(self, run: Run) -> Run:
-        """Report how much of an aligned objective's target the honest sites' classes cover."""
+    def report_coverage(self, run: Run) -> None:
+        """Record an aligned objective's target, and how much of it the honest sites' classes cover."""
+        aligned = next((part for part in run.plan.method.objective if isinstance(part, Aligned)), None)
         honest = [name for name in run.members.profiles if name not in self.dealt.attackers]
-        shares = {name: share for name in honest if (share := self.sites[name].worker.coverage()) is not None}
-        if shares:
-            run.folder.note(coverage={name: round(share, 4) for name, share in shares.items()})
-            if (mean := sum(shares.values()) / len(shares)) < 0.999:
-                text = "The sites' classes cover %.0f%% of the target on average, and at the least %.0f%%."
-                log.log(
-                    logging.WARNING if mean < 0.9 else logging.INFO,
-                    text,
-                    100 * mean,
-                    100 * min(shares.values()),
-                )
-        return run
+        if aligned is None or not honest:
+            return
+        prior = torch.tensor(run.rounds.prior(run.state))
+        shares = {name: aligned.coverage(self.sites[name].worker.counts, prior) for name in honest}
+        run.folder.note(
+            target=[round(share, 4) for share in aligned.shares(prior).tolist()],
+            coverage={name: round(share, 4) for name, share in shares.items()},
+        )
+        if (mean := sum(shares.values()) / len(shares)) < 0.999:
+            text = f"{mean:.0%} of the target on average, and at the least {min(shares.values()):.0%}"
+            log.log(logging.WARNING if mean < 0.9 else logging.INFO, "The sites' classes cover %s.", text)
 
     def each_alone(self, run: Run) -> dict[str, Any]:
         """Every site's own model on the rows that score the others. The folder gets the largest site's."""
@@ -159,24 +170,31 @@ class Stage:
         test = self.venue.test
         rows = Samples.concat([site.held for site in sites]) if test is None else run.schema.encode(test)
         start, tallies = (run.state.params, run.state.buffers), {}
+        passes = run.plan.passes or default_passes(run.plan.facts.rows)
         for site in sorted(sites, key=lambda site: len(site.rows.train)):
             run.presence.check_stop()
-            tallies[site.name] = tally(
-                train_alone(site, start, run.plan.passes, self.job.train), rows, len(classes)
-            )
-        run.state.params, run.state.buffers = sites[0].briefing.model.read()
+            tallies[site.name] = tally(train_alone(site, start, passes, self.job.train), rows, len(classes))
+        run.state.params, run.state.buffers = sites[0].briefing.model.read()  # the sites share one model
         run.write_model()
-        own = {name: scores(vector, classes)["accuracy"] for name, vector in tallies.items()}
-        mean = scores(np.sum(list(tallies.values()), 0), classes) | {
+        where = "all held-back rows" if test is None else "the test set"
+        result = run.result(scores(np.sum(list(tallies.values()), 0), classes)) | {
             "accuracy_interval": None,
             "rows": len(rows),
+            "passes": passes,
+            "scored_on": f"{where}, averaged over the sites' own models",
+            "site_accuracy": {name: scores(vector, classes)["accuracy"] for name, vector in tallies.items()},
         }
-        where = (
-            f"{'all held-back rows' if test is None else 'the test set'}, averaged over the sites' own models"
-        )
-        return run.close(
-            run.result(mean) | {"passes": run.plan.passes, "scored_on": where, "site_accuracy": own}
-        )
+        return run.close(result)
+
+
+def _with_all_present(job: Job) -> Job:
+    """Simulated sites are all there from the start, and a yardstick has other sites than the job's."""
+    unset = {"sites": None} | ({"quorum": None} if job.method.loop.yardstick else {})
+    return job.model_copy(update={"federation": job.federation.model_copy(update=unset)})
+
+
+def _size(rows: Mapping[str, Rows]) -> int:
+    return sum(len(own.train) for own in rows.values())
 
 
 def _pooled(honest: Mapping[str, Rows]) -> Rows:

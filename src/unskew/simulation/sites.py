@@ -15,7 +15,7 @@ from unskew.rng import stream
 from unskew.simulation.attacks import Attack
 from unskew.strategies import replies
 from unskew.strategies.exchange import Kind
-from unskew.strategies.loops import Gradient, Strata
+from unskew.strategies.loops import Strata
 from unskew.strategies.state import State
 
 
@@ -41,9 +41,8 @@ class Attacker(SimulatedSite):
         return rows if self.claims is None else rows.with_labels([self.claims] * len(rows))
 
     def handle(self, kind: Kind, request: Payload) -> Payload:
-        if kind is Kind.GRADIENT and self.forges and not self.briefing.plan.secure:
-            if isinstance(self.briefing.plan.method.loop, Gradient | Strata):
-                return self._blank(request)
+        if kind is Kind.GRADIENT and self.forges:
+            return self._blank(request)
         reply = super().handle(kind, request)
         if kind is Kind.BRIEF:
             self._lie(reply.values)
@@ -53,10 +52,12 @@ class Attacker(SimulatedSite):
         classes = self.briefing.schema.classes
         if self.forges and isinstance(self.briefing.plan.method.loop, Strata):
             profile["classes"] = list(range(len(classes)))
-        if self.claims in classes and "counts" in profile:
-            profile["counts"] = [len(self.rows.train) * (name == self.claims) for name in classes]
+        if self.claims in classes:
+            false = self.worker.profile([len(self.worker.samples) * (n == self.claims) for n in classes])
+            profile.update({key: false[key] for key in ("counts", "score") if key in false})
 
     def _blank(self, request: Payload) -> Payload:
+        """A well-formed reply that costs no training."""
         plan, draws = self.briefing.plan, request.values["draws"]
         shape = (
             [len(draws), plan.facts.n_params]
