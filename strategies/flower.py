@@ -173,7 +173,7 @@ class FedAvg(MethodStrategy):
 
 
 class FedAvgM(MethodStrategy):
-    """The fedavgm preset, with Flower's names for its settings. `nesterov=False` gives Flower's heavy ball."""
+    """The fedavgm preset, with Flower's names for its settings. Flower's own has `nesterov=False`."""
 
     def __init__(self, **keys: Any) -> None:
         names = {"server_learning_rate": "lr", "server_momentum": "beta", "nesterov": "nesterov"}

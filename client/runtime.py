@@ -1,0 +1,125 @@
+"""The ClientApp for a SuperNode: `unskew join`, in a process that lasts for one message.
+
+Nothing is kept in memory or in Flower's context. A site has a folder for each run, so a SuperNode can
+restart at any moment and can serve one run after another.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from pydantic import Field
+
+from unskew import __version__
+from unskew.client.app import site_app
+from unskew.client.audit import Audit
+from unskew.client.join import MARK, JoinedSite
+from unskew.client.policy import Policy
+from unskew.errors import InputError, RunError
+from unskew.flat import pick_device
+from unskew.folders import claimed
+from unskew.hosted import log_through_flower, read_config
+from unskew.job.job import job_hash
+from unskew.kits import proof
+from unskew.kits.kit import Kit, load_kit
+from unskew.protos.channel import PROTOCOL
+from unskew.protos.codec import encode
+from unskew.protos.messages import answer
+from unskew.protos.payload import Payload
+from unskew.settings import Settings
+from unskew.strategies.exchange import Kind
+
+log = logging.getLogger(__name__)
+
+
+class NodeConfig(Settings):
+    """Flower's node config: the flags of `unskew join`. The server has no say in any of it."""
+
+    kit: Path = Field(description="It is the folder of this site's kit.")
+    data: str = Field(description="It is this site's table, .npz file, image folder or module:factory.")
+    out: Path = Field(description="It is the folder that gets one folder for each run.")
+    device: str = Field("auto", description="Where to train.")
+    accept: str | None = Field(None, description="Run only the job with this hash.")
+    allow: str = Field("", description="The module:factory models that may be built, with commas between.")
+    min_sites: int = Field(3, ge=1, description="The fewest sites in a private sum.")
+    share_counts: bool = Field(False, description="Agree to a job that sends class counts in clear.")
+    score: bool = Field(True, description="Tell the server the model's accuracy at this site.")
+
+    def policy(self, folder: Path) -> Policy:
+        allow = tuple(name.strip() for name in self.allow.split(",") if name.strip())
+        return Policy(self.accept, allow, folder, self.min_sites, self.share_counts, self.score, self.device)
+
+
+def node_app(
+    config_of: Callable[[Context], Mapping[str, Any]], code_folder: Callable[[NodeConfig], Path]
+) -> ClientApp:
+    """`code_folder` says where a model's module is looked for first."""
+
+    def serve(message: Message, context: Context) -> Message:
+        log_through_flower()
+        config = read_config(NodeConfig, config_of(context), "node config")
+        return _reply(config, config.policy(code_folder(config)), message, context)
+
+    # Flower sends the server the text of whatever an app raises, and that text may quote the site's data.
+    unguarded = _answering(serve)
+    return _answering(partial(answer, unguarded))
+
+
+def _answering(handler: Callable[[Message, Context], Message]) -> ClientApp:
+    client_app = ClientApp()
+    for kind in (proof.WHO, *Kind):
+        category, action = kind.split(".")
+        getattr(client_app, category)(action)(handler)
+    return client_app
+
+
+def _reply(config: NodeConfig, policy: Policy, message: Message, context: Context) -> Message:
+    kit, kind = load_kit(config.kit, "site"), message.metadata.message_type
+    if not re.fullmatch("[0-9a-f]{32}", run_id := message.metadata.group_id):
+        raise RunError("Refused a request that names no run.", public="the request names no run")
+    folder = config.out / run_id[:8]
+    with claimed(folder, MARK, {"site": kit.name}) as mark:
+        if mark["site"] != kit.name:
+            raise InputError(
+                f"{config.out} is the folder of the site {mark['site']}. Give each its own `out`."
+            )
+        site = JoinedSite(kit, config.data, folder, policy, lambda line: None)
+        respond = partial(_who, kit, policy) if kind == proof.WHO else partial(_as_site, site)
+        reply = answer(_answering(respond), message, context)  # an error, too, is sent and so recorded
+        _audit(folder, site, kind, reply)
+    if kind == Kind.FINISH and not reply.has_error():
+        log.info("The model is in %s.", folder)
+    return reply
+
+
+def _as_site(site: JoinedSite, message: Message, context: Context) -> Message:
+    if message.metadata.message_type == Kind.HELLO:
+        site.on_job(str(Payload.from_records(message.content).values["job"]))
+    return site_app(lambda _: site)(message, context)
+
+
+def _who(kit: Kit, policy: Policy, message: Message, context: Context) -> Message:
+    pick_device(policy.device)
+    if warning := kit.expiry_warning():
+        log.warning("%s", warning)
+    signature = proof.prove(kit, Payload.from_records(message.content).blobs["challenge"], context.node_id)
+    blobs = {"certificate": kit.cert_pem, "signature": signature}
+    reply = Payload({"protocol": PROTOCOL, "version": __version__}, blobs=blobs)
+    return Message(reply.to_records(), reply_to=message)
+
+
+def _audit(folder: Path, site: JoinedSite, kind: str, reply: Message) -> None:
+    audit = Audit(folder / "audit.jsonl")
+    audit.job = job_hash(site.greeting["job"]) if "hello" in site.store else None
+    kind, content = ("error", reply.error) if reply.has_error() else (kind, reply.content)
+    audit.record(kind, encode(content).pieces())
+
+
+app = node_app(lambda context: context.node_config, lambda config: Path.cwd())

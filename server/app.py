@@ -1,0 +1,112 @@
+"""The ServerApp for a SuperLink: `unskew serve`, with Flower's runtime carrying the messages."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+from pydantic import Field
+
+from unskew.data.read import read_test
+from unskew.errors import UnskewError
+from unskew.flat import pick_device
+from unskew.hosted import log_through_flower, read_config
+from unskew.job import Job
+from unskew.job.settle import check_cohort
+from unskew.kits.kit import Kit, load_kit
+from unskew.server.grid import SiteGrid
+from unskew.server.run import Watch
+from unskew.server.run_folder import RunFolder, run_folder
+from unskew.server.runtime_grid import RuntimeGrid
+from unskew.server.serve import check_deployable, conduct, finished, to_the_end
+from unskew.server.setup import Venue
+from unskew.settings import Settings
+
+log = logging.getLogger(__name__)
+
+LINE_SECONDS = 5.0
+
+
+class RunConfig(Settings):
+    """Flower's run config. Paths are those of the machine that runs the ServerApp."""
+
+    job: Path = Field(description="It is the job file.")
+    out: Path = Field(description="It is the run folder.")
+    set: str = Field("", description="Changes to the job, as `--set` takes them, with ; between them.")
+    device: str = Field("auto", description="Where the server scores the model.")
+
+    def load_job(self) -> Job:
+        return Job.load(self.job, [override for override in self.set.split(";") if override.strip()])
+
+
+class ServedConfig(RunConfig):
+    kit: Path = Field(description="It is the folder of the server's kit.")
+
+
+def runtime_venue(grid: SiteGrid, job: Job, kit: Kit, device: str) -> Venue:
+    test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
+    return Venue(grid, kit, test, kit.sites, kit.revoked, device, lockstep=False)
+
+
+def check_start(job: Job, kit: Kit, device: str) -> None:
+    check_deployable(job)
+    check_cohort(job, job.federation.sites or len(kit.sites()))
+    pick_device(device)
+    if warning := kit.expiry_warning():
+        log.warning("%s", warning)
+
+
+def run_to_the_end(job: Job, venue: Venue, folder: RunFolder) -> None:
+    result = conduct(job, venue, folder, to_the_end(_progress_lines()))
+    log.info("Done after %d rounds%s. The run is in %s.", result["rounds"], _accuracy(result), folder.path)
+
+
+def _progress_lines() -> Watch:
+    due = 0.0
+
+    def watch(line: dict[str, Any]) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            log.info("%.0f%%, round %d%s.", 100 * line["progress"], line["round"], _accuracy(line))
+            due = time.monotonic() + LINE_SECONDS
+
+    return watch
+
+
+def _accuracy(scores: Mapping[str, Any]) -> str:
+    return "" if scores.get("accuracy") is None else f", accuracy {scores['accuracy']:.1%}"
+
+
+def hosted(main: Callable[[Grid, Mapping[str, Any]], None]) -> ServerApp:
+    """An app that logs through Flower, and ends on our errors with the message as the run's status."""
+    server_app = ServerApp()
+
+    @server_app.main()
+    def _main(grid: Grid, context: Context) -> None:
+        log_through_flower()
+        try:
+            main(grid, context.run_config)
+        except UnskewError as error:
+            log.error("%s", error)
+            raise error.with_traceback(None) from None
+
+    return server_app
+
+
+def _serve(grid: Grid, run_config: Mapping[str, Any]) -> None:
+    config = read_config(ServedConfig, run_config, "run config")
+    job, kit = config.load_job(), load_kit(config.kit, "server")
+    check_start(job, kit, config.device)
+    with run_folder(config.out, job, "serve") as folder:
+        if finished(folder) is None:
+            log.info("Looking for the sites of job %s.", job.hash)
+            sites = RuntimeGrid(grid, kit, folder.mark["id"])
+            run_to_the_end(job, runtime_venue(sites, job, kit, config.device), folder)
+
+
+app = hosted(_serve)
