@@ -17,6 +17,7 @@ from unskew.strategies.optimizers import OPTIMIZERS, Extrapolation, Optimizer
 from unskew.strategies.preaggregators import PREAGGREGATORS, Pre
 from unskew.strategies.presets import HEAVY_BALL, PRESETS
 from unskew.strategies.rules import RULES, Rule
+from unskew.strategies.train import Train
 from unskew.strategies.weightings import WEIGHTINGS, ByRarity, Weighting
 
 SLOTS: dict[str, Slot[Any]] = {

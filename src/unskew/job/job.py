@@ -61,7 +61,10 @@ class Job(Settings):
     @classmethod
     def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> Job:
         """Read a job file. `overrides` are KEY=VALUE texts, as `--set` takes them."""
-        return cls.from_table(read_table(path, overrides), Path(path).parent, source=str(path))
+        job = cls.from_table(read_table(path, overrides), Path(path).parent, source=str(path))
+        if (job.folder / "model.json").is_file() and (code := job.folder / "code").is_dir():
+            job._folder = code  # a run folder keeps its model's source there
+        return job
 
     @classmethod
     def from_table(cls, table: Mapping[str, Any], base: Path | None = None, *, source: str = "job") -> Job:
