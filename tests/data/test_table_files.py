@@ -208,3 +208,10 @@ def test_a_saved_table_reads_back_the_same_and_runs_no_formula(tmp_path):
     copy = read_data(path, table.saved_spec(spec))
     assert copy.digest() == table.digest() != table.take([0, 2, 1]).digest()
     assert (copy.labels.tolist(), copy.numbers("=size").tolist()) == (["=0", "=0", "1"], [1.25, -2, 1234.5])
+
+
+def test_a_mark_borrowed_from_other_columns_is_announced(tmp_path, caplog):
+    table = read(tmp_path, "a;b;outcome\n7,5;38,533;x\n")
+    assert table.numbers("b").tolist() == [38.533]
+    assert "line 2, column 'b': '38,533' is read with a decimal comma" in caplog.text
+    assert "column 'a'" not in caplog.text

@@ -5,6 +5,7 @@ A column is parsed into one float64 array: the number, NaN for a gap, or infinit
 
 from __future__ import annotations
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,6 +19,8 @@ from unskew.data.names import NARROW, class_key, missing_numbers
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.text import printable
+
+log = logging.getLogger(__name__)
 
 Values = NDArray[np.float64]
 
@@ -74,11 +77,26 @@ def parse_columns(
 
     parsed = {}
     for column, numbers in zip(frame, plain, strict=True):
-        mark = spec.decimal or _commonest(marks.get(column.name, Counter())) or in_file or usual_mark
+        own = spec.decimal or _commonest(marks.get(column.name, Counter()))
+        mark = own or in_file or usual_mark
+        if not own and mark == "," and column.name in marks:
+            _warn_if_unclear(column, where)
         if column.dtype == pl.String and (len(odd[column.name]) or mark == ","):
             numbers = _written_numbers(column, mark, where)
         parsed[column.name] = _with_words(column, numbers, spec.missing_in(column.name))
     return parsed
+
+
+def _warn_if_unclear(column: pl.Series, where: Callable[[int], str]) -> None:
+    """For a column that takes the decimal comma from the file's other columns."""
+    for row in _bare(column.head(_SAMPLE)).str.contains(_EITHER).arg_true()[:1]:
+        log.warning(
+            "%s, column %r: %r is read with a decimal comma, like the other columns. Set data.decimal to "
+            "confirm or change that.",
+            printable(where(row)),
+            printable(column.name),
+            printable(column[row]),
+        )
 
 
 def _odd_cells(column: pl.Series, plain: pl.Series) -> pl.Series:
