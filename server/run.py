@@ -194,14 +194,9 @@ class Run:
         return self.score(params, self.state.buffers, mark, set(self.exchange.sites()) - self.ledger.late_now)
 
     def _dated(self, line: dict[str, Any]) -> dict[str, Any]:
-        ledger = self.ledger
         line |= {"progress": round(self.progress, 6), "passes": round(self.state.seen / self.rows, 4)}
         line |= {key: value for key, value in self.accounts().items() if key != "rejected"}
-        return line | {
-            key: sorted(who)
-            for key, who in (("rejected", ledger.rejected_now), ("late", ledger.late_now))
-            if who
-        }
+        return line | self.ledger.of_round()
 
     def accounts(self) -> dict[str, Any]:
         self.ledger.seconds += -self._clock + (now := time.monotonic())
@@ -261,6 +256,7 @@ class Run:
     def close(self, result: dict[str, Any]) -> dict[str, Any]:
         result |= self.accounts()
         self.venue.grid.close("done")
+        self.venue.publish(self.folder.path, result)
         write_json(self.folder.path / RESULT, result)
         return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from unskew.server.grpc_grid import GrpcGrid
 from unskew.server.interrupt import deferred_signals
 from unskew.server.run import Run, Watch
 from unskew.server.run_folder import RunFolder, run_folder
-from unskew.server.setup import Venue
+from unskew.server.setup import Publish, Venue
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,8 @@ def conduct(
     except OSError as error:
         venue.grid.close("paused")
         raise RunError(
-            f"Cannot write {error.filename or folder.path}: {error.strerror}. The last checkpoint is kept;"
-            " make room, and the same command resumes from it."
+            f"Cannot write {error.filename or folder.path}: {error.strerror or error}. The last checkpoint"
+            " is kept; make room, and the same command resumes from it."
         ) from None
     except UnskewError as error:
         venue.grid.close(*_parting(error, folder))
@@ -93,7 +94,14 @@ def check_deployable(job: Job) -> None:
 
 
 def serve(
-    job: Job, kit: Kit, listen: str, out: Path, *, device: str = "auto", watch: Watch = lambda line: None
+    job: Job,
+    kit: Kit,
+    listen: str,
+    out: Path,
+    *,
+    device: str = "auto",
+    watch: Watch = lambda line: None,
+    publish: Publish = lambda folder, result: None,
 ) -> dict[str, Any]:
     """Coordinate the job for the sites that dial in. Returns the result."""
     check_deployable(job)
@@ -104,4 +112,5 @@ def serve(
     with run_folder(out, job, "serve") as folder:
         if (result := finished(folder)) is not None:
             return result
-        return conduct(job, listening(job, kit, listen, out, device), folder, to_the_end(watch))
+        venue = replace(listening(job, kit, listen, out, device), publish=publish)
+        return conduct(job, venue, folder, to_the_end(watch))

@@ -6,6 +6,8 @@ import json
 from collections import deque
 from collections.abc import Callable, MutableMapping
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 
@@ -28,6 +30,8 @@ from unskew.strategies.aggregate import Tamper
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import Facts
 
+Publish = Callable[[Path, dict[str, Any]], None]  # gets the run folder and the result, before result.json
+
 
 @dataclass(frozen=True)
 class Venue:
@@ -44,6 +48,7 @@ class Venue:
     attackers: frozenset[str] = field(default_factory=frozenset)
     honest_share: float = 1.0  # of the rows
     breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
+    publish: Publish = lambda folder, result: None
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def command(
         device=device,
     )
     _show(summary)
-    say(f"The comparison is in {out}")
+    say(f"The comparison is in {out}; open its report.html")
 
 
 def _stop(number: int, frame: object) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from unskew.cli.options import DeviceOption, JobArgument, OutOption, SetOption
+from unskew.cli.watching import TensorBoardOption, progress_display, summarise
 
 
 def command(
@@ -17,6 +18,7 @@ def command(
     out: OutOption = None,
     overrides: SetOption = None,
     device: DeviceOption = "auto",
+    tensorboard: TensorBoardOption = None,
 ) -> None:
     """Coordinate a job for the sites that join."""
     from unskew.job import Job
@@ -27,11 +29,11 @@ def command(
 
     server_kit = load_kit(kit, "server")
 
-    from unskew.cli.watching import progress_display, summarise
+    from unskew.reports.page import leave_report
     from unskew.server.run_folder import default_folder
     from unskew.server.serve import serve
 
     out = out or default_folder(job, "serve")
-    with progress_display() as watch:
-        result = serve(job, server_kit, listen, out, device=device, watch=watch)
+    with progress_display(tensorboard, out) as watch:
+        result = serve(job, server_kit, listen, out, device=device, watch=watch, publish=leave_report)
     summarise(result, out)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from unskew.cli.options import DeviceOption, JobArgument, OutOption, SetOption
+from unskew.cli.watching import TensorBoardOption, progress_display, summarise
 
 
 def command(
@@ -15,18 +16,18 @@ def command(
         bool, typer.Option("--processes", help="Start a real server, and a process per site, on loopback.")
     ] = False,
     device: DeviceOption = "auto",
+    tensorboard: TensorBoardOption = None,
 ) -> None:
     """Train with all sites on this machine."""
     from unskew.job import Job
 
     job = Job.load(job_file, overrides or ())
 
-    from unskew.cli.watching import progress_display, summarise
     from unskew.server.run_folder import default_folder
     from unskew.simulation.processes import simulate_processes
     from unskew.simulation.run import simulate
 
     out = out or default_folder(job, "processes" if processes else "simulate")
-    with progress_display() as watch:
+    with progress_display(tensorboard, out) as watch:
         result = (simulate_processes if processes else simulate)(job, out, device=device, watch=watch)
     summarise(result, out)

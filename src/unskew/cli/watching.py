@@ -2,83 +2,94 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from unskew.cli.options import say, table
+from unskew.reports.board import tensorboard
+from unskew.reports.wording import clock, counted, percent, size
 from unskew.text import listed, printable
 
 PLAIN_SECONDS = 5.0
 MOST_CLASSES = 30
 
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{100 * share:.1f}%"
-
-
-def size(n_bytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if n_bytes < 1000:
-            return f"{n_bytes:.3g} {unit}"
-        n_bytes /= 1000
-    return f"{n_bytes:,.1f} TB"
-
-
-def clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+Watch = Callable[[Mapping[str, Any]], None]
+TensorBoardOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Also write each round's metrics here, for TensorBoard.")
+]
 
 
 class _Status:
     def __init__(self) -> None:
         self._first: tuple[float, float] | None = None  # a resumed run starts part of the way
-        self.accuracy = ""
+        self._accuracy = ""
+
+    def hear(self, line: Mapping[str, Any]) -> None:
+        self._first = self._first or (time.monotonic(), line["progress"])
+        if "accuracy" in line:
+            self._accuracy = f", accuracy {percent(line['accuracy'])}"
 
     def text(self, line: Mapping[str, Any]) -> str:
-        now, progress = time.monotonic(), line["progress"]
-        since, start = self._first = self._first or (now, progress)
-        left = (
-            f", {clock((now - since) * (1 - progress) / (progress - start))} left"
-            if start < progress < 1
-            else ""
-        )
-        sites = (
-            f", {len(line['sites'])} of {line['connected']} connected sites" if "connected" in line else ""
-        )
-        return f"round {line['round']:,}{sites}{self.accuracy}{left}"
+        """The most wanted comes first, since a narrow terminal cuts the end."""
+        assert self._first is not None
+        (since, start), progress = self._first, line["progress"]
+        text = f"round {line['round']:,}"
+        if start < progress < 1:
+            text += f", {clock((time.monotonic() - since) * (1 - progress) / (progress - start))} left"
+        if "connected" in line:
+            text += f", {counted(line['connected'], 'site')} connected"
+        text += self._accuracy
+        for trouble in ("late", "rejected"):
+            text += f", {trouble}: {listed(line[trouble], 2)}" if trouble in line else ""
+        return text
 
 
 @contextmanager
-def progress_display() -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields a function to call with each round's metrics: a bar on a terminal, else a line now and then."""
+def progress_display(board: Path | None = None, out: Path | None = None) -> Iterator[Watch]:
+    """Yields a function to call with each round's metrics: a bar on a terminal, else a line now and then.
+
+    With `board`, the metrics also go to TensorBoard, under the name of the run folder `out`.
+    """
     status, due, draw = _Status(), 0.0, None
+    terminal = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     with ExitStack() as stack:
+        record = stack.enter_context(tensorboard(_events(board, out))) if board and out else None
 
         def watch(line: Mapping[str, Any]) -> None:
             nonlocal due, draw
-            if "accuracy" in line:
-                status.accuracy = f", accuracy {percent(line['accuracy'])}"
+            status.hear(line)
+            if record:
+                record(line)
             if time.monotonic() < due and line["progress"] < 1:
                 return
-            if sys.stderr.isatty():
+            if terminal:
                 draw = draw or _bar(stack)
                 draw(line["progress"], status.text(line))
             else:
                 say(f"{line['progress']:4.0%} {status.text(line)}")
-            due = time.monotonic() + (0.1 if draw else PLAIN_SECONDS)
+            due = time.monotonic() + (0.1 if terminal else PLAIN_SECONDS)
 
         yield watch
+
+
+def _events(board: Path, out: Path) -> Path:
+    """A folder for each run, so that several can share one TensorBoard."""
+    run = out.resolve()
+    return board if board.resolve().is_relative_to(run) else board / run.name
 
 
 def _bar(stack: ExitStack) -> Callable[[float, str], None]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-    columns = BarColumn(30), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    columns = BarColumn(12), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
     bar = stack.enter_context(Progress(*columns, console=Console(file=sys.__stderr__), transient=True))
     task = bar.add_task("", total=1)
     return lambda progress, text: bar.update(task, completed=progress, description=text)
@@ -93,7 +104,8 @@ def summarise(result: Mapping[str, Any], out: Path) -> None:
     interval = result.get("accuracy_interval")
     spread = f" (95% interval {percent(interval[0])} to {percent(interval[1])})" if interval else ""
     auc = f", AUC {result['auc']:.3f}" if result.get("auc") is not None else ""
-    scores = f"accuracy {percent(result['accuracy'])}{spread}, balanced {percent(result['balanced_accuracy'])}{auc}"
+    balanced = percent(result["balanced_accuracy"])
+    scores = f"accuracy {percent(result['accuracy'])}{spread}, balanced {balanced}{auc}"
     say(f"{result['method']}: {scores}, on {result['scored_on']}")
     if len(by_site := result.get("site_accuracy", {})) > 1:
         worst = min(by_site, key=by_site.get)

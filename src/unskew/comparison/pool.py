@@ -21,6 +21,7 @@ from unskew.errors import Stopped
 from unskew.folders import RESULT, read_json
 from unskew.job import Job
 from unskew.reports.wording import percent
+from unskew.strategies.train import Train
 from unskew.text import printable
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ class Trial:
     def folder(self) -> str:
         """Named after all that decides the outcome, so that equal trials share it."""
         table = self.job.model_dump(mode="json", exclude={"federation"}) | {"train": self.job.train.given()}
+        if self.job.method.name == "auto" and len(given := self.job.method.given()) > 1:
+            table["fixed"] = given  # auto is free to replace only the parts that were not given
         digest = hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:12]
         return f"{'tuning' if self.validate else 'runs'}/{self.job.method.name}-{self.job.seed}-{digest}"
 
@@ -143,7 +146,9 @@ class Pool:
     def _ending(self, trial: Trial, answer: Mapping[str, Any]) -> Ending:
         folder, lr = self._out / trial.folder, None
         with suppress(OSError, KeyError, ValueError):
-            lr = tomllib.loads((folder / "job.toml").read_text("utf-8"))["train"]["lr"]
+            train = tomllib.loads((folder / "job.toml").read_text("utf-8"))["train"]
+            # `alone` leaves its defaults to each site, and writes only the keys that were given.
+            lr = train.get("lr", Train().lr) if trial.job.method.name == "alone" else train["lr"]
         if (folder / RESULT).exists():
             return Ending(trial.folder, read_json(folder / RESULT), lr)
         error = printable(" ".join(answer["error"].split()), 600)

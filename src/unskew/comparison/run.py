@@ -21,6 +21,7 @@ from unskew.comparison.tuning import search
 from unskew.errors import InputError, RunError
 from unskew.folders import FORMAT, write_json
 from unskew.job import Job
+from unskew.reports.page import leave_report
 from unskew.text import printable
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ def compare(
         _check_any_finished([ending for found in findings.values() for ending in found.endings])
         summary = _summary(design, findings)
         write_json(out / "compare.json", summary)
+        leave_report(out)
     return summary
 
 

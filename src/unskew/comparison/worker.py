@@ -53,7 +53,7 @@ def _run(order: dict[str, Any]) -> dict[str, Any]:
     out = Path(order["out"])
     try:
         job = Job.from_table(order["job"], Path(order["folder"]))
-        simulate(job, out, device=order["device"], validate=order["validate"])
+        simulate(job, out, device=order["device"], validate=order["validate"], report=False)
     except Stopped:
         sys.exit(Stopped.exit_code)
     except UnskewError as error:

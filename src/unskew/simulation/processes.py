@@ -18,6 +18,7 @@ from unskew.job import Job
 from unskew.job.settle import check_cohort, filled_in
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
+from unskew.reports.page import leave_report
 from unskew.server.grpc_grid import GrpcGrid
 from unskew.server.run import Run, Watch
 from unskew.server.run_folder import RunFolder, run_folder
@@ -61,7 +62,8 @@ def simulate_processes(
             folder.write_job(filled_in(job, run.plan))  # the served one names files that will be removed
             return to_the_end(watch)(run)
 
-        result = conduct(served, replace(venue, barred=lambda: _none_lost(sites, home)), folder, play)
+        venue = replace(venue, barred=lambda: _none_lost(sites, home), publish=leave_report)
+        result = conduct(served, venue, folder, play)
         for scratch in (".data", ".kits"):
             shutil.rmtree(home / scratch)
         return result

@@ -6,7 +6,7 @@ import hashlib
 import logging
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from unskew.job import Job
 from unskew.job.settle import check_cohort, default_passes, filled_in
 from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
+from unskew.reports.page import leave_report
 from unskew.server.local_grid import LocalGrid
 from unskew.server.run import Run, Watch
 from unskew.server.run_folder import RunFolder, default_folder, run_folder
@@ -49,11 +50,13 @@ def simulate(
     device: str = "auto",
     watch: Watch = lambda line: None,
     validate: bool = False,
+    report: bool = True,
 ) -> dict[str, Any]:
     """Train with all sites in this process, into the run folder `out`. Returns what result.json holds.
 
     An unfinished run in `out` is resumed. `watch` gets each round's metrics. With `validate`, the sites keep
     back `data.validation` of their training rows and the scores are on those: use it to choose settings.
+    `report=False` saves the second or so that report.html takes.
     """
     mode = "validate" if validate else "simulate"
     _check_attack(job, job.method)
@@ -63,6 +66,7 @@ def simulate(
             return result
         stage = Stage.of(job, device, validate=validate)
         stage.describe(folder)
+        venue = replace(stage.venue, publish=leave_report) if report else stage.venue
 
         def play(run: Run) -> dict[str, Any]:
             _check_attack(job, run.plan.method)  # again, now that auto has chosen
@@ -72,7 +76,7 @@ def simulate(
 
         try:
             with torch.random.fork_rng(devices=[]):
-                return conduct(stage.job, stage.venue, folder, play)
+                return conduct(stage.job, venue, folder, play)
         except RunError as error:
             raise next((site.mistake for site in stage.sites.values() if site.mistake), error) from None
 

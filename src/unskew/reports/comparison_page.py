@@ -1,0 +1,130 @@
+"""What goes on a comparison's page: compare.json, and the curves in the folders of its runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from unskew.folders import RESULT, read_json
+from unskew.reports import curves, grids, rankings
+from unskew.reports.canvas import Chart, Pen
+from unskew.reports.record import Record
+from unskew.reports.standings import Row, Standing, failures, mean, standings, tried
+from unskew.reports.wording import counted, joined, percent, size
+from unskew.text import printable
+
+Runs = Mapping[str, Sequence[Record]]  # each method's finished runs, by seed
+
+
+def content(folder: Path) -> dict[str, Any]:
+    summary = read_json(folder / "compare.json")
+    tables, sweep, baseline = standings(summary), summary["sweep"], summary["baseline"]
+    main = tables[-1] if sweep and sweep["worst_case"] else tables[0]
+    pens = rankings.pens_of(summary["methods"])
+    runs = {label: found for label, row in main.methods.items() if (found := _records(folder, row))}
+    firsts = {label: own[0] for label, own in runs.items() if not main.methods[label]["yardstick"]}
+    shown = {label: firsts[label] for label in (*list(firsts)[:1], baseline) if label in firsts}
+    rivals = sum(not row["yardstick"] for row in main.methods.values())
+    return {
+        "title": f"{counted(rivals, 'method')} over {counted(len(summary['seeds']), 'seed')}",
+        "kind": f"Comparison: {folder.resolve().name}",
+        "sentences": _sentences(main, tables, baseline),
+        "warnings": [*failures(summary), *summary["notes"]],
+        "main": main,
+        "others": [table for table in tables if table is not main],
+        "pens": pens.values(),
+        "swept": sweep and rankings.swept(sweep, pens),
+        "ranked": [
+            rankings.final_scores(main.methods, pens),
+            rankings.differences(main.methods, pens, baseline),
+        ],
+        "learning": _learning(main.methods, runs, pens),
+        "classes": [rankings.recalls(runs), *_confusions(shown)],
+        "sites": _sites(shown),
+        "reasons": {label: run.mark["reasons"] for label, run in firsts.items() if run.mark.get("reasons")},
+        "notes": [
+            *curves.method_notes([(pens[label], run) for label, run in firsts.items()]),
+            *(grids.weights(run, f"Each site's weight in {printable(name)}") for name, run in firsts.items()),
+        ],
+        "tuning": _tuning(tables[: len(sweep["cases"])] if sweep and not sweep["worst_case"] else [main]),
+        "disclosed": _disclosed(firsts),
+        "folders": [[printable(label), " ".join(row["runs"])] for label, row in main.methods.items()],
+        "job": (folder / "job.toml").read_text("utf-8"),
+    }
+
+
+def _records(folder: Path, row: Row) -> list[Record]:
+    return [Record.read(folder / run) for run in row["runs"] if (folder / run / RESULT).exists()]
+
+
+def _sentences(main: Standing, tables: Sequence[Standing], baseline: str) -> list[str]:
+    if main.title and main is tables[0]:
+        return [_verdict(table) for table in tables]
+    lines = [_verdict(main)]
+    scores = {label: mean(row["balanced_accuracy"]) for label, row in main.methods.items()}
+    wording = {"pooled": "all the data in one place gives", "alone": "a site by itself gets on average"}
+    if marks := [f"{text} {percent(scores[name])}" for name, text in wording.items() if scores.get(name)]:
+        lines.append(f"For scale, {joined(marks)}.")
+    labels = dict.fromkeys((next(iter(main.methods)), baseline))
+    costs = [cost for label in labels if (cost := _cost(label, main.methods[label]))]
+    return [*lines, f"In a run, {joined(costs)}."] if costs else lines
+
+
+def _verdict(table: Standing) -> str:
+    title, verdict = (text[:1].lower() + text[1:] for text in (table.title, table.verdict))
+    return f"With {title}, {verdict}" if title else table.verdict
+
+
+def _cost(label: str, row: Row) -> str | None:
+    up, down, rounds = (mean(row[key]) or 0 for key in ("bytes_up", "bytes_down", "rounds"))
+    return f"{label} sent {size(up + down)} in {counted(round(rounds), 'round')}" if up + down else None
+
+
+def _learning(methods: Mapping[str, Row], runs: Runs, pens: Mapping[str, Pen]) -> list[Chart | None]:
+    series = [
+        (pens[label], rankings.METRIC, own) for label, own in runs.items() if not methods[label]["yardstick"]
+    ]
+    levels = [
+        (pens[label], level)
+        for label, row in methods.items()
+        if row["yardstick"] and (level := mean(row[rankings.METRIC])) is not None
+    ]
+    costs = (curves.ROUNDS, curves.BYTES)
+    return [curves.learning(f"Balanced accuracy against {cost.name}", cost, series, levels) for cost in costs]
+
+
+def _confusions(shown: Mapping[str, Record]) -> list[Chart | None]:
+    return [
+        grids.confusion(run.result or {}, f"Confusions of {printable(name)}") for name, run in shown.items()
+    ]
+
+
+def _sites(shown: Mapping[str, Record]) -> list[Chart | None]:
+    return [
+        chart
+        for label, run in list(shown.items())[:1]
+        for chart in (grids.holdings(run), grids.participation(run, f"Who took part in {printable(label)}"))
+    ]
+
+
+def _tuning(tables: Sequence[Standing]) -> list[list[str]]:
+    return [
+        [
+            printable(f"{label}, {table.title}" if len(tables) > 1 else label),
+            f"{t['chosen'] or '-'}",
+            tried(t),
+        ]
+        for table in tables
+        for label, row in table.methods.items()
+        if (t := row["tuning"])
+    ]
+
+
+def _disclosed(firsts: Mapping[str, Record]) -> list[list[str]]:
+    """Each disclosure, and the methods that make it."""
+    by_line: dict[str, list[str]] = {}
+    for label, run in firsts.items():
+        for line in run.mark.get("disclosed", ()):
+            by_line.setdefault(line, []).append(label)
+    return [[line, "all" if len(who) == len(firsts) else joined(who)] for line, who in by_line.items()]

@@ -1,0 +1,71 @@
+"""A run in a few plain sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from unskew.reports.record import Record
+from unskew.reports.wording import counted, duration, percent, size
+from unskew.text import listed, printable
+
+
+def sentences(record: Record) -> list[str]:
+    ending = _finished(record, record.result) if record.result else _unfinished(record)
+    return [*ending, *_troubles(record)]
+
+
+def _unfinished(record: Record) -> Iterator[str]:
+    if not record.spans:
+        yield "No round has finished yet: the run is waiting for its sites or its census, or it has stopped."
+        return
+    last = record.spans[-1].last
+    yield (
+        f"This run has not finished. It has made {counted(last['round'], 'round')},"
+        f" {last['progress']:.0%} of its budget, in {duration(last['seconds'])}."
+    )
+    if scored := record.scored:
+        yield f"After round {scored[-1]['round']:,} its accuracy was {percent(scored[-1]['accuracy'])}."
+
+
+def _finished(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
+    if result["accuracy"] is None:
+        yield f"The model is trained, and was scored on {result['scored_on']}."
+    else:
+        yield f"The final model is right on {percent(result['accuracy'])} of {_scored_rows(result)}."
+    if len(recall := result["recall"]) > 1:
+        weakest = min(recall, key=recall.get)
+        yield (
+            f"With every class counted equally it scores {percent(result['balanced_accuracy'])}; the weakest"
+            f" class is “{printable(weakest, 60)}”, with a recall of {percent(recall[weakest])}."
+        )
+    if len(by_site := result.get("site_accuracy", {})) > 1:
+        worst = min(by_site, key=by_site.get)
+        yield f"The lowest score of any site is {percent(by_site[worst])}, at {printable(worst)}."
+    if refit := result.get("refit"):
+        yield (
+            "The last layer was then refitted, which scored better on validation rows."
+            if refit["kept"]
+            else "A refit of the last layer scored no better on validation rows, and was discarded."
+        )
+    sent = result["bytes_up"] + result["bytes_down"]
+    if sent:
+        yield (
+            f"It took {counted(result['rounds'], 'round')} among {counted(len(record.sites), 'site')},"
+            f" {size(sent)} of traffic and {duration(result['seconds'])}."
+        )
+
+
+def _scored_rows(result: Mapping[str, Any]) -> str:
+    ends = " to ".join(percent(end) for end in result.get("accuracy_interval") or ())
+    rows = counted(result["rows"], "row") + (f"; 95% interval {ends}" if ends else "")
+    return f"{result['scored_on']} ({rows})"
+
+
+def _troubles(record: Record) -> Iterator[str]:
+    if attackers := record.mark.get("attackers"):
+        yield f"The simulation had {counted(len(attackers), 'attacker')}: {listed(attackers, 4)}."
+    for role, lead in (("rejected", "Replies were rejected from"), ("late", "Deadlines were missed by")):
+        if tally := record.tally(role):
+            sites = (f"{site} ({counted(count, 'round')})" for site, count in tally.most_common())
+            yield f"{lead} {listed(sites, 4)}."

@@ -1,0 +1,64 @@
+"""Writing report.html. Matplotlib and Jinja are imported only when a page is made."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from unskew import __version__
+from unskew.errors import InputError
+from unskew.files import write_atomically
+from unskew.text import printable
+
+log = logging.getLogger(__name__)
+
+REPORT = "report.html"
+
+
+def write_report(folder: str | Path, out: Path | None = None) -> Path:
+    """Write the page of a run, finished or not, or of a comparison. Returns its path."""
+    folder = Path(folder)
+    if (folder / "identity.json").exists() and not (folder / "compare.json").exists():
+        raise InputError(
+            f"The comparison in {folder} has not finished. Its runs can be reported singly: give a folder"
+            f" in {folder / 'runs'}."
+        )
+    if not any((folder / name).exists() for name in ("compare.json", "run.json")):
+        raise InputError(f"{folder} holds no run. Give the --out folder of simulate, serve or compare.")
+    try:
+        page = _page(folder)
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise InputError(
+            f"A file in {folder} is damaged ({type(error).__name__}: {printable(str(error))}). Restore it."
+        ) from error
+    write_atomically(out := out or folder / REPORT, page)
+    return out
+
+
+def leave_report(folder: Path, result: Mapping[str, Any] | None = None) -> None:
+    """The page at the end of a run, whose `result` is not on disk yet, or of a comparison."""
+    try:
+        write_atomically(folder / REPORT, _page(folder, result))
+    except Exception as error:  # no page is worth a finished run
+        log.warning("No report was written (%s). Try `unskew report %s`.", printable(str(error)), folder)
+
+
+def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
+    import jinja2
+
+    from unskew.reports import comparison_page, run_page
+
+    if (folder / "compare.json").exists():
+        name, content = "comparison.html", comparison_page.content(folder)
+    else:
+        name, content = "run.html", run_page.content(folder, result)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("unskew.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template(name).render(content, version=__version__).encode(errors="replace")

@@ -1,0 +1,93 @@
+"""What a run folder says of its run, in a size that does not grow with the rounds."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from unskew.folders import RESULT, read_json
+from unskew.text import natural_key
+
+MOST_SPANS = 240
+SCORES = ("accuracy", "balanced_accuracy")
+ROLES = ("sites", "late", "rejected")  # the keys of a round that list sites
+_ACCOUNTS = {"round", "progress", "passes", "bytes_up", "bytes_down", "seconds", "loss", "auc", *SCORES}
+
+
+@dataclass
+class Span:
+    """Consecutive rounds, added up."""
+
+    rounds: int = 0
+    last: dict[str, Any] = field(default_factory=dict)
+    scored: dict[str, Any] | None = None  # the last round that has scores
+    roles: dict[str, Counter[str]] = field(default_factory=lambda: {role: Counter() for role in ROLES})
+    notes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    weights: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, line: dict[str, Any]) -> None:
+        self.rounds, self.last = self.rounds + 1, line
+        self.scored = line if "accuracy" in line else self.scored
+        for role in ROLES:
+            self.roles[role].update(line.get(role, ()))
+        for site, weight in line.get("weights", {}).items():
+            self.weights[site].append(weight)
+        for key, value in line.items():
+            if key not in _ACCOUNTS and isinstance(value, int | float) and math.isfinite(value):
+                self.notes[key].append(value)
+
+
+@dataclass(frozen=True)
+class Record:
+    mark: Mapping[str, Any]  # run.json
+    result: Mapping[str, Any] | None  # None until the run has finished
+    spans: list[Span]
+
+    @classmethod
+    def read(cls, folder: Path, result: Mapping[str, Any] | None = None) -> Record:
+        if result is None and (folder / RESULT).exists():
+            result = read_json(folder / RESULT)
+        return cls(read_json(folder / "run.json"), result, _spans(folder / "metrics.jsonl"))
+
+    @property
+    def sites(self) -> list[str]:
+        """With those that joined after the start."""
+        seen = (site for span in self.spans for role in ROLES for site in span.roles[role])
+        return sorted({*self.mark.get("sites", ()), *seen}, key=natural_key)
+
+    @property
+    def scored(self) -> list[dict[str, Any]]:
+        return [span.scored for span in self.spans if span.scored]
+
+    def tally(self, role: str) -> Counter[str]:
+        """In how many rounds each site had this role."""
+        return sum((span.roles[role] for span in self.spans), Counter())
+
+    def notes(self) -> dict[str, tuple[list[int], list[float]]]:
+        """The figures that the method put on record: rounds, and the mean up to each."""
+        series: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        for span in self.spans:
+            for key, values in span.notes.items():
+                series[key][0].append(span.last["round"])
+                series[key][1].append(sum(values) / len(values))
+        return dict(series)
+
+
+def _spans(path: Path) -> list[Span]:
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        count = sum(text.endswith(b"\n") for text in file)  # a live run may be half-way through a line
+        file.seek(0)
+        spans, length = list[Span](), math.ceil(count / MOST_SPANS)
+        for index, text in enumerate(itertools.islice(file, count)):
+            if index % length == 0:
+                spans.append(Span())
+            spans[-1].add(json.loads(text))
+    return spans

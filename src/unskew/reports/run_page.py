@@ -1,0 +1,105 @@
+"""What goes on a run's page. All of it comes from the run folder, and so from what the server knows."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from unskew.job import disclosures
+from unskew.reports import curves, grids
+from unskew.reports.canvas import Pen
+from unskew.reports.outcome import sentences
+from unskew.reports.record import ROLES, Record
+from unskew.reports.wording import duration, percent, size
+from unskew.text import printable
+
+_PENS = {"accuracy": Pen("accuracy"), "balanced_accuracy": Pen("balanced accuracy", "c1", (7, 3))}
+_MODES = {
+    "simulate": "Simulation",
+    "validate": "Simulation, scored on validation rows",
+    "processes": "Simulation with a process for each site",
+    "serve": "Deployment",
+}
+
+
+def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    record = Record.read(folder, result)
+    mark, result = record.mark, record.result
+    job = tomllib.loads((folder / "job.toml").read_text("utf-8"))
+    if mark["mode"] == "serve":
+        job.pop("simulation", None)
+    series = [(pen, metric, [record]) for metric, pen in _PENS.items()]
+    costs = (curves.ROUNDS, curves.BYTES)
+    return {
+        "title": f"{mark.get('method', job['method']['name'])}: {folder.resolve().name}",
+        "kind": _MODES.get(mark["mode"], "Run") + ("" if result else ", unfinished"),
+        "sentences": sentences(record),
+        "tiles": _tiles(record),
+        "warnings": mark.get("warnings", ()),
+        "pens": _PENS.values(),
+        "learning": [curves.learning(f"Accuracy against {cost.name}", cost, series) for cost in costs],
+        "recall": _bars(result["recall"], percent, 1.0) if result else [],
+        "confusion": result and grids.confusion(result),
+        "blind": job.get("privacy", {}).get("blind_server", False),
+        "holdings": grids.holdings(record),
+        "totals": _totals(mark),
+        "participation": grids.participation(record),
+        "sites": _sites(record),
+        "reasons": mark.get("reasons", ()),
+        "notes": [*curves.method_notes([(Pen(""), record)]), grids.weights(record)],
+        "to_server": mark.get("disclosed", ()),
+        "to_sites": disclosures.to_sites(),
+        "job_hash": mark.get("job_hash"),
+        "job": tomli_w.dumps(job),
+    }
+
+
+def _tiles(record: Record) -> dict[str, str]:
+    if not (record.result or record.spans):
+        return {}
+    last = record.result or record.spans[-1].last
+    scores = record.result or (record.scored or [{}])[-1]
+    sent = last["bytes_up"] or last["bytes_down"]
+    tiles = {
+        "accuracy": scores.get("accuracy") is not None and percent(scores["accuracy"]),
+        "balanced accuracy": scores.get("balanced_accuracy") is not None
+        and percent(scores["balanced_accuracy"]),
+        "AUC": scores.get("auc") is not None and f"{scores['auc']:.3f}",
+        "rounds": sent and f"{last.get('rounds', last.get('round')):,}",
+        "passes": f"{last['passes']:.3g}",
+        "sent by the sites": sent and size(last["bytes_up"]),
+        "sent to the sites": sent and size(last["bytes_down"]),
+        "time": duration(last["seconds"]),
+    }
+    return {name: text for name, text in tiles.items() if text}
+
+
+def _bars(values: Mapping[str, float], shown: Any, most: float) -> list[tuple[str, str, float]]:
+    return [(printable(name), shown(value), value / most) for name, value in values.items()]
+
+
+def _totals(mark: Mapping[str, Any]) -> list[tuple[str, str, float]]:
+    if not (counts := mark.get("counts")):
+        return []
+    return _bars(dict(zip(mark["classes"], counts, strict=True)), "{:,}".format, max(*counts, 1))
+
+
+def _sites(record: Record) -> dict[str, Any] | None:
+    """A table, without the columns that would be empty."""
+    sites, result = record.sites, record.result or {}
+    if len(sites) < 2:
+        return None
+    columns = {"site": {site: printable(site) for site in sites}}
+    for role, header in zip(ROLES, ("rounds counted", "rounds late", "rounds rejected"), strict=True):
+        columns[header] = {site: f"{count:,}" for site, count in record.tally(role).items()}
+    columns["accuracy"] = {site: percent(share) for site, share in result.get("site_accuracy", {}).items()}
+    columns["target covered"] = {s: percent(share) for s, share in record.mark.get("coverage", {}).items()}
+    kept = {header: cells for header, cells in columns.items() if cells}
+    return {
+        "headers": list(kept),
+        "rows": [[cells.get(site, "") for cells in kept.values()] for site in sites],
+    }
