@@ -90,6 +90,6 @@ def judge(scores: Mapping[str, Sequence[float | None]]) -> tuple[str | None, str
     beaten = [label for label in rest if label not in close]
     clear = f" It is clearly ahead of {joined(beaten)}." if beaten else ""
     return None, (
-        f"There is no clear winner: the difference between {leader} and {joined(close, 'or')} is within noise over"
-        f" {seeds} seeds. {leader} has {score} balanced accuracy, {lead}.{clear}{aside}"
+        f"There is no clear winner: the difference between {leader} and {joined(close, 'or')} is within"
+        f" noise over {seeds} seeds. {leader} has {score} balanced accuracy, {lead}.{clear}{aside}"
     )

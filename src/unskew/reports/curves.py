@@ -14,6 +14,7 @@ from unskew.reports.canvas import COLOUR, Chart, Pen, canvas
 from unskew.reports.record import Record
 from unskew.reports.wording import size
 
+LEAST_RANGE = 0.05
 _NOTES = {
     "dissimilarity": ("Dissimilarity", "How far the sites' updates lie from their mean; liars hide in it."),
     "alpha": ("Momentum's α", "The weight of a site's own gradient against the shared momentum."),
@@ -27,10 +28,13 @@ class Cost:
     name: str
     of: Callable[[Mapping[str, Any]], float]  # from a line of the metrics
     shown: Callable[[float], str]
+    caption: str = ""
 
 
 ROUNDS = Cost("rounds", lambda line: line["round"], lambda count: f"{count:,.0f}")
-BYTES = Cost("bytes sent", lambda line: line["bytes_up"] + line["bytes_down"], size)
+BYTES = Cost(
+    "bytes sent", lambda line: line["bytes_up"] + line["bytes_down"], size, "Both ways, the census included."
+)
 
 
 def score_axis(axis: Any) -> None:
@@ -40,7 +44,9 @@ def score_axis(axis: Any) -> None:
 
 
 def within_scores(low: float, high: float) -> tuple[float, float]:
-    return max(low, -0.01), min(high, 1.01)
+    """Limits for an axis of scores, wide enough that a tenth of a point does not look like a cliff."""
+    margin = max(0.0, LEAST_RANGE - (high - low)) / 2
+    return max(low - margin, -0.01), min(high + margin, 1.01)
 
 
 def _cost_axis(axes: Axes, cost: Cost, log: bool = False) -> None:
@@ -69,7 +75,7 @@ def learning(
     with canvas(title) as drawing:
         axes = drawing.axes
         for pen, (x, scores) in lines:
-            axes.plot(x, scores.mean(0), marker="o", markevery=[-1], **pen.style)
+            axes.plot(x, scores.mean(0), marker="o", markevery=[-1], clip_on=False, **pen.style)
             if len(scores) > 1:
                 axes.fill_between(x, scores.min(0), scores.max(0), color=COLOUR[pen.colour], alpha=0.16, lw=0)
         for pen, level in levels:
@@ -77,7 +83,7 @@ def learning(
         _cost_axis(axes, cost, log=max(ends) > 12 * min(ends))
         score_axis(axes.yaxis)
         axes.set_ylim(within_scores(*axes.get_ylim()))
-        return drawing.chart()
+        return drawing.chart(cost.caption)
 
 
 def _aligned(runs: Sequence[Record], cost: Cost, metric: str) -> tuple[Any, Any] | None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from unskew.reports.canvas import CHAR, COLOUR, FULL, HALF, Chart, canvas, room_for, shortened
 from unskew.reports.record import Record
+from unskew.text import printable
 
 # A grid is one image, to keep the page small, so it cannot follow the style sheet. These hues, at varying
 # opacity, read on both light and dark.
@@ -29,7 +30,7 @@ def _shaded(shares: NDArray[Any], role: str = "sites") -> NDArray[np.uint8]:
 
 def _thinned(names: Sequence[str], room: float) -> tuple[list[int], list[str]]:
     step = max(1, math.ceil(len(names) * LINE / room))
-    places = list(range(0, len(names), next((nice for nice in (1, 2, 5, 10, 20) if nice >= step), step)))
+    places = list(range(0, len(names), next((nice for nice in (1, 2, 3, 5, 10, 20) if nice >= step), step)))
     return places, [names[place] for place in places]
 
 
@@ -68,6 +69,8 @@ def grid(
                 for (row, column), cell in cells.items():
                     if cell:
                         axes.text(column, row, cell, ha="center", va="center_baseline", size=11)
+        if (len(axes.get_yticks()), len(axes.get_xticks())) != shares.shape:
+            caption += " There is room to label only some rows or columns."
         return drawing.chart(caption)
 
 
@@ -82,11 +85,14 @@ def _counts(
 def confusion(result: Mapping[str, Any], title: str = "Confusion matrix") -> Chart | None:
     if not result.get("confusion"):
         return None
-    classes, caption = (
-        result["classes"],
-        "Scored rows. Shading is relative to each true class's largest cell.",
-    )
-    return _counts(title, caption, classes, classes, result["confusion"], ("true class", "predicted class"))
+    classes, cells = result["classes"], np.array(result["confusion"])
+    caption = "Scored rows. Shading is relative to each true class's largest cell."
+    wrong = np.where(np.eye(len(classes)), 0, cells)
+    if wrong.size > MOST_WRITTEN and wrong.any():
+        worst = zip(*np.unravel_index(np.argsort(-wrong, None, "stable")[:5], wrong.shape), strict=True)
+        pairs = (f"{classes[i]} taken for {classes[j]} ({wrong[i, j]:,})" for i, j in worst if wrong[i, j])
+        caption += f" The commonest mistakes: {', '.join(map(printable, pairs))}."
+    return _counts(title, caption, classes, classes, cells, ("true class", "predicted class"))
 
 
 def holdings(record: Record) -> Chart | None:
@@ -94,7 +100,7 @@ def holdings(record: Record) -> Chart | None:
         return None
     classes = list(next(iter(held.values())))
     cells = [[counts[name] for name in classes] for counts in held.values()]
-    caption = "Rows dealt to each site. Shading is relative to the site's largest class."
+    caption = "Rows dealt, with any held back. Shading is relative to the site's largest class."
     return _counts("Who holds what", caption, _marked(list(held), record), classes, cells, ("", "class"))
 
 

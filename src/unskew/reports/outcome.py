@@ -34,11 +34,8 @@ def _finished(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
     else:
         yield f"The final model is right on {percent(result['accuracy'])} of {_scored_rows(result)}."
     if len(recall := result["recall"]) > 1:
-        weakest = min(recall, key=recall.get)
-        yield (
-            f"With every class counted equally it scores {percent(result['balanced_accuracy'])}; the weakest"
-            f" class is “{printable(weakest, 60)}”, with a recall of {percent(recall[weakest])}."
-        )
+        balanced = percent(result["balanced_accuracy"])
+        yield f"With every class counted equally it scores {balanced}; {_weakest(recall)}."
     if len(by_site := result.get("site_accuracy", {})) > 1:
         worst = min(by_site, key=by_site.get)
         yield f"The lowest score of any site is {percent(by_site[worst])}, at {printable(worst)}."
@@ -54,6 +51,15 @@ def _finished(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
             f"It took {counted(result['rounds'], 'round')} among {counted(len(record.sites), 'site')},"
             f" {size(sent)} of traffic and {duration(result['seconds'])}."
         )
+
+
+def _weakest(recall: Mapping[str, float]) -> str:
+    name = min(recall, key=lambda name: recall[name])
+    if len(missed := [name for name, share in recall.items() if share == 0]) > 1:
+        return f"it gets no row right in {len(missed):,} of the {len(recall):,} classes"
+    if recall[name] == 1:
+        return "it makes no mistake in any class"
+    return f"the weakest class is “{printable(name, 60)}”, with a recall of {percent(recall[name])}"
 
 
 def _scored_rows(result: Mapping[str, Any]) -> str:

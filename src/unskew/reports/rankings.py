@@ -98,6 +98,8 @@ def swept(sweep: Mapping[str, Any], pens: Mapping[str, Pen]) -> Chart:
 
 def recalls(runs: Mapping[str, Sequence[Record]]) -> Chart | None:
     results = {label: [run.result["recall"] for run in own if run.result] for label, own in runs.items()}
+    if any(run.blind for own in runs.values() for run in own):  # each seed has placeholders of its own
+        return None
     classes = list(dict.fromkeys(name for own in results.values() for recall in own for name in recall))
     if not classes:
         return None

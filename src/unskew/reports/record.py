@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import json
 import math
+import tomllib
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from unskew.folders import RESULT, read_json
 from unskew.text import natural_key
 
 MOST_SPANS = 240
+PLACEHOLDER = 8  # characters shown
 SCORES = ("accuracy", "balanced_accuracy")
 ROLES = ("sites", "late", "rejected")  # the keys of a round that list sites
 _ACCOUNTS = {"round", "progress", "passes", "bytes_up", "bytes_down", "seconds", "loss", "auc", *SCORES}
@@ -30,12 +32,14 @@ class Span:
     roles: dict[str, Counter[str]] = field(default_factory=lambda: {role: Counter() for role in ROLES})
     notes: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     weights: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    causes: dict[str, str] = field(default_factory=dict)  # why each site was last rejected
 
     def add(self, line: dict[str, Any]) -> None:
         self.rounds, self.last = self.rounds + 1, line
         self.scored = line if "accuracy" in line else self.scored
         for role in ROLES:
             self.roles[role].update(line.get(role, ()))
+        self.causes |= line.get("causes", {})
         for site, weight in line.get("weights", {}).items():
             self.weights[site].append(weight)
         for key, value in line.items():
@@ -46,6 +50,7 @@ class Span:
 @dataclass(frozen=True)
 class Record:
     mark: Mapping[str, Any]  # run.json
+    job: Mapping[str, Any]
     result: Mapping[str, Any] | None  # None until the run has finished
     spans: list[Span]
 
@@ -53,7 +58,15 @@ class Record:
     def read(cls, folder: Path, result: Mapping[str, Any] | None = None) -> Record:
         if result is None and (folder / RESULT).exists():
             result = read_json(folder / RESULT)
-        return cls(read_json(folder / "run.json"), result, _spans(folder / "metrics.jsonl"))
+        job = tomllib.loads((folder / "job.toml").read_text("utf-8"))
+        record = cls(read_json(folder / "run.json"), job, result, _spans(folder / "metrics.jsonl"))
+        if record.blind:
+            return replace(record, mark=_abridged(record.mark), result=result and _abridged(result))
+        return record
+
+    @property
+    def blind(self) -> bool:
+        return bool(self.job.get("privacy", {}).get("blind_server"))
 
     @property
     def sites(self) -> list[str]:
@@ -77,6 +90,13 @@ class Record:
                 series[key][0].append(span.last["round"])
                 series[key][1].append(sum(values) / len(values))
         return dict(series)
+
+
+def _abridged(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """Placeholders are long and random, so their first characters tell them apart."""
+    classes = [name[:PLACEHOLDER] for name in facts.get("classes", ())]
+    recall = {name[:PLACEHOLDER]: share for name, share in facts.get("recall", {}).items()}
+    return {**facts, "classes": classes, "recall": recall}
 
 
 def _spans(path: Path) -> list[Span]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from unskew.reports.record import ROLES, Record
 from unskew.reports.wording import duration, percent, size
 from unskew.text import printable
 
+MANY_CLASSES = 30
 _PENS = {"accuracy": Pen("accuracy"), "balanced_accuracy": Pen("balanced accuracy", "c1", (7, 3))}
 _MODES = {
     "simulate": "Simulation",
@@ -29,7 +29,7 @@ _MODES = {
 def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, Any]:
     record = Record.read(folder, result)
     mark, result = record.mark, record.result
-    job = tomllib.loads((folder / "job.toml").read_text("utf-8"))
+    job = dict(record.job)
     if mark["mode"] == "serve":
         job.pop("simulation", None)
     series = [(pen, metric, [record]) for metric, pen in _PENS.items()]
@@ -42,13 +42,14 @@ def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, 
         "warnings": mark.get("warnings", ()),
         "pens": _PENS.values(),
         "learning": [curves.learning(f"Accuracy against {cost.name}", cost, series) for cost in costs],
-        "recall": _bars(result["recall"], percent, 1.0) if result else [],
+        "recall": _recall(result["recall"]) if result else [],
         "confusion": result and grids.confusion(result),
-        "blind": job.get("privacy", {}).get("blind_server", False),
+        "blind": record.blind,
         "holdings": grids.holdings(record),
         "totals": _totals(mark),
         "participation": grids.participation(record),
         "sites": _sites(record),
+        "causes": {site: cause for span in record.spans for site, cause in span.causes.items()},
         "reasons": mark.get("reasons", ()),
         "notes": [*curves.method_notes([(Pen(""), record)]), grids.weights(record)],
         "to_server": mark.get("disclosed", ()),
@@ -78,8 +79,16 @@ def _tiles(record: Record) -> dict[str, str]:
     return {name: text for name, text in tiles.items() if text}
 
 
-def _bars(values: Mapping[str, float], shown: Any, most: float) -> list[tuple[str, str, float]]:
+def _bars(
+    values: Mapping[str, float], shown: Callable[[Any], str], most: float
+) -> list[tuple[str, str, float]]:
     return [(printable(name), shown(value), value / most) for name, value in values.items()]
+
+
+def _recall(recall: Mapping[str, float]) -> list[tuple[str, str, float]]:
+    """Of many classes, the weakest come first."""
+    bars = _bars(recall, percent, 1.0)
+    return sorted(bars, key=lambda bar: bar[2]) if len(bars) > MANY_CLASSES else bars
 
 
 def _totals(mark: Mapping[str, Any]) -> list[tuple[str, str, float]]:
