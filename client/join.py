@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,10 @@ Watch = Callable[[dict[str, Any]], None]  # gets the round and the share of the 
 
 class _Finished(Exception):
     pass
+
+
+class _DiskFailed(BaseException):
+    """Ends the site without a reply, so that the request is still open when it is restarted."""
 
 
 class JoinedSite(Site):
@@ -79,12 +82,7 @@ class JoinedSite(Site):
             self._ending = error  # the server hears of it first
             raise
         except OSError as error:
-            self._ending = RunError(
-                f"Cannot use {error.filename or self._out}: {error.strerror or error}. Mend that, and the"
-                " same command joins the run again.",
-                public="it cannot use its disk",
-            )
-            raise self._ending from None
+            raise _DiskFailed(error) from None
 
     def _answer(self, kind: Kind, request: Payload) -> Payload:
         reply = super().handle(kind, request)
@@ -146,11 +144,7 @@ def join(
         if warning := kit.expiry_warning():
             log.warning("%s", warning)
         site = JoinedSite(kit, data, out, policy, watch)
-        app, audit = site_app(lambda _: site), out / "audit.jsonl"
-        with suppress(_Finished):
-            run_site(
-                app, kit, server, proxy=proxy, audit=audit, on_job=site.on_job, after_reply=site.after_reply
-            )
+        _take_part(site, kit, server, proxy, out)
         if not (out / RESULT).exists():
             raise RunError("The run ended without this site, which has no model. Ask for a copy of the run.")
         result = read_json(out / RESULT)
@@ -159,3 +153,13 @@ def join(
             result["alone"] = site.own_scores(train_alone(site, site.briefing.fresh, None, Train()))
             write_json(out / RESULT, result)
         return result
+
+
+def _take_part(site: JoinedSite, kit: Kit, server: str, proxy: str | None, out: Path) -> None:
+    app, audit = site_app(lambda _: site), out / "audit.jsonl"
+    try:
+        run_site(app, kit, server, proxy=proxy, audit=audit, on_job=site.on_job, after_reply=site.after_reply)
+    except _Finished:
+        pass
+    except _DiskFailed as failure:
+        raise failure.args[0] from None

@@ -37,7 +37,8 @@ class Policy:
             )
         if "counts" in job.method.needs() and not self.share_counts:
             raise InputError(
-                "The job has each site send its class counts in clear. To agree, start again with --share-counts.",
+                "The job has each site send its class counts in clear. To agree, start again with"
+                " --share-counts.",
                 public="it does not share its class counts",
             )
         return job

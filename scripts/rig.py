@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
+import pkgutil
 import random
 import signal
 import socket
@@ -21,12 +22,21 @@ from typing import Any, Self
 import safetensors.numpy
 import tomli_w
 
+from unskew import cli
+
 PATIENCE = 300.0
 _FORKS = multiprocessing.get_context("forkserver")
 _PRELOAD = [
-    *(f"unskew.cli.{name}" for name in ("serve", "join", "simulate", "watching")),
+    *(f"unskew.cli.{module.name}" for module in pkgutil.iter_modules(cli.__path__)),
     *("unskew.client.join", "unskew.server.serve", "unskew.simulation.run", "unskew.kits.provision"),
-    *("tenseal", "rich.table", "safetensors.numpy"),
+    *(
+        "unskew.reports.page",
+        "unskew.reports.run_page",
+        "jinja2",
+        "unskew.data.review",
+        "matplotlib.backends.backend_svg",
+    ),
+    *("tenseal", "rich.table", "safetensors.numpy", "numpy.random", "numpy.ma"),
 ]
 
 
@@ -52,10 +62,8 @@ def free_port() -> int:
 
 
 def unskew(*arguments: str) -> None:
-    from unskew.cli import main
-
     sys.argv = ["unskew", *arguments]
-    main()
+    cli.main()
 
 
 def _child(

@@ -74,7 +74,7 @@ class GridExchange:
     def end(self) -> None:
         # A site that used up its repeats gets no more until it has had a good round.
         self._repeats = Counter({s: n for s, n in self._repeats.items() if s in self.ledger.rejected_now})
-        self.ledger.rejected_now, self.ledger.late_now, self._regroupings = set(), set(), 0
+        self.ledger.rejected_now, self.ledger.late_now, self._regroupings = {}, set(), 0
 
     @contextmanager
     def optional(self) -> Iterator[None]:

@@ -18,20 +18,26 @@ class Ledger:
     bytes_down: int = 0
     seconds: float = 0.0
     rejected: Counter[str] = field(default_factory=Counter)
-    rejected_now: set[str] = field(default_factory=set)  # in this round
+    rejected_now: dict[str, str] = field(default_factory=dict)  # in this round, with the first cause
     late_now: set[str] = field(default_factory=set)
     causes: dict[str, str] = field(default_factory=dict)  # why each site failed, since the last useful round
 
     def reject(self, site: str, reason: str) -> None:
         self.causes[site] = reason = printable(reason, 400)
         if site not in self.rejected_now:
-            self.rejected_now.add(site)
+            self.rejected_now[site] = reason
             self.rejected[site] += 1
             count = self.rejected[site]
             if count <= 3 or count & (count - 1) == 0:  # a liar in a step-wise run fails thousands of times
                 log.warning(
                     "Rejected %s%s: %s.", site, f" ({count} times)" if count > 1 else "", reason.rstrip(".")
                 )
+
+    def of_round(self) -> dict[str, Any]:
+        """The keys of the round's line in the metrics; none if all went well."""
+        causes = dict(sorted(self.rejected_now.items()))
+        keys = {"rejected": list(causes), "causes": causes, "late": sorted(self.late_now)}
+        return {key: who for key, who in keys.items() if who}
 
     def explain(self) -> str:
         by_cause: dict[str, list[str]] = {}

@@ -57,7 +57,7 @@ class Scorer:
             except SumFailed as error:
                 log.warning("%s", error)
                 ledger = self._exchange.ledger
-                sites = [site for site in sites if site not in ledger.late_now | ledger.rejected_now]
+                sites = [site for site in sites if site not in ledger.late_now.union(ledger.rejected_now)]
         # Two confusion matrices over different rosters would give away the missing site's class counts.
         sites = self._exchange.prepare(Kind.TALLY, sites, Payload({"mark": mark, "short": True}, model))
         (hits, rows), sites_in = self._exchange.private_sum(f"hits/{mark}", sites, 2)

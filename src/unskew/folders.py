@@ -36,7 +36,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def claimed(folder: Path, mark: str, fresh: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Hold a folder that is new, empty, or has the file `mark`. Yields that file, which is `fresh` if it was new."""
+    """Hold a folder that is empty or has the file `mark`. Yields that file, which starts as `fresh`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         others = [path.name for path in folder.iterdir() if path.name[0] != "." and path.name != "lost+found"]

@@ -6,6 +6,7 @@ Payload, a RecordDict or an Error. It runs in the puppet's own process, in the r
 
 import logging
 import os
+import resource
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,10 +18,11 @@ from flwr.clientapp import ClientApp
 from rig import until
 
 from unskew.client.connection import run_site
-from unskew.client.join import JoinedSite
+from unskew.client.join import MARK, JoinedSite
 from unskew.client.policy import Policy
 from unskew.client.worker import Unbriefed
 from unskew.errors import RunError
+from unskew.folders import claimed
 from unskew.kits.kit import load_kit
 from unskew.protos.payload import Payload
 from unskew.strategies.exchange import UNBRIEFED, Kind
@@ -35,6 +37,8 @@ def puppet(rig, site, script):
 def _play(kit_folder, server, data, script):
     logging.basicConfig(level=logging.INFO)
     kit = load_kit(kit_folder, "site")
+    with claimed(Path(kit.name), MARK, {"site": kit.name}):  # so that a real `join` can take over
+        pass
     site = JoinedSite(kit, data, Path(kit.name), Policy(device="cpu"), lambda line: None)
 
     def serve(kind, message, context):
@@ -100,3 +104,10 @@ def held_at(rig, settings, round=3, site="site-2", others=SITES):
     sites = {name: rig.join(name) for name in others if name != site}
     holder.says("holding")
     return server, sites, holder
+
+
+def die_past(n_bytes):
+    """Have the kernel kill this process in the first write that makes a file longer."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, n_bytes))
