@@ -56,7 +56,7 @@ class Proximal(Correction):
     """Pulls the local model towards the global one (FedProx, Li et al. 2020)."""
 
     name: str = "proximal"
-    mu: float = Field(0.01, ge=0, description="The strength of the pull.")
+    mu: float = Field(0.01, ge=0, le=1e6, description="The strength of the pull.")
 
     def direction(
         self, grad: torch.Tensor, params: torch.Tensor, start: torch.Tensor, steer: Steer | None

@@ -16,8 +16,7 @@ from unskew.strategies.objectives import OBJECTIVES, Objective
 from unskew.strategies.optimizers import OPTIMIZERS, Extrapolation, Optimizer
 from unskew.strategies.preaggregators import PREAGGREGATORS, Pre
 from unskew.strategies.presets import HEAVY_BALL, PRESETS
-from unskew.strategies.rules import RULES, Rule
-from unskew.strategies.train import Train
+from unskew.strategies.rules import RULES, Rule, Vetted
 from unskew.strategies.weightings import WEIGHTINGS, ByRarity, Weighting
 
 SLOTS: dict[str, Slot[Any]] = {
@@ -44,7 +43,7 @@ CHAINS = ("objective", "corrections", "pre")
 
 
 class Method(Settings):
-    """The [method] section. `name` picks a preset; each other key replaces one of its parts.
+    """How the sites learn together. `name` picks a preset; each other key replaces one of its parts.
 
     A part is given by name, or as a table with its `name` and settings. A table without a name changes the
     settings of the preset's own part.
@@ -62,7 +61,6 @@ class Method(Settings):
     tolerate: int = Field(
         0,
         ge=0,
-        strict=True,
         description="How many of a round's sites may lie. With no rule named: nnm and trimmed-mean.",
     )
     refit: bool = Field(False, description="End by solving for the last layer as pooled data would.")
@@ -114,6 +112,8 @@ class Method(Settings):
             )
         if self.tolerate and self.defence.is_mean:
             raise ValueError("the plain mean tolerates no liar; leave `rule` out or name a robust one.")
+        if self.pre and isinstance(self.rule, Vetted):
+            raise ValueError("the vetted rule compares the sites' own updates; leave `pre` out.")
         if self.tolerate and self.refit:
             raise ValueError("refit's masked sums cannot be screened for liars; drop refit or tolerate.")
         adaptive = any(isinstance(c, SharedMomentum) and c.adaptive for c in self.corrections)
@@ -175,8 +175,8 @@ def _auto_start(given: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     if any(_plain(given.get(slot, NEUTRAL[slot])) != NEUTRAL[slot] for slot in ("curriculum", "corrections")):
         return {"weighting": "size"}
-    if given.get("tolerate"):
-        return {"loop": "strata"}
+    if _tolerates(given):
+        return {"loop": "strata"} | ({} if "pre" in given else {"rule": "vetted"})
     if {"weighting", "rule", "pre", "optimizer"} & given.keys():
         return {"weighting": "size"}
     return {"loop": "minibatch", "optimizer": HEAVY_BALL}
@@ -187,7 +187,7 @@ def recipe(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
     parts = NEUTRAL | dict(preset)
     if _name_of(parts["loop"]) in ("pooled", "alone"):
         given = {key: value for key, value in given.items() if key not in _NOT_FOR_YARDSTICKS}
-    if given.get("tolerate") and not _has_name(given.get("rule", {})):
+    if _tolerates(given) and "rule" not in preset and not _has_name(given.get("rule", {})):
         parts |= {"pre": ["nnm"], "rule": "trimmed-mean"}
     table = parts | dict(given)
     for slot in SLOTS.keys() & given.keys():
@@ -202,8 +202,8 @@ def recipe(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any
 
 
 def _refuse_strays(table: Mapping[str, Any]) -> None:
-    """Say where a part's setting goes, when it stands directly under [method]."""
-    for key in (key for key in table if key not in Method.model_fields and key not in Train.model_fields):
+    """Say where a part's setting goes, when it stands directly under [method]. (`lr` means train.lr.)"""
+    for key in (key for key in table if key not in Method.model_fields and key != "lr"):
         for slot, known in SLOTS.items():
             for part in _as_list(table[slot]):
                 if (kind := known.members.get(_name_of(part))) and key in kind.model_fields:
@@ -211,6 +211,13 @@ def _refuse_strays(table: Mapping[str, Any]) -> None:
 
 
 _NOT_FOR_YARDSTICKS = {"loop", "curriculum", "corrections", "weighting", "pre", "rule", "tolerate", "refit"}
+
+
+def _tolerates(given: Mapping[str, Any]) -> bool:
+    try:
+        return float(given.get("tolerate", 0)) > 0
+    except (TypeError, ValueError, OverflowError):  # the field's own check reports it
+        return False
 
 
 def _has_name(value: object) -> bool:

@@ -13,7 +13,7 @@ class Optimizer(Part):
     """Applies the update as it is."""
 
     name: str = "sgd"
-    lr: float = Field(1.0, gt=0, description="The server's rate, a factor on the step.")
+    lr: float = Field(1.0, gt=0, le=1e6, description="The server's rate, a factor on the step.")
 
     def step(self, state: State, cohort: Cohort, rate: float) -> None:
         """`rate` is the learning rate if the update is a gradient, and 1 if the sites have applied it."""
@@ -44,7 +44,7 @@ class Adam(Optimizer):
     """Scales each coordinate by its recent size, without bias correction (FedAdam, Reddi et al. 2021)."""
 
     name: str = "adam"
-    lr: float = Field(0.01, gt=0, description="The server's rate: about how far a weight moves in a round.")
+    lr: float = Field(0.01, gt=0, le=1e6, description="The server's rate: about how far a weight moves.")
     beta1: float = Field(0.9, ge=0, lt=1, description="Decay of the mean.")
     beta2: float = Field(0.99, ge=0, lt=1, description="Decay of the mean square.")
     tau: float = Field(0.001, gt=0, description="Added to the root mean square.")

@@ -13,9 +13,9 @@ from unskew.settings import Settings
 
 
 class Train(Settings):
-    """How the sites train. A key that is left out takes the method's default."""
+    """How the sites train. A key that is left out takes the method's default, and failing that this one."""
 
-    lr: float = Field(0.05, gt=0, description="Learning rate at the start.")
+    lr: float = Field(0.05, gt=0, le=1e6, description="Learning rate at the start.")
     schedule: Literal["cosine", "constant"] = Field(
         "cosine", description="How the learning rate falls over the budget."
     )
@@ -25,7 +25,7 @@ class Train(Settings):
     epochs: int = Field(1, ge=1, le=10**6, description="Local epochs, for methods that have them.")
     sites_per_round: int | None = Field(None, ge=1, description="Sites drawn for a round. Default: all.")
     momentum: float = Field(0.0, ge=0, lt=1, description="Momentum of local epochs; it restarts each round.")
-    weight_decay: float = Field(0.0, ge=0, description="Adds this times the weights to each gradient.")
+    weight_decay: float = Field(0.0, ge=0, le=1e6, description="Adds this times the weights to a gradient.")
     clip: float = Field(10.0, ge=0, description="Longest gradient norm of a step; 0 is no limit.")
     mixed_precision: bool = Field(False, description="Compute in bfloat16 on sites that have a GPU.")
     compression: Literal["none", "bfloat16", "int8"] = Field(

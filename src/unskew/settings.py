@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -28,9 +28,12 @@ class Settings(BaseModel):
     @classmethod
     def _known_keys(cls, table: Any) -> Any:
         if isinstance(table, Mapping):
-            for key in table:
+            for key, value in table.items():
                 if key not in cls.model_fields:
                     raise ValueError(f"unknown key {key!r}; {suggestion(str(key), cls.model_fields)}")
+                kind = cls.model_fields[key].annotation
+                if isinstance(value, bool) and any(k in (int, float) for k in (kind, *get_args(kind))):
+                    raise ValueError(f"{key} takes a number, not {str(value).lower()}.")
         return table
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -14,11 +13,12 @@ from unskew import __version__
 from unskew.cli.options import say
 from unskew.errors import Stopped, UnskewError
 
-COMMANDS = {
-    "Try it on one machine": ("init", "simulate", "compare", "methods", "split"),
-    "Run a federation": ("provision", "serve", "join", "check", "explain"),
-    "Use a run": ("predict", "evaluate", "export", "report"),
-}
+COMMANDS = (
+    *("init", "simulate", "compare", "methods", "split"),  # on one machine
+    *("provision", "serve", "join", "check", "explain"),  # a federation
+    *("predict", "evaluate", "export", "report"),  # a finished run
+)
+_BAD_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
 
 
 class _Lines(logging.Handler):
@@ -58,10 +58,8 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     app.callback()(_root)
-    for names in COMMANDS.values():
-        for name in names:
-            if find_spec(f"unskew.cli.{name}"):
-                app.command(name)(import_module(f"unskew.cli.{name}").command)
+    for name in COMMANDS:
+        app.command(name)(import_module(f"unskew.cli.{name}").command)
     return app
 
 
@@ -77,7 +75,4 @@ def main() -> None:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         say(f"error: {where}{error.strerror or error}. Mend that and run the same command again.")
-        bad_path = isinstance(
-            error, PermissionError | FileNotFoundError | NotADirectoryError | FileExistsError
-        )
-        sys.exit(2 if bad_path or isinstance(error, IsADirectoryError) else 1)
+        sys.exit(2 if isinstance(error, _BAD_PATH) else 1)

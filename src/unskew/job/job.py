@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -41,6 +42,7 @@ class Job(Settings):
     passes: float | None = Field(
         None,
         gt=0,
+        le=1e9,
         description="The budget: stop once the honest sites have trained on this many times the rows they"
         " hold. Default: a number that suits the data's size.",
     )
@@ -86,14 +88,7 @@ class Job(Settings):
         try:
             return cls.model_validate(table)
         except ValidationError as error:
-            homes = {
-                key: f"under [{name}]" for name, section in SECTIONS.items() for key in section.model_fields
-            }
-            homes |= {
-                key: "at the top, above every [section]" for key in cls.model_fields if key not in SECTIONS
-            }
-            del homes["name"], homes["sites"]  # each has two homes
-            raise InputError(describe(error, source, homes)) from None
+            raise InputError(describe(error, source, _homes())) from None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -154,11 +149,23 @@ class Job(Settings):
         data = {key: value for key, value in table.get("data", {}).items() if key not in ("source", "test")}
         table["data"] = data | ({"holdout": 0.0} if self.has_test else {})
         table["model"] = {key: value for key, value in table.get("model", {}).items() if key != "weights"}
+        # Neither the order of the keys nor how an editor composes accents may change the hash.
+        table = json.loads(unicodedata.normalize("NFC", json.dumps(table, ensure_ascii=False)))
         return tomli_w.dumps(json.loads(json.dumps(table, sort_keys=True)))
 
     @property
     def hash(self) -> str:
         return job_hash(self.to_wire())
+
+
+def _homes() -> dict[str, str]:
+    """Where each key belongs."""
+    sections: dict[str, list[str]] = {}
+    for name, section in SECTIONS.items():
+        for key in section.model_fields:
+            sections.setdefault(key, []).append(f"[{name}]")
+    top = {key: "at the top, above every [section]" for key in Job.model_fields if key not in SECTIONS}
+    return {key: f"under {' or '.join(names)}" for key, names in sections.items()} | top
 
 
 def job_hash(wire: str) -> str:

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from datetime import date, time
 from typing import Any
 
 from pydantic import ValidationError
 
 from unskew.text import printable
+
+_IN_TOML = {
+    "a integer": "a whole number",
+    "a boolean": "true or false",
+    "a string": "text",
+    "a tuple": "a list",
+    "a dictionary": "a table, such as { key = value }",
+}
 
 
 def describe(error: ValidationError, source: str, homes: Mapping[str, str]) -> str:
@@ -42,12 +52,16 @@ def _problem(findings: list[Any], homes: Mapping[str, str]) -> str:
             return text
         if finding["type"] == "model_type":
             return f"should be a section with keys of its own, not {finding['input']!r}."
-    wanted = dict.fromkeys(finding["msg"].removeprefix("Input should be ") for finding in findings)
-    text = (
-        " or ".join(wanted)
-        .replace("a valid tuple", "a list")
-        .replace("a valid ", "a ")
-        .replace("a int", "an int")
-    )
+    wanted = " or ".join(dict.fromkeys(_wanted(finding["msg"]) for finding in findings))
     lead = "should be " if findings[0]["msg"].startswith("Input should be ") else ""
-    return f"{lead}{text}; got {findings[0]['input']!r}."
+    return f"{lead}{wanted}; got {_shown(findings[0]['input'])}."
+
+
+def _wanted(message: str) -> str:
+    text = re.sub(r", (unable to parse|got a number|unable to interpret).*", "", message)
+    text = text.removeprefix("Input should be ").replace("a valid ", "a ")
+    return _IN_TOML.get(text, text)
+
+
+def _shown(value: object) -> str:
+    return str(value) if isinstance(value, date | time) else repr(value)

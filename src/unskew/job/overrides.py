@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import copy
 import csv
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,18 @@ from unskew.errors import InputError
 from unskew.text import printable
 
 MAX_JOB_BYTES = 1 << 20
+
+# What a line that does not parse may hold, and the remedy.
+_HINTS = {
+    r"[“”‘’]": 'Use straight quotes ("), not curly ones.',
+    r"[^\S \t]|\u200b": "Retype the line's spaces: one is a special kind, as copied from a web page.",
+    r"^\s*```": "Remove the ``` lines around the job.",
+    r"\\": "Write a path with forward slashes, or in 'single quotes'.",
+    r"=\s*(True|False|TRUE|FALSE)\b": "Write true and false in lower case.",
+    r"=\s*(\d*,\d|\.\d)": "Write a number as in 0.05 or 1000.",
+    r"^[^=]*:": "Write key = value, under [section] headings.",
+    r"": 'Text needs quotes, as in name = "fedavg", and a key stands only once.',
+}
 
 
 def read_table(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
@@ -25,13 +38,11 @@ def parse(text: str, source: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        if any(quote in text for quote in "“”‘’"):
-            hint = 'Use straight quotes ("), not curly ones.'
-        elif "\\" in text:
-            hint = "Write a path with forward slashes, or in 'single quotes'."
-        else:
-            hint = 'Text needs quotes, as in name = "fedavg", and a key stands only once.'
-        raise InputError(f"{source} is not valid TOML: {printable(str(error))}. {hint}") from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        hint = next(hint for pattern, hint in _HINTS.items() if re.search(pattern, line))
+        problem = f"{printable(str(error))}: {printable(line.strip(), 100)}"
+        raise InputError(f"{source} is not valid TOML: {problem}. {hint}") from None
     except (RecursionError, ValueError):
         raise InputError(f"{source} nests too deeply or holds too long a number to be a job file.") from None
 
