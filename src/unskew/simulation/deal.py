@@ -56,7 +56,7 @@ def deal(job: Job) -> Dealt:
     """The same job and seed always give the same rows, in the same order, to the same sites."""
     spec, paths = job.simulation, _sources(job)
     _warn_of_unused_keys(job)
-    sources = [read_data(path, job.data, allow=[path]) for path in paths]
+    paths, sources = _read(paths, job)
     if column := _site_column(sources[0], job):
         job = _with_data(job, ignore=[*job.data.ignore, column])
         sources = [read_data(paths[0], job.data)]
@@ -100,6 +100,23 @@ def _sources(job: Job) -> Sequence[str]:
         seen.add(Path(path).resolve())
     require_site_count(job.simulation, len(source), "files in data.source")
     return source
+
+
+def _read(paths: Sequence[str], job: Job) -> tuple[list[str], list[RawData]]:
+    """The sources that have rows. A site without any is left out, as it would be of a real run."""
+    found, empty = {}, []
+    for path in paths:
+        try:
+            found[path] = read_data(path, job.data, allow=[path])
+        except InputError as error:
+            if error.public != "its data has no rows":
+                raise
+            empty.append(error)
+    if not found:
+        raise empty[0]
+    for reason in empty:
+        log.warning("%s That site is left out.", reason)
+    return list(found), list(found.values())
 
 
 def _warn_of_unused_keys(job: Job) -> None:
