@@ -9,7 +9,7 @@ INSTALLED := .venv/installed-$(firstword $(shell sed -n '/^\[project\]/,/^\[tool
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help install run test test-slow lint protos
+.PHONY: help install run test test-slow lint protos docs
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r name text; do printf '%-10s %s\n' $$name "$$text"; done
@@ -44,3 +44,7 @@ lint: install ## Check style, types and the layers
 protos: install ## Regenerate the code in protos/ from the .proto files
 	$(BIN)/python -m grpc_tools.protoc -Isrc --plugin=$(BIN)/protoc-gen-mypy --python_out=src --mypy_out=src \
 		src/unskew/protos/*.proto
+
+docs: install ## Regenerate docs/keys.md from the code
+	$(BIN)/python -c 'import pathlib; from unskew.job.reference import markdown; \
+		pathlib.Path("docs/keys.md").write_text(markdown(), "utf-8")'

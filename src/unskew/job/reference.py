@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from unskew.job.job import SECTIONS, Job
@@ -26,13 +26,8 @@ def keys(table: type[Settings], values: Mapping[str, Any] | None = None) -> Iter
     """Each key's name, its value or default as TOML (empty if it has none of its own), and what it means."""
     for name, field in table.model_fields.items():
         if field.description and not (name == "name" and issubclass(table, Part)):
-            value = (
-                values.get(name)
-                if values
-                else None
-                if field.is_required() or field.default_factory
-                else field.default
-            )
+            default = None if field.is_required() or field.default_factory else field.default
+            value = values.get(name) if values else default
             yield name, "" if value is None else json.dumps(value), field.description
 
 
@@ -41,12 +36,10 @@ def names() -> list[str]:
 
 
 def recipe(name: str) -> str:
+    if name == "auto":
+        return "chosen from the census"
     parts = Method.model_validate(name).parts()
-    return (
-        "chosen from the census"
-        if name == "auto"
-        else ", ".join(part.name for slot, part in parts if slot == "loop" or part.name != NEUTRAL[slot])
-    )
+    return ", ".join(part.name for slot, part in parts if slot == "loop" or part.name != NEUTRAL[slot])
 
 
 def overview() -> list[str]:
@@ -58,16 +51,14 @@ def overview() -> list[str]:
 
 
 def about(name: str) -> list[str]:
-    lines = []
-    if name in PRESETS:
-        lines.append(f"{name}: {PRESETS[name].helps}")
-        for slot, part in Method.model_validate(name).parts():
-            lines += _about_part(f"method.{slot}", part)
-        lines += [f"  train.{key} = {json.dumps(value)}" for key, value in PRESETS[name].train.items()]
-        return lines
-    for key, members in ((key, slot.members) for key, slot in PARTS.items()):
-        lines += _about_part(key, members[name].model_construct()) if name in members else []
-    return lines
+    """The settings of the preset with this name, or else of the parts that have it."""
+    if name not in PRESETS:
+        found = [(key, slot.members[name]) for key, slot in PARTS.items() if name in slot.members]
+        return [line for key, part in found for line in _about_part(key, part.model_construct())]
+    lines = [f"{name}: {PRESETS[name].helps}"]
+    for slot, part in Method.model_validate(name).parts():
+        lines += _about_part(f"method.{slot}", part)
+    return lines + [f"  train.{key} = {json.dumps(value)}" for key, value in PRESETS[name].train.items()]
 
 
 def _about_part(key: str, part: Part) -> list[str]:
@@ -80,30 +71,29 @@ def _about_part(key: str, part: Part) -> list[str]:
 def markdown() -> str:
     """The text of docs/keys.md."""
     lines = ["# Job keys", "", "Written from the code by `make docs`. [Jobs](jobs.md) explains the file."]
-    for section, table in {"": Job, **SECTIONS}.items():
-        lines += [
-            "",
-            f"## [{section}]" if section else "## At the top",
-            "",
-            *([summary(table), ""] if section else []),
-        ]
-        lines += _table(
-            ("Key", "Default", "Meaning"), [(f"`{k}`", v and f"`{v}`", text) for k, v, text in keys(table)]
-        )
+    lines += ["", "## At the top", "", *_key_table(Job)]
+    for section, table in SECTIONS.items():
+        lines += ["", f"## [{section}]", "", summary(table), "", *_key_table(table)]
+    rows = [(f"`{name}`", recipe(name), preset.helps) for name, preset in PRESETS.items()]
+    lines += ["", "## Presets for `method.name`", "", *_table(("Name", "Parts", "Helps with"), rows)]
     for key, slot in PARTS.items():
-        rows = []
-        for name, part in slot.members.items():
-            settings = "<br>".join(f"`{k}{v and f' = {v}'}`: {text}" for k, v, text in keys(part))
-            rows.append((f"`{name}`", summary(part), settings, "; ".join(part.model_construct().discloses())))
-        lines += [
-            "",
-            f"## Parts for `{key}`",
-            "",
-            *_table(("Name", "Does", "Settings", "The server also learns"), rows),
-        ]
+        lines += ["", f"## Parts for `{key}`", "", *_part_table(slot)]
     return "\n".join(lines) + "\n"
 
 
-def _table(header: tuple[str, ...], rows: list[Any]) -> list[str]:
+def _key_table(table: type[Settings]) -> list[str]:
+    rows = [(f"`{key}`", value and f"`{value}`", text) for key, value, text in keys(table)]
+    return _table(("Key", "Default", "Meaning"), rows)
+
+
+def _part_table(slot: Slot[Any]) -> list[str]:
+    rows = []
+    for name, part in slot.members.items():
+        settings = "<br>".join(f"`{key}{value and f' = {value}'}`: {text}" for key, value, text in keys(part))
+        rows.append((f"`{name}`", summary(part), settings, "; ".join(part.model_construct().discloses())))
+    return _table(("Name", "Does", "Settings", "The server also learns"), rows)
+
+
+def _table(header: tuple[str, ...], rows: Sequence[Sequence[str]]) -> list[str]:
     ruled = [header, ["---"] * len(header), *rows]
     return ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in ruled]
