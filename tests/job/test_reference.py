@@ -1,0 +1,78 @@
+"""What the manual and `explain` say is derived from the code, and stays so."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from unskew import Job
+from unskew.job import disclosures, reference
+from unskew.job.job import SECTIONS
+from unskew.strategies.presets import PRESETS
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def doc(name):
+    return (DOCS / name).read_text("utf-8")
+
+
+def test_the_key_reference_has_not_drifted():
+    assert doc("keys.md") == reference.markdown(), "Run `make docs`."
+
+
+def test_every_key_has_a_description():
+    parts = [part for slot in reference.PARTS.values() for part in slot.members.values()]
+    for table in (Job, *SECTIONS.values(), *parts):
+        described = {key for key, _, _ in reference.keys(table)}
+        assert table.model_fields.keys() - described <= {"name", *SECTIONS}, table
+
+
+def test_every_method_and_part_has_a_page():
+    assert [name for name in reference.names() if not reference.about(name)] == []
+
+
+def test_the_manual_covers_every_preset():
+    assert [name for name in PRESETS if f"`{name}`" not in doc("methods.md")] == []
+
+
+@pytest.mark.parametrize("name", ["jobs.md", "methods.md"])
+def test_the_manuals_jobs_are_valid(name):
+    examples = re.findall(r"```toml\n(.*?)```", doc(name), re.DOTALL)
+    assert examples
+    for example in examples:
+        Job.from_table(tomllib.loads(example))
+
+
+@pytest.mark.parametrize(
+    ("said", "job", "quieter"),
+    [
+        ("rarity score", {"method": "fedwcm"}, {"method": "fedcm"}),
+        ("which classes", {"method": "strata"}, {"method": "wola"}),
+        ("number of training rows", {"method": "fedavg"}, {"method": "wola"}),
+        (
+            "runs out",
+            {"method": {"name": "stratify", "loop": {"when_spent": "leave"}}},
+            "loop.when_spent=cycle",
+        ),
+        (
+            "in clear",
+            {"method": {"name": "wola", "objective": {"target": "robust"}}},
+            "objective.target=global",
+        ),
+        ("pooled moments", {"method": {"name": "fedavg", "refit": True}}, "refit=false"),
+        ("each site's updates", {"method": "fedavg"}, {"privacy": {"secure_aggregation": True}}),
+        ("column names", {"method": "fedavg"}, {"privacy": {"blind_server": True}}),
+    ],
+)
+def test_explain_names_a_disclosure_only_when_the_job_makes_it(said, job, quieter):
+    loud = Job.from_table(job)
+    quiet = (
+        Job.from_table(job | quieter)
+        if isinstance(quieter, dict)
+        else loud.with_overrides([f"method.{quieter}"])
+    )
+    assert said in disclosures.page(loud)
+    assert said not in disclosures.page(quiet)
+    assert f"--accept {loud.hash}" in disclosures.page(loud)
