@@ -17,7 +17,7 @@ from unskew.comparison import compare
 from unskew.errors import InputError
 from unskew.job import Job
 
-DIVERGES = "fedavg:lr=1e30:clip=0:weight_decay=1"
+DIVERGES = "fedavg:lr=1e6:clip=0:weight_decay=1"
 METHODS = ["fedavg", "fedavg:lr=1e-6", DIVERGES]
 
 

@@ -69,7 +69,7 @@ def differences(methods: Mapping[str, Row], pens: Mapping[str, Pen], baseline: s
                 axes.plot(gap["interval"] or [gap["mean"]] * 2, [place, place], color=colour)
                 axes.plot([gap["mean"]], [place], "o", color=colour, ms=7)
         _name_lines(axes, list(methods))
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda gap, _: f"{100 * gap:+.3g}" if gap else "0"))
         axes.grid(axis="x")
         axes.set_xlabel("points of balanced accuracy")
@@ -88,7 +88,8 @@ def swept(sweep: Mapping[str, Any], pens: Mapping[str, Pen]) -> Chart:
             means, lows, highs = (np.array([f(own) for own in scores]) for f in (np.mean, min, max))
             joined = ordered or pen.colour == "muted"
             x = np.arange(len(cases)) + (0 if joined else 0.3 * ((index + 0.5) / rivals - 0.5))
-            axes.plot(x, means, marker="o", ms=7, **pen.style | ({} if joined else {"linestyle": ""}))
+            style: dict[str, Any] = pen.style | ({} if joined else {"linestyle": ""})
+            axes.plot(x, means, marker="o", ms=7, **style)
             axes.vlines(x, lows, highs, COLOUR[pen.colour], linewidth=1.3)
         axes.set_xticks(range(len(cases)), shortened(list(cases), max(6, 130 // len(cases))))
         axes.set(xlim=(-0.5, len(cases) - 0.5), xlabel=key, ylim=within_scores(*axes.get_ylim()))
