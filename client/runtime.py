@@ -58,12 +58,14 @@ class NodeConfig(Settings):
 
 
 def node_app(
-    config_of: Callable[[Context], Mapping[str, Any]], code_folder: Callable[[NodeConfig], Path]
+    config_of: Callable[[Context], Mapping[str, Any]],
+    code_folder: Callable[[NodeConfig], Path],
+    log_level: int = logging.INFO,
 ) -> ClientApp:
     """`code_folder` says where a model's module is looked for first."""
 
     def serve(message: Message, context: Context) -> Message:
-        log_through_flower()
+        log_through_flower(log_level)
         config = read_config(NodeConfig, config_of(context), "node config")
         return _reply(config, config.policy(code_folder(config)), message, context)
 

@@ -28,7 +28,7 @@ class Returns:
         self.sizes: dict[str, float] = {}
         self.rejected: dict[str, str] = {}
         self._size_key, self._contents = size_key, dict[str, RecordDict]()
-        by_node = {names.get(node := r.metadata.src_node_id, f"node {node}"): r for r in replies}
+        by_node = {names.get(id_ := r.metadata.src_node_id, f"node {id_}"): r for r in replies}
         for node, reply in sorted(by_node.items()):
             if reply.has_error():  # a crash is no sign of a liar, so it does not use up `tolerate`
                 log.warning(

@@ -40,10 +40,10 @@ class _Forward(logging.Handler):
         logging.getLogger("flwr").handle(record)
 
 
-def log_through_flower() -> None:
+def log_through_flower(level: int = logging.INFO) -> None:
     """Unless somebody already listens to our log."""
     log = logging.getLogger("unskew")
     if not log.hasHandlers():
         log.addHandler(_Forward())
-        log.setLevel(logging.INFO)
+        log.setLevel(level)
         log.propagate = False

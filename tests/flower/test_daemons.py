@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from support.federation import free_port
+from support.federation import free_port, in_thread
 from support.flower_jobs import EXAMPLES, JOB, Deployment, distance_from_simulation
 
 from unskew import Job
@@ -53,7 +53,7 @@ class Runtime:
         while True:
             assert process.poll() is None, Path(log.name).read_text()
             with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                return
+                return process
             time.sleep(0.5)
 
     def superlink(self, *flags):
@@ -61,7 +61,7 @@ class Runtime:
 
     def supernode(self, config):
         flags = f"--superlink=127.0.0.1:{self.port}", f"--node-config={pairs(config)}"
-        self.daemon("flower-supernode", free_port(), *flags)
+        return self.daemon("flower-supernode", free_port(), *flags)
 
     def run(self, app, config, *flags):
         command = ["flwr", "run", EXAMPLES / app, "here", "--stream", f"--run-config={pairs(config)}", *flags]
@@ -89,12 +89,20 @@ def runtime(tmp_path):
         yield Runtime(tmp_path, stack)
 
 
-def test_fedwcm_on_a_superlink_with_three_supernodes_matches_its_simulation(runtime, tmp_path):
+def test_fedwcm_on_three_supernodes_matches_its_simulation_though_one_is_killed(runtime, tmp_path):
     deployment = Deployment(tmp_path)
     runtime.superlink()
-    for config in deployment.node_configs:
-        runtime.supernode(config)
-    log = runtime.run("superlink", deployment.run_config)
+    nodes = [runtime.supernode(config) for config in deployment.node_configs]
+    running, metrics = (
+        in_thread(runtime.run, "superlink", deployment.run_config),
+        tmp_path / "run/metrics.jsonl",
+    )
+    while not (running.done() or (metrics.exists() and metrics.read_text())):
+        time.sleep(0.5)
+    os.killpg(nodes[0].pid, signal.SIGKILL)
+    runtime.supernode(deployment.node_configs[0])
+    log = running.result()
+    assert log.count("site-0 joined") == 2, log
     assert (tmp_path / "run" / "result.json").exists(), log
     sites = list(tmp_path.glob("site-*/*"))
     assert len(sites) == 3

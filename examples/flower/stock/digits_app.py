@@ -14,7 +14,8 @@ from unskew.strategies import MethodStrategy
 
 NODES, LIAR, TEST_ROWS = 5, 0, 300
 
-client_app, server_app = ClientApp(), ServerApp()
+client_app = ClientApp()
+server_app = ServerApp()
 
 
 def digits() -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,8 +6,10 @@ there on both sides run what they run on a SuperLink.
 
 from __future__ import annotations
 
+import logging
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +23,7 @@ from unskew.hosted import read_config
 from unskew.job import Job
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
+from unskew.reports.page import leave_report
 from unskew.server.app import RunConfig, check_start, hosted, run_to_the_end, runtime_venue
 from unskew.server.run_folder import run_folder
 from unskew.server.runtime_grid import RuntimeGrid
@@ -53,7 +56,8 @@ def _simulate(grid: Grid, run_config: Mapping[str, Any]) -> None:
         served, kit = Job.load(home / _DATA / JOB), load_kit(home / _KITS / "server", "server")
         check_start(served, kit, config.device)
         sites = RuntimeGrid(grid, kit, folder.mark["id"], _give_up)
-        run_to_the_end(served, runtime_venue(sites, served, kit, config.device), folder)
+        venue = replace(runtime_venue(sites, served, kit, config.device), publish=leave_report)
+        run_to_the_end(served, venue, folder)
         for scratch in (_DATA, _KITS):
             shutil.rmtree(home / scratch)
 
@@ -87,4 +91,4 @@ def _node_config(context: Context) -> dict[str, Any]:
 
 
 server_app = hosted(_simulate)
-client_app = node_app(_node_config, lambda config: Path(config.data).parent)
+client_app = node_app(_node_config, lambda config: Path(config.data).parent, logging.WARNING)
