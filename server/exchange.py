@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 MOST_REPEATS = 3  # of one round, for one site
 RETURN_SECONDS = 30.0  # how long an absent site is given to come back, where the run can do without it
+START_SECONDS = 600.0  # reading its data may take a site far longer than a round
 QUIET_SECONDS = 2.0  # a shorter wait is not worth a look at who is absent
 
 
@@ -152,13 +153,19 @@ class GridExchange:
             self._pull(asking, [site])
             if site not in asking.waiting:
                 break
-            if (waited := time.monotonic() - asking.began) >= self.deadline:
+            if (waited := time.monotonic() - asking.began) >= self._allowed(asking):
                 self._at_deadline(asking)
             elif waited > QUIET_SECONDS:
                 self._mind_the_absent(asking)
             if site in asking.waiting:
                 self.presence.pause()
         return asking.ready.pop(site, None)
+
+    def _allowed(self, asking: _Asking) -> float:
+        starting = not (self._sites or self._optional)
+        if starting and self.presence.connected().issuperset(asking.waiting):
+            return max(self.deadline, START_SECONDS)
+        return self.deadline
 
     def _pull(self, asking: _Asking, sites: Sequence[str]) -> None:
         for site in sites:

@@ -86,7 +86,9 @@ class Run:
         self.exchange.end()
         if saved:
             self.ledger.restore(saved[1]["ledger"])
-        return saved[0] if saved else State(*(vector.cpu() for vector in self.model.read()))
+            return saved[0]
+        params, buffers = self.model.read()
+        return State(params.cpu(), buffers.cpu())
 
     def _announce(self) -> None:
         plan, sites = self.plan, sorted(self.members.profiles, key=natural_key)

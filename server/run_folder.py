@@ -85,6 +85,8 @@ class RunFolder:
     def load(self) -> tuple[State, dict[str, Any]] | None:
         """The last checkpoint's state, and what was saved beside it. Cuts the metrics back to it."""
         file, length, found = self.checkpoints / STATE, 0, None
+        for leftover in self.checkpoints.glob(".tmp*"):  # of a save that was killed; each may be model-sized
+            leftover.unlink()
         if file.exists():
             try:
                 with safetensors.safe_open(file, "pt") as opened:

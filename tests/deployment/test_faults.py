@@ -59,6 +59,17 @@ def test_below_quorum_the_server_says_for_whom_it_waits_and_loses_nothing(rig):
 
 
 @slow
+def test_a_site_that_is_slow_to_read_its_data_is_still_in_the_census(rig4):
+    server = rig4.serve(*FEDAVG, "federation.quorum=3", "federation.deadline=1")
+    reader, sites = puppet(rig4, "site-3", When(hold, kind=Kind.HELLO)), [rig4.join(site) for site in SITES]
+    reader.says("holding")
+    time.sleep(4)
+    release(rig4, reader)
+    rig4.succeed(server, *sites)
+    assert "for 6 rounds: 4 sites" in server.log
+
+
+@slow
 def test_a_round_starts_again_when_a_returning_site_can_take_a_dead_ones_place(rig):
     server, first = rig.serve(*FEDAVG, *HASTY), rig.join("site-0")
     for victim in puppet(rig, "site-1", When(die, 2)), puppet(rig, "site-2", When(die, 4)):

@@ -1,9 +1,13 @@
 """Hand-written hostile ClientApps against a real server: the site is named, and the run goes on."""
 
-import pytest
-from support.liars import BAD_UPDATES, SECRET, Bad, Claims, each_bad_update, far_off
-from support.puppets import SITES, When, puppet
+from types import SimpleNamespace
 
+import pytest
+from support.federation import RawSite
+from support.liars import BAD_UPDATES, SECRET, Bad, Claims, each_bad_update, far_off
+from support.puppets import SITES, When, held_at, puppet, release
+
+from unskew.kits.kit import load_kit
 from unskew.strategies.exchange import Kind
 
 slow = pytest.mark.slow
@@ -97,3 +101,15 @@ def test_a_site_without_rows_is_named_and_skipped(rig4, tmp_path):
     rig4.succeed(server, *map(rig4.join, SITES))
     assert broken.wait() == 2 and "empty.csv" in broken.log
     assert list(rig4.result()["rejected"]) == ["site-3"] and "empty.csv" not in server.log
+
+
+@slow
+def test_a_breach_of_the_protocol_outside_any_reply_is_named_too(rig4):
+    server, sites, holder = held_at(rig4, ["method.name=fedavg", "rounds=5", "federation.sites=3"])
+    federation = SimpleNamespace(address=rig4.address, kit=lambda name: load_kit(rig4.kits / name, "site"))
+    with RawSite(federation, "site-3") as raw:
+        raw.join().send(b"\xff not a frame")
+        server.says("Dropped site-3")
+    release(rig4, holder)
+    rig4.succeed(server, *sites.values())
+    assert rig4.result()["rejected"] == {"site-3": 1}
