@@ -191,8 +191,8 @@ class Table(RawData):
     def saved_spec(self, spec: DataSpec) -> DataSpec:
         """Also names the label and the private columns, which one site's few rows might not give away."""
         ignore = tuple(dict.fromkeys((*spec.ignore, *self.private)))
-        keys = {"label": self.label, "ignore": ignore, "relabel": {}, "decimal": None, "encoding": None}
-        return spec.model_copy(update=keys)
+        keys: dict[str, Any] = {"label": self.label, "ignore": ignore, "relabel": {}}
+        return spec.model_copy(update=keys | {"decimal": None, "encoding": None})
 
     def _own(self, name: str) -> str:
         if own := self.find(name):
