@@ -139,14 +139,16 @@ def test_a_single_class_is_refused_unless_others_are_listed(tmp_path):
         local_schema(site, DataSpec(classes=["x", "y"]))
 
 
-@pytest.mark.parametrize(("stage", "position", "value"), [
-    ("totals", 0, -1), ("totals", 0, 2**60), ("totals", -1, 0), ("totals", -3, -9), ("totals", -3, 11),
-    ("layout", 0, 4),
-])  # fmt: skip
-def test_impossible_totals_stop_the_run(clinics, stage, position, value):
+@pytest.mark.parametrize(
+    ("total", "value"),
+    [("count", -1), ("count", 2**60), ("squares", 0), ("values", -9), ("values", 11), ("votes", 4)],
+)
+def test_impossible_totals_stop_the_run(clinics, total, value):
     tallies = tallies_of(clinics)
+    moments = len(tallies["totals"].vocabulary)
+    stage = "layout" if total == "votes" else "totals"
     totals = list(tallies[stage].totals)
-    totals[position] = value
+    totals[{"values": moments, "squares": moments + 2}.get(total, 0)] = value
     tallies[stage] = replace(tallies[stage], totals=tuple(totals))
     with pytest.raises(RunError, match="census is spoilt"):
         conclude(tallies, SPEC, blind=False)
