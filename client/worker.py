@@ -57,7 +57,7 @@ class Worker:
         """Only what the method's parts declare, of the site's own class counts unless others are given."""
         counts = self.counts.tolist() if counts is None else counts
         known: dict[str, Any] = {"size": sum(counts), "counts": counts}
-        known["classes"] = [label for label, count in enumerate(counts) if count]
+        known["classes"] = self.method.loop.held(counts, self.plan.facts.prior)
         if isinstance(weighting := self.method.weighting, ByRarity):
             # A full-precision score would be a fingerprint of the counts.
             known["score"] = float(f"{weighting.site_score(counts, self.plan.facts.prior):.3g}")

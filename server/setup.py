@@ -117,7 +117,10 @@ def _plan(job: Job, census: Census, model: FlatModel) -> Plan:
     facts = Facts(
         len(census.sites), census.rows, len(schema.classes), schema.counts, len(params), len(buffers), norm
     )
-    plan = settle(job, facts)
-    if plan.method.refit:
-        head_of(model, facts.n_classes)
-    return plan
+    try:
+        can_refit = bool(head_of(model, facts.n_classes))
+    except InputError:
+        if job.method.refit:
+            raise
+        can_refit = False
+    return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit))

@@ -16,8 +16,9 @@ from unskew.strategies.defence import Defence
 from unskew.strategies.method import Method
 from unskew.strategies.optimizers import Extrapolation
 from unskew.strategies.replies import LARGEST, bounded
-from unskew.strategies.rules import Median
+from unskew.strategies.rules import Median, Vetted
 from unskew.strategies.state import Cohort, Profile, State, Update
+from unskew.strategies.vetting import Dossier
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +120,7 @@ class Aggregator:
             return None
         factors = torch.tensor([self.factors(update.steps, update.lr) for update in kept])
         delta, *gradient = (
-            self.reduce(state, defence, _scaled(rows, column), str(view))
+            self.reduce(state, defence, sites, _scaled(rows, column), str(view))
             for view, column in enumerate(factors.T)
         )
         cohort = Cohort([], delta.div_(factors[:, 0].median()), median([update.buffers for update in kept]))
@@ -143,7 +144,8 @@ class Aggregator:
             return sites, rows
         defence = self.strongest(len(sites))
         seed, previous = self._seed(state, stratum), state.tensors.get(f"previous/{stratum}")
-        self.tamper(state, sites, rows, lambda trial: defence(trial, seed, previous=previous), stratum)
+        dossier = self._dossier(state, sites, self.method.tolerate, learns=False)
+        self.tamper(state, sites, rows, lambda trial: defence(trial, seed, None, previous, dossier), stratum)
         good = []
         for i, row in enumerate(rows):
             try:
@@ -180,15 +182,21 @@ class Aggregator:
         self,
         state: State,
         defence: Defence,
+        sites: Sequence[str],
         rows: torch.Tensor,
         stratum: str = "0",
         weights: torch.Tensor | None = None,
+        liars: int = 0,
     ) -> torch.Tensor:
-        key = f"previous/{stratum}"
-        result = defence(rows, self._seed(state, stratum), weights, state.tensors.get(key))
+        """`liars` says how many of the sites may lie, where that is more than the defence can outvote."""
+        key, dossier = f"previous/{stratum}", self._dossier(state, sites, max(liars, defence.f), learns=True)
+        result = defence(rows, self._seed(state, stratum), weights, state.tensors.get(key), dossier)
         if defence.remembers:
             state.tensors[key] = result.clone()
         return result
+
+    def _dossier(self, state: State, sites: Sequence[str], liars: int, *, learns: bool) -> Dossier | None:
+        return Dossier(state, sites, liars, learns=learns) if isinstance(self.method.rule, Vetted) else None
 
     def _seed(self, state: State, stratum: str) -> int:
         return seed_for(self.seed, "defence", state.round, stratum)

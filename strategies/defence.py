@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from unskew.lazy import np
 from unskew.rng import seed_for
 from unskew.strategies.preaggregators import Pre
-from unskew.strategies.rules import Mean, Rule
+from unskew.strategies.rules import Mean, Rule, Vetted
 from unskew.strategies.stack import Stack
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from unskew.strategies.vetting import Dossier
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,17 @@ class Defence:
             ) from None
 
     def __call__(
-        self, rows: Tensor, seed: int, weights: Tensor | None = None, previous: Tensor | None = None
+        self,
+        rows: Tensor,
+        seed: int,
+        weights: Tensor | None = None,
+        previous: Tensor | None = None,
+        dossier: Dossier | None = None,
     ) -> Tensor:
-        """The aggregate [d], in fresh memory, of finite `rows` [n, d], which are left as they are."""
+        """The aggregate [d], in fresh memory, of finite `rows` [n, d], which are left as they are.
+
+        `dossier` is what the vetted rule knows of the rows' senders.
+        """
         self.check(len(rows))
         if rows.shape[1] == 0:
             return rows.new_empty(0)
@@ -73,4 +83,6 @@ class Defence:
             return stack.combine(shares / shares.sum())
         for position, stage in enumerate(self._stages):
             stack = stage(stack, self.f, seed_for(seed, "pre", position))
+        if isinstance(self.rule, Vetted):
+            return self.rule(stack, self.f, dossier=dossier)
         return self.rule(stack, self.f, previous)

@@ -55,7 +55,7 @@ class GradientRounds(Rounds):
         weights = torch.tensor(list(self.weights(sites).values()))
         buffers = [updates[site].buffers for site in sites]
         shift = weights @ torch.stack(buffers) if defence.is_mean else median(buffers)
-        cohort = Cohort(sites, self.aggregator.reduce(state, defence, rows, weights=weights), shift)
+        cohort = Cohort(sites, self.aggregator.reduce(state, defence, sites, rows, weights=weights), shift)
         return cohort, {"dissimilarity": dissimilarity(rows)}
 
     def _masked(

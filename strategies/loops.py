@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -24,6 +25,10 @@ class Loop(Part):
     def needs(self) -> set[str]:
         """Which of "totals" and the fields of a site's profile this loop needs."""
         return {"size"}
+
+    def held(self, counts: Sequence[int], prior: Sequence[float]) -> list[int]:
+        """The classes that a site with these counts offers."""
+        return [label for label, count in enumerate(counts) if count]
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
         """The [train] keys that suit this loop and this much data."""
@@ -87,7 +92,7 @@ class Gradient(Loop):
 
 
 class Minibatch(Loop):
-    """Each step's batch is drawn across the sites in proportion to their sizes, as if the data were pooled."""
+    """Each step's batch is drawn across the sites in proportion to their sizes, as if they were pooled."""
 
     name: str = "minibatch"
     slots = frozenset({"optimizer"})
@@ -167,7 +172,7 @@ class StratifiedRelay(Stratified):
 
 
 class Strata(Loop):
-    """Sites send a gradient per class; the rule runs among each class's holders, and the classes are averaged."""
+    """Sites send a gradient per class; the rule runs among each class's holders, then classes are mixed."""
 
     name: str = "strata"
     momentum: float = Field(0.9, ge=0, lt=1, description="Decay of the running mean per site and class.")
@@ -177,16 +182,35 @@ class Strata(Loop):
     target: Literal["uniform", "global"] = Field(
         "uniform", description="Average the classes evenly, or by their pooled shares, which a liar can move."
     )
+    least_share: float = Field(
+        0.06,
+        ge=0,
+        le=1,
+        description="A site offers a class that makes up this share of its rows, or the class's pooled share"
+        " if that is less. A few rows of a class are mostly wrong labels, where there are any.",
+    )
     slots = frozenset({"rule", "optimizer"})
 
+    def held(self, counts: Sequence[int], prior: Sequence[float]) -> list[int]:
+        size = sum(counts)
+        enough = [
+            c for c, count in enumerate(counts) if count and count / size >= min(self.least_share, prior[c])
+        ]
+        return enough or super().held(counts, prior)
+
     def needs(self) -> set[str]:
-        return {"classes"} | ({"totals"} if self.target == "global" else set())
+        return {"classes"} | ({"totals"} if self.target == "global" or self.least_share else set())
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
         return {"batch_size": 16, "lr": 0.3, "weight_decay": 2e-4}
 
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
-        return cohort * train.batch_size * min(self.classes_per_round, facts.n_classes) / 2
+        return (
+            cohort
+            * train.batch_size
+            * (facts.classes_per_site or 1)
+            * min(self.classes_per_round / facts.n_classes, 1)
+        )
 
     def discloses(self) -> tuple[str, ...]:
         return (HELD_CLASSES, "a site's count of a class of which it holds less than one batch", FEW_SAMPLES)

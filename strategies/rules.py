@@ -13,7 +13,7 @@ from pydantic import Field
 
 from unskew.lazy import np
 from unskew.settings import Part, Slot
-from unskew.strategies import kernels
+from unskew.strategies import kernels, vetting
 from unskew.strategies.stack import Stack
 
 if TYPE_CHECKING:
@@ -299,8 +299,42 @@ def _greatest_spread(products: Floats, weights: Floats) -> tuple[float, Floats]:
     return values[-1], (centred @ (roots * vectors[:, -1])) ** 2
 
 
+class Vetted(Rule):
+    """The mean, without sites that have kept moving together, and with less of those that stand far out."""
+
+    name: Literal["vetted"] = "vetted"
+    threshold: float = Field(
+        0.5, gt=0, le=1, description="Sites are a ring when their offsets correlate by more than this."
+    )
+    reach: float = Field(
+        1.5, ge=1, description="Rows count in full within this many times the radius of the tightest n - f."
+    )
+
+    def __call__(
+        self, stack: Stack, f: int, previous: Tensor | None = None, dossier: vetting.Dossier | None = None
+    ) -> Tensor:
+        products, kept = kernels.gram(stack), np.ones(len(stack), dtype=bool)
+        if dossier is not None:
+            kept = vetting.cleared(dossier.likeness(), self.threshold, f := dossier.liars)
+        weights = vetting.weigh(products, f, kept, self.reach)
+        if dossier is not None:
+            dossier.note(products, weights)
+        return stack.combine(weights)
+
+
 RULES: Slot[Rule] = Slot(
-    "rule", Mean, Median, TrimmedMean, GeometricMedian, Krum, MultiKrum, CenteredClipping, Bulyan, MDA, CAF
+    "rule",
+    Mean,
+    Median,
+    TrimmedMean,
+    GeometricMedian,
+    Krum,
+    MultiKrum,
+    CenteredClipping,
+    Bulyan,
+    MDA,
+    CAF,
+    Vetted,
 )
 
 

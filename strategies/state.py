@@ -42,6 +42,8 @@ class Facts:
     n_params: int
     n_buffers: int = 0
     batch_norm: bool = False
+    classes_per_site: float | None = None  # the sites' mean of exp(entropy of the labels)
+    can_refit: bool = False
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Facts:

@@ -6,6 +6,7 @@ Holders of one class agree closely however skewed the sites are, so a liar has l
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -107,13 +108,14 @@ class StrataRounds(Rounds):
         sites, rows = self.aggregator.screen(state, exchange, list(gradients), rows, key)
         if not sites:
             return []
-        if label in self.weak_classes():
-            defence = self.aggregator.strongest(len(sites))
-        elif (found := self.aggregator.defence_for(len(sites), exchange.rejected_now)) is None:
-            return []
-        else:
-            defence = found
-        state.tensors[f"stratum/{key}"] = self.aggregator.reduce(state, defence, rows, key)
+        liars = max(0, self.method.tolerate - exchange.rejected_now)
+        defence = self.aggregator.strongest(len(sites))
+        if defence.f < liars and label not in self.weak_classes():
+            return []  # holders have dropped out; the class keeps its last aggregate
+        defence = replace(defence, f=min(defence.f, liars))
+        state.tensors[f"stratum/{key}"] = self.aggregator.reduce(
+            state, defence, sites, rows, key, liars=liars
+        )
         refreshed[key] = state.round
         return sites
 

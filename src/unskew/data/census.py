@@ -2,7 +2,8 @@
 
 The first stage settles the layout (see `layout`). The second counts classes and categories, and adds up
 moments. Its words are `class:NAME` and `N:VALUE`, for a value of the layout's Nth category column. Its
-numbers are a count for each word, a count for each of `data.classes`, then three for each `Moments`.
+numbers are a count for each word, a count for each of `data.classes`, three for each `Moments`, and last
+how many classes the site holds in effect.
 """
 
 from __future__ import annotations
@@ -54,8 +55,14 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
         raise _too_wide()
     classes = spec.classes or ()
     declared = np.bincount(raw.class_indices(classes), minlength=len(classes)).tolist() if classes else []
-    rest = [*declared, *(number for column in moments for number in column)]
+    rest = [*declared, *(number for column in moments for number in column), _variety(raw)]
     return Survey(words, lambda vocabulary: [*(counts.get(word, 0) for word in vocabulary), *rest], bits=256)
+
+
+def _variety(raw: RawData) -> int:
+    """In tenths, how many classes the site holds in effect: the exponential of its labels' entropy."""
+    shares = np.array([rows for rows in raw.class_counts().values() if rows]) / len(raw)
+    return round(10 * float(np.exp(-shares @ np.log(shares))))
 
 
 def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Schema:
@@ -71,6 +78,7 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
         fields["classes"] = tuple(sorted(counts, key=lambda name: placeholders[class_key(name)]))
         fields["placeholders"] = tuple(placeholders[class_key(name)] for name in fields["classes"])
     fields["counts"] = tuple(counts[name] for name in fields["classes"])
+    fields["classes_per_site"] = float(min(max(tally.totals[-1] / (10 * len(tally.roster)), 1), len(counts)))
     if layout.kind == "table":
         return Schema(
             kind="table",
@@ -124,11 +132,11 @@ def _opened(
     n_words = len(tally.vocabulary)
     n_counts = n_words + len(spec.classes or ())
     n_moments = layout.shape[0] if layout.scaled else len(layout.numbers)
-    if len(tally.totals) != n_counts + 3 * n_moments:
+    if len(tally.totals) != n_counts + 3 * n_moments + 1:
         raise spoilt("it has the wrong number of totals")
     if not all(0 <= count <= MAX_ROWS for count in tally.totals[:n_counts]):
         raise spoilt("a count is negative or impossibly large")
-    moments = [Moments(*tally.totals[at : at + 3]) for at in range(n_counts, len(tally.totals), 3)]
+    moments = [Moments(*tally.totals[at : at + 3]) for at in range(n_counts, len(tally.totals) - 1, 3)]
     if not all(column.possible for column in moments):
         raise spoilt("a variance or its number of values is negative")
     words: dict[str, dict[str, int]] = defaultdict(dict)

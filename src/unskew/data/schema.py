@@ -76,6 +76,7 @@ class Schema(_Frozen):
     kind: Literal["table", "image", "array"]
     classes: tuple[Name, ...] = Field(min_length=2, max_length=MAX_CLASSES)
     counts: tuple[Annotated[int, Field(ge=0, le=MAX_ROWS)], ...] | None = None
+    classes_per_site: Annotated[float, Field(ge=1, le=MAX_CLASSES)] | None = None  # in effect, on average
     input_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=8)
     label: Name | None = None
     columns: tuple[Column, ...] = Field((), max_length=MAX_COLUMNS)
@@ -135,6 +136,7 @@ class Schema(_Frozen):
             kind=self.kind,
             classes=names,
             counts=self.counts,
+            classes_per_site=self.classes_per_site,
             input_shape=self.input_shape,
             placeholders=self.placeholders,
             is_blind=True,
@@ -159,7 +161,9 @@ class Schema(_Frozen):
             )
         ours = dict(zip(map(class_key, self.classes), self.counts or (), strict=False))
         counts = tuple(ours.get(key, 0) for key in keys) if ours else None
-        return earlier._with(counts=counts, augment=self.augment, placeholders=())
+        return earlier._with(
+            counts=counts, classes_per_site=self.classes_per_site, augment=self.augment, placeholders=()
+        )
 
     def with_scaling(self, mean: Sequence[float], std: Sequence[float]) -> Schema:
         """Take the statistics that pretrained weights expect, given for pixels from 0 to 1."""

@@ -16,6 +16,7 @@ def to_server(job: Job, method: Method | None = None) -> list[str]:
         ]
     else:
         lines = ["the pooled totals: class and column names, categories, class counts, means and variances"]
+    lines.append("how many classes a site holds in effect, on average")
     lines.append("which sites share a label or category, as encrypted tokens that any site's kit can name")
     if job.secure:
         lines.append("the weighted mean of each round's updates, and no single update")

@@ -26,7 +26,7 @@ def settle(job: Job, facts: Facts) -> Plan:
     passes = job.passes if job.passes or job.rounds is not None else default_passes(facts.rows)
     choice = auto.Choice(job.method, PRESETS[job.method.name].train)
     if job.method.name == "auto":
-        choice = auto.choose(job.method, job.train, facts, passes, job.secure)
+        choice = auto.choose(auto.Case(job.method, job.train, facts, passes, job.rounds, job.secure))
     method = choice.method
     train = job.train.over(method.loop.defaults(facts) | choice.train)
     plan = Plan(method, train, facts, job.seed, passes, job.rounds, secure=job.secure, reasons=choice.reasons)
@@ -60,7 +60,7 @@ def _check(plan: Plan) -> None:
     for part in method.objective:
         if isinstance(part, Aligned) and isinstance(part.target, tuple) and len(part.target) != n_classes:
             raise InputError(
-                f"method.objective.target has {len(part.target)} shares, and the data has {n_classes} classes;"
+                f"method.objective.target has {len(part.target)} shares for {n_classes} classes;"
                 " give one for each, in the classes' order."
             )
     if plan.facts.batch_norm and method.loop.name == "stratified-relay":

@@ -36,6 +36,9 @@ class Attack(Part):
     """How the attackers of a simulation lie."""
 
     flips_labels: ClassVar[bool] = False  # then attackers train, on wrong labels, and forge nothing
+    jitter: float = Field(
+        0.0, ge=0, description="Each attacker adds its own noise, of this many times the honest deviation."
+    )
 
     def forge(
         self,
@@ -53,7 +56,11 @@ class Attack(Part):
         """
         if count == 0 or len(honest) == 0:  # there is nothing to aim at
             return honest.new_zeros(count, honest.shape[1])
-        return self._lie(_Round(honest, count, defence, rng, step, memory)).expand(count, -1)
+        rows = self._lie(_Round(honest, count, defence, rng, step, memory)).expand(count, -1)
+        if not self.jitter:
+            return rows
+        noise = torch.from_numpy(rng.standard_normal(tuple(rows.shape), dtype="float32")).to(rows)
+        return rows.addcmul(noise, _deviation(honest, honest.mean(0)), value=self.jitter)
 
     @abstractmethod
     def _lie(self, seen: _Round) -> Tensor:

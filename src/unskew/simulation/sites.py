@@ -88,6 +88,14 @@ class Forgery:
         if liars:
             memory = state.values.setdefault("attack", {}).setdefault(stratum, {})
             rng = stream(self.seed, "attack", state.round, stratum)
-            forged = self.attack.forge(rows[honest or liars], len(liars), defence, rng, state.round, memory)
+            places = torch.tensor(honest + liars).argsort()  # an attack tries its rows after the honest ones
+            forged = self.attack.forge(
+                rows[honest or liars],
+                len(liars),
+                lambda trial: defence(trial[places] if honest else trial[: len(rows)]),
+                rng,
+                state.round,
+                memory,
+            )
             for place, row in zip(liars, forged, strict=True):
                 rows[place] = row
