@@ -10,7 +10,12 @@ from unskew.comparison.tuning import search
 
 
 def row(*scores, yardstick=False):
-    return {"accuracy": list(scores), "balanced_accuracy": list(scores), "yardstick": yardstick}
+    return {
+        "accuracy": list(scores),
+        "balanced_accuracy": list(scores),
+        "rows": [355],
+        "yardstick": yardstick,
+    }
 
 
 def test_the_interval_is_scipys_over_the_seeds_that_both_finished():
@@ -31,6 +36,11 @@ def test_a_winner_must_beat_every_rival_not_only_the_second():
     assert winner is None
     assert "between a and c is within noise" in verdict
     assert "clearly ahead of b" in verdict
+
+
+def test_a_lead_of_one_test_row_on_every_seed_is_no_win():
+    rows = {"a": row(331 / 355, 336 / 355, 329 / 355), "b": row(330 / 355, 335 / 355, 328 / 355)}
+    assert case_of(rows, "b")["winner"] is None
 
 
 def test_equal_scores_and_single_seeds_name_no_winner():

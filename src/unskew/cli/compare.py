@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import shutil
 import signal
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -70,8 +72,18 @@ def _show(summary: Mapping[str, Any]) -> None:
 
     for standing in standings(summary):
         say("")
-        table(standing.headers, standing.rows, standing.title or None)
+        for part in _parts([standing.headers, *standing.rows]):
+            table(part[0], part[1:], standing.title or None)
         say(standing.verdict)
     say("")
     for line in (*failures(summary), *summary["notes"]):
         say(line)
+
+
+def _parts(lines: list[list[str]]) -> list[list[list[str]]]:
+    """On a terminal that is too narrow for the table, the costs go below the scores."""
+    width = sum(max(map(len, column)) + 3 for column in zip(*lines, strict=True))
+    if not sys.stderr.isatty() or width <= shutil.get_terminal_size().columns or "passes" not in lines[0]:
+        return [lines]
+    cut = lines[0].index("passes")
+    return [[line[:cut] for line in lines], [[line[0], *line[cut:]] for line in lines]]

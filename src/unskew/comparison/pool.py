@@ -65,7 +65,7 @@ class Ending:
     bad_input: bool = False
 
     def score(self, metric: str) -> float | None:
-        return self.result[metric] if self.result else None
+        return self.result.get(metric) if self.result else None
 
 
 class Pool:

@@ -26,7 +26,7 @@ from unskew.text import printable
 
 log = logging.getLogger(__name__)
 
-UNEQUAL_PASSES = 1.2  # a ratio; a last round overshoots the budget a little
+UNEQUAL_PASSES = 1.1  # a ratio; a last round overshoots the budget a little
 
 
 def compare(

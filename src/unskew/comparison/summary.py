@@ -19,34 +19,37 @@ Row = dict[str, Any]
 
 def row_of(endings: Sequence[Ending]) -> Row:
     """Lists with an entry per seed; a run that failed has None for its figures."""
-    row: Row = {key: [ending.score(key) for ending in endings] for key in (*METRICS, *COSTS)}
+    row: Row = {key: [ending.score(key) for ending in endings] for key in (*METRICS, "rows", *COSTS)}
     return row | {"runs": [e.folder for e in endings], "errors": [e.error or None for e in endings]}
 
 
-def paired(ours: Sequence[float | None], theirs: Sequence[float | None]) -> dict[str, Any] | None:
-    """The mean difference over the seeds that both finished, with its 95% Student's t interval."""
+def paired(
+    ours: Sequence[float | None], theirs: Sequence[float | None], grain: float = 0.0
+) -> dict[str, Any] | None:
+    """The mean difference over the seeds that both finished, with its 95% Student's t interval.
+
+    The deviation is at least `grain`, the worth of one scored row. On a small test set, a few seeds often
+    differ by the very same rows, and the interval would shrink to nothing.
+    """
     from scipy.special import stdtrit
 
     gaps = [a - b for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
     if len(gaps) < 2:
         return {"mean": gaps[0], "interval": None} if gaps else None
-    mean = statistics.fmean(gaps)
-    reach = float(stdtrit(len(gaps) - 1, 0.975)) * statistics.stdev(gaps) / math.sqrt(len(gaps))
+    mean, deviation = statistics.fmean(gaps), max(statistics.stdev(gaps), grain)
+    reach = float(stdtrit(len(gaps) - 1, 0.975)) * deviation / math.sqrt(len(gaps))
     return {"mean": mean, "interval": [mean - reach, mean + reach]}
 
 
 def case_of(rows: Mapping[str, Row], baseline: str) -> dict[str, Any]:
     """One table: the rows with their differences from the baseline, and what they show."""
-    methods = {
-        label: row
-        | {
-            "difference": {
-                m: None if label == baseline else paired(row[m], rows[baseline][m]) for m in METRICS
-            }
-        }
-        for label, row in rows.items()
-    }
-    winner, verdict = judge({label: row[JUDGED_BY] for label, row in rows.items() if not row["yardstick"]})
+    grain = max((1 / count for row in rows.values() for count in row["rows"] if count), default=0.0)
+    methods = {}
+    for label, row in rows.items():
+        gaps = {m: None if label == baseline else paired(row[m], rows[baseline][m], grain) for m in METRICS}
+        methods[label] = row | {"difference": gaps}
+    rivals = {label: row[JUDGED_BY] for label, row in rows.items() if not row["yardstick"]}
+    winner, verdict = judge(rivals, grain)
     return {"methods": methods, "winner": winner, "verdict": verdict}
 
 
@@ -64,7 +67,7 @@ def worst_rows(cases: Mapping[str, Mapping[str, Row]]) -> dict[str, Row]:
     return worst
 
 
-def judge(scores: Mapping[str, Sequence[float | None]]) -> tuple[str | None, str]:
+def judge(scores: Mapping[str, Sequence[float | None]], grain: float = 0.0) -> tuple[str | None, str]:
     """A winner finished every seed, and is ahead of each other method that did by more than the interval."""
     whole = {label: [s for s in own if s is not None] for label, own in scores.items() if None not in own}
     failed = [label for label in scores if label not in whole]
@@ -80,7 +83,7 @@ def judge(scores: Mapping[str, Sequence[float | None]]) -> tuple[str | None, str
             None,
             f"One seed cannot tell a difference from noise, so there is no verdict; use --seeds 3.{aside}",
         )
-    gaps = {label: gap for label in rest if (gap := paired(whole[leader], whole[label]))}
+    gaps = {label: gap for label in rest if (gap := paired(whole[leader], whole[label], grain))}
     close = [label for label in rest if gaps[label]["interval"][0] <= 0]
     rival = (close or rest)[0]
     low, high = (100 * end for end in gaps[rival]["interval"])

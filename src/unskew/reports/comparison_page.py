@@ -60,7 +60,7 @@ def _records(folder: Path, row: Row) -> list[Record]:
 
 def _sentences(main: Standing, tables: Sequence[Standing], baseline: str) -> list[str]:
     if main.title and main is tables[0]:
-        return [_verdict(table) for table in tables]
+        return [f"With {table.title}, {_in_short(table)}." for table in tables]
     lines = [_verdict(main)]
     scores = {label: mean(row["balanced_accuracy"]) for label, row in main.methods.items()}
     wording = {"pooled": "all the data in one place gives", "alone": "a site by itself gets on average"}
@@ -69,6 +69,14 @@ def _sentences(main: Standing, tables: Sequence[Standing], baseline: str) -> lis
     labels = dict.fromkeys((next(iter(main.methods)), baseline))
     costs = [cost for label in labels if (cost := _cost(label, main.methods[label]))]
     return [*lines, f"In a run, {joined(costs)}."] if costs else lines
+
+
+def _in_short(table: Standing) -> str:
+    label, row = next(iter(table.methods.items()))
+    if row["yardstick"] or None in row[rankings.METRIC]:
+        return "no method finished every seed"
+    name, score = printable(label), percent(mean(row[rankings.METRIC]))
+    return f"{name} wins at {score}" if table.winner else f"{name} is first at {score}, with no clear winner"
 
 
 def _verdict(table: Standing) -> str:

@@ -46,7 +46,7 @@ def score_axis(axis: Any) -> None:
 def within_scores(low: float, high: float) -> tuple[float, float]:
     """Limits for an axis of scores, wide enough that a tenth of a point does not look like a cliff."""
     margin = max(0.0, LEAST_RANGE - (high - low)) / 2
-    return max(low - margin, -0.01), min(high + margin, 1.01)
+    return max(low - margin, -0.008), min(high + margin, 1.008)
 
 
 def _cost_axis(axes: Axes, cost: Cost, log: bool = False) -> None:
