@@ -42,6 +42,7 @@ class FlatModel:
         self.norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
         self._places = _moving_buffers(module)
         self._sizes = [param.numel() for param in self.trainable]
+        self._shapes = [tuple(param.shape) for param in self.trainable]
         self._input_dtype = placement(module)[1]
         self._autocast = mixed_precision and self.device.type == "cuda"
         self.is_dense = not self._autocast and _is_dense(module)
@@ -95,9 +96,9 @@ class FlatModel:
             tensor.copy_(tensors[name])
 
     def _views(self, vector: Tensor) -> list[Tensor]:
-        return [
-            piece.view(p.shape) for piece, p in zip(vector.split(self._sizes), self.trainable, strict=True)
-        ]
+        # Twice in every step, so worth the care: `split` and a torch.Size each cost more than a view.
+        pieces = zip(vector.split_with_sizes(self._sizes), self._shapes, strict=True)
+        return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
 
     def gradient(self, params: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int, out: Tensor) -> None:
         """Fill `out` with the gradient at `params` of the batch's summed loss over `divisor`."""
@@ -151,7 +152,8 @@ def _is_dense(module: nn.Module) -> bool:
     return (
         [type(layer) for layer in layers] == expected
         and len(params) == len(layers) > 0
-        and (layers[0].start_dim, layers[0].end_dim) == (1, -1)
+        and isinstance(flatten := layers[0], nn.Flatten)
+        and (flatten.start_dim, flatten.end_dim) == (1, -1)
         and all(param.requires_grad and param.dtype == torch.float32 for param in params)
         and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar, get_args
+from typing import Any, Generic, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -63,7 +63,7 @@ class Slot(Generic[P]):
     def parse(self, value: object) -> P:
         """Take a part, its name, or a table with its `name` and settings."""
         if isinstance(value, tuple(self.members.values())):
-            return value
+            return cast(P, value)
         table = {"name": value} if isinstance(value, str) else value
         if not isinstance(table, Mapping) or not isinstance(name := table.get("name"), str):
             raise ValueError(f"give the {self.noun} by name, or as a table with a `name`; {self._all()}")

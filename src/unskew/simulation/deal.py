@@ -140,7 +140,8 @@ def _site_column(raw: RawData, job: Job) -> str | None:
     by = job.simulation.by
     if by is None or job.simulation.chosen_split != "column" or isinstance(job.data.source, tuple):
         return None
-    from unskew.data.table import Table, declared_roles
+    from unskew.data.roles import declared_roles
+    from unskew.data.table import Table
 
     if not isinstance(raw, Table) or name_key(by) in declared_roles(job.data):
         return None
