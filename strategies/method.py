@@ -157,7 +157,10 @@ class Method(Settings):
 
     def given(self) -> dict[str, Any]:
         """The keys that were written out, rather than taken from the preset."""
-        return {"name": self.name} | {key: _plain(value) for key, value in self._given.items()}
+        written = {"name": self.name} | {key: _plain(value) for key, value in self._given.items()}
+        if self.loop.yardstick:  # it has ignored some, which another preset may want
+            return written
+        return written | self.model_dump(include=written.keys() - SLOTS.keys())
 
 
 _NO_PLACE = {

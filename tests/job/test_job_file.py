@@ -74,7 +74,7 @@ def test_set(tmp_path, overrides, read, expected):
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
         unicodedata.normalize("NFD", TEXT),
-        TEXT.replace("lr = 0.1", 'lr = "0.1"  # as text'),
+        TEXT.replace("lr = 0.1", 'lr = "0.1"  # as text').replace("tolerate = 1", 'tolerate = "1"'),
         "train.lr = 1e-1\nmethod = { tolerate = 1, name = 'wola' }\n" + TEXT.partition("[method]")[0],
     ],
     ids=["bom", "utf-16", "cp1252", "crlf", "cr", "nfd", "quoted", "reordered"],
@@ -122,6 +122,11 @@ def test_written_forms_read_back(tmp_path, name):
         job.method.model_dump(),
         job.train,
     )
+
+
+def test_keys_that_a_yardstick_ignores_are_still_there_for_another_method(tmp_path):
+    pooled = load(tmp_path, TEXT, "method.name=pooled")
+    assert (pooled.method.tolerate, pooled.with_overrides(["method.name=wola"]).method.tolerate) == (0, 1)
 
 
 def test_parts_may_be_given_as_objects():

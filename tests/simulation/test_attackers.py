@@ -13,11 +13,13 @@ TWO = {"attackers": 2}
 
 @pytest.mark.parametrize("method", ["scaffold", "fedcm", "heavy-ball", "strata"])
 def test_nan_attackers_are_named_and_leave_no_trace(lab, method):
-    ran = lab.run(method, HONEST, simulation=TWO | {"attack": "nan"}, rounds=1 + 2 * (method != "scaffold"))
-    assert ran.result["rejected"] == dict.fromkeys(["attacker-0", "attacker-1"], ran.result["rounds"])
+    honest = dict.fromkeys("ab", (12, 6, 2))  # each is copied once, so a census finds the same scaling
+    rounds = 1 if method == "scaffold" else 3  # its shared control divides by all the members
+    ran = lab.run(method, honest, simulation=TWO | {"attack": "nan"}, rounds=rounds)
+    assert ran.result["rejected"] == {"attacker-0": rounds, "attacker-1": rounds}
     assert all(line["rejected"] == ["attacker-0", "attacker-1"] for line in ran.metrics)
-    assert all(line["sites"] == list(HONEST) for line in ran.metrics)
-    assert_same(ran.weights, lab.run(method, HONEST, rounds=ran.result["rounds"]).weights)
+    assert all(line["sites"] == ["a", "b"] for line in ran.metrics)
+    assert_same(ran.weights, lab.run(method, honest, rounds=rounds).weights)
 
 
 @pytest.mark.parametrize(("method", "vector"), [("scaffold", "control"), ("fedcm", "shared-momentum")])
