@@ -44,6 +44,11 @@ def _batch(rows: int, most: int) -> int:
     return max(16, min(most, rows // 40))
 
 
+def _one_batch(rows: int) -> dict[str, Any]:
+    """For steps that are those of pooled training. Little data is overfitted without weight decay."""
+    return {"batch_size": _batch(rows, 100), "weight_decay": float(f"{min(0.01, 8 / rows):.2g}")}
+
+
 class Epochs(Loop):
     """The sites of a round train side by side for some epochs, and the server combines their changes."""
 
@@ -100,7 +105,7 @@ class Minibatch(Loop):
     shares_batch = True
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
-        return {"batch_size": _batch(facts.rows, 100), "sites_per_round": 10}
+        return _one_batch(facts.rows) | {"sites_per_round": 10}
 
     def discloses(self) -> tuple[str, ...]:
         return (FEW_SAMPLES,)
@@ -147,7 +152,7 @@ class Stratified(Loop):
         return {"totals", "classes"} | ({"counts"} if self.selection == "weighted" else set())
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
-        return {"batch_size": _batch(facts.rows, 100)}
+        return _one_batch(facts.rows)
 
     def discloses(self) -> tuple[str, ...]:
         spent = (

@@ -114,6 +114,8 @@ class Method(Settings):
             raise ValueError("the plain mean tolerates no liar; leave `rule` out or name a robust one.")
         if self.pre and isinstance(self.rule, Vetted):
             raise ValueError("the vetted rule compares the sites' own updates; leave `pre` out.")
+        if self.max_bytes and self.name != "auto":
+            raise ValueError(f"only auto fits itself to max_bytes; remove it, or use auto, not {self.name}.")
         if self.tolerate and self.refit:
             raise ValueError("refit's masked sums cannot be screened for liars; drop refit or tolerate.")
         adaptive = any(isinstance(c, SharedMomentum) and c.adaptive for c in self.corrections)

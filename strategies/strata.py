@@ -43,9 +43,10 @@ class StrataRounds(Rounds):
 
     def warnings(self, classes: Sequence[str]) -> list[str]:
         if not (weak := self.weak_classes()):
-            return []
+            return super().warnings(classes)
         names = listed(f"{classes[label]} ({count})" for label, count in weak.items())
         return [
+            *super().warnings(classes),
             f"Too few sites hold these classes to outvote {self.method.tolerate} liars: {names}. Each is"
             " defended against as many as its holders allow, so more liars than that can steer the model."
         ]
