@@ -10,7 +10,8 @@ from flwr.clientapp import ClientApp
 
 from unskew.client.site import Site
 from unskew.client.worker import Unbriefed
-from unskew.errors import BadMessage, RunError
+from unskew.errors import BadMessage, RunError, Stopped
+from unskew.protos.messages import excuse
 from unskew.protos.payload import Payload
 from unskew.strategies.exchange import UNBRIEFED, Kind
 
@@ -22,7 +23,7 @@ def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
         except Unbriefed:
             return Message(Error(UNBRIEFED, "it needs briefing again"), reply_to=message)
         except BadMessage as error:
-            raise RunError(f"Refused a request: {error}.", public=str(error)) from None
+            raise _refusal(error) from None
         return Message(reply.to_records(), reply_to=message)
 
     app = ClientApp()
@@ -30,3 +31,18 @@ def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
         category, action = kind.split(".")
         getattr(app, category)(action)(partial(serve, kind))
     return app
+
+
+def answer_in_person(site: Site, kind: Kind, request: Payload) -> Payload:
+    """The app's answer without Flower's Message around it. What would be an Error is a BadMessage."""
+    try:
+        return site.handle(kind, request)
+    except Stopped:
+        raise
+    except Exception as error:
+        cause = _refusal(error) if isinstance(error, BadMessage) else error
+        raise BadMessage(excuse(cause, site.name, kind)) from None
+
+
+def _refusal(error: BadMessage) -> RunError:
+    return RunError(f"Refused a request: {error}.", public=str(error))

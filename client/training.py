@@ -43,15 +43,15 @@ class Trainer:
         start, grad = params.clone() if corrections else params, torch.empty_like(params)
         velocity = torch.zeros_like(params) if self.train.momentum else None
         for (x, y), lr in zip(self._load(batches), rates, strict=False):
-            with self.model.batch_of(len(y)):
-                self.model.gradient(params, x, y, self.loss, len(y), grad)
+            with self.model.batch_of(n := y.numel()):
+                self.model.gradient(params, x, y, self.loss, n, grad)
             self.train.condition(grad, params)
             for correction, steer in corrections:
                 correction.direction(grad, params, start, steer)
             if velocity is not None:
                 torch.add(grad, velocity, alpha=self.train.momentum, out=velocity)
             params.sub_(grad if velocity is None else velocity, alpha=lr)
-            self.steps, self.seen = self.steps + 1, self.seen + len(y)
+            self.steps, self.seen = self.steps + 1, self.seen + n
 
     def epochs(self, params: Tensor, curriculum: Curriculum, count: int) -> Iterator[Tensor]:
         """The batches of some epochs. A curriculum scores samples under `params` as they are by then."""
@@ -74,9 +74,9 @@ class Trainer:
 
         `alone` is false when other sites hold more of the batch, so that BatchNorm can train on one row.
         """
-        x, y = self.samples.take(rows, self._augmenter()), self.samples.y[rows].to(self.model.device)
-        with self.model.batch_of(len(y) if alone else 0):
-            self.model.gradient(params, x, y, self.loss, len(y) if mean else 1, out)
+        x, y, n = self.samples.take(rows, self._augmenter()), self._labels(rows), rows.numel()
+        with self.model.batch_of(n if alone else 0):
+            self.model.gradient(params, x, y, self.loss, n if mean else 1, out)
         if mean:
             self.train.condition(out, params)
 
@@ -93,7 +93,10 @@ class Trainer:
     def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         for_inputs, for_labels = itertools.tee(batches)
         for x, rows in zip(self.samples.batches(for_inputs, self._augmenter()), for_labels, strict=False):
-            yield x, self.samples.y[rows].to(self.model.device)
+            yield x, self._labels(rows)
+
+    def _labels(self, rows: Tensor) -> Tensor:
+        return self.samples.y.index_select(0, rows).to(self.model.device)
 
     def _augmenter(self) -> np.random.Generator | None:
         return self.rng("augment") if self.samples.augment else None

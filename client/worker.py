@@ -18,7 +18,7 @@ from unskew.client.training import Trainer
 from unskew.data.samples import Samples
 from unskew.errors import BadMessage, RunError
 from unskew.protos.payload import Payload
-from unskew.rng import seed_for, stream
+from unskew.rng import seed_for, stream, streams
 from unskew.strategies import replies
 from unskew.strategies.aggregate import Aggregator
 from unskew.strategies.corrections import Steer
@@ -146,7 +146,7 @@ class Worker:
         if not self.model.is_dense:
             self.model.write_buffers(request.tensors["buffers"])
             self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
-        rng = functools.cache(lambda name: stream(self.plan.seed, name, *purpose))
+        rng = streams(self.plan.seed, *purpose)
         trainer = Trainer(
             self.model, self.samples, self.plan.train, self._loss_for(request.values.get("prior")), rng
         )
@@ -169,7 +169,9 @@ class Worker:
     ) -> Payload:
         """Send `delta` and how the buffers moved, or hold them for a masked sum, once for each factor."""
         server_round, compression = request.values["round"], self.plan.train.compression
-        delta, moved = delta.cpu(), request.tensors["buffers"] - self.model.read_buffers().cpu()
+        delta, moved = delta.cpu(), request.tensors["buffers"]
+        if moved.numel():
+            moved = moved - self.model.read_buffers().cpu()
         values = values | {"round": server_round}
         if self.plan.secure:
             vector = torch.cat([*(delta * factor for factor in factors), moved])
@@ -182,4 +184,4 @@ class Worker:
 
 
 def _served(rows: list[Tensor]) -> dict[str, Any]:
-    return {"served": [len(indices) for indices in rows]}
+    return {"served": [indices.numel() for indices in rows]}

@@ -48,7 +48,7 @@ def new_context(name: str) -> Context:
 
 
 def answer(app: ClientApp, message: Message, context: Context) -> Message:
-    """The app's reply. An exception's text may quote the site's data, so only the site's log gets it."""
+    """The app's reply, or an Error in its place."""
     try:
         reply = app(message, context)
         if not isinstance(reply, Message):
@@ -56,14 +56,17 @@ def answer(app: ClientApp, message: Message, context: Context) -> Message:
         return reply
     except Stopped:
         raise
-    except UnskewError as error:
-        log.error("%s: %s", _site(context), error)
-        reason = error.public or f"{type(error).__name__} (the site's log has the details)"
     except Exception as error:
-        log.exception("%s could not answer %s", _site(context), message.metadata.message_type)
-        reason = f"{type(error).__name__} (the site's log has the details)"
+        site = str(context.node_config.get("name", context.node_id))
+        reason = excuse(error, site, message.metadata.message_type)
     return Message(Error(APP_RAISED, reason), reply_to=message)
 
 
-def _site(context: Context) -> str:
-    return printable(str(context.node_config.get("name", context.node_id)))
+def excuse(error: Exception, site: str, message_type: str) -> str:
+    """What the server is told. An exception's text may quote the site's data, so only its log gets that."""
+    vague = f"{type(error).__name__} (the site's log has the details)"
+    if isinstance(error, UnskewError):
+        log.error("%s: %s", printable(site), error)
+        return error.public or vague
+    log.error("%s could not answer %s", printable(site), message_type, exc_info=error)
+    return vague

@@ -32,6 +32,9 @@ RETURN_SECONDS = 30.0  # how long an absent site is given to come back, where th
 START_SECONDS = 600.0  # reading its data may take a site far longer than a round
 QUIET_SECONDS = 2.0  # a shorter wait is not worth a look at who is absent
 
+InPerson = Callable[[str, Kind, Payload], Payload]  # has a site in this process answer, or raises BadMessage
+_FREQUENT = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT})
+
 
 class Again(Exception):
     """Repeat what was being done, once the sites that have lost what they were told are briefed again."""
@@ -53,8 +56,16 @@ class _Asking:
 class GridExchange:
     """The `Exchange` of real runs and of simulations alike."""
 
-    def __init__(self, job: Job, kit: Kit, run_id: str, presence: Presence, ledger: Ledger) -> None:
-        self.presence, self.ledger, self._grid = presence, ledger, presence.grid
+    def __init__(
+        self,
+        job: Job,
+        kit: Kit,
+        run_id: str,
+        presence: Presence,
+        ledger: Ledger,
+        in_person: InPerson | None = None,
+    ) -> None:
+        self.presence, self.ledger, self._grid, self._in_person = presence, ledger, presence.grid, in_person
         self.deadline, self.patience = job.federation.deadline, min(RETURN_SECONDS, job.federation.deadline)
         self.least = 3  # replies to wait for whatever the quorum: the census's need, and then the method's
         self.sums = Coordinator(kit, run_id, job.hash, self._ask_sum, self.reject)
@@ -103,6 +114,29 @@ class GridExchange:
         read: Callable[[str, Payload], T],
         *,
         few: bool = False,
+    ) -> Iterator[tuple[str, T]]:
+        if self._in_person and kind in _FREQUENT:
+            return self._ask_in_person(self._in_person, kind, requests, read)
+        return self._ask_by_message(kind, requests, read, few)
+
+    def _ask_in_person(
+        self, call: InPerson, kind: Kind, requests: Mapping[str, Payload], read: Callable[[str, Payload], T]
+    ) -> Iterator[tuple[str, T]]:
+        """The same payloads, accounts and checks. Wrapping a small gradient costs as much as computing it."""
+        self.ledger.bytes_down += sum(payload.nbytes for payload in requests.values())
+        for site in sorted(requests):
+            self.presence.check_stop()
+            try:
+                reply = call(site, kind, requests[site])
+                self.ledger.bytes_up += reply.nbytes
+                answer = read(site, reply)
+            except BadMessage as error:
+                self.reject(site, str(error))
+                continue
+            yield site, answer
+
+    def _ask_by_message(
+        self, kind: Kind, requests: Mapping[str, Payload], read: Callable[[str, Payload], T], few: bool
     ) -> Iterator[tuple[str, T]]:
         sites, forgetful = sorted(requests), []
         asking = self._send(kind, {site: requests[site] for site in sites}, few)

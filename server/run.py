@@ -47,7 +47,9 @@ class Run:
     def __init__(self, job: Job, venue: Venue, folder: RunFolder, check_stop: Callable[[], None]) -> None:
         self.job, self.venue, self.folder, self.ledger = job, venue, folder, Ledger()
         self.presence = Presence(venue.grid, check_stop, venue.barred)
-        self.exchange = GridExchange(job, venue.kit, folder.mark["id"], self.presence, self.ledger)
+        self.exchange = GridExchange(
+            job, venue.kit, folder.mark["id"], self.presence, self.ledger, venue.in_person
+        )
         # A simulation's kits and sites end with its process, so it takes its census anew at each start.
         kept: MutableMapping[str, bytes] = FolderStore(folder.checkpoints) if venue.kit.path else {}
         venue.grid.limit_replies(MAX_CENSUS_REPLY)

@@ -22,7 +22,7 @@ from unskew.models.build import build_model
 from unskew.models.weights import load_start, starting_schema
 from unskew.protos.payload import Payload
 from unskew.server.census import Census, take_census
-from unskew.server.exchange import Again, GridExchange
+from unskew.server.exchange import Again, GridExchange, InPerson
 from unskew.server.grid import SiteGrid
 from unskew.server.members import Members
 from unskew.server.refit import head_of
@@ -35,7 +35,7 @@ Publish = Callable[[Path, dict[str, Any]], None]  # gets the run folder and the 
 
 @dataclass(frozen=True)
 class Venue:
-    """Where a job runs. `tamper`, `attackers` and `honest_share` are known only to a simulation."""
+    """Where a job runs. Only a simulation has `in_person`, `tamper`, `attackers` and `honest_share`."""
 
     grid: SiteGrid
     kit: Kit
@@ -44,6 +44,7 @@ class Venue:
     barred: Callable[[], frozenset[str]] = frozenset
     device: str = "auto"
     lockstep: bool = True  # whether a site's process lives from one message to the next
+    in_person: InPerson | None = None
     tamper: Tamper | None = None
     attackers: frozenset[str] = field(default_factory=frozenset)
     honest_share: float = 1.0  # of the rows

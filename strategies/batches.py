@@ -35,7 +35,8 @@ class BatchSum:
     def add(self, update: Update) -> None:
         if update.samples:
             self.gradient += update.delta
-            self.buffers.add_(update.buffers, alpha=update.samples)
+            if update.buffers.numel():
+                self.buffers.add_(update.buffers, alpha=update.samples)
             self.samples[update.site] += update.samples
 
 
@@ -132,9 +133,8 @@ class MinibatchRounds(BatchRounds):
         order = rng.permutation(len(sites))
         edges = np.cumsum([self.members[sites[i]].size for i in order])
         picks = order[np.searchsorted(edges, (np.arange(slots) + rng.random()) * (edges[-1] / slots))]
-        shares: Counter[str] = Counter()
-        for slot, pick in enumerate(picks):
-            shares[sites[pick]] += batch // slots + (slot < batch % slots)
+        counts = np.bincount(picks, batch // slots + (np.arange(slots) < batch % slots), len(sites))
+        shares = Counter({sites[i]: int(counts[i]) for i in order[counts[order] > 0]})
         if self.plan.secure:  # a masked sum needs company
             spare = [sites[i] for i in order[:3] if sites[i] not in shares]
             shares.update(spare[: max(0, 3 - len(shares))])

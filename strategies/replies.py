@@ -60,8 +60,8 @@ def tensor(
 
 def bounded(values: torch.Tensor, key: str) -> torch.Tensor:
     """Refuse NaN and infinity, and cut finite values down to LARGEST. The usual case costs one pass."""
-    flat = values.reshape(-1)
-    if flat.dot(flat).item() <= LARGEST**2:
+    flat = values if values.ndim == 1 else values.reshape(-1)
+    if not flat.numel() or flat.dot(flat).item() <= LARGEST**2:
         return values
     if not values.isfinite().all():
         raise BadMessage(f"its {key} is not finite")

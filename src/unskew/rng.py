@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 
 from unskew.lazy import np
 
@@ -15,3 +16,15 @@ def seed_for(seed: int, *purpose: str | int) -> int:
 
 def stream(seed: int, *purpose: str | int) -> np.random.Generator:
     return np.random.default_rng(seed_for(seed, *purpose))
+
+
+def streams(seed: int, *occasion: str | int) -> Callable[[str], np.random.Generator]:
+    """One stream for each name, made when it is first asked for."""
+    made: dict[str, np.random.Generator] = {}
+
+    def named(name: str) -> np.random.Generator:
+        if name not in made:
+            made[name] = stream(seed, name, *occasion)
+        return made[name]
+
+    return named

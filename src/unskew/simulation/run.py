@@ -1,4 +1,4 @@
-"""A whole federation in one process: the same messages, census and checks, without sockets."""
+"""A whole federation in one process: the same payloads, census and checks, without sockets."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from unskew.client.alone import train_alone
-from unskew.client.app import site_app
+from unskew.client.app import answer_in_person, site_app
 from unskew.client.policy import Policy
 from unskew.client.rows import Rows
 from unskew.data.holdout import hold_back
@@ -135,6 +135,7 @@ class Stage:
             test,
             lambda: tuple(sites),
             device=device,
+            in_person=lambda name, kind, request: answer_in_person(sites[name], kind, request),
             tamper=Forgery(job.simulation.attack, attackers, job.seed) if forges else None,
             attackers=attackers,
             honest_share=_size(honest) / _size(rows),
