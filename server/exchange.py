@@ -71,6 +71,7 @@ class GridExchange:
         self.sums = Coordinator(kit, run_id, job.hash, self._ask_sum, self.reject)
         self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
         self._sites: list[str] = []
+        self._refused: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._regroupings = 0
         self._optional = False
@@ -82,6 +83,8 @@ class GridExchange:
     def begin(self, sites: Collection[str]) -> None:
         """Fix who may be asked in this round."""
         self._sites = sorted(sites)
+        # A site that was rejected before this point may yet send an update, so it must not lower f.
+        self._refused = set()
 
     def end(self) -> None:
         # A site that used up its repeats gets no more until it has had a good round.
@@ -102,9 +105,10 @@ class GridExchange:
 
     @property
     def rejected_now(self) -> int:
-        return len(self.ledger.rejected_now)
+        return len(self._refused)
 
     def reject(self, site: str, reason: str) -> None:
+        self._refused.add(site)
         self.ledger.reject(site, reason)
 
     def ask(

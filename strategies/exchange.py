@@ -38,7 +38,7 @@ UNBRIEFED = 110  # the error code of a site that has lost what it was told, and 
 class Exchange(Protocol):
     @property
     def rejected_now(self) -> int:
-        """How many sites' replies were refused in this round."""
+        """How many sites were refused since this round began, and so have no update in it."""
 
     def sites(self) -> list[str]:
         """The sites that may be asked in this round, in name order."""

@@ -113,3 +113,14 @@ def test_a_breach_of_the_protocol_outside_any_reply_is_named_too(rig4):
     release(rig4, holder)
     rig4.succeed(server, *sites.values())
     assert rig4.result()["rejected"] == {"site-3": 1}
+
+
+@slow
+def test_a_latecomer_cannot_spend_the_budget_with_a_claim(rig4):
+    settings = ["method.name=fedavg", "passes=12", "federation.sites=3"]
+    server, sites, holder = held_at(rig4, settings, round=2)
+    puppet(rig4, "site-3", When(Claims({"size": 30_000, "samples": 30_000}), always=True))
+    server.says("site-3 joined")
+    release(rig4, holder)
+    rig4.succeed(server, *sites.values())
+    assert "site-3" in rig4.metrics()[2]["sites"] and rig4.result()["rounds"] >= 6

@@ -91,6 +91,7 @@ def test_a_folder_in_use_and_a_wrong_kit_are_refused(rig):
         assert party.wait() == 2 and cause in party.log and "Traceback" not in party.log
 
 
+@slow
 def test_the_server_listens_under_another_name_than_its_certificates(tmp_path, homes):
     with Rig(tmp_path, homes(3)) as rig:
         port = rig.address.rpartition(":")[2]
@@ -103,6 +104,7 @@ def test_the_server_listens_under_another_name_than_its_certificates(tmp_path, h
         server.says("site-0 joined")
 
 
+@slow
 def test_the_order_of_arrival_changes_nothing(rig):
     settings = ["method.name=fedavg", "rounds=2"]
     server, first = rig.serve(*settings), puppet(rig, "site-0", When(hold, 1))
