@@ -86,7 +86,7 @@ class MethodStrategy(stock.FedAvg):
         # The state's vectors are offsets from the model that is sent; only its memory lasts.
         state = State(*model.zeros(), round=server_round - 1)
         if self._round and self._round[0].layout == model.layout and (server_round > 1 or goes_on):
-            state.tensors = self._round[1].tensors
+            state.tensors, state.values = self._round[1].tensors, self._round[1].values
         self._round, self._shown, self._latest = (model, state, arrays), arrays, sent
         nodes = self._sample(grid, MessageType.TRAIN, server_round, self.fraction_train, self.min_train_nodes)
         if nodes:

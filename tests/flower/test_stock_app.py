@@ -1,5 +1,6 @@
 """Our strategies in a stock Flower app: beside Flower's own, and with replies that break those."""
 
+import itertools
 import runpy
 import subprocess
 import sys
@@ -283,3 +284,25 @@ def test_the_example_learns_where_flowers_fedavg_fails(capsys):
     lines = [line for line in capsys.readouterr().out.splitlines() if "accuracy" in line]
     theirs, ours = (float(line.split()[-1].rstrip("%")) for line in lines)
     assert theirs < 70 and ours > 85
+
+
+def test_the_vetted_rules_record_follows_the_nodes_when_some_are_absent():
+    def noisy(seed, absent_in=0):
+        draws, rounds = torch.Generator().manual_seed(seed), itertools.count(1)
+
+        def change(name, w):
+            if next(rounds) == absent_in:
+                raise ConnectionError
+            return w + torch.randn(w.shape, generator=draws)
+
+        return node(change)
+
+    def second_update(strategy, names):
+        apps = {name: noisy(min(ord(name), ord("x")), 2 * (name == "a")) for name in names}
+        models = []
+        start = to_record({"w": torch.zeros(400)})
+        strategy.start(LocalGrid(apps), start, 2, evaluate_fn=lambda _, arrays: models.append(arrays))
+        return to_state_dict(models[2])["w"] - to_state_dict(models[1])["w"]
+
+    vetted = second_update(MethodStrategy(rule="vetted", tolerate=2), "abcdefxy")  # x and y move as one
+    torch.testing.assert_close(vetted, second_update(MethodStrategy(), "abcdef"))
