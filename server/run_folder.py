@@ -21,6 +21,7 @@ from unskew.files import replacing, write_atomically
 from unskew.folders import FORMAT, RESULT, claimed, read_json, write_json
 from unskew.job import Job
 from unskew.job.job import OPERATIONAL
+from unskew.strategies.method import SLOTS
 from unskew.strategies.state import State
 
 MARK, STATE = "run.json", "state.safetensors"
@@ -32,6 +33,8 @@ def identity(job: Job, mode: str) -> str:
     """The same for two commands exactly when one may resume the other."""
     skipped = {*OPERATIONAL, *(["simulation"] if mode == "serve" else [])}
     table = job.model_dump(mode="json", exclude=skipped) | {"train": job.train.given(), "mode": mode}
+    if job.method.name == "auto":  # a key that is given binds auto, even at its default value
+        table["bound"] = sorted(job.method.given().keys() & {*SLOTS, "refit"})
     return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:32]
 
 

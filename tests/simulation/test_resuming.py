@@ -107,3 +107,9 @@ def test_the_run_folders_job_repeats_the_run(lab, name):
 
 def test_the_run_folders_job_repeats_an_attack(lab):
     check_repeating(lab, {"name": "wola", "tolerate": 1}, ATTACKED)
+
+
+def test_a_part_that_auto_may_not_choose_makes_another_job(lab):
+    ran = lab.run({"name": "auto"})
+    with pytest.raises(InputError, match="holds another job"):
+        lab.simulate(lab.job({"name": "auto", "refit": False}), ran.folder)
