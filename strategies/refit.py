@@ -36,7 +36,7 @@ def solve(summed: Tensor) -> Tensor:
 
 
 def trial(scores: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-    """[H, C + S + C] from each head's scores [H, n, C]: hits by class, weighted loss at each scale, rows by class."""
+    """[H, C + S + C] from the heads' scores [H, n, C]: hits by class, loss at each scale, rows by class."""
     onehot = torch.nn.functional.one_hot(y, scores.shape[2]).to(scores.dtype)
     hits = (scores.argmax(2) == y).to(scores.dtype) @ onehot
     losses = [

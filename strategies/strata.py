@@ -48,7 +48,7 @@ class StrataRounds(Rounds):
         return [
             *super().warnings(classes),
             f"Too few sites hold these classes to outvote {self.method.tolerate} liars: {names}. Each is"
-            " defended against as many as its holders allow, so more liars than that can steer the model."
+            " defended against as many as its holders allow, so more liars than that can steer the model.",
         ]
 
     def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:

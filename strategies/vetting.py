@@ -51,7 +51,7 @@ def _correlations(products: Floats, weights: Floats) -> Floats:
     centred = products - pull - pull[:, None] + weights @ pull
     # The floor keeps rounding from giving a direction to a row that sits on the mean.
     lengths = np.sqrt(np.maximum(centred.diagonal(), 1e-4 * abs(np.median(centred.diagonal())) + 1e-300))
-    return np.clip(centred / lengths / lengths[:, None], -1, 1)  # type: ignore[no-any-return]
+    return np.clip(centred / lengths / lengths[:, None], -1, 1)
 
 
 def cleared(likeness: Floats, threshold: float, most: int) -> NDArray[np.bool_]:
