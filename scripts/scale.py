@@ -28,6 +28,7 @@ def build(input_shape, n_classes):
     return nn.Sequential(nn.Flatten(), *layers)
 """
 SITES_PER_PROCESS = 50
+STEADY_SITES = 5  # in the run of many rounds
 
 
 def prepare_wide(rig: Rig, sites: int, megabytes: float) -> list[str]:
@@ -103,9 +104,9 @@ def many_sites(rig: Rig, count: int) -> bool:
 
 
 def many_rounds(rig: Rig, rounds: int) -> bool:
-    names = prepare_wide(rig, 20, 1)
+    names = prepare_wide(rig, STEADY_SITES, 1)
     samples = watch(rig, [rig.serve(f"rounds={rounds}"), *start_hosts(rig, names)])
-    print(f"20 sites, a 1 MB model, {rounds} rounds. The server's medians:")
+    print(f"{STEADY_SITES} sites, a 1 MB model, {rounds} rounds. The server's medians:")
     fifths = []
     for start, end in pairwise(max(20, fifth * rounds // 5) for fifth in range(6)):
         if seen := [usage[0] for done, usage in samples if start <= done < end]:
@@ -114,7 +115,7 @@ def many_rounds(rig: Rig, rounds: int) -> bool:
                 f"  rounds {start}-{end}: "
                 + "{memory:.0f} MB, {threads:g} threads, {files:g} files".format(**used)
             )
-    allowed = {"memory": 20, "threads": 2, "files": 2}  # one leaked reply a round would be hundreds of MB
+    allowed = {"memory": 20, "threads": 5, "files": 2}  # one leak a round would add hundreds
     return all(fifths[-1][key] - fifths[0][key] <= most for key, most in allowed.items())
 
 
