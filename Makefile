@@ -9,7 +9,7 @@ INSTALLED := .venv/installed-$(firstword $(shell sed -n '/^\[project\]/,/^\[tool
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help install run test test-slow lint protos docs
+.PHONY: help install run test test-slow lint protos docs benchmarks
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r name text; do printf '%-10s %s\n' $$name "$$text"; done
@@ -48,3 +48,6 @@ protos: install ## Regenerate the code in protos/ from the .proto files
 docs: install ## Regenerate docs/keys.md from the code
 	$(BIN)/python -c 'import pathlib; from unskew.job.reference import markdown; \
 		pathlib.Path("docs/keys.md").write_text(markdown(), "utf-8")'
+
+benchmarks: install ## Measure speed beside Flower, pfl and ByzFL; ONLY="rules grpc" picks some rows
+	$(BIN)/python benchmarks $(ONLY)

@@ -20,9 +20,17 @@ REQUIREMENTS = {
     "byzfl": ("byzfl==0.0.11",),
     "flower": ("flwr~=1.42.0",),
     "flower-ray": ("flwr[simulation]~=1.42.0",),
-    "pfl": ("pfl",),
+    "pfl": ("pfl==0.6.0",),
 }
-_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+SETTINGS = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    "CUDA_VISIBLE_DEVICES": "",
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+}
 
 
 class PeerFailed(RuntimeError):
@@ -45,13 +53,13 @@ def environment(name: str) -> Path:
     return python
 
 
-def run(name: str | None, script: Path, *arguments: object, threads: int | None = 1) -> Any:
+def run(name: str | None, script: Path, *arguments: object) -> Any:
     """Run a script in a peer's environment, or with `None` in ours. Returns its last line, read as JSON."""
-    python = sys.executable if name is None else environment(name)
-    settings = {"FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    if threads is not None:
-        settings |= dict.fromkeys(_THREAD_LIMITS, str(threads))
-    return json.loads(_call([python, script, *arguments], settings).splitlines()[-1])
+    return json.loads(_call([python_of(name), script, *arguments], SETTINGS).splitlines()[-1])
+
+
+def python_of(name: str | None) -> str:
+    return sys.executable if name is None else str(environment(name))
 
 
 def _call(command: list[object], settings: dict[str, str]) -> str:

@@ -1,7 +1,5 @@
 """The robust rules beside Flower's and ByzFL's: one thread, CPU time, the same rows, the same results.
 
-    python benchmarks/rules.py [ROWS ...]
-
 Each library runs in a process of its own, through this same file.
 """
 
@@ -11,16 +9,15 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).resolve().parent))
 import peers
+from lines import Line, duration, faster
 
 COLUMNS = 1_000_000
 SIZES = {17: (3, 5.0), 100: (20, 2.0)}  # rows: f, and the target ratio
@@ -101,7 +98,11 @@ def flower(work: str, rows: np.ndarray, f: int) -> Calls:
     return [prepare] if rule else []
 
 
-LIBRARIES = {"ours": ours, "byzfl": byzfl, "flower": flower}
+LIBRARIES = {
+    "ours": (None, ours),
+    "ByzFL": ("byzfl", byzfl),
+    "Flower": ("flower", flower),
+}  # with its environment
 
 
 def best_time(prepare: Callable[[], Callable[[], Any]], budget: float = 1.5) -> tuple[float, Any]:
@@ -117,64 +118,41 @@ def best_time(prepare: Callable[[], Callable[[], Any]], budget: float = 1.5) -> 
 
 def time_library(library: str, n: int) -> dict[str, Any]:
     all_rows, (f, _) = make_rows(n, COLUMNS), SIZES[n]
-    measured = {}
+    calls, measured = LIBRARIES[library][1], {}
     for work in WORK:
         rows = np.ascontiguousarray(all_rows[:, : columns_for(work, n)])
-        ways = LIBRARIES[library](work, rows, f)
+        ways = calls(work, rows, f)
         if len(ways) > 1:  # a trial on a tenth of the columns rules out a way that is far slower
-            trials = LIBRARIES[library](work, rows[:, : rows.shape[1] // 10].copy(), f)
+            trials = calls(work, rows[:, : rows.shape[1] // 10].copy(), f)
             seconds = [best_time(trial, 0.1)[0] for trial in trials]
             ways = [way for way, taken in zip(ways, seconds, strict=True) if taken < 2 * min(seconds)]
         if ways:
             taken, result = min(map(best_time, ways), key=lambda timed: timed[0])
             measured[work] = {"seconds": taken, "sample": np.asarray(result).ravel()[::SAMPLE].tolist()}
+    if library == "ours":
+        measured["whole nnm"] = best_time(*ours("nnm", all_rows, f))[0]
     return measured
 
 
-def measure(sizes: tuple[int, ...] = tuple(SIZES)) -> list[dict[str, Any]]:
-    """For each work, our time and the faster peer's. Raises AssertionError if any peer's result differs."""
-    table = []
-    for n in sizes:
-        runs = {
-            library: peers.run(None if library == "ours" else library, Path(__file__), "--time", library, n)
-            for library in LIBRARIES
-        }
-        own = runs.pop("ours")
-        for work in WORK:
-            others = {library: run[work] for library, run in runs.items() if work in run}
-            for library, other in others.items():
-                np.testing.assert_allclose(
-                    own[work]["sample"],
-                    other["sample"],
-                    atol=1e-3,
-                    err_msg=f"{work} differs from {library}'s",
-                )
-            seconds, peer = min((other["seconds"], library) for library, other in others.items())
-            table.append(
-                {
-                    "work": f"{work}, {n} x {columns_for(work, n):,}",
-                    "peer": peer,
-                    "ours_seconds": own[work]["seconds"],
-                    "peer_seconds": seconds,
-                    "ratio": seconds / own[work]["seconds"],
-                    "target": SIZES[n][1],
-                }
-            )
-    return table
+def _compare(n: int) -> Iterator[Line]:
+    runs = {name: peers.run(peer, Path(__file__), name, n) for name, (peer, _) in LIBRARIES.items()}
+    own = runs.pop("ours")
+    for work in WORK:
+        others = {name: run[work] for name, run in runs.items() if work in run}
+        for name, other in others.items():
+            if not np.allclose(own[work]["sample"], other["sample"], rtol=0, atol=1e-4):
+                raise peers.PeerFailed(f"{work} of {n} rows differs from {name}'s.")
+        seconds, name = min((other["seconds"], name) for name, other in others.items())
+        title = f"`{work}`, {n} × {columns_for(work, n):,}"
+        yield faster(title, own[work]["seconds"], name, seconds, SIZES[n][1])
+    if columns_for("nnm", n) < COLUMNS:
+        yield Line(f"`nnm`, {n} × {COLUMNS:,}", duration(own["whole nnm"]), "ByzFL: needs 32 GB", "")
 
 
-def main(arguments: list[str]) -> None:
-    if arguments[:1] == ["--time"]:
-        print(json.dumps(time_library(arguments[1], int(arguments[2]))))
-        return
-    if not set(arguments) <= set(map(str, SIZES)):
-        sys.exit(f"Give numbers of rows from {list(SIZES)}, or none for all.")
-    for row in measure(tuple(map(int, arguments or SIZES))):
-        print(
-            f"{row['work']:36} {row['ours_seconds'] * 1e3:6.0f} ms   {row['peer']:6} "
-            f"{row['peer_seconds'] * 1e3:6.0f} ms   {row['ratio']:5.1f}x, target {row['target']:.0f}x"
-        )
+def rules() -> Iterator[Line]:
+    for n in SIZES:
+        yield from _compare(n)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    print(json.dumps(time_library(sys.argv[1], int(sys.argv[2]))))
