@@ -272,11 +272,12 @@ class GridExchange:
     ) -> tuple[np.ndarray, Sequence[str]]:
         return self.sums.masked_sum(purpose, sites, length)
 
-    def whole_sum(self, purpose: str, sites: Sequence[str], length: int) -> np.ndarray:
-        """A private sum that fails, before any total is seen, rather than go on without one of the sites."""
+    @contextmanager
+    def whole(self, purpose: str, sites: Collection[str]) -> Iterator[None]:
+        """For a private sum that fails, before any total is seen, rather than go on without one of these."""
         self._whole = purpose, set(sites)
         try:
-            return self.sums.masked_sum(purpose, sites, length)[0]
+            yield
         finally:
             self._whole = None
 

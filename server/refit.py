@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,11 @@ from unskew.protos.payload import Payload
 from unskew.server.exchange import GridExchange
 from unskew.strategies import refit
 from unskew.strategies.exchange import Kind
+from unskew.text import listed
 
 log = logging.getLogger(__name__)
+
+FEWEST_HIDDEN = 3  # sites whose numbers, added up, give none of them away
 
 
 def head_of(model: FlatModel, n_classes: int) -> nn.Linear:
@@ -41,24 +44,33 @@ def head_of(model: FlatModel, n_classes: int) -> nn.Linear:
 
 def refitted(
     exchange: GridExchange,
-    sites: Sequence[str],
+    counted: Collection[str],
     model: FlatModel,
     params: Tensor,
     buffers: Tensor,
     n_classes: int,
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The parameters with the last layer solved for, if that does better on validation rows; and a note."""
+    """The parameters with the last layer solved for, if that does better on validation rows; and a note.
+
+    Both sums hold class counts, and the server knows those of the `counted` sites from the census. So the
+    sums have one roster, which takes in no latecomer and may not lack just one or two of those sites.
+    """
     layer, tensors = head_of(model, n_classes), {"params": params, "buffers": buffers}
     width = layer.in_features + (layer.bias is not None)
+    roster = exchange.prepare(Kind.REFIT, set(exchange.sites()) & set(counted), Payload(tensors=tensors))
+    if 0 < len(missing := set(counted) - set(roster)) < FEWEST_HIDDEN:
+        log.warning("Refit dropped: sums without %s would show their class counts.", listed(sorted(missing)))
+        return params, {"kept": False}
 
-    def mean(purpose: str, shape: tuple[int, int], **more: Tensor) -> Tensor:
-        ready = exchange.prepare(Kind.REFIT, sites, Payload(tensors=tensors | more))
-        vector, _ = exchange.private_mean(purpose, dict.fromkeys(ready, 1.0), shape[0] * shape[1])
-        return torch.from_numpy(vector).view(shape)
+    def mean(purpose: str, ready: Sequence[str], rows: int, columns: int) -> Tensor:
+        with exchange.whole(purpose, roster):
+            vector, _ = exchange.private_mean(purpose, dict.fromkeys(ready, 1.0), rows * columns)
+        return torch.from_numpy(vector).view(rows, columns)
 
     try:
-        heads = refit.solve(mean("refit/moments", (width, width + n_classes)))
-        trials = mean("refit/trials", (1 + len(heads), refit.trial_width(n_classes)), heads=heads)
+        heads = refit.solve(mean("refit/moments", roster, width, width + n_classes))
+        ready = exchange.prepare(Kind.REFIT, roster, Payload(tensors=tensors | {"heads": heads}))
+        trials = mean("refit/trials", ready, 1 + len(heads), refit.trial_width(n_classes))
     except SumFailed as error:  # the trained model is worth more than its refit
         log.warning("Refit dropped: %s", error)
         return params, {"kept": False}

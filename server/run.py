@@ -238,12 +238,8 @@ class Run:
 
     def _refit(self) -> tuple[Tensor, dict[str, Any]]:
         self.members.muster()
-        exchange, state, n_classes = self.exchange, self.state, self.plan.facts.n_classes
-        try:
-            return refitted(exchange, exchange.sites(), self.model, state.params, state.buffers, n_classes)
-        except SumFailed as error:  # no reason to lose a trained model
-            log.warning("Refit dropped. %s", error)
-            return state.params, {"kept": False}
+        counted, state, n_classes = self.setup.census.sites, self.state, self.plan.facts.n_classes
+        return refitted(self.exchange, counted, self.model, state.params, state.buffers, n_classes)
 
     def result(self, scores: dict[str, Any]) -> dict[str, Any]:
         head = {"format": FORMAT, "method": self.plan.method.name, "rounds": self.state.round}

@@ -74,7 +74,8 @@ class Scorer:
         return UNSCORED | found | {"scored_on": where}
 
     def _by_class(self, purpose: str) -> dict[str, Any]:
-        vector = self._exchange.whole_sum(purpose, self._roster, tally_length(len(self._classes)))
+        with self._exchange.whole(purpose, self._roster):
+            vector, _ = self._exchange.private_sum(purpose, self._roster, tally_length(len(self._classes)))
         if vector.min() < 0:
             raise SumFailed(purpose, "a count is negative, and the masks hide whose")
         return scores(vector, self._classes) | {"scored_on": "the sites' held-back rows"}

@@ -40,17 +40,21 @@ def _finished(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
         worst = min(by_site, key=by_site.get)
         yield f"The lowest score of any site is {percent(by_site[worst])}, at {printable(worst)}."
     if refit := result.get("refit"):
-        yield (
-            "The last layer was then refitted, which scored better on validation rows."
-            if refit["kept"]
-            else "A refit of the last layer scored no better on validation rows, and was discarded."
-        )
+        yield _refitted(refit)
     sent = result["bytes_up"] + result["bytes_down"]
     if sent:
         yield (
             f"It took {counted(result['rounds'], 'round')} among {counted(len(record.sites), 'site')},"
             f" {size(sent)} of traffic and {duration(result['seconds'])}."
         )
+
+
+def _refitted(refit: Mapping[str, Any]) -> str:
+    if refit["kept"]:
+        return "The last layer was then refitted, which scored better on validation rows."
+    if "after" in refit:
+        return "A refit of the last layer scored no better on validation rows, and was discarded."
+    return "A refit of the last layer could not be made; the server's log says why."
 
 
 def _weakest(recall: Mapping[str, float]) -> str:

@@ -1,0 +1,79 @@
+"""A refit's sums hold class counts. Taken from the census's, they must not leave one site's."""
+
+import json
+import time
+
+import pytest
+from flwr.app import Error
+from support.flower_jobs import Deployment
+from support.flower_nodes import Nodes
+
+from unskew.client.runtime import app as client_app
+from unskew.privacy.plan import CONTRIBUTE, RELEASE
+from unskew.protos.messages import APP_RAISED
+from unskew.protos.payload import Payload
+from unskew.reports.outcome import sentences
+from unskew.reports.record import Record
+from unskew.server.app import app as server_app
+from unskew.server.runtime_grid import SLOWEST_POLL
+from unskew.strategies.exchange import Kind
+
+REFIT = ("method.name=fedavg", "method.refit=true", "model.name=linear", "rounds=1", "train.epochs=1")
+
+
+class Refit:
+    """A federation that notes which sites are in each of the refit's totals."""
+
+    def __init__(self, folder, sites, *overrides):
+        deployment = Deployment(folder, *REFIT, f"simulation.sites={sites}", *overrides)
+        self.out, self.configs = folder / "run", deployment.node_configs
+        self.nodes = Nodes(client_app, self.configs, deployment.run_config)
+        self.released = []
+
+    def run(self, fails=lambda node, step: False):
+        """`fails` is asked at each step of the refit. Returns the result's note on it."""
+
+        def before(node, message):
+            kind = message.metadata.message_type
+            if kind == Kind.REFIT or (kind == Kind.SUM and (node, Kind.REFIT) in self.nodes.handled):
+                step = Payload.from_records(message.content).values.get("step", kind)
+                self.released += [node] * (step == RELEASE)
+                return Error(APP_RAISED, "it failed") if fails(node, step) else None
+
+        self.nodes.before = before
+        self.nodes.serve(server_app)
+        return json.loads((self.out / "result.json").read_text())["refit"]
+
+
+@pytest.mark.parametrize("moment", [Kind.REFIT, CONTRIBUTE])
+def test_without_one_site_of_the_census_no_total_is_opened(tmp_path, moment):
+    refit = Refit(tmp_path, 4)
+    last = max(refit.nodes.configs)
+    assert refit.run(lambda node, step: (node, step) == (last, moment)) == {"kept": False}
+    assert not refit.released
+    assert any("could not be made" in line for line in sentences(Record.read(refit.out)))
+
+
+def test_three_missing_sites_hide_each_other(tmp_path):
+    refit = Refit(tmp_path, 6)
+    staying = list(refit.nodes.configs)[:3]
+    assert "after" in refit.run(lambda node, step: node not in staying)
+    assert sorted(refit.released) == sorted(2 * staying)
+
+
+def test_a_latecomer_trains_and_is_not_in_the_sums(tmp_path):
+    refit = Refit(tmp_path, 4, "rounds=2")
+    nodes, *founders = refit.nodes, *refit.nodes.configs
+    late, answer = [nodes.configs.pop(founders.pop())], nodes.app
+    nodes.run_config |= {"set": "federation.sites=3"}
+
+    def joining(message, context):
+        if message.metadata.message_type == Kind.EPOCHS and late:
+            nodes.start(late.pop())
+            time.sleep(SLOWEST_POLL)  # so that the server looks for nodes before the next round
+        return answer(message, context)
+
+    nodes.app = joining
+    assert "after" in refit.run()
+    assert (max(nodes.configs), Kind.EPOCHS) in nodes.handled
+    assert sorted(refit.released) == sorted(2 * founders)
