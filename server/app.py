@@ -14,16 +14,15 @@ from pydantic import Field
 
 from unskew.data.read import read_test
 from unskew.errors import UnskewError
-from unskew.flat import pick_device
 from unskew.hosted import log_through_flower, read_config
 from unskew.job import Job
-from unskew.job.settle import check_cohort
 from unskew.kits.kit import Kit, load_kit
+from unskew.reports.page import leave_report
 from unskew.server.grid import SiteGrid
 from unskew.server.run import Watch
 from unskew.server.run_folder import RunFolder, run_folder
 from unskew.server.runtime_grid import RuntimeGrid
-from unskew.server.serve import check_deployable, conduct, finished, to_the_end
+from unskew.server.serve import check_start, conduct, finished, to_the_end
 from unskew.server.setup import Venue
 from unskew.settings import Settings
 
@@ -50,15 +49,7 @@ class ServedConfig(RunConfig):
 
 def runtime_venue(grid: SiteGrid, job: Job, kit: Kit, device: str) -> Venue:
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
-    return Venue(grid, kit, test, kit.sites, kit.revoked, device, lockstep=False)
-
-
-def check_start(job: Job, kit: Kit, device: str) -> None:
-    check_deployable(job)
-    check_cohort(job, job.federation.sites or len(kit.sites()))
-    pick_device(device)
-    if warning := kit.expiry_warning():
-        log.warning("%s", warning)
+    return Venue(grid, kit, test, kit.sites, kit.revoked, device, lockstep=False, publish=leave_report)
 
 
 def run_to_the_end(job: Job, venue: Venue, folder: RunFolder) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor
 from unskew.errors import RunError, Stopped
 from unskew.folders import FORMAT, RESULT, write_json
 from unskew.job import Job, disclosures
-from unskew.job.settle import filled_in
 from unskew.privacy.coordinator import SumFailed
 from unskew.privacy.encoding import MAX_CENSUS_REPLY
 from unskew.protos.payload import Payload
@@ -94,7 +93,7 @@ class Run:
 
     def _announce(self) -> None:
         plan, sites = self.plan, sorted(self.members.profiles, key=natural_key)
-        self.folder.write_job(filled_in(self.job, plan))
+        self.folder.write_job(plan)
         warnings = self.rounds.warnings(self.schema.classes)
         self.folder.note(
             method=plan.method.name,

@@ -21,7 +21,9 @@ from unskew.files import replacing, write_atomically
 from unskew.folders import FORMAT, RESULT, claimed, read_json, write_json
 from unskew.job import Job
 from unskew.job.job import OPERATIONAL
+from unskew.job.settle import filled_in
 from unskew.strategies.method import SLOTS
+from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
 
 MARK, STATE = "run.json", "state.safetensors"
@@ -46,7 +48,7 @@ def default_folder(job: Job, mode: str) -> Path:
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
     wanted = identity(job, mode)
     with claimed(path, MARK, {"id": secrets.token_hex(16), "identity": wanted, "mode": mode}) as mark:
-        folder = RunFolder(path, mark)
+        folder = RunFolder(path, job, mark)
         if mark["identity"] != wanted:
             if folder.started:
                 raise InputError(f"{path} holds another job (its job.toml says which). Choose another --out.")
@@ -60,8 +62,8 @@ def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
 
 
 class RunFolder:
-    def __init__(self, path: Path, mark: dict[str, Any]) -> None:
-        self.path, self.mark = path, mark
+    def __init__(self, path: Path, job: Job, mark: dict[str, Any]) -> None:
+        self.path, self._job, self.mark = path, job, mark
         self.checkpoints = path / "checkpoint"
         self._metrics: IO[bytes] | None = None
         self._next_save = 0.0
@@ -82,8 +84,9 @@ class RunFolder:
         self.mark |= facts
         write_json(self.path / MARK, self.mark)
 
-    def write_job(self, table: Mapping[str, Any]) -> None:
-        write_atomically(self.path / "job.toml", tomli_w.dumps(table))
+    def write_job(self, plan: Plan) -> None:
+        """The job that repeats this run: the user's, filled in, not the one that a simulation made of it."""
+        write_atomically(self.path / "job.toml", tomli_w.dumps(filled_in(self._job, plan)))
 
     def load(self) -> tuple[State, dict[str, Any]] | None:
         """The last checkpoint's state, and what was saved beside it. Cuts the metrics back to it."""

@@ -93,6 +93,14 @@ def check_deployable(job: Job) -> None:
         )
 
 
+def check_start(job: Job, kit: Kit, device: str) -> None:
+    check_deployable(job)
+    check_cohort(job, job.federation.sites or len(kit.sites()))
+    pick_device(device)
+    if warning := kit.expiry_warning():
+        log.warning("%s", warning)
+
+
 def serve(
     job: Job,
     kit: Kit,
@@ -104,11 +112,7 @@ def serve(
     publish: Publish = lambda folder, result: None,
 ) -> dict[str, Any]:
     """Coordinate the job for the sites that dial in. Returns the result."""
-    check_deployable(job)
-    check_cohort(job, job.federation.sites or len(kit.sites()))
-    pick_device(device)
-    if warning := kit.expiry_warning():
-        log.warning("%s", warning)
+    check_start(job, kit, device)
     with run_folder(out, job, "serve") as folder:
         if (result := finished(folder)) is not None:
             return result

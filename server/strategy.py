@@ -17,11 +17,12 @@ from flwr.serverapp.strategy import Strategy
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.kits.kit import load_kit
-from unskew.server.app import check_start, runtime_venue
+from unskew.server.app import runtime_venue
 from unskew.server.grid import SiteGrid
 from unskew.server.run import Run
 from unskew.server.run_folder import run_folder
 from unskew.server.runtime_grid import RuntimeGrid
+from unskew.server.serve import check_start
 from unskew.strategies.named import to_record
 
 

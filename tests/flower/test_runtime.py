@@ -48,6 +48,7 @@ def test_a_job_matches_its_simulation_through_a_crash_and_a_restart(tmp_path):
     assert len(sites) == 3 and second not in nodes.configs and not crashes
     assert distance_from_simulation(deployment.job, tmp_path, tmp_path / "run", *sites) < 1e-6
     assert json.loads((tmp_path / "run" / "result.json").read_text())["rejected"] == {}
+    assert "Deployment" in (tmp_path / "run" / "report.html").read_text()
     (audit,) = tmp_path.glob("site-0/*/audit.jsonl")
     sent = [kind for node, kind in nodes.handled if node == first]
     assert [json.loads(line)["kind"] for line in audit.read_text().splitlines()] == sent
@@ -231,9 +232,10 @@ def simulated(tmp_path, count, *overrides):
     Nodes(on_ray.client_app, configs, run_config).serve(on_ray.server_app)
 
 
-def test_simulated_nodes_take_their_rows_by_partition(tmp_path):
+def test_simulated_nodes_take_their_rows_by_partition_and_leave_a_job_that_repeats_the_run(tmp_path):
     simulated(tmp_path, 3)
-    assert distance_from_simulation(Job.load(JOB, QUICK), tmp_path, tmp_path / "run") < 1e-6
+    for name, job in {"given": Job.load(JOB, QUICK), "left": Job.load(tmp_path / "run" / "job.toml")}.items():
+        assert distance_from_simulation(job, tmp_path / name, tmp_path / "run") < 1e-6
 
 
 def test_the_wrong_number_of_simulated_nodes_is_named(tmp_path):

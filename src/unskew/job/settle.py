@@ -9,6 +9,7 @@ from typing import Any
 from unskew.errors import InputError
 from unskew.job.job import Job
 from unskew.strategies import auto
+from unskew.strategies.loops import Alone, StratifiedRelay
 from unskew.strategies.objectives import Aligned
 from unskew.strategies.plan import Plan
 from unskew.strategies.presets import PRESETS
@@ -63,7 +64,7 @@ def _check(plan: Plan) -> None:
                 f"method.objective.target has {len(part.target)} shares for {n_classes} classes;"
                 " give one for each, in the classes' order."
             )
-    if plan.facts.batch_norm and method.loop.name == "stratified-relay":
+    if plan.facts.batch_norm and isinstance(method.loop, StratifiedRelay):
         raise InputError(
             'BatchNorm cannot train on single samples; use model.norm = "group", or stratify (batch mode).'
         )
@@ -78,4 +79,6 @@ def filled_in(job: Job, plan: Plan) -> dict[str, Any]:
     """The job with every default written out."""
     budget = {"passes": plan.passes, "rounds": plan.rounds, "evaluate_every": plan.evaluate_every}
     whole = job.model_copy(update={"method": plan.method, "train": plan.train, **budget})
-    return whole.model_dump(mode="json", exclude_none=True)
+    table = whole.model_dump(mode="json", exclude_none=True)
+    # Alone, each site sizes the defaults for its own rows, so there is no one value to write.
+    return table | {"train": job.train.given()} if isinstance(plan.method.loop, Alone) else table

@@ -22,6 +22,7 @@ _MODES = {
     "simulate": "Simulation",
     "validate": "Simulation, scored on validation rows",
     "processes": "Simulation with a process for each site",
+    "ray": "Simulation on Ray",
     "serve": "Deployment",
 }
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -15,16 +14,14 @@ from typing import Any
 from unskew.errors import InputError, RunError
 from unskew.flat import pick_device
 from unskew.job import Job
-from unskew.job.settle import check_cohort, filled_in
-from unskew.kits.kit import load_kit
-from unskew.kits.provision import provision
+from unskew.job.settle import check_cohort
 from unskew.reports.page import leave_report
 from unskew.server.grpc_grid import GrpcGrid
-from unskew.server.run import Run, Watch
+from unskew.server.run import Watch
 from unskew.server.run_folder import RunFolder, run_folder
 from unskew.server.serve import check_deployable, conduct, finished, listening, to_the_end
 from unskew.simulation.deal import deal
-from unskew.simulation.write import JOB, write_split
+from unskew.simulation.premises import Premises
 
 MAX_PROCESSES = 64
 
@@ -49,45 +46,34 @@ def simulate_processes(
     with run_folder(out, job, "processes") as folder, ExitStack() as stack:
         if (result := finished(folder)) is not None:
             return result
-        home = out.absolute() / "sites"
-        files = _prepare(job, folder, home)
-        served, kit = Job.load(home / ".data" / JOB), load_kit(home / ".kits" / "server", "server")
-        venue = listening(served, kit, "127.0.0.1:0", out, device)
+        premises = Premises(out)
+        files, served = _prepare(job, folder, premises), premises.served_job()
+        venue = listening(served, premises.server_kit(), "127.0.0.1:0", out, device)
         assert isinstance(venue.grid, GrpcGrid)
         flags = [f"--server=127.0.0.1:{venue.grid.port}", "--proxy=", f"--device={device}", "--no-alone"]
         flags += ["--share-counts", "--min-sites=1", *[f"--allow={job.model.name}"] * job.model.is_factory]
-        sites = {name: _start(stack, home, name, file, flags) for name, file in files.items()}
-
-        def play(run: Run) -> dict[str, Any]:
-            folder.write_job(filled_in(job, run.plan))  # the served one names files that will be removed
-            return to_the_end(watch)(run)
-
-        venue = replace(venue, barred=lambda: _none_lost(sites, home), publish=leave_report)
-        result = conduct(served, venue, folder, play)
-        for scratch in (".data", ".kits"):
-            shutil.rmtree(home / scratch)
+        sites = {name: _start(stack, premises, name, file, flags) for name, file in files.items()}
+        venue = replace(venue, barred=lambda: _none_lost(sites, premises.path), publish=leave_report)
+        result = conduct(served, venue, folder, to_the_end(watch))
+        premises.clear()
         return result
 
 
-def _prepare(job: Job, folder: RunFolder, home: Path) -> dict[str, Path]:
+def _prepare(job: Job, folder: RunFolder, premises: Premises) -> dict[str, Path]:
     dealt = deal(job)
     if len(dealt.sites) > MAX_PROCESSES:
         raise InputError(
             f"--processes starts at most {MAX_PROCESSES} sites, not {len(dealt.sites)}; drop it."
         )
     check_cohort(job, len(dealt.sites))
-    if not folder.started:
-        shutil.rmtree(home, ignore_errors=True)
-    files = write_split(job, home / ".data", dealt=dealt)
-    provision(home / ".kits", "127.0.0.1", list(files))
-    holdings = None if job.privacy.blind_server else dealt.holdings()
-    folder.note(holdings=holdings, attackers=sorted(dealt.attackers))
-    return files
+    return premises.furnish(job, dealt, folder, "127.0.0.1")
 
 
-def _start(stack: ExitStack, home: Path, name: str, data: Path, flags: list[str]) -> subprocess.Popen[bytes]:
-    own = [f"--kit={home / '.kits' / name}", f"--data={data}", f"--out={home / name}"]
-    with (home / f"{name}.log").open("ab") as log:
+def _start(
+    stack: ExitStack, premises: Premises, name: str, data: Path, flags: list[str]
+) -> subprocess.Popen[bytes]:
+    own = [f"--kit={premises.kits / name}", f"--data={data}", f"--out={premises.path / name}"]
+    with (premises.path / f"{name}.log").open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, "-c", _TETHERED, "join", *own, *flags],
             stdin=subprocess.PIPE,

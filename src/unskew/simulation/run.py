@@ -23,7 +23,7 @@ from unskew.data.samples import Samples
 from unskew.errors import InputError, RunError
 from unskew.flat import pick_device
 from unskew.job import Job
-from unskew.job.settle import check_cohort, default_passes, filled_in
+from unskew.job.settle import check_cohort, default_passes
 from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
 from unskew.reports.page import leave_report
@@ -37,7 +37,6 @@ from unskew.simulation.sites import Attacker, Forgery, SimulatedSite
 from unskew.strategies.loops import Alone
 from unskew.strategies.method import Method
 from unskew.strategies.objectives import Aligned
-from unskew.strategies.plan import Plan
 from unskew.trained.scores import scores, tally
 
 log = logging.getLogger(__name__)
@@ -70,7 +69,6 @@ def simulate(
 
         def play(run: Run) -> dict[str, Any]:
             _check_attack(job, run.plan.method)  # again, now that auto has chosen
-            folder.write_job(_as_run(job, run.plan))
             stage.report_coverage(run)
             return stage.each_alone(run) if isinstance(job.method.loop, Alone) else to_the_end(watch)(run)
 
@@ -79,13 +77,6 @@ def simulate(
                 return conduct(stage.job, venue, folder, play)
         except RunError as error:
             raise next((site.mistake for site in stage.sites.values() if site.mistake), error) from None
-
-
-def _as_run(job: Job, plan: Plan) -> dict[str, Any]:
-    """The job that repeats this run: the user's, filled in, not the one that dealing made of it."""
-    table = filled_in(job, plan)
-    # Alone, each site sizes the defaults for its own rows, so there is no one value to write.
-    return table | {"train": job.train.given()} if isinstance(job.method.loop, Alone) else table
 
 
 def _check_attack(job: Job, method: Method) -> None:
