@@ -16,19 +16,20 @@ from unskew.strategies.exchange import Kind
 def both_ways(tmp_path, monkeypatch):
     """Runs a job in person and by message. Checks that only the second posts its training requests."""
     lab, posted = Lab(tmp_path), []
-    post, staged = LocalGrid._posted, Stage.of
+    push, staged = LocalGrid.push_messages, Stage.of
 
-    def noting(grid, message):
-        posted.append(message.metadata.message_type)
-        return post(grid, message)
+    def noting(grid, messages):
+        messages = list(messages)
+        posted.extend(message.metadata.message_type for message in messages)
+        return push(grid, messages)
 
     def by_message(*arguments, **options):
         stage = staged(*arguments, **options)
         return replace(stage, venue=replace(stage.venue, in_person=None))
 
     def run(method, **changes):
-        training = {Kind.EPOCHS, Kind.GRADIENT, Kind.SEQUENCE}
-        monkeypatch.setattr(LocalGrid, "_posted", noting)
+        training = {Kind.EPOCHS, Kind.GRADIENT, Kind.SEQUENCE, Kind.RESERVE}
+        monkeypatch.setattr(LocalGrid, "push_messages", noting)
         fast = lab.run(method, **changes)
         assert training.isdisjoint(posted)
         monkeypatch.setattr(Stage, "of", by_message)
@@ -55,7 +56,10 @@ def accounts(ran):
     [
         ("scaffold", {"train": {"compression": "int8"}}),
         ("fedavg", {"privacy": {"secure_aggregation": True}, "rounds": 1}),
+        ("auto", {"passes": 1}),
+        ({"name": "fedbss", "curriculum": {"warmup": "auto"}}, {"train": {"epochs": 2}}),
         ("heavy-ball", {}),
+        ({"name": "strata", "tolerate": 1}, {"simulation": {"attackers": 1, "attack": "alie"}}),
         ("stratify", {"model": {"name": "nets:normed"}}),
         ("stratify-relay", {}),
     ],
