@@ -93,7 +93,7 @@ class Gradient(Loop):
         return cohort * min(train.batch_size, facts.rows / facts.sites)
 
     def discloses(self) -> tuple[str, ...]:
-        return ("the size of a site that holds less than one batch",)
+        return ("the size of a site that holds less than one batch", FEW_SAMPLES)
 
 
 class Minibatch(Loop):
@@ -218,7 +218,9 @@ class Strata(Loop):
         )
 
     def discloses(self) -> tuple[str, ...]:
-        return (HELD_CLASSES, "a site's count of a class of which it holds less than one batch", FEW_SAMPLES)
+        large = ("which classes reach `loop.least_share` of a site's rows",) if self.least_share else ()
+        few = "a site's count of a class of which it holds less than one batch"
+        return (HELD_CLASSES, *large, few, FEW_SAMPLES)
 
 
 LOOPS = Slot[Loop](

@@ -50,6 +50,8 @@ def test_the_manuals_jobs_are_valid(name):
     [
         ("rarity score", {"method": "fedwcm"}, {"method": "fedcm"}),
         ("which classes", {"method": "strata"}, {"method": "wola"}),
+        ("least_share", {"method": "strata"}, "loop.least_share=0"),
+        ("very few samples", {"method": "wola"}, {"method": "fedavg"}),
         ("number of training rows", {"method": "fedavg"}, {"method": "wola"}),
         (
             "runs out",
