@@ -54,7 +54,7 @@ class Arrival:
 
     def __init__(self, header: pb.Header) -> None:
         # Copied out, since a protobuf field keeps its whole frame alive.
-        self.id, self.size, self.manifest_size = header.id, header.size, header.manifest_size
+        self.size, self.manifest_size = header.size, header.manifest_size
         self._filled = 0
         self._buffer: memoryview | None = None
 

@@ -27,12 +27,8 @@ class Defence:
 
     @property
     def is_mean(self) -> bool:
+        """Only the plain mean heeds weights, which are the sites' own claims."""
         return not self.pre and isinstance(self.rule, Mean)
-
-    @property
-    def uses_weights(self) -> bool:
-        """Weights are the sites' own claims, so nothing but the plain mean heeds them."""
-        return self.is_mean
 
     @property
     def remembers(self) -> bool:
@@ -76,7 +72,7 @@ class Defence:
         if rows.shape[1] == 0:
             return rows.new_empty(0)
         stack = Stack(rows.detach())
-        if weights is not None and self.uses_weights:
+        if weights is not None and self.is_mean:
             shares = np.array(weights.tolist(), dtype=np.float64)
             if not (shares.min() >= 0 and 0 < shares.sum() < np.inf):
                 raise ValueError("the weights of a mean must be finite, not negative and not all zero.")

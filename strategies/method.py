@@ -105,7 +105,7 @@ class Method(Settings):
         }
         if misfit := next((slot for slot in used if used[slot] and slot not in self.loop.slots), None):
             raise ValueError(f"the {self.loop.name} loop of {self.name} {_NO_PLACE[misfit]}")
-        if used["weighting"] and not self.defence.uses_weights:
+        if used["weighting"] and not self.defence.is_mean:
             raise ValueError(
                 f"the {self.weighting.name} weighting rests on what sites claim, which robust aggregation"
                 ' ignores; use weighting = "uniform" (fedcm in place of fedwcm), or the plain mean.'

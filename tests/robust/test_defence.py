@@ -80,7 +80,7 @@ def test_another_seed_draws_other_buckets():
 
 def test_the_mean_heeds_weights():
     mean = defence("mean", 0)
-    assert mean.is_mean and mean.uses_weights
+    assert mean.is_mean
     assert_near(mean(SEVEN[:2], 0, weights=torch.tensor([30, 10])), (3, 1.5))
 
 

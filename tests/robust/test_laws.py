@@ -141,5 +141,5 @@ def test_a_defence_is_pure(chain, width):
 @pytest.mark.parametrize("chain", [*ROBUST, "nnm+mean"])
 def test_claimed_weights_are_ignored(chain):
     rows, robust = normal(7, 5), defence(chain, 1)
-    assert not robust.uses_weights
+    assert not robust.is_mean
     assert torch.equal(robust(rows, 0, weights=torch.tensor([1.0] * 6 + [1e9])), robust(rows, 0))

@@ -16,12 +16,12 @@ from unskew.errors import InputError
 _NAME = "the data"
 
 
-def from_memory(data: Any, spec: DataSpec, *, labelled: bool = False, y: Any = None) -> RawData:
+def from_memory(data: Any, spec: DataSpec, *, labelled: bool = False) -> RawData:
     """Take a DataFrame (polars or pandas), a dict of columns, one dict or a list of them for rows, a list of
     image paths, or an array or tensor whose first axis counts the samples.
 
-    A table's labels are in its label column, if `labelled`; an array's are `y`. An array is a table when
-    `data.columns` names its columns.
+    A table's labels are in its label column, if `labelled`. An array has none, unless `data.columns` names
+    its columns, which makes it a table.
     """
     if hasattr(data, "detach"):
         data = data.detach().cpu()
@@ -32,7 +32,7 @@ def from_memory(data: Any, spec: DataSpec, *, labelled: bool = False, y: Any = N
     try:
         columns = _columns(data, spec, labelled)
         if columns is None:
-            return from_arrays(_NAME, data, y, spec)
+            return from_arrays(_NAME, data, None, spec)
         return _table(columns, spec, labelled)
     except (TypeError, ValueError) as error:
         raise InputError(

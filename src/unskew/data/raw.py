@@ -101,9 +101,6 @@ class RawData(ABC):
     def with_labels(self, names: Iterable[str]) -> Self:
         return replace(self, targets=Labels.of(names if isinstance(names, np.ndarray) else list(names)))
 
-    def named(self, name: str) -> Self:
-        return replace(self, name=name)
-
     @staticmethod
     def concat(parts: Sequence[RawData]) -> RawData:
         first = parts[0]

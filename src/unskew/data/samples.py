@@ -24,9 +24,6 @@ class Inputs(ABC):
     def fetch(self, indices: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def subset(self, indices: Tensor) -> Self: ...
-
-    @abstractmethod
     def joined(self, others: Sequence[Self]) -> Self: ...
 
     @abstractmethod
@@ -60,9 +57,6 @@ class Dense(Inputs):
         batch = self.x.index_select(0, indices.to(self.x.device))
         return self.scaling(batch) if self.scaling else batch
 
-    def subset(self, indices: Tensor) -> Self:
-        return replace(self, x=self.x[indices])
-
     def joined(self, others: Sequence[Self]) -> Self:
         parts = [self, *others]
         if all(part.scaling for part in parts):
@@ -92,9 +86,6 @@ class Sparse(Inputs):
         batch.index_copy_(1, self.places, self.numbers[indices])
         return batch.scatter_(1, self.ones[indices].long(), 1.0)[:, :-1].contiguous()
 
-    def subset(self, indices: Tensor) -> Self:
-        return replace(self, numbers=self.numbers[indices], ones=self.ones[indices])
-
     def joined(self, others: Sequence[Self]) -> Self:
         parts, device = [self, *others], self.numbers.device
         numbers = torch.cat([part.numbers.to(device) for part in parts])
@@ -118,9 +109,6 @@ class Lazy(Inputs):
 
     def fetch(self, indices: Tensor) -> Tensor:
         return self.scaling(torch.from_numpy(self.load(self.items[indices.cpu().numpy()])))
-
-    def subset(self, indices: Tensor) -> Self:
-        return replace(self, items=self.items[indices.cpu().numpy()])
 
     def joined(self, others: Sequence[Self]) -> Self:
         return replace(self, items=np.concatenate([part.items for part in (self, *others)]))
@@ -180,13 +168,6 @@ class Samples:
         """Send batches to `device`, and keep the rows there too if they fit."""
         device = torch.device(device)
         return replace(self, inputs=self.inputs.to(device), device=device)
-
-    def subset(self, indices: Tensor) -> Samples:
-        indices = torch.as_tensor(indices).cpu()
-        return replace(self, inputs=self.inputs.subset(indices), y=self.y[indices])
-
-    def with_labels(self, y: Tensor) -> Samples:
-        return replace(self, y=y.cpu())
 
     def _finish(self, batch: Tensor, rng: np.random.Generator | None) -> Tensor:
         batch = batch.to(self.device)

@@ -24,7 +24,7 @@ from unskew.privacy.tokens import check_tokens
 from unskew.protos import census_pb2 as pb
 
 FORMAT = 1
-HELLO, CONTRIBUTE, OPEN, RELEASE = STEPS = ("hello", "contribute", "open", "release")
+HELLO, CONTRIBUTE, OPEN, RELEASE = "hello", "contribute", "open", "release"
 
 ALL_PAIRS_UP_TO = 64
 NEIGHBOURS = 16
