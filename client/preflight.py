@@ -74,7 +74,7 @@ def _findings(kit: Kit, route: Route, data: str, allow: Sequence[str]) -> Iterat
         job = Job.from_wire(welcome.job)
     yield Finding("job", "ok", f"its hash is {job.hash}")
     with _checking("data"):
-        raw = read_data(data, job.data, allow=allow)
+        raw = read_data(data, job.data, allow=[data])
         schema = _own_schema(raw, job.data)
         schema.encode(raw)
     counts = raw.class_counts()

@@ -77,6 +77,14 @@ def test_a_failure_names_its_check_and_exits_2(serving, table, flags, failing, c
     assert cause in next(line for line in output.splitlines() if line.startswith("FAILED"))
 
 
+def test_data_that_is_code_needs_no_allow_as_with_join(serving, tmp_path):
+    (tmp_path / "checked_rows.py").write_text(
+        "import torch\ndef make():\n    return [(torch.ones(4), n % 2) for n in range(6)]\n"
+    )
+    code, _, output = check(serving(), "--data", "checked_rows:make")
+    assert code == 0 and "6 rows fit the job" in output
+
+
 def test_a_revoked_site_is_told_so(serving):
     federation = serving()
     provision(federation.kits, revoke=["a"])

@@ -18,7 +18,7 @@ def command(
     ] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODULE:FACTORY", help="Python code that may run here. Repeatable."),
+        typer.Option(metavar="MODULE:FACTORY", help="Let the job build this model from code."),
     ] = None,
 ) -> None:
     """Check that a site is ready to join: proxy, connection, certificate, versions, clock, and its data.
