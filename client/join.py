@@ -28,7 +28,7 @@ from unskew.trained.model import save_model
 log = logging.getLogger(__name__)
 
 MARK = "site.json"
-Watch = Callable[[dict[str, Any]], None]  # gets the round and the share of the budget spent
+Watch = Callable[[dict[str, Any]], None]  # gets `round`, `progress`, and how many sites are `connected`
 
 
 class _Finished(Exception):
@@ -93,9 +93,8 @@ class JoinedSite(Site):
                 "This site's classes cover %.0f%% of the target, so alignment is partial.", 100 * coverage
             )
         if "progress" in request.values:
-            self._watch(
-                {"round": int(request.values["round"]), "progress": float(request.values["progress"])}
-            )
+            counts = {key: int(request.values[key]) for key in request.values.keys() & {"round", "connected"}}
+            self._watch(counts | {"progress": float(request.values["progress"])})
         return reply
 
     def after_reply(self) -> None:

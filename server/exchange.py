@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import numpy as np
@@ -69,6 +69,7 @@ class GridExchange:
         self.deadline, self.patience = job.federation.deadline, min(RETURN_SECONDS, job.federation.deadline)
         self.least = 3  # replies to wait for whatever the quorum: the census's need, and then the method's
         self.sums = Coordinator(kit, run_id, job.hash, self._ask_sum, self.reject)
+        self.news: dict[str, int] = {}  # for the sites to show; sent with the progress, and not accounted
         self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
         self._sites: list[str] = []
         self._refused: set[str] = set()
@@ -168,9 +169,14 @@ class GridExchange:
         needed = len(requests) - spare if few else self.needed(len(requests))
         self.ledger.bytes_down += sum(payload.nbytes for payload in requests.values())
         ids = self._grid.push_messages(
-            request(payload.to_records(), self._grid.node(site), kind) for site, payload in requests.items()
+            request(self._with_news(payload).to_records(), self._grid.node(site), kind)
+            for site, payload in requests.items()
         )
         return _Asking(dict(zip(requests, ids, strict=True)), 0 if self._optional else needed)
+
+    def _with_news(self, payload: Payload) -> Payload:
+        wanted = self.news and "progress" in payload.values
+        return replace(payload, values=payload.values | self.news) if wanted else payload
 
     def _is_forgetful(self, site: str, message: Message) -> bool:
         if not message.has_error() or message.error.code != UNBRIEFED:

@@ -133,13 +133,16 @@ class Run:
         self.save()
         try:
             while self.progress < 1:
-                line = self.step()
-                watch(line | {"connected": len(self.venue.grid.names())} if self.venue.kit.path else line)
+                watch(self.step() | self._attendance())
                 if self.folder.save_is_due or self.state.round % MOST_UNSAVED == 0:
                     self.save()
         except Stopped:
             self.save()
             raise
+
+    def _attendance(self) -> dict[str, int]:
+        """Nothing in a simulation, whose sites cannot leave."""
+        return {"connected": len(self.venue.grid.names())} if self.venue.kit.path else {}
 
     def step(self) -> dict[str, Any]:
         """One round. Returns its line of the metrics."""
@@ -166,6 +169,7 @@ class Run:
         while self.venue.breaches:
             self.exchange.reject(*self.venue.breaches.popleft())
         self.members.muster()
+        self.exchange.news = self._attendance()
         try:
             return self.rounds.run(self.state, self.exchange, self.progress)
         except SumFailed as error:

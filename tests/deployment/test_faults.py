@@ -30,6 +30,7 @@ def test_a_round_closes_without_a_dead_site_which_then_rejoins(rig):
     assert (lines[1]["sites"], lines[1]["late"]) == (["site-0", "site-2"], ["site-1"])
     assert "late" not in lines[2] and "site-1" in lines[-1]["sites"]
     assert rig.gap("run", "site-1") == 0
+    assert "round 1, 3 sites connected" in first.log
 
 
 def test_a_hanging_site_costs_one_deadline_and_its_late_update_never_counts(rig):
@@ -75,9 +76,10 @@ def test_a_round_starts_again_when_a_returning_site_can_take_a_dead_ones_place(r
     for victim in puppet(rig, "site-1", When(die, 2)), puppet(rig, "site-2", When(die, 4)):
         victim.wait()
     server.says("1 of the 2 replies needed; missing: site-2")
-    rig.succeed(rig.join("site-1"), server, first)
+    rig.succeed(back := rig.join("site-1"), server, first)
     assert [line["sites"] for line in rig.metrics()[3:]] == [["site-0", "site-1"]] * 3
     assert "site-2 may not have the model" in server.log
+    assert "round 4, 2 sites connected" in back.log
 
 
 @pytest.mark.parametrize("model", [[], pytest.param(["model.name=cnn", "model.norm=batch"], marks=slow)])
