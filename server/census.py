@@ -50,7 +50,7 @@ def take_census(
             )
         except SumFailed as error:
             sealed.pop(stage, None)
-            raise RunError(f"{error} {exchange.ledger.explain()}".strip()) from None
+            raise RunError(f"{error} {exchange.ledger.explain(str(error))}".strip()) from None
     schema, sites = _agreed(
         exchange, dict(exchange.ask(Kind.TOTALS, dict.fromkeys(sites, Payload()), _schema_text))
     )

@@ -39,10 +39,12 @@ class Ledger:
         keys = {"rejected": list(causes), "causes": causes, "late": sorted(self.late_now)}
         return {key: who for key, who in keys.items() if who}
 
-    def explain(self) -> str:
+    def explain(self, said: str = "") -> str:
+        """Why sites failed, less what has been `said`."""
         by_cause: dict[str, list[str]] = {}
         for site, cause in sorted(self.causes.items()):
-            by_cause.setdefault(cause, []).append(site)
+            if f"{site} was rejected: {cause}" not in said:
+                by_cause.setdefault(cause, []).append(site)
         return "; ".join(
             f"{listed(sites)}: {cause.rstrip('.')}" for cause, sites in list(by_cause.items())[:5]
         )

@@ -92,6 +92,7 @@ def test_a_census_left_with_too_few_sites_stops_everyone_with_the_cause(rig):
     puppet(rig, "site-2", When(Claims({}, b"junk"), step="contribute"))
     for party in parties:
         assert party.wait() == 1 and "site-2 was rejected" in party.log and "Traceback" not in party.log
+        assert party.log.splitlines()[-1].count("site-2") == 1
 
 
 @slow
@@ -101,6 +102,14 @@ def test_a_site_without_rows_is_named_and_skipped(rig4, tmp_path):
     rig4.succeed(server, *map(rig4.join, SITES))
     assert broken.wait() == 2 and "empty.csv" in broken.log
     assert list(rig4.result()["rejected"]) == ["site-3"] and "empty.csv" not in server.log
+
+
+@slow
+def test_with_no_rows_anywhere_the_server_stops_and_names_the_sites(rig, tmp_path):
+    (empty := tmp_path / "empty.csv").write_text("age,label\n")
+    server, sites = rig.serve("method.name=fedavg"), [rig.join(site, "--data", empty) for site in SITES]
+    assert [party.wait() for party in (server, *sites)] == [1, 2, 2, 2]
+    assert "No site can take part. site-0, site-1, site-2" in server.log
 
 
 @slow
