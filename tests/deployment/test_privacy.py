@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -86,6 +87,42 @@ def test_secure_aggregation_gives_the_plain_mean_even_of_a_variance_of_500(own_r
         np.testing.assert_allclose(masked[key], clear[key], rtol=1e-5, atol=1e-5)
     sizes = re.findall(r'"train.epochs", "bytes": (\d+)', (rig.folder / "site-0/audit.jsonl").read_text())
     assert len(sizes) == 3 and max(map(int, sizes)) < 650  # no update in clear
+
+
+@slow
+def test_secure_aggregation_gives_the_plain_mean_beside_a_site_of_a_million_rows(rig, tmp_path):
+    rig.data, rng = tmp_path / "lopsided", np.random.default_rng(0)
+    rig.data.mkdir()
+    (rig.data / "job.toml").write_text('[model]\nname = "linear"\n[train]\nbatch_size = 50000\n')
+    for site, rows in zip(SITES, (1_250_000, 20, 20), strict=True):  # a fifth is held back
+        x = rng.normal(size=(rows, 2)).astype(np.float32)
+        np.savez(rig.data / f"{site}.npz", x=x, y=(x[:, 0] > 0).astype(np.int64))
+    for out, more in ("masked", [SECURE]), ("plain", []):
+        server = rig.serve(*FEDAVG, *more, out=out)
+        rig.succeed(server, *(rig.join(site, f"--out={out}.{site}") for site in SITES))
+        assert [line["sites"] for line in rig.metrics(out)] == [SITES] * 3
+    assert rig.gap("masked", "plain") < 1e-5
+
+
+def without_tenseal():
+    sys.modules["tenseal"] = None
+
+
+@slow
+def test_without_tenseal_a_party_stops_and_nothing_goes_in_clear(rig4):
+    rig = rig4
+    sites = [rig.join(site) for site in SITES]
+    bare, server = rig.join("site-3", before=without_tenseal), rig.serve(*FEDAVG)
+    rig.succeed(server, *sites)
+    assert bare.wait() == 2 and "pip install tenseal" in bare.log
+    assert "Rejected site-3: TenSEAL is not installed" in server.log
+    sent = set(re.findall('"kind": "(.+?)"', (rig.folder / "site-3/audit.jsonl").read_text()))
+    assert sent == {"hello", "ready", Kind.HELLO, "error"}
+
+    server = rig.serve(*FEDAVG, "federation.sites=3", out="bare", before=without_tenseal)
+    for site in SITES:
+        rig.join(site, f"--out=bare.{site}")
+    assert server.wait() == 2 and "pip install tenseal" in server.log and not rig.metrics("bare")
 
 
 @pytest.mark.parametrize("step", ["contribute", *(pytest.param(s, marks=slow) for s in ("hello", "release"))])

@@ -39,6 +39,33 @@ def test_sigterm_ctrl_c_and_sigkill_lose_nothing(rig):
 
 @slow
 @pytest.mark.parametrize(
+    "settings",
+    [
+        ["method.name=auto", "passes=1"],
+        ["method.name=auto", "rounds=5"],  # local epochs and a refit
+        ["method.name=auto", "rounds=8", "method.tolerate=1"],
+        ["method.name=strata", "rounds=8", "method.tolerate=1"],
+        ["method.name=fedwcm", "rounds=6"],
+        ["method.name=fedbss", "rounds=6"],
+        ["method.name=stratify-relay", "rounds=20"],
+    ],
+    ids=lambda settings: "-".join(setting.split("=")[1] for setting in settings),
+)
+def test_a_method_survives_a_stop_and_the_loss_of_a_site_and_the_server(rig, settings):
+    server, sites, holder = held_at(rig, settings)
+    server.stop(signal.SIGTERM)
+    holder.stop()
+    server, holder = rig.serve(*settings), puppet(rig, "site-2", When(hold, 5))
+    holder.says("holding")
+    assert "Resuming after round" in server.log
+    for party in server, holder, sites["site-0"]:
+        party.stop()
+    restarted = rig.serve(*settings), rig.join("site-0"), rig.join("site-2")
+    ends_as_unbroken(rig, settings, *restarted, sites["site-1"])
+
+
+@slow
+@pytest.mark.parametrize(
     "moment",
     [
         {"kind": Kind.HELLO},

@@ -51,6 +51,8 @@ def test_every_site_can_predict_and_has_an_audit_and_a_finished_run_is_left_alon
     rig.succeed(rig.serve(*settings), *map(rig.join, SITES))
     sheets = [rig.run("predict", folder, rig.data / "test.npz") for folder in ["run", *SITES]]
     assert len(set(sheets)) == 1
+    scored = json.loads(rig.run("evaluate", "site-0", rig.data / "test.npz"))
+    assert scored["accuracy"] == pytest.approx(rig.result()["accuracy"])
     assert len(list(csv.DictReader(sheets[0].splitlines()))) == rig.result()["rows"]
 
     audit = [json.loads(line) for line in (rig.folder / "site-1/audit.jsonl").read_text().splitlines()]
