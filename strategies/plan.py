@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from unskew.strategies.loops import Strata
 from unskew.strategies.method import Method
+from unskew.strategies.refit import MAX_INPUTS
 from unskew.strategies.state import Facts, State
 from unskew.strategies.train import Train
 
@@ -43,15 +44,12 @@ class Plan:
     def most_reply_bytes(self) -> int:
         """A bound on any honest reply: its vectors at 8 bytes a value, and room for the sums."""
         loop, facts = self.method.loop, self.facts
-        rows = (
-            min(loop.classes_per_round, facts.n_classes)
-            if isinstance(loop, Strata)
-            else 2
-            if self.secure
-            else 1
-        )
+        rows = 2 if self.secure else 1  # a masked update may hold a correction's gradient too
+        if isinstance(loop, Strata):
+            rows = min(loop.classes_per_round, facts.n_classes)
         update = (8 if self.secure else 4) * (rows * facts.n_params + facts.n_buffers)
-        moments = 8 * 4097 * (4097 + facts.n_classes) if self.method.refit else 0
+        width = MAX_INPUTS + 1  # with the bias
+        moments = 8 * width * (width + facts.n_classes) if self.method.refit else 0
         return max(update, moments) + 8 * facts.n_classes**2 + 2**22
 
     def progress(self, state: State, rows: float) -> float:
