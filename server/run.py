@@ -49,8 +49,8 @@ class Run:
         self.exchange = GridExchange(
             job, venue.kit, folder.mark["id"], self.presence, self.ledger, venue.in_person
         )
-        # A simulation's kits and sites end with its process, so it takes its census anew at each start.
-        kept: MutableMapping[str, bytes] = FolderStore(folder.checkpoints) if venue.kit.path else {}
+        # No later process could open a simulation's census, so it is taken anew at each start.
+        kept: MutableMapping[str, bytes] = {} if venue.in_process else FolderStore(folder.checkpoints)
         venue.grid.limit_replies(MAX_CENSUS_REPLY)
         self.setup = setup = set_up(job, venue, self.exchange, folder.mark["id"], kept)
         self.plan, self.model, self.members, self.schema = (
@@ -75,7 +75,7 @@ class Run:
     def _start(self) -> State:
         saved, members = self.folder.load(), self.members
         if self.setup.fresh:
-            members.pass_over(self.presence.present(), for_good=self.venue.kit.path is None)
+            members.pass_over(self.presence.present(), for_good=self.venue.in_process)
         if saved:
             members.restore(saved[1]["members"])
             log.info("Resuming after round %s.", f"{saved[0].round:,}")
@@ -142,7 +142,7 @@ class Run:
 
     def _attendance(self) -> dict[str, int]:
         """Nothing in a simulation, whose sites cannot leave."""
-        return {"connected": len(self.venue.grid.names())} if self.venue.kit.path else {}
+        return {} if self.venue.in_process else {"connected": len(self.venue.grid.names())}
 
     def step(self) -> dict[str, Any]:
         """One round. Returns its line of the metrics."""
@@ -206,7 +206,8 @@ class Run:
         return line | self.ledger.of_round()
 
     def accounts(self) -> dict[str, Any]:
-        self.ledger.seconds += -self._clock + (now := time.monotonic())
+        now = time.monotonic()
+        self.ledger.seconds += now - self._clock
         self._clock = now
         nothing_sent = {"bytes_up": 0, "bytes_down": 0} if self.plan.method.loop.yardstick else {}
         return self.ledger.totals() | nothing_sent

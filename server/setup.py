@@ -51,6 +51,11 @@ class Venue:
     breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
     publish: Publish = lambda folder, result: None
 
+    @property
+    def in_process(self) -> bool:
+        """Whether the sites and their kits end with this process."""
+        return self.kit.path is None
+
 
 @dataclass(frozen=True)
 class Setup:
