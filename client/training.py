@@ -42,9 +42,10 @@ class Trainer:
         """A step of SGD for each batch of row indices, in place on `params`."""
         start, grad = params.clone() if corrections else params, torch.empty_like(params)
         velocity = torch.zeros_like(params) if self.train.momentum else None
+        fill_grad = self.model.bound(params, grad)
         for (x, y), lr in zip(self._load(batches), rates, strict=False):
             with self.model.batch_of(n := y.numel()):
-                self.model.gradient(params, x, y, self.loss, n, grad)
+                fill_grad(x, y, self.loss, n)
             self.train.condition(grad, params)
             for correction, steer in corrections:
                 correction.direction(grad, params, start, steer)

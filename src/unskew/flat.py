@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from unskew.errors import BadMessage, InputError
@@ -96,15 +98,21 @@ class FlatModel:
             tensor.copy_(tensors[name])
 
     def _views(self, vector: Tensor) -> list[Tensor]:
-        # Twice in every step, so worth the care: `split` and a torch.Size each cost more than a view.
+        # Twice for every gradient that a site sends, so worth the care: `split` and a torch.Size cost more.
         pieces = zip(vector.split_with_sizes(self._sizes), self._shapes, strict=True)
         return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
 
     def gradient(self, params: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int, out: Tensor) -> None:
         """Fill `out` with the gradient at `params` of the batch's summed loss over `divisor`."""
+        self.bound(params, out)(x, y, loss, divisor)
+
+    def bound(self, params: Tensor, out: Tensor) -> Callable[[Tensor, Tensor, Loss, int], None]:
+        """`gradient` for a loop that moves `params` in place. Cutting views anew costs a tenth of a step."""
         if self.is_dense:
-            _dense_gradient(self._views(params), x.flatten(1), y, loss, divisor, self._views(out))
-            return
+            return partial(_dense_gradient, self._views(params), self._views(out))
+        return partial(self._autograd, params, out)
+
+    def _autograd(self, params: Tensor, out: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int) -> None:
         self.write(params)
         with torch.enable_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
             value = loss.value(self.module(x.to(self._input_dtype)).float(), y, divisor)
@@ -160,13 +168,13 @@ def _is_dense(module: nn.Module) -> bool:
 
 
 def _dense_gradient(
-    params: list[Tensor], x: Tensor, y: Tensor, loss: Loss, divisor: int, out: list[Tensor]
+    params: list[Tensor], out: list[Tensor], x: Tensor, y: Tensor, loss: Loss, divisor: int
 ) -> None:
     """Backpropagation written out: at these sizes autograd's bookkeeping costs as much as the sums."""
-    inputs = [x]
+    inputs = [x.flatten(1)]
     for weight, bias in zip(params[:-2:2], params[1:-2:2], strict=True):
-        inputs.append(torch.addmm(bias, inputs[-1], weight.T).relu_())
-    slope = loss.slope(torch.addmm(params[-1], inputs[-1], params[-2].T), y, divisor)
+        inputs.append(linear(inputs[-1], weight, bias).relu_())
+    slope = loss.slope(linear(inputs[-1], *params[-2:]), y, divisor)
     for layer in reversed(range(len(inputs))):
         torch.mm(slope.T, inputs[layer], out=out[2 * layer])
         torch.sum(slope, 0, out=out[2 * layer + 1])

@@ -33,6 +33,18 @@ def test_the_dense_path_equals_autograd(build, changes, rows):
     torch.testing.assert_close(gradient(fast, x, y, loss), gradient(plain, x, y, loss), atol=1e-6, rtol=1e-5)
 
 
+@pytest.mark.parametrize("wrap", [lambda module: module, nn.Sequential])
+def test_a_bound_gradient_follows_the_params_as_they_move(wrap):
+    model, x, y = FlatModel(wrap(mlp(SHAPE, 3))), torch.randn(9, *SHAPE), torch.arange(9) % 3
+    params = model.read()[0]
+    fill = model.bound(params, out := torch.empty_like(params))
+    for _ in range(3):
+        fill(x, y, Loss(), 9)
+        model.gradient(params, x, y, Loss(), 9, afresh := torch.empty_like(params))
+        assert torch.equal(out, afresh)
+        params -= 0.1 * out
+
+
 def _tie(module):
     module.insert(5, module[3]).insert(6, nn.ReLU())
 
