@@ -236,7 +236,13 @@ class Run:
         state.params = self.plan.method.optimizer.output(state)
         state.tensors.clear()
         if refit:
-            state.params, values["refit"] = self.patiently(self._refit)
+            state.params, note = self.patiently(self._refit)
+            if not state.round and "after" not in note:
+                raise RunError(
+                    "With rounds = 0 the refit is all the training, and it could not be made (see the warning"
+                    " above). Run the same command once every site is there, or raise `rounds`."
+                )
+            values["refit"] = note
         values["final"] = values["scores"] if scored else self.patiently(partial(self._scores, "final"))
         self.save()
 

@@ -9,6 +9,7 @@ from support.flower_jobs import Deployment
 from support.flower_nodes import Nodes
 
 from unskew.client.runtime import app as client_app
+from unskew.errors import RunError
 from unskew.privacy.plan import CONTRIBUTE, RELEASE
 from unskew.protos.messages import APP_RAISED
 from unskew.protos.payload import Payload
@@ -52,6 +53,15 @@ def test_without_one_site_of_the_census_no_total_is_opened(tmp_path, moment):
     assert refit.run(lambda node, step: (node, step) == (last, moment)) == {"kept": False}
     assert not refit.released
     assert any("could not be made" in line for line in sentences(Record.read(refit.out)))
+
+
+def test_a_job_that_is_only_a_refit_fails_without_it_and_can_be_run_again(tmp_path):
+    refit = Refit(tmp_path, 4, "rounds=0")
+    last = max(refit.nodes.configs)
+    with pytest.raises(RunError, match="the refit is all the training"):
+        refit.run(lambda node, step: node == last)
+    assert not (refit.out / "result.json").exists()
+    assert refit.run()["kept"]
 
 
 def test_three_missing_sites_hide_each_other(tmp_path):
