@@ -40,6 +40,7 @@ def to_sites() -> list[str]:
     return [
         "the pooled totals, with names; a class or category held by one site alone shows that site's count",
         "the names of the other sites, the global model of each round, and the final scores",
+        "where sites share a batch through BatchNorm, the batch's mean and variance at every such layer",
     ]
 
 
