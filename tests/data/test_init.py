@@ -71,7 +71,7 @@ def test_a_small_image_folder_gets_a_cnn_and_few_sites(tmp_path):
 
 def test_it_asks_for_a_label_it_cannot_guess_and_overwrites_nothing(tmp_path):
     data = write_csv(tmp_path / "a.csv", {"kind": "ab" * 5, "size": RNG.random(10)})
-    with pytest.raises(InputError, match="Pass --label, with one of kind"):
+    with pytest.raises(InputError, match="--label, such as kind"):
         command([str(data)], out=tmp_path)
     (tmp_path / "job.toml").write_text("mine")
     with pytest.raises(InputError, match="--force"):
@@ -81,3 +81,22 @@ def test_it_asks_for_a_label_it_cannot_guess_and_overwrites_nothing(tmp_path):
     assert (tmp_path / "job.toml").read_text() == "mine"
     command([str(data)], label="kind", out=tmp_path, force=True)
     assert Job.load(tmp_path / "job.toml").data.label == "kind"
+
+
+def test_a_site_with_one_class_can_write_the_job(tmp_path, caplog):
+    table = write_csv(tmp_path / "a.csv", {"size": RNG.random(10), "outcome": ["ill", "Ill "] * 5})
+    for data in (table, image_folder(tmp_path / "pets", {"cat": (9, 9, 9)})):
+        caplog.clear()
+        command([str(data)], out=tmp_path, force=True)
+        assert "sites that hold other classes" in caplog.text
+        assert " rows of 1 class: " in (tmp_path / "job.toml").read_text()
+        assert not Job.load(tmp_path / "job.toml").data.classes
+
+
+@pytest.mark.parametrize(
+    ("label", "remedy"), [("DIAGNOSE", r"did you mean 'Diagnosis'\?$"), ("x", r"gene 11 and 289 more\.$")]
+)
+def test_a_wrong_name_in_a_wide_table_gets_a_short_remedy(tmp_path, label, remedy):
+    data = write_csv(tmp_path / "a.csv", {f"gene {n}": [0.5, 1.5] for n in range(300)} | {"Diagnosis": "ab"})
+    with pytest.raises(InputError, match=remedy):
+        command([str(data)], label=label, out=tmp_path)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+
+from unskew.text import listed, printable
 
 NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # East Asian full-width forms, as ASCII
 
@@ -53,3 +56,11 @@ def missing_numbers(values: Iterable[str]) -> tuple[float, ...]:
     return tuple(
         float(key) for key in keys if re.fullmatch(r"-?[0-9]{1,99}(\.[0-9]+)?(e[+-]?[0-9]{1,2})?", key)
     )
+
+
+def nearest_name(name: str, names: Sequence[str]) -> str:
+    """The remedy for a column or sheet that a file lacks. A file may have thousands, so few are listed."""
+    by_key = {name_key(own): own for own in names}
+    if nearest := difflib.get_close_matches(name_key(name), by_key, n=1):
+        return f"did you mean {printable(by_key[nearest[0]])!r}?"
+    return f"choose from {listed(names, 12)}."

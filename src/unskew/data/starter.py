@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from unskew.data.census import plain_schema
 from unskew.data.layout import REASONS
-from unskew.data.names import name_key
+from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData
 from unskew.data.read import is_table, read_data
 from unskew.data.roles import SAMPLE
@@ -51,15 +51,15 @@ def starter_job(
     sites = [read_data(source, spec, allow=[source]) for source in sources]
     if (label or columns) and sites[0].kind != "table":
         raise InputError(f"--label and --columns are for tables, and {sources[0]} is not one.")
-    schema = plain_schema(sites, spec)
+    schema = _schema(sites, spec)
     for site in sites:
         for warning in schema.warnings(site):
             log.warning("%s", warning)
 
     paths = [_relative(source, folder) for source in sources]
     rows = sum(map(len, sites))
-    summary = f"{rows:,} rows of {len(schema.classes):,} classes"
-    counts = (f"{name} ({count:,})" for name, count in zip(schema.classes, schema.counts or (), strict=True))
+    counts = [f"{name} ({n:,})" for name, n in zip(schema.classes, schema.counts or (), strict=True) if n]
+    summary = f"{rows:,} rows of {len(counts):,} class{'es' * (len(counts) > 1)}"
     lines = [
         f"# {summary}: {listed(counts, 10)}.",
         "# Try it with `unskew simulate`; the same file runs across machines with `unskew serve`.",
@@ -81,6 +81,19 @@ def starter_job(
     return Starter("\n".join(lines) + "\n", summary + (f" in {schema.label!r}" if schema.label else ""))
 
 
+def _schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
+    """Unlike a run, this may see only one site of a federation, and so only one class."""
+    labels = {class_key(name): name for site in sites for name in site.class_counts()}
+    if len(labels) == 1:
+        (only,) = labels.values()
+        log.warning(
+            "Every row has the label %r. The job can only train with sites that hold other classes.",
+            printable(only),
+        )
+        spec = spec.model_copy(update={"classes": (only, f"not {only}")})
+    return plain_schema(sites, spec)
+
+
 def _likely_label(path: Path, spec: DataSpec) -> str | None:
     cells = named_cells(read_grid(path, spec, labelled=True), str(path))
     named = [name for key in _LIKELY_LABELS for name in cells.columns if name_key(name) == key]
@@ -92,7 +105,7 @@ def _likely_label(path: Path, spec: DataSpec) -> str | None:
     if not cells.height:
         return None  # reading it says that there are no rows
     raise InputError(
-        f"Which column of {path} is to be predicted? Pass --label, with one of {listed(likely, 12)}."
+        f"Which column of {path} is to be predicted? Pass its name as --label, such as {listed(likely, 12)}."
     )
 
 

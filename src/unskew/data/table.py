@@ -15,14 +15,13 @@ from numpy.typing import NDArray
 
 from unskew.data.cells import Values
 from unskew.data.limits import MAX_CATEGORIES, MAX_MAGNITUDE, MAX_NAME_BYTES
-from unskew.data.names import class_key, name_key
+from unskew.data.names import class_key, name_key, nearest_name
 from unskew.data.raw import RawData, fingerprint, mixed
 from unskew.data.roles import ENOUGH, declared_roles, few_strays, role_of
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.sheet import Coded, Sheet
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.settings import suggestion
 from unskew.text import listed, printable
 
 if TYPE_CHECKING:
@@ -198,7 +197,7 @@ class Table(RawData):
         if own := self.find(name):
             return own
         raise InputError(
-            f"{self.name} has no column {printable(name)!r}; {suggestion(name, map(printable, self.names))}",
+            f"{self.name} has no column {printable(name)!r}; {nearest_name(name, self.names)}",
             public="it lacks a column that the job names",
         )
 

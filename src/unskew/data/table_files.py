@@ -12,12 +12,11 @@ import polars as pl
 
 from unskew.data.delimited import Grid, check_width, read_delimited
 from unskew.data.header import HEAD, find_header
-from unskew.data.names import name_key
+from unskew.data.names import name_key, nearest_name
 from unskew.data.spec import DataSpec
 from unskew.data.table import Table
 from unskew.data.tidying import table_from
 from unskew.errors import InputError
-from unskew.settings import suggestion
 from unskew.text import listed, printable
 
 if TYPE_CHECKING:
@@ -96,7 +95,7 @@ def _sheet(book: ExcelReader, spec: DataSpec, source: str) -> str:
         if named := [sheet for sheet in sheets if name_key(sheet) == name_key(spec.sheet)]:
             return named[0]
         raise InputError(
-            f"{source} has no sheet {spec.sheet!r}; {suggestion(spec.sheet, map(printable, sheets))}",
+            f"{source} has no sheet {spec.sheet!r}; {nearest_name(spec.sheet, list(sheets))}",
             public="its workbook lacks data.sheet",
         )
     if len(sheets) == 1:

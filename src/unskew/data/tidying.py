@@ -16,13 +16,12 @@ from unskew.data.delimited import Grid, check_width
 from unskew.data.labels import Labels, read_labels
 from unskew.data.layout import REASONS
 from unskew.data.limits import MAX_NAME_BYTES
-from unskew.data.names import class_key, name_key, tidy
+from unskew.data.names import class_key, name_key, nearest_name, tidy
 from unskew.data.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
 from unskew.data.sheet import Coded, Sheet
 from unskew.data.spec import DataSpec
 from unskew.data.table import Table
 from unskew.errors import InputError
-from unskew.settings import suggestion
 from unskew.text import listed, printable
 
 log = logging.getLogger(__name__)
@@ -124,7 +123,7 @@ def _column(text: pl.DataFrame, name: str, key: str, source: str) -> str:
     for own in text.columns:
         if name_key(own) == name_key(name):
             return own
-    remedy = suggestion(name, map(printable, text.columns[:40]))
+    remedy = nearest_name(name, text.columns)
     if text.columns[0] == "column 1":
         remedy = f"it has no header, so set data.columns, or use 'column 1' to {text.columns[-1]!r}."
     raise InputError(
