@@ -233,6 +233,20 @@ def test_only_pixels_with_listed_classes_skip_the_census(tmp_path):
     assert schema_without_census(table(tmp_path, "a", x=[1, 2], y=[0, 1]), spec) is None
 
 
+def test_pixels_are_scaled_alike_whether_or_not_a_method_takes_the_census():
+    spec, rng = DataSpec(classes=[0, 1]), np.random.default_rng(0)
+    a, b, dark = (
+        from_arrays("site", rng.integers(0, top, (4, 5, 5), np.uint8), [0, 1] * 2, spec)
+        for top in (99, 256, 9)
+    )
+    counted, skipped = plain_schema([a, b], spec), schema_without_census(a, spec)
+    assert (counted.mean, counted.std, counted.counts) == (skipped.mean, skipped.std, (4, 4))
+
+    assert schema_without_census(dark, spec) is None  # so every method takes the census
+    assert plain_schema([a, dark], spec).mean == pytest.approx([np.mean([a.x, dark.x])])
+    assert plain_schema([a, b], SPEC).mean == pytest.approx([np.mean([a.x, b.x])])
+
+
 def test_measurements_with_units_are_not_taken_for_ids(tmp_path):
     site = table(tmp_path, "a", weight=[f"{50 + n} kg" for n in range(30)], y=[0, 1] * 15)
     with pytest.raises(InputError, match=r"should hold numbers.*'50 kg' in line 2"):

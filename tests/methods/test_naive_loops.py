@@ -107,7 +107,6 @@ def test_steps_on_one_batch(lab, loop):
 UNWEIGHTED = {"name": "fedavg", "weighting": "uniform"}
 EQUAL_SIZES = {"a": (8, 3, 1), "b": (9, 3, 0), "c": (2, 4, 6)}
 ONE_SITE = {"a": (12, 6, 2)}
-CENSUS = {"data": {"classes": None}}  # for both methods, or they would scale the pixels differently
 
 
 @pytest.mark.parametrize(
@@ -123,10 +122,10 @@ CENSUS = {"data": {"classes": None}}  # for both methods, or they would scale th
         ({"name": "fedavg", "rule": "trimmed-mean"}, UNWEIGHTED, SKEWED, {}),
         ("fednova", "fedavg", EVEN, {}),
         ("scaffold", "fedavg", EVEN, {"rounds": 1}),
-        ("fedwcm", "fedcm", EVEN, CENSUS),
+        ("fedwcm", "fedcm", EVEN, {}),
         ("fedwcm-x", "fedwcm", EQUAL_SIZES, {}),
         ("sfl", "fedavg", ONE_SITE, {}),
-        ({"name": "wola", "objective": {"target": "global", "eps": 0}}, "heavy-ball", ONE_SITE, CENSUS),
+        ({"name": "wola", "objective": {"target": "global", "eps": 0}}, "heavy-ball", ONE_SITE, {}),
     ],
 )
 def test_reductions(lab, method, simpler, holdings, keys):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from unskew.data.labels import usual_spellings
-from unskew.data.layout import Layout, agreed_layout, spoilt, survey_layout
+from unskew.data.layout import Layout, agreed_layout, has_fixed_scaling, spoilt, survey_layout
 from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_FEATURES, MAX_NAME_BYTES, MAX_ROWS
 from unskew.data.moments import Moments
 from unskew.data.names import class_key, missing_numbers, name_key, tidy_value
@@ -86,11 +86,12 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
             **fields,
             **_columns(layout, words, moments, rows, spec),
         )
+    scaling = [_FIXED_SCALING if layout.fixed_scaling else (each.mean, each.std or 1.0) for each in moments]
     return Schema(
         kind=layout.kind,
         input_shape=layout.shape,
-        mean=tuple(channel.mean for channel in moments),
-        std=tuple(channel.std or 1.0 for channel in moments),
+        mean=tuple(mean for mean, _ in scaling),
+        std=tuple(std for _, std in scaling),
         augment=spec.augment if layout.kind == "image" else (),
         **fields,
     )
@@ -98,7 +99,7 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
 
 def schema_without_census(raw: RawData, spec: DataSpec) -> Schema | None:
     """The schema when the job lists its classes and the data needs no statistics: pixels or a Dataset."""
-    if not spec.classes or not (raw.is_bytes or raw.kind == "dataset"):
+    if not spec.classes or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset"):
         return None
     kind, channels = Layout(raw.shape).kind, raw.shape[0] if raw.is_bytes else 0
     return Schema(

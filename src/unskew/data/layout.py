@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, cast
 
 from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS
-from unskew.data.names import name_key
+from unskew.data.names import name_key, nearest_name
 from unskew.data.raw import RawData
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError, RunError
 from unskew.privacy.survey import Survey, Tally
-from unskew.settings import suggestion
 from unskew.text import printable
 
 if TYPE_CHECKING:
@@ -25,6 +24,8 @@ if TYPE_CHECKING:
 
 BALLOT = ("number", "category", "id", "text", "date", "unsure")
 """What a site can say of a column."""
+
+_FIXED = "fixed-scaling"
 
 REASONS = {"id": "it looks like names or IDs", "text": "it is free text", "date": "it holds dates or times"}
 
@@ -35,6 +36,7 @@ class Layout:
 
     shape: tuple[int, ...] = ()
     scaled: bool = False
+    fixed_scaling: bool = False  # whether every site could have done without the census
     label: str | None = None
     numbers: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
@@ -60,7 +62,7 @@ class Layout:
             )
         for key, name in self.unheard_of:
             problem = f"data.{key} names the column {name!r}, which no site has"
-            raise InputError(f"{problem}; {suggestion(name, cast('Table', raw).names)}", public=problem)
+            raise InputError(f"{problem}; {nearest_name(name, cast('Table', raw).names)}", public=problem)
 
     def _described(self) -> str:
         if self.label:
@@ -75,6 +77,11 @@ def spoilt(problem: str) -> RunError:
     )
 
 
+def has_fixed_scaling(raw: RawData, spec: DataSpec) -> bool:
+    """Pixels whose classes the job lists. Some methods then skip the census, and all must scale alike."""
+    return bool(spec.classes) and raw.is_bytes
+
+
 def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
     form = _form(raw)
     votes: dict[str, str] = {}
@@ -87,16 +94,18 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
     else:
         form_word = f"{'scaled' if form.scaled else 'dataset'}:{','.join(map(str, form.shape))}"
 
+    claims = [form_word, _FIXED] if has_fixed_scaling(raw, spec) else [form_word]
+
     def numbers(vocabulary: Sequence[str]) -> list[int]:
         ballots = list(present)
         for word in vocabulary:
             if word.startswith("column:"):
                 ballots += [int(votes.get(word) == choice) for choice in BALLOT]
             else:
-                ballots.append(int(word == form_word))
+                ballots.append(int(word in claims))
         return ballots
 
-    return Survey([form_word, *votes], numbers)
+    return Survey([*claims, *votes], numbers)
 
 
 def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
@@ -108,6 +117,7 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
         raise spoilt("a number of votes is impossible")
     totals = iter(tally.totals[len(named) :])
     votes = {word: [next(totals) for _ in range(n)] for word, n in zip(tally.vocabulary, widths, strict=True)}
+    fixed = votes.pop(_FIXED, [0]) == [len(tally.roster)]
     forms = {word: votes.pop(word)[0] for word in sorted(votes) if not word.startswith("column:")}
     winner = max(forms, key=forms.__getitem__, default="")
     kind, _, detail = winner.partition(":")
@@ -120,7 +130,7 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     shape = tuple(map(int, sides))
     if not 0 < math.prod(shape) <= MAX_INPUTS or len(shape) > 8:
         raise spoilt("the shape of a sample is impossible")
-    return Layout(shape, scaled=kind == "scaled")
+    return Layout(shape, scaled=kind == "scaled", fixed_scaling=fixed)
 
 
 def _table_layout(
@@ -142,7 +152,9 @@ def _table_layout(
     if len(numbers) + len(categories) > MAX_COLUMNS:
         raise spoilt("there are more columns than any site may have")
     left_out = {name: why for name, why in verdicts.items() if why not in ("number", "category")}
-    return Layout((), False, label, numbers, categories, left_out, unheard_of)
+    return Layout(
+        label=label, numbers=numbers, categories=categories, left_out=left_out, unheard_of=unheard_of
+    )
 
 
 def _verdict(votes: Counter[str], sites: int) -> str:
