@@ -49,7 +49,8 @@ MISTAKES = {
 }
 ARGUMENTS = {
     "missing.toml": "Cannot read the job file missing.toml",
-    ".": "Cannot read the job file",
+    ".": "is not a job file",
+    "patients.CSV": "Write one with `unskew init patients.CSV`",
     "good.toml --set seed": "write KEY=VALUE",
     "good.toml --set =1": "write KEY=VALUE",
     "good.toml --set method.nme=wola": "did you mean 'name'?",
@@ -90,7 +91,7 @@ def session(tmp_path_factory):
     for number, text in enumerate(MISTAKES):
         (folder / f"{number}.toml").write_text(text, "utf-8")
     commands = [f"simulate {number}.toml" for number in range(len(MISTAKES))]
-    commands += [*(f"simulate {words}" for words in ARGUMENTS), *OTHERS, *FINE, "methods wolla"]
+    commands += [*(f"simulate {words}" for words in ARGUMENTS), *OTHERS, *FINE, "methods wolla", "simulte"]
     done = subprocess.run(
         [sys.executable, "-c", RUNNER], input=json.dumps(commands), cwd=folder, capture_output=True, text=True
     )
@@ -126,6 +127,16 @@ def test_every_command_checks_its_job_first(session, command):
 
 def test_an_unknown_method_has_no_page(session):
     check_refusal(session, "methods wolla", "did you mean 'wola'?")
+
+
+def test_a_misspelt_command(session):
+    check_refusal(session, "simulte", "There is no command 'simulte'; did you mean 'simulate'?\n")
+
+
+def test_help_describes_arguments_once_and_shows_no_markup(session):
+    text = session[0]["simulate --help"][1]
+    assert text.count("The job file (TOML).") == 1
+    assert "[default: auto]" in text and "\\" not in text
 
 
 @pytest.mark.parametrize("command", FINE)

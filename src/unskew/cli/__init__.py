@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from unskew import __version__
+from unskew.cli.help import Command, Group
 from unskew.cli.options import say
 from unskew.errors import Stopped, UnskewError
 
@@ -51,6 +52,7 @@ def _root(
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
+        cls=Group,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -59,7 +61,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     for name in COMMANDS:
-        app.command(name)(import_module(f"unskew.cli.{name}").command)
+        app.command(name, cls=Command)(import_module(f"unskew.cli.{name}").command)
     return app
 
 

@@ -15,6 +15,7 @@ from unskew.errors import InputError
 from unskew.text import printable
 
 MAX_JOB_BYTES = 1 << 20
+_DATA_SUFFIXES = (".csv", ".tsv", ".data", ".gz", ".xls", ".xlsx", ".parquet", ".npz")
 
 # What a line that does not parse may hold, and the remedy.
 _HINTS = {
@@ -31,7 +32,12 @@ _HINTS = {
 
 def read_table(path: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """The keys that the file and the overrides give, unchecked."""
-    return overridden(parse(_read_text(Path(path)), str(path)), overrides)
+    file = Path(path)
+    if file.is_dir() or file.suffix.lower() in _DATA_SUFFIXES:
+        job = file / "job.toml"
+        remedy = f"Did you mean {job}?" if job.is_file() else f"Write one with `unskew init {path}`."
+        raise InputError(f"{path} is not a job file. {remedy}")
+    return overridden(parse(_read_text(file), str(path)), overrides)
 
 
 def parse(text: str, source: str) -> dict[str, Any]:
