@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 from turns import Laps, family_cpu
 
 Rows = tuple[Tensor, Tensor]
@@ -154,7 +155,9 @@ def ray_fedavg(laps: Laps, data: str, cohort: int, batch: int, lr: float) -> flo
     return accuracy(model, test)
 
 
-class _Batches:
+class _Batches(DataLoader):
+    """Batches by indexing. ByzFL insists on the type."""
+
     def __init__(self, rows: Rows, size: int) -> None:
         self._rows, self._size = rows, size
 
@@ -183,7 +186,7 @@ def byzfl_wola(laps: Laps, data: str, attackers: int, batch: int, lr: float) -> 
     common |= {"weight_decay": 0.0, "milestones": [], "learning_rate_decay": 1.0}
     rules = {"aggregator_info": {"name": "TrMean", "parameters": {"f": attackers}}}
     rules["pre_agg_list"] = [{"name": "NNM", "parameters": {"f": attackers}}]
-    server = byzfl.Server(common | rules | {"test_loader": None})
+    server = byzfl.Server(common | rules | {"test_loader": _Batches(test, batch)})
     defence, trial = server.robust_aggregator, torch.randn(len(sites) + attackers, 200_000)
     defence.pre_agg_list = [_quicker_way(defence.pre_agg_list[0], trial)]
     defence.aggregator = _quicker_way(defence.aggregator, trial)

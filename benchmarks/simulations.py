@@ -33,6 +33,21 @@ def job_table(method: object, train: dict[str, Any], **simulation: object) -> di
     return tables | {"train": PLAIN | train, "simulation": simulation}
 
 
+JOBS = {
+    "fedavg": job_table(
+        "fedavg", {"sites_per_round": 10, "batch_size": 50, "lr": 0.05}, sites=100, split="iid"
+    ),
+    "wola": job_table(
+        {"name": "wola", "tolerate": 6, "pre": "nnm", "rule": "trimmed-mean"},
+        {"batch_size": 64, "lr": 0.2, "schedule": "cosine"},
+        **{"sites": 17, "split": "dirichlet", "alpha": 1.0, "attackers": 6, "attack": "sign-flip"},
+    ),
+    "stratify": job_table(
+        "stratify", {"batch_size": 100, "lr": 0.02}, sites=10, split="classes", classes_per_site=1
+    ),
+}
+
+
 @contextmanager
 def same_sites(table: dict[str, Any]) -> Iterator[str]:
     """A file for the peers, with the job's honest sites and then its test set."""
@@ -54,7 +69,7 @@ def _aside(work: str, timings: dict[str, Timing]) -> Line:
 
 
 def fedavg() -> Iterator[Line]:
-    table = job_table("fedavg", {"sites_per_round": 10, "batch_size": 50, "lr": 0.05}, sites=100, split="iid")
+    table = JOBS["fedavg"]
     with same_sites(table) as data:
         work = {"data": data, "cohort": 10, "batch": 50, "lr": 0.05}
         entries = {
@@ -72,9 +87,7 @@ def fedavg() -> Iterator[Line]:
 
 
 def wola() -> Iterator[Line]:
-    method = {"name": "wola", "tolerate": 6, "pre": "nnm", "rule": "trimmed-mean"}
-    train = {"batch_size": 64, "lr": 0.2, "schedule": "cosine"}
-    table = job_table(method, train, sites=17, split="dirichlet", alpha=1.0, attackers=6, attack="sign-flip")
+    table = JOBS["wola"]
     with same_sites(table) as data:
         work = {"data": data, "attackers": 6, "batch": 64, "lr": 0.2}
         entries = {"ours": Entry("simulations:ours", {"table": table})}
@@ -84,8 +97,7 @@ def wola() -> Iterator[Line]:
 
 
 def stratify() -> Iterator[Line]:
-    sites = {"sites": 10, "split": "classes", "classes_per_site": 1}
-    table = job_table("stratify", {"batch_size": 100, "lr": 0.02}, **sites)
+    table = JOBS["stratify"]
     with same_sites(table) as data:
         work = {"data": data, "batch": 100, "lr": 0.02}
         entries = {

@@ -107,8 +107,11 @@ class _Runner:
         with suppress(BrokenPipeError):
             self._process.stdin.write(b"\n")
         if not (line := self._process.stdout.readline()):
+            code = self._process.wait()
             self._log.seek(0)
-            raise peers.PeerFailed(f"{self._name} failed:\n{self._log.read()[-4000:]}")
+            raise peers.PeerFailed(
+                f"{self._name} ended with {code}:\n{self._log.read()[-4000:]}"
+            )
         if not line.strip():
             return None
         times, found = json.loads(line)
