@@ -53,7 +53,7 @@ def _entry(folder: str, sites: int, rows: int) -> Entry:
 def sites() -> Iterator[Line]:
     with tempfile.TemporaryDirectory() as folder:
         # A turn is long enough to hold its share of the checkpoints.
-        timings = race({count: _entry(folder, count, ROWS) for count in COUNTS}, turns=6, length=100)
+        timings = race({count: _entry(folder, count, ROWS) for count in COUNTS}, turns=12, length=50)
         small, large = race({rows: _entry(folder, 200, rows) for rows in (ROWS, 1000)}, 1, 1).values()
     first = timings[COUNTS[0]]
     for count in COUNTS[1:]:

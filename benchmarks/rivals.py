@@ -65,6 +65,23 @@ def bare_fedavg(laps: Laps, data: str, cohort: int, batch: int, lr: float) -> fl
     return accuracy(model, test)
 
 
+def products(laps: Laps, steps: int, batch: int) -> None:
+    """Only the matrix products of so many steps of the mlp, which no float32 training can do without."""
+    laps.start()
+    weights = [layer.weight.detach() for layer in mlp()[::2]]
+    gradients = [torch.empty_like(weight) for weight in weights]
+    values = [torch.randn(batch, width) for width in (784, 200, 200, 10)]
+    for _ in range(laps.rounds):
+        for _ in range(steps):
+            for layer, weight in enumerate(weights):
+                torch.mm(values[layer], weight.T)
+            for layer in (2, 1, 0):
+                torch.mm(values[layer + 1].T, values[layer], out=gradients[layer])
+                if layer:
+                    torch.mm(values[layer + 1], weights[layer])
+        laps.lap()
+
+
 def bare_steps(laps: Laps, data: str, batch: int, lr: float, parts: int) -> float:
     """SGD with momentum on all the rows, each batch's gradient taken in so many parts."""
     (sites, test), model = _start(laps, data), mlp()

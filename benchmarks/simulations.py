@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -77,12 +78,14 @@ def fedavg() -> Iterator[Line]:
             "bare loop": Entry("rivals:bare_fedavg", work),
             "pfl": Entry("rivals:pfl_fedavg", work, "pfl"),
             "Flower on Ray": Entry("rivals:ray_fedavg", work, "flower-ray"),
+            "products": Entry("rivals:products", {"steps": 120, "batch": 50}),
         }
-        timings = race(entries, turns=8, length=3)
-    own, ray = timings["ours"], timings["Flower on Ray"]
+        timings = race(entries, turns=16, length=2)
+    own, ray, floor = timings["ours"], timings["Flower on Ray"], timings.pop("products")
     for peer, least in (("bare loop", 1), ("pfl", 1.5), ("Flower on Ray", 5)):
         yield faster("FedAvg, a round", own.cpu, peer, timings[peer].cpu, least)
     yield faster("FedAvg, a round by the clock", own.wall, "Flower on Ray", ray.wall, 5)
+    yield costlier("FedAvg, a round", own.cpu, "its matrix products alone", floor.cpu)
     yield _aside("FedAvg", timings)
 
 
@@ -106,29 +109,31 @@ def stratify() -> Iterator[Line]:
             "bare loop": Entry("rivals:bare_steps", work | {"parts": 1}),
             "bare loop in ten parts": Entry("rivals:bare_steps", work | {"parts": 10}),
         }
-        timings = race(entries, turns=10, length=39)
+        timings = race(entries, turns=20, length=19)
     for floor, most in (("`pooled`", 6), ("bare loop", None), ("bare loop in ten parts", None)):
         yield costlier("Stratify, a step", timings["ours"].cpu, floor, timings[floor].cpu, most)
     yield _aside("Stratify", timings)
 
 
-def _compressed(compression: str, seed: int) -> tuple[float, float]:
-    """Megabytes uploaded, and accuracy."""
+def _compressed(compression: str, seed: int) -> tuple[float, float, float]:
+    """Megabytes uploaded, accuracy, and CPU seconds a step."""
+    start = time.process_time()
     settings = ["passes=2", "evaluate_every=1000000", f"seed={seed}", f"train.compression={compression}"]
     with tempfile.TemporaryDirectory() as out:
         result = simulate(Job.load(PAPERS / "stratify.toml", settings), out, device="cpu", report=False)
-    return result["bytes_up"] / 1e6, result["accuracy"]
+    return result["bytes_up"] / 1e6, result["accuracy"], (time.process_time() - start) / result["rounds"]
 
 
 def compression() -> Iterator[Line]:
     found = {}
     for name in ("none", "bfloat16", "int8"):
-        sizes, scores = zip(*(_compressed(name, seed) for seed in SEEDS), strict=True)
+        sizes, scores, steps = zip(*(_compressed(name, seed) for seed in SEEDS), strict=True)
         each = ", ".join(f"{100 * score:.1f}" for score in scores)
-        found[name] = mean(sizes), mean(scores), f"{mean(sizes):,.0f} MB, {mean(scores):.2%} ({each})"
+        text = f"{mean(sizes):,.0f} MB, {mean(scores):.2%} ({each}), {duration(min(steps))} a step"
+        found[name] = mean(sizes), mean(scores), text
     plain = found.pop("none")
     for name, (size, score, text) in found.items():
         share, gain = size / plain[0], 100 * (score - plain[1])
         goal = ("a quarter, under 0.5", round(share, 2) <= 0.25 and gain > -0.5) if name == "int8" else ()
-        result = f"{share:.3f} of the bytes, {gain:+.2f} points"
+        result = f"{share:.4f} of the bytes, {gain:+.2f} points"
         yield Line(f"Stratify with {name}: uploads, accuracy", text, f"none: {plain[2]}", result, *goal)

@@ -107,11 +107,11 @@ def echo(laps: Laps) -> None:
 
 
 # A turn has to be long enough to hold its share of the checkpoints, which come twice a second.
-_OURS = Entry("wire:ours", {"sites": SITES, "model": "mlp"}, length=150)
+_OURS = Entry("wire:ours", {"sites": SITES, "model": "mlp"}, length=60)
 
 
 def grpc() -> Iterator[Line]:
-    own, bare = race({"ours": _OURS, "echo": Entry("wire:echo")}, turns=6, length=150).values()
+    own, bare = race({"ours": _OURS, "echo": Entry("wire:echo")}, turns=12, length=150).values()
     yield costlier("No-op round over gRPC", own.cpu, "bare echo", bare.cpu, 3)
     yield costlier("No-op round over gRPC, by the clock", own.wall, "bare echo", bare.wall, 3)
 
