@@ -86,6 +86,19 @@ def test_names_ids_dates_and_notes_never_leave_a_site(tmp_path):
     assert "Secret" not in str(tiny["totals"].vocabulary)
 
 
+@pytest.mark.parametrize("flaw", ["", "n/a", "#REF!", "about 7"])
+@pytest.mark.parametrize("name", ["case", "Sample Number"])
+def test_row_numbers_with_a_flaw_cannot_give_away_the_labels_of_a_sorted_file(tmp_path, name, flaw):
+    numbers = [flaw if n == 7 else n for n in range(40)]
+    site = table(tmp_path, "a", age=[30 + n % 7 for n in range(40)], **{name: numbers}, y=[0] * 20 + [1] * 20)
+    assert [column.name for column in local_schema(site, SPEC).columns] == ["age"]
+
+
+def test_a_header_in_full_width_characters_names_the_same_column(tmp_path):
+    sites = [table(tmp_path, "a", **{name: [1, 5]}, y=[0, 1]) for name in ("mass (g)", "mass （g）")]
+    assert [column.mean for column in plain_schema(sites, SPEC).columns] == [3]
+
+
 def test_an_outvoted_site_still_keeps_its_names(tmp_path):
     sites = [table(tmp_path, name, seen_by=["nurse", "doctor"] * 15, y=[0, 1] * 15) for name in "ab"]
     sites.append(table(tmp_path, "c", seen_by=[f"Dr {n}" for n in range(30)], y=[0, 1] * 15))
@@ -211,6 +224,7 @@ def test_an_unseen_category_is_encoded_as_none_and_reported(tmp_path, clinics):
         ({"height": [0] * 40}, "always 0"),
         ({"height": ["tall", *range(151, 190)]}, "'tall' in line 2"),
         ({"sex": [0, 1] * 20}, "coded alike"),
+        ({"sex": ["F.", "M"] + ["F", "M"] * 19}, "both 'F.' and 'F'"),
         ({"y": ["0", "1"] * 20}, "no other site has any of the labels"),
         ({"y": ["well."] + ["ill", "well", "well"] * 13}, "a slip for 'well'"),
         ({"extra": [1, 2] * 20}, "most sites lack it: extra"),

@@ -24,8 +24,8 @@ def tidy(text: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """Equal for names that differ only in spacing or case."""
-    return tidy(name).casefold()
+    """Equal for names that differ only in spacing, case or width."""
+    return tidy(name.translate(NARROW)).casefold()
 
 
 def tidy_value(text: str) -> str:

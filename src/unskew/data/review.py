@@ -110,6 +110,9 @@ def _of_categories(column: CategoryColumn, table: Table) -> Iterator[str]:
     words = [name for name in column.categories if name[0].isalpha()]
     if table.targets and words and table.roles.get(table.find(column.name) or "") == "number":
         yield f"has numbers here, but words at other sites ({listed(words, 3)}). Are the two coded alike?"
+    for name in column.categories:
+        if (bare := name.rstrip(".,;:")) != name and class_key(bare) in known:
+            yield f"has both {printable(name)!r} and {printable(bare)!r}, which count as two categories."
     unseen = {
         value: n for value, n in table.value_counts(column.name).items() if class_key(value) not in known
     }

@@ -62,19 +62,19 @@ def _varied(values: Values) -> bool:
 
 
 def is_serial(name: str, values: Values, *, first: bool) -> bool:
-    """Whether a whole file's column of numbers only numbers its rows."""
-    n = len(values)
-    if (
-        n < 8
-        or not np.isfinite(values[:100]).all()
-        or np.any(values[:100] % 1)
-        or not np.isfinite(values).all()
-    ):
+    """Whether a whole file's column of numbers only numbers its rows, but for a few gaps or stray words."""
+    rows, head = len(values), values[:100]
+    if rows < 8 or np.any(head[np.isfinite(head)] % 1):
         return False
+    n = int(np.count_nonzero(filled := np.isfinite(values)))
+    if not few_strays(rows - n, n):
+        return False
+    values = values if n == rows else values[filled]
     if _SERIAL_NAME.fullmatch(_spaced(name)):
         return len(np.unique(values)) > max(ENOUGH, 0.3 * n)
-    if np.all(values[1:] > values[:-1]) and (first or values[-1] - values[0] == n - 1):
-        return n >= ENOUGH or bool(values[-1] - values[0] == n - 1)
+    counts_up = bool(n - 1 <= values[-1] - values[0] < rows)
+    if np.all(values[1:] > values[:-1]) and (first or counts_up):
+        return n >= ENOUGH or counts_up
     return bool(n >= ENOUGH and n - 1 <= np.ptp(values) < 1.5 * n) and len(np.unique(values)) == n
 
 
