@@ -17,11 +17,17 @@ DEFAULT_BYTES = 250e9
 IMBALANCED = 2.0  # commonest class over rarest
 COVERED = 0.62  # of the federation's classes, at the average site
 FEWEST_STEPS = 100  # with fewer rounds than this, local epochs get further than single steps
+MOST_PASSES = 20  # with more, a model learns wrong labels by heart
+LEAST_BATCH = 8  # a robust rule cannot tell much from gradients of fewer rows
 
 _MINIBATCH = {"loop": "minibatch", "optimizer": HEAVY_BALL}
 _LOCAL = {"loop": "epochs", "weighting": "size"}
-_ALIGNED = {"loop": "gradient", "objective": {"name": "aligned", "target": "uniform"}}
 _STRATA = {"loop": "strata"}
+
+
+def _aligned(n_classes: int) -> dict[str, Any]:
+    """No row counts more than double: under label noise, a site's few rows of a class are mostly wrong."""
+    return {"loop": "gradient", "objective": {"name": "aligned", "target": "uniform", "eps": 0.5 / n_classes}}
 
 
 @dataclass(frozen=True)
@@ -51,12 +57,11 @@ class Case:
     def round_count(self, choice: Choice) -> float:
         if self.passes is None:
             return self.rounds or 0
+        return self.passes * self.facts.rows / self.round_samples(choice)
+
+    def round_samples(self, choice: Choice) -> float:
         train = self.settled(choice)
-        return (
-            self.passes
-            * self.facts.rows
-            / choice.method.loop.round_samples(self.facts, train, self._cohort(train))
-        )
+        return choice.method.loop.round_samples(self.facts, train, self._cohort(train))
 
     def _cohort(self, train: Train) -> int:
         return min(train.sites_per_round or self.facts.sites, self.facts.sites)
@@ -91,7 +96,7 @@ def candidates(method: Method) -> list[Method]:
     if not _is_free(method):
         return [method]
     if method.tolerate:
-        return [_with(method, _STRATA), _with(method, _ALIGNED)]
+        return [_with(method, _STRATA), _with(method, _aligned(2))]
     return [_with(method, _MINIBATCH), _with(method, _LOCAL, refit=True)]
 
 
@@ -177,13 +182,17 @@ def _robust(case: Case) -> Iterator[Choice]:
     facts = case.facts
     if (facts.classes_per_site or 0) >= COVERED * _effective_classes(facts):
         why = "Sites hold most classes, so an aligned loss makes their gradients comparable, at one row each."
-        choice = Choice(_with(case.method, _ALIGNED), {}, (why,))
+        choice = Choice(_with(case.method, _aligned(facts.n_classes)), {"lr": 0.5}, (why,))
     else:
         why = "Sites lack classes, so gradients are compared among the holders of each class."
         choice = Choice(_with(case.method, _STRATA), {}, (why,))
-    yield (
-        choice := choice.but(
-            f"The {choice.method.rule.name} rule stands against {case.method.tolerate} liar(s)."
-        )
-    )
+    choice = choice.but(f"The {choice.method.rule.name} rule stands against {case.method.tolerate} liar(s).")
+    if case.rounds and "batch_size" not in case.train.given():
+        train = case.settled(choice)
+        passes = case.rounds * case.round_samples(choice) / facts.rows
+        batch = max(LEAST_BATCH, int(train.batch_size * MOST_PASSES / passes))
+        if batch < train.batch_size:
+            why = f"Batches of {batch} keep so many rounds from learning wrong labels by heart."
+            choice = choice.but(why, batch_size=batch)
+    yield choice
     yield choice.but("To save bytes, updates travel as int8.", compression="int8")

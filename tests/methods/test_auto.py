@@ -57,6 +57,15 @@ def test_the_jobs_own_keys_win():
     assert plan({"method": {"tolerate": 2, "rule": "median"}}).method.rule.name == "median"
 
 
+def test_many_rounds_against_liars_get_batches_that_make_twenty_passes():
+    def batch(rounds, **train):
+        table = {"method": {"tolerate": 2}, "rounds": rounds, "train": train}
+        return plan(table, replace(EVEN, classes_per_site=8.0)).train.batch_size
+
+    assert [batch(500), batch(3000), batch(100_000)] == [64, 20 * 60_000 // (3000 * 20), 8]
+    assert batch(3000, batch_size=64) == 64
+
+
 def test_refit_is_chosen_only_for_a_model_that_allows_it():
     assert plan({"rounds": 20}).method.refit
     assert not plan({"rounds": 20}, replace(EVEN, can_refit=False)).method.refit
