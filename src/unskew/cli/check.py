@@ -21,9 +21,10 @@ def command(
         typer.Option(metavar="MODULE:FACTORY", help="Let the job build this model from code."),
     ] = None,
 ) -> None:
-    """Check that a site is ready to join: proxy, connection, certificate, versions, clock, and its data.
+    """Check that a site is ready to join.
 
-    The server must be running. Nothing derived from the data is sent, and the site does not join.
+    It tests the proxy, connection, certificate, versions, clock, data and model. The server must be running.
+    Nothing derived from the data is sent, and the site does not join.
     """
     from unskew.kits.kit import load_kit
 
