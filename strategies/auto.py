@@ -15,6 +15,7 @@ from unskew.strategies.train import Train
 
 DEFAULT_BYTES = 250e9
 IMBALANCED = 2.0  # commonest class over rarest
+LEARNABLE = 30  # rows of a class; fewer are no reason to lift the rare classes further
 COVERED = 0.62  # of the federation's classes, at the average site
 FEWEST_STEPS = 100  # with fewer rounds than this, local epochs get further than single steps
 MOST_PASSES = 20  # with more, a model learns wrong labels by heart
@@ -117,9 +118,15 @@ def choose(case: Case) -> Choice:
     return replace(choice, reasons=(seen, *choice.reasons, cost + over))
 
 
-def _imbalance(facts: Facts) -> float:
-    counts = [count for count in facts.counts or (1,) if count]
-    return max(counts) / min(counts)
+def _imbalance(facts: Facts, least: int = 1) -> float:
+    """The commonest class over the rarest that has `least` rows."""
+    counts = [count for count in facts.counts or () if count >= least]
+    return max(counts) / min(counts) if counts else 1.0
+
+
+def _lift(facts: Facts) -> float:
+    """From a half at 10 to 1, to all at 100 to 1, where plain accuracy no longer notices the rare classes."""
+    return round(min(1.0, max(0.5, math.log10(_imbalance(facts, LEARNABLE)) / 2)), 2)
 
 
 def _effective_classes(facts: Facts) -> float:
@@ -139,8 +146,8 @@ def _trusting(case: Case) -> Iterator[Choice]:
     """The recipes for honest sites, from the most accurate to the cheapest."""
     facts, balance, notes = case.facts, dict[str, Any](), tuple[str, ...]()
     if _imbalance(facts) >= IMBALANCED:
-        balance = {"objective": {"name": "balanced", "strength": 0.5}}
-        notes = ("Rare classes get half the lift that balanced accuracy alone would ask for.",)
+        balance = {"objective": {"name": "balanced", "strength": (lift := _lift(facts))}}
+        notes = (f"Rare classes get {lift:.0%} of the lift that balanced accuracy alone would ask for.",)
     if not (case.secure and facts.batch_norm):
         why = "Each step's batch is drawn across the sites, which is pooled training whatever the skew."
         yield from _steps(case, Choice(_with(case.method, _MINIBATCH | balance), {}, (why, *notes)))

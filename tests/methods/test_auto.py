@@ -48,6 +48,12 @@ def test_only_imbalance_brings_in_the_balanced_objective():
     assert [part.name for part in plan({}, TAIL).method.objective] == ["balanced"]
 
 
+@pytest.mark.parametrize(("rarest", "strength"), [(2000, 0.5), (190, 0.75), (60, 1), (30, 1), (5, 0.5)])
+def test_a_longer_tail_gets_more_lift_unless_it_is_a_handful_of_rows(rarest, strength):
+    (part,) = plan({}, replace(EVEN, counts=(*[6000] * 9, rarest))).method.objective
+    assert part.strength == strength
+
+
 def test_the_jobs_own_keys_win():
     chosen = plan(
         {"method": {"objective": [], "max_bytes": 1e6, "refit": False}, "train": {"epochs": 3}}, TAIL
