@@ -1,11 +1,14 @@
 """Sites whose data does not line up, from the files to the saved model."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
 from support.lab import assert_same, images
 
 from unskew import InputError, Job
+from unskew.cli.watching import summarise
 
 
 def simulate(lab, data, **keys):
@@ -37,6 +40,20 @@ def test_sites_with_different_class_folders_share_one_map(lab):
     assert model.predict(pictures).tolist() == ["fox", "cat", "dog"]
 
 
+@pytest.mark.slow
+def test_a_resnet_learns_from_folders_that_hold_one_class_each(lab):
+    rng = np.random.default_rng(0)
+    for channel, name in enumerate(names := ["red", "green", "blue"]):
+        (folder := lab.folder / f"site-{channel}" / name).mkdir(parents=True)
+        for n, pixels in enumerate(rng.integers(0, 128, (20, 16, 16, 3), np.uint8)):
+            pixels[..., channel] += 127
+            Image.fromarray(pixels).save(folder / f"{n}.png")
+    data = {"source": ["site-0", "site-1", "site-2"], "image_size": 16}
+    keys = {"model": {"name": "resnet18"}, "train": {"lr": 0.002, "batch_size": 12}, "rounds": 50}
+    ran = simulate(lab, data, method="stratify", **keys)  # BatchNorm's statistics take that long to settle
+    assert ran.result["recall"] == dict.fromkeys(names, 1)
+
+
 @pytest.mark.parametrize("method", ["fedlc", "wola", "stratify"])
 def test_the_output_is_full_width_when_sites_lack_classes(lab, method):
     holdings = {"a": {"no": 30}, "b": {"no": 15, "yes": 15}, "c": {"yes": 20, "maybe": 5}}
@@ -58,13 +75,15 @@ def test_a_test_file_is_neither_trained_on_nor_altered(lab):
     assert (ran.result["rows"], ran.result["accuracy"]) == (60, pytest.approx(right.mean()))
 
 
-def test_always_answering_no_shows_in_the_scores(lab):
+def test_always_answering_no_shows_in_the_scores(lab, capsys):
     holdings = {"a": {"no": 200, "yes": 5}, "b": {"no": 200, "yes": 10}, "c": {"no": 30, "yes": 30}}
     source = [write_table(lab.folder / f"{site}.csv", counts, 0) for site, counts in holdings.items()]
     result = simulate(lab, {"source": source}).result
     assert result["accuracy"] > 0.85
     assert (result["balanced_accuracy"], result["recall"]) == (0.5, {"no": 1, "yes": 0})
     assert result["site_accuracy"]["c"] < 0.6
+    summarise(result, lab.folder)
+    assert re.search(r"(?s)yes +0\.0%.*balanced 50\.0%.*Worst site: c, ", capsys.readouterr().err)
 
 
 def test_a_site_without_rows_is_named_and_skipped(lab, caplog):

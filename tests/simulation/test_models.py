@@ -7,10 +7,12 @@ from support.lab import SKEWED, assert_same, distance
 
 from unskew import InputError, RunError
 from unskew.strategies.presets import PRESETS
+from unskew.strategies.rules import RULES
 
 ONE_PER_LOOP = ("scaffold", "wola", "stratify", "stratify-relay", "strata", "alone")
 METHODS = [name if name in ONE_PER_LOOP else pytest.param(name, marks=pytest.mark.slow) for name in PRESETS]
 HANDFUL = {"a": (1, 0, 0), "b": (0, 2, 1), "c": (5, 3, 1), "d": (0, 0, 2)}  # c's last batch is one row
+THREE_MORE = dict.fromkeys("efg", (2, 1, 1))  # bulyan needs seven sites to tolerate one
 SMALL_BATCHES = {"batch_size": 4}
 
 
@@ -70,10 +72,18 @@ def test_only_what_trains_travels(lab, model, values):
         assert 0 <= (second[key] - first[key]) / len(SKEWED) - 4 * values < 100
 
 
-@pytest.mark.parametrize("rule", ["median", "krum", "geometric-median"])
-def test_batch_norm_counters_stay_whole_under_robust_rules(lab, rule):
-    ran, _ = trained(lab, {"name": "fedavg", "rule": rule, "tolerate": 1}, "normed")
+@pytest.mark.parametrize("rule", RULES.members)
+def test_batch_norm_counters_stay_whole_under_every_rule(lab, rule):
+    method = {"name": "fedavg", "rule": rule, "tolerate": int(rule != "mean")}
+    ran, _ = trained(lab, method, "normed", HANDFUL | THREE_MORE)
     assert ran.weights["2.num_batches_tracked"].dtype == torch.int64
+
+
+def test_a_server_optimiser_that_adds_nothing_gives_fedavg_buffers_included(lab):
+    plain = {"name": "fedavgm", "optimizer": {"lr": 1, "beta": 0}}
+    (ran, start), (fedavg, _) = trained(lab, plain, "normed"), trained(lab, "fedavg", "normed")
+    assert_same(ran.weights, fedavg.weights, 1e-6)
+    assert not ran.weights["2.running_var"].equal(start["2.running_var"])
 
 
 def test_running_statistics_are_the_weighted_mean_of_the_sites(lab):
