@@ -12,6 +12,7 @@ from unskew.strategies.method import Method, recipe
 from unskew.strategies.presets import HEAVY_BALL
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
+from unskew.wording import size
 
 DEFAULT_BYTES = 250e9
 IMBALANCED = 2.0  # commonest class over rarest
@@ -109,9 +110,7 @@ def choose(case: Case) -> Choice:
         )
     options = list(_robust(case) if case.method.tolerate else _trusting(case))
     choice = next((option for option in options if case.fits(option)), options[-1])
-    cost = (
-        f"That sends about {case.cost(choice) / 1e9:.3g} GB in {math.ceil(case.round_count(choice)):,} rounds"
-    )
+    cost = f"Training sends about {size(case.cost(choice))} in {math.ceil(case.round_count(choice)):,} rounds"
     over = (
         "; `method.max_bytes` sets a limit." if case.fits(choice) else ", over the limit; lower the budget."
     )
@@ -137,7 +136,8 @@ def _seen(facts: Facts) -> str:
     text = f"The commonest class is {_imbalance(facts):,.1f} times the rarest"
     if facts.classes_per_site is not None:
         text += (
-            f"; a site holds about {facts.classes_per_site:.1f} of {_effective_classes(facts):.1f} classes"
+            f"; by their shares, a site holds in effect {facts.classes_per_site:.1f} classes"
+            f" and the federation {_effective_classes(facts):.1f}"
         )
     return f"{text}; {facts.n_params:,} weights train."
 

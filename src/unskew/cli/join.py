@@ -73,7 +73,7 @@ def _unfinished_folder(name: str) -> Path:
 
 
 def _summarise(result: dict[str, Any], out: Path) -> None:
-    from unskew.reports.wording import percent
+    from unskew.wording import percent
 
     scored = {
         "federated model, all sites": result,

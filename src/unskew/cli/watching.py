@@ -14,8 +14,8 @@ import typer
 
 from unskew.cli.options import say, table
 from unskew.reports.board import tensorboard
-from unskew.reports.wording import clock, counted, percent, size
 from unskew.text import listed, printable
+from unskew.wording import clock, counted, percent, size
 
 PLAIN_SECONDS = 5.0
 MOST_CLASSES = 30

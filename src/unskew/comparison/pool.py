@@ -20,9 +20,9 @@ from typing import Any
 from unskew.errors import Stopped
 from unskew.folders import RESULT, read_json
 from unskew.job import Job
-from unskew.reports.wording import percent
 from unskew.strategies.train import Train
 from unskew.text import printable
+from unskew.wording import percent
 
 log = logging.getLogger(__name__)
 

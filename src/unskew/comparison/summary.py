@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from unskew.comparison.pool import Ending
-from unskew.reports.wording import joined, percent
+from unskew.wording import joined, percent
 
 METRICS = ("accuracy", "balanced_accuracy")
 COSTS = ("rounds", "passes", "bytes_up", "bytes_down", "seconds")

@@ -11,8 +11,8 @@ from unskew.reports import curves, grids, rankings
 from unskew.reports.canvas import Chart, Pen
 from unskew.reports.record import Record
 from unskew.reports.standings import Row, Standing, failures, mean, standings, tried
-from unskew.reports.wording import counted, joined, percent, size
 from unskew.text import printable
+from unskew.wording import counted, joined, percent, size
 
 Runs = Mapping[str, Sequence[Record]]  # each method's finished runs, by seed
 

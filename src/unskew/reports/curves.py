@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from unskew.reports.canvas import COLOUR, Chart, Pen, canvas
 from unskew.reports.record import Record
-from unskew.reports.wording import size
+from unskew.wording import size
 
 LEAST_RANGE = 0.05
 _NOTES = {

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from unskew.reports.record import Record
-from unskew.reports.wording import counted, duration, percent, size
 from unskew.text import listed, printable
+from unskew.wording import counted, duration, percent, size
 
 
 def sentences(record: Record) -> list[str]:
