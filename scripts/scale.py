@@ -28,7 +28,7 @@ def build(input_shape, n_classes):
     return nn.Sequential(nn.Flatten(), *layers)
 """
 SITES_PER_PROCESS = 50
-STEADY_SITES = 5  # in the run of many rounds
+STEADY_SITES = 20  # in the run of many rounds
 
 
 def prepare_wide(rig: Rig, sites: int, megabytes: float) -> list[str]:
