@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from unskew.lazy import np, torch
@@ -23,7 +24,9 @@ if TYPE_CHECKING:
 _OFF_CENTRE = 32  # the squared distance to the centre, in squared radii of the majority, that is too far
 _UNDERFLOW = 1e-25  # a sum of squares below this may have lost its terms in single precision
 _PROBE = 256  # columns that are enough to guess a good centre
-_FEW_ROWS = 32  # up to here, products of a matrix with one row at a time beat one matrix product
+_FEW_ROWS = 32  # up to here, many small matrix products beat a few large ones
+_PIECE = 1024  # columns in a small product
+_NARROW_BAND, _WIDE_BAND = 8, 36  # rows that are multiplied at once, among few and among many
 _LONG_BLOCK = 1 << 21  # values
 _NETWORK_ROWS = 256  # beyond this, sorting each column is as quick
 _NETWORK_COLUMNS = 32768
@@ -60,8 +63,12 @@ def _products(stack: Stack, centre: int | None) -> Floats:
     for _, block in _long_blocks(distinct):
         centred = block if centre is None else block - block[index[centre]]
         with np.errstate(over="ignore", invalid="ignore"):
-            few = fast and len(centred) <= _FEW_ROWS
-            total += _lower_products(centred.numpy()) if few else (centred @ centred.T).cpu().numpy()
+            if not fast:
+                total += (centred @ centred.T).cpu().numpy()
+            else:
+                total += (
+                    _few_products(centred.numpy()) if len(block) <= _FEW_ROWS else _many_products(centred)
+                )
     if fast and not (np.isfinite(total).all() and _in_range(total.diagonal())):
         return _products(stack.plain(), centre)
     products: Floats = np.where(np.tri(len(total), dtype=bool), total, total.T)[index][:, index]
@@ -73,20 +80,28 @@ def _long_blocks(stack: Stack) -> Iterator[tuple[slice, Tensor]]:
     return stack.blocks(_LONG_BLOCK // len(stack) if stack.fast else None)
 
 
-def _lower_products(block: NDArray[np.float32]) -> Floats:
-    """The lower triangle of `block @ block.T`, without the repacking that a matrix product starts with.
+def _few_products(block: NDArray[np.float32]) -> Floats:
+    """At least the lower triangle of `block @ block.T`, without the repacking that large products need.
 
-    Each call is a batch of short pieces. For long ones numpy's BLAS would start threads beside torch's.
+    Each call is a batch of small products, for which numpy's BLAS starts no threads beside torch's. The first
+    row is a band of its own, since numpy hands a matrix times its own transpose to a routine that repacks.
     """
     n, width = block.shape
-    whole = width - width % NARROW
+    whole = width - width % _PIECE
     products = np.zeros((n, n))
-    for pieces in (block[:, :whole].reshape(n, -1, NARROW).swapaxes(0, 1), block[None, :, whole:]):
-        if pieces.size:
-            parts = np.zeros((len(pieces), n, n, 1), dtype=np.float32)
-            for row in range(n):
-                np.matmul(pieces[:, : row + 1], pieces[:, row, :, None], out=parts[:, row, : row + 1])
-            products += parts[..., 0].sum(0)
+    for pieces in (block[:, :whole].reshape(n, -1, _PIECE).swapaxes(0, 1), block[None, :, whole:]):
+        for top, end in pairwise([0, *range(1, n, _NARROW_BAND), n]) if pieces.size else ():
+            parts = np.matmul(pieces[:, top:end], pieces[:, :end].swapaxes(1, 2))
+            products[top:end, :end] += parts.sum(0, dtype=np.float64)
+    return products
+
+
+def _many_products(block: Tensor) -> Floats:
+    """At least the lower triangle of `block @ block.T`, on all of torch's threads."""
+    products = np.zeros((len(block), len(block)))
+    for top in range(0, len(block), _WIDE_BAND):
+        end = top + _WIDE_BAND
+        products[top:end, :end] = (block[top:end] @ block[:end].T).numpy()
     return products
 
 

@@ -108,6 +108,12 @@ def test_products_add_up_over_long_blocks():
     np.testing.assert_allclose(distances, torch.pdist(rows.double()).square().numpy(), rtol=1e-5)
 
 
+@pytest.mark.parametrize("n", [1, 2, 9, 10, 17, 32, 33, 36, 37, 100])
+def test_products_in_bands_are_the_plain_ones(n):
+    stack = Stack(normal(n, NARROW + 1500))
+    np.testing.assert_allclose(kernels.gram(stack), kernels.gram(stack.plain()), rtol=1e-5, atol=1e-3)
+
+
 def test_rows_need_not_be_contiguous():
     rows = normal(NARROW, 14).T[::2]
     assert_near(defence("nnm+median", 2)(rows, 0), defence("nnm+median", 2)(rows.contiguous(), 0))
