@@ -26,7 +26,8 @@ components = { serverapp = "superlink:server", clientapp = "superlink:client" }
 config = { sites = 0, weights = 0, rounds = 0, referee = 0 }
 """
 
-server, client = ServerApp(), ClientApp()
+server = ServerApp()
+client = ClientApp()
 
 
 @client.train()
