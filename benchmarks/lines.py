@@ -28,7 +28,9 @@ def duration(seconds: float) -> str:
 def faster(work: str, ours: float, peer: str, theirs: float, least: float | None = None) -> Line:
     ratio = theirs / ours
     goal = (f"{least:g}×", ratio >= least) if least else ()
-    return Line(work, duration(ours), f"{peer}: {duration(theirs)}", f"{ratio:,.1f}× as fast", *goal)
+    return Line(
+        work, duration(ours), f"{peer}: {duration(theirs)}", f"{ratio:,.{2 * (ratio < 100)}f}× as fast", *goal
+    )
 
 
 def costlier(work: str, ours: float, floor: str, theirs: float, most: float | None = None) -> Line:

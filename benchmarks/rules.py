@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 import peers
-from lines import Line, duration, faster
+from lines import HEAD, Line, duration, faster
 
 COLUMNS = 1_000_000
 SIZES = {17: (3, 5.0), 100: (20, 2.0)}  # rows: f, and the target ratio
@@ -155,4 +155,7 @@ def rules() -> Iterator[Line]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(time_library(sys.argv[1], int(sys.argv[2]))))
+    if sys.argv[1:]:
+        print(json.dumps(time_library(sys.argv[1], int(sys.argv[2]))))
+    else:
+        print(HEAD, *rules(), sep="\n")
