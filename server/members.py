@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
@@ -121,6 +122,12 @@ class Members:
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
             for site, accuracy in self._exchange.ask(Kind.FINISH, owed, read):
                 receipts[site] = accuracy
+
+    def charged(self, site: str, samples: int) -> int:
+        """What a site's round costs the budget. That is of the census's rows, which bound no latecomer's."""
+        if site in self._counted:
+            return samples
+        return min(samples, math.ceil(self._census.rows / len(self._counted)) * self._plan.train.epochs)
 
     def pass_over(self, sites: Collection[str], *, for_good: bool) -> None:
         self._tried |= dict.fromkeys(sites, float("inf") if for_good else time.monotonic())

@@ -152,7 +152,9 @@ class Run:
         self._check_health(outcome)
         state.round += 1
         state.seen += sum(
-            count for site, count in outcome.samples.items() if site not in self.venue.attackers
+            self.members.charged(site, count)
+            for site, count in outcome.samples.items()
+            if site not in self.venue.attackers
         )
         line = {"round": state.round, "sites": sorted(outcome.samples), **outcome.notes}
         try:
