@@ -109,9 +109,7 @@ class _Runner:
         if not (line := self._process.stdout.readline()):
             code = self._process.wait()
             self._log.seek(0)
-            raise peers.PeerFailed(
-                f"{self._name} ended with {code}:\n{self._log.read()[-4000:]}"
-            )
+            raise peers.PeerFailed(f"{self._name} ended with {code}:\n{self._log.read()[-4000:]}")
         if not line.strip():
             return None
         times, found = json.loads(line)
