@@ -48,6 +48,9 @@ def test_a_job_finishes_over_a_cut_link():
 
 @pytest.mark.slow
 @linux_only
-@pytest.mark.parametrize(("case", "size"), [("model", 40), ("sites", 20), ("rounds", 100)])
-def test_scale(case, size):
-    assert str(size) in run("scale.py", case, f"--size={size}")
+@pytest.mark.parametrize(
+    ("case", "size", "said"),
+    [("model", 40, "A 41 MB model"), ("sites", 20, "20 sites, 20 rounds"), ("rounds", 100, "100 rounds")],
+)
+def test_scale(case, size, said):
+    assert said in run("scale.py", case, f"--size={size}")
