@@ -42,7 +42,7 @@ def main(path):
         job = Job.load(path, [f"seed={seed}"])
         sites = deal(job).sites
         started = time.process_time()
-        plain = plain_schema(sites, job.data)
+        plain = plain_schema(list(sites.values()), job.data)
         halfway = time.process_time()
         encrypted, sent = encrypted_schema(sites, job)
         print(
