@@ -19,9 +19,7 @@ _ADAPTIVE = {"name": "shared-momentum", "adaptive": True}
 PRESETS = {
     "auto": Preset("Any case: picks parts and settings from the census, and says why."),
     "fedavg": Preset("The baseline; few rounds, and fine when sites are alike.", {"weighting": "size"}),
-    "fedavgm": Preset(
-        "Label skew with few sites a round.", {"weighting": "size", "optimizer": "momentum"}, {"lr": 0.02}
-    ),
+    "fedavgm": Preset("Label skew with few sites a round.", {"weighting": "size", "optimizer": "momentum"}),
     "fedadam": Preset("Many rounds with noisy cohorts.", {"weighting": "size", "optimizer": "adam"}),
     "fedyogi": Preset("As fedadam, and steadier.", {"weighting": "size", "optimizer": "yogi"}),
     "fedprox": Preset("Drift over many local epochs.", {"weighting": "size", "corrections": "proximal"}),
