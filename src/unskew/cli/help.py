@@ -18,6 +18,10 @@ class Command(TyperCommand):
                 parameter.help = declared[parameter.name].default.help
         return super().get_help(ctx).replace("\\[", "[")  # typer escapes for rich, though it is not in use
 
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """The whole first sentence, which click then wraps to the terminal."""
+        return super().get_short_help_str(limit=1000)
+
     def format_arguments(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """Typer lists them with the options; click 8.5 would list them again."""
 
