@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import secrets
@@ -22,7 +21,6 @@ from unskew.folders import FORMAT, RESULT, claimed, read_json, write_json
 from unskew.job import Job
 from unskew.job.job import OPERATIONAL
 from unskew.job.settle import filled_in
-from unskew.strategies.method import SLOTS
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
 
@@ -34,10 +32,7 @@ LEAST_PAUSE = 0.5  # seconds between checkpoints
 def identity(job: Job, mode: str) -> str:
     """The same for two commands exactly when one may resume the other."""
     skipped = {*OPERATIONAL, *(["simulation"] if mode == "serve" else [])}
-    table = job.model_dump(mode="json", exclude=skipped) | {"train": job.train.given(), "mode": mode}
-    if job.method.name == "auto":  # a key that is given binds auto, even at its default value
-        table["bound"] = sorted(job.method.given().keys() & {*SLOTS, "refit"})
-    return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:32]
+    return job.fingerprint(skipped, mode=mode)
 
 
 def default_folder(job: Job, mode: str) -> Path:

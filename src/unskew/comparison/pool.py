@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import os
@@ -47,10 +46,7 @@ class Trial:
     @property
     def folder(self) -> str:
         """Named after all that decides the outcome, so that equal trials share it."""
-        table = self.job.model_dump(mode="json", exclude={"federation"}) | {"train": self.job.train.given()}
-        if self.job.method.name == "auto" and len(given := self.job.method.given()) > 1:
-            table["fixed"] = given  # auto is free to replace only the parts that were not given
-        digest = hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:12]
+        digest = self.job.fingerprint({"federation"})[:12]
         return f"{'tuning' if self.validate else 'runs'}/{self.job.method.name}-{self.job.seed}-{digest}"
 
 

@@ -20,7 +20,7 @@ from unskew.job.sections import Federation, Privacy
 from unskew.models.spec import ModelSpec
 from unskew.settings import Settings
 from unskew.simulation.spec import SimulationSpec
-from unskew.strategies.method import Method
+from unskew.strategies.method import SLOTS, Method
 from unskew.strategies.train import Train
 
 SECTIONS: dict[str, type[Settings]] = {
@@ -156,6 +156,13 @@ class Job(Settings):
     @property
     def hash(self) -> str:
         return job_hash(self.to_wire())
+
+    def fingerprint(self, without: set[str], **beside: str) -> str:
+        """The same for two jobs that mean the same, but for the top-level keys `without`."""
+        table = self.model_dump(mode="json", exclude=without) | {"train": self.train.given()} | beside
+        if self.method.name == "auto":  # a key that is given binds auto, even at its default value
+            table["bound"] = sorted(self.method.given().keys() & {*SLOTS, "refit"})
+        return job_hash(json.dumps(table, sort_keys=True))
 
 
 def _homes() -> dict[str, str]:
