@@ -43,10 +43,10 @@ def make_rows(n: int, columns: int) -> np.ndarray:
 def ours(work: str, rows: np.ndarray, f: int) -> Calls:
     import torch
 
-    from unskew.strategies.defence import Defence
-    from unskew.strategies.preaggregators import NNM
-    from unskew.strategies.rules import RULES
-    from unskew.strategies.stack import Stack
+    from unskew.strategies.robust.defence import Defence
+    from unskew.strategies.robust.preaggregators import NNM
+    from unskew.strategies.robust.rules import RULES
+    from unskew.strategies.robust.stack import Stack
 
     tensor = torch.from_numpy(rows)
     if work == "nnm":  # all n mixed rows, as ByzFL returns them; training never needs them whole

@@ -18,7 +18,7 @@ from turns import Entry, Laps, family_cpu, megabytes, race
 from unskew import Job
 from unskew.client.join import join
 from unskew.client.policy import Policy
-from unskew.client.training import Trainer
+from unskew.client.training.trainer import Trainer
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
 from unskew.server.serve import serve

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from unskew.base.rng import seed_for, stream
 from unskew.client.site import Site
-from unskew.client.training import Trainer
+from unskew.client.training.trainer import Trainer
 from unskew.job.settle import default_passes
-from unskew.rng import seed_for, stream
-from unskew.strategies.loops import Alone
-from unskew.strategies.objectives import Loss
-from unskew.strategies.optimizers import Momentum
+from unskew.strategies.parts.loops import Alone
+from unskew.strategies.parts.optimizers import Momentum
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
+from unskew.tasks.loss import Loss
 
 
 def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, train: Train) -> nn.Module:

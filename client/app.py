@@ -9,11 +9,11 @@ from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from unskew.client.site import Site
-from unskew.client.worker import Unbriefed
+from unskew.client.training.worker import Unbriefed
 from unskew.errors import BadMessage, RunError, Stopped
 from unskew.protos.messages import excuse
 from unskew.protos.payload import Payload
-from unskew.strategies.exchange import UNBRIEFED, Kind
+from unskew.strategies.rounds.exchange import UNBRIEFED, Kind
 
 
 def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
@@ -33,7 +33,7 @@ def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
     return app
 
 
-def answer_in_person(site: Site, kind: Kind, request: Payload) -> Payload:
+def answer_directly(site: Site, kind: Kind, request: Payload) -> Payload:
     """The app's answer without Flower's Message around it. What would be an Error is a BadMessage."""
     try:
         return site.handle(kind, request)

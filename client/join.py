@@ -7,21 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from unskew.base.folders import FORMAT, RESULT, claimed, read_json, write_json
+from unskew.base.store import FolderStore
 from unskew.client.alone import train_alone
 from unskew.client.app import site_app
-from unskew.client.connection import run_site
 from unskew.client.policy import Policy
-from unskew.client.rows import Rows
 from unskew.client.site import Site
+from unskew.client.training.rows import Rows
+from unskew.client.transport.connection import run_site
 from unskew.data.read import read_data
 from unskew.errors import BadMessage, InputError, RunError
-from unskew.folders import FORMAT, RESULT, claimed, read_json, write_json
 from unskew.job import Job, disclosures
 from unskew.job.job import job_hash
 from unskew.kits.kit import Kit
 from unskew.protos.payload import Payload
-from unskew.store import FolderStore
-from unskew.strategies.exchange import Kind
+from unskew.strategies.rounds.exchange import Kind
 from unskew.strategies.train import Train
 from unskew.trained.model import save_model
 

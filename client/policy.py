@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from unskew.base.text import printable
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import job_hash
-from unskew.text import printable
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from typing import Literal, NamedTuple
 import grpc
 
 from unskew import __version__
-from unskew.client.diagnosis import check_server, open_tunnel, shown_certificate
-from unskew.client.route import Route
-from unskew.data.census import local_schema
+from unskew.base.text import listed, printable
+from unskew.census.stages import local_schema
+from unskew.client.transport.diagnosis import check_server, open_tunnel, shown_certificate
+from unskew.client.transport.route import Route
 from unskew.data.raw import RawData
 from unskew.data.read import read_data
 from unskew.data.schema import Schema
@@ -24,7 +25,6 @@ from unskew.kits.kit import Kit
 from unskew.models.build import build_model
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, hello
-from unskew.text import listed, printable
 
 CHECKS = ("proxy", "connection", "certificate", "versions", "clock", "job", "data", "model")
 _TIMEOUT = 30.0

@@ -18,23 +18,23 @@ from flwr.clientapp import ClientApp
 from pydantic import Field
 
 from unskew import __version__
+from unskew.base.folders import claimed
+from unskew.base.settings import Settings
 from unskew.client.app import site_app
-from unskew.client.audit import Audit
 from unskew.client.join import MARK, JoinedSite
 from unskew.client.policy import Policy
+from unskew.client.transport.audit import Audit
 from unskew.errors import InputError, RunError
-from unskew.flat import pick_device
-from unskew.folders import claimed
-from unskew.hosted import log_through_flower, read_config
+from unskew.job.flower_config import log_through_flower, read_config
 from unskew.job.job import job_hash
 from unskew.kits import proof
 from unskew.kits.kit import Kit, load_kit
+from unskew.models.flat import pick_device
 from unskew.protos.channel import PROTOCOL
 from unskew.protos.codec import encode
 from unskew.protos.messages import answer
 from unskew.protos.payload import Payload
-from unskew.settings import Settings
-from unskew.strategies.exchange import Kind
+from unskew.strategies.rounds.exchange import Kind
 
 log = logging.getLogger(__name__)
 

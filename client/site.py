@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from unskew.client import refit
-from unskew.client.briefing import Briefing
+from unskew.census import stages as census
 from unskew.client.policy import Policy
-from unskew.client.rows import Rows
-from unskew.client.worker import Unbriefed, Worker
-from unskew.data import census
+from unskew.client.training import refit
+from unskew.client.training.briefing import Briefing
+from unskew.client.training.rows import Rows
+from unskew.client.training.worker import Unbriefed, Worker
 from unskew.data.holdout import hold_back
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
@@ -34,9 +34,9 @@ from unskew.kits.kit import Kit
 from unskew.privacy.party import Party
 from unskew.privacy.survey import Survey, Tally
 from unskew.protos.payload import Payload
-from unskew.strategies.exchange import Kind
 from unskew.strategies.refit import class_weights
-from unskew.trained.scores import scores, tally
+from unskew.strategies.rounds.exchange import Kind
+from unskew.tasks.scores import scores, tally
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import grpc
 
 from unskew import __version__
+from unskew.base.text import printable
 from unskew.errors import InputError
 from unskew.protos.transport_pb2 import Hello
-from unskew.text import printable
 
 SERVICE = "unskew.transport.Federation"
 PROTOCOL = 1

@@ -10,11 +10,11 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, MetricRecord, Reco
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
+from unskew.base.text import printable
 from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.arrays import element_bytes, from_element_bytes, held_tensor, to_array
 from unskew.protos.channel import CHUNK
-from unskew.text import printable
 
 ALIGNMENT = 64  # torch's own; some kernels round differently at another
 # Two bytes of manifest can stand for a Python object, so these bound what a body can unpack into.

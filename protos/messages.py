@@ -9,8 +9,8 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.supercore.task_identity import TaskIdentity
 
+from unskew.base.text import printable
 from unskew.errors import Stopped, UnskewError
-from unskew.text import printable
 
 log = logging.getLogger(__name__)
 

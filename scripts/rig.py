@@ -33,7 +33,7 @@ _PRELOAD = [
         "unskew.reports.page",
         "unskew.reports.run_page",
         "jinja2",
-        "unskew.data.review",
+        "unskew.data.tables.review",
         "matplotlib.backends.backend_svg",
     ),
     *("tenseal", "rich.table", "safetensors.numpy", "numpy.random", "numpy.ma"),

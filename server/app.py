@@ -12,19 +12,19 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from pydantic import Field
 
+from unskew.base.settings import Settings
 from unskew.data.read import read_test
 from unskew.errors import UnskewError
-from unskew.hosted import log_through_flower, read_config
 from unskew.job import Job
+from unskew.job.flower_config import log_through_flower, read_config
 from unskew.kits.kit import Kit, load_kit
 from unskew.reports.page import leave_report
-from unskew.server.grid import SiteGrid
-from unskew.server.run import Watch
-from unskew.server.run_folder import RunFolder, run_folder
-from unskew.server.runtime_grid import RuntimeGrid
-from unskew.server.serve import check_start, conduct, finished, to_the_end
-from unskew.server.setup import Venue
-from unskew.settings import Settings
+from unskew.server.run.folder import RunFolder, run_folder
+from unskew.server.run.loop import Watch
+from unskew.server.run.setup import Environment
+from unskew.server.serve import check_start, finished, run_job, to_the_end
+from unskew.server.transport.grid import SiteGrid
+from unskew.server.transport.runtime_grid import RuntimeGrid
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +47,15 @@ class ServedConfig(RunConfig):
     kit: Path = Field(description="It is the folder of the server's kit.")
 
 
-def runtime_venue(grid: SiteGrid, job: Job, kit: Kit, device: str) -> Venue:
+def runtime_environment(grid: SiteGrid, job: Job, kit: Kit, device: str) -> Environment:
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
-    return Venue(grid, kit, test, kit.sites, kit.revoked, device, lockstep=False, publish=leave_report)
+    return Environment(
+        grid, kit, test, kit.sites, kit.revoked, device, long_lived=False, publish=leave_report
+    )
 
 
-def run_to_the_end(job: Job, venue: Venue, folder: RunFolder) -> None:
-    result = conduct(job, venue, folder, to_the_end(_progress_lines()))
+def run_to_the_end(job: Job, env: Environment, folder: RunFolder) -> None:
+    result = run_job(job, env, folder, to_the_end(_progress_lines()))
     log.info("Done after %d rounds%s. The run is in %s.", result["rounds"], _accuracy(result), folder.path)
 
 
@@ -97,7 +99,7 @@ def _serve(grid: Grid, run_config: Mapping[str, Any]) -> None:
         if finished(folder) is None:
             log.info("Looking for the sites of job %s.", job.hash)
             sites = RuntimeGrid(grid, kit, folder.mark["id"])
-            run_to_the_end(job, runtime_venue(sites, job, kit, config.device), folder)
+            run_to_the_end(job, runtime_environment(sites, job, kit, config.device), folder)
 
 
 app = hosted(_serve)

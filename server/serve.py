@@ -1,4 +1,4 @@
-"""Running a job to its end at a venue, and the venue of real sites that dial in."""
+"""Running a job to its end in an environment, and the environment of real sites that dial in."""
 
 from __future__ import annotations
 
@@ -11,38 +11,38 @@ from typing import Any
 
 from unskew.data.read import read_test
 from unskew.errors import InputError, RunError, Stopped, UnskewError
-from unskew.flat import pick_device
 from unskew.job import Job
 from unskew.job.settle import check_cohort
 from unskew.kits.kit import Kit
-from unskew.server.grid import Outcome
-from unskew.server.grpc_grid import GrpcGrid
-from unskew.server.interrupt import deferred_signals
-from unskew.server.run import Run, Watch
-from unskew.server.run_folder import RunFolder, run_folder
-from unskew.server.setup import Publish, Venue
+from unskew.models.flat import pick_device
+from unskew.server.run.folder import RunFolder, run_folder
+from unskew.server.run.interrupt import deferred_signals
+from unskew.server.run.loop import Run, Watch
+from unskew.server.run.setup import Environment, Publish
+from unskew.server.transport.grid import Outcome
+from unskew.server.transport.grpc_grid import GrpcGrid
 
 log = logging.getLogger(__name__)
 
 
-def conduct(
-    job: Job, venue: Venue, folder: RunFolder, play: Callable[[Run], dict[str, Any]]
+def run_job(
+    job: Job, env: Environment, folder: RunFolder, play: Callable[[Run], dict[str, Any]]
 ) -> dict[str, Any]:
     """Set the run up and `play` it. However it ends, the sites hear whether to wait for a restart."""
     try:
         with deferred_signals() as check_stop:
-            return play(Run(job, venue, folder, check_stop))
+            return play(Run(job, env, folder, check_stop))
     except OSError as error:
-        venue.grid.close("paused")
+        env.grid.close("paused")
         raise RunError(
             f"Cannot write {error.filename or folder.path}: {error.strerror or error}. The last checkpoint"
             " is kept; make room, and the same command resumes from it."
         ) from None
     except UnskewError as error:
-        venue.grid.close(*_parting(error, folder))
+        env.grid.close(*_parting(error, folder))
         raise
     except BaseException:
-        venue.grid.close("paused")
+        env.grid.close("paused")
         raise
 
 
@@ -57,8 +57,8 @@ def _parting(error: UnskewError, folder: RunFolder) -> tuple[Outcome, str]:
     return "failed", error.public or "the server's job does not fit the data"
 
 
-def listening(job: Job, kit: Kit, listen: str, out: Path, device: str) -> Venue:
-    """The venue of sites that dial in."""
+def listening(job: Job, kit: Kit, listen: str, out: Path, device: str) -> Environment:
+    """The environment of sites that dial in."""
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
     breaches: deque[tuple[str, str]] = deque(maxlen=1000)
     grid = GrpcGrid(
@@ -69,7 +69,7 @@ def listening(job: Job, kit: Kit, listen: str, out: Path, device: str) -> Venue:
         on_reject=lambda site, reason: breaches.append((site, reason)),
     )
     log.info("Listening on %s:%d for job %s.", listen.rpartition(":")[0] or "0.0.0.0", grid.port, job.hash)
-    return Venue(grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches)
+    return Environment(grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches)
 
 
 def to_the_end(watch: Watch) -> Callable[[Run], dict[str, Any]]:
@@ -87,7 +87,7 @@ def finished(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def check_deployable(job: Job) -> None:
-    if job.method.loop.yardstick:
+    if job.method.loop.is_reference:
         raise InputError(
             f"{job.method.name} is a yardstick for simulations in one process; choose another method."
         )
@@ -116,5 +116,5 @@ def serve(
     with run_folder(out, job, "serve") as folder:
         if (result := finished(folder)) is not None:
             return result
-        venue = replace(listening(job, kit, listen, out, device), publish=publish)
-        return conduct(job, venue, folder, to_the_end(watch))
+        env = replace(listening(job, kit, listen, out, device), publish=publish)
+        return run_job(job, env, folder, to_the_end(watch))

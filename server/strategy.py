@@ -17,13 +17,13 @@ from flwr.serverapp.strategy import Strategy
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.kits.kit import load_kit
-from unskew.server.app import runtime_venue
-from unskew.server.grid import SiteGrid
-from unskew.server.run import Run
-from unskew.server.run_folder import run_folder
-from unskew.server.runtime_grid import RuntimeGrid
+from unskew.server.app import runtime_environment
+from unskew.server.run.folder import run_folder
+from unskew.server.run.loop import Run
 from unskew.server.serve import check_start
-from unskew.strategies.named import to_record
+from unskew.server.transport.grid import SiteGrid
+from unskew.server.transport.runtime_grid import RuntimeGrid
+from unskew.strategies.flower.weights import to_record
 
 
 class JobStrategy(Strategy):
@@ -101,8 +101,8 @@ def job_strategy(
         if folder.result() is not None:
             raise InputError(f"{out} already holds this run, finished. Choose another folder.")
         sites = grid if isinstance(grid, SiteGrid) else RuntimeGrid(grid, server_kit, folder.mark["id"])
-        venue = replace(runtime_venue(sites, job, server_kit, device), lockstep=sites is grid)
-        run = Run(job, venue, folder, lambda: None)
+        env = replace(runtime_environment(sites, job, server_kit, device), long_lived=sites is grid)
+        run = Run(job, env, folder, lambda: None)
         run.save()
         yield JobStrategy(run)
         run.finish()

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from unskew.strategies.loops import Minibatch, Strata
+from unskew.base.wording import size
 from unskew.strategies.method import Method, recipe
+from unskew.strategies.parts.loops import Minibatch, Strata
 from unskew.strategies.presets import HEAVY_BALL
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
-from unskew.wording import size
 
 DEFAULT_BYTES = 250e9
 IMBALANCED = 2.0  # commonest class over rarest

@@ -7,17 +7,17 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from unskew.settings import Part, Settings, Slot, suggestion
-from unskew.strategies.corrections import CORRECTIONS, Correction, SharedMomentum
-from unskew.strategies.curricula import CURRICULA, Curriculum
-from unskew.strategies.defence import Defence
-from unskew.strategies.loops import LOOPS, Epochs, Loop
-from unskew.strategies.objectives import OBJECTIVES, Objective
-from unskew.strategies.optimizers import OPTIMIZERS, Extrapolation, Optimizer
-from unskew.strategies.preaggregators import PREAGGREGATORS, Pre
+from unskew.base.settings import Part, Settings, Slot, suggestion
+from unskew.strategies.parts.corrections import CORRECTIONS, Correction, SharedMomentum
+from unskew.strategies.parts.curricula import CURRICULA, Curriculum
+from unskew.strategies.parts.loops import LOOPS, Epochs, Loop
+from unskew.strategies.parts.objectives import OBJECTIVES, Objective
+from unskew.strategies.parts.optimizers import OPTIMIZERS, Extrapolation, Optimizer
+from unskew.strategies.parts.weightings import WEIGHTINGS, ByRarity, Weighting
 from unskew.strategies.presets import HEAVY_BALL, PRESETS
-from unskew.strategies.rules import RULES, Rule, Vetted
-from unskew.strategies.weightings import WEIGHTINGS, ByRarity, Weighting
+from unskew.strategies.robust.defence import Defence
+from unskew.strategies.robust.preaggregators import PREAGGREGATORS, Pre
+from unskew.strategies.robust.rules import RULES, Rule, Vetted
 
 SLOTS: dict[str, Slot[Any]] = {
     "loop": LOOPS,
@@ -160,7 +160,7 @@ class Method(Settings):
     def given(self) -> dict[str, Any]:
         """The keys that were written out, rather than taken from the preset."""
         written = {"name": self.name} | {key: _plain(value) for key, value in self._given.items()}
-        if self.loop.yardstick:  # it has ignored some, which another preset may want
+        if self.loop.is_reference:  # it has ignored some, which another preset may want
             return written
         return written | self.model_dump(include=written.keys() - SLOTS.keys())
 

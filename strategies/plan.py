@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass
 
-from unskew.strategies.loops import Strata
 from unskew.strategies.method import Method
+from unskew.strategies.parts.loops import Strata
 from unskew.strategies.refit import MAX_INPUTS
 from unskew.strategies.state import Facts, State
 from unskew.strategies.train import Train
@@ -29,7 +29,7 @@ class Plan:
         return min(self.train.sites_per_round or self.facts.sites, self.facts.sites)
 
     @property
-    def lockstep(self) -> bool:
+    def sync_batchnorm(self) -> bool:
         """Whether the sites of a step sum their BatchNorm statistics layer by layer."""
         return self.facts.batch_norm and self.method.loop.shares_batch
 

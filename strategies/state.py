@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from unskew.lazy import torch
+from unskew.base.lazy import torch
 
 
 @dataclass

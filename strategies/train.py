@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from unskew.lazy import torch
-from unskew.settings import Settings
+from unskew.base.lazy import torch
+from unskew.base.settings import Settings
 
 
 class Train(Settings):

@@ -7,7 +7,7 @@ import sys
 import time
 
 from unskew import Job
-from unskew.data.census import STAGES, conclude, plain_schema, survey
+from unskew.census.stages import STAGES, conclude, plain_schema, survey
 from unskew.kits.provision import kits_in_memory
 from unskew.privacy.coordinator import Coordinator
 from unskew.privacy.party import Party

@@ -1,8 +1,13 @@
 """Federated learning that still works when the sites' data is skewed."""
 
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from unskew.moved import Moved
+
+sys.meta_path.append(Moved())
 
 # Flower reads these when it is imported; unskew calls no host that the user did not name.
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"

@@ -9,8 +9,8 @@ import torch
 from sklearn.datasets import load_digits
 from support.data_files import everything, table
 
+from unskew.census.stages import local_schema, plain_schema
 from unskew.data.arrays import from_arrays
-from unskew.data.census import local_schema, plain_schema
 from unskew.data.memory import from_memory
 from unskew.data.raw import RawData
 from unskew.data.read import read_data, read_test

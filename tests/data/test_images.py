@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 from support.data_files import everything, image_folder
 
+from unskew.census.stages import local_schema, plain_schema
 from unskew.data.arrays import from_arrays
-from unskew.data.census import local_schema, plain_schema
 from unskew.data.holdout import hold_back
 from unskew.data.images import decode
 from unskew.data.read import read_data

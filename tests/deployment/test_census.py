@@ -9,7 +9,8 @@ import pytest
 import tenseal
 from support.puppets import SITES, When, puppet
 
-from unskew.data import census
+from unskew.census import stages as census
+from unskew.kits import ckks_keys
 from unskew.privacy import ckks
 from unskew.protos import census_pb2 as pb
 from unskew.protos.payload import Payload
@@ -42,7 +43,7 @@ class Block:
         contribution = pb.Contribution.FromString(answer().blobs["body"])
         blocks = contribution.encrypted.blocks
         if self.fault == "another key":
-            blocks[0] = ckks.encrypt(ckks.new_secret(), np.array([1, 0]))[0]
+            blocks[0] = ckks.encrypt(ckks_keys.new_secret(), np.array([1, 0]))[0]
         else:
             blocks[0] = MALFORMED[self.fault](blocks[0])
         return Payload(blobs={"body": contribution.SerializeToString()})

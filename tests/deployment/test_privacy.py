@@ -12,7 +12,7 @@ from rig import Rig, free_port, until
 from support.liars import Bad, recording
 from support.puppets import SITES, When, die, held_at, puppet, release
 
-from unskew.strategies.exchange import Kind
+from unskew.strategies.rounds.exchange import Kind
 
 slow = pytest.mark.slow
 SECURE = "privacy.secure_aggregation=true"

@@ -17,17 +17,18 @@ import numpy as np
 
 with atheris.instrument_imports(include=["unskew"]):
     from unskew.errors import BadMessage
+    from unskew.kits import ckks_keys
     from unskew.privacy import ckks
     from unskew.protos.census_pb2 import Block
 
-SECRET = ckks.new_secret()
-PARAMETERS = ckks.parameters_of(SECRET)
+SECRET = ckks_keys.new_secret()
+PARAMETERS = ckks_keys.parameters_of(SECRET)
 (GOOD,) = ckks.encrypt(SECRET, np.arange(100))
 (PACKED,) = Block.FromString(GOOD).ciphertexts
 
 
 def enveloped(ciphertext):
-    return Block(sizes=[ckks.SLOTS], ciphertexts=[ciphertext], scale=ckks.SCALE).SerializeToString()
+    return Block(sizes=[ckks.SLOTS], ciphertexts=[ciphertext], scale=ckks_keys.SCALE).SerializeToString()
 
 
 def seal_object(body, compression=0):
@@ -37,9 +38,11 @@ def seal_object(body, compression=0):
 
 def plain_fields():
     """A ciphertext as SEAL writes it before compression, with every coefficient 1."""
-    (real,) = ckks.require().ckks_vector_from(ckks.require().context_from(PARAMETERS), GOOD).ciphertext()
-    words = 2 * 2 * ckks.DEGREE
-    fields = struct.pack("<4Q?QQQdQ", *real.parms_id(), True, 2, ckks.DEGREE, 2, ckks.SCALE, 1)
+    (real,) = (
+        ckks_keys.require().ckks_vector_from(ckks_keys.require().context_from(PARAMETERS), GOOD).ciphertext()
+    )
+    words = 2 * 2 * ckks_keys.DEGREE
+    fields = struct.pack("<4Q?QQQdQ", *real.parms_id(), True, 2, ckks_keys.DEGREE, 2, ckks_keys.SCALE, 1)
     return fields + seal_object(struct.pack("<Q", words) + np.ones(words, "<u8").tobytes())
 
 

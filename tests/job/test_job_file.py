@@ -8,7 +8,7 @@ import pytest
 
 from unskew import InputError, Job
 from unskew.job.overrides import MAX_JOB_BYTES
-from unskew.strategies.optimizers import Momentum
+from unskew.strategies.parts.optimizers import Momentum
 from unskew.strategies.presets import PRESETS
 
 TEXT = """\

@@ -10,6 +10,7 @@ import tenseal
 from support.private_sums import Federation, counting
 
 from unskew.errors import BadMessage, RunError
+from unskew.kits import ckks_keys
 from unskew.kits.folder import Register
 from unskew.kits.provision import kits_in_memory
 from unskew.privacy import ckks
@@ -136,7 +137,7 @@ def test_a_vector_of_another_length(sites):
 
 @pytest.mark.parametrize("fault", ["another key", "no mask"])
 def test_well_formed_garbage_fails_the_census_and_names_nobody(sites, fault):
-    secret = sites.kits["a"].ckks if fault == "no mask" else ckks.new_secret()
+    secret = sites.kits["a"].ckks if fault == "no mask" else ckks_keys.new_secret()
     swap_block(sites, lambda _: ckks.encrypt(secret, np.array([1, 0]))[0])
     with pytest.raises(SumFailed, match="hide which"):
         sites.census()
@@ -205,8 +206,8 @@ def test_a_site_refuses_nonsense(sites, step, sent):
 
 
 def test_the_server_outlives_the_process_that_adds():
-    secret = ckks.new_secret()
-    blocks, adder = ckks.encrypt(secret, np.array([21])), ChildAdder(ckks.parameters_of(secret))
+    secret = ckks_keys.new_secret()
+    blocks, adder = ckks.encrypt(secret, np.array([21])), ChildAdder(ckks_keys.parameters_of(secret))
     try:
         with pytest.raises(BadMessage, match="wrong length"):
             adder.add([blocks[0][:4]])

@@ -10,14 +10,14 @@ from support.flower_nodes import Nodes
 
 from unskew.client.runtime import app as client_app
 from unskew.errors import RunError
-from unskew.privacy.plan import CONTRIBUTE, RELEASE
+from unskew.privacy.handshake import CONTRIBUTE, RELEASE
 from unskew.protos.messages import APP_RAISED
 from unskew.protos.payload import Payload
 from unskew.reports.outcome import sentences
 from unskew.reports.record import Record
 from unskew.server.app import app as server_app
-from unskew.server.runtime_grid import SLOWEST_POLL
-from unskew.strategies.exchange import Kind
+from unskew.server.transport.runtime_grid import SLOWEST_POLL
+from unskew.strategies.rounds.exchange import Kind
 
 REFIT = ("method.name=fedavg", "method.refit=true", "model.name=linear", "rounds=1", "train.epochs=1")
 

@@ -8,7 +8,7 @@ from support.private_sums import Federation, counting
 
 from unskew.errors import InputError, RunError
 from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.ledger import REMEMBERED_ROUNDS
+from unskew.privacy.history import REMEMBERED_ROUNDS
 from unskew.protos import census_pb2 as pb
 
 VALUES = {"a": 1, "b": 10, "c": 100, "d": 1000}

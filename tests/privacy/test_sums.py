@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support.private_sums import Federation, counting
 
 from unskew.errors import BadMessage, InputError
+from unskew.kits import ckks_keys
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
 from unskew.privacy import ckks
@@ -219,7 +220,7 @@ for call in (
 
 
 def test_a_total_is_checked_before_it_is_believed():
-    secret = ckks.new_secret()
+    secret = ckks_keys.new_secret()
     context = tenseal.context_from(secret)
     for value in (0.5, -1, 2 * 2**32):
         with pytest.raises(BadMessage):

@@ -5,10 +5,10 @@ import torch
 from support.lab import Ran, assert_same, distance
 
 from unskew import InputError
-from unskew.server.run_folder import run_folder
-from unskew.server.serve import conduct, to_the_end
-from unskew.simulation.attacks import ATTACKS
-from unskew.simulation.run import Stage
+from unskew.server.run.folder import run_folder
+from unskew.server.serve import run_job, to_the_end
+from unskew.simulation.run import Simulation
+from unskew.strategies.robust.attacks import ATTACKS
 
 HONEST = dict.fromkeys("abcde", (12, 6, 2))
 TWO = {"attackers": 2}
@@ -84,10 +84,10 @@ def test_impossible_set_ups_are_refused(lab, method, reason):
 
 def test_a_liar_that_was_rejected_before_its_update_is_still_defended_against(lab):
     job = lab.job({"name": "fedavg", "tolerate": 1}, simulation={"attackers": 1, "attack": "huge"})
-    stage, out = Stage.of(job, "cpu"), lab.out()
-    (liar,) = stage.venue.attackers
-    stage.venue.breaches.append((liar, "a frame came out of turn"))
+    stage, out = Simulation.of(job, "cpu"), lab.out()
+    (liar,) = stage.env.attackers
+    stage.env.breaches.append((liar, "a frame came out of turn"))
     with run_folder(out, job, "simulate") as folder:
-        ran = Ran(job, out, conduct(stage.job, stage.venue, folder, to_the_end(lambda line: None)))
+        ran = Ran(job, out, run_job(stage.job, stage.env, folder, to_the_end(lambda line: None)))
     assert ran.result["rejected"] == {liar: 1}
     assert_same(ran.weights, lab.simulate(job).weights, 0)

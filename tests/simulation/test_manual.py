@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from support.bench import scripted
 
-from unskew.strategies import optimizers
+from unskew.strategies.parts import optimizers
 
 
 def example(page):

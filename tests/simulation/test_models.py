@@ -7,7 +7,7 @@ from support.lab import SKEWED, assert_same, distance
 
 from unskew import InputError, RunError
 from unskew.strategies.presets import PRESETS
-from unskew.strategies.rules import RULES
+from unskew.strategies.robust.rules import RULES
 
 ONE_PER_LOOP = ("scaffold", "wola", "stratify", "stratify-relay", "strata", "alone")
 METHODS = [name if name in ONE_PER_LOOP else pytest.param(name, marks=pytest.mark.slow) for name in PRESETS]

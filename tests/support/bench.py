@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 import torch
 
 from unskew import Job
-from unskew.client.briefing import Briefing
-from unskew.client.worker import Worker
+from unskew.client.training.briefing import Briefing
+from unskew.client.training.worker import Worker
 from unskew.data.samples import Dense, Samples
 from unskew.errors import BadMessage
-from unskew.flat import FlatModel
+from unskew.models.flat import FlatModel
 from unskew.protos.payload import Payload
-from unskew.strategies.exchange import Kind
 from unskew.strategies.method import Method
 from unskew.strategies.plan import Plan
-from unskew.strategies.runners import rounds_for
+from unskew.strategies.rounds.exchange import Kind
+from unskew.strategies.rounds.runners import rounds_for
 from unskew.strategies.state import Facts, Profile, State
 from unskew.strategies.train import Train
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support.federation import app_of, in_thread
 
-from unskew.client.connection import run_site
+from unskew.client.transport.connection import run_site
 from unskew.errors import Stopped
 from unskew.kits.kit import load_kit
 

@@ -12,15 +12,15 @@ import grpc
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from unskew.client.connection import run_site
-from unskew.client.route import Route
+from unskew.client.transport.connection import run_site
+from unskew.client.transport.route import Route
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import SERVICE, hello
 from unskew.protos.messages import node_id, request
 from unskew.protos.payload import Payload
-from unskew.server.grpc_grid import GrpcGrid
+from unskew.server.transport.grpc_grid import GrpcGrid
 
 PATIENCE = 60
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from unskew.rng import stream
+from unskew.base.rng import stream
 
 
 class Naive:

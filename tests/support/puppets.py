@@ -17,15 +17,15 @@ from flwr.app import Error, Message
 from flwr.clientapp import ClientApp
 from rig import until
 
-from unskew.client.connection import run_site
+from unskew.base.folders import claimed
 from unskew.client.join import MARK, JoinedSite
 from unskew.client.policy import Policy
-from unskew.client.worker import Unbriefed
+from unskew.client.training.worker import Unbriefed
+from unskew.client.transport.connection import run_site
 from unskew.errors import RunError
-from unskew.folders import claimed
 from unskew.kits.kit import load_kit
 from unskew.protos.payload import Payload
-from unskew.strategies.exchange import UNBRIEFED, Kind
+from unskew.strategies.rounds.exchange import UNBRIEFED, Kind
 
 SITES = ["site-0", "site-1", "site-2"]
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from unskew.strategies.defence import Defence
-from unskew.strategies.preaggregators import PREAGGREGATORS
-from unskew.strategies.rules import RULES
-from unskew.strategies.stack import NARROW
+from unskew.strategies.robust.defence import Defence
+from unskew.strategies.robust.preaggregators import PREAGGREGATORS
+from unskew.strategies.robust.rules import RULES
+from unskew.strategies.robust.stack import NARROW
 
 SEVEN = torch.tensor([(2, 1), (6, 3), (8, 0), (6, 6), (2, 0), (2, 3), (20, -15)], dtype=torch.float32)
 WIDTHS = [5, NARROW + 3]  # the plain path, and the fast one

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from unskew.data.census import local_schema
+from unskew.census.stages import local_schema
 from unskew.data.read import read_data
 from unskew.data.spec import DataSpec
 from unskew.models.build import build_model

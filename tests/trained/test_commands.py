@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from unskew.cli import build_app
 from unskew.errors import InputError
-from unskew.trained.sheet import cell
+from unskew.trained.csv_output import cell
 
 
 def output(*arguments):

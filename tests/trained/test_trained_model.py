@@ -13,8 +13,8 @@ import unskew
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.models.spec import ModelSpec
+from unskew.tasks.scores import tally
 from unskew.trained.model import save_model
-from unskew.trained.scores import tally
 
 TIED_BF16 = """
 import torch

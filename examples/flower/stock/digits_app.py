@@ -66,7 +66,7 @@ def main(grid: Grid, context: Context) -> None:
 
 
 if __name__ == "__main__":
-    from unskew.server.local_grid import LocalGrid
+    from unskew.server.transport.local_grid import LocalGrid
 
     apps = {f"node-{partition}": ClientApp() for partition in range(NODES)}
     for partition, app in enumerate(apps.values()):

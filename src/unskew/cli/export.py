@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from unskew.base.text import listed, printable
 from unskew.cli.options import say
 from unskew.cli.predict import AllowOption, RunArgument
 from unskew.errors import InputError
-from unskew.text import listed, printable
 
 
 def command(

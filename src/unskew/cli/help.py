@@ -29,7 +29,7 @@ class Command(TyperCommand):
 class Group(TyperGroup):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.commands:  # typer and click would each add a suggestion
-            from unskew.settings import suggestion
+            from unskew.base.settings import suggestion
 
             raise InputError(f"There is no command {cmd_name!r}; {suggestion(cmd_name, self.commands)}")
         return self.commands[cmd_name]

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
+from unskew.base.files import write_atomically
 from unskew.cli.options import say
 from unskew.errors import InputError
-from unskew.files import write_atomically
 
 
 def command(
@@ -30,7 +30,7 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a commented job file for your data."""
-    from unskew.data.starter import starter_job
+    from unskew.job.starter import starter_job
 
     printing = str(out) == "-"
     out = out / "job.toml" if out.is_dir() else out

@@ -53,7 +53,7 @@ def command(
     from unskew.cli.watching import progress_display
     from unskew.client.join import join
     from unskew.client.policy import Policy
-    from unskew.flat import pick_device
+    from unskew.models.flat import pick_device
 
     pick_device(device)
     out = out or _unfinished_folder(site_kit.name)
@@ -73,7 +73,7 @@ def _unfinished_folder(name: str) -> Path:
 
 
 def _summarise(result: dict[str, Any], out: Path) -> None:
-    from unskew.wording import percent
+    from unskew.base.wording import percent
 
     scored = {
         "federated model, all sites": result,

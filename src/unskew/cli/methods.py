@@ -12,8 +12,8 @@ def command(
     name: Annotated[str | None, typer.Argument(help="A method or a part, to see its settings.")] = None,
 ) -> None:
     """List the methods and their parts, and when each helps."""
+    from unskew.base.settings import suggestion
     from unskew.job import reference
-    from unskew.settings import suggestion
 
     lines = reference.overview() if name is None else reference.about(name)
     if name is not None and not lines:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from unskew.text import printable
+from unskew.base.text import printable
 
 JobArgument = Annotated[Path, typer.Argument(metavar="JOB", help="The job file (TOML).", show_default=False)]
 SetOption = Annotated[

@@ -39,8 +39,8 @@ def command(
     allow: AllowOption = None,
 ) -> None:
     """Print CSV: a row for each input, in order, with its predicted class and the confidence."""
+    from unskew.trained.csv_output import prediction_lines
     from unskew.trained.model import load
-    from unskew.trained.sheet import prediction_lines
 
     model = load(run, allow or ())
     raw = model.read(data)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from unskew.base.text import listed
 from unskew.cli.options import say
-from unskew.text import listed
 
 if TYPE_CHECKING:
     from unskew.kits.provision import Changes

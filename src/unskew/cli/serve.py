@@ -30,7 +30,7 @@ def command(
     server_kit = load_kit(kit, "server")
 
     from unskew.reports.page import leave_report
-    from unskew.server.run_folder import default_folder
+    from unskew.server.run.folder import default_folder
     from unskew.server.serve import serve
 
     out = out or default_folder(job, "serve")

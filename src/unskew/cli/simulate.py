@@ -23,7 +23,7 @@ def command(
 
     job = Job.load(job_file, overrides or ())
 
-    from unskew.server.run_folder import default_folder
+    from unskew.server.run.folder import default_folder
     from unskew.simulation.processes import simulate_processes
     from unskew.simulation.run import simulate
 

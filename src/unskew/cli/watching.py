@@ -12,10 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
+from unskew.base.text import listed, printable
+from unskew.base.wording import clock, counted, percent, size
 from unskew.cli.options import say, table
 from unskew.reports.board import tensorboard
-from unskew.text import listed, printable
-from unskew.wording import clock, counted, percent, size
 
 PLAIN_SECONDS = 5.0
 MOST_CLASSES = 30

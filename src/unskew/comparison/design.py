@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from unskew.base.text import listed, printable
 from unskew.comparison.entries import Entry, Fit, Sweep, fitted
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.text import listed, printable
 
 # What a round is in each loop. In all the others it is one gradient step.
 _ROUNDS = {"epochs": "local epochs", "relay": "one site's turn", "stratified-relay": "a run of samples"}

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from unskew.base.settings import suggestion
+from unskew.base.text import printable
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.overrides import overridden
-from unskew.settings import suggestion
 from unskew.strategies.method import Method
 from unskew.strategies.presets import PRESETS
 from unskew.strategies.train import Train
-from unskew.text import printable
 
 YARDSTICKS = ("pooled", "alone")
 _SHARED = ("seed", "data", "simulation")  # they decide the splits

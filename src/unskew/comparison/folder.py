@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from unskew.base.files import write_atomically
+from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.errors import InputError
-from unskew.files import write_atomically
-from unskew.folders import FORMAT, RESULT, claimed, write_json
 from unskew.job import Job
 
 MARK = "identity.json"

@@ -16,12 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from unskew.base.folders import RESULT, read_json
+from unskew.base.text import printable
+from unskew.base.wording import percent
 from unskew.errors import Stopped
-from unskew.folders import RESULT, read_json
 from unskew.job import Job
 from unskew.strategies.train import Train
-from unskew.text import printable
-from unskew.wording import percent
 
 log = logging.getLogger(__name__)
 

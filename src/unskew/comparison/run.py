@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from unskew.base.folders import FORMAT, write_json
+from unskew.base.text import printable
 from unskew.comparison.design import Cell, Design
 from unskew.comparison.entries import YARDSTICKS, Entry, Sweep, entries_of
 from unskew.comparison.folder import comparison_folder, default_folder
@@ -19,10 +21,8 @@ from unskew.comparison.pool import Ending, Pool, Trial, default_workers
 from unskew.comparison.summary import Row, case_of, row_of, worst_rows
 from unskew.comparison.tuning import search
 from unskew.errors import InputError, RunError
-from unskew.folders import FORMAT, write_json
 from unskew.job import Job
 from unskew.reports.page import leave_report
-from unskew.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from unskew.base.wording import joined, percent
 from unskew.comparison.pool import Ending
-from unskew.wording import joined, percent
 
 METRICS = ("accuracy", "balanced_accuracy")
 COSTS = ("rounds", "passes", "bytes_up", "bytes_down", "seconds")

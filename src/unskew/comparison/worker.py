@@ -34,7 +34,9 @@ def main() -> None:
     logging.getLogger("unskew").propagate = False
     while not closed.is_set():
         answer = _run(json.loads(orders.get()))
-        texts = dict.fromkeys(r.getMessage() for r in warnings.buffer if r.name != "unskew.server.ledger")
+        texts = dict.fromkeys(
+            r.getMessage() for r in warnings.buffer if r.name != "unskew.server.run.accounts"
+        )
         warnings.flush()
         print(json.dumps(answer | {"warnings": list(texts)[:MOST_WARNINGS]}), file=answers, flush=True)
 

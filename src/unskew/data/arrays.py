@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from unskew.base.files import replacing
+from unskew.base.text import listed
 from unskew.data.labels import Labels, read_labels
 from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS, MAX_MAGNITUDE
 from unskew.data.moments import Moments, channel_moments
 from unskew.data.raw import RawData, fingerprint
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.files import replacing
-from unskew.text import listed
 
 if TYPE_CHECKING:
     from unskew.data.samples import Inputs

@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from unskew.base.rng import seed_for
 from unskew.data.raw import RawData, mixed
-from unskew.rng import seed_for
 
 Raw = TypeVar("Raw", bound=RawData)
 

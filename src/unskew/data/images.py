@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from unskew.base.text import listed, natural_key, printable
 from unskew.data.arrays import Arrays
 from unskew.data.labels import Labels, read_labels
 from unskew.data.limits import MAX_IMAGE_PIXELS
@@ -24,7 +25,6 @@ from unskew.data.raw import RawData, fingerprint
 from unskew.data.read import IMAGE_SUFFIXES
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.text import listed, natural_key, printable
 
 if TYPE_CHECKING:
     from unskew.data.samples import Inputs

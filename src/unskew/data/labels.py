@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unskew.base.text import listed, natural_key, printable
 from unskew.data.limits import MAX_CLASSES, MAX_NAME_BYTES
 from unskew.data.names import best_spelling, class_key, tidy_value
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.text import listed, natural_key, printable
 
 
 @dataclass(frozen=True, eq=False)

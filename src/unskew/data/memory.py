@@ -49,7 +49,7 @@ def _columns(data: Any, spec: DataSpec, labelled: bool) -> Mapping[Any, Any] | N
         names = dict.fromkeys(name for row in data for name in row)
         return {name: [row.get(name) for row in data] for name in names}
     if spec.columns and np.ndim(data) == 2:
-        from unskew.data.header import given_names
+        from unskew.data.tables.header import given_names
 
         cells = np.asarray(data, dtype=None if hasattr(data, "dtype") else object)
         return dict(zip(given_names(cells.shape[1:], spec, _NAME, labelled), cells.T, strict=True))
@@ -59,8 +59,8 @@ def _columns(data: Any, spec: DataSpec, labelled: bool) -> Mapping[Any, Any] | N
 def _table(columns: Mapping[Any, Any], spec: DataSpec, labelled: bool) -> RawData:
     import polars as pl
 
-    from unskew.data.table_files import grid_of
-    from unskew.data.tidying import table_from
+    from unskew.data.tables.files import grid_of
+    from unskew.data.tables.tidying import table_from
 
     def series(cells: Any) -> pl.Series:
         if isinstance(cells, pl.Series):

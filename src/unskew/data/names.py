@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from unskew.text import listed, printable
+from unskew.base.text import listed, printable
 
 NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # East Asian full-width forms, as ASCII
 

@@ -13,16 +13,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from unskew.base.text import listed
 from unskew.data.labels import Labels
 from unskew.data.names import class_key
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.text import listed
 
 if TYPE_CHECKING:
     from unskew.data.moments import Moments
     from unskew.data.samples import Inputs
     from unskew.data.schema import Schema
+
+# Why a column of a table stays at its site, by the column's role.
+REASONS = {"id": "it looks like names or IDs", "text": "it is free text", "date": "it holds dates or times"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,7 +58,7 @@ def is_table(path: Path) -> bool:
 
 def _read_path(path: Path, spec: DataSpec, labelled: bool) -> RawData:
     if is_table(path):
-        from unskew.data.table_files import read_table
+        from unskew.data.tables.files import read_table
 
         return read_table(path, spec, labelled=labelled)
     if path.suffix.lower() in _ARRAY_SUFFIXES and not path.is_dir():

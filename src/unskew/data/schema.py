@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from unskew.base.text import listed
 from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS, MAX_INPUTS, MAX_ROWS
 from unskew.data.names import class_key, name_key
 from unskew.errors import BadMessage, InputError
-from unskew.text import listed
 
 if TYPE_CHECKING:
     from unskew.data.raw import RawData
@@ -190,7 +190,7 @@ class Schema(_Frozen):
 
     def warnings(self, raw: RawData) -> list[str]:
         """What looks wrong in these rows, beside the federation's. It quotes data: keep it at the site."""
-        from unskew.data.review import review
+        from unskew.data.tables.review import review
 
         return [] if self.is_blind else review(self, raw)
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from unskew.base.settings import Settings
 from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE
 from unskew.data.names import class_key, name_key
-from unskew.settings import Settings
 
 BUILT_IN = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 

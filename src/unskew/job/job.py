@@ -12,14 +12,14 @@ from typing import Any, Self
 import tomli_w
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
+from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
 from unskew.errors import InputError
 from unskew.job.mistakes import describe
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.sections import Federation, Privacy
+from unskew.job.simulation import SimulationSpec
 from unskew.models.spec import ModelSpec
-from unskew.settings import Settings
-from unskew.simulation.spec import SimulationSpec
 from unskew.strategies.method import SLOTS, Method
 from unskew.strategies.train import Train
 
@@ -123,7 +123,7 @@ class Job(Settings):
 
     @property
     def secure(self) -> bool:
-        return self.privacy.secure_aggregation and not self.method.loop.yardstick
+        return self.privacy.secure_aggregation and not self.method.loop.is_reference
 
     @property
     def has_test(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from unskew.text import printable
+from unskew.base.text import printable
 
 _IN_TOML = {
     "a integer": "a whole number",

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from unskew.base.text import printable
 from unskew.errors import InputError
-from unskew.text import printable
 
 MAX_JOB_BYTES = 1 << 20
 _DATA_SUFFIXES = (".csv", ".tsv", ".data", ".gz", ".xls", ".xlsx", ".parquet", ".npz")

@@ -7,11 +7,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from unskew.base.settings import Part, Settings, Slot
 from unskew.job.job import SECTIONS, Job
-from unskew.settings import Part, Settings, Slot
-from unskew.simulation.attacks import ATTACKS
 from unskew.strategies.method import NEUTRAL, SLOTS, Method
 from unskew.strategies.presets import PRESETS
+from unskew.strategies.robust.attacks import ATTACKS
 
 PARTS: dict[str, Slot[Any]] = {f"method.{key}": slot for key, slot in SLOTS.items()} | {
     "simulation.attack": ATTACKS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
-from unskew.settings import Settings
+from unskew.base.settings import Settings
 
 
 class Federation(Settings):

@@ -9,8 +9,8 @@ from typing import Any
 from unskew.errors import InputError
 from unskew.job.job import Job
 from unskew.strategies import auto
-from unskew.strategies.loops import Alone, StratifiedRelay
-from unskew.strategies.objectives import Aligned
+from unskew.strategies.parts.loops import Alone, StratifiedRelay
+from unskew.strategies.parts.objectives import Aligned
 from unskew.strategies.plan import Plan
 from unskew.strategies.presets import PRESETS
 from unskew.strategies.state import Facts
@@ -42,7 +42,7 @@ def settle(job: Job, facts: Facts) -> Plan:
 def check_cohort(job: Job, sites: int) -> None:
     """Refuse, before any work, what this number of sites cannot do."""
     cohort = min(sites, job.train.sites_per_round or sites)
-    if job.method.loop.yardstick:
+    if job.method.loop.is_reference:
         return
     try:
         job.method.defence.check(cohort)
@@ -68,7 +68,7 @@ def _check(plan: Plan) -> None:
         raise InputError(
             'BatchNorm cannot train on single samples; use model.norm = "group", or stratify (batch mode).'
         )
-    if plan.lockstep and plan.secure:
+    if plan.sync_batchnorm and plan.secure:
         raise InputError(
             "BatchNorm across sites shows the server each site's layer statistics, which"
             ' privacy.secure_aggregation forbids; use model.norm = "group", or fedavg.'

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from unskew.base.files import write_atomically
 from unskew.errors import InputError
-from unskew.files import write_atomically
 
 FORMAT = 1
 MANIFEST = "kit.json"

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from unskew.base.text import printable
 from unskew.errors import BadMessage, InputError
 from unskew.kits import folder
 from unskew.kits.certificates import Identity, Role, identify, identify_site, load_key
 from unskew.kits.folder import Register
-from unskew.text import printable
 
 log = logging.getLogger(__name__)
 

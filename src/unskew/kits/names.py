@@ -6,8 +6,8 @@ import ipaddress
 import re
 from collections.abc import Iterable
 
+from unskew.base.text import printable
 from unskew.errors import InputError
-from unskew.text import printable
 
 _SITE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,62}[A-Za-z0-9_-])?")
 _LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")

@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from unskew.base.text import listed
 from unskew.errors import InputError
-from unskew.kits import folder
+from unskew.kits import ckks_keys, folder
 from unskew.kits.certificates import Authority, dump_key
 from unskew.kits.folder import Register
 from unskew.kits.kit import Kit
 from unskew.kits.names import check_site_names, tidy_host
-from unskew.privacy import ckks
-from unskew.text import listed
 
 DEFAULT_DAYS = 730
 
@@ -52,7 +51,7 @@ class _Issuer:
 
     def server(self, register: Register, days: float) -> Kit:
         cert, key = self.authority.issue("server", "server", days, self.hosts)
-        parameters = ckks.parameters_of(self.ckks_secret)
+        parameters = ckks_keys.parameters_of(self.ckks_secret)
         checksum = folder.fingerprint(b"", parameters)
         ca = self.authority.cert_pem
         return Kit("server", "server", ca, cert, key, parameters, b"", checksum, register=register)
@@ -91,7 +90,7 @@ class _Issuer:
 def kits_in_memory(names: Sequence[str], seed: int) -> tuple[Kit, dict[str, Kit]]:
     """A simulation's kits. The seed fixes the group secret, and with it the order of the placeholders."""
     group_secret = hashlib.sha256(f"unskew simulation {seed}".encode()).digest()
-    issuer = _Issuer(Authority.create(), group_secret, ckks.new_secret(), ("localhost",))
+    issuer = _Issuer(Authority.create(), group_secret, ckks_keys.new_secret(), ("localhost",))
     sites = {name: issuer.site(name, DEFAULT_DAYS) for name in names}
     return issuer.server(Register(tuple(names)), DEFAULT_DAYS), sites
 
@@ -138,7 +137,9 @@ def _found(out: Path, hosts: tuple[str, ...], sites: Sequence[str], *, changing:
     _check_vacant(out, ["server", *sites])
     (out / "authority").mkdir(parents=True, exist_ok=True)
     Register().write(out / "authority")
-    _Issuer(Authority.create(), secrets.token_bytes(32), ckks.new_secret(), hosts).write(out / "authority")
+    _Issuer(Authority.create(), secrets.token_bytes(32), ckks_keys.new_secret(), hosts).write(
+        out / "authority"
+    )
 
 
 def _amended(out: Path, register: Register, sites: Sequence[str], revoke: Sequence[str]) -> Register:
@@ -173,7 +174,7 @@ def _issue(
     moved = bool(hosts) and set(hosts) != set(issuer.hosts)
     issuer = replace(issuer, hosts=hosts or issuer.hosts)
     if rotate:
-        issuer = replace(issuer, group_secret=secrets.token_bytes(32), ckks_secret=ckks.new_secret())
+        issuer = replace(issuer, group_secret=secrets.token_bytes(32), ckks_secret=ckks_keys.new_secret())
     kits = [
         issuer.site(name, days) for name in register.active if renew or rotate or name not in before.sites
     ]

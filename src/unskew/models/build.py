@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from unskew.base.rng import seed_for
 from unskew.errors import InputError
 from unskew.models import builtin
 from unskew.models.factory import call_factory, described, refusal
 from unskew.models.spec import ModelSpec
-from unskew.rng import seed_for
 
 _HEAD = "_unskew_head"  # on a user's model: the name of the linear layer that ran last
 

@@ -13,8 +13,8 @@ from types import ModuleType
 
 from torch import nn
 
+from unskew.base.text import printable
 from unskew.errors import InputError
-from unskew.text import printable
 
 
 def call_factory(

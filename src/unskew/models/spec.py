@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from unskew.settings import Settings, suggestion
+from unskew.base.settings import Settings, suggestion
 
 BUILT_IN = ("linear", "mlp", "cnn")
 PRETRAINED = "pretrained"

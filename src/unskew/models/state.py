@@ -10,9 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from unskew.base.files import replacing
+from unskew.base.text import listed, printable
 from unskew.errors import InputError
-from unskew.files import replacing
-from unskew.text import listed, printable
 
 
 def write_state(path: Path, model: nn.Module) -> None:

@@ -14,9 +14,9 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
+from unskew.base.settings import suggestion
 from unskew.errors import InputError
 from unskew.models.builtin import image_shape
-from unskew.settings import suggestion
 
 _INCEPTIONS = ("googlenet", "inception_v3")
 _FIXED_SIDE = 224

@@ -1,9 +1,8 @@
-"""CKKS, used only to add whole numbers below 2^32 exactly. The one module that touches TenSEAL."""
+"""CKKS, used only to add whole numbers below 2^32 exactly."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,54 +10,19 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from unskew.errors import BadMessage, InputError
+from unskew.kits.ckks_keys import DEGREE, PRIME_BITS, SCALE, context_of, require
 from unskew.protos.census_pb2 import Block
 
-# 109 bits is the most that SEAL allows for 128-bit security at this degree. The last prime carries no
-# data, so a slot holds about 2^47 either way: room for the limbs of 2^14 sites.
-DEGREE = 4096
-PRIME_BITS = (40, 40, 29)
-SCALE = 2.0**32
 SLOTS = DEGREE // 2
 MAX_SITES = 2**14
 MAX_BLOCK_BYTES = 100_000
 _TOLERANCE = 0.01
 
 
-def require() -> Any:
-    """TenSEAL, or a refusal: there is no fallback to sums in clear."""
-    try:
-        import tenseal
-    except ImportError as error:
-        raise InputError(
-            f"TenSEAL cannot be imported ({error}), and counts are never sent without it. "
-            "Install it: pip install tenseal",
-            public="TenSEAL is not installed",
-        ) from None
-    return tenseal
-
-
-def new_secret() -> bytes:
-    tenseal = require()
-    context = tenseal.context(
-        tenseal.SCHEME_TYPE.CKKS,
-        DEGREE,
-        coeff_mod_bit_sizes=list(PRIME_BITS),
-        encryption_type=tenseal.ENCRYPTION_TYPE.SYMMETRIC,
-        n_threads=1,
-    )
-    context.global_scale = SCALE
-    return _serialize(context, with_secret=True)
-
-
-def parameters_of(secret: bytes) -> bytes:
-    """Enough to add ciphertexts, and not to make or read one."""
-    return _serialize(_context(secret), with_secret=False)
-
-
 def encrypt(secret: bytes, limbs: NDArray[np.int64]) -> list[bytes]:
     """One ciphertext for each `SLOTS` limbs, the last filled up with zeros."""
     rows = np.pad(limbs, (0, -len(limbs) % SLOTS)).reshape(-1, SLOTS).astype(np.float64)
-    return [require().ckks_vector(_context(secret), row.tolist()).serialize() for row in rows]
+    return [require().ckks_vector(context_of(secret), row.tolist()).serialize() for row in rows]
 
 
 def decrypt(secret: bytes, blocks: Sequence[bytes], sites: int) -> NDArray[np.int64]:
@@ -67,7 +31,7 @@ def decrypt(secret: bytes, blocks: Sequence[bytes], sites: int) -> NDArray[np.in
     Unrounded values must not leave this function: their noise can give the key away (Li and Micciancio,
     ePrint 2020/1533).
     """
-    context = _context(secret)
+    context = context_of(secret)
     noisy: NDArray[np.float64] = np.concatenate([_load(context, block).decrypt() for block in blocks])
     rounded = np.rint(noisy)
     if not np.all((abs(noisy - rounded) <= _TOLERANCE) & (rounded >= 0) & (rounded < sites * 2.0**32)):
@@ -79,7 +43,7 @@ class Adder:
     """A running sum of ciphertexts, in this process. After a BadMessage its total means nothing."""
 
     def __init__(self, parameters: bytes) -> None:
-        self._context = _context(parameters)
+        self._context = context_of(parameters)
         self._sums: list[Any] = []
         if self._context.is_private():
             raise InputError("The server's kit holds the sites' CKKS key. Give the server its own kit.")
@@ -100,19 +64,6 @@ class Adder:
 
     def close(self) -> None:
         self._sums = []
-
-
-def _serialize(context: Any, *, with_secret: bool) -> bytes:
-    return bytes(
-        context.serialize(
-            save_public_key=False, save_secret_key=with_secret, save_galois_keys=False, save_relin_keys=False
-        )
-    )
-
-
-@lru_cache(maxsize=4)
-def _context(serialized: bytes) -> Any:
-    return require().context_from(serialized, n_threads=1)
 
 
 def _load(context: Any, block: bytes) -> Any:

@@ -13,11 +13,12 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from numpy.typing import NDArray
 
+from unskew.base.text import listed
 from unskew.errors import BadMessage, InputError
+from unskew.kits import ckks_keys
 from unskew.kits.kit import Kit
 from unskew.privacy import ckks, encoding
-from unskew.privacy.masks import shared_secret
-from unskew.privacy.plan import (
+from unskew.privacy.handshake import (
     CONTRIBUTE,
     FORMAT,
     HELLO,
@@ -28,13 +29,13 @@ from unskew.privacy.plan import (
     read_plan,
     verify_hello,
 )
-from unskew.privacy.roll import Entrant, Roll, SumFailed
+from unskew.privacy.masks import shared_secret
+from unskew.privacy.roster import Candidates, Participant, SumFailed
 from unskew.privacy.sealed import sealed_plan
 from unskew.privacy.survey import MAX_WORDS
 from unskew.privacy.tokens import check_tokens
 from unskew.privacy.totals import EncryptedTotal, MaskedTotal
 from unskew.protos import census_pb2 as pb
-from unskew.text import listed
 
 __all__ = ["Coordinator", "SumFailed"]
 
@@ -75,11 +76,11 @@ class Coordinator:
 
     def encrypted_sum(self, purpose: str, sites: Iterable[str]) -> bytes:
         """The sealed total of the sites' surveys, which only sites can open."""
-        ckks.require()
-        roll = Roll(purpose, sites, self._reject)
-        for upload in self._uploads(roll, pb.ENCRYPTED_SUM, lambda: EncryptedTotal(self._kit)):
+        ckks_keys.require()
+        candidates = Candidates(purpose, sites, self._reject)
+        for upload in self._uploads(candidates, pb.ENCRYPTED_SUM, lambda: EncryptedTotal(self._kit)):
             return pb.Sealed(plan=upload.plan, total=upload.total.ciphertexts()).SerializeToString()
-        raise roll.failure(f"none of {ATTEMPTS} attempts was completed")
+        raise candidates.failure(f"none of {ATTEMPTS} attempts was completed")
 
     def deliver(self, sealed: bytes, sites: Iterable[str]) -> list[str]:
         """Send a sealed total, and return the sites that opened it. After a SumFailed, discard `sealed`."""
@@ -102,7 +103,7 @@ class Coordinator:
         self, purpose: str, sites: Iterable[str], length: int
     ) -> tuple[NDArray[np.int64], tuple[str, ...]]:
         """The exact total of the sites' integer vectors, and the sites that are in it."""
-        return self._masked(Roll(purpose, sites, self._reject), pb.MASKED_SUM, length, None)
+        return self._masked(Candidates(purpose, sites, self._reject), pb.MASKED_SUM, length, None)
 
     def masked_mean(
         self, purpose: str, weights: Mapping[str, float], length: int
@@ -113,49 +114,53 @@ class Coordinator:
         """
         if not all(0 <= weight < math.inf for weight in weights.values()):
             raise ValueError("The weights of a mean must be finite and not negative.")
-        roll = Roll(purpose, (site for site, weight in weights.items() if weight), self._reject)
-        total, roster = self._masked(roll, pb.MASKED_MEAN, length, weights)
+        candidates = Candidates(purpose, (site for site, weight in weights.items() if weight), self._reject)
+        total, roster = self._masked(candidates, pb.MASKED_MEAN, length, weights)
         return np.multiply(total, encoding.MEAN_UNIT, dtype=np.float64), roster
 
     def _masked(
-        self, roll: Roll, kind: pb.Kind.ValueType, length: int, weights: Mapping[str, float] | None
+        self,
+        candidates: Candidates,
+        kind: pb.Kind.ValueType,
+        length: int,
+        weights: Mapping[str, float] | None,
     ) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-        for upload in self._uploads(roll, kind, lambda: MaskedTotal(length), length, weights):
-            if (total := self._unpadded(roll, upload)) is not None:
+        for upload in self._uploads(candidates, kind, lambda: MaskedTotal(length), length, weights):
+            if (total := self._unpadded(candidates, upload)) is not None:
                 return total, upload.roster
-        raise roll.failure(f"none of {ATTEMPTS} attempts was completed")
+        raise candidates.failure(f"none of {ATTEMPTS} attempts was completed")
 
     def _uploads(
         self,
-        roll: Roll,
+        candidates: Candidates,
         kind: pb.Kind.ValueType,
         new_total: Callable[[], Total],
         length: int = 0,
         weights: Mapping[str, float] | None = None,
     ) -> Iterator[_Upload[Total]]:
         """Make the attempts, each with fresh keys, and yield those that were completed."""
-        if len(roll.invited()) > ckks.MAX_SITES:
-            raise roll.failure(f"a sum takes at most {ckks.MAX_SITES:,} sites")
+        if len(candidates.invited()) > ckks.MAX_SITES:
+            raise candidates.failure(f"a sum takes at most {ckks.MAX_SITES:,} sites")
         for attempts_left in reversed(range(ATTEMPTS)):
             invitation = pb.Invitation(format=FORMAT, run_id=self._run_id, job_hash=self._job_hash, kind=kind)
-            invitation.purpose, invitation.attempt = roll.purpose, secrets.token_bytes(16)
-            entrants = self._hellos(roll, invitation)
-            if (roster := roll.roster(entrants, may_wait=attempts_left > 0)) is None:
+            invitation.purpose, invitation.attempt = candidates.purpose, secrets.token_bytes(16)
+            participants = self._hellos(candidates, invitation)
+            if (roster := candidates.roster(participants, may_wait=attempts_left > 0)) is None:
                 continue
-            plan = _plan(roll, invitation, {site: entrants[site] for site in roster}, length)
+            plan = _plan(candidates, invitation, {site: participants[site] for site in roster}, length)
             with closing(new_total()) as total:
-                if self._collect(roll, _rosters(plan, entrants, weights), total):
+                if self._collect(candidates, _rosters(plan, participants, weights), total):
                     yield _Upload(plan, tuple(roster), total)
 
-    def _hellos(self, roll: Roll, invitation: pb.Invitation) -> dict[str, Entrant]:
-        invited, entrants = roll.invited(), {}
+    def _hellos(self, candidates: Candidates, invitation: pb.Invitation) -> dict[str, Participant]:
+        invited, participants = candidates.invited(), {}
         for site, reply in self._ask(HELLO, dict.fromkeys(invited, invitation.SerializeToString())):
-            with _blaming(site, roll.reject):
-                entrants[site] = self._entrant(site, reply, invitation)
-        roll.note_silence(invited, entrants)
-        return entrants
+            with _blaming(site, candidates.reject):
+                participants[site] = self._participant(site, reply, invitation)
+        candidates.note_silence(invited, participants)
+        return participants
 
-    def _entrant(self, site: str, reply: bytes, invitation: pb.Invitation) -> Entrant:
+    def _participant(self, site: str, reply: bytes, invitation: pb.Invitation) -> Participant:
         has_tokens = invitation.kind == pb.ENCRYPTED_SUM
         greeting = parse(pb.Greeting, _capped(reply, encoding.most_greeting_bytes(has_tokens)))
         if self._kit.admit(greeting.hello.certificate) != site:
@@ -168,44 +173,46 @@ class Coordinator:
         # A copy of the known fields: anything else would be passed on to every neighbour.
         hello = greeting.hello
         hello = pb.Hello(certificate=hello.certificate, statement=hello.statement, signature=hello.signature)
-        return Entrant(hello, statement.fingerprint, tokens, greeting.min_sites, settled)
+        return Participant(hello, statement.fingerprint, tokens, greeting.min_sites, settled)
 
-    def _collect(self, roll: Roll, requests: Mapping[str, bytes], total: Total) -> bool:
+    def _collect(self, candidates: Candidates, requests: Mapping[str, bytes], total: Total) -> bool:
         """Add up the contributions. Returns whether every site's is in."""
         problems: dict[str, pb.Problem.ValueType] = {}
         added = set()
         for site, reply in self._ask(CONTRIBUTE, requests):
-            with _blaming(site, roll.reject):
+            with _blaming(site, candidates.reject):
                 contribution = parse(pb.Contribution, _capped(reply, total.most_bytes))
                 if contribution.HasField("problem"):
                     problems[site] = contribution.problem
                 else:
                     total.add(site, contribution)
                     added.add(site)
-        roll.note_silence(requests, added | problems.keys())
-        roll.judge(problems, answers=len(added) + len(problems))
+        candidates.note_silence(requests, added | problems.keys())
+        candidates.judge(problems, answers=len(added) + len(problems))
         misfits = total.misfits()
         if misfits and len(misfits) == len(added):
-            raise roll.failure(f"the vectors of {listed(misfits)} differ in length, and none has a majority")
+            raise candidates.failure(
+                f"the vectors of {listed(misfits)} differ in length, and none has a majority"
+            )
         for site in misfits:
-            roll.reject(site, "its vector is not as long as the other sites'")
+            candidates.reject(site, "its vector is not as long as the other sites'")
         return len(added) == len(requests) and not misfits
 
-    def _unpadded(self, roll: Roll, upload: _Upload[MaskedTotal]) -> NDArray[np.int64] | None:
+    def _unpadded(self, candidates: Candidates, upload: _Upload[MaskedTotal]) -> NDArray[np.int64] | None:
         """Have the pad released, and take it off. All are asked, so that all record the sum as completed."""
         request = pb.Release(plan=upload.plan).SerializeToString()
         keys: dict[str, bytes] = {}
         for site, reply in self._ask(RELEASE, dict.fromkeys(upload.roster, request)):
-            with _blaming(site, roll.reject):
+            with _blaming(site, candidates.reject):
                 keys[site] = parse(pb.Pad, _capped(reply, 64)).key
         if not keys:
             return None
         for key in dict.fromkeys(keys.values()):
             if (total := upload.total.without_pad(key)) is not None:
                 for site in (site for site, theirs in keys.items() if theirs != key):
-                    roll.reject(site, "it released a wrong key")
+                    candidates.reject(site, "it released a wrong key")
                 return total
-        raise roll.failure(f"the masks did not cancel: {_UNTRACEABLE}")
+        raise candidates.failure(f"the masks did not cancel: {_UNTRACEABLE}")
 
 
 @contextmanager
@@ -222,11 +229,15 @@ def _capped(reply: bytes, most: int) -> bytes:
     return reply
 
 
-def _plan(roll: Roll, invitation: pb.Invitation, members: Mapping[str, Entrant], length: int) -> bytes:
+def _plan(
+    candidates: Candidates, invitation: pb.Invitation, members: Mapping[str, Participant], length: int
+) -> bytes:
     union = sorted({token for member in members.values() for token in member.tokens})
     if len(union) > MAX_WORDS:
         largest = listed([max(members, key=lambda site: len(members[site].tokens))])
-        raise roll.failure(f"the sites have over {MAX_WORDS:,} labels and categories, most of all {largest}")
+        raise candidates.failure(
+            f"the sites have over {MAX_WORDS:,} labels and categories, most of all {largest}"
+        )
     names = pb.Names(names=members).SerializeToString()
     fingerprint = next(iter(members.values())).fingerprint
     plan = pb.Plan(invitation=invitation, roster=names, tokens=union, fingerprint=fingerprint, length=length)
@@ -234,14 +245,14 @@ def _plan(roll: Roll, invitation: pb.Invitation, members: Mapping[str, Entrant],
 
 
 def _rosters(
-    plan: bytes, entrants: Mapping[str, Entrant], weights: Mapping[str, float] | None
+    plan: bytes, participants: Mapping[str, Participant], weights: Mapping[str, float] | None
 ) -> dict[str, bytes]:
     checked = read_plan(plan)
     whole = math.fsum(weights[site] for site in checked.roster) if weights else 0.0
     return {
         site: pb.Roster(
             plan=plan,
-            hellos=[entrants[name].hello for name in (site, *checked.neighbours(site))],
+            hellos=[participants[name].hello for name in (site, *checked.neighbours(site))],
             weight=weights[site] / whole if weights else 0.0,
         ).SerializeToString()
         for site in checked.roster

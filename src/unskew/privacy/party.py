@@ -11,28 +11,29 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from numpy.typing import NDArray
 
+from unskew.base.text import listed, printable
 from unskew.errors import BadMessage, InputError, RunError
+from unskew.kits import ckks_keys
 from unskew.kits.kit import Kit
 from unskew.privacy import ckks, encoding, tokens
-from unskew.privacy.ledger import Ledger, settled_record
-from unskew.privacy.masks import Mask, derive_key, pad_key, shared_secret
-from unskew.privacy.plan import (
+from unskew.privacy.handshake import (
     CONTRIBUTE,
     FORMAT,
     HELLO,
     OPEN,
     RELEASE,
-    Plan,
+    Agreement,
     check_format,
     parse,
     read_plan,
     sign_hello,
     verify_hello,
 )
+from unskew.privacy.history import SumHistory, settled_record
+from unskew.privacy.masks import Mask, derive_key, pad_key, shared_secret
 from unskew.privacy.sealed import open_sealed, sealed_plan
 from unskew.privacy.survey import Survey, Tally
 from unskew.protos import census_pb2 as pb
-from unskew.text import listed, printable
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Party:
         self._run_id = run_id
         self._job_hash = job_hash
         self._min_sites = min_sites
-        self._ledger = Ledger(store, run_id)
+        self._history = SumHistory(store, run_id)
 
     def answer(self, step: str, request: bytes, source: Source) -> bytes:
         try:
@@ -71,7 +72,7 @@ class Party:
 
     def tally(self, purpose: str) -> Tally | None:
         """The encrypted sum that this site opened for the purpose, if any."""
-        return self._ledger.tally(purpose)
+        return self._history.tally(purpose)
 
     def _greet(self, asked: pb.Invitation, source: Source) -> pb.Greeting:
         check_format(asked.format)
@@ -82,16 +83,16 @@ class Party:
         invitation.CopyFrom(asked)
         invitation.run_id, invitation.job_hash = self._run_id, self._job_hash
         greeting = pb.Greeting(
-            min_sites=self._min_sites, settled_roster=self._ledger.settled_roster(asked.purpose)
+            min_sites=self._min_sites, settled_roster=self._history.settled_roster(asked.purpose)
         )
         if invitation == asked and asked.kind == pb.ENCRYPTED_SUM:
-            ckks.require()
+            ckks_keys.require()
             greeting.tokens.extend(tokens.to_tokens(self._label_key, _survey(source, asked.purpose).words))
-        attempt = self._ledger.attempt()
+        attempt = self._history.attempt()
         if attempt is None or attempt.invitation != invitation:
             fresh = X25519PrivateKey.generate().private_bytes_raw()
             attempt = pb.Attempt(format=FORMAT, invitation=invitation, private_key=fresh)
-            self._ledger.keep_attempt(attempt)
+            self._history.keep_attempt(attempt)
         public_key = X25519PrivateKey.from_private_bytes(attempt.private_key).public_key().public_bytes_raw()
         statement = pb.Statement(
             invitation=invitation, public_key=public_key, fingerprint=self._kit.fingerprint
@@ -100,7 +101,7 @@ class Party:
         return greeting
 
     def _contribute(self, roster: pb.Roster, source: Source) -> pb.Contribution:
-        plan, attempt = read_plan(roster.plan), self._ledger.attempt()
+        plan, attempt = read_plan(roster.plan), self._history.attempt()
         if attempt is None or attempt.invitation != plan.invitation:
             return pb.Contribution(problem=pb.STALE_KEY)
         self._check_member(plan)
@@ -115,7 +116,7 @@ class Party:
             return pb.Contribution(problem=pb.OUT_OF_RANGE)
 
     def _encrypted(
-        self, plan: Plan, attempt: pb.Attempt, masks: list[Mask], survey: Survey
+        self, plan: Agreement, attempt: pb.Attempt, masks: list[Mask], survey: Survey
     ) -> pb.Contribution:
         try:
             vocabulary = tokens.to_words(self._label_key, plan.tokens)
@@ -128,14 +129,14 @@ class Party:
             message = f"{len(numbers):,} numbers are too many for an encrypted sum"
             raise InputError(f"{message}. Use fewer columns or categories.", public=message)
         limbs = encoding.to_limbs(numbers, survey.bits, len(plan.roster))
-        self._ledger.keep_numbers(plan.invitation.purpose, hashlib.sha256(limbs.data).digest())
+        self._history.keep_numbers(plan.invitation.purpose, hashlib.sha256(limbs.data).digest())
         if not self._spend_key(attempt, plan, limbs):
             return pb.Contribution(problem=pb.STALE_KEY)
         blocks = ckks.encrypt(self._kit.ckks, encoding.mask_limbs(limbs, masks))
         return pb.Contribution(encrypted=pb.Ciphertexts(length=len(numbers), bits=survey.bits, blocks=blocks))
 
     def _masked(
-        self, plan: Plan, attempt: pb.Attempt, masks: list[Mask], words: NDArray[np.uint64]
+        self, plan: Agreement, attempt: pb.Attempt, masks: list[Mask], words: NDArray[np.uint64]
     ) -> pb.Contribution:
         if not self._spend_key(attempt, plan, words):
             return pb.Contribution(problem=pb.STALE_KEY)
@@ -164,8 +165,8 @@ class Party:
         except BadMessage:
             log.warning("The total of '%s' failed its checks.", printable(purpose))
             return pb.Receipt(opened=False)
-        self._ledger.settle(purpose, record)
-        self._ledger.end_attempt(plan.invitation)
+        self._history.settle(purpose, record)
+        self._history.end_attempt(plan.invitation)
         return pb.Receipt(opened=True)
 
     def _release(self, release: pb.Release) -> pb.Pad:
@@ -173,15 +174,15 @@ class Party:
         if plan.invitation.kind == pb.ENCRYPTED_SUM:
             raise BadMessage("an encrypted sum has no pad")
         self._check_member(plan)
-        self._ledger.settle(plan.invitation.purpose, settled_record(plan.invitation.purpose, plan.names))
-        self._ledger.end_attempt(plan.invitation)
+        self._history.settle(plan.invitation.purpose, settled_record(plan.invitation.purpose, plan.names))
+        self._history.end_attempt(plan.invitation)
         return pb.Pad(key=pad_key(self._kit.group_secret, plan.digest))
 
     @property
     def _label_key(self) -> bytes:
         return tokens.label_key(self._kit.group_secret, self._run_id)
 
-    def _check_member(self, plan: Plan) -> None:
+    def _check_member(self, plan: Agreement) -> None:
         if (plan.invitation.run_id, plan.invitation.job_hash) != (self._run_id, self._job_hash):
             raise BadMessage("the sum is for another job or run")
         if self._kit.name not in plan or plan.fingerprint != self._kit.fingerprint:
@@ -192,13 +193,13 @@ class Party:
             )
         self._check_same_roster(plan)
 
-    def _check_same_roster(self, plan: Plan) -> None:
-        if self._ledger.settled_roster(plan.invitation.purpose) not in (b"", plan.names):
+    def _check_same_roster(self, plan: Agreement) -> None:
+        if self._history.settled_roster(plan.invitation.purpose) not in (b"", plan.names):
             raise BadMessage(
                 "it was completed with another roster, and the difference would give a site away"
             )
 
-    def _masks(self, plan: Plan, roster: pb.Roster, private_key: X25519PrivateKey) -> list[Mask]:
+    def _masks(self, plan: Agreement, roster: pb.Roster, private_key: X25519PrivateKey) -> list[Mask]:
         expected = [self._kit.name, *plan.neighbours(self._kit.name)]
         if len(roster.hellos) != len(expected):
             raise BadMessage("the roster's hellos are not those of this site and its neighbours")
@@ -214,7 +215,7 @@ class Party:
                 raise BadMessage("this site's own hello in the roster is not the one it sent")
         return masks
 
-    def _spend_key(self, attempt: pb.Attempt, plan: Plan, numbers: NDArray[Any]) -> bool:
+    def _spend_key(self, attempt: pb.Attempt, plan: Agreement, numbers: NDArray[Any]) -> bool:
         """A key masks one vector: two under the same masks would show their difference.
 
         The same one may be sent again, as after a lost reply.
@@ -223,13 +224,13 @@ class Party:
         digest.update(numbers.data)
         if not attempt.masked:
             attempt.masked = digest.digest()
-            self._ledger.keep_attempt(attempt)
+            self._history.keep_attempt(attempt)
         return attempt.masked == digest.digest()
 
-    def _warn_of_differencing(self, plan: Plan) -> None:
+    def _warn_of_differencing(self, plan: Agreement) -> None:
         purpose = plan.invitation.purpose
         # A site that would be summed alone has nothing to lose.
-        if self._min_sites > 1 and (difference := self._ledger.close_roster(purpose, plan.names)):
+        if self._min_sites > 1 and (difference := self._history.close_roster(purpose, plan.names)):
             log.warning(
                 "The roster of '%s' differs from an earlier one only by %s. Whoever sees both totals may "
                 "learn what those sites put in.",
@@ -245,7 +246,7 @@ def _survey(source: Source, purpose: str) -> Survey:
     return survey
 
 
-def _words(source: Source, plan: Plan, weight: float) -> NDArray[np.uint64]:
+def _words(source: Source, plan: Agreement, weight: float) -> NDArray[np.uint64]:
     vector = source(plan.invitation.purpose)
     if isinstance(vector, Survey):
         raise BadMessage("the server may not see the total for this purpose")

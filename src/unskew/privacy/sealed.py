@@ -5,20 +5,20 @@ from __future__ import annotations
 from functools import lru_cache
 
 from unskew.privacy import ckks, encoding, tokens
-from unskew.privacy.ledger import settled_record
-from unskew.privacy.plan import Plan, parse, read_plan
+from unskew.privacy.handshake import Agreement, parse, read_plan
+from unskew.privacy.history import settled_record
 from unskew.privacy.survey import Tally
 from unskew.protos import census_pb2 as pb
 
 
 @lru_cache(maxsize=1)
-def sealed_plan(sealed: bytes) -> Plan:
+def sealed_plan(sealed: bytes) -> Agreement:
     return read_plan(parse(pb.Sealed, sealed).plan)
 
 
 @lru_cache(maxsize=1)
 def open_sealed(sealed: bytes, ckks_secret: bytes, label_key: bytes) -> bytes:
-    """The tally, as a record for the ledger; BadMessage if any check of the total fails."""
+    """The tally, as a record for the history; BadMessage if any check of the total fails."""
     plan, total = sealed_plan(sealed), parse(pb.Sealed, sealed).total
     encoding.check_layout(total)
     limbs = ckks.decrypt(ckks_secret, total.blocks, len(plan.roster))

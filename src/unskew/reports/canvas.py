@@ -16,7 +16,7 @@ from markupsafe import Markup, escape
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from unskew.text import printable
+from unskew.base.text import printable
 
 # Each of the style sheet's colours is drawn in a near-black stand-in, which `Canvas.svg` swaps for it.
 _NAMES = ("ink", "muted", "rule", "paper", *(f"c{index}" for index in range(8)))

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unskew.folders import RESULT, read_json
+from unskew.base.folders import RESULT, read_json
+from unskew.base.text import printable
+from unskew.base.wording import counted, joined, percent, size
 from unskew.reports import curves, grids, rankings
 from unskew.reports.canvas import Chart, Pen
 from unskew.reports.record import Record
 from unskew.reports.standings import Row, Standing, failures, mean, standings, tried
-from unskew.text import printable
-from unskew.wording import counted, joined, percent, size
 
 Runs = Mapping[str, Sequence[Record]]  # each method's finished runs, by seed
 

@@ -10,9 +10,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from unskew.base.wording import size
 from unskew.reports.canvas import COLOUR, Chart, Pen, canvas
 from unskew.reports.record import Record
-from unskew.wording import size
 
 LEAST_RANGE = 0.05
 _NOTES = {

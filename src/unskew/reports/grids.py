@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
+from unskew.base.text import printable
 from unskew.reports.canvas import CHAR, COLOUR, FULL, HALF, Chart, canvas, room_for, shortened
 from unskew.reports.record import Record
-from unskew.text import printable
 
 # A grid is one image, to keep the page small, so it cannot follow the style sheet. These hues, at varying
 # opacity, read on both light and dark.

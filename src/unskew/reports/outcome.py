@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from unskew.base.text import listed, printable
+from unskew.base.wording import counted, duration, percent, size
 from unskew.reports.record import Record
-from unskew.text import listed, printable
-from unskew.wording import counted, duration, percent, size
 
 
 def sentences(record: Record) -> list[str]:

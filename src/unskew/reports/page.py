@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from unskew import __version__
+from unskew.base.files import write_atomically
+from unskew.base.text import printable
 from unskew.errors import InputError
-from unskew.files import write_atomically
-from unskew.text import printable
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from unskew.base.text import printable
 from unskew.reports.canvas import COLOUR, FULL, HALF, Chart, Pen, canvas, room_for, shortened
 from unskew.reports.curves import score_axis, within_scores
 from unskew.reports.grids import grid
 from unskew.reports.record import Record
 from unskew.reports.standings import Row, known, mean
-from unskew.text import printable
 
 METRIC = "balanced_accuracy"
 _DASHES = ((), (7, 3), (2, 3))

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from unskew.folders import RESULT, read_json
-from unskew.text import natural_key
+from unskew.base.folders import RESULT, read_json
+from unskew.base.text import natural_key
 
 MOST_SPANS = 240
 PLACEHOLDER = 8  # characters shown

@@ -8,13 +8,13 @@ from typing import Any
 
 import tomli_w
 
+from unskew.base.text import printable
+from unskew.base.wording import duration, percent, size
 from unskew.job import disclosures
 from unskew.reports import curves, grids
 from unskew.reports.canvas import Pen
 from unskew.reports.outcome import sentences
 from unskew.reports.record import ROLES, Record
-from unskew.text import printable
-from unskew.wording import duration, percent, size
 
 MANY_CLASSES = 30
 _PENS = {"accuracy": Pen("accuracy"), "balanced_accuracy": Pen("balanced accuracy", "c1", (7, 3))}

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unskew.text import printable
-from unskew.wording import duration, percent, size
+from unskew.base.text import printable
+from unskew.base.wording import duration, percent, size
 
 Row = Mapping[str, Any]
 

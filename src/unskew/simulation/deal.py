@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from unskew.base.rng import seed_for, stream
+from unskew.base.text import printable
 from unskew.data.holdout import hold_back
 from unskew.data.names import name_key
 from unskew.data.raw import RawData
@@ -16,13 +18,11 @@ from unskew.data.read import read_data, read_test
 from unskew.data.spec import BUILT_IN
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.rng import seed_for, stream
+from unskew.job.simulation import READERS, SimulationSpec
 from unskew.simulation import corruptions
 from unskew.simulation.labels import Numbering, distinct
 from unskew.simulation.names import site_names, stems
 from unskew.simulation.partition import partition, require_site_count, rotate_test
-from unskew.simulation.spec import READERS, SimulationSpec
-from unskew.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -140,8 +140,8 @@ def _site_column(raw: RawData, job: Job) -> str | None:
     by = job.simulation.by
     if by is None or job.simulation.chosen_split != "column" or isinstance(job.data.source, tuple):
         return None
-    from unskew.data.roles import declared_roles
-    from unskew.data.table import Table
+    from unskew.data.tables.roles import declared_roles
+    from unskew.data.tables.table import Table
 
     if not isinstance(raw, Table) or name_key(by) in declared_roles(job.data):
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from unskew.text import printable
+from unskew.base.text import printable
 
 MOST_SITES = 24
 _LONGEST_CLASS = 16

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unskew.base.text import natural_key
 from unskew.data.names import best_spelling, class_key
 from unskew.simulation.splits import Ints
-from unskew.text import natural_key
 
 
 def distinct(columns: Iterable[NDArray[Any]], declared: Sequence[str] | None = None) -> tuple[str, ...]:

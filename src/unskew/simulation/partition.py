@@ -7,15 +7,15 @@ import logging
 import numpy as np
 from numpy.random import Generator
 
+from unskew.base.rng import stream
+from unskew.base.text import listed, printable
 from unskew.data.raw import RawData
 from unskew.errors import InputError
-from unskew.rng import stream
+from unskew.job.simulation import DEFAULT_SITES, SimulationSpec
 from unskew.simulation import splits
 from unskew.simulation.corruptions import DEGREES_PER_DOMAIN, assign_domains, rotate
 from unskew.simulation.labels import Numbering, distinct
-from unskew.simulation.spec import DEFAULT_SITES, SimulationSpec
 from unskew.simulation.splits import Ints
-from unskew.text import listed, printable
 
 log = logging.getLogger(__name__)
 

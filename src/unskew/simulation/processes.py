@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from unskew.errors import InputError, RunError
-from unskew.flat import pick_device
 from unskew.job import Job
 from unskew.job.settle import check_cohort
+from unskew.models.flat import pick_device
 from unskew.reports.page import leave_report
-from unskew.server.grpc_grid import GrpcGrid
-from unskew.server.run import Watch
-from unskew.server.run_folder import RunFolder, run_folder
-from unskew.server.serve import check_deployable, conduct, finished, listening, to_the_end
+from unskew.server.run.folder import RunFolder, run_folder
+from unskew.server.run.loop import Watch
+from unskew.server.serve import check_deployable, finished, listening, run_job, to_the_end
+from unskew.server.transport.grpc_grid import GrpcGrid
 from unskew.simulation.deal import deal
-from unskew.simulation.premises import Premises
+from unskew.simulation.site_folders import SiteFolders
 
 MAX_PROCESSES = 64
 
@@ -46,34 +46,34 @@ def simulate_processes(
     with run_folder(out, job, "processes") as folder, ExitStack() as stack:
         if (result := finished(folder)) is not None:
             return result
-        premises = Premises(out)
-        files, served = _prepare(job, folder, premises), premises.served_job()
-        venue = listening(served, premises.server_kit(), "127.0.0.1:0", out, device)
-        assert isinstance(venue.grid, GrpcGrid)
-        flags = [f"--server=127.0.0.1:{venue.grid.port}", "--proxy=", f"--device={device}", "--no-alone"]
+        folders = SiteFolders(out)
+        files, served = _prepare(job, folder, folders), folders.served_job()
+        env = listening(served, folders.server_kit(), "127.0.0.1:0", out, device)
+        assert isinstance(env.grid, GrpcGrid)
+        flags = [f"--server=127.0.0.1:{env.grid.port}", "--proxy=", f"--device={device}", "--no-alone"]
         flags += ["--share-counts", "--min-sites=1", *[f"--allow={job.model.name}"] * job.model.is_factory]
-        sites = {name: _start(stack, premises, name, file, flags) for name, file in files.items()}
-        venue = replace(venue, barred=lambda: _none_lost(sites, premises.path), publish=leave_report)
-        result = conduct(served, venue, folder, to_the_end(watch))
-        premises.clear()
+        sites = {name: _start(stack, folders, name, file, flags) for name, file in files.items()}
+        env = replace(env, barred=lambda: _none_lost(sites, folders.path), publish=leave_report)
+        result = run_job(served, env, folder, to_the_end(watch))
+        folders.clear()
         return result
 
 
-def _prepare(job: Job, folder: RunFolder, premises: Premises) -> dict[str, Path]:
+def _prepare(job: Job, folder: RunFolder, folders: SiteFolders) -> dict[str, Path]:
     dealt = deal(job)
     if len(dealt.sites) > MAX_PROCESSES:
         raise InputError(
             f"--processes starts at most {MAX_PROCESSES} sites, not {len(dealt.sites)}; drop it."
         )
     check_cohort(job, len(dealt.sites))
-    return premises.furnish(job, dealt, folder, "127.0.0.1")
+    return folders.write(job, dealt, folder, "127.0.0.1")
 
 
 def _start(
-    stack: ExitStack, premises: Premises, name: str, data: Path, flags: list[str]
+    stack: ExitStack, folders: SiteFolders, name: str, data: Path, flags: list[str]
 ) -> subprocess.Popen[bytes]:
-    own = [f"--kit={premises.kits / name}", f"--data={data}", f"--out={premises.path / name}"]
-    with (premises.path / f"{name}.log").open("ab") as log:
+    own = [f"--kit={folders.kits / name}", f"--data={data}", f"--out={folders.path / name}"]
+    with (folders.path / f"{name}.log").open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, "-c", _TETHERED, "join", *own, *flags],
             stdin=subprocess.PIPE,

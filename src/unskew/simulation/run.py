@@ -14,30 +14,30 @@ import numpy as np
 import torch
 
 from unskew.client.alone import train_alone
-from unskew.client.app import answer_in_person, site_app
+from unskew.client.app import answer_directly, site_app
 from unskew.client.policy import Policy
-from unskew.client.rows import Rows
+from unskew.client.training.rows import Rows
 from unskew.data.holdout import hold_back
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.errors import InputError, RunError
-from unskew.flat import pick_device
 from unskew.job import Job
 from unskew.job.settle import check_cohort, default_passes
 from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
+from unskew.models.flat import pick_device
 from unskew.reports.page import leave_report
-from unskew.server.local_grid import LocalGrid
-from unskew.server.run import Run, Watch
-from unskew.server.run_folder import RunFolder, default_folder, run_folder
-from unskew.server.serve import conduct, finished, to_the_end
-from unskew.server.setup import Venue
+from unskew.server.run.folder import RunFolder, default_folder, run_folder
+from unskew.server.run.loop import Run, Watch
+from unskew.server.run.setup import Environment
+from unskew.server.serve import finished, run_job, to_the_end
+from unskew.server.transport.local_grid import LocalGrid
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.sites import Attacker, Forgery, SimulatedSite
-from unskew.strategies.loops import Alone
 from unskew.strategies.method import Method
-from unskew.strategies.objectives import Aligned
-from unskew.trained.scores import scores, tally
+from unskew.strategies.parts.loops import Alone
+from unskew.strategies.parts.objectives import Aligned
+from unskew.tasks.scores import scores, tally
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +63,9 @@ def simulate(
     with run_folder(Path(out) if out else default_folder(job, mode), job, mode) as folder:
         if (result := finished(folder)) is not None:
             return result
-        stage = Stage.of(job, device, validate=validate)
+        stage = Simulation.of(job, device, validate=validate)
         stage.describe(folder)
-        venue = replace(stage.venue, publish=leave_report) if report else stage.venue
+        env = replace(stage.env, publish=leave_report) if report else stage.env
 
         def play(run: Run) -> dict[str, Any]:
             _check_attack(job, run.plan.method)  # again, now that auto has chosen
@@ -74,14 +74,14 @@ def simulate(
 
         try:
             with torch.random.fork_rng(devices=[]):
-                return conduct(stage.job, venue, folder, play)
+                return run_job(stage.job, env, folder, play)
         except RunError as error:
             raise next((site.mistake for site in stage.sites.values() if site.mistake), error) from None
 
 
 def _check_attack(job: Job, method: Method) -> None:
     spec = job.simulation
-    if not spec.attackers or spec.attack.flips_labels or method.loop.yardstick:
+    if not spec.attackers or spec.attack.flips_labels or method.loop.is_reference:
         return
     if job.secure or "rule" not in method.loop.slots:
         raise InputError(
@@ -92,16 +92,16 @@ def _check_attack(job: Job, method: Method) -> None:
 
 
 @dataclass(frozen=True)
-class Stage:
-    """The simulated sites of a job, and the venue at which the server meets them."""
+class Simulation:
+    """The simulated sites of a job, and the environment in which the server meets them."""
 
     job: Job
     dealt: Dealt
     sites: dict[str, SimulatedSite]
-    venue: Venue
+    env: Environment
 
     @classmethod
-    def of(cls, job: Job, device: str = "auto", *, validate: bool = False) -> Stage:
+    def of(cls, job: Job, device: str = "auto", *, validate: bool = False) -> Simulation:
         dealt = deal(job)
         job, test = dealt.job, dealt.test
         check_cohort(job, len(dealt.sites))
@@ -109,7 +109,7 @@ class Stage:
         if validate:
             rows, test = _validation(rows, dealt, job)
         honest = {name: own for name, own in rows.items() if name not in dealt.attackers}
-        if job.method.loop.yardstick:
+        if job.method.loop.is_reference:
             rows = honest if isinstance(job.method.loop, Alone) else {"pooled": _pooled(honest)}
         elif len(rows) < 3:
             log.warning(
@@ -120,18 +120,18 @@ class Stage:
         app = site_app(lambda context: sites[str(context.node_config["name"])])
         attackers = dealt.attackers & set(rows)
         forges = attackers and not job.simulation.attack.flips_labels
-        venue = Venue(
+        env = Environment(
             LocalGrid(dict.fromkeys(sites, app)),
             server_kit,
             test,
             lambda: tuple(sites),
             device=device,
-            in_person=lambda name, kind, request: answer_in_person(sites[name], kind, request),
-            tamper=Forgery(job.simulation.attack, attackers, job.seed) if forges else None,
+            direct_call=lambda name, kind, request: answer_directly(sites[name], kind, request),
+            attack=Forgery(job.simulation.attack, attackers, job.seed) if forges else None,
             attackers=attackers,
             honest_share=_size(honest) / _size(rows),
         )
-        return cls(job, dealt, sites, venue)
+        return cls(job, dealt, sites, env)
 
     def describe(self, folder: RunFolder) -> None:
         digest = hashlib.sha256(
@@ -163,7 +163,7 @@ class Stage:
     def each_alone(self, run: Run) -> dict[str, Any]:
         """Every site's own model on the rows that score the others. The folder gets the largest site's."""
         sites, classes = [self.sites[name] for name in run.members.profiles], run.schema.classes
-        test = self.venue.test
+        test = self.env.test
         rows = Samples.concat([site.held for site in sites]) if test is None else run.schema.encode(test)
         start, tallies = (run.state.params, run.state.buffers), {}
         passes = run.plan.passes or default_passes(run.plan.facts.rows)
@@ -185,7 +185,7 @@ class Stage:
 
 def _with_all_present(job: Job) -> Job:
     """Simulated sites are all there from the start, and a yardstick has other sites than the job's."""
-    unset = {"sites": None} | ({"quorum": None} if job.method.loop.yardstick else {})
+    unset = {"sites": None} | ({"quorum": None} if job.method.loop.is_reference else {})
     return job.model_copy(update={"federation": job.federation.model_copy(update=unset)})
 
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import torch
 
+from unskew.base.rng import stream
 from unskew.client.site import Site
 from unskew.data.raw import RawData
 from unskew.errors import InputError
 from unskew.protos.payload import Payload
-from unskew.rng import stream
-from unskew.simulation.attacks import Attack
-from unskew.strategies import replies
-from unskew.strategies.exchange import Kind
-from unskew.strategies.loops import Strata
+from unskew.strategies.parts.loops import Strata
+from unskew.strategies.robust.attacks import Attack
+from unskew.strategies.rounds import replies
+from unskew.strategies.rounds.exchange import Kind
 from unskew.strategies.state import State
 
 

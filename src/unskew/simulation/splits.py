@@ -13,8 +13,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from unskew.base.text import printable
 from unskew.errors import InputError
-from unskew.text import printable
 
 Ints = NDArray[np.int64]
 

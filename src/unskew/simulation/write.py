@@ -13,11 +13,11 @@ from typing import Any
 
 import tomli_w
 
+from unskew.base.text import listed
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.models.factory import local_sources
 from unskew.simulation.deal import Dealt, deal
-from unskew.text import listed
 
 log = logging.getLogger(__name__)
 

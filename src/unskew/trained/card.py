@@ -12,13 +12,13 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from unskew import __version__
+from unskew.base.files import write_atomically
+from unskew.base.text import printable
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.files import write_atomically
 from unskew.models.spec import ModelSpec
 from unskew.models.state import read_state
-from unskew.text import printable
 
 FORMAT = 1
 CARD = "model.json"

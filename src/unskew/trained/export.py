@@ -17,10 +17,10 @@ from onnx import TensorProto, helper
 from torch import nn
 
 from unskew import __version__
+from unskew.base.files import write_atomically
+from unskew.base.text import printable
 from unskew.data.schema import Schema
 from unskew.errors import InputError
-from unskew.files import write_atomically
-from unskew.text import printable
 from unskew.trained.graph import BATCH, OPSET, naming, preprocessing
 
 _MOST_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB

@@ -13,20 +13,20 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from unskew.base.files import write_atomically
+from unskew.base.text import listed
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.files import write_atomically
 from unskew.models.build import build_model
 from unskew.models.factory import local_sources
 from unskew.models.spec import ModelSpec
 from unskew.models.state import fill, misfit, write_state
-from unskew.text import listed
+from unskew.tasks.scores import logits_in_batches, scores, tally
 from unskew.trained.card import CODE, WEIGHTS, read_card, read_weights, write_card
 from unskew.trained.inputs import labelled_with, read_input, reading_keys
-from unskew.trained.scores import logits_in_batches, scores, tally
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""What a site computes: local epochs, gradients and the sums of a refit."""

@@ -1,0 +1,55 @@
+"""What a site derives from the server's brief: the schema, the plan and the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from unskew.client.policy import Policy
+from unskew.data.schema import Schema
+from unskew.errors import InputError
+from unskew.job import Job
+from unskew.job.settle import settle
+from unskew.models.build import build_model
+from unskew.models.flat import FlatModel, pick_device
+from unskew.strategies.plan import Plan
+from unskew.strategies.state import Facts
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """The same at every site, so simulated sites share one, and take turns with its model."""
+
+    job: Job
+    schema: Schema
+    plan: Plan
+    model: FlatModel
+    fresh: tuple[Tensor, Tensor]  # the vectors of the model as it was built
+
+    @classmethod
+    def build(
+        cls, job: Job, schema: Schema, facts: Mapping[str, Any], fixed: bytes, policy: Policy
+    ) -> Briefing:
+        plan = settle(job, Facts.from_json(facts))
+        module = build_model(
+            job.model,
+            schema.input_shape,
+            len(schema.classes),
+            job.seed,
+            allow=policy.allow,
+            folder=policy.folder,
+        )
+        model = FlatModel(module, pick_device(policy.device), plan.train.mixed_precision)
+        params, buffers = (vector.cpu() for vector in model.read())
+        if (len(params), len(buffers)) != (plan.facts.n_params, plan.facts.n_buffers):
+            raise InputError(
+                f"{job.model.name} has {len(params):,} trainable weights here and {plan.facts.n_params:,} at"
+                " the server. Use the same model code, and the same version of torchvision.",
+                public="its model differs from the server's",
+            )
+        model.write_fixed(safetensors.torch.load(fixed) if fixed else {})
+        return cls(job, schema, plan, model, (params, buffers))

@@ -1,0 +1,145 @@
+"""BatchNorm over a batch that lies across sites.
+
+A gradient runs on a thread of its own, and pauses wherever it needs a sum over all the sites: once per layer
+on the way forward, once on the way back. Only one of the two threads ever runs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from unskew.errors import BadMessage
+from unskew.models.flat import FlatModel
+
+_current = threading.local()
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class SyncBatchNorm(TorchFunctionMode):
+    """One paused gradient. When it is done, the model holds the running statistics of the whole batch."""
+
+    def __init__(self, model: FlatModel, work: Callable[[], None]) -> None:
+        super().__init__()
+        for layer in model.norms:
+            if "forward" not in vars(layer):
+                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+        self._model = model
+        self.turn = 0
+        self._totals: SimpleQueue[Tensor | None] = SimpleQueue()
+        self._events: SimpleQueue[Tensor | BaseException | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+
+    def start(self) -> Tensor | None:
+        """Run to the first pause. Returns this site's part of the sum, or None when the work is done."""
+        self._thread.start()
+        return self._next()
+
+    def resume(self, total: Tensor) -> Tensor | None:
+        self.turn += 1
+        self._totals.put(total)
+        return self._next()
+
+    def abandon(self) -> None:
+        self._totals.put(None)
+        self._thread.join()
+
+    def _next(self) -> Tensor | None:
+        if isinstance(event := self._events.get(), BaseException):
+            raise event
+        return event
+
+    def _run(self, work: Callable[[], None]) -> None:
+        _current.step = self
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                work()
+        except BaseException as error:
+            self._events.put(error)
+        else:
+            self._events.put(None)
+
+    def summed(self, own: Tensor) -> Tensor:
+        """Pause until the sum over all sites is in. Meanwhile other simulated sites may use the model."""
+        model = self._model
+        rng, buffers = model.generator.get_state(), model.read_buffers()
+        self._events.put(own.cpu())
+        if (total := self._totals.get()) is None:
+            raise _Abandoned
+        if total.shape != own.shape:
+            raise BadMessage("the summed BatchNorm statistics are for another layer")
+        model.generator.set_state(rng)
+        model.write_buffers(buffers)
+        return total.to(own.device)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.batch_norm and kwargs["training"]:
+            return self._batch_norm(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _batch_norm(
+        self,
+        x: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        *,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> Tensor:
+        axes, shape = [0, *range(2, x.dim())], [1, -1, *[1] * (x.dim() - 2)]
+        var, mean = (stat.double() for stat in torch.var_mean(x.detach().float(), axes, correction=0))
+        total = self.summed(torch.cat([mean.new_ones(1), mean, var + mean**2]) * (x.numel() // x.shape[1]))
+        count, (mean, square) = float(total[0]), (total[1:] / total[0]).chunk(2)
+        var = (square - mean**2).clamp(min=0)
+        if running_mean is not None and running_var is not None:
+            running_mean.copy_(running_mean.double().lerp(mean, momentum))
+            running_var.copy_(running_var.double().lerp(var * count / max(count - 1, 1), momentum))
+        spread = (var + eps).sqrt().float().view(shape)
+        out: Tensor = _Normalise.apply(x.float(), mean.float().view(shape), spread, count, self)
+        out = out if weight is None else out * weight.view(shape)
+        return (out if bias is None else out + bias.view(shape)).to(x.dtype)
+
+
+def _forward(layer: _BatchNorm, *args: Any, **kwargs: Any) -> Any:
+    """The layer's own forward, with only `batch_norm` replaced: a subclass may do more, such as activate."""
+    with getattr(_current, "step", nullcontext()):
+        return type(layer).forward(layer, *args, **kwargs)
+
+
+class _Normalise(torch.autograd.Function):
+    """(x - mean) / spread, where both depend on every site's x; treating them as constants is wrong."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, mean: Tensor, spread: Tensor, count: float, step: SyncBatchNorm
+    ) -> Tensor:
+        normal = (x - mean) / spread
+        ctx.save_for_backward(normal, spread)
+        ctx.count, ctx.step = count, step
+        return normal.clone()  # the next layer may work in place
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        normal, spread = ctx.saved_tensors
+        axes = [0, *range(2, slope.dim())]
+        total = ctx.step.summed(torch.cat([slope.sum(axes), (slope * normal).sum(axes)]).double())
+        plain, along = (half.float().view(spread.shape) for half in (total / ctx.count).chunk(2))
+        return (slope - plain - normal * along) / spread, None, None, None, None

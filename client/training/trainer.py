@@ -1,0 +1,103 @@
+"""The one local training loop, and the single gradient that step-wise methods ask for."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unskew.data.samples import Samples
+from unskew.models.flat import FlatModel
+from unskew.strategies.parts.corrections import Correction, Steer
+from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
+from unskew.strategies.train import Train
+from unskew.tasks.loss import Loss
+from unskew.tasks.scores import logits_in_batches
+
+
+@dataclass
+class Trainer:
+    """One request's worth of training. The model's buffers are as the caller wrote them, and move with it."""
+
+    model: FlatModel
+    samples: Samples
+    train: Train
+    loss: Loss
+    rng: Callable[[str], np.random.Generator]
+    steps: int = 0
+    seen: int = 0
+
+    def descend(
+        self,
+        params: Tensor,
+        batches: Iterable[Tensor],
+        rates: Iterable[float],
+        corrections: Sequence[tuple[Correction, Steer | None]] = (),
+    ) -> None:
+        """A step of SGD for each batch of row indices, in place on `params`."""
+        start, grad = params.clone() if corrections else params, torch.empty_like(params)
+        velocity = torch.zeros_like(params) if self.train.momentum else None
+        fill_grad = self.model.bound(params, grad)
+        for (x, y), lr in zip(self._load(batches), rates, strict=False):
+            with self.model.batch_of(n := y.numel()):
+                fill_grad(x, y, self.loss, n)
+            self.train.condition(grad, params)
+            for correction, steer in corrections:
+                correction.direction(grad, params, start, steer)
+            if velocity is not None:
+                torch.add(grad, velocity, alpha=self.train.momentum, out=velocity)
+            params.sub_(grad if velocity is None else velocity, alpha=lr)
+            self.steps, self.seen = self.steps + 1, self.seen + n
+
+    def epochs(self, params: Tensor, curriculum: Curriculum, count: int) -> Iterator[Tensor]:
+        """The batches of some epochs. A curriculum scores samples under `params` as they are by then."""
+        rng = self.rng("batches")
+        for subset in curriculum.subsets(
+            len(self.samples), count, lambda: self.score(params), self.rng("ranking")
+        ):
+            yield from subset[torch.from_numpy(rng.permutation(len(subset)))].split(self.train.batch_size)
+
+    def score(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        """Every sample's plain loss and uncertainty."""
+        batches = logits_in_batches(self.model.write(params), self.samples)
+        losses, doubts = zip(
+            *(loss_and_uncertainty(z, self.samples.y[rows]) for rows, z in batches), strict=True
+        )
+        return torch.cat(losses), torch.cat(doubts)
+
+    def gradient(self, params: Tensor, rows: Tensor, out: Tensor, *, mean: bool, alone: bool = True) -> None:
+        """Fill `out` with the gradient of the rows' summed loss, or of their mean with decay and clipping.
+
+        `alone` is false when other sites hold more of the batch, so that BatchNorm can train on one row.
+        """
+        x, y, n = self.samples.take(rows, self._augmenter()), self._labels(rows), rows.numel()
+        with self.model.batch_of(n if alone else 0):
+            self.model.gradient(params, x, y, self.loss, n if mean else 1, out)
+        if mean:
+            self.train.condition(out, params)
+
+    def alone(self, start: Tensor, passes: float) -> Tensor:
+        """What this site would get by itself, with a falling rate."""
+        steps = math.ceil(passes * math.ceil(len(self.samples) / self.train.batch_size))
+        params = start.to(self.model.device, copy=True)
+        rates = (self.train.rate(step / steps) for step in range(steps))
+        self.descend(
+            params, itertools.islice(self.epochs(params, Curriculum(), math.ceil(passes)), steps), rates
+        )
+        return params
+
+    def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        for_inputs, for_labels = itertools.tee(batches)
+        for x, rows in zip(self.samples.batches(for_inputs, self._augmenter()), for_labels, strict=False):
+            yield x, self._labels(rows)
+
+    def _labels(self, rows: Tensor) -> Tensor:
+        return self.samples.y.index_select(0, rows).to(self.model.device)
+
+    def _augmenter(self) -> np.random.Generator | None:
+        return self.rng("augment") if self.samples.augment else None

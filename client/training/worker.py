@@ -1,0 +1,190 @@
+"""A briefed site's answers to the requests of training. It keeps nothing between them but caches."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unskew.base.rng import seed_for, stream, streams
+from unskew.client.training.briefing import Briefing
+from unskew.client.training.rows import Sampler
+from unskew.client.training.sync_batchnorm import SyncBatchNorm
+from unskew.client.training.trainer import Trainer
+from unskew.data.samples import Samples
+from unskew.errors import BadMessage, RunError
+from unskew.protos.payload import Payload
+from unskew.strategies.parts.corrections import Steer
+from unskew.strategies.parts.curricula import MAX_LOSS, Curriculum
+from unskew.strategies.parts.loops import Epochs, Gradient, Relay, Strata, Stratified, StratifiedRelay
+from unskew.strategies.parts.objectives import Aligned, site_loss
+from unskew.strategies.parts.weightings import ByRarity
+from unskew.strategies.rounds import replies
+from unskew.strategies.rounds.aggregate import Aggregator
+from unskew.strategies.rounds.base import ANY_CLASS, update_purpose
+from unskew.tasks.loss import Loss
+
+
+class Unbriefed(Exception):
+    """The request builds on something that this site does not have, or no longer has."""
+
+
+class _Paused(NamedTuple):
+    step: SyncBatchNorm
+    round: int
+    reply: Callable[[], Payload]
+
+
+class Worker:
+    def __init__(
+        self, name: str, briefing: Briefing, samples: Samples, hold: Callable[[str, np.ndarray], None]
+    ) -> None:
+        """`hold(purpose, vector)` keeps a vector ready for a private sum."""
+        self.name, self.plan, self.model, self._hold = name, briefing.plan, briefing.model, hold
+        self.method, self.samples = self.plan.method, samples.to(self.model.device)
+        self.counts = torch.bincount(samples.y, minlength=self.plan.facts.n_classes)
+        self._needs = self.method.needs()
+        repeats = self.plan.train.batch_size if isinstance(self.method.loop, Stratified) else 0
+        self._sampler = Sampler(samples.y, self.plan.seed, name, repeats)
+        self._loss: tuple[object, Loss] | None = None
+        self._paused: _Paused | None = None
+
+    def profile(self, counts: Sequence[int] | None = None) -> dict[str, Any]:
+        """Only what the method's parts declare, of the site's own class counts unless others are given."""
+        counts = self.counts.tolist() if counts is None else counts
+        known: dict[str, Any] = {"size": sum(counts), "counts": counts}
+        known["classes"] = self.method.loop.held(counts, self.plan.facts.prior)
+        if isinstance(weighting := self.method.weighting, ByRarity):
+            # A full-precision score would be a fingerprint of the counts.
+            known["score"] = float(f"{weighting.site_score(counts, self.plan.facts.prior):.3g}")
+        return {key: value for key, value in known.items() if key in self._needs}
+
+    def coverage(self) -> float | None:
+        """How much of an aligned objective's target this site's classes cover; None if there is none."""
+        shares = torch.tensor(self.plan.facts.prior)
+        aligned = (part for part in self.method.objective if isinstance(part, Aligned))
+        return next((part.coverage(self.counts, shares) for part in aligned), None)
+
+    def epochs(self, request: Payload) -> Payload:
+        self._expect(isinstance(self.method.loop, Epochs | Relay))
+        trainer, start = self._prepare(request)
+        params, warm, values = start.clone(), request.values["warm"], {}
+        if warm and self.method.curriculum.watches_loss:
+            values["loss"] = float(trainer.score(start)[0].nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS).mean())
+        steers = [(part, self._steer(request, part.name)) for part in self.method.corrections]
+        batches = trainer.epochs(
+            params, Curriculum() if warm else self.method.curriculum, self.plan.train.epochs
+        )
+        trainer.descend(params, batches, itertools.repeat(lr := request.values["lr"]), steers)
+        factors = Aggregator(self.method, 0, self.plan.train.momentum).factors(trainer.steps, lr)
+        values |= {"steps": trainer.steps, "samples": trainer.seen}
+        return self._reply(request, torch.sub(start, params, out=params), values, factors)
+
+    def sequence(self, request: Payload) -> Payload:
+        self._expect(isinstance(self.method.loop, StratifiedRelay))
+        (trainer, start), rows = self._prepare(request), self._rows(request)
+        params = start.clone()
+        trainer.descend(params, (row for row in rows if len(row)), itertools.repeat(request.values["lr"]))
+        return self._reply(request, torch.sub(start, params, out=params), _served(rows))
+
+    def reserve(self, request: Payload) -> Payload:
+        self._expect(self.plan.sync_batchnorm and isinstance(self.method.loop, Stratified))
+        return Payload(_served(self._rows(request)))
+
+    def gradient(self, request: Payload) -> Payload:
+        loop = self.method.loop
+        self._expect(loop.shares_batch or isinstance(loop, Gradient | Strata))
+        (trainer, params), rows = self._prepare(request), self._rows(request)
+        if isinstance(loop, Strata):
+            out = params.new_empty(len(rows), len(params))
+            for row, batch in zip(out, rows, strict=True):
+                trainer.gradient(params, batch, row, mean=True)
+            return self._reply(request, out, _served(rows))
+        out, batch = torch.empty_like(params), rows[0] if len(rows) == 1 else torch.cat(rows)
+        reply = functools.partial(self._reply, request, out, _served(rows))
+        if request.values.get("lockstep"):
+            self._expect(self.plan.sync_batchnorm)
+            step = SyncBatchNorm(
+                self.model, lambda: trainer.gradient(params, batch, out, mean=False, alone=False)
+            )
+            self._paused = _Paused(step, request.values["round"], reply)
+            return self._next(self._paused, step.start())
+        if len(batch):
+            trainer.gradient(params, batch, out, mean=not loop.shares_batch)
+        else:
+            out.zero_()
+        return reply()
+
+    def norm(self, request: Payload) -> Payload:
+        paused, values = self._paused, request.values
+        if paused is None or (paused.round, paused.step.turn) != (values["round"], values["turn"]):
+            raise Unbriefed
+        return self._next(paused, paused.step.resume(request.tensors["sums"]))
+
+    def _next(self, paused: _Paused, sums: Tensor | None) -> Payload:
+        if sums is not None:
+            return Payload(tensors={"sums": sums})
+        self._paused = None
+        return paused.reply()
+
+    def _expect(self, fits: bool) -> None:
+        if not fits:
+            raise BadMessage("the server asked for something that is no part of the job")
+
+    def _rows(self, request: Payload) -> list[Tensor]:
+        draws = request.values["draws"]
+        self._expect("classes" in self._needs or all(draw[0] == ANY_CLASS for draw in draws))
+        return [self._sampler.indices(draw) for draw in draws]
+
+    def _prepare(self, request: Payload) -> tuple[Trainer, Tensor]:
+        if self._paused:
+            self._paused.step.abandon()
+            self._paused = None
+        purpose = (request.values["round"], self.name)
+        if not self.model.is_dense:
+            self.model.write_buffers(request.tensors["buffers"])
+            self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
+        rng = streams(self.plan.seed, *purpose)
+        trainer = Trainer(
+            self.model, self.samples, self.plan.train, self._loss_for(request.values.get("prior")), rng
+        )
+        return trainer, request.tensors["params"].to(self.model.device, torch.float32)
+
+    def _loss_for(self, prior: list[float] | None) -> Loss:
+        if self._loss is None or self._loss[0] != prior:
+            shares = torch.tensor(prior or self.plan.facts.prior, device=self.model.device)
+            self._loss = prior, site_loss(self.method.objective, self.counts.to(shares), shares)
+        return self._loss[1]
+
+    def _steer(self, request: Payload, name: str) -> Steer | None:
+        shift = request.tensors.get(name)
+        return (
+            None if shift is None else Steer(request.values[name], shift.to(self.model.device, torch.float32))
+        )
+
+    def _reply(
+        self, request: Payload, delta: Tensor, values: dict[str, Any], factors: Sequence[float] = (1.0,)
+    ) -> Payload:
+        """Send `delta` and how the buffers moved, or hold them for a masked sum, once for each factor."""
+        server_round, compression = request.values["round"], self.plan.train.compression
+        delta, moved = delta.cpu(), request.tensors["buffers"]
+        if moved.numel():
+            moved = moved - self.model.read_buffers().cpu()
+        values = values | {"round": server_round}
+        if self.plan.secure:
+            vector = torch.cat([*(delta * factor for factor in factors), moved])
+            if not replies.is_finite(vector):
+                raise RunError("Training diverged at this site.", public="its update is not finite")
+            self._hold(update_purpose(server_round), vector.numpy())
+            return Payload(values)
+        rng = stream(self.plan.seed, "rounding", server_round, self.name) if compression == "int8" else None
+        return Payload(values, replies.pack(delta, compression, rng) | {"buffers": moved})
+
+
+def _served(rows: list[Tensor]) -> dict[str, Any]:
+    return {"served": [indices.numel() for indices in rows]}

@@ -1,0 +1,1 @@
+"""How a site reaches the server, and its record of what it sent."""

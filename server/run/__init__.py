@@ -1,0 +1,1 @@
+"""One run of a job: set-up, the round loop, scoring and checkpoints."""

@@ -1,0 +1,91 @@
+"""The server's side of the census: it adds what it cannot read, and is then handed the totals."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+
+from unskew.census.stages import STAGES
+from unskew.data.limits import MAX_ROWS
+from unskew.data.schema import Schema
+from unskew.errors import BadMessage, RunError
+from unskew.privacy.coordinator import SumFailed
+from unskew.protos.payload import Payload
+from unskew.server.run.exchange import GridExchange
+from unskew.strategies.rounds import replies
+from unskew.strategies.rounds.exchange import Kind
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Census:
+    schema: Schema
+    sites: list[str]
+    rows: int
+
+
+def greet(exchange: GridExchange, sites: list[str], hello: Payload) -> dict[str, Payload]:
+    return dict(exchange.ask(Kind.HELLO, dict.fromkeys(sites, hello), lambda site, reply: reply))
+
+
+def take_census(
+    exchange: GridExchange, sites: list[str], hello: Payload, sealed: MutableMapping[str, bytes]
+) -> Census:
+    """`sealed` keeps each encrypted sum before any site sees it: a second sum could be differenced."""
+    greeted = greet(exchange, sites, hello)
+    if not greeted:
+        raise RunError(f"No site can take part. {exchange.accounts.explain()}.")
+    if all("schema" in reply.values for reply in greeted.values()):
+        return _declared(exchange, greeted)
+    sites = list(greeted)
+    for stage in STAGES:
+        try:
+            if stage not in sealed:
+                sealed[stage] = exchange.sums.encrypted_sum(f"census/{stage}", sites)
+            sites = exchange.sums.deliver(
+                sealed[stage], [s for s in sites if s not in exchange.accounts.rejected_now]
+            )
+        except SumFailed as error:
+            sealed.pop(stage, None)
+            raise RunError(f"{error} {exchange.accounts.explain(str(error))}".strip()) from None
+    schema, sites = _agreed(
+        exchange, dict(exchange.ask(Kind.TOTALS, dict.fromkeys(sites, Payload()), _schema_text))
+    )
+    return Census(schema, sites, sum(schema.counts or ()))
+
+
+def _declared(exchange: GridExchange, greeted: Mapping[str, Payload]) -> Census:
+    log.info("The job lists its classes and needs no totals, so there is no census.")
+    texts, sizes = {}, {}
+    for site, reply in greeted.items():
+        try:
+            sizes[site] = replies.whole(reply.values.get("size"), "claimed size", 1, MAX_ROWS)
+            texts[site] = _schema_text(site, reply)
+        except BadMessage as error:
+            exchange.reject(site, str(error))
+    schema, sites = _agreed(exchange, texts)
+    return Census(schema, sites, sum(sizes[site] for site in sites))
+
+
+def _schema_text(site: str, reply: Payload) -> str:
+    if not isinstance(text := reply.values.get("schema"), str):
+        raise BadMessage("it sent no schema")
+    return text
+
+
+def _agreed(exchange: GridExchange, texts: Mapping[str, str]) -> tuple[Schema, list[str]]:
+    """What most sites say; every honest one says the same."""
+    if not texts:
+        raise RunError(f"The census failed. {exchange.accounts.explain()}.")
+    ((usual, votes),) = Counter(texts.values()).most_common(1)
+    if 2 * votes <= len(texts):
+        raise RunError("The census failed: no majority of the sites agrees on the data's shape and totals.")
+    for site in (site for site, text in texts.items() if text != usual):
+        exchange.reject(site, "its data's shape or totals differ from those of most sites")
+    try:
+        return Schema.from_json(usual), [site for site, text in texts.items() if text == usual]
+    except BadMessage as error:
+        raise RunError(f"The census failed: {error}.") from None

@@ -1,0 +1,304 @@
+"""Asking sites over a Grid, with a deadline, a quorum, and no trust in any reply."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
+from flwr.app import Message
+
+from unskew.base.text import listed
+from unskew.errors import BadMessage
+from unskew.job import Job
+from unskew.kits.kit import Kit
+from unskew.privacy.coordinator import Coordinator, SumFailed
+from unskew.protos.messages import request
+from unskew.protos.payload import Payload
+from unskew.server.run.accounts import Accounts
+from unskew.server.transport.presence import Presence
+from unskew.strategies.rounds.exchange import UNBRIEFED, Kind
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+MOST_REPEATS = 3  # of one round, for one site
+RETURN_SECONDS = 30.0  # how long an absent site is given to come back, where the run can do without it
+START_SECONDS = 600.0  # reading its data may take a site far longer than a round
+QUIET_SECONDS = 2.0  # a shorter wait is not worth a look at who is absent
+
+DirectCall = Callable[
+    [str, Kind, Payload], Payload
+]  # has a site in this process answer, or raises BadMessage
+_FREQUENT = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT})
+
+
+class Again(Exception):
+    """Repeat what was being done, once the sites that have lost what they were told are briefed again."""
+
+    def __init__(self, forgetful: Collection[str] = ()) -> None:
+        self.forgetful = forgetful
+
+
+@dataclass
+class _Asking:
+    waiting: dict[str, str]  # site to message id
+    needed: int
+    began: float = field(default_factory=time.monotonic)
+    answered: int = 0
+    ready: dict[str, Message] = field(default_factory=dict)
+    absent_since: dict[str, float] = field(default_factory=dict)
+
+
+class GridExchange:
+    """The `Exchange` of real runs and of simulations alike."""
+
+    def __init__(
+        self,
+        job: Job,
+        kit: Kit,
+        run_id: str,
+        presence: Presence,
+        accounts: Accounts,
+        direct_call: DirectCall | None = None,
+    ) -> None:
+        self.presence, self.accounts, self._grid, self._direct_call = (
+            presence,
+            accounts,
+            presence.grid,
+            direct_call,
+        )
+        self.deadline, self.patience = job.federation.deadline, min(RETURN_SECONDS, job.federation.deadline)
+        self.least = 3  # replies to wait for whatever the quorum: the census's need, and then the method's
+        self.sums = Coordinator(kit, run_id, job.hash, self._ask_sum, self.reject)
+        self.news: dict[str, int] = {}  # for the sites to show; sent with the progress, and not accounted
+        self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
+        self._sites: list[str] = []
+        self._refused: set[str] = set()
+        self._repeats: Counter[str] = Counter()
+        self._regroupings = 0
+        self._optional = False
+        self._whole: tuple[str, set[str]] | None = None
+
+    def needed(self, asked: int) -> int:
+        return max(1, min(asked, max(self._quorum or asked - self._tolerate, self.least)))
+
+    def begin(self, sites: Collection[str]) -> None:
+        """Fix who may be asked in this round."""
+        self._sites = sorted(sites)
+        # A site that was rejected before this point may yet send an update, so it must not lower f.
+        self._refused = set()
+
+    def end(self) -> None:
+        # A site that used up its repeats gets no more until it has had a good round.
+        self._repeats = Counter({s: n for s, n in self._repeats.items() if s in self.accounts.rejected_now})
+        self.accounts.rejected_now, self.accounts.late_now, self._regroupings = {}, set(), 0
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """For requests that need no quorum: a site is given up at the deadline, or once it stays away."""
+        before, self._optional = self._optional, True
+        try:
+            yield
+        finally:
+            self._optional = before
+
+    def sites(self) -> list[str]:
+        return self._sites
+
+    @property
+    def rejected_now(self) -> int:
+        return len(self._refused)
+
+    def reject(self, site: str, reason: str) -> None:
+        self._refused.add(site)
+        self.accounts.reject(site, reason)
+
+    def ask(
+        self,
+        kind: Kind,
+        requests: Mapping[str, Payload],
+        read: Callable[[str, Payload], T],
+        *,
+        few: bool = False,
+    ) -> Iterator[tuple[str, T]]:
+        if self._direct_call and kind in _FREQUENT:
+            return self._ask_directly(self._direct_call, kind, requests, read)
+        return self._ask_by_message(kind, requests, read, few)
+
+    def _ask_directly(
+        self, call: DirectCall, kind: Kind, requests: Mapping[str, Payload], read: Callable[[str, Payload], T]
+    ) -> Iterator[tuple[str, T]]:
+        """The same payloads, accounts and checks. Wrapping a small gradient costs as much as computing it."""
+        self.accounts.bytes_down += sum(payload.nbytes for payload in requests.values())
+        for site in sorted(requests):
+            self.presence.check_stop()
+            try:
+                reply = call(site, kind, requests[site])
+                self.accounts.bytes_up += reply.nbytes
+                answer = read(site, reply)
+            except BadMessage as error:
+                self.reject(site, str(error))
+                continue
+            yield site, answer
+
+    def _ask_by_message(
+        self, kind: Kind, requests: Mapping[str, Payload], read: Callable[[str, Payload], T], few: bool
+    ) -> Iterator[tuple[str, T]]:
+        sites, forgetful = sorted(requests), []
+        asking = self._send(kind, {site: requests[site] for site in sites}, few)
+        try:
+            for site in sites:
+                if (message := self._reply(asking, site)) is None:
+                    continue
+                if self._is_forgetful(site, message):
+                    forgetful.append(site)
+                    continue
+                try:
+                    answer = read(site, self._opened(message))
+                except BadMessage as error:
+                    self.reject(site, str(error))
+                    continue
+                del message
+                yield site, answer
+        finally:
+            self._grid.withdraw(asking.waiting.values())
+        if forgetful:
+            raise Again(forgetful)
+
+    def _send(self, kind: Kind, requests: Mapping[str, Payload], few: bool) -> _Asking:
+        spare = len(self._sites) - self.needed(len(self._sites))
+        needed = len(requests) - spare if few else self.needed(len(requests))
+        self.accounts.bytes_down += sum(payload.nbytes for payload in requests.values())
+        ids = self._grid.push_messages(
+            request(self._with_news(payload).to_records(), self._grid.node(site), kind)
+            for site, payload in requests.items()
+        )
+        return _Asking(dict(zip(requests, ids, strict=True)), 0 if self._optional else needed)
+
+    def _with_news(self, payload: Payload) -> Payload:
+        wanted = self.news and "progress" in payload.values
+        return replace(payload, values=payload.values | self.news) if wanted else payload
+
+    def _is_forgetful(self, site: str, message: Message) -> bool:
+        if not message.has_error() or message.error.code != UNBRIEFED:
+            return False
+        self._repeats[site] += 1
+        return self._repeats[site] <= MOST_REPEATS
+
+    def _opened(self, message: Message) -> Payload:
+        if message.has_error():
+            raise BadMessage(message.error.reason or "it failed")
+        payload = Payload.from_records(message.content)
+        self.accounts.bytes_up += payload.nbytes
+        return payload
+
+    def _reply(self, asking: _Asking, site: str) -> Message | None:
+        self.presence.check_stop()
+        while site in asking.waiting:
+            self._pull(asking, [site])
+            if site not in asking.waiting:
+                break
+            if (waited := time.monotonic() - asking.began) >= self._allowed(asking):
+                self._at_deadline(asking)
+            elif waited > QUIET_SECONDS:
+                self._mind_the_absent(asking)
+            if site in asking.waiting:
+                self.presence.pause()
+        return asking.ready.pop(site, None)
+
+    def _allowed(self, asking: _Asking) -> float:
+        starting = not (self._sites or self._optional)
+        if starting and self.presence.connected().issuperset(asking.waiting):
+            return max(self.deadline, START_SECONDS)
+        return self.deadline
+
+    def _pull(self, asking: _Asking, sites: Sequence[str]) -> None:
+        for site in sites:
+            for message in self._grid.pull_messages([asking.waiting[site]]):
+                del asking.waiting[site]
+                asking.ready[site] = message
+                asking.answered += 1
+
+    def _drop_barred(self, asking: _Asking) -> None:
+        for site in asking.waiting.keys() & self.presence.barred():
+            self._grid.withdraw([asking.waiting.pop(site)])
+            asking.needed = min(asking.needed, asking.answered + len(asking.waiting))
+
+    def _mind_the_absent(self, asking: _Asking) -> None:
+        self._pull(asking, sorted(asking.waiting.keys() - self.presence.connected()))
+        self._drop_barred(asking)
+        absent, now = asking.waiting.keys() - self.presence.connected(), time.monotonic()
+        asking.absent_since = {site: asking.absent_since.get(site, now) for site in absent}
+        if absent:
+            self.presence.say("Waiting for sites that are not connected", absent)
+        gone = [site for site, since in asking.absent_since.items() if now - since > self.patience]
+        if gone and self._optional:
+            self._give_up(asking, gone, "They have not come back")
+
+    def _at_deadline(self, asking: _Asking) -> None:
+        self._pull(asking, list(asking.waiting))
+        self._drop_barred(asking)
+        if asking.answered >= asking.needed:
+            self._give_up(asking, list(asking.waiting), "The deadline has passed")
+        elif self._others_will_do(asking.waiting.keys()):
+            self._regroupings += 1
+            self._give_up(asking, list(asking.waiting), "The deadline has passed, and others make a quorum")
+            raise Again
+        else:
+            state = f"Below quorum at the deadline: {asking.answered} of the {asking.needed} replies needed"
+            self.presence.say(state, asking.waiting)
+
+    def _others_will_do(self, silent: Collection[str]) -> bool:
+        """Whether to start the round again with other sites. Not for ever, since all may just be slow."""
+        present = self.presence.present()
+        if not self._sites or (self._regroupings >= MOST_REPEATS and present.issuperset(silent)):
+            return False
+        return len(present.difference(silent)) >= self.needed(len(self._sites))
+
+    def _give_up(self, asking: _Asking, sites: Sequence[str], why: str) -> None:
+        if sites:
+            log.warning("%s; going on without %s.", why, listed(sites))
+        for site in sites:
+            self._grid.withdraw([asking.waiting.pop(site)])
+            self.presence.mark_late(site)
+            self.accounts.late_now.add(site)
+
+    def _ask_sum(self, step: str, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
+        def read(site: str, reply: Payload) -> bytes:
+            if "body" not in reply.blobs:
+                raise BadMessage("it sent no part of the sum")
+            return reply.blobs["body"]
+
+        if self._whole and (missing := self._whole[1] - requests.keys()):
+            raise SumFailed(self._whole[0], f"it needs every site, and lacks {listed(sorted(missing))}")
+        payloads = {site: Payload({"step": step}, blobs={"body": body}) for site, body in requests.items()}
+        return self.ask(Kind.SUM, payloads, read)
+
+    def private_sum(
+        self, purpose: str, sites: Sequence[str], length: int
+    ) -> tuple[np.ndarray, Sequence[str]]:
+        return self.sums.masked_sum(purpose, sites, length)
+
+    @contextmanager
+    def whole(self, purpose: str, sites: Collection[str]) -> Iterator[None]:
+        """For a private sum that fails, before any total is seen, rather than go on without one of these."""
+        self._whole = purpose, set(sites)
+        try:
+            yield
+        finally:
+            self._whole = None
+
+    def private_mean(
+        self, purpose: str, weights: Mapping[str, float], length: int
+    ) -> tuple[np.ndarray, Sequence[str]]:
+        return self.sums.masked_mean(purpose, weights, length)
+
+    def prepare(self, kind: Kind, sites: Collection[str], payload: Payload) -> list[str]:
+        """Send a request whose answer stays at each site for a private sum. Returns who is ready."""
+        return [site for site, _ in self.ask(kind, dict.fromkeys(sites, payload), lambda site, reply: None)]

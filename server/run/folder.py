@@ -1,0 +1,142 @@
+"""The run folder, and the checkpoint in it."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import safetensors.torch
+import tomli_w
+import torch
+
+from unskew.base.files import replacing, write_atomically
+from unskew.base.folders import FORMAT, RESULT, claimed, read_json, write_json
+from unskew.errors import InputError
+from unskew.job import Job
+from unskew.job.job import OPERATIONAL
+from unskew.job.settle import filled_in
+from unskew.strategies.plan import Plan
+from unskew.strategies.state import State
+
+MARK, STATE = "run.json", "state.safetensors"
+SAVING_SHARE = 0.05  # the most of a run's time that checkpoints take
+LEAST_PAUSE = 0.5  # seconds between checkpoints
+
+
+def identity(job: Job, mode: str) -> str:
+    """The same for two commands exactly when one may resume the other."""
+    skipped = {*OPERATIONAL, *(["simulation"] if mode == "serve" else [])}
+    return job.fingerprint(skipped, mode=mode)
+
+
+def default_folder(job: Job, mode: str) -> Path:
+    return Path("runs", f"{job.method.name}-{identity(job, mode)[:8]}")
+
+
+@contextmanager
+def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
+    wanted = identity(job, mode)
+    with claimed(path, MARK, {"id": secrets.token_hex(16), "identity": wanted, "mode": mode}) as mark:
+        folder = RunFolder(path, job, mark)
+        if mark["identity"] != wanted:
+            if folder.started:
+                raise InputError(f"{path} holds another job (its job.toml says which). Choose another --out.")
+            folder.note(id=secrets.token_hex(16), identity=wanted, mode=mode)  # that job never got going
+        try:
+            if not folder.started:
+                write_atomically(path / "job.toml", job.to_toml())
+            yield folder
+        finally:
+            folder.close()
+
+
+class RunFolder:
+    def __init__(self, path: Path, job: Job, mark: dict[str, Any]) -> None:
+        self.path, self._job, self.mark = path, job, mark
+        self.checkpoints = path / "checkpoint"
+        self._metrics: IO[bytes] | None = None
+        self._next_save = 0.0
+
+    @property
+    def started(self) -> bool:
+        return (self.path / RESULT).exists() or any(self.checkpoints.glob("[!.]*"))
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return (self.checkpoints / STATE).exists()
+
+    def result(self) -> dict[str, Any] | None:
+        return read_json(self.path / RESULT) if (self.path / RESULT).exists() else None
+
+    def note(self, **facts: Any) -> None:
+        """Add to what the folder says of its run, which reports draw on."""
+        self.mark |= facts
+        write_json(self.path / MARK, self.mark)
+
+    def write_job(self, plan: Plan) -> None:
+        """The job that repeats this run: the user's, filled in, not the one that a simulation made of it."""
+        write_atomically(self.path / "job.toml", tomli_w.dumps(filled_in(self._job, plan)))
+
+    def load(self) -> tuple[State, dict[str, Any]] | None:
+        """The last checkpoint's state, and what was saved beside it. Cuts the metrics back to it."""
+        file, length, found = self.checkpoints / STATE, 0, None
+        for leftover in self.checkpoints.glob(".tmp*"):  # of a save that was killed; each may be model-sized
+            leftover.unlink()
+        if file.exists():
+            try:
+                with safetensors.safe_open(file, "pt") as opened:
+                    tensors = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
+                saved = json.loads(tensors.pop("json").numpy().tobytes())
+            except (safetensors.SafetensorError, ValueError, KeyError):
+                raise InputError(
+                    f"{file} is damaged. Restore it, or start afresh with another --out."
+                ) from None
+            if saved["format"] > FORMAT:
+                raise InputError(f"{file} was written by a newer unskew. Upgrade to resume it.")
+            params, buffers, length = tensors.pop("params"), tensors.pop("buffers"), saved["metrics"]
+            found = (
+                State(params, buffers, saved["round"], saved["seen"], tensors, saved["values"]),
+                saved["beside"],
+            )
+        self._metrics = (self.path / "metrics.jsonl").open("ab", buffering=0)
+        self._metrics.seek(self._metrics.truncate(min(length, self._metrics.tell())))
+        return found
+
+    def record(self, line: Mapping[str, Any]) -> None:
+        assert self._metrics is not None
+        data = json.dumps(line).encode() + b"\n"
+        while data:  # on a full disk the first write is short, and the second raises
+            data = data[self._metrics.write(data) :]
+
+    @property
+    def save_is_due(self) -> bool:
+        return time.monotonic() >= self._next_save
+
+    def save(self, state: State, beside: Mapping[str, Any]) -> None:
+        assert self._metrics is not None
+        started = time.monotonic()
+        os.fsync(self._metrics.fileno())
+        saved = {"format": FORMAT, "round": state.round, "seen": state.seen, "values": state.values}
+        text = json.dumps(saved | {"metrics": self._metrics.tell(), "beside": beside}).encode()
+        tensors = state.tensors | {"params": state.params, "buffers": state.buffers}
+        tensors["json"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
+        self.checkpoints.mkdir(exist_ok=True)
+        with replacing(self.checkpoints / STATE) as scratch:
+            try:
+                safetensors.torch.save_file(tensors, scratch)
+            except safetensors.SafetensorError as error:
+                raise OSError(
+                    None, f"the checkpoint could not be written ({error})", str(self.checkpoints)
+                ) from None
+        now = time.monotonic()
+        self._next_save = now + max(LEAST_PAUSE, (now - started) / SAVING_SHARE)
+
+    def close(self) -> None:
+        if self._metrics is not None:
+            self._metrics.close()

@@ -1,0 +1,159 @@
+"""Taking sites into a run: at its start, when they come late, and when they have lost their state."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from unskew.base.text import listed
+from unskew.census.stages import STAGES
+from unskew.errors import BadMessage, RunError
+from unskew.privacy.coordinator import SumFailed
+from unskew.protos.payload import Payload
+from unskew.server.run.census import Census, greet
+from unskew.server.run.exchange import GridExchange
+from unskew.strategies.plan import Plan
+from unskew.strategies.rounds import replies
+from unskew.strategies.rounds.exchange import Kind
+from unskew.strategies.state import Profile
+
+log = logging.getLogger(__name__)
+
+RETRY = 15.0  # seconds before a site that could not be taken in is tried again
+LATECOMER_SIZE = 100  # times all the rows that the census counted
+
+
+class Members:
+    def __init__(
+        self,
+        exchange: GridExchange,
+        plan: Plan,
+        census: Census,
+        hello: Payload,
+        brief: Payload,
+        sealed: Mapping[str, bytes],
+    ) -> None:
+        self.profiles: dict[str, Profile] = {}
+        self._exchange, self._plan, self._census = exchange, plan, census
+        self._hello, self._brief, self._sealed = hello, brief, sealed
+        self._counted, self._needs = set(census.sites), plan.method.needs()
+        self._tried: dict[str, float] = {}
+        self._first: dict[str, Profile] = {}  # what each site said when it first came
+
+    def found(self) -> None:
+        """Brief the sites of the census. The run cannot start without a quorum of them."""
+        self._take_in(self._census.sites)
+        if not self.profiles:
+            raise RunError(f"No site can take part. {self._exchange.accounts.explain()}.")
+        claimed = sum(profile.size for profile in self.profiles.values())
+        if claimed > self._census.rows:
+            log.warning(
+                "The sites claim %s rows and the census counted %s, so one overstates its weight.",
+                f"{claimed:,}",
+                f"{self._census.rows:,}",
+            )
+
+    def admit(self, sites: Collection[str]) -> None:
+        """Brief sites that are new, or have forgotten. The run does not depend on their answering."""
+        exchange = self._exchange
+        self._tried |= dict.fromkeys(sites, time.monotonic())
+        with exchange.optional():
+            greeted = list(greet(exchange, sorted(sites), self._hello))
+            try:
+                for stage in STAGES if self._census.schema.is_blind else ():
+                    greeted = exchange.sums.deliver(self._sealed[stage], greeted)
+            except SumFailed:  # the founding sites opened this total, so the fault lies with these
+                for site in greeted:
+                    exchange.reject(site, "it could not open the encrypted total")
+                return
+            self._take_in(greeted)
+
+    def _take_in(self, sites: Collection[str]) -> None:
+        for site, profile in self._exchange.ask(Kind.BRIEF, dict.fromkeys(sites, self._brief), self._profile):
+            if self._first.setdefault(site, profile) == profile:
+                self.profiles[site] = profile
+            else:
+                self._exchange.reject(site, "its data has changed since the run began")
+                self.profiles.pop(site, None)
+
+    def wait_for_quorum(self) -> None:
+        """Wait for a quorum, and fix who may be asked.
+
+        Where all are needed nothing is left to choose, so the same sites answer however the links behave.
+        """
+        exchange, presence, members = self._exchange, self._exchange.presence, self.profiles.keys()
+        while True:
+            self.refresh()
+            if not members:
+                raise RunError("No site is left: all are revoked, or their data has changed.")
+            needed = exchange.needed(len(members))
+            here = members if needed == len(members) else members & presence.present()
+            if len(here) >= needed:
+                return exchange.begin(here)
+            presence.say(f"Below quorum: {len(here)} of the {needed} sites needed are here", members - here)
+            presence.pause()
+
+    def refresh(self) -> None:
+        """Take in who is new, and let go of who is revoked."""
+        presence = self._exchange.presence
+        barred, due = presence.barred(), time.monotonic() - RETRY
+        for site in self.profiles.keys() & barred:
+            log.warning("%s is revoked; going on without it.", site)
+            del self.profiles[site]
+        strangers = presence.present().difference(self.profiles, barred)
+        if new := [site for site in strangers if self._tried.get(site, due) <= due]:
+            self.admit(new)
+            if joined := sorted(self.profiles.keys() & new):
+                log.info("%s will take part from the next round.", listed(joined))
+
+    def hand_over(self, final: Payload, receipts: dict[str, float | None]) -> None:
+        """Send the model to those without a receipt. A receipt is the site's accuracy, if it gives that."""
+
+        def read(site: str, reply: Payload) -> float | None:
+            accuracy = reply.values.get("accuracy")
+            return None if accuracy is None else replies.real(accuracy, "accuracy", 0, 1)
+
+        self.refresh()
+        with self._exchange.optional():
+            owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
+            for site, accuracy in self._exchange.ask(Kind.FINISH, owed, read):
+                receipts[site] = accuracy
+
+    def charged(self, site: str, samples: int) -> int:
+        """What a site's round costs the budget. That is of the census's rows, which bound no latecomer's."""
+        if site in self._counted:
+            return samples
+        return min(samples, math.ceil(self._census.rows / len(self._counted)) * self._plan.train.epochs)
+
+    def pass_over(self, sites: Collection[str], *, for_good: bool) -> None:
+        self._tried |= dict.fromkeys(sites, float("inf") if for_good else time.monotonic())
+
+    def _profile(self, site: str, reply: Payload) -> Profile:
+        values, n_classes, fields = reply.values, self._plan.facts.n_classes, dict[str, Any]()
+        most = self._census.rows * (1 if site in self._counted else LATECOMER_SIZE)
+        if "size" in self._needs:
+            fields["size"] = replies.whole(values.get("size"), "claimed size", 1, most)
+        if "score" in self._needs:
+            fields["score"] = replies.real(values.get("score"), "score", 0, 1)
+        if "counts" in self._needs:
+            fields["counts"] = tuple(replies.wholes(values.get("counts"), "class count", [most] * n_classes))
+            if not any(fields["counts"]):
+                raise BadMessage("its class counts are all zero")
+        if "classes" in self._needs:
+            held = values.get("classes")
+            length = min(max(len(held), 1), n_classes) if isinstance(held, list) else 1
+            fields["classes"] = tuple(sorted(set(replies.wholes(held, "classes", [n_classes - 1] * length))))
+        return Profile(**fields)
+
+    def saved(self) -> dict[str, Any]:
+        return {site: asdict(profile) for site, profile in self.profiles.items()}
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        for site, fields in saved.items():
+            self.profiles[site] = self._first[site] = Profile(
+                fields["size"], fields["score"], tuple(fields["classes"]), tuple(fields["counts"])
+            )

@@ -1,0 +1,132 @@
+"""From a job and some connected sites to a run that can start: census, model, plan and members."""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from collections.abc import Callable, MutableMapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from unskew.data.raw import RawData
+from unskew.data.schema import Schema
+from unskew.errors import InputError
+from unskew.job import Job
+from unskew.job.settle import check_cohort, settle
+from unskew.kits.kit import Kit
+from unskew.models.build import build_model
+from unskew.models.flat import FlatModel, pick_device
+from unskew.protos.payload import Payload
+from unskew.server.run.census import Census, take_census
+from unskew.server.run.exchange import Again, DirectCall, GridExchange
+from unskew.server.run.members import Members
+from unskew.server.run.refit import head_of
+from unskew.server.transport.grid import SiteGrid
+from unskew.strategies.plan import Plan
+from unskew.strategies.rounds.aggregate import AttackHook
+from unskew.strategies.state import Facts
+from unskew.trained.warm_start import load_start, starting_schema
+
+Publish = Callable[[Path, dict[str, Any]], None]  # gets the run folder and the result, before result.json
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Where a job runs. Only a simulation has `direct_call`, `attack`, `attackers` and `honest_share`."""
+
+    grid: SiteGrid
+    kit: Kit
+    test: RawData | None
+    expected: Callable[[], tuple[str, ...]]  # the sites to wait for
+    barred: Callable[[], frozenset[str]] = frozenset
+    device: str = "auto"
+    long_lived: bool = True  # whether a site's process lives from one message to the next
+    direct_call: DirectCall | None = None
+    attack: AttackHook | None = None
+    attackers: frozenset[str] = field(default_factory=frozenset)
+    honest_share: float = 1.0  # of the rows
+    breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
+    publish: Publish = lambda folder, result: None
+
+    @property
+    def in_process(self) -> bool:
+        """Whether the sites and their kits end with this process."""
+        return self.kit.path is None
+
+
+@dataclass(frozen=True)
+class Setup:
+    census: Census
+    plan: Plan
+    model: FlatModel
+    members: Members
+    fresh: bool  # whether the census was taken just now
+
+
+def set_up(
+    job: Job, env: Environment, exchange: GridExchange, run_id: str, kept: MutableMapping[str, bytes]
+) -> Setup:
+    """`kept` holds the census for later starts."""
+    hello, fresh = Payload({"run": run_id, "job": job.to_wire()}), "census" not in kept
+    census = _count(job, env, exchange, hello, kept) if fresh else _recall(kept["census"])
+    schema = census.schema
+    module = build_model(
+        job.model,
+        schema.input_shape,
+        len(schema.classes),
+        job.seed,
+        allow=[job.model.name],
+        folder=job.folder,
+    )
+    load_start(module, job.model)
+    model = FlatModel(module, pick_device(env.device))
+    check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
+    plan = _plan(job, census, model)
+    if plan.sync_batchnorm and not env.long_lived:
+        raise InputError(
+            "BatchNorm across sites needs a process that lives between messages, which Flower's runtime does"
+            ' not give. Use `unskew serve`, or model.norm = "group".'
+        )
+    if fresh:
+        kept["census"] = json.dumps(
+            {"schema": schema.to_json(), "sites": census.sites, "rows": census.rows}
+        ).encode()
+    fixed = {name: tensor.cpu().contiguous().clone() for name, tensor in model.fixed().items()}
+    brief = Payload({"schema": schema.to_json(), "facts": asdict(plan.facts)})
+    brief.blobs["fixed"] = safetensors.torch.save(fixed) if fixed else b""
+    return Setup(census, plan, model, Members(exchange, plan, census, hello, brief, kept), fresh)
+
+
+def _count(
+    job: Job, env: Environment, exchange: GridExchange, hello: Payload, kept: MutableMapping[str, bytes]
+) -> Census:
+    sites = exchange.presence.wait_for_any(job.federation.sites, env.expected)
+    while True:
+        try:
+            census = take_census(exchange, sites, hello, kept)
+        except Again:
+            continue
+        return replace(census, schema=starting_schema(job.model, census.schema))
+
+
+def _recall(stored: bytes) -> Census:
+    values = json.loads(stored)
+    return Census(Schema.from_json(values["schema"]), values["sites"], values["rows"])
+
+
+def _plan(job: Job, census: Census, model: FlatModel) -> Plan:
+    params, buffers = model.read()
+    schema, norm = census.schema, bool(model.norms)
+    facts = Facts(
+        len(census.sites), census.rows, len(schema.classes), schema.counts, len(params), len(buffers), norm
+    )
+    try:
+        can_refit = bool(head_of(model, facts.n_classes))
+    except InputError:
+        if job.method.refit:
+            raise
+        can_refit = False
+    return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit))

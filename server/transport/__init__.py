@@ -1,0 +1,1 @@
+"""How the server reaches its sites: the three Grids, and gRPC's links."""

@@ -1,0 +1,1 @@
+"""What every other package needs: files, settings, random streams and wording."""

@@ -1,0 +1,1 @@
+"""How the sites agree on classes, columns and scaling from encrypted sums."""

@@ -1,0 +1,178 @@
+"""The census's first stage: what kind of data the sites hold, and which columns of which type.
+
+Every site has one vote, so that one odd site, however large, can't change the layout for the others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, cast
+
+from unskew.base.text import printable
+from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS
+from unskew.data.names import name_key, nearest_name
+from unskew.data.raw import REASONS, RawData
+from unskew.data.spec import DataSpec
+from unskew.errors import InputError, RunError
+from unskew.privacy.survey import Survey, Tally
+
+if TYPE_CHECKING:
+    from unskew.data.tables.table import Table
+
+BALLOT = ("number", "category", "id", "text", "date", "unsure")
+"""What a site can say of a column."""
+
+_FIXED = "fixed-scaling"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`shape` is one sample's, and `scaled` says whether it is standardised. A table has the other fields."""
+
+    shape: tuple[int, ...] = ()
+    scaled: bool = False
+    fixed_scaling: bool = False  # whether every site could have done without the census
+    label: str | None = None
+    numbers: tuple[str, ...] = ()
+    categories: tuple[str, ...] = ()
+    left_out: dict[str, str] = field(default_factory=dict)
+    unheard_of: tuple[tuple[str, str], ...] = ()  # keys of the job, with a column that no site has
+
+    @property
+    def kind(self) -> Literal["table", "image", "array"]:
+        return "table" if not self.shape else "image" if len(self.shape) == 3 else "array"
+
+    def check(self, raw: RawData) -> None:
+        """Tell a site that does not fit, before it adds anything to the totals."""
+        ours = _form(raw)
+        if (ours.shape, ours.scaled, ours.label) != (
+            self.shape,
+            self.scaled,
+            self.label and name_key(self.label),
+        ):
+            raise InputError(
+                f"{raw.name} holds {ours._described()}, but the federation has {self._described()}."
+                + (" Set data.label." if ours.label and self.label else ""),
+                public="its data is of another kind or shape than the other sites'",
+            )
+        for key, name in self.unheard_of:
+            problem = f"data.{key} names the column {name!r}, which no site has"
+            raise InputError(f"{problem}; {nearest_name(name, cast('Table', raw).names)}", public=problem)
+
+    def _described(self) -> str:
+        if self.label:
+            return f"a table with the label {printable(self.label)!r}"
+        return f"{'samples' if self.scaled else 'a Dataset'} of shape {list(self.shape)}"
+
+
+def spoilt(problem: str) -> RunError:
+    return RunError(
+        f"The census is spoilt: {problem}. A site sent false numbers, and a private sum can't tell which.",
+        public=f"the census is spoilt: {problem}",
+    )
+
+
+def has_fixed_scaling(raw: RawData, spec: DataSpec) -> bool:
+    """Pixels whose classes the job lists. Some methods then skip the census, and all must scale alike."""
+    return bool(spec.classes) and raw.is_bytes
+
+
+def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
+    form = _form(raw)
+    votes: dict[str, str] = {}
+    present = [0] * len(_named(spec))
+    if raw.kind == "table":
+        table = cast("Table", raw)
+        form_word = f"table:{form.label}"
+        votes = {f"column:{name}": role for name, role in table.roles.items()}
+        present = [int(table.find(name) is not None) for _, name in _named(spec)]
+    else:
+        form_word = f"{'scaled' if form.scaled else 'dataset'}:{','.join(map(str, form.shape))}"
+
+    claims = [form_word, _FIXED] if has_fixed_scaling(raw, spec) else [form_word]
+
+    def numbers(vocabulary: Sequence[str]) -> list[int]:
+        ballots = list(present)
+        for word in vocabulary:
+            if word.startswith("column:"):
+                ballots += [int(votes.get(word) == choice) for choice in BALLOT]
+            else:
+                ballots.append(int(word in claims))
+        return ballots
+
+    return Survey([*claims, *votes], numbers)
+
+
+def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
+    named = _named(spec)
+    widths = [len(BALLOT) if word.startswith("column:") else 1 for word in tally.vocabulary]
+    if len(tally.totals) != len(named) + sum(widths) or not all(
+        0 <= n <= len(tally.roster) for n in tally.totals
+    ):
+        raise spoilt("a number of votes is impossible")
+    totals = iter(tally.totals[len(named) :])
+    votes = {word: [next(totals) for _ in range(n)] for word, n in zip(tally.vocabulary, widths, strict=True)}
+    fixed = votes.pop(_FIXED, [0]) == [len(tally.roster)]
+    forms = {word: votes.pop(word)[0] for word in sorted(votes) if not word.startswith("column:")}
+    winner = max(forms, key=forms.__getitem__, default="")
+    kind, _, detail = winner.partition(":")
+    if kind == "table" and detail:
+        unheard_of = tuple(entry for entry, sites in zip(named, tally.totals, strict=False) if not sites)
+        return _table_layout(detail, votes, forms[winner], unheard_of)
+    sides = detail.split(",")
+    if kind not in ("scaled", "dataset") or not all(side.isdecimal() for side in sides):
+        raise spoilt("the sites' data is of no known kind")
+    shape = tuple(map(int, sides))
+    if not 0 < math.prod(shape) <= MAX_INPUTS or len(shape) > 8:
+        raise spoilt("the shape of a sample is impossible")
+    return Layout(shape, scaled=kind == "scaled", fixed_scaling=fixed)
+
+
+def _table_layout(
+    label: str, votes: dict[str, list[int]], sites: int, unheard_of: tuple[tuple[str, str], ...]
+) -> Layout:
+    ballots: dict[str, Counter[str]] = defaultdict(Counter)
+    spellings: dict[str, dict[str, int]] = defaultdict(dict)
+    for word, counts in votes.items():
+        name = word.removeprefix("column:")
+        ballots[name_key(name)].update(dict(zip(BALLOT, counts, strict=True)))
+        spellings[name_key(name)][name] = sum(counts)
+    ballots.pop("", None)
+    verdicts = {
+        max(sorted(spellings[key]), key=spellings[key].__getitem__): _verdict(ballots[key], sites)
+        for key in sorted(ballots)
+    }
+    numbers = tuple(name for name, verdict in verdicts.items() if verdict == "number")
+    categories = tuple(name for name, verdict in verdicts.items() if verdict == "category")
+    if len(numbers) + len(categories) > MAX_COLUMNS:
+        raise spoilt("there are more columns than any site may have")
+    left_out = {name: why for name, why in verdicts.items() if why not in ("number", "category")}
+    return Layout(
+        label=label, numbers=numbers, categories=categories, left_out=left_out, unheard_of=unheard_of
+    )
+
+
+def _verdict(votes: Counter[str], sites: int) -> str:
+    """ "number", "category", or the reason to leave the column out. A tie goes the more private way."""
+    if 2 * votes.total() <= sites:
+        return "most sites lack it" if 2 * votes.total() < sites else "half of the sites lack it"
+    private = sum(votes[role] for role in REASONS)
+    if private and private >= votes["number"] + votes["category"]:
+        return REASONS[max(REASONS, key=votes.__getitem__)]
+    return "number" if votes["number"] >= max(votes["category"], 1) else "category"
+
+
+def _form(raw: RawData) -> Layout:
+    if raw.kind == "table":
+        return Layout(label=name_key(cast("Table", raw).label or ""))
+    return Layout(raw.shape, scaled=raw.kind != "dataset")
+
+
+def _named(spec: DataSpec) -> list[tuple[str, str]]:
+    """The columns that the job mentions. A site may lack one, but if all do, it is a typing error."""
+    keys = {"ignore": spec.ignore, "categorical": spec.categorical, "numeric": spec.numeric}
+    keys["missing"] = tuple(sorted(set(spec.missing) - {"*"}))
+    return [(key, name) for key, names in keys.items() for name in names]

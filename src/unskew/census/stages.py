@@ -1,0 +1,235 @@
+"""What a site adds to the census's sums, and the schema that every site derives from the totals.
+
+The first stage settles the layout (see `layout`). The second counts classes and categories, and adds up
+moments. Its words are `class:NAME` and `N:VALUE`, for a value of the layout's Nth category column. Its
+numbers are a count for each word, a count for each of `data.classes`, three for each `Moments`, and last
+how many classes the site holds in effect.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from unskew.base.text import listed, natural_key
+from unskew.census.layout import Layout, agreed_layout, has_fixed_scaling, spoilt, survey_layout
+from unskew.data.labels import usual_spellings
+from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_FEATURES, MAX_NAME_BYTES, MAX_ROWS
+from unskew.data.moments import Moments
+from unskew.data.names import class_key, missing_numbers, name_key, tidy_value
+from unskew.data.raw import RawData
+from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.spec import DataSpec
+from unskew.errors import InputError
+from unskew.privacy.survey import MAX_WORDS, Survey, Tally, plain_tally
+
+if TYPE_CHECKING:
+    from unskew.data.tables.table import Table
+
+STAGES = ("layout", "totals")
+
+_FIXED_SCALING = (127.5, 64.0)  # roughly what photographs have
+_FLAG_FROM = 0.01  # a rarer gap would leave its flag's weights all but untrained
+
+
+def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally]) -> Survey:
+    """This site's part in one stage, or InputError if its data does not fit what was settled before."""
+    if stage == "layout":
+        return survey_layout(raw, spec)
+    layout = agreed_layout(earlier["layout"], spec)
+    layout.check(raw)
+    counts = {} if spec.classes else {f"class:{name}": rows for name, rows in raw.class_counts().items()}
+    words = list(counts)
+    moments = raw.moments()
+    if raw.kind == "table":
+        table = cast("Table", raw)
+        table.require([*layout.numbers, *layout.categories])
+        moments = [Moments.of(table.numbers(name)) for name in layout.numbers]
+        for index, name in enumerate(layout.categories):
+            words += [f"{index}:{value}" for value in table.shareable(name)]
+            counts |= {f"{index}:{value}": rows for value, rows in table.value_counts(name).items()}
+    if len(words) > MAX_WORDS:
+        raise _too_wide()
+    classes = spec.classes or ()
+    declared = np.bincount(raw.class_indices(classes), minlength=len(classes)).tolist() if classes else []
+    rest = [*declared, *(number for column in moments for number in column), _variety(raw)]
+    return Survey(words, lambda vocabulary: [*(counts.get(word, 0) for word in vocabulary), *rest], bits=256)
+
+
+def _variety(raw: RawData) -> int:
+    """In tenths, how many classes the site holds in effect: the exponential of its labels' entropy."""
+    shares = np.array([rows for rows in raw.class_counts().values() if rows]) / len(raw)
+    return round(10 * float(np.exp(-shares @ np.log(shares))))
+
+
+def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Schema:
+    """The schema, the same at every site; RunError if no honest sites could have given these totals."""
+    layout, tally = agreed_layout(tallies["layout"], spec), tallies["totals"]
+    words, declared, moments = _opened(tally, layout, spec)
+    counts = dict(zip(map(tidy_value, spec.classes or ()), declared, strict=True)) or _merged(words["class"])
+    _check_classes(counts)
+    rows = sum(counts.values())
+    fields: dict[str, Any] = {"classes": tuple(counts)}
+    if blind and not spec.classes:
+        placeholders = _placeholders(tally)
+        fields["classes"] = tuple(sorted(counts, key=lambda name: placeholders[class_key(name)]))
+        fields["placeholders"] = tuple(placeholders[class_key(name)] for name in fields["classes"])
+    fields["counts"] = tuple(counts[name] for name in fields["classes"])
+    fields["classes_per_site"] = float(min(max(tally.totals[-1] / (10 * len(tally.roster)), 1), len(counts)))
+    if layout.kind == "table":
+        return Schema(
+            kind="table",
+            label=spec.label or layout.label,
+            **fields,
+            **_columns(layout, words, moments, rows, spec),
+        )
+    scaling = [_FIXED_SCALING if layout.fixed_scaling else (each.mean, each.std or 1.0) for each in moments]
+    return Schema(
+        kind=layout.kind,
+        input_shape=layout.shape,
+        mean=tuple(mean for mean, _ in scaling),
+        std=tuple(std for _, std in scaling),
+        augment=spec.augment if layout.kind == "image" else (),
+        **fields,
+    )
+
+
+def schema_without_census(raw: RawData, spec: DataSpec) -> Schema | None:
+    """The schema when the job lists its classes and the data needs no statistics: pixels or a Dataset."""
+    if not spec.classes or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset"):
+        return None
+    kind, channels = Layout(raw.shape).kind, raw.shape[0] if raw.is_bytes else 0
+    return Schema(
+        kind=kind,
+        classes=tuple(map(tidy_value, spec.classes)),
+        input_shape=raw.shape,
+        mean=_FIXED_SCALING[:1] * channels,
+        std=_FIXED_SCALING[1:] * channels,
+        augment=spec.augment if kind == "image" else (),
+    )
+
+
+def local_schema(raw: RawData, spec: DataSpec) -> Schema:
+    """The schema of a federation of one."""
+    return plain_schema([raw], spec)
+
+
+def plain_schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
+    """The census in clear, for sites' data that is all in one place."""
+    tallies: dict[str, Tally] = {}
+    for stage in STAGES:
+        surveys = {str(index): survey(stage, raw, spec, tallies) for index, raw in enumerate(sites)}
+        tallies[stage] = plain_tally(surveys)
+    return conclude(tallies, spec, blind=False)
+
+
+def _opened(
+    tally: Tally, layout: Layout, spec: DataSpec
+) -> tuple[dict[str, dict[str, int]], Sequence[int], list[Moments]]:
+    """The totals, checked: counts by prefix and word, the listed classes' counts, and the moments."""
+    n_words = len(tally.vocabulary)
+    n_counts = n_words + len(spec.classes or ())
+    n_moments = layout.shape[0] if layout.scaled else len(layout.numbers)
+    if len(tally.totals) != n_counts + 3 * n_moments + 1:
+        raise spoilt("it has the wrong number of totals")
+    if not all(0 <= count <= MAX_ROWS for count in tally.totals[:n_counts]):
+        raise spoilt("a count is negative or impossibly large")
+    moments = [Moments(*tally.totals[at : at + 3]) for at in range(n_counts, len(tally.totals) - 1, 3)]
+    if not all(column.possible for column in moments):
+        raise spoilt("a variance or its number of values is negative")
+    words: dict[str, dict[str, int]] = defaultdict(dict)
+    for word, count in zip(tally.vocabulary, tally.totals, strict=False):
+        prefix, _, value = word.partition(":")
+        if not class_key(value) or len(value.encode()) > MAX_NAME_BYTES:
+            raise spoilt("a name is empty or too long")
+        words[prefix][value] = count
+    return words, tally.totals[n_words:n_counts], moments
+
+
+def _merged(rows_by_spelling: Mapping[str, int]) -> dict[str, int]:
+    """Rows for each name, under its usual spelling and in natural order."""
+    usual = usual_spellings(rows_by_spelling)
+    rows: Counter[str] = Counter()
+    for spelling, count in rows_by_spelling.items():
+        rows[usual[class_key(spelling)]] += count
+    return {name: rows[name] for name in sorted(rows, key=natural_key)}
+
+
+def _placeholders(tally: Tally) -> dict[str, str]:
+    """By class key. A class with several spellings takes the first of their placeholders."""
+    pairs = sorted(zip(tally.placeholders, tally.vocabulary, strict=True), reverse=True)
+    return {class_key(word[6:]): placeholder for placeholder, word in pairs if word.startswith("class:")}
+
+
+def _check_classes(counts: Mapping[str, int]) -> None:
+    if not 0 < sum(counts.values()) <= MAX_ROWS:
+        raise spoilt("the number of rows is zero or impossibly large")
+    if len(counts) < 2:
+        raise InputError(
+            f"Every row has the label {listed(counts)}, so there is nothing to learn. Check data.label and "
+            "data.relabel.",
+            public="all sites together hold only one class",
+        )
+    if len(counts) > MAX_CLASSES:
+        problem = f"the sites hold {len(counts):,} classes together, and the limit is {MAX_CLASSES:,}"
+        raise InputError(f"Check data.label: {problem}.", public=problem)
+
+
+def _columns(
+    layout: Layout,
+    words: Mapping[str, Mapping[str, int]],
+    moments: Sequence[Moments],
+    rows: int,
+    spec: DataSpec,
+) -> dict[str, Any]:
+    found: dict[str, NumberColumn | CategoryColumn | str] = {}
+    for name, column in zip(layout.numbers, moments, strict=True):
+        found[name] = _number_column(name, column, rows, spec)
+    for index, name in enumerate(layout.categories):
+        found[name] = _category_column(name, _merged(words.get(str(index), {})), rows)
+    left_out = layout.left_out | {name: why for name, why in found.items() if isinstance(why, str)}
+    columns = [found[name] for name in sorted(found, key=lambda name: natural_key(name_key(name)))]
+    used = tuple(column for column in columns if not isinstance(column, str))
+    if not used:
+        reasons = listed(f"{name} ({why})" for name, why in left_out.items())
+        raise InputError(
+            f"No column is left to learn from{': ' if reasons else ''}{reasons}. Check the sites' headers, "
+            "or name columns in data.numeric or data.categorical.",
+            public="the sites have no usable column in common",
+        )
+    if (width := sum(column.width for column in used)) > MAX_FEATURES:
+        raise _too_wide()
+    return {"columns": used, "left_out": left_out, "input_shape": (width,)}
+
+
+def _number_column(name: str, moments: Moments, rows: int, spec: DataSpec) -> NumberColumn | str:
+    """The column, or the reason to leave it out."""
+    if moments.n > rows:
+        raise spoilt("a column has more values than there are rows")
+    flag = rows - moments.n >= _FLAG_FROM * rows
+    if not moments.n or not (moments.std or flag):
+        return "it is constant" if moments.n else "it is empty"
+    missing = missing_numbers(spec.missing_in(name))
+    return NumberColumn(
+        name=name, mean=moments.mean, std=moments.std or 1.0, missing=missing, flag_missing=flag
+    )
+
+
+def _category_column(name: str, counts: Mapping[str, int], rows: int) -> CategoryColumn | str:
+    if sum(counts.values()) > rows:
+        raise spoilt("a column has more values than there are rows")
+    if not counts:
+        return "it is empty, or no value repeats"
+    if len(counts) > MAX_CATEGORIES:
+        return f"it has more than {MAX_CATEGORIES:,} categories"
+    if max(counts.values()) == rows:
+        return "it is constant"
+    return CategoryColumn(name=name, categories=tuple(counts))
+
+
+def _too_wide() -> InputError:
+    problem = f"the columns and their categories come to more than {MAX_FEATURES:,} inputs"
+    return InputError(f"List some columns in data.ignore: {problem}.", public=problem)

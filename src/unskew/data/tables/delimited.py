@@ -1,0 +1,204 @@
+"""Delimited text, as people and spreadsheets save it."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from unskew.base.text import listed, printable
+from unskew.data.limits import MAX_COLUMNS
+from unskew.data.spec import DataSpec
+from unskew.data.tables.header import HEAD, find_header
+from unskew.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_SEPARATORS = "\t;|, "  # a tie goes to the one least likely to be part of a cell
+
+
+class Grid(NamedTuple):
+    """A file's cells, under `names` that may be empty or repeat. `lines` numbers the rows in `unit`s."""
+
+    cells: pl.DataFrame
+    names: list[str]
+    lines: NDArray[Any]
+    unit: str = "row"
+    usual_mark: str | None = None
+
+
+def read_delimited(data: bytes, spec: DataSpec, source: str, *, labelled: bool) -> Grid:
+    data = _as_utf8(data, spec, source)
+    if b"\n" not in data[:1_000_000]:
+        data = data.replace(b"\r", b"\n")
+    sample = [line.decode() for line in islice(io.BytesIO(data), 2 * HEAD)]
+    separator = _separator(sample)
+    head = list(islice(_records(data, separator, source), HEAD))
+    check_width(max((len(row) for _, row in head), default=0), source)
+    names, start = find_header([row for _, row in head], spec, source, labelled=labelled)
+    if start == len(head):
+        raise InputError(f"{source} has a header but no rows.", public="its data has no rows")
+    first_line = head[start][0]
+    padded_quotes = any(f'{separator} "' in line or f'" {separator}' in line for line in sample)
+    cells = None if separator == " " or padded_quotes else _regular(data, separator, first_line, len(names))
+    if cells is None:
+        cells, lines = _irregular(islice(_records(data, separator, source), start, None), len(names), source)
+    else:
+        lines = np.arange(first_line, first_line + cells.height)
+    return Grid(cells, names, lines, "line", "." if separator == "," else None)
+
+
+def check_width(columns: int, source: str) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(
+            f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.",
+            public="it has too many columns",
+        )
+
+
+def _as_utf8(data: bytes, spec: DataSpec, source: str) -> bytes:
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        # UTF-16 with no mark passes for UTF-8, but for all its zeros.
+        if data[:1000].count(b"\0") <= len(data[:1000]) // 20 and (data.isascii() or data.decode()):
+            return data.removesuffix(b"\x1a").replace(b"\0", b"")
+    except UnicodeDecodeError:
+        pass
+    is_utf16 = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding = spec.encoding if spec.encoding and not is_utf16 else _encoding(data, source)
+    try:
+        return data.decode(encoding).removeprefix("\ufeff").encode()
+    except UnicodeError as error:
+        raise InputError(
+            f"{source} is not all in {encoding}. Set data.encoding, or save it as UTF-8.",
+            public="its data file's encoding is unknown",
+        ) from error
+
+
+def _encoding(data: bytes, source: str) -> str:
+    from charset_normalizer import from_bytes
+
+    # What Windows saves in the West is by far the likeliest, and too like its neighbours to win on its own.
+    match = from_bytes(data, cp_isolation=["cp1252"], threshold=0.1).best() or from_bytes(data).best()
+    if match is None or "\0" in str(match)[:1000]:
+        raise InputError(
+            f"{source} is not a text file, a workbook or Parquet. If it is text, set data.encoding.",
+            public="its data file is of no known format",
+        )
+    if not match.encoding.startswith("utf"):
+        log.warning(
+            "%s is not UTF-8; read as %s. If that is wrong, set data.encoding.",
+            printable(source),
+            match.encoding,
+        )
+    return match.encoding
+
+
+def _separator(lines: list[str]) -> str:
+    """The one that gives the most lines the same number of cells."""
+    if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
+        return stated[1]
+    lines = [line.strip(" \r\n")[:100_000] for line in lines if line.strip()]
+
+    def evenness(separator: str) -> float:
+        try:
+            widths = [len(row) for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+        except csv.Error:
+            return 0
+        usual = max(Counter(width for width in widths if width > 1).values(), default=0)
+        share = (usual + sum(width > 1 for width in widths) * 3) / (4 * len(widths) or 1)
+        return share / 2 if separator == " " else share
+
+    best = max(_SEPARATORS, key=evenness)
+    return best if evenness(best) > 0.2 else ","
+
+
+def _records(data: bytes, separator: str, source: str) -> Iterator[tuple[int, list[str]]]:
+    """Each record with the line it starts on."""
+    read: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for line in io.TextIOWrapper(io.BytesIO(data), "utf-8"):
+            read.append(line.strip() + "\n" if separator == " " else line)
+            yield read[-1]
+
+    number = 1
+    try:
+        for row in csv.reader(lines(), delimiter=separator, skipinitialspace=True):
+            if len(read) > 1:  # a quote left open would swallow the lines after it
+                list(csv.reader(read, delimiter=separator, skipinitialspace=True, strict=True))
+            yield number, row
+            number += len(read)
+            read.clear()
+    except csv.Error as error:
+        raise InputError(
+            f"{source}, line {number}: a quote is opened and not closed, or a cell is too long ({error}).",
+            public="its data file is malformed",
+        ) from error
+
+
+def _regular(data: bytes, separator: str, first_line: int, width: int) -> pl.DataFrame | None:
+    """The fast way, for a file whose every line is one full row."""
+    schema = {str(index): pl.String for index in range(width)}
+    try:
+        cells = pl.read_csv(
+            data, has_header=False, separator=separator, skip_lines=first_line - 1, schema=schema
+        )
+    except pl.exceptions.PolarsError:
+        return None
+    if b'"' in data and cells.height != _count(data, "\n") + (data[-1:] != b"\n") - (first_line - 1):
+        return None
+    if cells[:, -1].null_count():  # polars pads short rows without a word
+        above = sum(line.count(separator.encode()) for line in islice(io.BytesIO(data), first_line - 1))
+        quoted = sum(c.str.count_matches(separator, literal=True).sum() for c in cells) if b'"' in data else 0
+        blank = cells.select(pl.all_horizontal(pl.all().is_null()).sum()).item()
+        between = _count(data, separator) - above - quoted
+        if between not in (cells.height * (width - 1), (cells.height - blank) * (width - 1)):
+            return None
+    return cells
+
+
+def _count(data: bytes, character: str) -> int:
+    view, step = np.frombuffer(data, np.uint8), 1 << 20  # several times faster than bytes.count
+    return sum(
+        int(np.count_nonzero(view[at : at + step] == ord(character))) for at in range(0, len(view), step)
+    )
+
+
+def _irregular(
+    records: Iterator[tuple[int, list[str]]], width: int, source: str
+) -> tuple[pl.DataFrame, NDArray[Any]]:
+    lines: list[int] = []
+    short, blocks = [], []
+    schema = {str(index): pl.String for index in range(width)}
+    while block := list(islice(records, 1 + 500_000 // width)):
+        for line, row in block:
+            if "".join(row[width:]).strip():
+                raise InputError(
+                    f"{source}, line {line}: there are {len(row)} cells, but {width} columns. Put quotes "
+                    "around a cell that holds the separator.",
+                    public="its data file is malformed",
+                )
+            if 1 < len(row) < width:
+                short.append(str(line))
+        lines += (line for line, _ in block)
+        rows = [row[:width] + [""] * (width - len(row)) for _, row in block]
+        blocks.append(pl.DataFrame(list(zip(*rows, strict=True)), schema, orient="col"))
+    if short:
+        log.warning(
+            "%s has fewer than %d cells in line %s; the last are taken as empty.",
+            printable(source),
+            width,
+            listed(short),
+        )
+    return pl.concat(blocks, rechunk=True).with_columns(pl.all().replace("", None)), np.array(lines)

@@ -1,0 +1,252 @@
+"""Some or all rows of a table."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from unskew.base.text import listed, printable
+from unskew.data.limits import MAX_CATEGORIES, MAX_MAGNITUDE, MAX_NAME_BYTES
+from unskew.data.names import class_key, name_key, nearest_name
+from unskew.data.raw import RawData, fingerprint, mixed
+from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.spec import DataSpec
+from unskew.data.tables.cells import Values
+from unskew.data.tables.columns import Coded, Columns
+from unskew.data.tables.roles import ENOUGH, declared_roles, few_strays, role_of
+from unskew.errors import InputError
+
+if TYPE_CHECKING:
+    from unskew.data.samples import Inputs
+
+
+@dataclass(frozen=True, eq=False)
+class Table(RawData):
+    """The `rows` of a file's `stored` columns. Columns are asked for by name, in any spacing or case.
+
+    `private` holds the roles of the columns that the whole file showed to be IDs, text or dates, which a
+    few of its rows might not.
+    """
+
+    stored: Columns
+    rows: NDArray[np.intp] | slice
+    private: dict[str, str]
+    label: str | None
+    spec: DataSpec
+
+    kind = "table"
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.stored.by_key.values())
+
+    @property
+    def features(self) -> list[str]:
+        """All columns but the label, the group and the ignored ones."""
+        return list(self.stored.values)
+
+    @cached_property
+    def lines(self) -> NDArray[Any]:
+        """Where each row is in its file."""
+        return self.stored.lines[self.rows]
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """This site's vote on each feature."""
+        told = declared_roles(self.spec)
+        return {
+            name: told.get(name_key(name))
+            or self.private.get(name)
+            or role_of(name, self._values(name), partial(self.value_counts, name))
+            for name in self.features
+        }
+
+    def find(self, name: str) -> str | None:
+        """This table's spelling of a column's name."""
+        return name if name in self.stored.values else self.stored.by_key.get(name_key(name))
+
+    def require(self, names: Sequence[str]) -> None:
+        if lacking := [name for name in names if self.find(name) not in self.stored.values]:
+            wanted = set(map(name_key, names))
+            spare = listed(name for name in self.features if name_key(name) not in wanted)
+            raise InputError(
+                f"{self.name} lacks the column {listed(lacking)}, which the model needs."
+                + (spare and f" It has {spare}, which the model doesn't use; rename any that are the same.")
+                + " A column that was not measured may be added with empty cells.",
+                public=f"it lacks {len(lacking)} of the federation's columns",
+            )
+
+    def column(self, name: str) -> NDArray[np.str_]:
+        """The cells as they were written, with empty text for empty ones."""
+        cells = self.stored.text[self._own(name)][self.rows]
+        return np.array(cells.cast(pl.String).fill_null("").to_list(), dtype=str)
+
+    def numbers(self, name: str, *, strict: bool = True) -> Values:
+        """NaN for gaps and for a few stray words. Unless `strict` is off, more words are an InputError."""
+        values = self._values(name)
+        unusable = np.abs(values) >= MAX_MAGNITUDE
+        if not unusable.any():
+            return values
+        if strict and not few_strays(int(unusable.sum()), int(np.isfinite(values).sum())):
+            raise InputError(
+                f"{self.name}: column {printable(name)!r} should hold numbers (below 4e18), but has "
+                f"{self.strays(name)}. Correct these, or list them in data.missing, or list the column in "
+                "data.categorical or data.ignore.",
+                public="it has text in one of the federation's columns of numbers",
+            )
+        return np.where(unusable, np.nan, values)
+
+    def strays(self, name: str) -> str:
+        """The first few cells that are not numbers, with their lines; empty if there are none."""
+        found = np.flatnonzero(np.abs(self._values(name)) >= MAX_MAGNITUDE)
+        if not len(found):
+            return ""
+        first = self.take(found[:3])
+        pairs = zip(first.column(name).tolist(), first.lines, strict=True)
+        shown = ", ".join(f"{printable(cell, 30)!r} in {self.stored.unit} {line}" for cell, line in pairs)
+        return shown + (f" and {len(found) - 3:,} more" if len(found) > 3 else "")
+
+    def value_counts(self, name: str) -> Counter[str]:
+        """Rows for each tidied spelling in a column, gaps left out."""
+        return self._coded(name).counts()
+
+    def shareable(self, name: str) -> list[str]:
+        """The values this site will name to the others, of a column that they take for categories."""
+        role = self.roles[self._own(name)]
+        if role not in ("category", "number", "unsure"):
+            return []
+        counts = self.value_counts(name)
+        if role == "number" and len(counts) > ENOUGH:
+            return []
+        declared = name_key(name) in declared_roles(self.spec)
+        fits = [value for value in sorted(counts) if len(value.encode()) <= MAX_NAME_BYTES]
+        if declared and (len(counts) > MAX_CATEGORIES or len(fits) < len(counts)):
+            raise InputError(
+                f"{self.name}: column {printable(name)!r} has {len(counts):,} values. The limit is "
+                f"{MAX_CATEGORIES:,} categories of {MAX_NAME_BYTES} bytes; take it out of data.categorical.",
+                public="one of data.categorical has too many or too long values",
+            )
+        # In a handful of rows, a value that occurs once may well be someone's name.
+        least = 1 if declared or counts.total() >= ENOUGH else 2
+        return sorted((v for v in fits if counts[v] >= least), key=counts.__getitem__)[-MAX_CATEGORIES:]
+
+    def inputs(self, schema: Schema) -> Inputs:
+        import torch
+
+        from unskew.data.samples import Sparse
+
+        self.require([column.name for column in schema.columns])
+        if self.label and schema.label and name_key(self.label) != name_key(schema.label):
+            raise InputError(
+                f"{self.name}: the label is {schema.label!r}, not {self.label!r}. Set data.label."
+            )
+        numbers: dict[int, NDArray[Any]] = {}
+        ones, place, width = [], 0, schema.input_shape[0]
+        for column in schema.columns:
+            if isinstance(column, NumberColumn):
+                numbers.update(zip(range(place, place + column.width), self._scaled(column), strict=False))
+            else:
+                ones.append(self._places(column, place, nowhere=width))
+            place += column.width
+        dense = torch.from_numpy(_side_by_side(list(numbers.values()), len(self), np.float32))
+        sparse = torch.from_numpy(_side_by_side(ones, len(self), np.int32))
+        return Sparse(dense, torch.tensor(list(numbers), dtype=torch.long), sparse, width)
+
+    def fingerprints(self) -> NDArray[np.uint64]:
+        total = np.zeros(len(self), np.uint64)
+        for name in self.stored.values.keys() - self.private.keys():
+            total += mixed(self._hashed(name) ^ np.uint64(fingerprint(name_key(name).encode())))
+        return total
+
+    def groups(self) -> NDArray[np.uint64] | None:
+        """A row whose group is empty is a group of its own."""
+        if self.spec.group is None:
+            return None
+        keys = self._coded(self.spec.group).mapped(_key_hash, np.uint64)
+        ungrouped = keys == _key_hash("")
+        return np.where(ungrouped, self.fingerprints(), keys) if ungrouped.any() else keys
+
+    def save(self, folder: Path, stem: str) -> Path:
+        labels = {self.label: pl.Series(self.labels, dtype=pl.String)} if self.label else {}
+        path = folder / f"{stem}.csv"
+        self.stored.take(self.rows).write_csv(path, labels)
+        return path
+
+    def saved_spec(self, spec: DataSpec) -> DataSpec:
+        """Also names the label and the private columns, which one site's few rows might not give away."""
+        ignore = tuple(dict.fromkeys((*spec.ignore, *self.private)))
+        keys: dict[str, Any] = {"label": self.label, "ignore": ignore, "relabel": {}}
+        return spec.model_copy(update=keys | {"decimal": None, "encoding": None})
+
+    def _own(self, name: str) -> str:
+        if own := self.find(name):
+            return own
+        raise InputError(
+            f"{self.name} has no column {printable(name)!r}; {nearest_name(name, self.names)}",
+            public="it lacks a column that the job names",
+        )
+
+    def _values(self, name: str) -> Values:
+        return self.stored.values[self._own(name)][self.rows]
+
+    def _coded(self, name: str) -> Coded:
+        spellings, codes = self.stored.coded(self._own(name))
+        return Coded(spellings, codes[self.rows])
+
+    def _scaled(self, column: NumberColumn) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        values = self.numbers(column.name)
+        absent = np.isnan(values)
+        if column.missing:
+            absent |= np.isin(values, column.missing)
+        scaled = ((values - column.mean) / column.std).astype(np.float32)
+        scaled[absent] = 0
+        return scaled, absent
+
+    def _places(self, column: CategoryColumn, first: int, nowhere: int) -> NDArray[Any]:
+        places = {class_key(name): place for place, name in enumerate(column.categories, first)}
+        return self._coded(column.name).mapped(lambda cell: places.get(class_key(cell), nowhere), np.int32)
+
+    def _hashed(self, name: str) -> NDArray[np.uint64]:
+        values = self._values(name)
+        keys: NDArray[np.uint64] = (np.where(np.isnan(values), -np.inf, values) + 0.0).view(np.uint64)
+        if (words := values == np.inf).any():
+            keys = np.where(words, self._coded(name).mapped(_key_hash, np.uint64), keys)
+        return keys
+
+    def _positions(self) -> NDArray[np.intp]:
+        return np.arange(len(self)) if isinstance(self.rows, slice) else self.rows
+
+    def _rows(self, indices: NDArray[np.intp]) -> dict[str, Any]:
+        return {"rows": indices if isinstance(self.rows, slice) else self.rows[indices]}
+
+    def _joined(self, others: Sequence[Self]) -> dict[str, Any]:
+        parts = [self, *others]
+        if all(part.stored is self.stored for part in others):
+            return {"rows": np.concatenate([part._positions() for part in parts])}
+        return {
+            "stored": Columns.concat([part.stored.take(part.rows) for part in parts]),
+            "rows": slice(None),
+        }
+
+
+def _key_hash(cell: str) -> int:
+    return fingerprint(class_key(cell).encode())
+
+
+def _side_by_side(columns: Sequence[NDArray[Any]], rows: int, dtype: type) -> NDArray[Any]:
+    return np.ascontiguousarray(np.array(columns, dtype=dtype).reshape(len(columns), rows).T)

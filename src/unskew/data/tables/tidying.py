@@ -1,0 +1,211 @@
+"""From a file's cells to a Table: naming the columns, finding the label, setting aside what is not data."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from unskew.base.text import listed, printable
+from unskew.data.labels import Labels, read_labels
+from unskew.data.limits import MAX_NAME_BYTES
+from unskew.data.names import class_key, name_key, nearest_name, tidy
+from unskew.data.raw import REASONS
+from unskew.data.spec import DataSpec
+from unskew.data.tables.cells import GAPS, Values, is_number, parse_columns
+from unskew.data.tables.columns import Coded, Columns
+from unskew.data.tables.delimited import Grid, check_width
+from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
+from unskew.data.tables.table import Table
+from unskew.errors import InputError
+
+log = logging.getLogger(__name__)
+
+LABEL_NAMES = ("label", "class", "target", "y")
+FEW_CLASSES = 50  # a column with more values is never guessed to be the label
+
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
+_FOOTER_ROWS = 10
+
+
+def table_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Table:
+    text, lines = named_cells(grid, source), grid.lines
+    if grid.usual_mark is None or grid.unit == "line":  # typed columns have no blank lines or footers
+        text, lines = _without(text, lines, _clutter(text, lines, source, grid.unit))
+    if not text.height:
+        raise InputError(f"{source} has a header but no rows.", public="its data has no rows")
+    label = _label_column(text, spec, source) if labelled else None
+    targets = None
+    if label:
+        if spec.group:
+            _column(text, spec.group, "group", source)
+        text, lines = _without(text, lines, _unlabelled(text[label], lines, spec, source, grid.unit))
+        targets = _labels(text[label], spec, source)
+
+    unused = {name_key(name) for name in (*spec.ignore, spec.group, label or spec.label) if name}
+    features = pl.DataFrame([column for column in text if name_key(column.name) not in unused])
+    values = parse_columns(features, spec, lambda row: f"{source}, {grid.unit} {lines[row]}", grid.usual_mark)
+    private = _private(text, values, spec) if labelled else {}
+    return Table(source, targets, Columns(text, values, lines, grid.unit), slice(None), private, label, spec)
+
+
+def named_cells(grid: Grid, source: str) -> pl.DataFrame:
+    """Columns with neither a name nor a value are dropped."""
+    check_width(len(grid.names), source)
+    columns = []
+    for index, (name, cells) in enumerate(zip(map(tidy, grid.names), grid.cells, strict=True)):
+        if name or (cells.cast(pl.String).str.strip_chars() != "").any():
+            columns.append(cells.alias(_usable(name) or f"unnamed {index}"))
+    keys = Counter(name_key(column.name) for column in columns)
+    if repeated := [key for key, count in keys.items() if count > 1]:
+        raise InputError(
+            f"{source} has more than one column named {listed(repeated)}. Give each its own name; if the "
+            "file has no header, name them in data.columns.",
+            public="it has two columns of one name",
+        )
+    return pl.DataFrame(columns)
+
+
+def _usable(name: str) -> str:
+    half = MAX_NAME_BYTES // 2
+    if len(name) > MAX_NAME_BYTES:  # such as a survey's questions, which differ at one end or the other
+        name = f"{name[: half - 1]}…{name[-half:]}"
+    is_pattern = name == "*" or (name.startswith("^") and name.endswith("$"))  # to polars
+    return f"({name})" if is_pattern else name
+
+
+def _without(
+    text: pl.DataFrame, lines: NDArray[Any], rows: NDArray[Any]
+) -> tuple[pl.DataFrame, NDArray[Any]]:
+    if not len(rows):
+        return text, lines
+    kept = np.ones(len(lines), bool)
+    kept[rows] = False
+    return text.filter(kept), lines[kept]
+
+
+def _clutter(text: pl.DataFrame, lines: NDArray[Any], source: str, unit: str) -> NDArray[Any]:
+    """Empty rows, repeats of the header, and notes or totals below the table."""
+    first = text[:, 0]
+    blank = (first.is_null() | first.str.starts_with(" ") | (first == "")).arg_true()
+    alike = (first == first.name).arg_true()
+    for column in text:
+        blank = blank.filter(column.gather(blank).fill_null("").str.strip_chars() == "")
+        if not len(blank):
+            break
+    repeats = alike.filter(text[:, -1].gather(alike).str.strip_chars() == text.columns[-1]).to_list()
+
+    footer: list[int] = []
+    for row in range(text.height - 1, max(0, text.height - 1 - _FOOTER_ROWS), -1):
+        cells = [cell.strip() for cell in text.row(row) if cell and cell.strip()]
+        if not cells:
+            continue
+        is_note = len(cells) == 1 and text.width > 2 and first[row] is not None and not is_number(cells[0])
+        if not (is_note or cells[0].casefold().rstrip(":") in _SUMMARIES):
+            break
+        if any((column == cells[0]).sum() > 1 for column in text):  # a category, then
+            break
+        footer.append(row)
+    for what, rows in (("the header again", repeats), ("a note or total below the table", footer[::-1])):
+        if rows:
+            log.warning(
+                "%s: skipped %s %s, %s.", printable(source), unit, listed(map(str, lines[rows])), what
+            )
+    return np.array([*blank, *repeats, *footer], dtype=np.intp)
+
+
+def _column(text: pl.DataFrame, name: str, key: str, source: str) -> str:
+    for own in text.columns:
+        if name_key(own) == name_key(name):
+            return own
+    remedy = nearest_name(name, text.columns)
+    if text.columns[0] == "column 1":
+        remedy = f"it has no header, so set data.columns, or use 'column 1' to {text.columns[-1]!r}."
+    raise InputError(
+        f"data.{key} is {printable(name)!r}, but {source} has no such column; {remedy}",
+        public=f"it lacks the column named in data.{key}",
+    )
+
+
+def _label_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str:
+    if spec.label:
+        return _column(text, spec.label, "label", source)
+    unused = {name_key(name) for name in (*spec.ignore, spec.group) if name}
+    names = [name for name in text.columns if name_key(name) not in unused]
+    named = [name for key in LABEL_NAMES for name in names if name_key(name) == key]
+    for name in named[:1] + names[-1:]:
+        if could_be_label(text[name]) or (name in named and name_key(name) != "y"):
+            if name not in named:
+                log.warning(
+                    "%s: data.label is not set, so the last column, %r, is the label.",
+                    printable(source),
+                    printable(name),
+                )
+            return name
+    likely = [name for name in names if could_be_label(text[name])]
+    raise InputError(
+        f"Which column of {source} is to be predicted? Set data.label, to one of "
+        f"{listed(likely or names, 12)}.",
+        public="the job needs data.label",
+    )
+
+
+def could_be_label(cells: pl.Series) -> bool:
+    """Few values and hardly a gap. The values must repeat, unless they are a handful that are no decimals."""
+    keys = cells.head(SAMPLE).cast(pl.String).fill_null("").str.strip_chars().str.to_lowercase()
+    if keys.n_unique() > FEW_CLASSES or keys.is_in(list(GAPS)).sum() > max(1, len(keys) // 10):
+        return False
+    has_decimals = keys.str.contains(r"\d[.,]0*[1-9]").any()
+    return 2 * keys.n_unique() <= len(keys) or (len(keys) < ENOUGH and not has_decimals)
+
+
+def _unlabelled(
+    cells: pl.Series, lines: NDArray[Any], spec: DataSpec, source: str, unit: str
+) -> NDArray[Any]:
+    """The rows with a gap for a label. NA is a class if the job names it as one."""
+    gaps = GAPS - set(map(class_key, (*(spec.classes or ()), *spec.relabel)))
+    gaps |= set(map(class_key, spec.missing_in(cells.name)))
+    cells = cells.cast(pl.String)
+    distinct = cells.drop_nulls().unique()
+    spellings = [cell for cell in distinct.head(100_000) if class_key(cell) in gaps | {""}]
+    rows = (cells.is_null() | cells.is_in(spellings) if spellings else cells.is_null()).arg_true().to_numpy()
+    if len(rows) == len(cells):
+        raise InputError(
+            f"{source}: the label column {printable(cells.name)!r} is empty.", public="it has no labels"
+        )
+    if len(rows):
+        where = listed(map(str, lines[rows[:5]])) + (", …" if len(rows) > 5 else "")
+        log.warning(
+            "%s: left out %d of the rows for having no label (%s %s).",
+            printable(source),
+            len(rows),
+            unit,
+            where,
+        )
+    return rows
+
+
+def _labels(cells: pl.Series, spec: DataSpec, source: str) -> Labels:
+    cells = cells.cast(pl.String)
+    spellings = cells.unique().sort().to_list()
+    return read_labels(spellings, cells.cast(pl.Enum(spellings)).to_physical().to_numpy(), spec, source)
+
+
+def _private(text: pl.DataFrame, values: dict[str, Values], spec: DataSpec) -> dict[str, str]:
+    told, first = declared_roles(spec), text.columns[0]
+
+    def sampled(name: str) -> Counter[str]:
+        filled = np.flatnonzero(~np.isnan(values[name]))
+        return Coded.of(text[name].gather(filled[:: 1 + len(filled) // SAMPLE])).counts()
+
+    roles = {}
+    for name, column in values.items():
+        if name_key(name) not in told:
+            serial = is_serial(name, column, first=name == first)
+            roles[name] = "id" if serial else role_of(name, column, partial(sampled, name))
+    return {name: role for name, role in roles.items() if role in REASONS}

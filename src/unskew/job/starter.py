@@ -1,0 +1,192 @@
+"""The job file that `unskew init` writes: the keys this data needs, and as comments those it may want."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tomli_w
+from pydantic import ValidationError
+
+from unskew.base.text import listed, printable
+from unskew.census.stages import plain_schema
+from unskew.data.names import class_key, name_key
+from unskew.data.raw import REASONS, RawData
+from unskew.data.read import is_table, read_data
+from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.spec import BUILT_IN, DataSpec, factory_of
+from unskew.data.tables.files import read_grid
+from unskew.data.tables.roles import SAMPLE
+from unskew.data.tables.table import Table
+from unskew.data.tables.tidying import LABEL_NAMES, could_be_label, named_cells
+from unskew.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_LIKELY_LABELS = (*LABEL_NAMES, "outcome", "diagnosis", "species", "result", "survived", "churn")
+_ROWS_FOR_TEN_SITES = 50
+_WIDTH = 100
+
+
+class Starter(NamedTuple):
+    text: str
+    summary: str
+
+
+def starter_job(
+    sources: Sequence[str], folder: Path, *, label: str | None, columns: Sequence[str] | None
+) -> Starter:
+    """A job to be saved in `folder`. The data is read and surveyed just as a run would do it."""
+    try:
+        spec = DataSpec.model_validate({"label": label, "columns": columns})
+    except ValidationError:
+        raise InputError("--columns needs a name of its own for each column, with commas between.") from None
+    if is_table(Path(sources[0])):
+        spec = spec.model_copy(update={"label": label or _likely_label(Path(sources[0]), spec)})
+    sites = [read_data(source, spec, allow=[source]) for source in sources]
+    if (label or columns) and sites[0].kind != "table":
+        raise InputError(f"--label and --columns are for tables, and {sources[0]} is not one.")
+    schema = _schema(sites, spec)
+    for site in sites:
+        for warning in schema.warnings(site):
+            log.warning("%s", warning)
+
+    paths = [_relative(source, folder) for source in sources]
+    rows = sum(map(len, sites))
+    counts = [f"{name} ({n:,})" for name, n in zip(schema.classes, schema.counts or (), strict=True) if n]
+    summary = f"{rows:,} rows of {len(counts):,} class{'es' * (len(counts) > 1)}"
+    lines = [
+        f"# {summary}: {listed(counts, 10)}.",
+        "# Try it with `unskew simulate`; the same file runs across machines with `unskew serve`.",
+        _key("seed", 0),
+        _hint("passes", 20, "the budget; by default, one that suits the data's size"),
+        "\n[data]",
+        _key("source", paths[0]) if len(paths) == 1 else _list_key("source", paths, "one for each site"),
+        *_data_keys(sites, schema, spec),
+        "\n[model]",
+        _key(
+            "name",
+            "cnn" if sites[0].kind == "images" else "mlp",
+            "linear, mlp, cnn, resnet18, module:factory",
+        ),
+        "\n[method]",
+        _hint("name", "fedavg", "`unskew methods` lists them, and when each helps"),
+        *(_simulation_keys(sites[0], schema) if len(sites) == 1 else ()),
+    ]
+    return Starter("\n".join(lines) + "\n", summary + (f" in {schema.label!r}" if schema.label else ""))
+
+
+def _schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
+    """Unlike a run, this may see only one site of a federation, and so only one class."""
+    labels = {class_key(name): name for site in sites for name in site.class_counts()}
+    if len(labels) == 1:
+        (only,) = labels.values()
+        log.warning(
+            "Every row has the label %r. The job can only train with sites that hold other classes.",
+            printable(only),
+        )
+        spec = spec.model_copy(update={"classes": (only, f"not {only}")})
+    return plain_schema(sites, spec)
+
+
+def _likely_label(path: Path, spec: DataSpec) -> str | None:
+    cells = named_cells(read_grid(path, spec, labelled=True), str(path))
+    named = [name for key in _LIKELY_LABELS for name in cells.columns if name_key(name) == key]
+    for name in [*named, cells.columns[-1], *cells.columns[:1] * (cells.columns[0] == "column 1")]:
+        if could_be_label(cells[name]):
+            log.info("Taking the column %r for the label; --label chooses another.", printable(name))
+            return name
+    likely = [column.name for column in cells if could_be_label(column)] or cells.columns
+    if not cells.height:
+        return None  # reading it says that there are no rows
+    raise InputError(
+        f"Which column of {path} is to be predicted? Pass its name as --label, such as {listed(likely, 12)}."
+    )
+
+
+def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec) -> Iterator[str]:
+    first = sites[0]
+    if isinstance(first, Table):
+        yield from _table_keys(first, schema, spec)
+    if first.kind == "images":
+        yield _key("image_size", spec.image_size, "pretrained models do best at 224")
+    if schema.kind == "image":
+        yield _hint("augment", ["flip", "crop"], "random changes while training")
+    if first.name not in BUILT_IN:
+        test = {"table": "test.csv", "images": "test-images"}.get(first.kind, "test.npz")
+        yield _hint("test", test, "without it, each site keeps back a fifth of its rows")
+    yield f'# relabel = {{ {_value(schema.classes[0])} = "no", "*" = "yes" }}  # rename or join classes'
+
+
+def _table_keys(table: Table, schema: Schema, spec: DataSpec) -> Iterator[str]:
+    if spec.columns or table.names[0] == "column 1":
+        yield _list_key("columns", table.names, "the file has no header, so these are yours to choose")
+    yield _key("label", table.label, "the column to predict")
+    if unused := {name: why for name, why in schema.left_out.items() if why in REASONS.values()}:
+        yield "ignore = ["
+        yield from (f"    {_value(name)},  # {why}" for name, why in unused.items())
+        yield "]"
+    else:
+        yield _hint("ignore", [schema.columns[0].name], "leave out what is not known when you predict")
+    numbers = [column.name for column in schema.columns if isinstance(column, NumberColumn)]
+    if coded := [name for name in numbers if _could_be_codes(table, name)]:
+        yield _hint("categorical", coded[:8], "keep those whose numbers stand for categories")
+    if numbers:
+        yield f'# missing = {{ {_value(numbers[0])} = [-1] }}  # values that mean "not measured"'
+    ids = [name for name, why in unused.items() if why == REASONS["id"]]
+    yield _hint("group", [*ids, "patient"][0], "keeps rows with one value on one side of the holdout")
+
+
+def _could_be_codes(table: Table, name: str) -> bool:
+    values = np.unique(table.numbers(name)[:SAMPLE])
+    values = values[~np.isnan(values)]
+    return 3 <= len(values) <= 6 and not (values % 1).any()
+
+
+def _simulation_keys(raw: RawData, schema: Schema) -> Iterator[str]:
+    yield "\n[simulation]  # how `simulate` deals the rows out; by default evenly, to 10 sites"
+    yield _key("sites", min(3, len(raw))) if len(raw) < _ROWS_FOR_TEN_SITES else _hint("sites", 10)
+    yield _hint("split", "dirichlet", "iid, dirichlet, classes, shards" + ", column" * (raw.kind == "table"))
+    yield _hint("alpha", 0.5, "for dirichlet: smaller is more skewed")
+    if natural := [c.name for c in schema.columns if isinstance(c, CategoryColumn) and 3 <= c.width <= 50]:
+        yield _hint("by", natural[0], "for column: a site for each of its values")
+
+
+def _relative(source: str, folder: Path) -> str:
+    """As seen from the job's folder, so that the two can move together; absolute if they are far apart."""
+    if source in BUILT_IN or (factory_of(source) and not Path(source).exists()):
+        return str(DataSpec(source=source).anchored(Path.cwd()).source)
+    path = Path(source).expanduser().absolute()
+    path = path.parent.resolve() / path.name
+    relative = Path(os.path.relpath(path, folder.resolve())) if path.drive == folder.resolve().drive else path
+    if relative.parts.count("..") > 1:
+        return path.as_posix()
+    return f"./{relative}" if str(relative) in BUILT_IN else relative.as_posix()
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")
+
+
+def _key(name: str, value: Any, comment: str = "") -> str:
+    return f"{name} = {_value(value)}" + (f"  # {comment}" if comment else "")
+
+
+def _list_key(name: str, values: list[str], comment: str) -> str:
+    """Spread over several lines if one would be too long."""
+    if len(line := _key(name, values, comment)) <= _WIDTH:
+        return line
+    items = [f"{_value(value)}," for value in values]
+    step = max(1, _WIDTH // (2 + max(map(len, items))))
+    rows = ["    " + " ".join(items[at : at + step]) for at in range(0, len(items), step)]
+    return "\n".join([f"{name} = [  # {comment}", *rows, "]"])
+
+
+def _hint(name: str, value: Any, comment: str = "") -> str:
+    return f"# {_key(name, value, comment)}"

@@ -1,0 +1,188 @@
+"""A model as two flat vectors: all that trains, and the buffers that training moves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from unskew.errors import BadMessage, InputError
+from unskew.models.build import placement
+
+
+class Loss(Protocol):
+    def value(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
+
+    def slope(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError):
+        raise InputError(f"--device {name} is not available on this machine; use auto or cpu.") from None
+    return device
+
+
+class FlatModel:
+    """Both vectors are float32, whatever the model's own types, which writing restores.
+
+    Tied weights count once. Frozen weights, their layers' buffers and masks are in neither vector.
+    """
+
+    def __init__(
+        self, module: nn.Module, device: torch.device | None = None, mixed_precision: bool = False
+    ) -> None:
+        self.device = device or torch.device("cpu")
+        self.module = module.to(self.device).train()
+        self.trainable = [param for param in module.parameters() if param.requires_grad]
+        if not self.trainable:
+            raise InputError("The model has no weights that train; check model.name and model.freeze.")
+        self.norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
+        self._places = _moving_buffers(module)
+        self._sizes = [param.numel() for param in self.trainable]
+        self._shapes = [tuple(param.shape) for param in self.trainable]
+        self._input_dtype = placement(module)[1]
+        self._autocast = mixed_precision and self.device.type == "cuda"
+        self.is_dense = not self._autocast and _is_dense(module)
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [getattr(layer, name) for layer, name in self._places]  # a layer may rebind its buffer
+
+    @property
+    def generator(self) -> torch.Generator:
+        """The one that the model's dropout draws from."""
+        if self.device.type != "cuda":
+            return torch.default_generator
+        index = self.device.index
+        return torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        return _joined(self.trainable, self.device), self.read_buffers()
+
+    def read_buffers(self) -> Tensor:
+        return _joined(self.buffers, self.device)
+
+    def write(self, params: Tensor, buffers: Tensor | None = None) -> nn.Module:
+        for param, view in zip(self.trainable, self._views(params), strict=True):
+            param.data.copy_(view)
+        if buffers is not None:
+            self.write_buffers(buffers)
+        return self.module
+
+    def write_buffers(self, buffers: Tensor) -> None:
+        own = self.buffers
+        pieces = buffers.split([buffer.numel() for buffer in own]) if own else ()
+        for (_, name), buffer, piece in zip(self._places, own, pieces, strict=True):
+            view = piece.view(buffer.shape)
+            view = view.clamp(min=0) if name == "running_var" else view
+            buffer.data.copy_(view if buffer.is_floating_point() else view.round())
+
+    def fixed(self) -> dict[str, Tensor]:
+        """What is in neither vector, by its name in the state_dict."""
+        moving = {id(tensor) for tensor in (*self.trainable, *self.buffers)}
+        state = self.module.state_dict(keep_vars=True)
+        return {
+            name: t.detach() for name, t in state.items() if isinstance(t, Tensor) and id(t) not in moving
+        }
+
+    def write_fixed(self, tensors: Mapping[str, Tensor]) -> None:
+        own = self.fixed()
+        if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in tensors.items()}:
+            raise BadMessage("the server's model has other frozen weights than this site's")
+        for name, tensor in own.items():
+            tensor.copy_(tensors[name])
+
+    def _views(self, vector: Tensor) -> list[Tensor]:
+        # Twice for every gradient that a site sends, so worth the care: `split` and a torch.Size cost more.
+        pieces = zip(vector.split_with_sizes(self._sizes), self._shapes, strict=True)
+        return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
+
+    def gradient(self, params: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int, out: Tensor) -> None:
+        """Fill `out` with the gradient at `params` of the batch's summed loss over `divisor`."""
+        self.bound(params, out)(x, y, loss, divisor)
+
+    def bound(self, params: Tensor, out: Tensor) -> Callable[[Tensor, Tensor, Loss, int], None]:
+        """`gradient` for a loop that moves `params` in place. Cutting views anew costs a tenth of a step."""
+        if self.is_dense:
+            return partial(_dense_gradient, self._views(params), self._views(out))
+        return partial(self._autograd, params, out)
+
+    def _autograd(self, params: Tensor, out: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int) -> None:
+        self.write(params)
+        with torch.enable_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
+            value = loss.value(self.module(x.to(self._input_dtype)).float(), y, divisor)
+        grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)
+        for view, grad in zip(self._views(out), grads, strict=True):
+            view.copy_(grad.to_dense())  # an embedding's may be sparse
+
+    @contextmanager
+    def batch_of(self, size: int) -> Iterator[None]:
+        """A batch of one has no variance, so BatchNorm uses its running statistics for it."""
+        resting = self.norms if size == 1 else []
+        for layer in resting:
+            layer.training = False
+        try:
+            yield
+        finally:
+            for layer in resting:
+                layer.training = True
+
+
+def _joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    return (
+        torch.cat([t.detach().reshape(-1).float() for t in tensors])
+        if tensors
+        else torch.zeros(0, device=device)
+    )
+
+
+def _moving_buffers(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Saved buffers, less those of frozen layers and masks (booleans, or values that are not finite)."""
+    saved, places = module.state_dict().keys(), []
+    for path, buffer in module.named_buffers():
+        owner, _, name = path.rpartition(".")
+        layer = module.get_submodule(owner)
+        if path in saved and layer.training and buffer.dtype != torch.bool and bool(buffer.isfinite().all()):
+            places.append((layer, name))
+    return places
+
+
+def _is_dense(module: nn.Module) -> bool:
+    """Whether it is just Flatten, Linear, ReLU, ..., Linear in float32; nothing frozen, tied or hooked."""
+    layers = list(module) if type(module) is nn.Sequential else []
+    expected = [nn.Flatten, *[nn.Linear, nn.ReLU] * (len(layers) // 2)][: len(layers)]
+    params = list(module.parameters())
+    return (
+        [type(layer) for layer in layers] == expected
+        and len(params) == len(layers) > 0
+        and isinstance(flatten := layers[0], nn.Flatten)
+        and (flatten.start_dim, flatten.end_dim) == (1, -1)
+        and all(param.requires_grad and param.dtype == torch.float32 for param in params)
+        and not any(layer._forward_hooks or layer._forward_pre_hooks for layer in module.modules())
+    )
+
+
+def _dense_gradient(
+    params: list[Tensor], out: list[Tensor], x: Tensor, y: Tensor, loss: Loss, divisor: int
+) -> None:
+    """Backpropagation written out: at these sizes autograd's bookkeeping costs as much as the sums."""
+    inputs = [x.flatten(1)]
+    for weight, bias in zip(params[:-2:2], params[1:-2:2], strict=True):
+        inputs.append(linear(inputs[-1], weight, bias).relu_())
+    slope = loss.slope(linear(inputs[-1], *params[-2:]), y, divisor)
+    for layer in reversed(range(len(inputs))):
+        torch.mm(slope.T, inputs[layer], out=out[2 * layer])
+        torch.sum(slope, 0, out=out[2 * layer + 1])
+        if layer:
+            slope = torch.mm(slope, params[2 * layer]).mul_(inputs[layer].sign())

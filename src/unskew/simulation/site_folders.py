@@ -1,0 +1,41 @@
+"""Where a simulation whose sites are real programs keeps them: `sites`, in the run folder."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from unskew.job import Job
+from unskew.kits.kit import Kit, load_kit
+from unskew.kits.provision import provision
+from unskew.server.run.folder import RunFolder
+from unskew.simulation.deal import Dealt
+from unskew.simulation.write import JOB, write_split
+
+
+class SiteFolders:
+    """The sites' own folders stay when the run ends. Their `data` and `kits` are only for its length."""
+
+    def __init__(self, out: Path) -> None:
+        self.path = out.absolute() / "sites"
+        self.data, self.kits = self.path / ".data", self.path / ".kits"
+
+    def write(self, job: Job, dealt: Dealt, folder: RunFolder, host: str) -> dict[str, Path]:
+        """Write the data and the kits, or keep those of a run that is resumed. Returns each site's file."""
+        if not folder.started:
+            shutil.rmtree(self.path, ignore_errors=True)
+        files = write_split(job, self.data, dealt=dealt)
+        provision(self.kits, host, list(files))
+        holdings = None if job.privacy.blind_server else dealt.holdings()
+        folder.note(holdings=holdings, attackers=sorted(dealt.attackers))
+        return files
+
+    def served_job(self) -> Job:
+        return Job.load(self.data / JOB)
+
+    def server_kit(self) -> Kit:
+        return load_kit(self.kits / "server", "server")
+
+    def clear(self) -> None:
+        for scratch in (self.data, self.kits):
+            shutil.rmtree(scratch)

@@ -1,0 +1,1 @@
+"""What a model is asked to predict: its loss, its scores and its answers."""

@@ -1,0 +1,1 @@
+"""The interchangeable pieces of a method. Each holds its settings and its arithmetic."""

@@ -1,0 +1,228 @@
+"""Loops: the shape of a round. These are their settings; `rounds/runners.py` finds their code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field
+
+from unskew.base.settings import Part, Slot
+from unskew.strategies.parts.objectives import COUNTS_IN_CLEAR
+from unskew.strategies.state import Facts
+from unskew.strategies.train import Train
+
+HELD_CLASSES = "which classes (or placeholders) each site holds"
+FEW_SAMPLES = "gradients of very few samples, from which inputs can be reconstructed"
+
+
+class Loop(Part):
+    slots: ClassVar[frozenset[str]]  # the slots that mean something in this loop, beside the objective
+    maskable: ClassVar[bool] = False  # whether the server needs only a weighted mean of the replies
+    shares_batch: ClassVar[bool] = False  # whether the sites of a step act as one process on one batch
+    is_reference: ClassVar[bool] = False
+
+    def needs(self) -> set[str]:
+        """Which of "totals" and the fields of a site's profile this loop needs."""
+        return {"size"}
+
+    def held(self, counts: Sequence[int], prior: Sequence[float]) -> list[int]:
+        """The classes that a site with these counts offers."""
+        return [label for label, count in enumerate(counts) if count]
+
+    def defaults(self, facts: Facts) -> dict[str, Any]:
+        """The [train] keys that suit this loop and this much data."""
+        return {"batch_size": _batch(facts.rows, 50)}
+
+    def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
+        """About how many samples a round trains on."""
+        return train.batch_size
+
+
+def _batch(rows: int, most: int) -> int:
+    """Smaller for little data, so that a pass still has a fair number of steps."""
+    return max(16, min(most, rows // 40))
+
+
+def _one_batch(rows: int) -> dict[str, Any]:
+    """For steps that are those of pooled training. Little data is overfitted without weight decay."""
+    return {"batch_size": _batch(rows, 100), "weight_decay": float(f"{min(0.01, 8 / rows):.2g}")}
+
+
+class Epochs(Loop):
+    """The sites of a round train side by side for some epochs, and the server combines their changes."""
+
+    name: str = "epochs"
+    slots = frozenset({"curriculum", "corrections", "weighting", "rule", "optimizer"})
+    maskable = True
+
+    def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
+        return cohort * train.epochs * facts.rows / facts.sites
+
+
+class Relay(Loop):
+    """One model goes from site to site, in a fresh order each lap; a round is one hop (SFL)."""
+
+    name: str = "relay"
+    slots = frozenset({"curriculum"})
+
+    def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
+        return train.epochs * facts.rows / facts.sites
+
+
+class Gradient(Loop):
+    """Each site sends one gradient a round, and the server combines the sites' running means of them."""
+
+    name: str = "gradient"
+    momentum: float = Field(0.9, ge=0, lt=1, description="Decay of each site's running mean.")
+    slots = frozenset({"weighting", "rule", "optimizer"})
+    maskable = True
+
+    def needs(self) -> set[str]:
+        return set()
+
+    def defaults(self, facts: Facts) -> dict[str, Any]:
+        return {
+            "batch_size": _batch(facts.rows // facts.sites * 2, 64),
+            "lr": 0.3,
+            "clip": 5.0,
+            "weight_decay": 2e-4,
+        }
+
+    def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
+        return cohort * min(train.batch_size, facts.rows / facts.sites)
+
+    def discloses(self) -> tuple[str, ...]:
+        return ("the size of a site that holds less than one batch", FEW_SAMPLES)
+
+
+class Minibatch(Loop):
+    """Each step's batch is drawn across the sites in proportion to their sizes, as if they were pooled."""
+
+    name: str = "minibatch"
+    slots = frozenset({"optimizer"})
+    maskable = True
+    shares_batch = True
+
+    def defaults(self, facts: Facts) -> dict[str, Any]:
+        return _one_batch(facts.rows) | {"sites_per_round": 10}
+
+    def discloses(self) -> tuple[str, ...]:
+        return (FEW_SAMPLES,)
+
+
+class Pooled(Minibatch):
+    """A yardstick: all the honest sites' data in one place."""
+
+    name: str = "pooled"
+    is_reference = True
+
+
+class Alone(Minibatch):
+    """A yardstick: each site trains by itself."""
+
+    name: str = "alone"
+    is_reference = True
+
+
+class Stratified(Loop):
+    """Each step's batch follows a shuffled schedule of labels, drawn from sites that hold them (Stratify)."""
+
+    name: str = "stratified"
+    schedule: Literal["proportional", "capped", "uniform"] = Field(
+        "proportional",
+        description="How often an epoch lists each label: its pooled count, capped, or evenly.",
+    )
+    per_class: int | None = Field(
+        None, ge=1, le=10**7, description="The cap (default: the median count) or the even count (the least)."
+    )
+    selection: Literal["uniform", "weighted"] = Field(
+        "uniform",
+        description="Draw a label's holders evenly, or by their counts (which they must agree to send).",
+    )
+    when_spent: Literal["leave", "cycle"] = Field(
+        "leave",
+        description="A site that has used all it has of a label leaves that label's pool for the epoch, as"
+        " published, or starts over, which hides its count but repeats the rows of small holders.",
+    )
+    slots = frozenset({"optimizer"})
+    shares_batch = True
+
+    def needs(self) -> set[str]:
+        return {"totals", "classes"} | ({"counts"} if self.selection == "weighted" else set())
+
+    def defaults(self, facts: Facts) -> dict[str, Any]:
+        return _one_batch(facts.rows)
+
+    def discloses(self) -> tuple[str, ...]:
+        spent = (
+            ("each site's count of a class, when it runs out of it",) if self.when_spent == "leave" else ()
+        )
+        counts = (COUNTS_IN_CLEAR,) if self.selection == "weighted" else ()
+        return (HELD_CLASSES, *spent, *counts, FEW_SAMPLES)
+
+
+class StratifiedRelay(Stratified):
+    """One model follows the schedule of labels from site to site, a step per sample (Stratify's relay)."""
+
+    name: str = "stratified-relay"
+    chunk: int = Field(
+        5, ge=1, le=10_000, description="Entries planned at once, so that one site serves a run."
+    )
+    slots = frozenset()
+    shares_batch = False
+
+    def defaults(self, facts: Facts) -> dict[str, Any]:
+        return {"batch_size": 1, "lr": 0.01}
+
+
+class Strata(Loop):
+    """Sites send a gradient per class; the rule runs among each class's holders, then classes are mixed."""
+
+    name: str = "strata"
+    momentum: float = Field(0.9, ge=0, lt=1, description="Decay of the running mean per site and class.")
+    classes_per_round: int = Field(
+        10, ge=1, description="Classes refreshed in a round, and so the most rows that a site uploads."
+    )
+    target: Literal["uniform", "global"] = Field(
+        "uniform", description="Average the classes evenly, or by their pooled shares, which a liar can move."
+    )
+    least_share: float = Field(
+        0.06,
+        ge=0,
+        le=1,
+        description="A site offers a class that makes up this share of its rows, or the class's pooled share"
+        " if that is less. A few rows of a class are mostly wrong labels, where there are any.",
+    )
+    slots = frozenset({"rule", "optimizer"})
+
+    def held(self, counts: Sequence[int], prior: Sequence[float]) -> list[int]:
+        size = sum(counts)
+        enough = [
+            c for c, count in enumerate(counts) if count and count / size >= min(self.least_share, prior[c])
+        ]
+        return enough or super().held(counts, prior)
+
+    def needs(self) -> set[str]:
+        return {"classes"} | ({"totals"} if self.target == "global" or self.least_share else set())
+
+    def defaults(self, facts: Facts) -> dict[str, Any]:
+        return {"batch_size": 16, "lr": 0.3, "weight_decay": 2e-4}
+
+    def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
+        return (
+            cohort
+            * train.batch_size
+            * (facts.classes_per_site or 1)
+            * min(self.classes_per_round / facts.n_classes, 1)
+        )
+
+    def discloses(self) -> tuple[str, ...]:
+        large = ("which classes reach `loop.least_share` of a site's rows",) if self.least_share else ()
+        few = "a site's count of a class of which it holds less than one batch"
+        return (HELD_CLASSES, *large, few, FEW_SAMPLES)
+
+
+LOOPS = Slot[Loop](
+    "loop", Epochs, Relay, Gradient, Minibatch, Stratified, StratifiedRelay, Strata, Pooled, Alone
+)

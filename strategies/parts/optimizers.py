@@ -1,0 +1,89 @@
+"""Server optimisers: how a round's combined update moves the global model. Buffers bypass them."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from unskew.base.lazy import torch
+from unskew.base.settings import Part, Slot
+from unskew.strategies.state import Cohort, State
+
+
+class Optimizer(Part):
+    """Applies the update as it is."""
+
+    name: str = "sgd"
+    lr: float = Field(1.0, gt=0, le=1e6, description="The server's rate, a factor on the step.")
+
+    def step(self, state: State, cohort: Cohort, rate: float) -> None:
+        """`rate` is the learning rate if the update is a gradient, and 1 if the sites have applied it."""
+        state.params.sub_(self.direction(state, cohort), alpha=rate * self.lr)
+
+    def direction(self, state: State, cohort: Cohort) -> torch.Tensor:
+        return cohort.delta
+
+    def output(self, state: State) -> torch.Tensor:
+        """The parameters to score and to save."""
+        return state.params
+
+
+class Momentum(Optimizer):
+    """Adds up the rounds' updates with decay (FedAvgM, Hsu et al. 2019)."""
+
+    name: str = "momentum"
+    beta: float = Field(0.9, ge=0, lt=1, description="The decay. Steps grow by 1 / (1 - beta).")
+    nesterov: bool = Field(True, description="Look one step ahead; false is the heavy ball.")
+
+    def direction(self, state: State, cohort: Cohort) -> torch.Tensor:
+        velocity = state.vector("velocity")
+        torch.add(cohort.delta, velocity, alpha=self.beta, out=velocity)
+        return cohort.delta.add(velocity, alpha=self.beta) if self.nesterov else velocity
+
+
+class Adam(Optimizer):
+    """Scales each coordinate by its recent size, without bias correction (FedAdam, Reddi et al. 2021)."""
+
+    name: str = "adam"
+    lr: float = Field(0.01, gt=0, le=1e6, description="The server's rate: about how far a weight moves.")
+    beta1: float = Field(0.9, ge=0, lt=1, description="Decay of the mean.")
+    beta2: float = Field(0.99, ge=0, lt=1, description="Decay of the mean square.")
+    tau: float = Field(0.001, gt=0, description="Added to the root mean square.")
+
+    def direction(self, state: State, cohort: Cohort) -> torch.Tensor:
+        mean = state.vector("velocity").lerp_(cohort.delta, 1 - self.beta1)
+        square = state.vector("square", self.tau**2)
+        self._track(square, cohort.delta.square())
+        return mean / square.sqrt().add_(self.tau)
+
+    def _track(self, square: torch.Tensor, fresh: torch.Tensor) -> None:
+        square.lerp_(fresh, 1 - self.beta2)
+
+
+class Yogi(Adam):
+    """Adam whose scale changes by bounded steps (FedYogi, Reddi et al. 2021)."""
+
+    name: str = "yogi"
+
+    def _track(self, square: torch.Tensor, fresh: torch.Tensor) -> None:
+        square.addcmul_(fresh, (square - fresh).sign_(), value=-(1 - self.beta2))
+
+
+class Extrapolation(Optimizer):
+    """Lengthens the step when the sites' updates cancel out (FedExP, Jhunjhunwala et al. 2023).
+
+    The model that is scored and saved is the mean of the last two.
+    """
+
+    name: str = "extrapolation"
+    eps: float = Field(0.001, gt=0, description="Bounds the step when the mean update is near zero.")
+
+    def direction(self, state: State, cohort: Cohort) -> torch.Tensor:
+        state.tensors["last-params"] = state.params.clone()
+        stretch = cohort.mean_square / (2 * (float(cohort.delta.square().sum()) + self.eps))
+        return cohort.delta * max(1.0, stretch)
+
+    def output(self, state: State) -> torch.Tensor:
+        return (state.params + state.tensors.get("last-params", state.params)) / 2
+
+
+OPTIMIZERS = Slot[Optimizer]("optimizer", Optimizer, Momentum, Adam, Yogi, Extrapolation)

@@ -1,0 +1,1 @@
+"""Aggregation that withstands lying sites, and the attacks that simulations try on it."""

@@ -1,0 +1,165 @@
+"""Steps on one batch that lies across several sites, with the result that one process would get."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from unskew.errors import BadMessage
+from unskew.protos.payload import Payload
+from unskew.strategies.rounds import replies
+from unskew.strategies.rounds.base import ANY_CLASS, CYCLE, Draw, Rounds, addressed
+from unskew.strategies.rounds.exchange import Exchange, Kind
+from unskew.strategies.state import Cohort, Outcome, State, Update
+
+MAX_NORM_EXCHANGES = 4096  # two for each use of a BatchNorm layer in a step
+MAX_NORM_SUMS = 2**18  # two for each of a layer's channels
+
+
+@dataclass
+class BatchSum:
+    """The gradient of a batch's summed loss, as far as it has come in."""
+
+    gradient: torch.Tensor
+    buffers: torch.Tensor  # weighted by samples
+    samples: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def empty(cls, state: State) -> BatchSum:
+        return cls(torch.zeros_like(state.params), torch.zeros_like(state.buffers))
+
+    def add(self, update: Update) -> None:
+        if update.samples:
+            self.gradient += update.delta
+            if update.buffers.numel():
+                self.buffers.add_(update.buffers, alpha=update.samples)
+            self.samples[update.site] += update.samples
+
+
+class BatchRounds(Rounds):
+    def add_gradients(
+        self, state: State, exchange: Exchange, draws: Mapping[str, list[Draw]], total: BatchSum
+    ) -> dict[str, list[int]]:
+        """Ask for the draws' gradients. Returns how many samples of each draw the answering sites served."""
+        common, served = self.broadcast(state), {}
+        requests = {site: addressed(common, draws=own) for site, own in draws.items()}
+        answers = exchange.ask(
+            Kind.GRADIENT, requests, lambda site, reply: self._read(state, site, reply, draws[site]), few=True
+        )
+        for site, (update, counts) in answers:
+            served[site] = counts
+            if self.plan.secure:
+                total.samples[site] = update.samples
+            else:
+                total.add(update)
+        return served
+
+    def _read(self, state: State, site: str, reply: Payload, draws: list[Draw]) -> tuple[Update, list[int]]:
+        update, served = self.read_update(state, site, reply), read_served(reply, draws)
+        update.samples = sum(served)
+        return update, served
+
+    def synced_gradients(
+        self, state: State, exchange: Exchange, draws: Mapping[str, list[Draw]], total: BatchSum
+    ) -> set[str]:
+        """As `add_gradients`, with BatchNorm's sums taken over all the sites, forward and backward.
+
+        Returns the sites that fell out. If there are any, `total` is of no use and the step must be redrawn.
+        """
+
+        def read(site: str, reply: Payload) -> Update | torch.Tensor:
+            if (sums := reply.tensors.get("sums")) is None:
+                return self._read(state, site, reply, draws[site])[0]
+            return replies.tensor(reply, "sums", [min(sums.numel(), MAX_NORM_SUMS)], torch.float64)
+
+        common = self.broadcast(state, lockstep=len(draws) > 1)
+        kind, requests = Kind.GRADIENT, {site: addressed(common, draws=own) for site, own in draws.items()}
+        for turn in range(MAX_NORM_EXCHANGES):
+            answers = dict(exchange.ask(kind, requests, read, few=True))
+            if lost := (draws.keys() - answers.keys()) or _out_of_step(exchange, answers):
+                return set(lost)
+            sums = [answer for answer in answers.values() if isinstance(answer, torch.Tensor)]
+            if not sums:
+                for answer in answers.values():
+                    assert isinstance(answer, Update)
+                    total.add(answer)
+                return set()
+            summed = Payload({"round": state.round + 1, "turn": turn}, {"sums": torch.stack(sums).sum(0)})
+            kind, requests = Kind.NORM, dict.fromkeys(draws, summed)
+        for site in draws:
+            exchange.reject(site, "its BatchNorm exchanges do not end")
+        return set(draws)
+
+    def step(self, state: State, total: BatchSum, progress: float) -> Outcome:
+        """Decay and clip the batch's mean gradient, as one process would, and move the model."""
+        if not (count := total.samples.total()):
+            return Outcome({})
+        gradient = total.gradient.div_(count)
+        self.train.condition(gradient, state.params)
+        cohort = Cohort(list(total.samples), gradient, total.buffers.div_(count))
+        self.aggregator.apply(state, cohort, self.train.rate(progress), self.members)
+        return Outcome(dict(total.samples))
+
+
+class MinibatchRounds(BatchRounds):
+    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+        cursors, sites = state.values.setdefault("cursors", {}), exchange.sites()
+        total = BatchSum.empty(state)
+        while sites:
+            shares = self._shares(state, sites)
+            draws = {site: [[ANY_CLASS, cursors.get(site, 0), n, CYCLE]] for site, n in shares.items()}
+            if not self.plan.sync_batchnorm:
+                self.add_gradients(state, exchange, draws, total)
+                break
+            if not (lost := self.synced_gradients(state, exchange, draws, total)):
+                break
+            sites = [site for site in sites if site not in lost]
+        if self.plan.secure and total.samples:
+            total = self._unmasked(state, exchange, total.samples)
+        for site, count in total.samples.items():
+            cursors[site] = cursors.get(site, 0) + count
+        return self.step(state, total, progress)
+
+    def _shares(self, state: State, sites: list[str]) -> dict[str, int]:
+        """Split the batch by systematic sampling, so that each row is equally likely to be in it."""
+        batch, most = self.train.batch_size, self.train.sites_per_round or len(sites)
+        if len(sites) == 1:
+            return {sites[0]: batch}
+        rng, slots = self.rng("batch", state.round), batch if most >= len(sites) else min(most, batch)
+        order = rng.permutation(len(sites))
+        edges = np.cumsum([self.members[sites[i]].size for i in order])
+        picks = order[np.searchsorted(edges, (np.arange(slots) + rng.random()) * (edges[-1] / slots))]
+        counts = np.bincount(picks, batch // slots + (np.arange(slots) < batch % slots), len(sites))
+        shares = Counter({sites[i]: int(counts[i]) for i in order[counts[order] > 0]})
+        if self.plan.secure:  # a masked sum needs company
+            spare = [sites[i] for i in order[:3] if sites[i] not in shares]
+            shares.update(spare[: max(0, 3 - len(shares))])
+        return shares
+
+    def _unmasked(self, state: State, exchange: Exchange, samples: Counter[str]) -> BatchSum:
+        sites, (gradient, buffers) = self.masked_mean(state, exchange, dict.fromkeys(samples, 1.0))
+        counted = Counter({site: samples[site] for site in sites})
+        return BatchSum(gradient * len(sites), buffers * counted.total(), counted)
+
+
+def read_served(reply: Payload, draws: list[Draw]) -> list[int]:
+    served = replies.wholes(reply.values.get("served"), "sample count", [draw[2] for draw in draws])
+    if any(draw[3] == CYCLE and not count for draw, count in zip(draws, served, strict=True)):
+        raise BadMessage("it served no sample of rows it said it holds")
+    return served
+
+
+def _out_of_step(exchange: Exchange, answers: Mapping[str, Update | torch.Tensor]) -> set[str]:
+    """Reject the sites that are at another layer than most."""
+    places = {
+        site: len(answer) if isinstance(answer, torch.Tensor) else -1 for site, answer in answers.items()
+    }
+    ((usual, _),) = Counter(places.values()).most_common(1)
+    strays = {site for site, place in places.items() if place != usual}
+    for site in sorted(strays):
+        exchange.reject(site, "its BatchNorm statistics are for another layer")
+    return strays

@@ -1,0 +1,118 @@
+"""Rounds of local epochs: side by side (FedAvg and its kin), or one site after another (SFL)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from unskew.protos.payload import Payload
+from unskew.strategies.parts.curricula import MAX_LOSS, EasyFirst
+from unskew.strategies.parts.weightings import ByRarity
+from unskew.strategies.rounds import replies
+from unskew.strategies.rounds.base import Rounds, addressed
+from unskew.strategies.rounds.exchange import Exchange, Kind
+from unskew.strategies.state import Cohort, Outcome, State, Update
+
+
+class ParallelRounds(Rounds):
+    unused = ()
+    few = False  # whether a round asks only some of the sites that count towards its quorum
+
+    def warnings(self, classes: Sequence[str]) -> list[str]:
+        curriculum = self.method.curriculum
+        if isinstance(curriculum, EasyFirst) and curriculum.schedule != "filter" and self.train.epochs == 1:
+            return [
+                "With train.epochs = 1 the only epoch is the last, so the curriculum has no room to work."
+            ]
+        return []
+
+    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+        return self.train_sites(state, exchange, progress, self.cohort(state, exchange))
+
+    def train_sites(self, state: State, exchange: Exchange, progress: float, sites: list[str]) -> Outcome:
+        weights, losses = self.weights(sites), state.values.get("warm-up losses", [])
+        warm = self.method.curriculum.warming_up(state.round, progress, losses)
+        heard: dict[str, Update] = {}
+
+        def updates() -> Iterator[Update]:
+            for site, update in self._ask(state, exchange, sites, self.train.rate(progress), warm):
+                heard[site] = replace(update, delta=state.params[:0], buffers=state.buffers[:0])
+                yield update
+
+        if self.plan.secure:
+            cohort = self._masked(state, exchange, list(updates()), weights)
+        else:
+            cohort = self.aggregator.combine(state, exchange, updates(), weights)
+        if cohort is None:
+            return Outcome({})
+        counted, rarity = [heard[site] for site in cohort.sites], self.method.weighting
+        gap = rarity.gap(self.plan.facts) if isinstance(rarity, ByRarity) else 0.0
+        notes = self.aggregator.apply(state, cohort, 1.0, self.members, gap)
+        if warm and self.method.curriculum.watches_loss:
+            typical = sorted(update.loss for update in counted)[len(counted) // 2]
+            state.values["warm-up losses"] = [*losses, typical]
+        return Outcome(
+            {update.site: update.samples for update in counted}, notes | self._notes(counted, weights)
+        )
+
+    def _ask(
+        self, state: State, exchange: Exchange, sites: list[str], lr: float, warm: bool
+    ) -> Iterator[tuple[str, Update]]:
+        common, requests = self.broadcast(state, warm=warm), {}
+        for site in sites:
+            factor = self.method.weighting.rate_factor(self.members[site], self.plan.facts, self.train)
+            requests[site] = request = addressed(common, lr=lr * factor)
+            for correction in self.method.corrections:
+                if steer := correction.steer(state, site):
+                    request.values[correction.name] = steer.gain
+                    request.tensors[correction.name] = self.narrowed(steer.shift)
+
+        def read(site: str, reply: Payload) -> Update:
+            update, size = self.read_update(state, site, reply), self.members[site].size
+            update.steps = replies.whole(reply.values.get("steps"), "step count", 1, self.train.steps(size))
+            update.samples = replies.whole(
+                reply.values.get("samples"), "sample count", 1, size * self.train.epochs
+            )
+            update.loss = replies.real(reply.values.get("loss", 0.0), "loss", 0, MAX_LOSS)
+            update.lr = requests[site].values["lr"]
+            return update
+
+        return exchange.ask(Kind.EPOCHS, requests, read, few=self.few)
+
+    def _masked(
+        self, state: State, exchange: Exchange, ready: list[Update], weights: Mapping[str, float]
+    ) -> Cohort | None:
+        if not ready:
+            return None
+        shares = {update.site: weights[update.site] for update in ready}
+        vectors = len(self.aggregator.factors(1, 1.0))
+        sites, (delta, *gradient, buffers) = self.masked_mean(state, exchange, shares, vectors)
+        effort = sum(shares[u.site] * self.aggregator.effort(u.steps) for u in ready if u.site in sites)
+        delta *= effort / sum(shares[site] for site in sites)
+        return Cohort(sites, delta, buffers, gradient[0] if gradient else None)
+
+    def _notes(self, counted: list[Update], weights: Mapping[str, float]) -> dict[str, Any]:
+        notes: dict[str, Any] = {}
+        if isinstance(self.method.weighting, ByRarity):
+            total = sum(weights[update.site] for update in counted)
+            notes["weights"] = {update.site: round(weights[update.site] / total, 4) for update in counted}
+        if self.method.curriculum.name != "all":
+            held = self.train.epochs * sum(self.members[update.site].size for update in counted)
+            notes["sample_share"] = sum(update.samples for update in counted) / held
+        return notes
+
+
+class RelayRounds(ParallelRounds):
+    """A hop is a round with one site. A lap visits a cohort in a fresh order."""
+
+    few = True
+
+    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+        present = set(exchange.sites())
+        route = [site for site in state.values.get("route", []) if site in present]
+        if not route:
+            route = self.rng("route", state.round).permutation(self.cohort(state, exchange)).tolist()
+        outcome = self.train_sites(state, exchange, progress, route[:1])
+        state.values["route"] = route[1:]
+        return outcome

@@ -1,0 +1,81 @@
+"""Rounds of one gradient per site, each smoothed by that site's running mean (heavy-ball, WoLA)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from unskew.protos.payload import Payload
+from unskew.strategies.parts.loops import Gradient
+from unskew.strategies.robust.rules import dissimilarity
+from unskew.strategies.rounds import replies
+from unskew.strategies.rounds.aggregate import median
+from unskew.strategies.rounds.base import ANY_CLASS, CYCLE, Rounds, addressed
+from unskew.strategies.rounds.exchange import Exchange, Kind
+from unskew.strategies.state import Cohort, Outcome, State, Update
+
+
+class GradientRounds(Rounds):
+    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+        assert isinstance(self.method.loop, Gradient)
+        cursors, batch = state.values.setdefault("cursors", {}), self.train.batch_size
+        common = self.broadcast(state)
+        requests = {
+            site: addressed(common, draws=[[ANY_CLASS, cursors.get(site, 0), batch, CYCLE]])
+            for site in self.cohort(state, exchange)
+        }
+
+        def read(site: str, reply: Payload) -> Update:
+            update = self.read_update(state, site, reply)
+            (update.samples,) = replies.wholes(reply.values.get("served"), "sample count", [batch], low=1)
+            return update
+
+        updates = dict(exchange.ask(Kind.GRADIENT, requests, read))
+        step = self._masked if self.plan.secure else self._robust
+        cohort, notes = step(state, exchange, updates, self.method.loop.momentum) if updates else (None, {})
+        if cohort is None:
+            return Outcome({})
+        self.aggregator.apply(state, cohort, self.train.rate(progress), self.members)
+        for site in cohort.sites:
+            cursors[site] = cursors.get(site, 0) + updates[site].samples
+        return Outcome({site: updates[site].samples for site in cohort.sites}, notes)
+
+    def _robust(
+        self, state: State, exchange: Exchange, updates: Mapping[str, Update], beta: float
+    ) -> tuple[Cohort | None, dict[str, float]]:
+        if self.aggregator.defence_for(len(updates), exchange.rejected_now) is None:
+            return None, {}
+        rows = running_means(
+            state, "momentum", {site: update.delta for site, update in updates.items()}, beta
+        )
+        sites, rows = self.aggregator.screen(state, exchange, list(updates), rows)
+        if (defence := self.aggregator.defence_for(len(sites), exchange.rejected_now)) is None:
+            return None, {}
+        weights = torch.tensor(list(self.weights(sites).values()))
+        buffers = [updates[site].buffers for site in sites]
+        shift = weights @ torch.stack(buffers) if defence.is_mean else median(buffers)
+        cohort = Cohort(sites, self.aggregator.reduce(state, defence, sites, rows, weights=weights), shift)
+        return cohort, {"dissimilarity": dissimilarity(rows)}
+
+    def _masked(
+        self, state: State, exchange: Exchange, updates: Mapping[str, Update], beta: float
+    ) -> tuple[Cohort | None, dict[str, float]]:
+        """A running mean is linear, so that of the masked mean stands in for the mean of the sites' own."""
+        sites, (gradient, buffers) = self.masked_mean(state, exchange, self.weights(list(updates)))
+        return Cohort(sites, state.vector("mean momentum").lerp_(gradient, 1 - beta), buffers), {}
+
+
+def running_means(state: State, key: str, gradients: Mapping[str, torch.Tensor], beta: float) -> torch.Tensor:
+    """Fold each site's gradient into its row of the matrix `key`. Returns those rows; uncopied, if all."""
+    owners: list[str] = state.values.setdefault(key, [])
+    place_of = {site: place for place, site in enumerate(owners)}
+    if new := [site for site in gradients if site not in place_of]:
+        fresh = state.params.new_zeros(len(new), len(state.params))
+        state.tensors[key] = torch.cat([state.tensors[key], fresh]) if owners else fresh
+        place_of |= {site: place for place, site in enumerate(new, len(owners))}
+        owners += new
+    matrix, places = state.tensors[key], [place_of[site] for site in gradients]
+    for place, gradient in zip(places, gradients.values(), strict=True):
+        matrix[place].lerp_(gradient, 1 - beta)
+    return matrix if places == list(range(len(owners))) else matrix[places]

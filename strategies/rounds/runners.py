@@ -1,0 +1,32 @@
+"""Which code runs each loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from unskew.strategies.parts import loops
+from unskew.strategies.plan import Plan
+from unskew.strategies.rounds.aggregate import AttackHook
+from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.batches import MinibatchRounds
+from unskew.strategies.rounds.epochs import ParallelRounds, RelayRounds
+from unskew.strategies.rounds.gradients import GradientRounds
+from unskew.strategies.rounds.strata import StrataRounds
+from unskew.strategies.rounds.stratify import StratifyRelayRounds, StratifyRounds
+from unskew.strategies.state import Profile
+
+RUNNERS: dict[type[loops.Loop], type[Rounds]] = {
+    loops.Epochs: ParallelRounds,
+    loops.Relay: RelayRounds,
+    loops.Gradient: GradientRounds,
+    loops.Minibatch: MinibatchRounds,
+    loops.Pooled: MinibatchRounds,
+    loops.Alone: MinibatchRounds,
+    loops.Stratified: StratifyRounds,
+    loops.StratifiedRelay: StratifyRelayRounds,
+    loops.Strata: StrataRounds,
+}
+
+
+def rounds_for(plan: Plan, members: Mapping[str, Profile], attack: AttackHook | None = None) -> Rounds:
+    return RUNNERS[type(plan.method.loop)](plan, members, attack)

@@ -1,0 +1,102 @@
+"""What `auto` makes of a census."""
+
+from dataclasses import replace
+
+import pytest
+
+from unskew import Job
+from unskew.job import disclosures
+from unskew.job.settle import filled_in, settle
+from unskew.strategies.parts.loops import Strata
+from unskew.strategies.state import Facts
+
+EVEN = Facts(20, 60_000, 10, (6000,) * 10, 200_000, classes_per_site=2.0, can_refit=True)
+TAIL = replace(EVEN, counts=(42_000, *[2000] * 9))
+SECURE = {"privacy": {"secure_aggregation": True}}
+CASES = [
+    ({}, EVEN, "minibatch"),
+    ({}, TAIL, "minibatch"),
+    (SECURE, EVEN, "minibatch"),
+    (SECURE, replace(EVEN, batch_norm=True), "epochs"),
+    ({"rounds": 20}, EVEN, "epochs"),
+    ({"rounds": 500}, EVEN, "minibatch"),
+    ({}, replace(EVEN, n_params=25_000_000), "epochs"),
+    ({"method": {"tolerate": 2}}, EVEN, "strata"),
+    ({"method": {"tolerate": 2}}, replace(EVEN, classes_per_site=8.0), "gradient"),
+    ({"method": {"curriculum": "easy-first"}}, EVEN, "epochs"),
+]
+
+
+def plan(table, facts=EVEN):
+    return settle(Job.from_table(table), facts)
+
+
+@pytest.mark.parametrize(("table", "facts", "loop"), CASES)
+def test_the_choice_is_explained_beforehand_and_repeats_from_the_run_folder(table, facts, loop):
+    job = Job.from_table(table)
+    chosen = settle(job, facts)
+    assert chosen.method.loop.name == loop
+    assert set(disclosures.to_server(job, chosen.method)) <= set(disclosures.to_server(job))
+    for same in (Job.from_table(filled_in(job, chosen)), Job.from_wire(job.to_wire())):
+        again = settle(same, facts)
+        assert again.method.model_dump() == chosen.method.model_dump()
+        assert again.train.model_dump() == chosen.train.model_dump()
+
+
+def test_only_imbalance_brings_in_the_balanced_objective():
+    assert plan({}).method.objective == ()
+    assert [part.name for part in plan({}, TAIL).method.objective] == ["balanced"]
+
+
+@pytest.mark.parametrize(("rarest", "strength"), [(2000, 0.5), (190, 0.75), (60, 1), (30, 1), (5, 0.5)])
+def test_a_longer_tail_gets_more_lift_unless_it_is_a_handful_of_rows(rarest, strength):
+    (part,) = plan({}, replace(EVEN, counts=(*[6000] * 9, rarest))).method.objective
+    assert part.strength == strength
+
+
+def test_the_jobs_own_keys_win():
+    chosen = plan(
+        {"method": {"objective": [], "max_bytes": 1e6, "refit": False}, "train": {"epochs": 3}}, TAIL
+    )
+    assert (chosen.method.objective, chosen.method.refit, chosen.train.epochs) == ((), False, 3)
+    assert "over the limit" in chosen.reasons[-1]
+    assert plan({"method": {"tolerate": 2, "rule": "median"}}).method.rule.name == "median"
+
+
+def test_many_rounds_against_liars_get_batches_that_make_twenty_passes():
+    def batch(rounds, **train):
+        table = {"method": {"tolerate": 2}, "rounds": rounds, "train": train}
+        return plan(table, replace(EVEN, classes_per_site=8.0)).train.batch_size
+
+    assert [batch(500), batch(3000), batch(100_000)] == [64, 20 * 60_000 // (3000 * 20), 8]
+    assert batch(3000, batch_size=64) == 64
+
+
+def test_refit_is_chosen_only_for_a_model_that_allows_it():
+    assert plan({"rounds": 20}).method.refit
+    assert not plan({"rounds": 20}, replace(EVEN, can_refit=False)).method.refit
+
+
+def test_a_byte_limit_is_kept_by_what_is_really_sent(lab):
+    sites = dict.fromkeys("abc", (60, 60, 60))
+    keys = {"passes": 6, "model": {"name": "mlp"}}
+
+    def sent(**method):
+        result = lab.run({"name": "auto", **method}, sites, **keys).result
+        return result["bytes_up"] + result["bytes_down"]
+
+    free = sent()
+    assert free / 10 < sent(max_bytes=free / 2) <= free / 2
+    assert sent(max_bytes=free / 20) <= free / 20
+
+
+def test_a_few_wrong_labels_do_not_make_a_site_a_holder():
+    counts, prior = [700, 240, 20, 20, 20], [0.3, 0.3, 0.2, 0.19, 0.01]
+    assert Strata().held(counts, prior) == [0, 1, 4]  # the last is rare everywhere, and rarer elsewhere
+    assert Strata(least_share=0).held(counts, prior) == [0, 1, 2, 3, 4]
+
+
+def test_auto_learns_every_class_from_sites_that_lack_most_while_two_attack(lab):
+    sites = {f"s{i}": tuple(30 * (i % 3 == label) for label in range(3)) for i in range(9)}
+    keys = {"simulation": {"attackers": 2, "attack": "foe-tuned"}, "rounds": 25}
+    assert lab.run({"name": "auto", "tolerate": 2}, sites, **keys).result["balanced_accuracy"] > 0.85
