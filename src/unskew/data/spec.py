@@ -7,13 +7,14 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from unskew.base.settings import Settings
 from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE
 from unskew.data.names import class_key, name_key
 
 BUILT_IN = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+NEWEST_RULES = 2
 
 _FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]*|.+\.py):(?P<name>[A-Za-z_]\w*)")
 
@@ -107,6 +108,8 @@ class DataSpec(Settings):
         "by up to an eighth of the side.",
     )
 
+    _rules: int = PrivateAttr(NEWEST_RULES)
+
     @field_validator("source", mode="before")
     @classmethod
     def _paths(cls, source: Any) -> Any:
@@ -141,6 +144,16 @@ class DataSpec(Settings):
         if self.label and name_key(self.label) in {name_key(n) for n in (*self.ignore, self.group or "")}:
             raise ValueError(f"{self.label!r} is the label; take it out of `ignore` and `group`")
         return self
+
+    @property
+    def rules(self) -> int:
+        """Which rules turn files into rows; 1 is unskew 0.1's. The run decides that, so it is no key."""
+        return self._rules
+
+    def under(self, rules: int) -> DataSpec:
+        spec = self.model_copy()
+        spec._rules = rules
+        return spec
 
     def missing_in(self, column: str) -> tuple[str, ...]:
         """The values that `missing` lists for this column."""

@@ -15,7 +15,7 @@ from unskew import __version__
 from unskew.base.files import write_atomically
 from unskew.base.text import printable
 from unskew.data.schema import Schema
-from unskew.data.spec import DataSpec
+from unskew.data.spec import NEWEST_RULES, DataSpec
 from unskew.errors import InputError
 from unskew.models.spec import ModelSpec
 from unskew.models.state import read_state
@@ -43,6 +43,7 @@ def write_card(folder: Path, model: ModelSpec, data: DataSpec, schema: Schema) -
         "unskew": __version__,
         "model": model.model_dump(exclude={"weights"}),
         "data": reading,
+        "rules": data.rules,
         "schema": json.loads(schema.to_json()),
         "weights_sha256": _digest(folder / WEIGHTS),
     }
@@ -54,7 +55,7 @@ def read_card(folder: Path) -> Card:
     try:
         return Card(
             ModelSpec.model_validate(content["model"]),
-            DataSpec.model_validate(content["data"]),
+            DataSpec.model_validate(content["data"]).under(content.get("rules", 1)),
             Schema.from_json(json.dumps(content["schema"])),
             str(content["weights_sha256"]),
         )
@@ -96,6 +97,8 @@ def _content(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} has format {version}, from a newer unskew; this one reads {FORMAT}. Upgrade unskew."
         )
+    if content.get("rules", 1) not in range(1, NEWEST_RULES + 1):
+        raise InputError(f"{path} names rules for reading files that this version lacks. Upgrade unskew.")
     return content
 
 
