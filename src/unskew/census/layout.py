@@ -48,11 +48,7 @@ class Layout:
     def check(self, raw: RawData) -> None:
         """Tell a site that does not fit, before it adds anything to the totals."""
         ours = _form(raw)
-        if (ours.shape, ours.scaled, ours.label) != (
-            self.shape,
-            self.scaled,
-            self.label and name_key(self.label),
-        ):
+        if ours != Layout(self.shape, self.scaled, label=self.label and name_key(self.label)):
             raise InputError(
                 f"{raw.name} holds {ours._described()}, but the federation has {self._described()}."
                 + (" Set data.label." if ours.label and self.label else ""),

@@ -71,7 +71,6 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
     words, declared, moments = _opened(tally, layout, spec)
     counts = dict(zip(map(tidy_value, spec.classes or ()), declared, strict=True)) or _merged(words["class"])
     _check_classes(counts)
-    rows = sum(counts.values())
     fields: dict[str, Any] = {"classes": tuple(counts)}
     if blind and not spec.classes:
         placeholders = _placeholders(tally)
@@ -80,12 +79,8 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
     fields["counts"] = tuple(counts[name] for name in fields["classes"])
     fields["classes_per_site"] = float(min(max(tally.totals[-1] / (10 * len(tally.roster)), 1), len(counts)))
     if layout.kind == "table":
-        return Schema(
-            kind="table",
-            label=spec.label or layout.label,
-            **fields,
-            **_columns(layout, words, moments, rows, spec),
-        )
+        fields |= _columns(layout, words, moments, sum(counts.values()), spec)
+        return Schema(kind="table", label=spec.label or layout.label, **fields)
     scaling = [_FIXED_SCALING if layout.fixed_scaling else (each.mean, each.std or 1.0) for each in moments]
     return Schema(
         kind=layout.kind,

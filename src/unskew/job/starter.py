@@ -28,6 +28,7 @@ from unskew.errors import InputError
 log = logging.getLogger(__name__)
 
 _LIKELY_LABELS = (*LABEL_NAMES, "outcome", "diagnosis", "species", "result", "survived", "churn")
+_MODELS = "linear, mlp, cnn, resnet18, module:factory"
 _ROWS_FOR_TEN_SITES = 50
 _WIDTH = 100
 
@@ -68,11 +69,7 @@ def starter_job(
         _key("source", paths[0]) if len(paths) == 1 else _list_key("source", paths, "one for each site"),
         *_data_keys(sites, schema, spec),
         "\n[model]",
-        _key(
-            "name",
-            "cnn" if sites[0].kind == "images" else "mlp",
-            "linear, mlp, cnn, resnet18, module:factory",
-        ),
+        _key("name", "cnn" if sites[0].kind == "images" else "mlp", _MODELS),
         "\n[method]",
         _hint("name", "fedavg", "`unskew methods` lists them, and when each helps"),
         *(_simulation_keys(sites[0], schema) if len(sites) == 1 else ()),

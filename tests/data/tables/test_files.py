@@ -41,6 +41,10 @@ SAVED_AS = {
     "bom": PLAIN.encode("utf-8-sig"),
     "utf-16 with tabs": PLAIN.replace(",", "\t").encode("utf-16"),
     "utf-16 with no mark": PLAIN.encode("utf-16-le"),
+    "utf-16 with the high byte first": PLAIN.encode("utf-16-be"),
+    "windows with commas": PLAIN.encode("cp1252"),
+    "padded with zeros": PLAIN + "\0" * 3,
+    "end-of-file mark": PLAIN + "\x1a",
     "windows": GERMAN.replace("\n", "\r\n").encode("cp1252"),
     "old mac": PLAIN.replace("\n", "\r"),
     "gzip": gzip.compress(PLAIN.encode()),
@@ -77,6 +81,14 @@ def test_another_alphabet_is_found_or_can_be_named(tmp_path):
     text = "возраст;город;исход\n" + "31;Москва;здоров\n47;Санкт-Петербург;болен\n" * 10
     for spec in (DataSpec(label="исход"), DataSpec(label="исход", encoding="cp1251")):
         assert read(tmp_path, text.encode("cp1251"), spec).class_counts() == {"болен": 10, "здоров": 10}
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("words", [("£12", "m²"), ("Größe", "Köln"), ("año", "niño"), ("très", "Noël")])
+def test_a_table_of_two_rows_keeps_its_letters(tmp_path, encoding, words):
+    text = "weight;outcome\n70;{}\n81;{}\n".format(*words)
+    for spec in (SPEC, DataSpec(label="outcome", encoding="windows-1252"))[: 1 + (encoding != "utf-16-le")]:
+        assert tuple(read(tmp_path, text.encode(encoding), spec).labels) == words
 
 
 def test_a_file_with_no_header_is_read_with_or_without_its_label(tmp_path):

@@ -24,25 +24,8 @@ log = logging.getLogger(__name__)
 
 Values = NDArray[np.float64]
 
-GAPS = frozenset(
-    {
-        "",
-        "?",
-        "na",
-        "n/a",
-        "n.a.",
-        "nan",
-        "null",
-        "<na>",
-        "nat",
-        "\\n",
-        "#n/a",
-        "#value!",
-        "#div/0!",
-        "#ref!",
-        "#num!",
-    }
-)
+_SPREADSHEET_ERRORS = {"#n/a", "#value!", "#div/0!", "#ref!", "#num!"}
+GAPS = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "\\n", *_SPREADSHEET_ERRORS})
 GAPS_AMONG_NUMBERS = frozenset({"-", "--", "–", "—", ".", "none", "nil", "missing", "unknown"})
 
 _SAMPLE = 2_000

@@ -6,9 +6,11 @@ import codecs
 import csv
 import io
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -38,7 +40,9 @@ class Grid(NamedTuple):
 
 
 def read_delimited(data: bytes, spec: DataSpec, source: str, *, labelled: bool) -> Grid:
-    data = _as_utf8(data, spec, source)
+    data = (
+        _as_utf8(data, spec, source).removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a").replace(b"\0", b"")
+    )
     if b"\n" not in data[:1_000_000]:
         data = data.replace(b"\r", b"\n")
     sample = [line.decode() for line in islice(io.BytesIO(data), 2 * HEAD)]
@@ -67,41 +71,26 @@ def check_width(columns: int, source: str) -> None:
 
 
 def _as_utf8(data: bytes, spec: DataSpec, source: str) -> bytes:
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        # UTF-16 with no mark passes for UTF-8, but for all its zeros.
-        if data[:1000].count(b"\0") <= len(data[:1000]) // 20 and (data.isascii() or data.decode()):
-            return data.removesuffix(b"\x1a").replace(b"\0", b"")
-    except UnicodeDecodeError:
-        pass
-    is_utf16 = data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    encoding = spec.encoding if spec.encoding and not is_utf16 else _encoding(data, source)
-    try:
-        return data.decode(encoding).removeprefix("\ufeff").encode()
-    except UnicodeError as error:
-        raise InputError(
-            f"{source} is not all in {encoding}. Set data.encoding, or save it as UTF-8.",
-            public="its data file's encoding is unknown",
-        ) from error
-
-
-def _encoding(data: bytes, source: str) -> str:
+    with suppress(UnicodeDecodeError):  # the library would take some valid UTF-8 for another encoding
+        if b"\0" not in data[: data.find(b"\n")] and (data.isascii() or data.decode()):
+            return data
     from charset_normalizer import from_bytes
 
-    # What Windows saves in the West is by far the likeliest, and too like its neighbours to win on its own.
-    match = from_bytes(data, cp_isolation=["cp1252"], threshold=0.1).best() or from_bytes(data).best()
-    if match is None or "\0" in str(match)[:1000]:
+    if spec.encoding:
+        match = from_bytes(data, cp_isolation=["utf_16", spec.encoding], threshold=math.inf).best()
+    else:  # Windows-1252 is by far the likeliest, and too like its neighbours to win among them
+        match = from_bytes(data, cp_isolation=["cp1252"], threshold=0.1).best() or from_bytes(data).best()
+    if match is None:
         raise InputError(
-            f"{source} is not a text file, a workbook or Parquet. If it is text, set data.encoding.",
+            f"{source} is not a text file{f' in {spec.encoding}' if spec.encoding else ''}, a workbook or "
+            "Parquet. If it is text, set data.encoding, or save it as UTF-8.",
             public="its data file is of no known format",
         )
-    if not match.encoding.startswith("utf"):
+    if not (spec.encoding or match.encoding.startswith(("utf", "ascii"))):
         log.warning(
-            "%s is not UTF-8; read as %s. If that is wrong, set data.encoding.",
-            printable(source),
-            match.encoding,
+            "%s is read as %s. If that is wrong, set data.encoding.", printable(source), match.encoding
         )
-    return match.encoding
+    return str(match).encode()
 
 
 def _separator(lines: list[str]) -> str:

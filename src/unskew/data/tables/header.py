@@ -38,24 +38,18 @@ def find_header(head: Sequence[Row], spec: DataSpec, source: str, *, labelled: b
     # A title may have several cells, but the header comes no later than the first complete row.
     early = [at for at in rows if at <= filled.index(max(filled))] or rows[:1]
     at = next((at for at in (rows if labelled else early) if _has_names(head[at], spec)), None)
-    if at is not None:
-        return _below_titles(head, Header(_names(head, at), at + 1), at, source)
-
-    at = next(
-        (at for at in reversed(early) if _is_header(head[at], head[at + 1 :], sure=bool(spec.columns))), None
-    )
+    named, sure = at is not None, bool(spec.columns)
+    if not named:
+        at = next((at for at in reversed(early) if _is_header(head[at], head[at + 1 :], sure=sure)), None)
     if at is None:
-        start = next(at for at, row in enumerate(head) if at == rows[0] or _is_data(row, head[rows[0]]))
-        names = given_names((_width(head[start:]), len(head[start])), spec, source, labelled)
-        return _below_titles(head, Header(names, start), start, source)
-    if spec.columns and len(spec.columns) == _width(head[at:]):
+        at = next(at for at, row in enumerate(head) if at == rows[0] or _is_data(row, head[rows[0]]))
+        header = Header(given_names((_width(head[at:]), len(head[at])), spec, source, labelled), at)
+    elif spec.columns and not named and len(spec.columns) == _width(head[at:]):
         log.warning("%s: data.columns replaces its header (%s).", printable(source), listed(head[at], 4))
-        return _below_titles(head, Header(list(spec.columns), at + 1), at, source)
-    return _below_titles(head, Header(_names(head, at), at + 1), at, source)
-
-
-def _below_titles(head: Sequence[Row], header: Header, top: int, source: str) -> Header:
-    if titles := [" ".join(row).strip() for row in head[:top] if "".join(row).strip()]:
+        header = Header(list(spec.columns), at + 1)
+    else:
+        header = Header(_names(head, at), at + 1)
+    if titles := [" ".join(row).strip() for row in head[:at] if "".join(row).strip()]:
         log.info("%s: skipped what is above the table: %s", printable(source), listed(titles, 3))
     return header
 
@@ -95,9 +89,8 @@ def _is_header(row: Row, below: Sequence[Row], *, sure: bool) -> bool:
     if sure:
         return False
     if len(numbers) > 2 and all(map(str.isdecimal, numbers)) and not any(over_words):  # 0, 1, 2 or years
-        return all(int(after) == int(before) + 1 for before, after in pairwise(numbers)) or 2 * len(
-            numbers
-        ) < len(row)
+        counts_up = all(int(after) == int(before) + 1 for before, after in pairwise(numbers))
+        return counts_up or 2 * len(numbers) < len(row)
     if over_numbers:
         return 2 * sum(over_numbers) <= len(over_numbers) - any(over_words)
     return not numbers and 2 * sum(over_words) <= len(over_words) - bool(over_words)

@@ -5,24 +5,21 @@ from __future__ import annotations
 import difflib
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
 
 from unskew.base.text import listed, printable
 from unskew.data.moments import Moments
 from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
-
-if TYPE_CHECKING:
-    from unskew.data.tables.table import Table
+from unskew.data.tables.table import Table
 
 _ENOUGH = 10  # values needed to say anything about their spread
 
 
 def review(schema: Schema, raw: RawData) -> list[str]:
     found = list(_of_labels(schema, raw))
-    if raw.kind == "table" and schema.kind == "table":
-        found += _of_table(schema, cast("Table", raw))
+    if isinstance(raw, Table) and schema.kind == "table":
+        found += _of_table(schema, raw)
     elif raw.kind == "arrays" and schema.kind == "image" and raw.shape == schema.input_shape and schema.mean:
         ours = raw.moments()[0]
         if ours.n and not 0.1 < ours.std / schema.std[0] < 10:

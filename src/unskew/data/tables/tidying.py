@@ -179,13 +179,9 @@ def _unlabelled(
             f"{source}: the label column {printable(cells.name)!r} is empty.", public="it has no labels"
         )
     if len(rows):
-        where = listed(map(str, lines[rows[:5]])) + (", …" if len(rows) > 5 else "")
+        where = f"{unit} {listed(map(str, lines[rows[:5]]))}" + (", …" if len(rows) > 5 else "")
         log.warning(
-            "%s: left out %d of the rows for having no label (%s %s).",
-            printable(source),
-            len(rows),
-            unit,
-            where,
+            "%s: left out %d of the rows for having no label (%s).", printable(source), len(rows), where
         )
     return rows
 
