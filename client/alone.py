@@ -12,7 +12,6 @@ from unskew.strategies.parts.loops import Alone
 from unskew.strategies.parts.optimizers import Momentum
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
-from unskew.tasks.loss import Loss
 
 
 def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, train: Train) -> nn.Module:
@@ -20,7 +19,11 @@ def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, 
     model, samples, seed = site.briefing.model, site.worker.samples, site.job.seed
     defaults = Alone().defaults(Facts(1, len(samples), 0, None, 0)) | {"momentum": Momentum().beta}
     trainer = Trainer(
-        model, samples, train.over(defaults), Loss(), lambda name: stream(seed, "alone", name, site.name)
+        model,
+        samples,
+        train.over(defaults),
+        site.briefing.task.loss(),
+        lambda name: stream(seed, "alone", name, site.name),
     )
     model.write(*start)
     model.generator.manual_seed(seed_for(seed, "alone", "dropout", site.name))

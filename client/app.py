@@ -8,12 +8,11 @@ from functools import partial
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
-from unskew.client.site import Site
+from unskew.client.site import Site, refusal
 from unskew.client.training.worker import Unbriefed
-from unskew.errors import BadMessage, RunError, Stopped
-from unskew.protos.messages import excuse
+from unskew.errors import BadMessage
 from unskew.protos.payload import Payload
-from unskew.strategies.rounds.exchange import UNBRIEFED, Kind
+from unskew.protos.requests import UNBRIEFED, Kind
 
 
 def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
@@ -23,7 +22,7 @@ def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
         except Unbriefed:
             return Message(Error(UNBRIEFED, "it needs briefing again"), reply_to=message)
         except BadMessage as error:
-            raise _refusal(error) from None
+            raise refusal(error) from None
         return Message(reply.to_records(), reply_to=message)
 
     app = ClientApp()
@@ -31,18 +30,3 @@ def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
         category, action = kind.split(".")
         getattr(app, category)(action)(partial(serve, kind))
     return app
-
-
-def answer_directly(site: Site, kind: Kind, request: Payload) -> Payload:
-    """The app's answer without Flower's Message around it. What would be an Error is a BadMessage."""
-    try:
-        return site.handle(kind, request)
-    except Stopped:
-        raise
-    except Exception as error:
-        cause = _refusal(error) if isinstance(error, BadMessage) else error
-        raise BadMessage(excuse(cause, site.name, kind)) from None
-
-
-def _refusal(error: BadMessage) -> RunError:
-    return RunError(f"Refused a request: {error}.", public=str(error))

@@ -20,8 +20,9 @@ from unskew.errors import BadMessage, InputError, RunError
 from unskew.job import Job, disclosures
 from unskew.job.job import job_hash
 from unskew.kits.kit import Kit
-from unskew.protos.payload import Payload
-from unskew.strategies.rounds.exchange import Kind
+from unskew.protos import requests
+from unskew.protos.payload import Body
+from unskew.protos.requests import Kind
 from unskew.strategies.train import Train
 from unskew.trained.model import save_model
 
@@ -45,7 +46,7 @@ class JoinedSite(Site):
     def __init__(self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch) -> None:
         super().__init__(kit, self._read, FolderStore(out / "state"), policy)
         self._data, self._out, self._watch = data, out, watch
-        self._ending: Exception | None = None
+        self._finished = False
         self._announced: str | None = None  # the job that the operator was shown
         self._digest = b""
 
@@ -73,35 +74,31 @@ class JoinedSite(Site):
             self._announced = wire
         return job_hash(wire)
 
-    def handle(self, kind: Kind, request: Payload) -> Payload:
-        if kind is Kind.HELLO and request.values["job"] != self._announced:
+    def answer(self, request: requests.Request[Any]) -> Body:
+        if isinstance(request, requests.Hello) and request.job != self._announced:
             raise BadMessage("the server's job is not the one that it announced")
         try:
-            return self._answer(kind, request)
-        except InputError as error:
-            self._ending = error  # the server hears of it first
-            raise
+            return self._answer(request)
         except OSError as error:
             raise _DiskFailed(error) from None
 
-    def _answer(self, kind: Kind, request: Payload) -> Payload:
-        reply = super().handle(kind, request)
+    def _answer(self, request: requests.Request[Any]) -> Body:
+        reply, kind = super().answer(request), request.kind
         if kind in (Kind.SUM, Kind.BRIEF) and self._digest and "digest" not in self.store:
             self.store["digest"] = self._digest
         if kind is Kind.BRIEF and (coverage := self.worker.coverage()) is not None and coverage < 0.999:
             log.warning(
                 "This site's classes cover %.0f%% of the target, so alignment is partial.", 100 * coverage
             )
-        if "progress" in request.values:
-            counts = {key: int(request.values[key]) for key in request.values.keys() & {"round", "connected"}}
-            self._watch(counts | {"progress": float(request.values["progress"])})
+        if isinstance(request, requests.Training):
+            self._watch(request.model_dump(include={"round", "progress", "connected"}, exclude_none=True))
         return reply
 
     def after_reply(self) -> None:
-        if self._ending is not None:
-            raise self._ending
+        if self.mistake or self._finished:
+            raise self.mistake or _Finished
 
-    def finish(self, request: Payload) -> Payload:
+    def finish(self, request: requests.Finish) -> requests.Receipt:
         briefing, module = self.briefing, self.module(request)
         save_model(
             self._out,
@@ -112,13 +109,11 @@ class JoinedSite(Site):
             source_folder=self.policy.folder,
         )
         result = {"format": FORMAT, "site": self.name, "classes": briefing.schema.classes}
-        result |= {
-            key: request.values.get(key) for key in ("method", "rounds", "accuracy", "balanced_accuracy")
-        }
+        result |= request.model_dump(exclude={"params", "buffers"})
         write_json(
             self._out / RESULT, result | {"here": self.own_scores(module) if len(self.rows.held) else None}
         )
-        self._ending = _Finished()
+        self._finished = True
         return super().finish(request)
 
 

@@ -34,7 +34,7 @@ from unskew.protos.channel import PROTOCOL
 from unskew.protos.codec import encode
 from unskew.protos.messages import answer
 from unskew.protos.payload import Payload
-from unskew.strategies.rounds.exchange import Kind
+from unskew.protos.requests import Hello, Kind
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,7 @@ def _reply(config: NodeConfig, policy: Policy, message: Message, context: Contex
 
 def _as_site(site: JoinedSite, message: Message, context: Context) -> Message:
     if message.metadata.message_type == Kind.HELLO:
-        site.on_job(str(Payload.from_records(message.content).values["job"]))
+        site.on_job(Hello.read(Payload.from_records(message.content)).job)
     return site_app(lambda _: site)(message, context)
 
 

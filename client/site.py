@@ -27,29 +27,30 @@ from unskew.data.holdout import hold_back
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
-from unskew.errors import BadMessage, InputError
+from unskew.errors import BadMessage, InputError, RunError, Stopped
 from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.kits.kit import Kit
 from unskew.privacy.party import Party
 from unskew.privacy.survey import Survey, Tally
-from unskew.protos.payload import Payload
+from unskew.protos import requests
+from unskew.protos.messages import excuse
+from unskew.protos.payload import Body, Payload
+from unskew.protos.requests import Kind
 from unskew.strategies.refit import class_weights
-from unskew.strategies.rounds.exchange import Kind
-from unskew.tasks.scores import scores, tally
 
 log = logging.getLogger(__name__)
 
-_TRAINING = {
-    Kind.EPOCHS: Worker.epochs,
-    Kind.SEQUENCE: Worker.sequence,
-    Kind.RESERVE: Worker.reserve,
-    Kind.GRADIENT: Worker.gradient,
-    Kind.NORM: Worker.norm,
-}
+_TRAINING = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT, Kind.NORM})
+
+
+def refusal(error: BadMessage) -> RunError:
+    return RunError(f"Refused a request: {error}.", public=str(error))
 
 
 class Site:
+    mistake: InputError | None = None  # its bad input, of which the server has heard only the public part
+
     def __init__(
         self,
         kit: Kit,
@@ -62,20 +63,31 @@ class Site:
         self.name, self.policy, self.store = kit.name, policy, store
         self._kit, self._load, self._shared = kit, load, {} if shared is None else shared
 
-    def handle(self, kind: Kind, request: Payload) -> Payload:
-        if kind in _TRAINING:
-            return _TRAINING[kind](self.worker, request)
-        answers = {
-            Kind.HELLO: self._hello,
-            Kind.SUM: self._sum,
-            Kind.TOTALS: self._totals,
-            Kind.BRIEF: self._brief,
-            Kind.PING: lambda _: Payload(),
-            Kind.TALLY: self._tally,
-            Kind.REFIT: self._refit,
-            Kind.FINISH: self.finish,
-        }
-        return answers[kind](request)
+    def handle(self, kind: Kind, payload: Payload) -> Payload:
+        try:
+            return self.answer(requests.REQUESTS[kind].read(payload)).payload()
+        except InputError as error:
+            self.mistake = error
+            raise
+
+    def handle_directly(self, kind: Kind, payload: Payload) -> Payload:
+        """For a simulation, without Flower's Message around it. What would be an Error is a BadMessage."""
+        try:
+            return self.handle(kind, payload)
+        except Stopped:
+            raise
+        except Exception as error:
+            cause = refusal(error) if isinstance(error, BadMessage) else error
+            raise BadMessage(excuse(cause, self.name, kind)) from None
+
+    def answer(self, request: requests.Request[Any]) -> Body:
+        """By the method, of the site or of its worker, that is named like the request's kind."""
+        name = request.kind.name.lower()
+        reply: Body = getattr(self.worker if request.kind in _TRAINING else self, name)(request)
+        return reply
+
+    def ping(self, request: requests.Ping) -> Body:
+        return Body()
 
     def _stored(self, key: str) -> dict[str, Any]:
         if key not in self.store:
@@ -98,8 +110,8 @@ class Site:
     def rows(self) -> Rows:
         return self._load(self.job)
 
-    def _hello(self, request: Payload) -> Payload:
-        greeting = {"run": str(request.values["run"]), "job": str(request.values["job"])}
+    def hello(self, request: requests.Hello) -> requests.Description:
+        greeting = request.payload().values
         if "hello" in self.store and self.greeting != greeting:
             raise InputError(
                 "This site's folder holds another run, or the server has started the job afresh. Give"
@@ -110,17 +122,19 @@ class Site:
         job, train = self.job, self.rows.train
         self.store["hello"] = json.dumps(greeting).encode()
         schema = None if "totals" in job.method.needs() else census.schema_without_census(train, job.data)
-        return Payload({"schema": schema.to_json(), "size": len(train)} if schema else {})
+        return (
+            requests.Description(schema=schema.to_json(), size=len(train))
+            if schema
+            else requests.Description()
+        )
 
     @cached_property
     def _party(self) -> Party:
         run, wire = self.greeting["run"], self.greeting["job"]
         return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites)
 
-    def _sum(self, request: Payload) -> Payload:
-        return Payload(
-            blobs={"body": self._party.answer(request.values["step"], request.blobs["body"], self._source)}
-        )
+    def sum(self, request: requests.SumStep) -> requests.SumPart:
+        return requests.SumPart(body=self._party.answer(request.step, request.body, self._source))
 
     def _source(self, purpose: str) -> Survey | np.ndarray:
         kind, _, stage = purpose.partition("/")
@@ -147,19 +161,21 @@ class Site:
             raise Unbriefed
         return census.conclude(tallies, self.job.data, blind=self.job.privacy.blind_server)
 
-    def _totals(self, request: Payload) -> Payload:
+    def totals(self, request: requests.Totals) -> requests.Description:
         schema = self._concluded()
-        return Payload({"schema": (schema.blinded() if self.job.privacy.blind_server else schema).to_json()})
+        return requests.Description(
+            schema=(schema.blinded() if self.job.privacy.blind_server else schema).to_json()
+        )
 
-    def _brief(self, request: Payload) -> Payload:
-        brief = json.dumps(request.values).encode()
+    def brief(self, request: requests.Brief) -> requests.Claims:
+        brief = json.dumps(request.payload().values).encode()
         if self.store.get("brief", brief) != brief:
             raise BadMessage("the server has changed its brief")
-        self.store["fixed"] = request.blobs["fixed"]
+        self.store["fixed"] = request.fixed
         self.store["brief"] = brief
         for warning in self.briefing.schema.warnings(self.rows.train):
             log.warning("%s", warning)
-        return Payload(self.worker.profile())
+        return requests.Claims(**self.worker.profile())
 
     @cached_property
     def briefing(self) -> Briefing:
@@ -186,38 +202,33 @@ class Site:
     def held(self) -> Samples:
         return self.briefing.schema.encode(self.rows.held)
 
-    def module(self, request: Payload) -> nn.Module:
-        return self.briefing.model.write(request.tensors["params"], request.tensors["buffers"])
+    def module(self, request: requests.Tally | requests.Refit | requests.Finish) -> nn.Module:
+        return self.briefing.model.write(request.params, request.buffers)
 
-    def _tally(self, request: Payload) -> Payload:
-        n_classes, short = self.briefing.plan.facts.n_classes, bool(request.values["short"])
-        vector = tally(self.module(request), self.held, n_classes)
-        if short:
-            found = scores(vector, self.briefing.schema.classes)
-            vector = np.array(
-                [round((found["accuracy"] or 0) * found["rows"]), found["rows"]], dtype=np.int64
-            )
-        self._hold(f"{'hits' if short else 'scores'}/{request.values['mark']}", vector)
-        return Payload()
+    def tally(self, request: requests.Tally) -> Body:
+        task = self.briefing.task
+        vector = task.tally(self.module(request), self.held)
+        purpose = f"{'hits' if request.short else 'scores'}/{request.mark}"
+        self._hold(purpose, task.short_tally(vector) if request.short else vector)
+        return Body()
 
-    def _refit(self, request: Payload) -> Payload:
+    def refit(self, request: requests.Refit) -> Body:
         if not self.briefing.plan.method.refit:
             raise BadMessage("the server asked for a refit, which is no part of the job")
         weights = class_weights(torch.tensor(self.briefing.plan.facts.counts, dtype=torch.float64))
-        if (heads := request.tensors.get("heads")) is None:
+        if (heads := request.heads) is None:
             self._hold(
                 "refit/moments", refit.moments(self.module(request), self.worker.samples, weights).numpy()
             )
         else:
             rows = self.briefing.schema.encode(self._fitting[1])
             self._hold("refit/trials", refit.trials(self.module(request), rows, weights, heads).numpy())
-        return Payload()
+        return Body()
 
     def own_scores(self, module: nn.Module) -> dict[str, Any]:
-        classes = self.briefing.schema.classes
-        return scores(tally(module, self.held, len(classes)), classes)
+        return self.briefing.task.score(module, self.held)
 
-    def finish(self, request: Payload) -> Payload:
+    def finish(self, request: requests.Finish) -> requests.Receipt:
         if not (self.policy.share_score and len(self.rows.held)):
-            return Payload()
-        return Payload({"accuracy": round(self.own_scores(self.module(request))["accuracy"], 3)})
+            return requests.Receipt()
+        return requests.Receipt(accuracy=round(self.own_scores(self.module(request))["accuracy"], 3))

@@ -1,13 +1,14 @@
-"""What our apps put in a message, and its form as Flower records."""
+"""What our apps put in a message: as a typed value, as it travels, and as Flower records."""
 
 from __future__ import annotations
 
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 from torch import Tensor
 
 from unskew.errors import BadMessage
@@ -67,6 +68,34 @@ class Payload:
             else:
                 raise BadMessage("the message holds a record that is not expected")
         return payload
+
+
+class Body(BaseModel):
+    """A request or a reply. Its fields travel under their own names, and are checked on arrival."""
+
+    model_config = ConfigDict(strict=True, frozen=True, arbitrary_types_allowed=True, defer_build=True)
+
+    def payload(self) -> Payload:
+        payload = Payload()
+        for name, value in self.__dict__.items():
+            if type(value) is bytes:
+                payload.blobs[name] = value
+            elif type(value) is Tensor:
+                payload.tensors[name] = value
+            elif value is not None:
+                payload.values[name.removesuffix("_")] = value  # pydantic has taken the name `schema`
+        return payload
+
+    @classmethod
+    def read(cls, payload: Payload, **more: object) -> Self:
+        try:
+            return cls.model_validate({**payload.values, **payload.tensors, **payload.blobs, **more})
+        except ValidationError as error:  # its own text would quote what the peer sent
+            first = error.errors()[0]
+        name = str(first["loc"][0])
+        title = name in cls.model_fields and cls.model_fields[name].title
+        fault = "missing" if first["type"] == "missing" else "of the wrong type or out of range"
+        raise BadMessage(f"its {title or name} is {fault}")
 
 
 def _values(record: ConfigRecord) -> dict[str, Any]:

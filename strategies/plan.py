@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.refit import MAX_INPUTS
-from unskew.strategies.state import Facts, State
+from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 
 
@@ -51,9 +51,3 @@ class Plan:
         width = MAX_INPUTS + 1  # with the bias
         moments = 8 * width * (width + facts.n_classes) if self.method.refit else 0
         return max(update, moments) + 8 * facts.n_classes**2 + 2**22
-
-    def progress(self, state: State, rows: float) -> float:
-        """The share of the budget that is spent, when the honest sites hold `rows`."""
-        if self.passes is not None:
-            return state.seen / (self.passes * rows)
-        return state.round / self.rounds if self.rounds else 1.0

@@ -18,6 +18,8 @@ from unskew.models.build import build_model
 from unskew.models.flat import FlatModel, pick_device
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import Facts
+from unskew.tasks import task_of
+from unskew.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Briefing:
 
     job: Job
     schema: Schema
+    task: Task
     plan: Plan
     model: FlatModel
     fresh: tuple[Tensor, Tensor]  # the vectors of the model as it was built
@@ -34,11 +37,11 @@ class Briefing:
     def build(
         cls, job: Job, schema: Schema, facts: Mapping[str, Any], fixed: bytes, policy: Policy
     ) -> Briefing:
-        plan = settle(job, Facts.from_json(facts))
+        plan, task = settle(job, Facts.from_json(facts)), task_of(schema)
         module = build_model(
             job.model,
             schema.input_shape,
-            len(schema.classes),
+            task.width,
             job.seed,
             allow=policy.allow,
             folder=policy.folder,
@@ -52,4 +55,4 @@ class Briefing:
                 public="its model differs from the server's",
             )
         model.write_fixed(safetensors.torch.load(fixed) if fixed else {})
-        return cls(job, schema, plan, model, (params, buffers))
+        return cls(job, schema, task, plan, model, (params, buffers))

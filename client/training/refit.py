@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from unskew.data.samples import Samples
 from unskew.models.build import last_linear
 from unskew.strategies import refit
-from unskew.tasks.scores import logits_in_batches
+from unskew.tasks.task import logits_in_batches
 
 
 def _inputs(module: nn.Module, samples: Samples) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

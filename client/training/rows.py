@@ -10,7 +10,7 @@ from unskew.base.rng import stream
 from unskew.data.holdout import hold_back
 from unskew.data.raw import RawData
 from unskew.job import Job
-from unskew.strategies.rounds.base import ANY_CLASS, CYCLE, Draw
+from unskew.protos.requests import ANY_CLASS, CYCLE, Draw
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from unskew.strategies.parts.corrections import Correction, Steer
 from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
 from unskew.strategies.train import Train
 from unskew.tasks.loss import Loss
-from unskew.tasks.scores import logits_in_batches
+from unskew.tasks.task import logits_in_batches
 
 
 @dataclass

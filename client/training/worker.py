@@ -7,26 +7,29 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from unskew.base.rng import seed_for, stream, streams
+from unskew.base.rng import seed_for, streams
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.rows import Sampler
 from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
 from unskew.data.samples import Samples
-from unskew.errors import BadMessage, RunError
-from unskew.protos.payload import Payload
+from unskew.errors import BadMessage
+from unskew.protos import requests
+from unskew.protos.requests import ANY_CLASS, MAX_LOSS, Draw, Served, Trained, Training
 from unskew.strategies.parts.corrections import Steer
-from unskew.strategies.parts.curricula import MAX_LOSS, Curriculum
+from unskew.strategies.parts.curricula import Curriculum
 from unskew.strategies.parts.loops import Epochs, Gradient, Relay, Strata, Stratified, StratifiedRelay
 from unskew.strategies.parts.objectives import Aligned, site_loss
 from unskew.strategies.parts.weightings import ByRarity
-from unskew.strategies.rounds import replies
 from unskew.strategies.rounds.aggregate import Aggregator
-from unskew.strategies.rounds.base import ANY_CLASS, update_purpose
+from unskew.strategies.rounds.uplink import (
+    Hold,
+    Upload,
+    uplink_for,
+)
 from unskew.tasks.loss import Loss
 
 
@@ -37,20 +40,19 @@ class Unbriefed(Exception):
 class _Paused(NamedTuple):
     step: SyncBatchNorm
     round: int
-    reply: Callable[[], Payload]
+    reply: Callable[[], Trained]
 
 
 class Worker:
-    def __init__(
-        self, name: str, briefing: Briefing, samples: Samples, hold: Callable[[str, np.ndarray], None]
-    ) -> None:
-        """`hold(purpose, vector)` keeps a vector ready for a private sum."""
+    def __init__(self, name: str, briefing: Briefing, samples: Samples, hold: Hold) -> None:
         self.name, self.plan, self.model, self._hold = name, briefing.plan, briefing.model, hold
         self.method, self.samples = self.plan.method, samples.to(self.model.device)
         self.counts = torch.bincount(samples.y, minlength=self.plan.facts.n_classes)
-        self._needs = self.method.needs()
+        self._needs, self.uplink = self.method.needs(), uplink_for(self.plan)
+        self._factors = Aggregator(self.method, 0, self.plan.train.momentum).factors
         repeats = self.plan.train.batch_size if isinstance(self.method.loop, Stratified) else 0
         self._sampler = Sampler(samples.y, self.plan.seed, name, repeats)
+        self._task = briefing.task
         self._loss: tuple[object, Loss] | None = None
         self._paused: _Paused | None = None
 
@@ -70,49 +72,49 @@ class Worker:
         aligned = (part for part in self.method.objective if isinstance(part, Aligned))
         return next((part.coverage(self.counts, shares) for part in aligned), None)
 
-    def epochs(self, request: Payload) -> Payload:
+    def epochs(self, request: requests.Epochs) -> Trained:
         self._expect(isinstance(self.method.loop, Epochs | Relay))
         trainer, start = self._prepare(request)
-        params, warm, values = start.clone(), request.values["warm"], {}
+        params, warm, loss = start.clone(), request.warm, None
         if warm and self.method.curriculum.watches_loss:
-            values["loss"] = float(trainer.score(start)[0].nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS).mean())
-        steers = [(part, self._steer(request, part.name)) for part in self.method.corrections]
+            loss = float(trainer.score(start)[0].nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS).mean())
+        sent = {name: Steer(gain, shift.to(start)) for name, (gain, shift) in request.steers.items()}
+        steers = [(part, sent.get(part.name)) for part in self.method.corrections]
         batches = trainer.epochs(
             params, Curriculum() if warm else self.method.curriculum, self.plan.train.epochs
         )
-        trainer.descend(params, batches, itertools.repeat(lr := request.values["lr"]), steers)
-        factors = Aggregator(self.method, 0, self.plan.train.momentum).factors(trainer.steps, lr)
-        values |= {"steps": trainer.steps, "samples": trainer.seen}
-        return self._reply(request, torch.sub(start, params, out=params), values, factors)
+        trainer.descend(params, batches, itertools.repeat(request.lr), steers)
+        delta, factors = torch.sub(start, params, out=params), self._factors(trainer.steps, request.lr)
+        return self._reply(request, delta, factors, steps=trainer.steps, samples=trainer.seen, loss=loss)
 
-    def sequence(self, request: Payload) -> Payload:
+    def sequence(self, request: requests.Sequence) -> Trained:
         self._expect(isinstance(self.method.loop, StratifiedRelay))
-        (trainer, start), rows = self._prepare(request), self._rows(request)
+        (trainer, start), rows = self._prepare(request), self._rows(request.draws)
         params = start.clone()
-        trainer.descend(params, (row for row in rows if len(row)), itertools.repeat(request.values["lr"]))
-        return self._reply(request, torch.sub(start, params, out=params), _served(rows))
+        trainer.descend(params, (row for row in rows if len(row)), itertools.repeat(request.lr))
+        return self._reply(request, torch.sub(start, params, out=params), served=_served(rows))
 
-    def reserve(self, request: Payload) -> Payload:
+    def reserve(self, request: requests.Reserve) -> Served:
         self._expect(self.plan.sync_batchnorm and isinstance(self.method.loop, Stratified))
-        return Payload(_served(self._rows(request)))
+        return Served(served=_served(self._rows(request.draws)))
 
-    def gradient(self, request: Payload) -> Payload:
+    def gradient(self, request: requests.Gradient) -> Trained:
         loop = self.method.loop
         self._expect(loop.shares_batch or isinstance(loop, Gradient | Strata))
-        (trainer, params), rows = self._prepare(request), self._rows(request)
+        (trainer, params), rows = self._prepare(request), self._rows(request.draws)
         if isinstance(loop, Strata):
             out = params.new_empty(len(rows), len(params))
             for row, batch in zip(out, rows, strict=True):
                 trainer.gradient(params, batch, row, mean=True)
-            return self._reply(request, out, _served(rows))
+            return self._reply(request, out, served=_served(rows))
         out, batch = torch.empty_like(params), rows[0] if len(rows) == 1 else torch.cat(rows)
-        reply = functools.partial(self._reply, request, out, _served(rows))
-        if request.values.get("lockstep"):
+        reply = functools.partial(self._reply, request, out, served=_served(rows))
+        if request.lockstep:
             self._expect(self.plan.sync_batchnorm)
             step = SyncBatchNorm(
                 self.model, lambda: trainer.gradient(params, batch, out, mean=False, alone=False)
             )
-            self._paused = _Paused(step, request.values["round"], reply)
+            self._paused = _Paused(step, request.round, reply)
             return self._next(self._paused, step.start())
         if len(batch):
             trainer.gradient(params, batch, out, mean=not loop.shares_batch)
@@ -120,15 +122,15 @@ class Worker:
             out.zero_()
         return reply()
 
-    def norm(self, request: Payload) -> Payload:
-        paused, values = self._paused, request.values
-        if paused is None or (paused.round, paused.step.turn) != (values["round"], values["turn"]):
+    def norm(self, request: requests.Norm) -> Trained:
+        paused = self._paused
+        if paused is None or (paused.round, paused.step.turn) != (request.round, request.turn):
             raise Unbriefed
-        return self._next(paused, paused.step.resume(request.tensors["sums"]))
+        return self._next(paused, paused.step.resume(request.sums))
 
-    def _next(self, paused: _Paused, sums: Tensor | None) -> Payload:
+    def _next(self, paused: _Paused, sums: Tensor | None) -> Trained:
         if sums is not None:
-            return Payload(tensors={"sums": sums})
+            return Trained(sums=sums)
         self._paused = None
         return paused.reply()
 
@@ -136,55 +138,39 @@ class Worker:
         if not fits:
             raise BadMessage("the server asked for something that is no part of the job")
 
-    def _rows(self, request: Payload) -> list[Tensor]:
-        draws = request.values["draws"]
+    def _rows(self, draws: list[Draw]) -> list[Tensor]:
         self._expect("classes" in self._needs or all(draw[0] == ANY_CLASS for draw in draws))
         return [self._sampler.indices(draw) for draw in draws]
 
-    def _prepare(self, request: Payload) -> tuple[Trainer, Tensor]:
+    def _prepare(self, request: Training) -> tuple[Trainer, Tensor]:
         if self._paused:
             self._paused.step.abandon()
             self._paused = None
-        purpose = (request.values["round"], self.name)
+        purpose = (request.round, self.name)
         if not self.model.is_dense:
-            self.model.write_buffers(request.tensors["buffers"])
+            self.model.write_buffers(request.buffers)
             self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
         rng = streams(self.plan.seed, *purpose)
-        trainer = Trainer(
-            self.model, self.samples, self.plan.train, self._loss_for(request.values.get("prior")), rng
-        )
-        return trainer, request.tensors["params"].to(self.model.device, torch.float32)
+        trainer = Trainer(self.model, self.samples, self.plan.train, self._loss_for(request.prior), rng)
+        return trainer, request.params.to(self.model.device, torch.float32)
 
     def _loss_for(self, prior: list[float] | None) -> Loss:
         if self._loss is None or self._loss[0] != prior:
             shares = torch.tensor(prior or self.plan.facts.prior, device=self.model.device)
-            self._loss = prior, site_loss(self.method.objective, self.counts.to(shares), shares)
+            self._loss = (
+                prior,
+                site_loss(self.method.objective, self.counts.to(shares), shares, self._task.loss()),
+            )
         return self._loss[1]
 
-    def _steer(self, request: Payload, name: str) -> Steer | None:
-        shift = request.tensors.get(name)
-        return (
-            None if shift is None else Steer(request.values[name], shift.to(self.model.device, torch.float32))
-        )
-
     def _reply(
-        self, request: Payload, delta: Tensor, values: dict[str, Any], factors: Sequence[float] = (1.0,)
-    ) -> Payload:
-        """Send `delta` and how the buffers moved, or hold them for a masked sum, once for each factor."""
-        server_round, compression = request.values["round"], self.plan.train.compression
-        delta, moved = delta.cpu(), request.tensors["buffers"]
-        if moved.numel():
-            moved = moved - self.model.read_buffers().cpu()
-        values = values | {"round": server_round}
-        if self.plan.secure:
-            vector = torch.cat([*(delta * factor for factor in factors), moved])
-            if not replies.is_finite(vector):
-                raise RunError("Training diverged at this site.", public="its update is not finite")
-            self._hold(update_purpose(server_round), vector.numpy())
-            return Payload(values)
-        rng = stream(self.plan.seed, "rounding", server_round, self.name) if compression == "int8" else None
-        return Payload(values, replies.pack(delta, compression, rng) | {"buffers": moved})
+        self, request: Training, delta: Tensor, factors: Sequence[float] = (1.0,), **values: Any
+    ) -> Trained:
+        """Send `delta`, and how the buffers moved."""
+        moved = request.buffers - self.model.read_buffers().cpu() if len(request.buffers) else request.buffers
+        tensors = self.uplink.send(Upload(self.name, request.round, delta.cpu(), moved, factors), self._hold)
+        return Trained.model_validate(values | tensors | {"round": request.round})
 
 
-def _served(rows: list[Tensor]) -> dict[str, Any]:
-    return {"served": [indices.numel() for indices in rows]}
+def _served(rows: list[Tensor]) -> list[int]:
+    return [indices.numel() for indices in rows]

@@ -12,10 +12,8 @@ from unskew.data.limits import MAX_ROWS
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, RunError
 from unskew.privacy.coordinator import SumFailed
-from unskew.protos.payload import Payload
+from unskew.protos.requests import Description, Hello, Totals, within
 from unskew.server.run.exchange import GridExchange
-from unskew.strategies.rounds import replies
-from unskew.strategies.rounds.exchange import Kind
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +25,14 @@ class Census:
     rows: int
 
 
-def greet(exchange: GridExchange, sites: list[str], hello: Payload) -> dict[str, Payload]:
-    return dict(exchange.ask(Kind.HELLO, dict.fromkeys(sites, hello), lambda site, reply: reply))
-
-
 def take_census(
-    exchange: GridExchange, sites: list[str], hello: Payload, sealed: MutableMapping[str, bytes]
+    exchange: GridExchange, sites: list[str], hello: Hello, sealed: MutableMapping[str, bytes]
 ) -> Census:
     """`sealed` keeps each encrypted sum before any site sees it: a second sum could be differenced."""
-    greeted = greet(exchange, sites, hello)
+    greeted = exchange.ask_all(sites, hello)
     if not greeted:
         raise RunError(f"No site can take part. {exchange.accounts.explain()}.")
-    if all("schema" in reply.values for reply in greeted.values()):
+    if all(reply.schema_ for reply in greeted.values()):
         return _declared(exchange, greeted)
     sites = list(greeted)
     for stage in STAGES:
@@ -51,34 +45,25 @@ def take_census(
         except SumFailed as error:
             sealed.pop(stage, None)
             raise RunError(f"{error} {exchange.accounts.explain(str(error))}".strip()) from None
-    schema, sites = _agreed(
-        exchange, dict(exchange.ask(Kind.TOTALS, dict.fromkeys(sites, Payload()), _schema_text))
-    )
+    schema, sites = _agreed(exchange, exchange.ask_all(sites, Totals()))
     return Census(schema, sites, sum(schema.counts or ()))
 
 
-def _declared(exchange: GridExchange, greeted: Mapping[str, Payload]) -> Census:
+def _declared(exchange: GridExchange, greeted: Mapping[str, Description]) -> Census:
     log.info("The job lists its classes and needs no totals, so there is no census.")
-    texts, sizes = {}, {}
+    sizes = {}
     for site, reply in greeted.items():
         try:
-            sizes[site] = replies.whole(reply.values.get("size"), "claimed size", 1, MAX_ROWS)
-            texts[site] = _schema_text(site, reply)
+            sizes[site] = within(reply.size, "claimed size", 1, MAX_ROWS)
         except BadMessage as error:
             exchange.reject(site, str(error))
-    schema, sites = _agreed(exchange, texts)
+    schema, sites = _agreed(exchange, {site: greeted[site] for site in sizes})
     return Census(schema, sites, sum(sizes[site] for site in sites))
 
 
-def _schema_text(site: str, reply: Payload) -> str:
-    if not isinstance(text := reply.values.get("schema"), str):
-        raise BadMessage("it sent no schema")
-    return text
-
-
-def _agreed(exchange: GridExchange, texts: Mapping[str, str]) -> tuple[Schema, list[str]]:
+def _agreed(exchange: GridExchange, said: Mapping[str, Description]) -> tuple[Schema, list[str]]:
     """What most sites say; every honest one says the same."""
-    if not texts:
+    if not (texts := {site: reply.schema_ or "" for site, reply in said.items()}):
         raise RunError(f"The census failed. {exchange.accounts.explain()}.")
     ((usual, votes),) = Counter(texts.values()).most_common(1)
     if 2 * votes <= len(texts):

@@ -20,9 +20,9 @@ from unskew.kits.kit import Kit
 from unskew.privacy.coordinator import Coordinator, SumFailed
 from unskew.protos.messages import request
 from unskew.protos.payload import Payload
+from unskew.protos.requests import UNBRIEFED, Kind, Reply, Request, SumStep
 from unskew.server.run.accounts import Accounts
 from unskew.server.transport.presence import Presence
-from unskew.strategies.rounds.exchange import UNBRIEFED, Kind
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,7 @@ RETURN_SECONDS = 30.0  # how long an absent site is given to come back, where th
 START_SECONDS = 600.0  # reading its data may take a site far longer than a round
 QUIET_SECONDS = 2.0  # a shorter wait is not worth a look at who is absent
 
-DirectCall = Callable[
-    [str, Kind, Payload], Payload
-]  # has a site in this process answer, or raises BadMessage
+DirectCalls = Mapping[str, Callable[[Kind, Payload], Payload]]  # by site; a failure is a BadMessage
 _FREQUENT = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT})
 
 
@@ -65,13 +63,13 @@ class GridExchange:
         run_id: str,
         presence: Presence,
         accounts: Accounts,
-        direct_call: DirectCall | None = None,
+        direct_calls: DirectCalls | None = None,
     ) -> None:
-        self.presence, self.accounts, self._grid, self._direct_call = (
+        self.presence, self.accounts, self._grid, self._direct_calls = (
             presence,
             accounts,
             presence.grid,
-            direct_call,
+            direct_calls,
         )
         self.deadline, self.patience = job.federation.deadline, min(RETURN_SECONDS, job.federation.deadline)
         self.least = 3  # replies to wait for whatever the quorum: the census's need, and then the method's
@@ -120,28 +118,33 @@ class GridExchange:
         self.accounts.reject(site, reason)
 
     def ask(
+        self, requests: Mapping[str, Request[Reply]], read: Callable[[str, Reply], T], *, few: bool = False
+    ) -> Iterator[tuple[str, T]]:
+        if not requests:
+            return iter(())
+        kind, payloads = next(iter(requests.values())).kind, {s: r.payload() for s, r in requests.items()}
+        self.accounts.bytes_down += sum(payload.nbytes for payload in payloads.values())
+
+        def checked(site: str, reply: Payload) -> T:
+            self.accounts.bytes_up += reply.nbytes
+            return read(site, requests[site].read_reply(reply))
+
+        if self._direct_calls and kind in _FREQUENT:
+            return self._ask_directly(self._direct_calls, kind, payloads, checked)
+        return self._ask_by_message(kind, payloads, checked, few)
+
+    def _ask_directly(
         self,
+        calls: DirectCalls,
         kind: Kind,
         requests: Mapping[str, Payload],
         read: Callable[[str, Payload], T],
-        *,
-        few: bool = False,
-    ) -> Iterator[tuple[str, T]]:
-        if self._direct_call and kind in _FREQUENT:
-            return self._ask_directly(self._direct_call, kind, requests, read)
-        return self._ask_by_message(kind, requests, read, few)
-
-    def _ask_directly(
-        self, call: DirectCall, kind: Kind, requests: Mapping[str, Payload], read: Callable[[str, Payload], T]
     ) -> Iterator[tuple[str, T]]:
         """The same payloads, accounts and checks. Wrapping a small gradient costs as much as computing it."""
-        self.accounts.bytes_down += sum(payload.nbytes for payload in requests.values())
         for site in sorted(requests):
             self.presence.check_stop()
             try:
-                reply = call(site, kind, requests[site])
-                self.accounts.bytes_up += reply.nbytes
-                answer = read(site, reply)
+                answer = read(site, calls[site](kind, requests[site]))
             except BadMessage as error:
                 self.reject(site, str(error))
                 continue
@@ -174,7 +177,6 @@ class GridExchange:
     def _send(self, kind: Kind, requests: Mapping[str, Payload], few: bool) -> _Asking:
         spare = len(self._sites) - self.needed(len(self._sites))
         needed = len(requests) - spare if few else self.needed(len(requests))
-        self.accounts.bytes_down += sum(payload.nbytes for payload in requests.values())
         ids = self._grid.push_messages(
             request(self._with_news(payload).to_records(), self._grid.node(site), kind)
             for site, payload in requests.items()
@@ -194,9 +196,7 @@ class GridExchange:
     def _opened(self, message: Message) -> Payload:
         if message.has_error():
             raise BadMessage(message.error.reason or "it failed")
-        payload = Payload.from_records(message.content)
-        self.accounts.bytes_up += payload.nbytes
-        return payload
+        return Payload.from_records(message.content)
 
     def _reply(self, asking: _Asking, site: str) -> Message | None:
         self.presence.check_stop()
@@ -270,15 +270,10 @@ class GridExchange:
             self.accounts.late_now.add(site)
 
     def _ask_sum(self, step: str, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-        def read(site: str, reply: Payload) -> bytes:
-            if "body" not in reply.blobs:
-                raise BadMessage("it sent no part of the sum")
-            return reply.blobs["body"]
-
         if self._whole and (missing := self._whole[1] - requests.keys()):
             raise SumFailed(self._whole[0], f"it needs every site, and lacks {listed(sorted(missing))}")
-        payloads = {site: Payload({"step": step}, blobs={"body": body}) for site, body in requests.items()}
-        return self.ask(Kind.SUM, payloads, read)
+        steps = {site: SumStep(step=step, body=body) for site, body in requests.items()}
+        return self.ask(steps, lambda site, reply: reply.body)
 
     def private_sum(
         self, purpose: str, sites: Sequence[str], length: int
@@ -299,6 +294,6 @@ class GridExchange:
     ) -> tuple[np.ndarray, Sequence[str]]:
         return self.sums.masked_mean(purpose, weights, length)
 
-    def prepare(self, kind: Kind, sites: Collection[str], payload: Payload) -> list[str]:
-        """Send a request whose answer stays at each site for a private sum. Returns who is ready."""
-        return [site for site, _ in self.ask(kind, dict.fromkeys(sites, payload), lambda site, reply: None)]
+    def ask_all(self, sites: Collection[str], request: Request[Reply]) -> dict[str, Reply]:
+        """The replies of those that answer one request."""
+        return dict(self.ask(dict.fromkeys(sites, request), lambda site, reply: reply))

@@ -17,7 +17,7 @@ from unskew.errors import RunError, Stopped
 from unskew.job import Job, disclosures
 from unskew.privacy.coordinator import SumFailed
 from unskew.privacy.encoding import MAX_CENSUS_REPLY
-from unskew.protos.payload import Payload
+from unskew.protos.requests import Finish
 from unskew.server.run.accounts import Accounts
 from unskew.server.run.exchange import Again, GridExchange
 from unskew.server.run.folder import RunFolder
@@ -25,9 +25,12 @@ from unskew.server.run.refit import refitted
 from unskew.server.run.scoring import Scorer
 from unskew.server.run.setup import Environment, set_up
 from unskew.server.transport.presence import Presence
-from unskew.strategies.rounds import replies
 from unskew.strategies.rounds.runners import rounds_for
+from unskew.strategies.rounds.uplink import (
+    is_finite,
+)
 from unskew.strategies.state import Outcome, State
+from unskew.tasks import task_of
 from unskew.trained.model import save_model
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,7 @@ class Run:
         self.job, self.env, self.folder, self.accounts = job, env, folder, Accounts()
         self.presence = Presence(env.grid, check_stop, env.barred)
         self.exchange = GridExchange(
-            job, env.kit, folder.mark["id"], self.presence, self.accounts, env.direct_call
+            job, env.kit, folder.mark["id"], self.presence, self.accounts, env.direct_calls
         )
         # No later process could open a simulation's census, so it is taken anew at each start.
         kept: MutableMapping[str, bytes] = {} if env.in_process else FolderStore(folder.checkpoints)
@@ -61,7 +64,7 @@ class Run:
         )
         test = None if env.test is None else self.schema.encode(env.test)
         roster = setup.census.sites if job.data.holdout > 0 and not job.has_test else []
-        self.score = Scorer(self.exchange, self.model, self.schema.classes, test, roster)
+        self.score = Scorer(self.exchange, self.model, task_of(self.schema), test, roster)
         self.rounds = rounds_for(self.plan, self.members.profiles, env.attack)
         self.rows = (
             self.plan.facts.rows * env.honest_share * (1 - job.data.validation * self.plan.method.refit)
@@ -127,7 +130,10 @@ class Run:
 
     @property
     def progress(self) -> float:
-        return min(1.0, self.plan.progress(self.state, self.rows))
+        """The share of the budget that is spent."""
+        if self.plan.passes is not None:
+            return min(1.0, self.state.seen / (self.plan.passes * self.rows))
+        return min(1.0, self.state.round / self.plan.rounds) if self.plan.rounds else 1.0
 
     def train(self, watch: Watch) -> None:
         self.save()
@@ -170,7 +176,10 @@ class Run:
     def _round(self) -> Outcome:
         while self.env.breaches:
             self.exchange.reject(*self.env.breaches.popleft())
-        self.members.wait_for_quorum()
+        if self.env.in_process:  # its sites neither come nor go
+            self.exchange.begin(self.members.profiles)
+        else:
+            self.members.wait_for_quorum()
         self.exchange.news = self._attendance()
         try:
             return self.rounds.run(self.state, self.exchange, self.progress)
@@ -183,7 +192,7 @@ class Run:
     def _check_health(self, outcome: Outcome) -> None:
         accounts, number = self.accounts, self.state.round + 1
         diverged = "Training has diverged: lower train.lr or, if sites may lie, set method.tolerate."
-        if not (replies.is_finite(self.state.params) and replies.is_finite(self.state.buffers)):
+        if not (is_finite(self.state.params) and is_finite(self.state.buffers)):
             raise RunError(f"The model is not finite after round {number}. {diverged}")
         if outcome.samples:
             self._idle = 0
@@ -276,7 +285,7 @@ class Run:
 
     def _deliver(self, result: dict[str, Any]) -> dict[str, float | None]:
         summary = {key: result[key] for key in ("method", "rounds", "accuracy", "balanced_accuracy")}
-        final = Payload(summary, {"params": self.state.params, "buffers": self.state.buffers})
+        final = Finish(**summary, params=self.state.params, buffers=self.state.buffers)
         receipts: dict[str, float | None] = {}
         self.with_retries(partial(self.members.hand_over, final, receipts))
         if missed := sorted(self.members.profiles.keys() - receipts.keys()):

@@ -13,12 +13,10 @@ from unskew.base.text import listed
 from unskew.census.stages import STAGES
 from unskew.errors import BadMessage, RunError
 from unskew.privacy.coordinator import SumFailed
-from unskew.protos.payload import Payload
-from unskew.server.run.census import Census, greet
+from unskew.protos.requests import Brief, Claims, Finish, Hello, within
+from unskew.server.run.census import Census
 from unskew.server.run.exchange import GridExchange
 from unskew.strategies.plan import Plan
-from unskew.strategies.rounds import replies
-from unskew.strategies.rounds.exchange import Kind
 from unskew.strategies.state import Profile
 
 log = logging.getLogger(__name__)
@@ -33,8 +31,8 @@ class Members:
         exchange: GridExchange,
         plan: Plan,
         census: Census,
-        hello: Payload,
-        brief: Payload,
+        hello: Hello,
+        brief: Brief,
         sealed: Mapping[str, bytes],
     ) -> None:
         self.profiles: dict[str, Profile] = {}
@@ -62,7 +60,7 @@ class Members:
         exchange = self._exchange
         self._tried |= dict.fromkeys(sites, time.monotonic())
         with exchange.optional():
-            greeted = list(greet(exchange, sorted(sites), self._hello))
+            greeted = list(exchange.ask_all(sites, self._hello))
             try:
                 for stage in STAGES if self._census.schema.is_blind else ():
                     greeted = exchange.sums.deliver(self._sealed[stage], greeted)
@@ -73,7 +71,7 @@ class Members:
             self._take_in(greeted)
 
     def _take_in(self, sites: Collection[str]) -> None:
-        for site, profile in self._exchange.ask(Kind.BRIEF, dict.fromkeys(sites, self._brief), self._profile):
+        for site, profile in self._exchange.ask(dict.fromkeys(sites, self._brief), self._profile):
             if self._first.setdefault(site, profile) == profile:
                 self.profiles[site] = profile
             else:
@@ -110,17 +108,12 @@ class Members:
             if joined := sorted(self.profiles.keys() & new):
                 log.info("%s will take part from the next round.", listed(joined))
 
-    def hand_over(self, final: Payload, receipts: dict[str, float | None]) -> None:
+    def hand_over(self, final: Finish, receipts: dict[str, float | None]) -> None:
         """Send the model to those without a receipt. A receipt is the site's accuracy, if it gives that."""
-
-        def read(site: str, reply: Payload) -> float | None:
-            accuracy = reply.values.get("accuracy")
-            return None if accuracy is None else replies.real(accuracy, "accuracy", 0, 1)
-
         self.refresh()
         with self._exchange.optional():
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
-            for site, accuracy in self._exchange.ask(Kind.FINISH, owed, read):
+            for site, accuracy in self._exchange.ask(owed, lambda site, reply: reply.accuracy):
                 receipts[site] = accuracy
 
     def charged(self, site: str, samples: int) -> int:
@@ -132,21 +125,22 @@ class Members:
     def pass_over(self, sites: Collection[str], *, for_good: bool) -> None:
         self._tried |= dict.fromkeys(sites, float("inf") if for_good else time.monotonic())
 
-    def _profile(self, site: str, reply: Payload) -> Profile:
-        values, n_classes, fields = reply.values, self._plan.facts.n_classes, dict[str, Any]()
+    def _profile(self, site: str, said: Claims) -> Profile:
+        n_classes, fields = self._plan.facts.n_classes, dict[str, Any]()
         most = self._census.rows * (1 if site in self._counted else LATECOMER_SIZE)
         if "size" in self._needs:
-            fields["size"] = replies.whole(values.get("size"), "claimed size", 1, most)
+            fields["size"] = within(said.size, "claimed size", 1, most)
         if "score" in self._needs:
-            fields["score"] = replies.real(values.get("score"), "score", 0, 1)
+            if said.score is None:
+                raise BadMessage("its score is missing")
+            fields["score"] = said.score
         if "counts" in self._needs:
-            fields["counts"] = tuple(replies.wholes(values.get("counts"), "class count", [most] * n_classes))
-            if not any(fields["counts"]):
-                raise BadMessage("its class counts are all zero")
+            fields["counts"] = tuple(within(count, "class count", 0, most) for count in said.counts or ())
+            if len(fields["counts"]) != n_classes or not any(fields["counts"]):
+                raise BadMessage(f"its class counts are all zero, or are not {n_classes} numbers")
         if "classes" in self._needs:
-            held = values.get("classes")
-            length = min(max(len(held), 1), n_classes) if isinstance(held, list) else 1
-            fields["classes"] = tuple(sorted(set(replies.wholes(held, "classes", [n_classes - 1] * length))))
+            held = {within(label, "classes", 0, n_classes - 1) for label in said.classes or [-1]}
+            fields["classes"] = tuple(sorted(held))
         return Profile(**fields)
 
     def saved(self) -> dict[str, Any]:

@@ -14,10 +14,9 @@ from unskew.errors import InputError
 from unskew.models.build import last_linear
 from unskew.models.flat import FlatModel
 from unskew.privacy.coordinator import SumFailed
-from unskew.protos.payload import Payload
+from unskew.protos.requests import Refit
 from unskew.server.run.exchange import GridExchange
 from unskew.strategies import refit
-from unskew.strategies.rounds.exchange import Kind
 
 log = logging.getLogger(__name__)
 
@@ -55,9 +54,11 @@ def refitted(
     Both sums hold class counts, and the server knows those of the `counted` sites from the census. So the
     sums have one roster, which takes in no latecomer and may not lack just one or two of those sites.
     """
-    layer, tensors = head_of(model, n_classes), {"params": params, "buffers": buffers}
+    layer = head_of(model, n_classes)
     width = layer.in_features + (layer.bias is not None)
-    roster = exchange.prepare(Kind.REFIT, set(exchange.sites()) & set(counted), Payload(tensors=tensors))
+    roster = list(
+        exchange.ask_all(set(exchange.sites()) & set(counted), Refit(params=params, buffers=buffers))
+    )
     if 0 < len(missing := set(counted) - set(roster)) < FEWEST_HIDDEN:
         log.warning("Refit dropped: sums without %s would show their class counts.", listed(sorted(missing)))
         return params, {"kept": False}
@@ -69,7 +70,7 @@ def refitted(
 
     try:
         heads = refit.solve(mean("refit/moments", roster, width, width + n_classes))
-        ready = exchange.prepare(Kind.REFIT, roster, Payload(tensors=tensors | {"heads": heads}))
+        ready = list(exchange.ask_all(roster, Refit(params=params, buffers=buffers, heads=heads)))
         trials = mean("refit/trials", ready, 1 + len(heads), refit.trial_width(n_classes))
     except SumFailed as error:  # the trained model is worth more than its refit
         log.warning("Refit dropped: %s", error)

@@ -19,15 +19,16 @@ from unskew.job.settle import check_cohort, settle
 from unskew.kits.kit import Kit
 from unskew.models.build import build_model
 from unskew.models.flat import FlatModel, pick_device
-from unskew.protos.payload import Payload
+from unskew.protos.requests import Brief, Hello
 from unskew.server.run.census import Census, take_census
-from unskew.server.run.exchange import Again, DirectCall, GridExchange
+from unskew.server.run.exchange import Again, DirectCalls, GridExchange
 from unskew.server.run.members import Members
 from unskew.server.run.refit import head_of
 from unskew.server.transport.grid import SiteGrid
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.aggregate import AttackHook
 from unskew.strategies.state import Facts
+from unskew.tasks import task_of
 from unskew.trained.warm_start import load_start, starting_schema
 
 Publish = Callable[[Path, dict[str, Any]], None]  # gets the run folder and the result, before result.json
@@ -35,7 +36,7 @@ Publish = Callable[[Path, dict[str, Any]], None]  # gets the run folder and the 
 
 @dataclass(frozen=True)
 class Environment:
-    """Where a job runs. Only a simulation has `direct_call`, `attack`, `attackers` and `honest_share`."""
+    """Where a job runs. Only a simulation has `direct_calls`, `attack`, `attackers` and `honest_share`."""
 
     grid: SiteGrid
     kit: Kit
@@ -44,17 +45,13 @@ class Environment:
     barred: Callable[[], frozenset[str]] = frozenset
     device: str = "auto"
     long_lived: bool = True  # whether a site's process lives from one message to the next
-    direct_call: DirectCall | None = None
+    in_process: bool = False  # whether the sites and their kits end with this process
+    direct_calls: DirectCalls | None = None
     attack: AttackHook | None = None
     attackers: frozenset[str] = field(default_factory=frozenset)
     honest_share: float = 1.0  # of the rows
     breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
     publish: Publish = lambda folder, result: None
-
-    @property
-    def in_process(self) -> bool:
-        """Whether the sites and their kits end with this process."""
-        return self.kit.path is None
 
 
 @dataclass(frozen=True)
@@ -70,13 +67,13 @@ def set_up(
     job: Job, env: Environment, exchange: GridExchange, run_id: str, kept: MutableMapping[str, bytes]
 ) -> Setup:
     """`kept` holds the census for later starts."""
-    hello, fresh = Payload({"run": run_id, "job": job.to_wire()}), "census" not in kept
+    hello, fresh = Hello(run=run_id, job=job.to_wire()), "census" not in kept
     census = _count(job, env, exchange, hello, kept) if fresh else _recall(kept["census"])
     schema = census.schema
     module = build_model(
         job.model,
         schema.input_shape,
-        len(schema.classes),
+        task_of(schema).width,
         job.seed,
         allow=[job.model.name],
         folder=job.folder,
@@ -95,13 +92,16 @@ def set_up(
             {"schema": schema.to_json(), "sites": census.sites, "rows": census.rows}
         ).encode()
     fixed = {name: tensor.cpu().contiguous().clone() for name, tensor in model.fixed().items()}
-    brief = Payload({"schema": schema.to_json(), "facts": asdict(plan.facts)})
-    brief.blobs["fixed"] = safetensors.torch.save(fixed) if fixed else b""
+    brief = Brief(
+        schema=schema.to_json(),
+        facts=asdict(plan.facts),
+        fixed=safetensors.torch.save(fixed) if fixed else b"",
+    )
     return Setup(census, plan, model, Members(exchange, plan, census, hello, brief, kept), fresh)
 
 
 def _count(
-    job: Job, env: Environment, exchange: GridExchange, hello: Payload, kept: MutableMapping[str, bytes]
+    job: Job, env: Environment, exchange: GridExchange, hello: Hello, kept: MutableMapping[str, bytes]
 ) -> Census:
     sites = exchange.presence.wait_for_any(job.federation.sites, env.expected)
     while True:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection
 from unskew.base.text import listed, natural_key
 from unskew.protos.messages import request
 from unskew.protos.payload import Payload
+from unskew.protos.requests import Kind
 from unskew.server.transport.grid import SiteGrid
-from unskew.strategies.rounds.exchange import Kind
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ _MOVES = {
     (".data", ".data.tables"): "cells delimited header review roles table table_files>files tidying",
     (".data", ".job"): "starter",
     (".models", ".trained"): "weights>warm_start",
-    (".trained", ".tasks"): "scores",
+    (".trained", ".tasks"): "scores>classification",
     (".simulation", ".job"): "spec>simulation",
     (".simulation", ".strategies.robust"): "attacks",
     (".strategies", ".strategies.parts"): "corrections curricula loops objectives optimizers weightings",

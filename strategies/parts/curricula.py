@@ -11,8 +11,6 @@ from pydantic import Field, NonNegativeInt
 from unskew.base.lazy import np, torch
 from unskew.base.settings import Part, Slot
 
-MAX_LOSS = 1e6  # the most that a site reports as its mean loss
-
 # Each sample's loss and uncertainty [n], under the site's model as it is at the call.
 Scorer = Callable[[], "tuple[torch.Tensor, torch.Tensor]"]
 

@@ -113,8 +113,7 @@ COUNTS_IN_CLEAR = "each site's class counts, in clear (a site must agree with `j
 OBJECTIVES = Slot[Objective]("objective", Aligned, Calibrated, Restricted, Balanced)
 
 
-def site_loss(objectives: Sequence[Objective], counts: torch.Tensor, prior: torch.Tensor) -> Loss:
-    loss = Loss()
+def site_loss(objectives: Sequence[Objective], counts: torch.Tensor, prior: torch.Tensor, loss: Loss) -> Loss:
     for objective in objectives:
         loss = objective.shape(loss, counts, prior)
     return loss

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from unskew.base.lazy import np
 from unskew.base.rng import seed_for
 from unskew.strategies.robust.preaggregators import Pre
-from unskew.strategies.robust.rules import Mean, Rule, Vetted
+from unskew.strategies.robust.rules import Mean, Rule
 from unskew.strategies.robust.stack import Stack
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from unskew.strategies.robust.vetting import Similarities
 
 
 @dataclass(frozen=True)
@@ -29,11 +27,6 @@ class Defence:
     def is_mean(self) -> bool:
         """Only the plain mean heeds weights, which are the sites' own claims."""
         return not self.pre and isinstance(self.rule, Mean)
-
-    @property
-    def remembers(self) -> bool:
-        """Whether to pass the last result as `previous`."""
-        return self.rule.remembers
 
     @property
     def _stages(self) -> list[Pre]:
@@ -56,17 +49,10 @@ class Defence:
                 f"bucketing turns {n} updates into {fewest}, so give it a smaller `size`. Otherwise: {error}"
             ) from None
 
-    def __call__(
-        self,
-        rows: Tensor,
-        seed: int,
-        weights: Tensor | None = None,
-        previous: Tensor | None = None,
-        similarities: Similarities | None = None,
-    ) -> Tensor:
+    def __call__(self, rows: Tensor, seed: int, weights: Tensor | None = None, memory: Any = None) -> Tensor:
         """The aggregate [d], in fresh memory, of finite `rows` [n, d], which are left as they are.
 
-        `similarities` is what the vetted rule knows of the rows' senders.
+        `memory` is what the rule's `recall` gave.
         """
         self.check(len(rows))
         if rows.shape[1] == 0:
@@ -79,6 +65,4 @@ class Defence:
             return stack.combine(shares / shares.sum())
         for position, stage in enumerate(self._stages):
             stack = stage(stack, self.f, seed_for(seed, "pre", position))
-        if isinstance(self.rule, Vetted):
-            return self.rule(stack, self.f, similarities=similarities)
-        return self.rule(stack, self.f, previous)
+        return self.rule(stack, self.f, memory)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import combinations
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field
 
@@ -15,6 +16,7 @@ from unskew.base.lazy import np
 from unskew.base.settings import Part, Slot
 from unskew.strategies.robust import kernels, vetting
 from unskew.strategies.robust.stack import Stack
+from unskew.strategies.state import State
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,14 +39,18 @@ def require(name: str, formula: str, least: int, n: int, f: int) -> None:
 class Rule(Part):
     """Turns the rows [n, d] into one vector [d]."""
 
-    remembers: ClassVar[bool] = False  # whether it wants its own last result
+    def recall(self, state: State, sites: Sequence[str], stratum: str, liars: int, learns: bool) -> Any:
+        """The `memory` of a rule that has one. An attacker's trial, without `learns`, leaves no trace."""
+
+    def remember(self, state: State, stratum: str, result: Tensor) -> None:
+        """Keep what the next `recall` needs."""
 
     def check(self, n: int, f: int) -> None:
         """Raise ValueError unless n rows are enough when f of them are hostile."""
         require(self.name, "2f + 1", 2 * f + 1, n, f)
 
     @abstractmethod
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor: ...
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor: ...
 
 
 class Mean(Rule):
@@ -55,7 +61,7 @@ class Mean(Rule):
     def check(self, n: int, f: int) -> None:
         """The mean promises nothing, so it takes any f: it is the baseline under attack."""
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         return stack.mean()
 
 
@@ -64,7 +70,7 @@ class Median(Rule):
 
     name: Literal["median"] = "median"
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         return kernels.trimmed_mean(stack, (len(stack) - 1) // 2)
 
 
@@ -73,7 +79,7 @@ class TrimmedMean(Rule):
 
     name: Literal["trimmed-mean"] = "trimmed-mean"
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         return kernels.trimmed_mean(stack, f)
 
 
@@ -91,7 +97,7 @@ class GeometricMedian(Rule):
         "majority", description="Start from the mean of the tightest majority, or from zero."
     )
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         products = kernels.gram(stack)
         if self.start == "zero":
             weights, left = self._weights(kernels.distances_to(stack)), self.iterations - 1
@@ -147,7 +153,7 @@ class Krum(Rule):
     def check(self, n: int, f: int) -> None:
         _check_krum(self.name, n, f)
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         return stack.row(int(krum_scores(kernels.squared_distances(stack), f).argmin()))
 
 
@@ -165,7 +171,7 @@ class MultiKrum(Rule):
                 "lower `keep` or leave it out."
             )
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         ranking = krum_scores(kernels.squared_distances(stack), f).argsort(kind="stable")
         return stack.mean(ranking[: self.keep or len(stack) - f])
 
@@ -182,11 +188,16 @@ class CenteredClipping(Rule):
         None, gt=0, description="The longest pull; by default the distance that takes in n - f updates."
     )
     iterations: int = Field(3, ge=1, description="How many steps to take in a round.")
-    remembers: ClassVar[bool] = True
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def recall(self, state: State, sites: Sequence[str], stratum: str, liars: int, learns: bool) -> Any:
+        return state.tensors.get(f"previous/{stratum}")
+
+    def remember(self, state: State, stratum: str, result: Tensor) -> None:
+        state.tensors[f"previous/{stratum}"] = result.clone()
+
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         n = len(stack)
-        centre = stack.rows.new_zeros(stack.width) if previous is None else previous.to(stack.rows)
+        centre = stack.rows.new_zeros(stack.width) if memory is None else memory.to(stack.rows)
         for _ in range(self.iterations):
             distances = kernels.distances_to(stack, centre)
             pulls = clip_factors(distances, self.radius or np.sort(distances)[n - f - 1])
@@ -209,7 +220,7 @@ class Bulyan(Rule):
         if f:
             require(self.name, "4f + 3", 4 * f + 3, n, f)
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         n = len(stack)
         if f == 0:
             return stack.mean()
@@ -239,7 +250,7 @@ class MDA(Rule):
                 f"is {MAX_SUBSETS:,}; lower `tolerate`, or use multi-krum or caf."
             )
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         n = len(stack)
         distances = kernels.squared_distances(stack)
         kept = _subsets(n, f)
@@ -272,7 +283,7 @@ class CAF(Rule):
 
     name: Literal["caf"] = "caf"
 
-    def __call__(self, stack: Stack, f: int, previous: Tensor | None = None) -> Tensor:
+    def __call__(self, stack: Stack, f: int, memory: Any = None) -> Tensor:
         n = len(stack)
         if f == 0:
             return stack.mean()
@@ -310,19 +321,16 @@ class Vetted(Rule):
         1.5, ge=1, description="Rows count in full within this many times the radius of the tightest n - f."
     )
 
-    def __call__(
-        self,
-        stack: Stack,
-        f: int,
-        previous: Tensor | None = None,
-        similarities: vetting.Similarities | None = None,
-    ) -> Tensor:
+    def recall(self, state: State, sites: Sequence[str], stratum: str, liars: int, learns: bool) -> Any:
+        return vetting.Similarities(state, sites, liars, learns=learns)
+
+    def __call__(self, stack: Stack, f: int, memory: vetting.Similarities | None = None) -> Tensor:
         products, kept = kernels.gram(stack), np.ones(len(stack), dtype=bool)
-        if similarities is not None:
-            kept = vetting.cleared(similarities.likeness(), self.threshold, f := similarities.liars)
+        if memory is not None:
+            kept = vetting.cleared(memory.likeness(), self.threshold, f := memory.liars)
         weights = vetting.weigh(products, f, kept, self.reach)
-        if similarities is not None:
-            similarities.note(products, weights)
+        if memory is not None:
+            memory.note(products, weights)
         return stack.combine(weights)
 
 

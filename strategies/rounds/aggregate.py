@@ -15,9 +15,11 @@ from unskew.errors import BadMessage
 from unskew.strategies.method import Method
 from unskew.strategies.parts.optimizers import Extrapolation
 from unskew.strategies.robust.defence import Defence
-from unskew.strategies.robust.rules import Median, Vetted
-from unskew.strategies.robust.vetting import Similarities
-from unskew.strategies.rounds.replies import LARGEST, bounded
+from unskew.strategies.robust.rules import Median
+from unskew.strategies.rounds.uplink import (
+    LARGEST,
+    bounded,
+)
 from unskew.strategies.state import Cohort, Profile, State, Update
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,7 @@ class Aggregator:
         self, method: Method, seed: int, momentum: float = 0.0, attack: AttackHook | None = None
     ) -> None:
         self.method, self.seed, self.attack = method, seed, attack
-        self._momentum = momentum
+        self._momentum, self._is_mean = momentum, method.defence.is_mean
         self._wants_gradient = any(part.needs_gradient for part in method.corrections)
         self._wants_norms = isinstance(method.optimizer, Extrapolation)
 
@@ -65,7 +67,7 @@ class Aggregator:
         self, state: State, rejections: Rejections, updates: Iterable[Update], weights: Mapping[str, float]
     ) -> Cohort | None:
         """None if too few updates are usable. Only robust rules and simulated attacks build a matrix."""
-        if self.method.defence.is_mean and self.attack is None:
+        if self._is_mean and self.attack is None:
             return self._fold(state, updates, weights)
         return self._stack(state, rejections, updates, weights)
 
@@ -114,7 +116,7 @@ class Aggregator:
             pass
         sites, rows = self.screen(state, rejections, list(by_site), rows[: len(by_site)])
         kept = [by_site[site] for site in sites]
-        if self.method.defence.is_mean:
+        if self._is_mean:
             return self._fold(state, kept, weights)
         if (defence := self.defence_for(len(sites), rejections.rejected_now)) is None:
             return None
@@ -143,11 +145,9 @@ class Aggregator:
         if self.attack is None or not sites:
             return sites, rows
         defence = self.strongest(len(sites))
-        seed, previous = self._seed(state, stratum), state.tensors.get(f"previous/{stratum}")
-        similarities = self._dossier(state, sites, self.method.tolerate, learns=False)
-        self.attack(
-            state, sites, rows, lambda trial: defence(trial, seed, None, previous, similarities), stratum
-        )
+        seed = self._seed(state, stratum)
+        memory = defence.rule.recall(state, sites, stratum, self.method.tolerate, learns=False)
+        self.attack(state, sites, rows, lambda trial: defence(trial, seed, None, memory), stratum)
         good = []
         for i, row in enumerate(rows):
             try:
@@ -191,21 +191,10 @@ class Aggregator:
         liars: int = 0,
     ) -> torch.Tensor:
         """`liars` says how many of the sites may lie, where that is more than the defence can outvote."""
-        key, similarities = (
-            f"previous/{stratum}",
-            self._dossier(state, sites, max(liars, defence.f), learns=True),
-        )
-        result = defence(rows, self._seed(state, stratum), weights, state.tensors.get(key), similarities)
-        if defence.remembers:
-            state.tensors[key] = result.clone()
+        memory = defence.rule.recall(state, sites, stratum, max(liars, defence.f), learns=True)
+        result = defence(rows, self._seed(state, stratum), weights, memory)
+        defence.rule.remember(state, stratum, result)
         return result
-
-    def _dossier(
-        self, state: State, sites: Sequence[str], liars: int, *, learns: bool
-    ) -> Similarities | None:
-        return (
-            Similarities(state, sites, liars, learns=learns) if isinstance(self.method.rule, Vetted) else None
-        )
 
     def _seed(self, state: State, stratum: str) -> int:
         return seed_for(self.seed, "defence", state.round, stratum)

@@ -9,11 +9,22 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from unskew.errors import BadMessage
-from unskew.protos.payload import Payload
-from unskew.strategies.rounds import replies
-from unskew.strategies.rounds.base import ANY_CLASS, CYCLE, Draw, Rounds, addressed
-from unskew.strategies.rounds.exchange import Exchange, Kind
+from unskew.protos.requests import (
+    ANY_CLASS,
+    CYCLE,
+    Draw,
+    Gradient,
+    Norm,
+    Request,
+    Trained,
+    checked_served,
+)
+from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.exchange import Exchange
+from unskew.strategies.rounds.uplink import (
+    Masked,
+    checked,
+)
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
 MAX_NORM_EXCHANGES = 4096  # two for each use of a BatchNorm layer in a step
@@ -34,7 +45,8 @@ class BatchSum:
 
     def add(self, update: Update) -> None:
         if update.samples:
-            self.gradient += update.delta
+            if update.delta.numel():  # a masked update is empty
+                self.gradient += update.delta
             if update.buffers.numel():
                 self.buffers.add_(update.buffers, alpha=update.samples)
             self.samples[update.site] += update.samples
@@ -46,20 +58,17 @@ class BatchRounds(Rounds):
     ) -> dict[str, list[int]]:
         """Ask for the draws' gradients. Returns how many samples of each draw the answering sites served."""
         common, served = self.broadcast(state), {}
-        requests = {site: addressed(common, draws=own) for site, own in draws.items()}
+        requests = {site: Gradient(**common, draws=own) for site, own in draws.items()}
         answers = exchange.ask(
-            Kind.GRADIENT, requests, lambda site, reply: self._read(state, site, reply, draws[site]), few=True
+            requests, lambda site, reply: self._read(state, site, reply, draws[site]), few=True
         )
         for site, (update, counts) in answers:
             served[site] = counts
-            if self.plan.secure:
-                total.samples[site] = update.samples
-            else:
-                total.add(update)
+            total.add(update)
         return served
 
-    def _read(self, state: State, site: str, reply: Payload, draws: list[Draw]) -> tuple[Update, list[int]]:
-        update, served = self.read_update(state, site, reply), read_served(reply, draws)
+    def _read(self, state: State, site: str, reply: Trained, draws: list[Draw]) -> tuple[Update, list[int]]:
+        update, served = self.uplink.receive(state, site, reply), checked_served(reply.served, draws)
         update.samples = sum(served)
         return update, served
 
@@ -71,15 +80,17 @@ class BatchRounds(Rounds):
         Returns the sites that fell out. If there are any, `total` is of no use and the step must be redrawn.
         """
 
-        def read(site: str, reply: Payload) -> Update | torch.Tensor:
-            if (sums := reply.tensors.get("sums")) is None:
+        def read(site: str, reply: Trained) -> Update | torch.Tensor:
+            if (sums := reply.sums) is None:
                 return self._read(state, site, reply, draws[site])[0]
-            return replies.tensor(reply, "sums", [min(sums.numel(), MAX_NORM_SUMS)], torch.float64)
+            return checked(sums, "sums", [min(sums.numel(), MAX_NORM_SUMS)], torch.float64)
 
-        common = self.broadcast(state, lockstep=len(draws) > 1)
-        kind, requests = Kind.GRADIENT, {site: addressed(common, draws=own) for site, own in draws.items()}
+        common, requests = self.broadcast(state), dict[str, Request[Trained]]()
+        requests |= {
+            site: Gradient(**common, draws=own, lockstep=len(draws) > 1) for site, own in draws.items()
+        }
         for turn in range(MAX_NORM_EXCHANGES):
-            answers = dict(exchange.ask(kind, requests, read, few=True))
+            answers = dict(exchange.ask(requests, read, few=True))
             if lost := (draws.keys() - answers.keys()) or _out_of_step(exchange, answers):
                 return set(lost)
             sums = [answer for answer in answers.values() if isinstance(answer, torch.Tensor)]
@@ -88,8 +99,9 @@ class BatchRounds(Rounds):
                     assert isinstance(answer, Update)
                     total.add(answer)
                 return set()
-            summed = Payload({"round": state.round + 1, "turn": turn}, {"sums": torch.stack(sums).sum(0)})
-            kind, requests = Kind.NORM, dict.fromkeys(draws, summed)
+            requests = dict.fromkeys(
+                draws, Norm(round=state.round + 1, turn=turn, sums=torch.stack(sums).sum(0))
+            )
         for site in draws:
             exchange.reject(site, "its BatchNorm exchanges do not end")
         return set(draws)
@@ -118,7 +130,7 @@ class MinibatchRounds(BatchRounds):
             if not (lost := self.synced_gradients(state, exchange, draws, total)):
                 break
             sites = [site for site in sites if site not in lost]
-        if self.plan.secure and total.samples:
+        if self.uplink.hides and total.samples:
             total = self._unmasked(state, exchange, total.samples)
         for site, count in total.samples.items():
             cursors[site] = cursors.get(site, 0) + count
@@ -135,22 +147,15 @@ class MinibatchRounds(BatchRounds):
         picks = order[np.searchsorted(edges, (np.arange(slots) + rng.random()) * (edges[-1] / slots))]
         counts = np.bincount(picks, batch // slots + (np.arange(slots) < batch % slots), len(sites))
         shares = Counter({sites[i]: int(counts[i]) for i in order[counts[order] > 0]})
-        if self.plan.secure:  # a masked sum needs company
+        if self.uplink.hides:  # a masked sum needs company
             spare = [sites[i] for i in order[:3] if sites[i] not in shares]
             shares.update(spare[: max(0, 3 - len(shares))])
         return shares
 
     def _unmasked(self, state: State, exchange: Exchange, samples: Counter[str]) -> BatchSum:
-        sites, (gradient, buffers) = self.masked_mean(state, exchange, dict.fromkeys(samples, 1.0))
+        sites, (gradient, buffers) = Masked.mean(state, exchange, dict.fromkeys(samples, 1.0))
         counted = Counter({site: samples[site] for site in sites})
         return BatchSum(gradient * len(sites), buffers * counted.total(), counted)
-
-
-def read_served(reply: Payload, draws: list[Draw]) -> list[int]:
-    served = replies.wholes(reply.values.get("served"), "sample count", [draw[2] for draw in draws])
-    if any(draw[3] == CYCLE and not count for draw, count in zip(draws, served, strict=True)):
-        raise BadMessage("it served no sample of rows it said it holds")
-    return served
 
 
 def _out_of_step(exchange: Exchange, answers: Mapping[str, Update | torch.Tensor]) -> set[str]:

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from unskew.protos.payload import Payload
-from unskew.strategies.parts.curricula import MAX_LOSS, EasyFirst
+from unskew.protos.requests import Epochs, Trained, within
+from unskew.strategies.parts.curricula import EasyFirst
 from unskew.strategies.parts.weightings import ByRarity
-from unskew.strategies.rounds import replies
-from unskew.strategies.rounds.base import Rounds, addressed
-from unskew.strategies.rounds.exchange import Exchange, Kind
+from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.exchange import Exchange
+from unskew.strategies.rounds.uplink import (
+    Masked,
+)
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
 
@@ -40,7 +42,7 @@ class ParallelRounds(Rounds):
                 heard[site] = replace(update, delta=state.params[:0], buffers=state.buffers[:0])
                 yield update
 
-        if self.plan.secure:
+        if self.uplink.hides:
             cohort = self._masked(state, exchange, list(updates()), weights)
         else:
             cohort = self.aggregator.combine(state, exchange, updates(), weights)
@@ -59,26 +61,24 @@ class ParallelRounds(Rounds):
     def _ask(
         self, state: State, exchange: Exchange, sites: list[str], lr: float, warm: bool
     ) -> Iterator[tuple[str, Update]]:
-        common, requests = self.broadcast(state, warm=warm), {}
+        common, requests = self.broadcast(state), {}
         for site in sites:
             factor = self.method.weighting.rate_factor(self.members[site], self.plan.facts, self.train)
-            requests[site] = request = addressed(common, lr=lr * factor)
-            for correction in self.method.corrections:
-                if steer := correction.steer(state, site):
-                    request.values[correction.name] = steer.gain
-                    request.tensors[correction.name] = self.narrowed(steer.shift)
+            steers = {
+                part.name: (steer.gain, self.narrowed(steer.shift))
+                for part in self.method.corrections
+                if (steer := part.steer(state, site))
+            }
+            requests[site] = Epochs(**common, lr=lr * factor, warm=warm, steers=steers)
 
-        def read(site: str, reply: Payload) -> Update:
-            update, size = self.read_update(state, site, reply), self.members[site].size
-            update.steps = replies.whole(reply.values.get("steps"), "step count", 1, self.train.steps(size))
-            update.samples = replies.whole(
-                reply.values.get("samples"), "sample count", 1, size * self.train.epochs
-            )
-            update.loss = replies.real(reply.values.get("loss", 0.0), "loss", 0, MAX_LOSS)
-            update.lr = requests[site].values["lr"]
+        def read(site: str, reply: Trained) -> Update:
+            update, size = self.uplink.receive(state, site, reply), self.members[site].size
+            update.steps = within(reply.steps, "step count", 1, self.train.steps(size))
+            update.samples = within(reply.samples, "sample count", 1, size * self.train.epochs)
+            update.loss, update.lr = reply.loss or 0.0, requests[site].lr
             return update
 
-        return exchange.ask(Kind.EPOCHS, requests, read, few=self.few)
+        return exchange.ask(requests, read, few=self.few)
 
     def _masked(
         self, state: State, exchange: Exchange, ready: list[Update], weights: Mapping[str, float]
@@ -87,7 +87,7 @@ class ParallelRounds(Rounds):
             return None
         shares = {update.site: weights[update.site] for update in ready}
         vectors = len(self.aggregator.factors(1, 1.0))
-        sites, (delta, *gradient, buffers) = self.masked_mean(state, exchange, shares, vectors)
+        sites, (delta, *gradient, buffers) = Masked.mean(state, exchange, shares, vectors)
         effort = sum(shares[u.site] * self.aggregator.effort(u.steps) for u in ready if u.site in sites)
         delta *= effort / sum(shares[site] for site in sites)
         return Cohort(sites, delta, buffers, gradient[0] if gradient else None)

@@ -3,36 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from enum import StrEnum
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-if TYPE_CHECKING:
-    import numpy as np
+import numpy as np
 
-    from unskew.protos.payload import Payload
+from unskew.protos.requests import Reply, Request
 
 T = TypeVar("T")
-
-
-class Kind(StrEnum):
-    """The requests a site answers, as Flower message types."""
-
-    HELLO = "query.hello"  # the job
-    SUM = "query.sum"  # one step of a private sum
-    TOTALS = "query.totals"  # what the site concludes from the census
-    BRIEF = "query.brief"  # the schema and frozen weights; answered with the site's profile
-    PING = "query.ping"
-    RESERVE = "query.reserve"  # how many of these samples could it serve?
-    EPOCHS = "train.epochs"
-    SEQUENCE = "train.sequence"  # a step for each of these samples
-    GRADIENT = "train.gradient"
-    NORM = "train.norm"  # the summed statistics that a paused gradient waits for
-    TALLY = "evaluate.tally"
-    REFIT = "evaluate.refit"
-    FINISH = "query.finish"  # the final model
-
-
-UNBRIEFED = 110  # the error code of a site that has lost what it was told, and needs telling again
 
 
 class Exchange(Protocol):
@@ -44,12 +21,7 @@ class Exchange(Protocol):
         """The sites that may be asked in this round, in name order."""
 
     def ask(
-        self,
-        kind: Kind,
-        requests: Mapping[str, Payload],
-        read: Callable[[str, Payload], T],
-        *,
-        few: bool = False,
+        self, requests: Mapping[str, Request[Reply]], read: Callable[[str, Reply], T], *, few: bool = False
     ) -> Iterator[tuple[str, T]]:
         """Send the requests, and yield `read(site, reply)` lazily, in name order.
 

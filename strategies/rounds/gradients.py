@@ -6,33 +6,35 @@ from collections.abc import Mapping
 
 import torch
 
-from unskew.protos.payload import Payload
-from unskew.strategies.parts.loops import Gradient
+from unskew.protos.requests import ANY_CLASS, CYCLE, Gradient, Trained, checked_served
+from unskew.strategies.parts import loops
 from unskew.strategies.robust.rules import dissimilarity
-from unskew.strategies.rounds import replies
 from unskew.strategies.rounds.aggregate import median
-from unskew.strategies.rounds.base import ANY_CLASS, CYCLE, Rounds, addressed
-from unskew.strategies.rounds.exchange import Exchange, Kind
+from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.exchange import Exchange
+from unskew.strategies.rounds.uplink import (
+    Masked,
+)
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
 
 class GradientRounds(Rounds):
     def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
-        assert isinstance(self.method.loop, Gradient)
+        assert isinstance(self.method.loop, loops.Gradient)
         cursors, batch = state.values.setdefault("cursors", {}), self.train.batch_size
         common = self.broadcast(state)
         requests = {
-            site: addressed(common, draws=[[ANY_CLASS, cursors.get(site, 0), batch, CYCLE]])
+            site: Gradient(**common, draws=[[ANY_CLASS, cursors.get(site, 0), batch, CYCLE]])
             for site in self.cohort(state, exchange)
         }
 
-        def read(site: str, reply: Payload) -> Update:
-            update = self.read_update(state, site, reply)
-            (update.samples,) = replies.wholes(reply.values.get("served"), "sample count", [batch], low=1)
+        def read(site: str, reply: Trained) -> Update:
+            update = self.uplink.receive(state, site, reply)
+            (update.samples,) = checked_served(reply.served, requests[site].draws)
             return update
 
-        updates = dict(exchange.ask(Kind.GRADIENT, requests, read))
-        step = self._masked if self.plan.secure else self._robust
+        updates = dict(exchange.ask(requests, read))
+        step = self._masked if self.uplink.hides else self._robust
         cohort, notes = step(state, exchange, updates, self.method.loop.momentum) if updates else (None, {})
         if cohort is None:
             return Outcome({})
@@ -62,7 +64,7 @@ class GradientRounds(Rounds):
         self, state: State, exchange: Exchange, updates: Mapping[str, Update], beta: float
     ) -> tuple[Cohort | None, dict[str, float]]:
         """A running mean is linear, so that of the masked mean stands in for the mean of the sites' own."""
-        sites, (gradient, buffers) = self.masked_mean(state, exchange, self.weights(list(updates)))
+        sites, (gradient, buffers) = Masked.mean(state, exchange, self.weights(list(updates)))
         return Cohort(sites, state.vector("mean momentum").lerp_(gradient, 1 - beta), buffers), {}
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from unskew.protos.requests import CYCLE, Draw
 from unskew.strategies.parts.loops import Stratified
-from unskew.strategies.rounds.base import CYCLE, Draw
 from unskew.strategies.state import Profile
 
 

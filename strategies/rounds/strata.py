@@ -11,12 +11,11 @@ from dataclasses import replace
 import torch
 
 from unskew.base.text import listed
-from unskew.protos.payload import Payload
+from unskew.protos.requests import CYCLE, Draw, Gradient, Trained, checked_served
 from unskew.strategies.parts.loops import Strata
-from unskew.strategies.rounds import replies
 from unskew.strategies.rounds.aggregate import median
-from unskew.strategies.rounds.base import CYCLE, Draw, Rounds, addressed
-from unskew.strategies.rounds.exchange import Exchange, Kind
+from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.rounds.gradients import running_means
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
@@ -59,14 +58,13 @@ class StrataRounds(Rounds):
                 start = cursors.get(f"{label}/{site}", 0)
                 draws.setdefault(site, []).append([label, start, self.train.batch_size, CYCLE])
 
-        def read(site: str, reply: Payload) -> tuple[Update, list[int]]:
-            highs = [self.train.batch_size] * len(draws[site])
-            served = replies.wholes(reply.values.get("served"), "sample count", highs, low=1)
-            return self.read_update(state, site, reply, len(highs)), served
+        def read(site: str, reply: Trained) -> tuple[Update, list[int]]:
+            served = checked_served(reply.served, draws[site])
+            return self.uplink.receive(state, site, reply, len(served)), served
 
         common = self.broadcast(state)
-        requests = {site: addressed(common, draws=own) for site, own in draws.items()}
-        answers = dict(exchange.ask(Kind.GRADIENT, requests, read))
+        requests = {site: Gradient(**common, draws=own) for site, own in draws.items()}
+        answers = dict(exchange.ask(requests, read))
         gradients: dict[int, dict[str, torch.Tensor]] = {label: {} for label in chosen}
         for site, (update, served) in answers.items():
             for draw, row, count in zip(draws[site], update.delta, served, strict=True):

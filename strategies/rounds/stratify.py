@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from unskew.protos.payload import Payload
+from unskew.protos.requests import Draw, Reserve, Sequence, checked_served
 from unskew.strategies.parts.loops import Stratified, StratifiedRelay
-from unskew.strategies.rounds.base import Draw, addressed
-from unskew.strategies.rounds.batches import BatchRounds, BatchSum, read_served
-from unskew.strategies.rounds.exchange import Exchange, Kind
+from unskew.strategies.rounds.batches import BatchRounds, BatchSum
+from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.rounds.schedule import Pools, frequencies, longest_runs
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
@@ -96,10 +95,8 @@ class StratifyRounds(BatchRounds):
         return draws
 
     def _reserve(self, exchange: Exchange, draws: Draws) -> dict[str, list[int]]:
-        requests = {site: Payload({"draws": own}) for site, own in draws.items()}
-        return dict(
-            exchange.ask(Kind.RESERVE, requests, lambda s, reply: read_served(reply, draws[s]), few=True)
-        )
+        requests = {site: Reserve(draws=own) for site, own in draws.items()}
+        return dict(exchange.ask(requests, lambda s, reply: checked_served(reply.served, draws[s]), few=True))
 
     def remaining(self, state: State) -> tuple[int, torch.Tensor]:
         """The epoch, and what is left of its schedule; a fresh one when the last is used up."""
@@ -169,10 +166,8 @@ class StratifyRelayRounds(StratifyRounds):
         if site not in exchange.sites():
             return None, labels
         draws = [pools.take(site, label, 1) for label in labels]
-        request = {site: addressed(self.broadcast(state), draws=draws, lr=lr)}
-        answers = dict(
-            exchange.ask(Kind.SEQUENCE, request, lambda s, r: self._read(state, s, r, draws), few=True)
-        )
+        request = {site: Sequence(**self.broadcast(state), draws=draws, lr=lr)}
+        answers = dict(exchange.ask(request, lambda s, r: self._read(state, s, r, draws), few=True))
         # A site that fails leaves the pools too, or the same entries would come back to it for ever.
         update, served = answers.get(site, (None, [0] * len(draws)))
         unserved = [draw[0] for draw, n in zip(draws, served, strict=True) if pools.settle(site, draw, n)]

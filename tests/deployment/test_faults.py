@@ -10,7 +10,7 @@ from rig import until
 from support.federation import Relay
 from support.puppets import SITES, When, die, held_at, hold, puppet, release
 
-from unskew.strategies.rounds.exchange import Kind
+from unskew.protos.requests import Kind
 
 slow = pytest.mark.slow
 FEDAVG = ["method.name=fedavg", "rounds=6"]

@@ -8,7 +8,7 @@ from support.liars import BAD_UPDATES, SECRET, Bad, Claims, each_bad_update, far
 from support.puppets import SITES, When, held_at, puppet, release
 
 from unskew.kits.kit import load_kit
-from unskew.strategies.rounds.exchange import Kind
+from unskew.protos.requests import Kind
 
 slow = pytest.mark.slow
 

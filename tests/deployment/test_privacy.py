@@ -12,7 +12,7 @@ from rig import Rig, free_port, until
 from support.liars import Bad, recording
 from support.puppets import SITES, When, die, held_at, puppet, release
 
-from unskew.strategies.rounds.exchange import Kind
+from unskew.protos.requests import Kind
 
 slow = pytest.mark.slow
 SECURE = "privacy.secure_aggregation=true"

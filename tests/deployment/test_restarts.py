@@ -9,7 +9,7 @@ import pytest
 from rig import until
 from support.puppets import SITES, When, die_past, held_at, hold, puppet, release
 
-from unskew.strategies.rounds.exchange import Kind
+from unskew.protos.requests import Kind
 
 slow = pytest.mark.slow
 SETTINGS = ["method.name=scaffold", "rounds=6"]

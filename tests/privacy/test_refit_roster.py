@@ -13,11 +13,11 @@ from unskew.errors import RunError
 from unskew.privacy.handshake import CONTRIBUTE, RELEASE
 from unskew.protos.messages import APP_RAISED
 from unskew.protos.payload import Payload
+from unskew.protos.requests import Kind
 from unskew.reports.outcome import sentences
 from unskew.reports.record import Record
 from unskew.server.app import app as server_app
 from unskew.server.transport.runtime_grid import SLOWEST_POLL
-from unskew.strategies.rounds.exchange import Kind
 
 REFIT = ("method.name=fedavg", "method.refit=true", "model.name=linear", "rounds=1", "train.epochs=1")
 

@@ -7,9 +7,9 @@ from support.lab import Lab, assert_same
 
 from unskew.client.site import Site
 from unskew.errors import BadMessage, InputError
+from unskew.protos.requests import Kind
 from unskew.server.transport.local_grid import LocalGrid
 from unskew.simulation.run import Simulation
-from unskew.strategies.rounds.exchange import Kind
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def both_ways(tmp_path, monkeypatch):
 
     def by_message(*arguments, **options):
         stage = staged(*arguments, **options)
-        return replace(stage, env=replace(stage.env, direct_call=None))
+        return replace(stage, env=replace(stage.env, direct_calls=None))
 
     def run(method, **changes):
         training = {Kind.EPOCHS, Kind.GRADIENT, Kind.SEQUENCE, Kind.RESERVE}

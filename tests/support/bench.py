@@ -11,12 +11,13 @@ from unskew.data.samples import Dense, Samples
 from unskew.errors import BadMessage
 from unskew.models.flat import FlatModel
 from unskew.protos.payload import Payload
+from unskew.protos.requests import REQUESTS, Kind
 from unskew.strategies.method import Method
 from unskew.strategies.plan import Plan
-from unskew.strategies.rounds.exchange import Kind
 from unskew.strategies.rounds.runners import rounds_for
 from unskew.strategies.state import Facts, Profile, State
 from unskew.strategies.train import Train
+from unskew.tasks.classification import Classification
 
 _ANSWERS = {
     Kind.EPOCHS: Worker.epochs,
@@ -57,13 +58,13 @@ class Bench:
     def reject(self, site, reason):
         self.rejected[site] = reason
 
-    def ask(self, kind, requests, read, few=False):
+    def ask(self, requests, read, few=False):
         for site in sorted(requests):
-            self.asked.append((site, kind))
-            if (reply := self.answer(site, kind, requests[site])) is None:
+            self.asked.append((site, kind := requests[site].kind))
+            if (reply := self.answer(site, kind, requests[site].payload())) is None:
                 continue
             try:
-                yield site, read(site, reply)
+                yield site, read(site, requests[site].read_reply(reply))
             except BadMessage as error:
                 self.reject(site, str(error))
 
@@ -101,10 +102,15 @@ def working(method, module, data, *, train=None, counts=None):
     counts = counts or tuple(torch.bincount(torch.cat([y for _, y in data.values()])).tolist())
     facts = Facts(len(data), sum(counts), len(counts), counts, len(params), len(buffers), bool(model.norms))
     plan = _plan(method, train, facts)
-    briefing = Briefing(Job.from_table({}), None, plan, model, (params, buffers))
+    briefing = Briefing(Job.from_table({}), None, Classification(counts), plan, model, (params, buffers))
     workers = {site: Worker(site, briefing, Samples(Dense(x), y), None) for site, (x, y) in data.items()}
     members = {site: Profile(**worker.profile()) for site, worker in workers.items()}
     state = State(params.clone(), buffers.clone())
-    bench = Bench(plan, members, state, lambda s, kind, request: _ANSWERS[kind](workers[s], request))
+    bench = Bench(
+        plan,
+        members,
+        state,
+        lambda s, kind, request: _ANSWERS[kind](workers[s], REQUESTS[kind].read(request)).payload(),
+    )
     bench.model = model
     return bench

@@ -8,7 +8,7 @@ import torch
 from flwr.app import Array, ArrayRecord, Error, MetricRecord, RecordDict
 
 from unskew.protos.payload import Payload
-from unskew.strategies.rounds.exchange import UNBRIEFED, Kind
+from unskew.protos.requests import UNBRIEFED, Kind
 
 SECRET = "patient Jane Doe"
 

@@ -25,7 +25,7 @@ from unskew.client.transport.connection import run_site
 from unskew.errors import RunError
 from unskew.kits.kit import load_kit
 from unskew.protos.payload import Payload
-from unskew.strategies.rounds.exchange import UNBRIEFED, Kind
+from unskew.protos.requests import UNBRIEFED, Kind
 
 SITES = ["site-0", "site-1", "site-2"]
 

@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics
 
-from unskew.tasks.scores import scores, tally_length, tally_logits, wilson
+from unskew.tasks.classification import Classification, scores, tally_logits, wilson
+
+
+def tally_length(n_classes):
+    return Classification(names(n_classes)).tally_length
 
 
 def guesses(rows, n_classes, seed=0):

@@ -13,7 +13,7 @@ import unskew
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.models.spec import ModelSpec
-from unskew.tasks.scores import tally
+from unskew.tasks import task_of
 from unskew.trained.model import save_model
 
 TIED_BF16 = """
@@ -107,7 +107,7 @@ def test_scoring_changes_neither_the_statistics_nor_the_mode(pictures):
     model = unskew.load(pictures.run)
     network = model.module.train()
     before = {name: tensor.clone() for name, tensor in network.state_dict().items()}
-    tally(network, model.schema.encode(model.read(pictures.folder)), 2)
+    task_of(model.schema).tally(network, model.schema.encode(model.read(pictures.folder)))
     torch.testing.assert_close(dict(network.state_dict()), before, rtol=0, atol=0)
     assert all(layer.training for layer in network.modules())
     assert torch.is_grad_enabled()

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from unskew.client.alone import train_alone
-from unskew.client.app import answer_directly, site_app
+from unskew.client.app import site_app
 from unskew.client.policy import Policy
+from unskew.client.site import Site
 from unskew.client.training.rows import Rows
 from unskew.data.holdout import hold_back
 from unskew.data.raw import RawData
@@ -32,12 +33,12 @@ from unskew.server.run.loop import Run, Watch
 from unskew.server.run.setup import Environment
 from unskew.server.serve import finished, run_job, to_the_end
 from unskew.server.transport.local_grid import LocalGrid
+from unskew.simulation.attackers import Attacker, Forgery
 from unskew.simulation.deal import Dealt, deal
-from unskew.simulation.sites import Attacker, Forgery, SimulatedSite
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone
 from unskew.strategies.parts.objectives import Aligned
-from unskew.tasks.scores import scores, tally
+from unskew.tasks import task_of
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class Simulation:
 
     job: Job
     dealt: Dealt
-    sites: dict[str, SimulatedSite]
+    sites: dict[str, Site]
     env: Environment
 
     @classmethod
@@ -126,7 +127,8 @@ class Simulation:
             test,
             lambda: tuple(sites),
             device=device,
-            direct_call=lambda name, kind, request: answer_directly(sites[name], kind, request),
+            in_process=True,
+            direct_calls={name: site.handle_directly for name, site in sites.items()},
             attack=Forgery(job.simulation.attack, attackers, job.seed) if forges else None,
             attackers=attackers,
             honest_share=_size(honest) / _size(rows),
@@ -162,23 +164,23 @@ class Simulation:
 
     def each_alone(self, run: Run) -> dict[str, Any]:
         """Every site's own model on the rows that score the others. The folder gets the largest site's."""
-        sites, classes = [self.sites[name] for name in run.members.profiles], run.schema.classes
+        sites, task = [self.sites[name] for name in run.members.profiles], task_of(run.schema)
         test = self.env.test
         rows = Samples.concat([site.held for site in sites]) if test is None else run.schema.encode(test)
         start, tallies = (run.state.params, run.state.buffers), {}
         passes = run.plan.passes or default_passes(run.plan.facts.rows)
         for site in sorted(sites, key=lambda site: len(site.rows.train)):
             run.presence.check_stop()
-            tallies[site.name] = tally(train_alone(site, start, passes, self.job.train), rows, len(classes))
+            tallies[site.name] = task.tally(train_alone(site, start, passes, self.job.train), rows)
         run.state.params, run.state.buffers = sites[0].briefing.model.read()  # the sites share one model
         run.write_model()
         where = "all held-back rows" if test is None else "the test set"
-        result = run.result(scores(np.sum(list(tallies.values()), 0), classes)) | {
+        result = run.result(task.scores(np.sum(list(tallies.values()), 0))) | {
             "accuracy_interval": None,
             "rows": len(rows),
             "passes": passes,
             "scored_on": f"{where}, averaged over the sites' own models",
-            "site_accuracy": {name: scores(vector, classes)["accuracy"] for name, vector in tallies.items()},
+            "site_accuracy": {name: task.scores(vector)["accuracy"] for name, vector in tallies.items()},
         }
         return run.close(result)
 
@@ -209,14 +211,12 @@ def _validation(rows: Mapping[str, Rows], dealt: Dealt, job: Job) -> tuple[dict[
     return {name: Rows(kept, kept.take([])) for name, (kept, _) in parts.items()}, held
 
 
-def _cast(
-    job: Job, dealt: Dealt, rows: Mapping[str, Rows], device: str
-) -> tuple[Kit, dict[str, SimulatedSite]]:
+def _cast(job: Job, dealt: Dealt, rows: Mapping[str, Rows], device: str) -> tuple[Kit, dict[str, Site]]:
     server_kit, kits = kits_in_memory(list(rows), job.seed)
     policy = Policy(allow=(job.model.name,), folder=job.folder, min_sites=1, share_counts=True, device=device)
-    sites, shared = dict[str, SimulatedSite](), dict[str, Any]()
+    sites, shared = dict[str, Site](), dict[str, Any]()
     for name, own in rows.items():
-        role = Attacker if name in dealt.attackers else SimulatedSite
+        role = Attacker if name in dealt.attackers else Site
         sites[name] = site = role(kits[name], lambda _, own=own: own, {}, policy, shared)  # type: ignore[misc]
         if isinstance(site, Attacker):
             site.forges = not job.simulation.attack.flips_labels

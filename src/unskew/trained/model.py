@@ -24,7 +24,8 @@ from unskew.models.build import build_model
 from unskew.models.factory import local_sources
 from unskew.models.spec import ModelSpec
 from unskew.models.state import fill, misfit, write_state
-from unskew.tasks.scores import logits_in_batches, scores, tally
+from unskew.tasks import task_of
+from unskew.tasks.task import logits_in_batches
 from unskew.trained.card import CODE, WEIGHTS, read_card, read_weights, write_card
 from unskew.trained.inputs import labelled_with, read_input, reading_keys
 
@@ -61,7 +62,7 @@ class TrainedModel:
         samples = self._encode(self.read(data))
         probabilities = np.empty((len(samples), len(self.classes)))
         for indices, logits in logits_in_batches(self.module, samples):
-            probabilities[indices.numpy()] = logits.softmax(1).numpy()
+            probabilities[indices.numpy()] = task_of(self.schema).answers(logits).numpy()
         if lost := int(np.isnan(probabilities).any(axis=1).sum()):
             log.warning("The model's output is not finite for %d of the rows, which get no prediction.", lost)
         return probabilities
@@ -72,15 +73,14 @@ class TrainedModel:
         return np.where(np.isnan(probabilities).any(axis=1), "", names)
 
     def evaluate(self, data: Any, labels: Any = None) -> dict[str, Any]:
-        """The scores of `scores.scores`, with `classes`. Give `labels` when `data` does not hold them."""
+        """The task's scores, with `classes`. Give `labels` when `data` does not hold them."""
         if labels is None:
             raw = read_input(data, self.reading, self.allow, labelled=True)
         else:
             raw = labelled_with(self.read(data), labels, self.reading)
         if raw.targets is None:
             raise InputError(f"{raw.name} comes without labels; call evaluate(data, labels).")
-        vector = tally(self.module, self._encode(raw), len(self.classes))
-        return {**scores(vector, self.classes), "classes": list(self.classes)}
+        return {**task_of(self.schema).score(self.module, self._encode(raw)), "classes": list(self.classes)}
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX file that holds the preprocessing and the class names too."""
@@ -130,7 +130,7 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
             "Use a site's folder (the --out of `unskew join`), which has all three."
         )
     state = read_weights(folder, card)
-    model = build_model(spec, schema.input_shape, len(schema.classes), 0, allow=allow, folder=folder / CODE)
+    model = build_model(spec, schema.input_shape, task_of(schema).width, 0, allow=allow, folder=folder / CODE)
     if problem := misfit(model, state):
         raise InputError(
             f"{folder / WEIGHTS} does not fit the model {spec.name}: {problem}. "

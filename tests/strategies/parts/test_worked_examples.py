@@ -8,10 +8,10 @@ import torch
 from support.bench import scripted, working
 from torch import nn, tensor
 
+from unskew.protos.requests import Kind
 from unskew.strategies.parts.curricula import EasyFirst, loss_and_uncertainty, split_at_pivot
 from unskew.strategies.parts.objectives import Aligned, Loss
 from unskew.strategies.parts.weightings import ByRarity
-from unskew.strategies.rounds.exchange import Kind
 from unskew.strategies.rounds.schedule import longest_runs
 from unskew.strategies.state import Facts, Profile
 

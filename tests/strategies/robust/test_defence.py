@@ -8,6 +8,7 @@ from support.robust_cases import ROBUST, SEVEN, assert_near, defence, normal
 from unskew.strategies.robust.defence import Defence
 from unskew.strategies.robust.preaggregators import Bucketing
 from unskew.strategies.robust.rules import Median
+from unskew.strategies.state import State
 
 
 @pytest.mark.parametrize(
@@ -90,8 +91,11 @@ def test_senseless_weights_are_refused(weights):
         defence("mean", 0)(SEVEN[:2], 0, weights=torch.tensor(weights))
 
 
-def test_only_centered_clipping_remembers():
-    assert [rule for rule in ROBUST if defence(rule, 1).remembers] == ["centered-clipping"]
+def test_only_centered_clipping_remembers_its_last_result():
+    for name in ROBUST:
+        rule, state = defence(name, 1).rule, State(torch.zeros(2), torch.zeros(0))
+        rule.remember(state, "0", torch.ones(2))
+        assert bool(state.tensors) == (name == "centered-clipping")
 
 
 def test_a_model_without_buffers_gives_an_empty_result():

@@ -97,7 +97,7 @@ def test_f_arbitrary_rows_move_the_result_only_within_the_bound(chain, width):
         mean, variance = honest.double().mean(0), honest.double().var(0, correction=0).sum()
         for lies in hostile(honest, f, size, seed):
             rows = torch.cat([lies, honest] if seed % 3 else [honest, lies])
-            result = defence(chain, f)(rows, seed, previous=honest[0])
+            result = defence(chain, f)(rows, seed, memory=honest[0])
             assert (result - mean).square().sum() <= bound(chain, n, f) * variance, (size, lies[:, :3])
 
 
@@ -129,8 +129,8 @@ def test_without_liars_the_averaging_rules_are_the_mean(chain):
 def test_a_defence_is_pure(chain, width):
     rows, previous = normal(7, width), normal(width, seed=1)
     for n, f in [(1, 0), (7, 1)]:
-        first = defence(chain, f)(rows[:n], 5, previous=previous)
-        second = defence(chain, f)(rows[:n], 5, previous=previous)
+        first = defence(chain, f)(rows[:n], 5, memory=previous)
+        second = defence(chain, f)(rows[:n], 5, memory=previous)
         assert torch.equal(first, second)
         first += 1
         assert not torch.equal(first, second)

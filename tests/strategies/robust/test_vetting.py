@@ -14,7 +14,7 @@ WIDTH = 400
 
 def vet(state, sites, rows, f, *, learns=True):
     return defence("vetted", min(f, (len(rows) - 1) // 2))(
-        rows, 0, similarities=Similarities(state, list(sites), f, learns=learns)
+        rows, 0, memory=Similarities(state, list(sites), f, learns=learns)
     )
 
 

@@ -64,7 +64,7 @@ def test_bulyan_gives_ties_to_the_first_site(stack):
 def test_centered_clipping_goes_on_from_its_last_result(stack):
     step, result = defence("centered-clipping", 1, radius=5, iterations=1), None
     for _ in range(3):
-        result = step(stack.rows, 0, previous=result)
+        result = step(stack.rows, 0, memory=result)
     assert_near(result[:2], (4.866701, 1.537121))
 
 

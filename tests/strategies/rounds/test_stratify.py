@@ -11,8 +11,8 @@ from support.lab import SKEWED, assert_same, images
 from torch import nn
 
 from unskew.models.builtin import cnn
+from unskew.protos.requests import Kind
 from unskew.strategies.parts.loops import Stratified
-from unskew.strategies.rounds.exchange import Kind
 from unskew.strategies.rounds.schedule import frequencies
 
 TOTALS = (28, 15, 7)  # of SKEWED

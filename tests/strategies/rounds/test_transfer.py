@@ -1,22 +1,25 @@
 """What travels: compressed updates, and masked ones."""
 
-import numpy as np
 import pytest
 import torch
 from support.lab import assert_same, distance
 
 from unskew import InputError
 from unskew.errors import BadMessage
-from unskew.protos.payload import Payload
-from unskew.strategies.rounds.replies import BLOCK, pack, unpack
+from unskew.protos.requests import Trained
+from unskew.strategies.plan import Plan
+from unskew.strategies.rounds.uplink import BLOCK, Plain, Upload
+from unskew.strategies.state import State
+from unskew.strategies.train import Train
 
 SECURE = {"secure_aggregation": True}
 
 
-def round_trip(rows, compression, seed=0):
-    return unpack(
-        Payload(tensors=pack(rows, compression, np.random.default_rng(seed))), rows.shape, compression
-    )
+def round_trip(rows, compression):
+    uplink = Plain(Plan(None, Train(compression=compression), None))
+    state = State(torch.zeros(rows.shape[-1]), torch.zeros(0))
+    reply = Trained(round=1, **uplink.send(Upload("a", 1, rows, state.buffers), None))
+    return uplink.receive(state, "a", reply, len(rows) if rows.ndim > 1 else None).delta
 
 
 def test_int8_is_right_on_average_even_for_values_below_one_level():

@@ -1,4 +1,4 @@
-"""Scores as integer tallies, so that the sites' tallies add up to exactly that of their pooled rows.
+"""Classification: one of some classes for each row.
 
 A tally is one int64 vector: the summed loss in millionths, the number of rows with a non-finite output,
 the rows of each class, the confusion matrix (only its diagonal above `MOST_CONFUSED` classes), and for two
@@ -8,18 +8,17 @@ classes a histogram of the model's margin on each class's rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
-from unskew.models.build import placement
-
-if TYPE_CHECKING:
-    from unskew.data.samples import Samples
+from unskew.tasks.loss import Loss
+from unskew.tasks.task import Task
 
 MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each site at each evaluation
 MAX_LOSS = 1000.0  # of one row; a row with a non-finite output counts as this, and as wrong
@@ -33,35 +32,39 @@ _FINE = 0.05
 _WIDE = 100.0
 
 
-def tally_length(n_classes: int) -> int:
-    return sum(_sections(n_classes))
+@dataclass(frozen=True)
+class Classification(Task):
+    classes: Sequence[str]
 
+    @property
+    def width(self) -> int:
+        return len(self.classes)
 
-def tally(model: nn.Module, samples: Samples, n_classes: int) -> NDArray[np.int64]:
-    total = np.zeros(tally_length(n_classes), dtype=np.int64)
-    for indices, logits in logits_in_batches(model, samples):
-        total += tally_logits(logits, samples.y[indices])
-    return total
+    @property
+    def tally_length(self) -> int:
+        return sum(_sections(self.width))
 
+    def loss(self) -> Loss:
+        return Loss()
 
-def logits_in_batches(model: nn.Module, samples: Samples) -> Iterator[tuple[Tensor, Tensor]]:
-    """Row indices [b] and their logits [b, C] (float64, CPU) in order, in eval mode, which is undone."""
-    if not len(samples):
-        return
-    row = samples.take(torch.zeros(1, dtype=torch.long))
-    size = max(1, min(4096 if row.ndim <= 2 else 256, 2**22 // max(1, row.numel())))
-    batches = torch.arange(len(samples)).split(size)
-    device, dtype = placement(model)
-    modes = [(layer, layer.training) for layer in model.modules()]
-    model.eval()
-    try:
-        for indices, inputs in zip(batches, samples.batches(batches), strict=True):
-            with torch.no_grad():
-                logits = model(inputs.to(device, dtype))
-            yield indices, logits.cpu().double()
-    finally:
-        for layer, training in modes:
-            layer.training = training
+    def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
+        return tally_logits(outputs, targets)
+
+    def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
+        return scores(tally, self.classes)
+
+    def short_tally(self, tally: NDArray[np.int64]) -> NDArray[np.int64]:
+        found = self.scores(tally)
+        return np.array([round((found["accuracy"] or 0) * found["rows"]), found["rows"]], dtype=np.int64)
+
+    def short_scores(self, tally: NDArray[np.int64]) -> dict[str, Any] | None:
+        hits, rows = map(int, tally)
+        if not 0 <= hits <= rows > 0:
+            return None
+        return {"accuracy": hits / rows, "accuracy_interval": wilson(hits, rows), "rows": rows}
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
 
 
 def tally_logits(logits: Tensor, labels: Tensor) -> NDArray[np.int64]:

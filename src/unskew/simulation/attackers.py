@@ -1,38 +1,27 @@
-"""Simulated sites: ordinary ones, and attackers with the one hook that lets them see the honest updates."""
+"""Simulated attackers: ordinary sites, but for their claims and one hook that sees the honest updates."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from unskew.base.rng import stream
 from unskew.client.site import Site
 from unskew.data.raw import RawData
-from unskew.errors import InputError
-from unskew.protos.payload import Payload
+from unskew.protos import requests
+from unskew.protos.payload import Body
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.robust.attacks import Attack
-from unskew.strategies.rounds import replies
-from unskew.strategies.rounds.exchange import Kind
+from unskew.strategies.rounds.uplink import (
+    Upload,
+)
 from unskew.strategies.state import State
 
 
-class SimulatedSite(Site):
-    """Remembers its bad input, so that the simulation can show the whole message."""
-
-    mistake: InputError | None = None
-
-    def handle(self, kind: Kind, request: Payload) -> Payload:
-        try:
-            return super().handle(kind, request)
-        except InputError as error:
-            self.mistake = error
-            raise
-
-
-class Attacker(SimulatedSite):
+class Attacker(Site):
     forges = True  # the hook will overwrite its updates
     claims: str | None = None  # the class that it says all its rows have
 
@@ -40,33 +29,25 @@ class Attacker(SimulatedSite):
         rows = super().surveyed()
         return rows if self.claims is None else rows.with_labels([self.claims] * len(rows))
 
-    def handle(self, kind: Kind, request: Payload) -> Payload:
-        if kind is Kind.GRADIENT and self.forges:
-            return self._blank(request)
-        reply = super().handle(kind, request)
-        if kind is Kind.BRIEF:
-            self._lie(reply.values)
-        return reply
-
-    def _lie(self, profile: dict[str, object]) -> None:
-        classes = self.briefing.schema.classes
+    def brief(self, request: requests.Brief) -> requests.Claims:
+        claims, classes = super().brief(request).model_dump(), self.briefing.schema.classes
         if self.forges and isinstance(self.briefing.plan.method.loop, Strata):
-            profile["classes"] = list(range(len(classes)))
+            claims["classes"] = list(range(len(classes)))
         if self.claims in classes:
             false = self.worker.profile([len(self.worker.samples) * (n == self.claims) for n in classes])
-            profile.update({key: false[key] for key in ("counts", "score") if key in false})
+            claims |= {key: false[key] for key in ("counts", "score") if key in false}
+        return requests.Claims(**claims)
 
-    def _blank(self, request: Payload) -> Payload:
-        """A well-formed reply that costs no training."""
-        plan, draws = self.briefing.plan, request.values["draws"]
-        shape = (
-            [len(draws), plan.facts.n_params]
-            if isinstance(plan.method.loop, Strata)
-            else [plan.facts.n_params]
+    def answer(self, request: requests.Request[Any]) -> Body:
+        """Where it forges, a well-formed reply that costs no training."""
+        if not (self.forges and isinstance(request, requests.Gradient)):
+            return super().answer(request)
+        rows = [len(request.draws)] * isinstance(self.briefing.plan.method.loop, Strata)
+        blank = torch.zeros(*rows, len(request.params)), torch.zeros_like(request.buffers)
+        tensors: dict[str, Any] = self.worker.uplink.send(
+            Upload(self.name, request.round, *blank), self._hold
         )
-        tensors = replies.pack(torch.zeros(shape), plan.train.compression, stream(0))
-        values = {"round": request.values["round"], "served": [draw[2] for draw in draws]}
-        return Payload(values, tensors | {"buffers": torch.zeros(plan.facts.n_buffers)})
+        return requests.Trained(round=request.round, served=[draw[2] for draw in request.draws], **tensors)
 
 
 @dataclass(frozen=True)

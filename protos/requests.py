@@ -1,0 +1,231 @@
+"""Every request that a site answers, and its reply. `read_reply` checks a reply against its request."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, cast
+
+from pydantic import Field
+from torch import Tensor
+
+from unskew.errors import BadMessage
+from unskew.protos.payload import Body, Payload
+
+UNBRIEFED = 110  # the error code of a site that has lost what it was told, and needs telling again
+ANY_CLASS = CYCLE = -1
+MAX_LOSS = 1e6  # the most that a site reports as its mean loss
+
+Count = Annotated[int, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+# [class, start, count, lap]: a stretch of one site's shuffled rows of a class. Each lap is a fresh shuffle,
+# and a stretch ends with its lap; with CYCLE, `start` counts on through the laps.
+Draw = Annotated[list[int], Field(min_length=4, max_length=4)]
+
+
+class Kind(StrEnum):
+    """The requests, as Flower message types."""
+
+    HELLO = "query.hello"
+    SUM = "query.sum"
+    TOTALS = "query.totals"
+    BRIEF = "query.brief"
+    PING = "query.ping"
+    RESERVE = "query.reserve"
+    EPOCHS = "train.epochs"
+    SEQUENCE = "train.sequence"
+    GRADIENT = "train.gradient"
+    NORM = "train.norm"
+    TALLY = "evaluate.tally"
+    REFIT = "evaluate.refit"
+    FINISH = "query.finish"
+
+
+Reply = TypeVar("Reply", bound=Body)
+
+
+class Request(Body, Generic[Reply]):
+    kind: ClassVar[Kind]
+    reply: ClassVar[type[Body]] = Body
+
+    def read_reply(self, payload: Payload) -> Reply:
+        return cast(Reply, self.reply.read(payload))
+
+
+def within(value: int | None, name: str, low: int, high: int) -> int:
+    if value is None or not low <= value <= high:
+        raise BadMessage(f"its {name} is not a whole number from {low} to {high}")
+    return value
+
+
+class Ping(Request[Body]):
+    kind = Kind.PING
+
+
+class Description(Body):
+    """A site's schema: from the census, or with its size where the job needs no census."""
+
+    schema_: str | None = Field(None, alias="schema")
+    size: int | None = Field(None, title="claimed size")
+
+
+class Hello(Request[Description]):
+    kind, reply = Kind.HELLO, Description
+    run: str
+    job: str
+
+
+class SumPart(Body):
+    body: bytes = Field(title="part of the sum")
+
+
+class SumStep(Request[SumPart]):
+    """One step of a private sum; census.proto defines the bodies."""
+
+    kind, reply = Kind.SUM, SumPart
+    step: str
+    body: bytes
+
+
+class Totals(Request[Description]):
+    """What does the site conclude from the census?"""
+
+    kind, reply = Kind.TOTALS, Description
+
+
+class Claims(Body):
+    """As much of a site's profile as the method's parts declare."""
+
+    size: int | None = Field(None, title="claimed size")
+    counts: list[Count] | None = Field(None, title="class count")
+    classes: list[Count] | None = None
+    score: Share | None = None
+
+
+class Brief(Request[Claims]):
+    """The schema, the facts from which the site settles the job, and the frozen weights."""
+
+    kind, reply = Kind.BRIEF, Claims
+    schema_: str = Field(alias="schema")
+    facts: dict[str, Any]
+    fixed: bytes
+
+
+class Served(Body):
+    served: list[Count] = Field(title="sample count")
+
+
+class Reserve(Request[Served]):
+    """How many of these samples could the site serve?"""
+
+    kind, reply = Kind.RESERVE, Served
+    draws: list[Draw]
+
+
+def checked_served(served: list[int] | None, draws: list[Draw]) -> list[int]:
+    if served is None or len(served) != len(draws):
+        raise BadMessage(f"its sample count is not a list of {len(draws)} numbers")
+    return [within(n, "sample count", int(d[3] == CYCLE), d[2]) for n, d in zip(served, draws, strict=True)]
+
+
+class Trained(Body):
+    """What came of training. The uplink fills in and checks the vectors."""
+
+    round: int | None = None
+    steps: int | None = Field(None, title="step count")
+    samples: int | None = Field(None, title="sample count")
+    served: list[Count] | None = Field(None, title="sample count")
+    loss: Annotated[float, Field(ge=0, le=MAX_LOSS)] | None = None
+    delta: Tensor | None = None
+    scale: Tensor | None = None
+    buffers: Tensor | None = None
+    sums: Tensor | None = None  # instead of all that: a paused gradient's BatchNorm statistics
+
+
+class Training(Request[Trained]):
+    reply = Trained
+    round: int
+    progress: float
+    connected: int | None = None  # how many sites are, for the site to show
+    prior: list[float] | None = None
+    params: Tensor
+    buffers: Tensor
+
+
+class Epochs(Training):
+    kind = Kind.EPOCHS
+    lr: float
+    warm: bool
+    steers: dict[str, tuple[float, Tensor]]  # a gain and a shift, which travel under their correction's name
+
+    def payload(self) -> Payload:
+        payload = super().payload()
+        for name, steer in payload.values.pop("steers").items():
+            payload.values[name], payload.tensors[name] = steer
+        return payload
+
+    @classmethod
+    def read(cls, payload: Payload, **more: object) -> Self:
+        both = payload.values.keys() & payload.tensors.keys()
+        return super().read(payload, steers={k: (payload.values[k], payload.tensors[k]) for k in both})
+
+
+class Sequence(Training):
+    """A step for each of these samples."""
+
+    kind = Kind.SEQUENCE
+    lr: float
+    draws: list[Draw]
+
+
+class Gradient(Training):
+    kind = Kind.GRADIENT
+    draws: list[Draw]
+    lockstep: bool | None = None  # whether to pause at each BatchNorm layer for the other sites
+
+
+class Norm(Request[Trained]):
+    """The summed statistics that a paused gradient waits for."""
+
+    kind, reply = Kind.NORM, Trained
+    round: int
+    turn: int
+    sums: Tensor
+
+
+class Tally(Request[Body]):
+    """Score this model on the held-back rows, and keep the tally for a private sum."""
+
+    kind = Kind.TALLY
+    mark: str
+    short: bool
+    params: Tensor
+    buffers: Tensor
+
+
+class Refit(Request[Body]):
+    """Keep for a private sum the moments of the last layer's inputs, or how these `heads` do."""
+
+    kind = Kind.REFIT
+    params: Tensor
+    buffers: Tensor
+    heads: Tensor | None = None
+
+
+class Receipt(Body):
+    accuracy: Share | None = None
+
+
+class Finish(Request[Receipt]):
+    """The final model, and the federation's scores."""
+
+    kind, reply = Kind.FINISH, Receipt
+    method: str
+    rounds: int
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    params: Tensor
+    buffers: Tensor
+
+
+_ALL = (Ping, Hello, SumStep, Totals, Brief, Reserve, Epochs, Sequence, Gradient, Norm, Tally, Refit, Finish)
+REQUESTS: dict[Kind, type[Request[Any]]] = {request.kind: request for request in _ALL}
