@@ -124,6 +124,7 @@ class Arrays(RawData):
 
 def read_arrays(path: Path, spec: DataSpec, *, labelled: bool) -> Arrays:
     """An .npz with `x`, `y` and perhaps `classes`, which names y's numbers; or an .npy of unlabelled rows."""
+    wanted = ("x", "y", "classes") if labelled else ("x",)
     try:
         stored = np.load(path, allow_pickle=False)
         if isinstance(stored, np.ndarray):
@@ -131,16 +132,14 @@ def read_arrays(path: Path, spec: DataSpec, *, labelled: bool) -> Arrays:
         else:
             with stored:
                 found = stored.files
-                arrays = {
-                    key: stored[key] for key in ("x", "y", "classes")[: 3 if labelled else 1] if key in found
-                }
+                arrays = {key: stored[key] for key in wanted if key in found}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError) as error:
         raise InputError(
             f"{path} is damaged, too large, or holds Python objects, which are never loaded. Write it with "
             "numpy.savez(path, x=..., y=...), using arrays of numbers or text.",
             public="its data file can't be read",
         ) from error
-    if lacking := [key for key in ("x", "y")[: 1 + labelled] if key not in arrays]:
+    if lacking := [key for key in wanted[:2] if key not in arrays]:
         raise InputError(
             f"{path} has no array {lacking[0]!r}, only {listed(found) or 'nothing'}. Write it with "
             "numpy.savez(path, x=samples, y=labels).",
@@ -170,10 +169,8 @@ def _samples(name: str, x: NDArray[Any]) -> NDArray[Any]:
         raise _unusable(
             name, f"a sample may have {MAX_COLUMNS:,} features or channels, and {MAX_INPUTS:,} numbers"
         )
-    if (
-        x.dtype.itemsize > 1
-        and max(float(np.fmax.reduce(x, None)), -float(np.fmin.reduce(x, None))) >= MAX_MAGNITUDE
-    ):
+    extremes = (abs(float(end.reduce(x, None))) for end in (np.fmin, np.fmax))
+    if x.dtype.itemsize > 1 and max(extremes) >= MAX_MAGNITUDE:
         raise _unusable(name, "x has a value that is infinite or beyond 4e18; use NaN for what is unknown")
     dtype = np.uint8 if x.dtype == bool else x.dtype.newbyteorder("=")
     return np.require(x, dtype, ["C_CONTIGUOUS", "WRITEABLE"])

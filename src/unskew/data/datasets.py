@@ -69,10 +69,8 @@ class DatasetRows(RawData):
                 f"{list(schema.input_shape)}.",
                 public="its samples have another shape",
             )
-        # No prefetching: the user's code may not be safe on another thread.
-        return Lazy(
-            self.items, self._load, Scaling.of(schema.mean, schema.std, len(self.shape)), prefetch=False
-        )
+        scaling = Scaling.of(schema.mean, schema.std, len(self.shape))
+        return Lazy(self.items, self._load, scaling, prefetch=False)  # the user's code may not be thread-safe
 
     def save(self, folder: Path, stem: str) -> Path:
         return Arrays(self.name, self.targets, self._load(self.items)).save(folder, stem)

@@ -37,6 +37,8 @@ Shape = tuple[int, ...]
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # none of which runs another program
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _KEPT_BYTES = 1 << 30  # of decoded images, for each folder
 
 
@@ -179,9 +181,8 @@ class Images(RawData):
 
 
 def image_files(name: str, paths: Sequence[Path], targets: Labels | None, spec: DataSpec) -> Images:
-    return Images(
-        name, targets, np.array([str(path) for path in paths], dtype=object), spec.image_size, _Decoder()
-    )
+    names = np.array([str(path) for path in paths], dtype=object)
+    return Images(name, targets, names, spec.image_size, _Decoder())
 
 
 def read_images(root: Path, spec: DataSpec, *, labelled: bool) -> Images:
@@ -216,15 +217,7 @@ def _in_class_folders(root: Path, paths: list[Path]) -> list[Path]:
             public="its images are not in a folder for each class",
         )
     tops = {places[path][0] for path in inside}
-    if {top.lower() for top in tops} <= {
-        "train",
-        "training",
-        "val",
-        "valid",
-        "validation",
-        "test",
-        "testing",
-    } and all(len(places[path]) > 2 for path in inside):
+    if {top.lower() for top in tops} <= _SPLITS and all(len(places[path]) > 2 for path in inside):
         raise InputError(
             f"{root} holds splits ({listed(sorted(tops))}), not classes. Give the training folder itself; a "
             "test folder can be data.test.",
@@ -238,12 +231,7 @@ def _files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         return
     for entry in sorted(os.scandir(folder), key=lambda entry: natural_key(entry.name)):
-        if entry.name.startswith(".") or entry.name.lower() in (
-            "__macosx",
-            "thumbs.db",
-            "desktop.ini",
-            "@eadir",
-        ):
+        if entry.name.startswith(".") or entry.name.lower() in _CLUTTER:
             continue
         if entry.is_dir():
             yield from _files(Path(entry.path), above | {real})

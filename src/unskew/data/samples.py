@@ -26,8 +26,8 @@ class Inputs(ABC):
     @abstractmethod
     def joined(self, others: Sequence[Self]) -> Self: ...
 
-    @abstractmethod
-    def to(self, device: torch.device) -> Self: ...
+    def to(self, device: torch.device) -> Self:
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,9 +112,6 @@ class Lazy(Inputs):
 
     def joined(self, others: Sequence[Self]) -> Self:
         return replace(self, items=np.concatenate([part.items for part in (self, *others)]))
-
-    def to(self, device: torch.device) -> Self:
-        return self
 
 
 def _fits(n_bytes: int, device: torch.device) -> bool:

@@ -20,14 +20,8 @@ def linear(input_shape: tuple[int, ...], n_classes: int) -> nn.Sequential:
 
 def mlp(input_shape: tuple[int, ...], n_classes: int) -> nn.Sequential:
     """The "2NN" of McMahan et al. (2017)."""
-    return nn.Sequential(
-        nn.Flatten(),
-        nn.Linear(math.prod(input_shape), HIDDEN),
-        nn.ReLU(),
-        nn.Linear(HIDDEN, HIDDEN),
-        nn.ReLU(),
-        nn.Linear(HIDDEN, n_classes),
-    )
+    hidden = (nn.Linear(math.prod(input_shape), HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, HIDDEN), nn.ReLU())
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(HIDDEN, n_classes))
 
 
 def cnn(input_shape: tuple[int, ...], n_classes: int, norm: str) -> nn.Sequential:

@@ -37,7 +37,7 @@ class _FitImages:
 
 def classifier(name: str, input_shape: tuple[int, ...], n_classes: int) -> nn.Module:
     """With random weights and no auxiliary heads."""
-    _check_name(name)
+    least = _published(name).meta["min_size"]
     channels, height, width = image_shape(name, input_shape)
     if channels not in (1, 3):
         raise InputError(
@@ -45,19 +45,18 @@ def classifier(name: str, input_shape: tuple[int, ...], n_classes: int) -> nn.Mo
         )
     options = {"aux_logits": False, "init_weights": True} if name in _INCEPTIONS else {}
     model: nn.Module = torchvision.models.get_model(name, num_classes=n_classes, **options)
-    size = _working_size(name, height, width)
+    size = _working_size(name, height, width, max(least))
     if (channels, height, width) != (3, *size):
         model.register_forward_pre_hook(_FitImages(size))
     return model
 
 
-def expected_scaling(name: str, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def expected_scaling(name: str) -> tuple[list[float], list[float]]:
     """The mean and deviation per channel, of pixels in [0, 1], that the published weights were trained on."""
     if name in _INCEPTIONS:  # torchvision undoes ImageNet's scaling inside these two, to arrive at this
-        return (0.5,) * channels, (0.5,) * channels
+        return [0.5] * 3, [0.5] * 3
     transform = _published(name).transforms()
-    mean, std = tuple(transform.mean), tuple(transform.std)
-    return (mean, std) if channels == 3 else ((sum(mean) / 3,) * channels, (sum(std) / 3,) * channels)
+    return transform.mean, transform.std
 
 
 def pretrained_state(name: str) -> dict[str, Tensor]:
@@ -77,26 +76,22 @@ def pretrained_state(name: str) -> dict[str, Tensor]:
     return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", k): v for k, v in state.items()}
 
 
-def _check_name(name: str) -> None:
+def _published(name: str) -> Any:
     known = torchvision.models.list_models(torchvision.models)
     if name not in known:
         raise InputError(f"model.name: torchvision has no classifier {name!r}; {suggestion(name, known)}")
-
-
-def _published(name: str) -> Any:
-    _check_name(name)
     weights = torchvision.models.get_model_weights(name)
     if name == "vit_h_14":  # its default weights are for 518 pixels
         return weights.IMAGENET1K_SWAG_LINEAR_V1
     return weights.DEFAULT
 
 
-def _working_size(name: str, height: int, width: int) -> tuple[int, int]:
+def _working_size(name: str, height: int, width: int, least: int) -> tuple[int, int]:
     """The images' own size, unless the network cannot take it."""
     if name.startswith(("vit", "maxvit")):
         return _FIXED_SIDE, _FIXED_SIDE
     # Swin lists the size it was trained at, but pads its windows to take less.
-    least = 32 if name.startswith("swin") else max(_published(name).meta["min_size"])
+    least = 32 if name.startswith("swin") else least
     shorter = min(height, width)
     if shorter >= least:
         return height, width

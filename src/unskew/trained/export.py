@@ -52,9 +52,8 @@ def _surround(graph: onnx.GraphProto, schema: Schema) -> None:
     graph.node.extend(nodes)
     graph.input.extend(before.inputs)
     graph.output.append(helper.make_tensor_value_info(prediction, TensorProto.STRING, [BATCH]))
-    graph.output.append(
-        helper.make_tensor_value_info(probabilities, TensorProto.FLOAT, [BATCH, len(schema.classes)])
-    )
+    shape: list[str | int] = [BATCH, len(schema.classes)]
+    graph.output.append(helper.make_tensor_value_info(probabilities, TensorProto.FLOAT, shape))
     for node in graph.node:  # the exporter's stack traces, which hold this machine's paths
         node.ClearField("metadata_props")
 
@@ -76,9 +75,8 @@ def _network(module: nn.Module, input_shape: tuple[int, ...]) -> onnx.ModelProto
             )
     except Exception as error:  # a user's model can fail in any way while it is traced
         cause = error.__cause__ or error
-        raise _not_exportable(
-            f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
-        ) from error
+        first_line = str(cause).strip().partition("\n")[0]
+        raise _not_exportable(f"{type(cause).__name__}: {first_line}") from error
     assert program is not None
     network: onnx.ModelProto = program.model_proto
     if network.graph.input[0].type.tensor_type.shape.dim[0].HasField("dim_value"):

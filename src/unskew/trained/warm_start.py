@@ -61,7 +61,7 @@ def starting_schema(spec: ModelSpec, schema: Schema) -> Schema:
         return schema
     from unskew.models.zoo import expected_scaling  # torchvision takes seconds to import
 
-    return schema.with_scaling(*expected_scaling(spec.name, schema.input_shape[0]))
+    return schema.with_scaling(*expected_scaling(spec.name))
 
 
 def _starting_state(spec: ModelSpec, weights: str) -> dict[str, Tensor]:
