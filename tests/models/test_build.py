@@ -70,6 +70,7 @@ def test_a_model_that_cannot_take_the_data_is_refused(name, shape, words):
         ({"name": "../net:build"}, "module:factory"),
         ({"name": "net:build()"}, "module:factory"),
         ({"norm": "batch"}, "applies to cnn"),
+        ({"name": "resnet18", "norm": "batch"}, "its own normalisation"),
         ({"weights": "pretrained"}, "no pretrained weights for mlp"),
     ],
 )
@@ -100,6 +101,27 @@ def test_a_torchvision_model_sees_grey_as_three_equal_channels_under_its_own_wei
     stock.load_state_dict(model.state_dict())
     grey = torch.rand(2, 1, 28, 28)
     torch.testing.assert_close(copy.deepcopy(model)(grey), stock(grey.repeat(1, 3, 1, 1)))
+
+
+def test_group_norm_takes_the_place_of_batch_norm_as_torchvision_would_build_it():
+    model, plain = build("resnet18", (3, 32, 32), norm="group"), build("resnet18", (3, 32, 32), norm="none")
+    stock = torchvision.models.resnet18(num_classes=3, norm_layer=lambda c: nn.GroupNorm(min(32, c // 8), c))
+    stock.load_state_dict(model.state_dict())
+    images = torch.rand(3, 3, 32, 32)
+    torch.testing.assert_close(model(images[:1]), stock(images)[:1])  # and a row ignores its batch
+    assert isinstance(plain.bn1, nn.BatchNorm2d) and plain.conv1.weight.equal(model.conv1.weight)
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v3_small", "shufflenet_v2_x0_5"])
+def test_group_norm_suits_odd_widths(name):
+    model = build(name, norm="group")
+    assert not list(model.buffers())
+    assert model(torch.rand(1, 1, 8, 8)).isfinite().all()
+
+
+def test_group_norm_needs_a_batch_norm_to_replace():
+    with pytest.raises(InputError, match=r"no BatchNorm.*remove model\.norm"):
+        build("squeezenet1_1", norm="group")
 
 
 FAMILIES = (

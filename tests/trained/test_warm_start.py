@@ -120,3 +120,13 @@ def test_published_weights_get_imagenets_scaling_and_a_runs_own_file_does_not(tm
         assert schema.std == pytest.approx((58.395, 57.12, 57.375))
     (tmp_path / "model.json").touch()
     assert starting_schema(ModelSpec(name="resnet18", weights=str(file)), PHOTOS) == PHOTOS
+
+
+def test_batch_norm_weights_start_a_group_norm_model_but_cannot_be_frozen_in_it(tmp_path, caplog):
+    stock = torchvision.models.get_model(SMALL, num_classes=3)
+    save_file(stock.state_dict(), tmp_path / "w.safetensors")
+    spec = ModelSpec(name=SMALL, norm="group", weights=str(tmp_path / "w.safetensors"))
+    load_start(model := build_model(spec, (3, 32, 32), 3, 1), spec)
+    assert model.conv1[0].weight.equal(stock.conv1[0].weight) and "trained with BatchNorm" in caplog.text
+    with pytest.raises(InputError, match=r"Remove model\.norm"):
+        load_start(model, spec.model_copy(update={"freeze": "backbone"}))

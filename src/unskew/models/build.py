@@ -65,7 +65,7 @@ def _construct(
     if spec.is_torchvision:
         from unskew.models.zoo import classifier  # torchvision takes seconds to import
 
-        return classifier(spec.name, shape, n_classes)
+        return classifier(spec.name, shape, n_classes, spec.norm)
     if spec.name == "cnn":
         return builtin.cnn(shape, n_classes, spec.norm)
     return builtin.mlp(shape, n_classes) if spec.name == "mlp" else builtin.linear(shape, n_classes)

@@ -47,7 +47,9 @@ class ModelSpec(Settings):
         'resnet18, or "module:factory", which is called as factory(input_shape, n_classes).',
     )
     norm: Literal["none", "group", "batch"] = Field(
-        default="none", description="The normalisation layers of cnn: none, group or batch."
+        default="none",
+        description="The normalisation layers of cnn: none, group or batch. For a torchvision model, group "
+        "puts GroupNorm in BatchNorm's place.",
     )
     weights: str | None = Field(
         default=None,
@@ -89,8 +91,14 @@ class ModelSpec(Settings):
 
     @model_validator(mode="after")
     def _keys_fit_the_model(self) -> Self:
-        if self.norm != "none" and self.name != "cnn":
-            raise ValueError(f'`norm` applies to cnn, not to {self.name}; remove it, or set name = "cnn".')
+        if self.norm == "batch" and self.is_torchvision:
+            raise ValueError(
+                f'{self.name} brings its own normalisation; remove `norm`, or set it to "group".'
+            )
+        if self.norm != "none" and not (self.name == "cnn" or self.is_torchvision):
+            raise ValueError(
+                f"`norm` applies to cnn and torchvision's models, not to {self.name}; remove it."
+            )
         if self.weights == PRETRAINED and not self.is_torchvision:
             raise ValueError(
                 f"there are no pretrained weights for {self.name}; name a torchvision model such as "

@@ -20,6 +20,8 @@ from unskew.models.builtin import image_shape
 
 _INCEPTIONS = ("googlenet", "inception_v3")
 _FIXED_SIDE = 224
+_MOST_GROUPS = 32
+_SMALLEST_GROUP = 8  # channels; a late layer may see a single pixel, and still needs a variance
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class _FitImages:
         return images.expand(-1, 3, -1, -1)
 
 
-def classifier(name: str, input_shape: tuple[int, ...], n_classes: int) -> nn.Module:
+def classifier(name: str, input_shape: tuple[int, ...], n_classes: int, norm: str) -> nn.Module:
     """With random weights and no auxiliary heads."""
     least = _published(name).meta["min_size"]
     channels, height, width = image_shape(name, input_shape)
@@ -45,6 +47,8 @@ def classifier(name: str, input_shape: tuple[int, ...], n_classes: int) -> nn.Mo
         )
     options = {"aux_logits": False, "init_weights": True} if name in _INCEPTIONS else {}
     model: nn.Module = torchvision.models.get_model(name, num_classes=n_classes, **options)
+    if norm == "group":
+        _use_group_norm(model, name)
     size = _working_size(name, height, width, max(least))
     if (channels, height, width) != (3, *size):
         model.register_forward_pre_hook(_FitImages(size))
@@ -74,6 +78,19 @@ def pretrained_state(name: str) -> dict[str, Tensor]:
         ) from error
     # DenseNet's files date from when a layer's name could hold a dot.
     return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.([12])", r"\1\2", k): v for k, v in state.items()}
+
+
+def _use_group_norm(model: nn.Module, name: str) -> None:
+    """GroupNorm (Wu and He 2018) looks at one row at a time, so skewed sites have no statistics to mix."""
+    layers = {path: layer for path, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d)}
+    if not layers:
+        raise InputError(f"{name} has no BatchNorm for GroupNorm to replace; remove model.norm.")
+    for path, old in layers.items():
+        channels = old.num_features
+        most = max(1, min(_MOST_GROUPS, channels // _SMALLEST_GROUP))
+        new = nn.GroupNorm(next(n for n in range(most, 0, -1) if channels % n == 0), channels, old.eps)
+        new.weight, new.bias = old.weight, old.bias
+        model.set_submodule(path, new)
 
 
 def _published(name: str) -> Any:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")  # heads that GoogLeNet and Inception are built without
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
 
 def load_start(model: nn.Module, spec: ModelSpec) -> None:
@@ -32,6 +33,7 @@ def load_start(model: nn.Module, spec: ModelSpec) -> None:
     state = _starting_state(spec, spec.weights)
     if spec.is_torchvision:
         state = {name: tensor for name, tensor in state.items() if not name.startswith(_AUXILIARY)}
+        state = _without_statistics(state, spec) if spec.norm == "group" else state
     fresh = _head(model)
     if spec.weights != PRETRAINED and not _has_other_head(state, fresh):  # ImageNet's classes are not ours
         fresh = {}
@@ -73,6 +75,17 @@ def _starting_state(spec: ModelSpec, weights: str) -> dict[str, Tensor]:
     return card.read_weights(path, _earlier_run(path, spec)) if path.is_dir() else read_state(path)
 
 
+def _without_statistics(state: dict[str, Tensor], spec: ModelSpec) -> dict[str, Tensor]:
+    """Weights that were trained with BatchNorm, for the same network with GroupNorm."""
+    kept = {name: tensor for name, tensor in state.items() if not name.endswith(_STATISTICS)}
+    if len(kept) < len(state):
+        problem = "The starting weights were trained with BatchNorm, and give other features with GroupNorm"
+        if spec.freeze == "backbone":
+            raise InputError(f"{problem}. Remove model.norm: a frozen BatchNorm is safe on skewed data.")
+        log.warning("%s until training has adapted them.", problem)
+    return kept
+
+
 def _existing(weights: str) -> Path:
     if not Path(weights).exists():
         raise InputError(
@@ -90,7 +103,7 @@ def _earlier_run(folder: Path, spec: ModelSpec) -> card.Card:
             "give a site's folder."
         )
     if not (was.is_factory or spec.is_factory) and (was.name, was.norm) != (spec.name, spec.norm):
-        norm = f' and model.norm = "{was.norm}"' if was.name == "cnn" else ""
+        norm = f' and model.norm = "{was.norm}"' if was.name == "cnn" or was.norm != spec.norm else ""
         raise InputError(f'model.weights: {folder} holds another model; set model.name = "{was.name}"{norm}.')
     return earlier
 
