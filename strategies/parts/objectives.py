@@ -109,8 +109,34 @@ class Balanced(Objective):
         return {"totals"}
 
 
+class LocallyBalanced(Objective):
+    """Adds the log of the site's own class shares to the logits in training (balanced softmax)."""
+
+    name: str = "locally-balanced"
+
+    def shape(self, loss: Loss, counts: torch.Tensor, prior: torch.Tensor) -> Loss:
+        return replace(loss, shift=_plus(loss.shift, (counts / counts.sum() + 1e-9).log()))
+
+
+class Focal(Objective):
+    """Counts a sample for less the better it is already classified (focal loss, Lin et al. 2017)."""
+
+    name: str = "focal"
+    gamma: float = Field(
+        2.0, ge=0, le=10, description="A sample counts (1 - its label's probability) ** gamma."
+    )
+
+    def shape(self, loss: Loss, counts: torch.Tensor, prior: torch.Tensor) -> Loss:
+        return replace(loss, bends=(*loss.bends, self))
+
+    def bend(self, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        miss = (-(-losses).expm1()).clamp(min=1e-12)  # at 0 a gamma below 1 has no finite derivative
+        damping = miss**self.gamma
+        return damping * losses, damping * (1 + self.gamma * (1 - miss) * losses / miss)
+
+
 COUNTS_IN_CLEAR = "each site's class counts, in clear (a site must agree with `join --share-counts`)"
-OBJECTIVES = Slot[Objective]("objective", Aligned, Calibrated, Restricted, Balanced)
+OBJECTIVES = Slot[Objective]("objective", Aligned, Calibrated, Restricted, Balanced, LocallyBalanced, Focal)
 
 
 def site_loss(objectives: Sequence[Objective], counts: torch.Tensor, prior: torch.Tensor, loss: Loss) -> Loss:

@@ -3,31 +3,53 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from unskew.base.lazy import torch
 
 
+class Bend(Protocol):
+    """A function of each row's loss [n]. The cross-entropy is -log of the label's probability."""
+
+    def bend(self, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The new losses, and their derivatives by the old."""
+
+
 @dataclass(frozen=True)
 class Loss:
-    """weight[y] * cross_entropy(scale * logits + shift, y). Each vector is [C], or None for no change."""
+    """weight[y] * bends(cross_entropy(scale * logits + shift, y)). A vector is [C], or None for no change."""
 
     scale: torch.Tensor | None = None
     shift: torch.Tensor | None = None
     weight: torch.Tensor | None = None
+    bends: tuple[Bend, ...] = ()  # the first is applied first
 
     def _adjusted(self, logits: torch.Tensor) -> torch.Tensor:
         logits = logits if self.scale is None else logits * self.scale
         return logits if self.shift is None else logits + self.shift
 
+    def _bent(self, adjusted: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's loss before its weight, and the derivative of that by its cross-entropy."""
+        losses = torch.nn.functional.cross_entropy(adjusted, y, reduction="none")
+        factor = torch.ones_like(losses)
+        for part in self.bends:
+            losses, derivative = part.bend(losses)
+            factor = factor * derivative
+        return losses, factor
+
     def value(self, logits: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
         """The batch's sum over `divisor`. (torch's weighted mean divides by the sum of the weights.)"""
-        return (
-            torch.nn.functional.cross_entropy(self._adjusted(logits), y, self.weight, reduction="sum")
-            / divisor
-        )
+        adjusted = self._adjusted(logits)
+        if not self.bends:
+            return torch.nn.functional.cross_entropy(adjusted, y, self.weight, reduction="sum") / divisor
+        losses = self._bent(adjusted, y)[0]
+        return (losses if self.weight is None else losses * self.weight[y]).sum() / divisor
 
     def slope(self, logits: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
         """The derivative of `value` by the logits [n, C]."""
-        slope = self._adjusted(logits).softmax(1).scatter_(1, y[:, None], -1.0, reduce="add")
+        adjusted = self._adjusted(logits)
+        slope = adjusted.softmax(1).scatter_(1, y[:, None], -1.0, reduce="add")
         slope *= 1 / divisor if self.weight is None else (self.weight[y] / divisor)[:, None]
+        if self.bends:
+            slope *= self._bent(adjusted, y)[1][:, None]
         return slope if self.scale is None else slope.mul_(self.scale)
