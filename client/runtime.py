@@ -111,7 +111,9 @@ def _who(kit: Kit, policy: Policy, message: Message, context: Context) -> Messag
     pick_device(policy.device)
     if warning := kit.expiry_warning():
         log.warning("%s", warning)
-    signature = proof.prove(kit, Payload.from_records(message.content).blobs["challenge"], context.node_id)
+    if "version" not in (asked := Payload.from_records(message.content)).values:
+        log.error("The server runs unskew 0.1, which refuses newer sites; its operator must upgrade it.")
+    signature = proof.prove(kit, asked.blobs["challenge"], context.node_id)
     blobs = {"certificate": kit.cert_pem, "signature": signature}
     reply = Payload({"protocol": PROTOCOL, "version": __version__}, blobs=blobs)
     return Message(reply.to_records(), reply_to=message)

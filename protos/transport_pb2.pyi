@@ -107,19 +107,23 @@ class Welcome(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     UNIX_TIME_FIELD_NUMBER: _builtins.int
+    READING_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     job: _builtins.str
     unix_time: _builtins.float
+    reading: _builtins.int
+    """The run's rules for reading files, for `unskew check`. A site that joins has them from the first request."""
     def __init__(
         self,
         *,
         version: _builtins.str = ...,
         job: _builtins.str = ...,
         unix_time: _builtins.float = ...,
+        reading: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "unix_time", b"unix_time", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "reading", b"reading", "unix_time", b"unix_time", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,10 +10,9 @@ from dataclasses import dataclass
 
 import grpc
 
-from unskew.base.text import printable
 from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION
+from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, details_of
 from unskew.protos.frames import Arrival, parse_frame
 
 LARGEST_REQUEST = 64 << 30
@@ -37,7 +36,7 @@ class Ended(Exception):
 
 
 def _ending(error: grpc.RpcError) -> Ended:
-    details = printable(error.details() or "", 400)
+    details = details_of(error)
     if error.code() in (REFUSED, WRONG_VERSION):
         return Ended(pb.Goodbye(cause=pb.Goodbye.REFUSED, reason=details))
     return Ended(None, details)

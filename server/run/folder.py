@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import secrets
 import time
@@ -16,15 +17,19 @@ import tomli_w
 import torch
 
 from unskew.base.files import replacing, write_atomically
-from unskew.base.folders import FORMAT, RESULT, claimed, read_json, write_json
+from unskew.base.folders import RESULT, claimed, read_json, write_json
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import OPERATIONAL
+from unskew.job.release import NEWEST, RELEASED, Edition
 from unskew.job.settle import filled_in
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
 
+log = logging.getLogger(__name__)
+
 MARK, STATE = "run.json", "state.safetensors"
+FORMAT = 2  # of a checkpoint; 0.1 wrote 1, and must not resume a run of a later edition
 SAVING_SHARE = 0.05  # the most of a run's time that checkpoints take
 LEAST_PAUSE = 0.5  # seconds between checkpoints
 
@@ -36,18 +41,24 @@ def identity(job: Job, mode: str) -> str:
 
 
 def default_folder(job: Job, mode: str) -> Path:
-    return Path("runs", f"{job.method.name}-{identity(job, mode)[:8]}")
+    old, new = (
+        Path("runs", f"{job.method.name}-{identity(j, mode)[:8]}") for j in (job.under(RELEASED), job)
+    )
+    return old if (old / MARK).exists() and Edition.of(read_json(old / MARK)) == RELEASED else new
 
 
 @contextmanager
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
-    wanted = identity(job, mode)
-    with claimed(path, MARK, {"id": secrets.token_hex(16), "identity": wanted, "mode": mode}) as mark:
+    """Go on with the folder's `job`: it has the edition with which the run began."""
+    fresh = {"id": secrets.token_hex(16), "identity": identity(job, mode), "mode": mode}
+    with claimed(path, MARK, fresh | {"edition": vars(job.edition)}) as mark:
         folder = RunFolder(path, job, mark)
-        if mark["identity"] != wanted:
+        if mark["identity"] != identity(folder.job, mode) or not (folder.started or "edition" in mark):
             if folder.started:
                 raise InputError(f"{path} holds another job (its job.toml says which). Choose another --out.")
-            folder.note(id=secrets.token_hex(16), identity=wanted, mode=mode)  # that job never got going
+            folder.note(**fresh, edition=vars(job.edition))  # that job never got going
+        if folder.job.edition.auto < NEWEST.auto and not (path / RESULT).exists():
+            log.info("This run keeps to unskew 0.1 in how files are read and in what auto chooses.")
         try:
             if not folder.started:
                 write_atomically(path / "job.toml", job.to_toml())
@@ -56,12 +67,25 @@ def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
             folder.close()
 
 
+def _holds(new: Any, old: Any) -> bool:
+    """Whether the two are equal, but for keys that a later version has added."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(_holds(new.get(key), value) for key, value in old.items())
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_holds, new, old))
+    return bool(new == old)
+
+
 class RunFolder:
     def __init__(self, path: Path, job: Job, mark: dict[str, Any]) -> None:
         self.path, self._job, self.mark = path, job, mark
         self.checkpoints = path / "checkpoint"
         self._metrics: IO[bytes] | None = None
         self._next_save = 0.0
+
+    @property
+    def job(self) -> Job:
+        return self._job.under(Edition.of(self.mark))
 
     @property
     def started(self) -> bool:
@@ -81,6 +105,13 @@ class RunFolder:
 
     def write_job(self, plan: Plan) -> None:
         """The job that repeats this run: the user's, filled in, not the one that a simulation made of it."""
+        settled = {"method": plan.method.model_dump(mode="json"), "train": plan.train.model_dump(mode="json")}
+        if self.has_checkpoint and not _holds(settled, self.mark.get("settled", {})):
+            raise InputError(
+                f"This version of unskew would not train as the run in {self.path} began (see `settled` in"
+                f" its {MARK}). Resume it with the version that began it, or choose another --out."
+            )
+        self.note(settled=settled)
         write_atomically(self.path / "job.toml", tomli_w.dumps(filled_in(self._job, plan)))
 
     def load(self) -> tuple[State, dict[str, Any]] | None:

@@ -13,6 +13,7 @@ from flwr.app import Message, Metadata, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
+from unskew.data.spec import NEWEST_RULES
 from unskew.protos.messages import RUN_ID, claim_identity, node_id
 from unskew.protos.records import detached
 
@@ -28,6 +29,8 @@ class SiteGrid(Grid):
         # Sites recognise a repeated request by its id, so a restarted server must not reuse one.
         self._id_prefix = secrets.token_hex(8)
         self._serials = itertools.count()
+        self.outdated: dict[str, bool] = {}  # whether a site ran unskew 0.1 when it last came
+        self.reading, self._needs = NEWEST_RULES, ""
 
     @abstractmethod
     def names(self) -> dict[int, str]:
@@ -48,6 +51,10 @@ class SiteGrid(Grid):
     def node(self, site: str) -> int:
         """Where to address a site, connected or not."""
         return node_id(site)
+
+    def refuse_outdated(self, needs: str) -> None:
+        """Turn away sites of unskew 0.1, now and later, if the run `needs` something that they lack."""
+        self._needs = needs
 
     def limit_replies(self, n_bytes: int) -> None:
         """Refuse larger replies unread, on a Grid that can."""

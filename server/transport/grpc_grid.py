@@ -21,7 +21,15 @@ from unskew.base.text import printable
 from unskew.errors import BadMessage, InputError
 from unskew.kits.kit import Kit
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import REFUSED, WHOLE, WRONG_VERSION, Address, version_mismatch
+from unskew.protos.channel import (
+    REFUSED,
+    WHOLE,
+    WRONG_VERSION,
+    Address,
+    is_outdated,
+    must_upgrade,
+    version_mismatch,
+)
 from unskew.server.transport.grid import Outcome, SiteGrid
 from unskew.server.transport.link import PARTING_SECONDS, Link
 from unskew.server.transport.listener import bind
@@ -52,8 +60,10 @@ class GrpcGrid(SiteGrid):
         job_text: str,
         spool: Path,
         on_reject: Callable[[str, str], None] | None = None,
+        needs: str = "",
     ) -> None:
         super().__init__()
+        self._needs = needs
         if len(job_text.encode()) > 3 * WHOLE:
             raise InputError("The job is too large to send to the sites; keep its settings under 3 MB.")
         self._kit, self._job_text = kit, job_text
@@ -77,6 +87,13 @@ class GrpcGrid(SiteGrid):
     def limit_replies(self, n_bytes: int) -> None:
         """Refuse, from its header alone, a reply of more than this much content plus room for framing."""
         self._mailbox.reply_limit = n_bytes + WHOLE
+
+    def refuse_outdated(self, needs: str) -> None:
+        with self._lock:
+            self._needs = needs
+            for link in (link for link in self._streams if needs and link.outdated and not link.over):
+                log.warning("Refused %s: %s", link.name, must_upgrade(needs))
+                link.end(pb.Goodbye.REFUSED, must_upgrade(needs))
 
     def names(self) -> dict[int, str]:
         with self._lock:
@@ -130,7 +147,9 @@ class GrpcGrid(SiteGrid):
         self._opened(link)
         try:
             hello = self._read_hello(link.name, lambda: pb.Frame.FromString(next(stream, b"")).hello, context)
-            link.instance = hello.instance
+            link.instance, link.outdated = hello.instance, is_outdated(hello)
+            if link.outdated and self._needs:  # since a moment ago
+                link.end(pb.Goodbye.REFUSED, must_upgrade(self._needs))
             threading.Thread(target=self._read, args=(link, stream), daemon=True).start()
         except BaseException:
             self._closed(link)
@@ -158,10 +177,14 @@ class GrpcGrid(SiteGrid):
             _refuse(context, name, "its greeting cannot be read")
         if mismatch := version_mismatch(hello):
             _refuse(context, name, mismatch, WRONG_VERSION)
+        if self._needs and is_outdated(hello):
+            _refuse(context, name, must_upgrade(self._needs), WRONG_VERSION)
         return hello
 
     def _welcome(self) -> pb.Welcome:
-        return pb.Welcome(version=__version__, job=self._job_text, unix_time=time.time())
+        return pb.Welcome(
+            version=__version__, job=self._job_text, unix_time=time.time(), reading=self.reading
+        )
 
     def _opened(self, link: Link) -> None:
         with self._lock:
@@ -175,6 +198,7 @@ class GrpcGrid(SiteGrid):
 
     def _ready(self, link: Link) -> None:
         with self._lock:
+            self.outdated[link.name] = link.outdated
             earlier, self._joined[link.node] = self._joined.get(link.node), link
         if earlier is None:
             log.info("%s joined", link.name)

@@ -24,7 +24,7 @@ class Link:
         self, name: str, certificate: bytes, context: grpc.ServicerContext, mailbox: Mailbox
     ) -> None:
         self.name, self.node, self.certificate = name, node_id(name), certificate
-        self.instance = b""
+        self.instance, self.outdated = b"", False
         self.cancel: Callable[[], object] = context.cancel
         self.wake = threading.Event()
         self._mailbox = mailbox

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from unskew.simulation.run import simulate
     from unskew.trained.model import load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "Job", "RunError", "load", "simulate"]
 
 _HOMES = {

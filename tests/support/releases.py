@@ -139,8 +139,8 @@ class Deployment:
         flags = ["--kit=kits/server", f"--listen={self.address}", f"--out={out}", "--device=cpu"]
         return version.start(self.folder, "serve", job, *flags, *(f"--set={text}" for text in settings))
 
-    def join(self, version, site, out="run"):
-        flags = [f"--out={out}-{site}", "--device=cpu", "--no-alone"]
+    def join(self, version, site, out="run", *more):
+        flags = [f"--out={out}-{site}", "--device=cpu", "--no-alone", *more]
         return version.start(self.folder, "join", *self._flags(site), *flags)
 
     def check(self, version, site):

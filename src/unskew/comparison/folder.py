@@ -12,6 +12,7 @@ from unskew.base.files import write_atomically
 from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.errors import InputError
 from unskew.job import Job
+from unskew.job.release import Edition
 
 MARK = "identity.json"
 
@@ -21,18 +22,21 @@ def default_folder(job: Job) -> Path:
 
 
 @contextmanager
-def comparison_folder(path: Path, job: Job) -> Iterator[None]:
+def comparison_folder(path: Path, job: Job) -> Iterator[Edition]:
+    """Yields the edition of its first run, which later ones keep, so that their scores can be averaged."""
     wanted = {"format": FORMAT, "job": _identity(job), "data": _fingerprint(job)}
     with claimed(path, MARK, wanted) as mark:
-        if mark != wanted and any([*path.glob(f"*/*/{RESULT}"), *path.glob("*/*/checkpoint")]):
+        begun = any([*path.glob(f"*/*/{RESULT}"), *path.glob("*/*/checkpoint")])
+        if begun and mark | wanted != mark:
             if mark.get("job") == wanted["job"]:
                 raise InputError(f"The data has changed since {path} was begun. Choose another --out.")
             raise InputError(
                 f"{path} holds a comparison of another job (its job.toml says which). Choose another --out."
             )
-        write_json(path / MARK, wanted)
+        if not begun:
+            write_json(path / MARK, mark := wanted | {"edition": vars(job.edition)})
         write_atomically(path / "job.toml", job.to_toml())
-        yield
+        yield Edition.of(mark)
 
 
 def _identity(job: Job) -> str:

@@ -96,6 +96,7 @@ class Pool:
             {
                 "job": trial.job.to_table(),
                 "folder": str(trial.job.folder),
+                "edition": vars(trial.job.edition),
                 "out": str(self._out / trial.folder),
                 "device": self._device,
                 "validate": trial.validate,

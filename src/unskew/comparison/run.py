@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,16 @@ from unskew.comparison.summary import Row, case_of, row_of, worst_rows
 from unskew.comparison.tuning import search
 from unskew.errors import InputError, RunError
 from unskew.job import Job
+from unskew.job.release import RELEASED
 from unskew.reports.page import leave_report
 
 log = logging.getLogger(__name__)
 
 UNEQUAL_PASSES = 1.1  # a ratio; a last round overshoots the budget a little
+AS_RELEASED = (
+    "unskew 0.1 began this comparison, so all its runs, added ones too, read files and choose for auto as 0.1"
+    " did. For today's auto, choose another --out."
+)
 
 
 def compare(
@@ -52,7 +57,10 @@ def compare(
     if tune and job.privacy.blind_server:
         raise InputError("--tune scores validation rows at the server; turn privacy.blind_server off for it.")
     out = Path(out) if out else default_folder(job)
-    with comparison_folder(out, job):
+    with comparison_folder(out, job) as edition:
+        design = replace(design, jobs={cell: own.under(edition) for cell, own in design.jobs.items()})
+        if edition == RELEASED:
+            design = replace(design, notes=[*design.notes, AS_RELEASED])
         for note in design.notes:
             log.info("%s", note)
         findings = _study(design, Pool(out, jobs or default_workers(), device), tune)

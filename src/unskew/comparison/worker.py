@@ -19,6 +19,7 @@ from typing import Any
 
 from unskew.errors import InputError, Stopped, UnskewError
 from unskew.job import Job
+from unskew.job.release import Edition
 
 MOST_WARNINGS = 5
 
@@ -54,7 +55,7 @@ def _run(order: dict[str, Any]) -> dict[str, Any]:
 
     out = Path(order["out"])
     try:
-        job = Job.from_table(order["job"], Path(order["folder"]))
+        job = Job.from_table(order["job"], Path(order["folder"])).under(Edition.of(order))
         simulate(job, out, device=order["device"], validate=order["validate"], report=False)
     except Stopped:
         sys.exit(Stopped.exit_code)

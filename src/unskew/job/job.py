@@ -12,11 +12,13 @@ from typing import Any, Self
 import tomli_w
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
+from unskew.base.folders import RESULT, read_json
 from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
 from unskew.errors import InputError
 from unskew.job.mistakes import describe
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
+from unskew.job.release import NEWEST, Edition, newer_than_release, spelt_out
 from unskew.job.sections import Federation, Privacy
 from unskew.job.simulation import SimulationSpec
 from unskew.models.spec import ModelSpec
@@ -59,11 +61,14 @@ class Job(Settings):
     privacy: Privacy = Field(default_factory=Privacy)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _auto: int = PrivateAttr(NEWEST.auto)
 
     @classmethod
     def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> Job:
         """Read a job file. `overrides` are KEY=VALUE texts, as `--set` takes them."""
         job = cls.from_table(read_table(path, overrides), Path(path).parent, source=str(path))
+        if Path(path).name == "job.toml" and all((job.folder / n).is_file() for n in ("run.json", RESULT)):
+            job = job.under(Edition.of(read_json(job.folder / "run.json")))  # it repeats that run
         if (job.folder / "model.json").is_file() and (code := job.folder / "code").is_dir():
             job._folder = code  # a run folder keeps its model's source there
         return job
@@ -114,7 +119,26 @@ class Job(Settings):
         return self
 
     def with_overrides(self, overrides: Sequence[str]) -> Job:
-        return Job.from_table(overridden(self.to_table(), overrides), self.folder)
+        return Job.from_table(overridden(self.to_table(), overrides), self.folder).under(self.edition)
+
+    @property
+    def edition(self) -> Edition:
+        """The newest, until a run says otherwise. It is in no written form of the job."""
+        return Edition(self._auto, self.data.rules)
+
+    def under(self, edition: Edition) -> Job:
+        job = self.model_copy(update={"data": self.data.under(edition.reading)})
+        job._auto = edition.auto
+        return job
+
+    @property
+    def _new_auto(self) -> bool:
+        return self.method.name == "auto" and self._auto > 1
+
+    def needs_newer(self) -> str:
+        """What in this job a site of unskew 0.1 cannot do; empty if it can take part."""
+        found = newer_than_release(parse(self.to_wire(), "job"), self.method)
+        return "the method auto" if self._new_auto else ", ".join(found)
 
     @property
     def folder(self) -> Path:
@@ -159,7 +183,10 @@ class Job(Settings):
 
     def fingerprint(self, without: set[str], **beside: str) -> str:
         """The same for two jobs that mean the same, but for the top-level keys `without`."""
-        table = self.model_dump(mode="json", exclude=without) | {"train": self.train.given()} | beside
+        table = {key: value for key, value in spelt_out(self).items() if key not in without}
+        table |= {"train": self.train.given()} | beside
+        if self._new_auto and self.privacy.model_dump(exclude_unset=True).get("secure_aggregation") is False:
+            table["unmasked"] = True  # left out, it is auto's to choose
         if self.method.name == "auto":  # a key that is given binds auto, even at its default value
             table["bound"] = sorted(self.method.given().keys() & {*SLOTS, "refit"})
         return job_hash(json.dumps(table, sort_keys=True))

@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -46,3 +47,7 @@ if __name__ == "__main__":
         sys.stderr.flush()
         Path(order["exit"]).write_text(str(code))
         os._exit(0)
+    with suppress(ChildProcessError):
+        while True:
+            os.wait()
+    os._exit(0)  # unloading torch takes a second
