@@ -32,7 +32,8 @@ run: install ## Train FedAvg and Stratify on digits, one class per site
 test: install ## Run the tests
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
-test-slow: install ## Run the tests that are too long for CI
+test-slow: install ## Run the tests that are too long for CI, the fuzzers among them
+	$(BIN)/python -m pip install --quiet --editable ".[dev,fuzz]"
 	$(BIN)/python -m pytest -m slow
 
 lint: install ## Check style, types and the layers
