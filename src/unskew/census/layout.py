@@ -6,6 +6,7 @@ Every site has one vote, so that one odd site, however large, can't change the l
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from unskew.base.text import printable
 from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS
 from unskew.data.names import name_key, nearest_name
 from unskew.data.raw import REASONS, RawData
+from unskew.data.schema import DTYPES
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError, RunError
 from unskew.privacy.survey import Survey, Tally
@@ -26,6 +28,7 @@ BALLOT = ("number", "category", "id", "text", "date", "unsure")
 """What a site can say of a column."""
 
 _FIXED = "fixed-scaling"
+_DEPTHS: tuple[Literal[8, 16], ...] = (8, 16)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Layout:
     shape: tuple[int, ...] = ()
     scaled: bool = False
     fixed_scaling: bool = False  # whether every site could have done without the census
+    depth: Literal[8, 16] | None = None
+    dtype: str | None = None
     label: str | None = None
     numbers: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
@@ -48,7 +53,9 @@ class Layout:
     def check(self, raw: RawData) -> None:
         """Tell a site that does not fit, before it adds anything to the totals."""
         ours = _form(raw)
-        if ours != Layout(self.shape, self.scaled, label=self.label and name_key(self.label)):
+        if ours != Layout(
+            self.shape, self.scaled, dtype=self.dtype, label=self.label and name_key(self.label)
+        ):
             raise InputError(
                 f"{raw.name} holds {ours._described()}, but the federation has {self._described()}."
                 + (" Set data.label." if ours.label and self.label else ""),
@@ -61,7 +68,7 @@ class Layout:
     def _described(self) -> str:
         if self.label:
             return f"a table with the label {printable(self.label)!r}"
-        return f"{'samples' if self.scaled else 'a Dataset'} of shape {list(self.shape)}"
+        return f"{self.dtype or ('samples' if self.scaled else 'a Dataset')} of shape {list(self.shape)}"
 
 
 def spoilt(problem: str) -> RunError:
@@ -86,9 +93,12 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
         votes = {f"column:{name}": role for name, role in table.roles.items()}
         present = [int(table.find(name) is not None) for _, name in _named(spec)]
     else:
-        form_word = f"{'scaled' if form.scaled else 'dataset'}:{','.join(map(str, form.shape))}"
+        form_word = (
+            f"{form.dtype or ('scaled' if form.scaled else 'dataset')}:{','.join(map(str, form.shape))}"
+        )
 
     claims = [form_word, _FIXED] if has_fixed_scaling(raw, spec) else [form_word]
+    claims += [f"depth:{raw.depth}"] if raw.depth else []
 
     def numbers(vocabulary: Sequence[str]) -> list[int]:
         ballots = list(present)
@@ -112,6 +122,7 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     totals = iter(tally.totals[len(named) :])
     votes = {word: [next(totals) for _ in range(n)] for word, n in zip(tally.vocabulary, widths, strict=True)}
     fixed = votes.pop(_FIXED, [0]) == [len(tally.roster)]
+    depth = max((bits for bits in _DEPTHS if votes.pop(f"depth:{bits}", [0])[0]), default=None)
     forms = {word: votes.pop(word)[0] for word in sorted(votes) if not word.startswith("column:")}
     winner = max(forms, key=forms.__getitem__, default="")
     kind, _, detail = winner.partition(":")
@@ -119,12 +130,15 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
         unheard_of = tuple(entry for entry, sites in zip(named, tally.totals, strict=False) if not sites)
         return _table_layout(detail, votes, forms[winner], unheard_of)
     sides = detail.split(",")
-    if kind not in ("scaled", "dataset") or not all(side.isdecimal() for side in sides):
+    dtype = kind if re.fullmatch(DTYPES, kind) else None
+    if kind not in ("scaled", "dataset", dtype) or not all(side.isdecimal() for side in sides):
         raise spoilt("the sites' data is of no known kind")
     shape = tuple(map(int, sides))
     if not 0 < math.prod(shape) <= MAX_INPUTS or len(shape) > 8:
         raise spoilt("the shape of a sample is impossible")
-    return Layout(shape, scaled=kind == "scaled", fixed_scaling=fixed)
+    return Layout(
+        shape, scaled=kind == "scaled", fixed_scaling=fixed, depth=None if fixed else depth, dtype=dtype
+    )
 
 
 def _table_layout(
@@ -164,7 +178,7 @@ def _verdict(votes: Counter[str], sites: int) -> str:
 def _form(raw: RawData) -> Layout:
     if raw.kind == "table":
         return Layout(label=name_key(cast("Table", raw).label or ""))
-    return Layout(raw.shape, scaled=raw.kind != "dataset")
+    return Layout(raw.shape, scaled=raw.kind != "dataset" and not raw.dtype, dtype=raw.dtype)
 
 
 def _named(spec: DataSpec) -> list[tuple[str, str]]:

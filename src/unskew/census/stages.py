@@ -88,13 +88,15 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
         mean=tuple(mean for mean, _ in scaling),
         std=tuple(std for _, std in scaling),
         augment=spec.augment if layout.kind == "image" else (),
+        depth=layout.depth,
+        dtype=layout.dtype,
         **fields,
     )
 
 
 def schema_without_census(raw: RawData, spec: DataSpec) -> Schema | None:
-    """The schema when the job lists its classes and the data needs no statistics: pixels or a Dataset."""
-    if not spec.classes or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset"):
+    """The schema when the job lists its classes and the data needs no statistics of its own."""
+    if not spec.classes or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset" or raw.dtype):
         return None
     kind, channels = Layout(raw.shape).kind, raw.shape[0] if raw.is_bytes else 0
     return Schema(
@@ -104,6 +106,7 @@ def schema_without_census(raw: RawData, spec: DataSpec) -> Schema | None:
         mean=_FIXED_SCALING[:1] * channels,
         std=_FIXED_SCALING[1:] * channels,
         augment=spec.augment if kind == "image" else (),
+        dtype=raw.dtype,
     )
 
 

@@ -137,6 +137,16 @@ class RawData(ABC):
         """Whether these are pixels from 0 to 255, for which a fixed scaling will do."""
         return False
 
+    @property
+    def depth(self) -> Literal[8, 16] | None:
+        """Set if these are image files, whose white is 255; 16 if any has more than 8 bits a channel."""
+        return None
+
+    @property
+    def dtype(self) -> str | None:
+        """Set under `data.raw`: the NumPy type in which the samples reach the model."""
+        return None
+
     def groups(self) -> NDArray[np.uint64] | None:
         """A hash of each row's `data.group`, if the job names one."""
         return None

@@ -21,6 +21,7 @@ FORMAT = 1
 
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Spread = Annotated[float, Field(gt=0)]
+DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"  # that both NumPy and torch have
 
 
 class _Frozen(BaseModel):
@@ -69,7 +70,8 @@ class Schema(_Frozen):
     A table's input is its `columns`' inputs side by side, in that order; `left_out` gives the reason for
     each column that is not used. The input of an image [C, H, W] or an array [C, ...] is
     (x - mean[c]) / std[c], with x as stored: 0 to 255 for image files, which are first resized to H x W.
-    NaN becomes 0. With no `mean`, as for a Dataset, x is used as it is.
+    NaN becomes 0. With no `mean`, as for a Dataset, x is used as it is: in `dtype` under `data.raw`,
+    and else in float32. `depth` is the sites' greatest `RawData.depth`.
     """
 
     format: Literal[1] = 1
@@ -86,6 +88,8 @@ class Schema(_Frozen):
     augment: tuple[Literal["flip", "crop"], ...] = ()
     placeholders: tuple[Name, ...] = ()
     is_blind: bool = False
+    depth: Literal[8, 16] | None = None
+    dtype: str | None = Field(None, pattern=f"^({DTYPES})$")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -111,10 +115,11 @@ class Schema(_Frozen):
     @property
     def white(self) -> float:
         """Whether an image's pixels run to 255 or to 1, going by their statistics."""
-        return 255.0 if max(self.mean, default=0) + max(self.std, default=0) > 2 else 1.0
+        return 255.0 if self.depth or max(self.mean, default=0) + max(self.std, default=0) > 2 else 1.0
 
     def to_json(self) -> str:
-        return self.model_dump_json()
+        # Sites of release 0.1 refuse a field that they don't know.
+        return self.model_dump_json(exclude={key for key in ("depth", "dtype") if getattr(self, key) is None})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Schema:
@@ -140,6 +145,7 @@ class Schema(_Frozen):
             input_shape=self.input_shape,
             placeholders=self.placeholders,
             is_blind=True,
+            dtype=self.dtype,
         )
 
     def adopt(self, earlier: Schema) -> Schema:
@@ -153,6 +159,8 @@ class Schema(_Frozen):
             raise InputError(
                 f"model.weights: the earlier run's data was of kind {earlier.kind}, and this is {self.kind}."
             )
+        if bool(earlier.dtype) != bool(self.dtype):
+            raise InputError(f"model.weights: set data.raw = {str(not self.dtype).lower()}, as in that run.")
         keys = [class_key(name) for name in earlier.classes]
         if new := [name for name in self.classes if class_key(name) not in keys]:
             raise InputError(
@@ -162,13 +170,17 @@ class Schema(_Frozen):
         ours = dict(zip(map(class_key, self.classes), self.counts or (), strict=False))
         counts = tuple(ours.get(key, 0) for key in keys) if ours else None
         return earlier._with(
-            counts=counts, classes_per_site=self.classes_per_site, augment=self.augment, placeholders=()
+            counts=counts,
+            classes_per_site=self.classes_per_site,
+            augment=self.augment,
+            placeholders=(),
+            depth=earlier.depth if self.depth else None,
         )
 
     def with_scaling(self, mean: Sequence[float], std: Sequence[float]) -> Schema:
         """Take the statistics that pretrained weights expect, given for pixels from 0 to 1."""
-        if self.is_blind or self.kind != "image" or not self.mean:
-            return self
+        if self.is_blind or self.kind != "image" or not self.mean or self.depth == 16:
+            return self  # 16-bit scans seldom fill their range, so a photograph's scaling leaves them black
         channels = self.input_shape[0]
 
         def per_channel(values: Sequence[float]) -> tuple[float, ...]:

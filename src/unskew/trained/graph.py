@@ -41,9 +41,13 @@ class Nodes:
         return self.op("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
 
 
-def preprocessing(schema: Schema, output: str) -> Nodes:
-    """From raw columns or pixels to `output`, the float32 batch that `schema.encode` gives."""
+def preprocessing(schema: Schema, output: str, takes: int = TensorProto.FLOAT) -> Nodes:
+    """From raw columns or pixels to `output`, the batch that `schema.encode` gives, in the type `takes`."""
     graph = Nodes("unskew.before")
+    if schema.dtype:
+        stored = helper.np_dtype_to_tensor_dtype(np.dtype(schema.dtype))
+        graph.op("Cast", graph.input("x", stored, schema.input_shape, "as stored"), to=takes, output=output)
+        return graph
     if schema.kind != "table":
         graph.op("Cast", _scaled_array(graph, schema), to=TensorProto.FLOAT, output=output)
         return graph
