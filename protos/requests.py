@@ -138,6 +138,7 @@ class Trained(Body):
     delta: Tensor | None = None
     scale: Tensor | None = None
     buffers: Tensor | None = None
+    memory: Tensor | None = None  # an objective's, for the server to keep
     sums: Tensor | None = None  # instead of all that: a paused gradient's BatchNorm statistics
 
 
@@ -156,6 +157,7 @@ class Epochs(Training):
     lr: float
     warm: bool
     steers: dict[str, tuple[float, Tensor]]  # a gain and a shift, which travel under their correction's name
+    memory: Tensor | None = None  # as the site last sent it
 
     def payload(self) -> Payload:
         payload = super().payload()

@@ -10,8 +10,8 @@ from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_v
 from unskew.base.settings import Part, Settings, Slot, suggestion
 from unskew.strategies.parts.corrections import CORRECTIONS, Correction, SharedMomentum
 from unskew.strategies.parts.curricula import CURRICULA, Curriculum
-from unskew.strategies.parts.loops import LOOPS, Epochs, Loop
-from unskew.strategies.parts.objectives import OBJECTIVES, Objective
+from unskew.strategies.parts.loops import LOOPS, Epochs, Loop, Relay
+from unskew.strategies.parts.objectives import OBJECTIVES, Objective, Replacement
 from unskew.strategies.parts.optimizers import OPTIMIZERS, Extrapolation, Optimizer
 from unskew.strategies.parts.weightings import WEIGHTINGS, ByRarity, Weighting
 from unskew.strategies.presets import HEAVY_BALL, PRESETS
@@ -82,6 +82,7 @@ class Method(Settings):
         method = build(parts)
         method._given = dict(table)
         method._refuse_misfits()
+        method._refuse_rivals()
         return method
 
     @field_validator(*SLOTS, mode="before")
@@ -123,12 +124,32 @@ class Method(Settings):
             raise ValueError(
                 'adaptive momentum follows the rarity scores; set weighting = "rarity", or use fedcm.'
             )
-        if sum(correction.needs_gradient for correction in self.corrections) > 1:
-            raise ValueError("controls and shared-momentum each assume the other is absent; keep one.")
         if isinstance(self.optimizer, Extrapolation) and not isinstance(self.loop, Epochs):
             raise ValueError(
                 "extrapolation measures the spread of local epochs; use the epochs loop with it."
             )
+
+    def _refuse_rivals(self) -> None:
+        if len(rivals := [part.name for part in self.corrections if part.exclusive]) > 1:
+            raise ValueError(f"{rivals[0]} and {rivals[1]} each assume the other is absent; keep one.")
+        for part in self.corrections:
+            if part.bypasses_rule and not self.defence.is_mean:
+                raise ValueError(
+                    f"the {part.name} correction would carry a liar's values past the rule; leave out `rule`,"
+                    " `pre` and `tolerate`, or use another method."
+                )
+            if part.needs_loss and self.curriculum.watches_loss:
+                raise ValueError(
+                    f"{part.name} and an auto warm-up need different losses; make curriculum.warmup a number."
+                )
+        if (whole := self.replacement) and len(self.objective) > 1:
+            raise ValueError(f"the {whole.name} objective replaces the whole loss; name no other beside it.")
+        if whole and not isinstance(self.loop, Epochs | Relay):
+            raise ValueError(f"the {whole.name} objective works through local epochs; use the epochs loop.")
+
+    @property
+    def replacement(self) -> Replacement | None:
+        return next((part for part in self.objective if isinstance(part, Replacement)), None)
 
     def why_not_maskable(self) -> str | None:
         """Why the server needs single updates, which secure aggregation would hide."""
@@ -138,6 +159,8 @@ class Method(Settings):
             return " with ".join(part.name for part in (*self.pre, self.rule))
         if isinstance(self.optimizer, Extrapolation):
             return "extrapolation"
+        if self.replacement and self.replacement.memory_rows:
+            return self.replacement.name
         return next((c.name for c in self.corrections if c.needs_single_updates), None)
 
     @property

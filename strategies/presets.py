@@ -42,6 +42,18 @@ PRESETS = {
         {"lr": 0.1},
     ),
     "fedbss": Preset("Wrong labels.", {"weighting": "size", "curriculum": "easy-first"}, {"epochs": 5}),
+    "feddyn": Preset("Drift, with few rounds to spare.", {"corrections": "dynamic"}, {"lr": 0.1}),
+    "fedcda": Preset(
+        "Models that swing from round to round.", {"weighting": "size", "corrections": "cross-round"}
+    ),
+    "balancefl": Preset(
+        "Classes that are rare or missing, when each site holds several.",
+        {"weighting": "size", "objective": "inherited", "curriculum": "balanced-sampler"},
+    ),
+    "fedgrab": Preset(
+        "A long tail of classes, with no need of its counts.",
+        {"weighting": "size", "objective": "gradient-balancer"},
+    ),
     "heavy-ball": Preset("Lying sites, when the honest ones are alike.", {"loop": "gradient"}),
     "wola": Preset(
         "Lying sites under label skew, when most sites hold most classes.",

@@ -14,6 +14,7 @@ from torch import Tensor
 from unskew.data.samples import Samples
 from unskew.models.flat import FlatModel
 from unskew.strategies.parts.corrections import Correction, Steer
+from unskew.strategies.parts.criterion import Criterion
 from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
 from unskew.strategies.train import Train
 from unskew.tasks.loss import Loss
@@ -27,7 +28,7 @@ class Trainer:
     model: FlatModel
     samples: Samples
     train: Train
-    loss: Loss
+    loss: Loss | Criterion
     rng: Callable[[str], np.random.Generator]
     steps: int = 0
     seen: int = 0
@@ -43,6 +44,8 @@ class Trainer:
         start, grad = params.clone() if corrections else params, torch.empty_like(params)
         velocity = torch.zeros_like(params) if self.train.momentum else None
         fill_grad = self.model.bound(params, grad)
+        if isinstance(self.loss, Criterion):
+            fill_grad = self.loss.around(fill_grad, params, grad)
         for (x, y), lr in zip(self._load(batches), rates, strict=False):
             with self.model.batch_of(n := y.numel()):
                 fill_grad(x, y, self.loss, n)
@@ -58,7 +61,7 @@ class Trainer:
         """The batches of some epochs. A curriculum scores samples under `params` as they are by then."""
         rng = self.rng("batches")
         for subset in curriculum.subsets(
-            len(self.samples), count, lambda: self.score(params), self.rng("ranking")
+            self.samples.y, count, lambda: self.score(params), self.rng("ranking")
         ):
             yield from subset[torch.from_numpy(rng.permutation(len(subset)))].split(self.train.batch_size)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from unskew.errors import BadMessage
 from unskew.protos import requests
 from unskew.protos.requests import ANY_CLASS, MAX_LOSS, Draw, Served, Trained, Training
 from unskew.strategies.parts.corrections import Steer
+from unskew.strategies.parts.criterion import Criterion, Visit
 from unskew.strategies.parts.curricula import Curriculum
 from unskew.strategies.parts.loops import Epochs, Gradient, Relay, Strata, Stratified, StratifiedRelay
 from unskew.strategies.parts.objectives import Aligned, site_loss
@@ -78,14 +80,23 @@ class Worker:
         params, warm, loss = start.clone(), request.warm, None
         if warm and self.method.curriculum.watches_loss:
             loss = float(trainer.score(start)[0].nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS).mean())
+        if whole := self.method.replacement:
+            self.model.write(start)
+            visit = Visit(self.model, self.samples, self.counts, trainer.rng(whole.name), request.memory)
+            trainer.loss = whole.criterion(visit)
         sent = {name: Steer(gain, shift.to(start)) for name, (gain, shift) in request.steers.items()}
         steers = [(part, sent.get(part.name)) for part in self.method.corrections]
         batches = trainer.epochs(
             params, Curriculum() if warm else self.method.curriculum, self.plan.train.epochs
         )
         trainer.descend(params, batches, itertools.repeat(request.lr), steers)
+        if any(part.needs_loss for part in self.method.corrections):
+            loss = float(trainer.score(params)[0].mean())
+            loss = min(loss, MAX_LOSS) if math.isfinite(loss) else None
         delta, factors = torch.sub(start, params, out=params), self._factors(trainer.steps, request.lr)
-        return self._reply(request, delta, factors, steps=trainer.steps, samples=trainer.seen, loss=loss)
+        memory = trainer.loss.memory if isinstance(trainer.loss, Criterion) else None
+        done = {"steps": trainer.steps, "samples": trainer.seen, "loss": loss}
+        return self._reply(request, delta, factors, **done, memory=None if memory is None else memory.cpu())
 
     def sequence(self, request: requests.Sequence) -> Trained:
         self._expect(isinstance(self.method.loop, StratifiedRelay))

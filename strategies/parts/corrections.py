@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, model_validator
 
 from unskew.base.lazy import torch
 from unskew.base.settings import Part, Slot
 from unskew.strategies.state import Cohort, Profile, State, Update
+
+MOST_COMBINATIONS = 100_000
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,28 @@ class Steer:
     shift: torch.Tensor
 
 
-class Correction(Part):
-    needs_gradient: ClassVar[bool] = False  # the cohort's delta / (lr * steps), which assumes plain SGD
-    needs_single_updates: ClassVar[bool] = False
+@dataclass(frozen=True)
+class Turn:
+    """One site's part in a round."""
 
-    def steer(self, state: State, site: str) -> Steer | None:
+    site: str
+    lr: float
+    size: float  # its rows over a mean site's
+
+
+class Correction(Part):
+    exclusive: ClassVar[bool] = False  # it remembers updates, which another such correction would distort
+    plain_steps: ClassVar[bool] = False  # it takes an update for a sum of steps without momentum
+    needs_gradient: ClassVar[bool] = False  # the cohort's delta / (lr * steps)
+    needs_single_updates: ClassVar[bool] = False
+    needs_loss: ClassVar[bool] = False  # each site's mean loss after training
+    bypasses_rule: ClassVar[bool] = False  # what a site sends reaches the model unscreened
+
+    def start(self, state: State, params: torch.Tensor) -> torch.Tensor:
+        """On the server: where the sites start from, if not at the global model `params`."""
+        return params
+
+    def steer(self, state: State, turn: Turn) -> Steer | None:
         """On the server, before the round."""
         return None
 
@@ -48,7 +67,10 @@ class Correction(Part):
     def advance(
         self, state: State, cohort: Cohort, members: Mapping[str, Profile], gap: float
     ) -> dict[str, Any]:
-        """On the server, after the round. `gap` is the pooled imbalance. Returns notes for the metrics."""
+        """On the server, before its step, for which it may change `cohort`. Returns notes for the metrics.
+
+        `gap` is the pooled imbalance.
+        """
         return {}
 
 
@@ -80,16 +102,18 @@ class Controls(Correction):
     """
 
     name: str = "controls"
-    needs_gradient = True
-    needs_single_updates = True
+    exclusive = plain_steps = needs_gradient = needs_single_updates = True
 
-    def steer(self, state: State, site: str) -> Steer:
+    def steer(self, state: State, turn: Turn) -> Steer:
+        return Steer(1.0, self._shift(state, turn.site))
+
+    def _shift(self, state: State, site: str) -> torch.Tensor:
         shared, own = state.vector("control"), state.tensors.get(f"control/{site}")
-        return Steer(1.0, shared if own is None else shared - own)
+        return shared if own is None else shared - own
 
     def stage(self, state: State, update: Update) -> dict[str, torch.Tensor]:
         gradient = update.delta / (update.lr * update.steps)
-        return {f"control/{update.site}": gradient.sub_(self.steer(state, update.site).shift)}
+        return {f"control/{update.site}": gradient.sub_(self._shift(state, update.site))}
 
     def advance(
         self, state: State, cohort: Cohort, members: Mapping[str, Profile], gap: float
@@ -109,9 +133,9 @@ class SharedMomentum(Correction):
     adaptive: bool = Field(
         False, description="Raise alpha with the imbalance and the last cohort's rarity scores (FedWCM)."
     )
-    needs_gradient = True
+    exclusive = plain_steps = needs_gradient = True
 
-    def steer(self, state: State, site: str) -> Steer:
+    def steer(self, state: State, turn: Turn) -> Steer:
         return Steer(state.values.get("alpha", self.alpha), state.vector("shared-momentum"))
 
     def advance(
@@ -129,4 +153,102 @@ class SharedMomentum(Correction):
         return {"alpha": used}
 
 
-CORRECTIONS = Slot[Correction]("correction", Proximal, Normalised, Controls, SharedMomentum)
+class Dynamic(Correction):
+    """Pulls each site towards a point that cancels its past drift (FedDyn, Acar et al. 2021).
+
+    The global model is the mean of the sites' models. They start beyond it, by the mean of all past drifts.
+    """
+
+    name: str = "dynamic"
+    alpha: float = Field(0.01, gt=0, le=1e6, description="The strength of the pull at a site of mean size.")
+    exclusive = plain_steps = needs_single_updates = bypasses_rule = True
+
+    def start(self, state: State, params: torch.Tensor) -> torch.Tensor:
+        return params - state.vector("drift")
+
+    def steer(self, state: State, turn: Turn) -> Steer:
+        own = state.tensors.get(f"drift/{turn.site}")
+        pull = min(self.alpha / turn.size, 1 / turn.lr)  # a tiny site would overshoot
+        return Steer(pull, torch.zeros_like(state.params) if own is None else own)
+
+    def direction(
+        self, grad: torch.Tensor, params: torch.Tensor, start: torch.Tensor, steer: Steer | None
+    ) -> None:
+        assert steer is not None
+        grad.add_((params - start).sub_(steer.shift), alpha=steer.gain)
+
+    def stage(self, state: State, update: Update) -> dict[str, torch.Tensor]:
+        key = f"drift/{update.site}"
+        return {key: update.delta + state.tensors.get(key, 0.0)}
+
+    def advance(
+        self, state: State, cohort: Cohort, members: Mapping[str, Profile], gap: float
+    ) -> dict[str, Any]:
+        mean, drifts = state.vector("drift"), _by_site(state, cohort, "drift")
+        cohort.delta = cohort.delta + mean
+        mean.zero_()
+        for drift in drifts.values():
+            mean.add_(drift, alpha=1 / max(len(members), len(drifts)))
+        return {}
+
+
+class CrossRound(Correction):
+    """Averages a recent model of every site, picked so that they agree (FedCDA, Wang et al. 2024)."""
+
+    name: str = "cross-round"
+    keep: int = Field(3, ge=1, le=100, description="Models that the server keeps for each site.")
+    group: int = Field(5, ge=1, le=100, description="Sites whose picks are searched together.")
+    smoothness: float = Field(1.0, ge=0, description="How much the picks' spread counts beside their loss.")
+    warmup: NonNegativeInt | Literal["quarter"] = Field(
+        "quarter", description="Rounds of plain averaging first: a number, or a quarter of the budget."
+    )
+    exclusive = needs_single_updates = needs_loss = bypasses_rule = True
+
+    @model_validator(mode="after")
+    def _searchable(self) -> Self:
+        if self.keep**self.group > MOST_COMBINATIONS:
+            raise ValueError(f"keep ** group is more than {MOST_COMBINATIONS:,} combinations; lower either.")
+        return self
+
+    def stage(self, state: State, update: Update) -> dict[str, torch.Tensor]:
+        fresh = {
+            f"kept params/{update.site}": state.params - update.delta,
+            f"kept buffers/{update.site}": state.buffers - update.buffers,
+            f"kept losses/{update.site}": torch.tensor(update.loss, dtype=torch.float64),
+        }
+        return {
+            key: torch.stack([new, *state.tensors.get(key, [])][: self.keep]) for key, new in fresh.items()
+        }
+
+    def advance(
+        self, state: State, cohort: Cohort, members: Mapping[str, Profile], gap: float
+    ) -> dict[str, Any]:
+        from unskew.strategies.parts.cross_round import search  # it needs torch
+
+        picks, progress = state.values.get("picks", {}), state.values.get("progress", 0.0)
+        if progress < 0.25 if self.warmup == "quarter" else state.round < self.warmup:
+            state.values["picks"] = picks | dict.fromkeys(cohort.sites, 0)
+            return {}
+        params, buffers, losses = (
+            _by_site(state, cohort, f"kept {kind}") for kind in ("params", "buffers", "losses")
+        )
+        absent = {site: picks[site] for site in sorted(picks.keys() - set(cohort.sites))}
+        groups = (cohort.sites[i : i + self.group] for i in range(0, len(cohort.sites), self.group))
+        state.values["picks"] = picks = search(params, losses, absent, groups, self.smoothness)
+        cohort.delta = state.params - sum(own[picks[site]] for site, own in params.items()) / len(picks)
+        cohort.buffers = state.buffers - sum(own[picks[site]] for site, own in buffers.items()) / len(picks)
+        return {"older_picks": sum(picks[site] > 0 for site in cohort.sites)}
+
+    def discloses(self) -> tuple[str, ...]:
+        return ("each site's mean loss after training, in every round",)
+
+
+def _by_site(state: State, cohort: Cohort, kind: str) -> dict[str, torch.Tensor]:
+    """The sites' memories of one kind, with this round's; in name order, so that a resumed run adds alike."""
+    known, prefix = state.tensors | cohort.staged, f"{kind}/"
+    return {key.removeprefix(prefix): known[key] for key in sorted(known) if key.startswith(prefix)}
+
+
+CORRECTIONS = Slot[Correction](
+    "correction", Proximal, Normalised, Controls, SharedMomentum, Dynamic, CrossRound
+)

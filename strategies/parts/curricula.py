@@ -20,9 +20,12 @@ class Curriculum(Part):
 
     name: str = "all"
 
-    def subsets(self, n: int, epochs: int, score: Scorer, rng: np.random.Generator) -> Iterator[torch.Tensor]:
+    def subsets(
+        self, y: torch.Tensor, epochs: int, score: Scorer, rng: np.random.Generator
+    ) -> Iterator[torch.Tensor]:
+        """The rows of each epoch, for a site with the labels `y`."""
         for _ in range(epochs):
-            yield torch.arange(n)
+            yield torch.arange(len(y))
 
     def warming_up(self, finished: int, progress: float, losses: list[float]) -> bool:
         """Whether the sites still train on everything, given the mean loss of each warm-up round so far."""
@@ -52,7 +55,10 @@ class EasyFirst(Curriculum):
         5, ge=1, description="An auto warm-up ends when this many rounds lower the mean loss by under 5%."
     )
 
-    def subsets(self, n: int, epochs: int, score: Scorer, rng: np.random.Generator) -> Iterator[torch.Tensor]:
+    def subsets(
+        self, y: torch.Tensor, epochs: int, score: Scorer, rng: np.random.Generator
+    ) -> Iterator[torch.Tensor]:
+        n = len(y)
         for epoch in range(1, epochs + 1):
             if epoch == 1 or self.ranking == "local":
                 order, easy = split_at_pivot(*score())
@@ -84,6 +90,20 @@ class EasyFirst(Curriculum):
         return ("how many samples each site trained on, which shows how many it finds hard", *loss)
 
 
+class BalancedSampler(Curriculum):
+    """Draws each epoch's samples with replacement, so that the site's classes come up equally often."""
+
+    name: str = "balanced-sampler"
+
+    def subsets(
+        self, y: torch.Tensor, epochs: int, score: Scorer, rng: np.random.Generator
+    ) -> Iterator[torch.Tensor]:
+        labels = y.cpu().numpy()
+        chances = 1 / np.bincount(labels)[labels]
+        for _ in range(epochs):
+            yield torch.from_numpy(rng.choice(len(y), len(y), p=chances / chances.sum()))
+
+
 def loss_and_uncertainty(logits: torch.Tensor, y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     least, most = logits.softmax(1).aminmax(dim=1)
     return torch.nn.functional.cross_entropy(logits, y, reduction="none"), 1 - (most - least)
@@ -96,4 +116,4 @@ def split_at_pivot(loss: torch.Tensor, uncertainty: torch.Tensor) -> tuple[torch
     return order, int(candidates.argmax()) + 1
 
 
-CURRICULA = Slot[Curriculum]("curriculum", Curriculum, EasyFirst)
+CURRICULA = Slot[Curriculum]("curriculum", Curriculum, EasyFirst, BalancedSampler)

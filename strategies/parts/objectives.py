@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, field_validator
 
 from unskew.base.lazy import torch
 from unskew.base.settings import Part, Slot
 from unskew.tasks.loss import Loss
+
+if TYPE_CHECKING:
+    from unskew.strategies.parts.criterion import Criterion, Visit
 
 
 def _times(old: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
@@ -44,6 +47,11 @@ class Aligned(Objective):
         " of the sites' shares, which they must agree to send), or a list with one share per class.",
     )
     eps: float = Field(0.001, ge=0, description="Added to the site's share; caps a weight at target / eps.")
+    absent: Literal["keep", "ignore"] = Field(
+        "keep",
+        description="Classes that the site lacks stay in its softmax, as published, and so are pushed down;"
+        " or are left out of it.",
+    )
 
     @field_validator("target")
     @classmethod
@@ -59,6 +67,8 @@ class Aligned(Objective):
 
     def shape(self, loss: Loss, counts: torch.Tensor, prior: torch.Tensor) -> Loss:
         weight = torch.where(counts > 0, self.shares(prior) / (counts / counts.sum() + self.eps), 0.0)
+        if self.absent == "ignore":
+            loss = replace(loss, shift=_plus(loss.shift, torch.where(counts > 0, 0.0, -1e4)))
         return replace(loss, weight=_times(loss.weight, weight))
 
     def coverage(self, counts: torch.Tensor, prior: torch.Tensor) -> float:
@@ -135,8 +145,61 @@ class Focal(Objective):
         return damping * losses, damping * (1 + self.gamma * (1 - miss) * losses / miss)
 
 
+class Replacement(Objective):
+    """An objective that is no cross-entropy at all. It stands alone, in rounds of local epochs."""
+
+    memory_rows: ClassVar[int] = 0  # the server keeps [memory_rows, C] for each site
+
+    def shape(self, loss: Loss, counts: torch.Tensor, prior: torch.Tensor) -> Loss:
+        return loss
+
+    def criterion(self, visit: Visit) -> Criterion:
+        raise NotImplementedError
+
+
+class Inherited(Replacement):
+    """Learns a batch's classes from noisy features, and the others from the global model (BalanceFL)."""
+
+    name: str = "inherited"
+    temperature: float = Field(2.0, gt=0, le=1e6, description="Softens the logits of the other classes.")
+    weight: float = Field(1.0, ge=0, le=1e6, description="How much the global model's teaching counts.")
+    smoothing: float = Field(
+        0.002, ge=0, le=1e6, description="The reward for a batch's summed entropy over its own classes."
+    )
+
+    def criterion(self, visit: Visit) -> Criterion:
+        from unskew.strategies.parts.inheritance import Inheritance  # it needs torch
+
+        return Inheritance(visit, self)
+
+
+class GradientBalancer(Replacement):
+    """Evens out, for each class, the pull of its own rows and the push of all others (Fed-GraB)."""
+
+    name: str = "gradient-balancer"
+    memory_rows = 3
+
+    def criterion(self, visit: Visit) -> Criterion:
+        from unskew.strategies.parts.gradient_balancer import Balancer  # it needs torch
+
+        return Balancer(visit, self.name)
+
+    def discloses(self) -> tuple[str, ...]:
+        return ("each site's balance of gradients for every class, which shows the classes that it lacks",)
+
+
 COUNTS_IN_CLEAR = "each site's class counts, in clear (a site must agree with `join --share-counts`)"
-OBJECTIVES = Slot[Objective]("objective", Aligned, Calibrated, Restricted, Balanced, LocallyBalanced, Focal)
+OBJECTIVES = Slot[Objective](
+    "objective",
+    Aligned,
+    Calibrated,
+    Restricted,
+    Balanced,
+    LocallyBalanced,
+    Focal,
+    Inherited,
+    GradientBalancer,
+)
 
 
 def site_loss(objectives: Sequence[Objective], counts: torch.Tensor, prior: torch.Tensor, loss: Loss) -> Loss:

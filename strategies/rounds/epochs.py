@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
+from unskew.errors import BadMessage
 from unskew.protos.requests import Epochs, Trained, within
+from unskew.strategies.parts.corrections import Turn
 from unskew.strategies.parts.curricula import EasyFirst
 from unskew.strategies.parts.weightings import ByRarity
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.exchange import Exchange
-from unskew.strategies.rounds.uplink import (
-    Masked,
-)
+from unskew.strategies.rounds.uplink import Masked, checked
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
 
@@ -36,9 +38,13 @@ class ParallelRounds(Rounds):
         weights, losses = self.weights(sites), state.values.get("warm-up losses", [])
         warm = self.method.curriculum.warming_up(state.round, progress, losses)
         heard: dict[str, Update] = {}
+        memories: dict[str, Tensor] = {}
+        requests = self._requests(state, sites, self.train.rate(progress), warm)
 
         def updates() -> Iterator[Update]:
-            for site, update in self._ask(state, exchange, sites, self.train.rate(progress), warm):
+            for site, (update, memory) in self._ask(state, exchange, requests):
+                if memory is not None:
+                    memories[site] = memory
                 heard[site] = replace(update, delta=state.params[:0], buffers=state.buffers[:0])
                 yield update
 
@@ -48,6 +54,7 @@ class ParallelRounds(Rounds):
             cohort = self.aggregator.combine(state, exchange, updates(), weights)
         if cohort is None:
             return Outcome({})
+        cohort.staged |= {f"memory/{site}": memories[site] for site in cohort.sites if site in memories}
         counted, rarity = [heard[site] for site in cohort.sites], self.method.weighting
         gap = rarity.gap(self.plan.facts) if isinstance(rarity, ByRarity) else 0.0
         notes = self.aggregator.apply(state, cohort, 1.0, self.members, gap)
@@ -58,27 +65,44 @@ class ParallelRounds(Rounds):
             {update.site: update.samples for update in counted}, notes | self._notes(counted, weights)
         )
 
-    def _ask(
-        self, state: State, exchange: Exchange, sites: list[str], lr: float, warm: bool
-    ) -> Iterator[tuple[str, Update]]:
-        common, requests = self.broadcast(state), {}
+    def _requests(self, state: State, sites: list[str], lr: float, warm: bool) -> dict[str, Epochs]:
+        facts, start, requests = self.plan.facts, state.params, {}
+        for part in self.method.corrections:
+            start = part.start(state, start)
+        common: dict[str, Any] = self.broadcast(state) | {"params": self.narrowed(start), "warm": warm}
         for site in sites:
-            factor = self.method.weighting.rate_factor(self.members[site], self.plan.facts, self.train)
+            factor = self.method.weighting.rate_factor(self.members[site], facts, self.train)
+            turn = Turn(site, lr * factor, self.members[site].size * facts.sites / facts.rows)
             steers = {
                 part.name: (steer.gain, self.narrowed(steer.shift))
                 for part in self.method.corrections
-                if (steer := part.steer(state, site))
+                if (steer := part.steer(state, turn))
             }
-            requests[site] = Epochs(**common, lr=lr * factor, warm=warm, steers=steers)
+            memory = state.tensors.get(f"memory/{site}")
+            requests[site] = Epochs(**common, lr=turn.lr, steers=steers, memory=memory)
+        return requests
 
-        def read(site: str, reply: Trained) -> Update:
-            update, size = self.uplink.receive(state, site, reply), self.members[site].size
-            update.steps = within(reply.steps, "step count", 1, self.train.steps(size))
-            update.samples = within(reply.samples, "sample count", 1, size * self.train.epochs)
-            update.loss, update.lr = reply.loss or 0.0, requests[site].lr
-            return update
+    def _ask(
+        self, state: State, exchange: Exchange, requests: Mapping[str, Epochs]
+    ) -> Iterable[tuple[str, tuple[Update, Tensor | None]]]:
+        def read(site: str, reply: Trained) -> tuple[Update, Tensor | None]:
+            return self._update(state, site, reply, requests[site].lr), self._memory(reply)
 
         return exchange.ask(requests, read, few=self.few)
+
+    def _update(self, state: State, site: str, reply: Trained, lr: float) -> Update:
+        update, size = self.uplink.receive(state, site, reply), self.members[site].size
+        update.steps = within(reply.steps, "step count", 1, self.train.steps(size))
+        update.samples = within(reply.samples, "sample count", 1, size * self.train.epochs)
+        if reply.loss is None and any(part.needs_loss for part in self.method.corrections):
+            raise BadMessage("its loss is not finite")
+        update.loss, update.lr = reply.loss or 0.0, lr
+        return update
+
+    def _memory(self, reply: Trained) -> Tensor | None:
+        if (whole := self.method.replacement) and whole.memory_rows:
+            return checked(reply.memory, "memory", (whole.memory_rows, self.plan.facts.n_classes)).clone()
+        return None
 
     def _masked(
         self, state: State, exchange: Exchange, ready: list[Update], weights: Mapping[str, float]
@@ -97,7 +121,7 @@ class ParallelRounds(Rounds):
         if isinstance(self.method.weighting, ByRarity):
             total = sum(weights[update.site] for update in counted)
             notes["weights"] = {update.site: round(weights[update.site] / total, 4) for update in counted}
-        if self.method.curriculum.name != "all":
+        if isinstance(self.method.curriculum, EasyFirst):
             held = self.train.epochs * sum(self.members[update.site].size for update in counted)
             notes["sample_share"] = sum(update.samples for update in counted) / held
         return notes

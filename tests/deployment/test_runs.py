@@ -33,6 +33,8 @@ BATCH_NORM = ["model.name=cnn", "model.norm=batch"]
         pytest.param(["method.name=sfl", "rounds=7"], marks=slow),
         pytest.param(["method.name=stratify-relay", "rounds=20"], marks=slow),
         pytest.param(["method.name=fedbss", "rounds=4"], marks=slow),
+        pytest.param(["method.name=fedgrab", "rounds=4", "method.corrections=dynamic"], marks=slow),
+        pytest.param(["method.name=balancefl", "rounds=4", "method.corrections=cross-round"], marks=slow),
     ],
     ids=lambda settings: "-".join(setting.split("=")[1] for setting in settings),
 )

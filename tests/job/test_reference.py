@@ -49,6 +49,8 @@ def test_the_manuals_jobs_are_valid(name):
     ("said", "job", "quieter"),
     [
         ("rarity score", {"method": "fedwcm"}, {"method": "fedcm"}),
+        ("mean loss", {"method": "fedcda"}, {"method": "feddyn"}),
+        ("classes that it lacks", {"method": "fedgrab"}, {"method": "balancefl"}),
         ("which classes", {"method": "strata"}, {"method": "wola"}),
         ("least_share", {"method": "strata"}, "loop.least_share=0"),
         ("very few samples", {"method": "wola"}, {"method": "fedavg"}),

@@ -8,6 +8,7 @@ import torch
 
 from unskew import InputError, Job
 from unskew.strategies.method import SLOTS
+from unskew.strategies.parts.objectives import Replacement
 from unskew.strategies.presets import PRESETS
 
 
@@ -85,6 +86,19 @@ def test_a_defence_takes_the_place_of_the_weighted_mean(keys, pre, rule):
         ({"method": {"name": "fedavg", "corrections": ["controls", "shared-momentum"]}}, "keep one"),
         ({"method": {"name": "fedavg", "objective": ["aligned", "aligned"]}}, "only once"),
         ({"method": {"name": "wola", "optimizer": "extrapolation"}}, "use the epochs loop"),
+        ({"method": {"name": "feddyn", "corrections": ["dynamic", "cross-round"]}}, "keep one"),
+        ({"method": {"name": "feddyn", "tolerate": 1}}, "past the rule"),
+        ({"method": {"name": "fedcda", "rule": "median"}}, "past the rule"),
+        ({"method": {"name": "fedcda", "corrections": {"group": 11}}}, "combinations"),
+        (
+            {"method": {"name": "fedcda", "curriculum": {"name": "easy-first", "warmup": "auto"}}},
+            "different losses",
+        ),
+        ({"method": {"name": "fedgrab", "objective": ["gradient-balancer", "focal"]}}, "the whole loss"),
+        ({"method": {"name": "wola", "objective": "inherited"}}, "use the epochs loop"),
+        ({"method": "fedcda", "privacy": {"secure_aggregation": True}}, "which cross-round needs"),
+        ({"method": "feddyn", "privacy": {"secure_aggregation": True}}, "which dynamic needs"),
+        ({"method": "fedgrab", "privacy": {"secure_aggregation": True}}, "which gradient-balancer needs"),
         ({"method": "scaffold", "train": {"momentum": 0.9}}, "assumes plain local SGD"),
         ({"method": "scaffold", "privacy": {"secure_aggregation": True}}, "which controls needs"),
         ({"method": "fedexp", "privacy": {"secure_aggregation": True}}, "which extrapolation needs"),
@@ -134,7 +148,8 @@ def runs_or_is_refused(lab, keys):
 
 @pytest.mark.parametrize("loop", AXES["loop"])
 def test_each_loop_runs_with_a_part_in_every_slot_that_it_accepts(lab, loop):
-    keys = {"loop": loop, "objective": AXES["objective"]}
+    shaping = [name for name, part in SLOTS["objective"].members.items() if not issubclass(part, Replacement)]
+    keys = {"loop": loop, "objective": shaping}
     wishes = {
         "curriculum": "easy-first",
         "corrections": ["proximal", "normalised", "controls"],

@@ -115,7 +115,10 @@ def scored():
 
 
 def subsets(epochs, score=scored, **settings):
-    return [s.tolist() for s in EasyFirst(**settings).subsets(7, epochs, score, np.random.default_rng(0))]
+    return [
+        s.tolist()
+        for s in EasyFirst(**settings).subsets(torch.zeros(7), epochs, score, np.random.default_rng(0))
+    ]
 
 
 def test_fedbss_scores_and_pivot():
