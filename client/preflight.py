@@ -21,10 +21,11 @@ from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.errors import UnskewError
 from unskew.job import Job
+from unskew.job.release import Edition
 from unskew.kits.kit import Kit
 from unskew.models.build import build_model
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, hello
+from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, details_of, hello
 
 CHECKS = ("proxy", "connection", "certificate", "versions", "clock", "job", "data", "model")
 _TIMEOUT = 30.0
@@ -72,6 +73,7 @@ def _findings(kit: Kit, route: Route, data: str, allow: Sequence[str]) -> Iterat
     yield clock_finding(time.time() - welcome.unix_time)
     with _checking("job"):
         job = Job.from_wire(welcome.job)
+        job = job.under(Edition(reading=welcome.reading))
     yield Finding("job", "ok", f"its hash is {job.hash}")
     with _checking("data"):
         raw = read_data(data, job.data, allow=[data])
@@ -113,7 +115,7 @@ def _greet(kit: Kit, route: Route) -> pb.Welcome:
         try:
             raw = call(hello().SerializeToString(), timeout=_TIMEOUT)
         except grpc.RpcError as error:
-            details = printable(error.details() or "", 400)
+            details = details_of(error)
             if error.code() not in (REFUSED, WRONG_VERSION):
                 raise _Failed("connection", f"TLS works, but gRPC does not get through: {details}") from None
             check = "certificate" if error.code() == REFUSED else "versions"

@@ -30,6 +30,7 @@ from unskew.data.schema import Schema
 from unskew.errors import BadMessage, InputError, RunError, Stopped
 from unskew.job import Job
 from unskew.job.job import job_hash
+from unskew.job.release import Edition
 from unskew.kits.kit import Kit
 from unskew.privacy.party import Party
 from unskew.privacy.survey import Survey, Tally
@@ -102,7 +103,7 @@ class Site:
     @cached_property
     def job(self) -> Job:
         if (wire := self.greeting["job"]) not in self._shared:
-            self._shared[wire] = self.policy.admit(wire)
+            self._shared[wire] = self.policy.admit(wire).under(Edition.of(self.greeting))
         job: Job = self._shared[wire]
         return job
 

@@ -72,6 +72,7 @@ class Hello(Request[Description]):
     kind, reply = Kind.HELLO, Description
     run: str
     job: str
+    edition: dict[str, int] | None = None  # left out, it is that of unskew 0.1
 
 
 class SumPart(Body):

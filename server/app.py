@@ -99,7 +99,7 @@ def _serve(grid: Grid, run_config: Mapping[str, Any]) -> None:
         if finished(folder) is None:
             log.info("Looking for the sites of job %s.", job.hash)
             sites = RuntimeGrid(grid, kit, folder.mark["id"])
-            run_to_the_end(job, runtime_environment(sites, job, kit, config.device), folder)
+            run_to_the_end(folder.job, runtime_environment(sites, folder.job, kit, config.device), folder)
 
 
 app = hosted(_serve)

@@ -67,6 +67,7 @@ def listening(job: Job, kit: Kit, listen: str, out: Path, device: str) -> Enviro
         job_text=job.to_wire(),
         spool=out / ".spool",
         on_reject=lambda site, reason: breaches.append((site, reason)),
+        needs=job.needs_newer(),
     )
     log.info("Listening on %s:%d for job %s.", listen.rpartition(":")[0] or "0.0.0.0", grid.port, job.hash)
     return Environment(grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches)
@@ -116,5 +117,5 @@ def serve(
     with run_folder(out, job, "serve") as folder:
         if (result := finished(folder)) is not None:
             return result
-        env = replace(listening(job, kit, listen, out, device), publish=publish)
-        return run_job(job, env, folder, to_the_end(watch))
+        env = replace(listening(folder.job, kit, listen, out, device), publish=publish)
+        return run_job(folder.job, env, folder, to_the_end(watch))

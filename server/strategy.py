@@ -101,8 +101,8 @@ def job_strategy(
         if folder.result() is not None:
             raise InputError(f"{out} already holds this run, finished. Choose another folder.")
         sites = grid if isinstance(grid, SiteGrid) else RuntimeGrid(grid, server_kit, folder.mark["id"])
-        env = replace(runtime_environment(sites, job, server_kit, device), long_lived=sites is grid)
-        run = Run(job, env, folder, lambda: None)
+        env = replace(runtime_environment(sites, folder.job, server_kit, device), long_lived=sites is grid)
+        run = Run(folder.job, env, folder, lambda: None)
         run.save()
         yield JobStrategy(run)
         run.finish()

@@ -55,14 +55,15 @@ class Run:
         # No later process could open a simulation's census, so it is taken anew at each start.
         kept: MutableMapping[str, bytes] = {} if env.in_process else FolderStore(folder.checkpoints)
         env.grid.limit_replies(MAX_CENSUS_REPLY)
-        self.setup = setup = set_up(job, env, self.exchange, folder.mark["id"], kept)
+        self.setup = setup = set_up(job, env, self.exchange, folder, kept)
+        self.job = setup.job
         self.plan, self.model, self.members, self.schema = (
             setup.plan,
             setup.model,
             setup.members,
             setup.census.schema,
         )
-        test = None if env.test is None else self.schema.encode(env.test)
+        test = None if setup.test is None else self.schema.encode(setup.test)
         roster = setup.census.sites if job.data.holdout > 0 and not job.has_test else []
         self.score = Scorer(self.exchange, self.model, task_of(self.schema), test, roster)
         self.rounds = rounds_for(self.plan, self.members.profiles, env.attack)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections import deque
 from collections.abc import Callable, MutableMapping
 from dataclasses import asdict, dataclass, field, replace
@@ -12,7 +13,9 @@ from typing import Any
 import safetensors.torch
 
 from unskew.data.raw import RawData
+from unskew.data.read import read_test
 from unskew.data.schema import Schema
+from unskew.data.spec import BUILT_IN
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import check_cohort, settle
@@ -22,6 +25,7 @@ from unskew.models.flat import FlatModel, pick_device
 from unskew.protos.requests import Brief, Hello
 from unskew.server.run.census import Census, take_census
 from unskew.server.run.exchange import Again, DirectCalls, GridExchange
+from unskew.server.run.folder import RunFolder
 from unskew.server.run.members import Members
 from unskew.server.run.refit import head_of
 from unskew.server.transport.grid import SiteGrid
@@ -30,6 +34,8 @@ from unskew.strategies.rounds.aggregate import AttackHook
 from unskew.strategies.state import Facts
 from unskew.tasks import task_of
 from unskew.trained.warm_start import load_start, starting_schema
+
+log = logging.getLogger(__name__)
 
 Publish = Callable[[Path, dict[str, Any]], None]  # gets the run folder and the result, before result.json
 
@@ -56,6 +62,8 @@ class Environment:
 
 @dataclass(frozen=True)
 class Setup:
+    job: Job  # with the edition that the sites were told
+    test: RawData | None
     census: Census
     plan: Plan
     model: FlatModel
@@ -64,12 +72,24 @@ class Setup:
 
 
 def set_up(
-    job: Job, env: Environment, exchange: GridExchange, run_id: str, kept: MutableMapping[str, bytes]
+    job: Job, env: Environment, exchange: GridExchange, folder: RunFolder, kept: MutableMapping[str, bytes]
 ) -> Setup:
     """`kept` holds the census for later starts."""
-    hello, fresh = Hello(run=run_id, job=job.to_wire()), "census" not in kept
-    census = _count(job, env, exchange, hello, kept) if fresh else _recall(kept["census"])
+    fresh, test = "census" not in kept, env.test
+    if fresh:
+        _set_terms(env.grid, job, rules_matter=folder.started)
+        sites = exchange.presence.wait_for_any(job.federation.sites, env.expected)
+        if job.data.rules > 1 and any(env.grid.outdated.get(site) for site in sites):
+            log.info("A site runs unskew 0.1, so everyone reads files by that version's rules.")
+            job = job.under(replace(job.edition, reading=1))
+            folder.note(edition=vars(job.edition))
+            test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
+    # Where a site of 0.1 could take part, none is named, so that its greeting still holds once it upgrades.
+    edition = vars(job.edition) if job.data.rules > 1 or job.needs_newer() else None
+    hello = Hello(run=folder.mark["id"], job=job.to_wire(), edition=edition)
+    census = _count(job, exchange, sites, hello, kept) if fresh else _recall(kept["census"])
     schema = census.schema
+    _set_terms(env.grid, job, rules_matter=not _is_arrays(job, schema))
     module = build_model(
         job.model,
         schema.input_shape,
@@ -97,13 +117,24 @@ def set_up(
         facts=asdict(plan.facts),
         fixed=safetensors.torch.save(fixed) if fixed else b"",
     )
-    return Setup(census, plan, model, Members(exchange, plan, census, hello, brief, kept), fresh)
+    return Setup(job, test, census, plan, model, Members(exchange, plan, census, hello, brief, kept), fresh)
+
+
+def _set_terms(grid: SiteGrid, job: Job, *, rules_matter: bool) -> None:
+    grid.reading = job.data.rules
+    reads_otherwise = rules_matter and job.data.rules > 1
+    grid.refuse_outdated(job.needs_newer() or ("its rules for reading files" if reads_otherwise else ""))
+
+
+def _is_arrays(job: Job, schema: Schema) -> bool:
+    """Image files would have been resized to `data.image_size`."""
+    resized = schema.kind == "image" and schema.input_shape[1:] == (job.data.image_size,) * 2
+    return job.data.source in BUILT_IN or not (schema.kind == "table" or resized)
 
 
 def _count(
-    job: Job, env: Environment, exchange: GridExchange, hello: Hello, kept: MutableMapping[str, bytes]
+    job: Job, exchange: GridExchange, sites: list[str], hello: Hello, kept: MutableMapping[str, bytes]
 ) -> Census:
-    sites = exchange.presence.wait_for_any(job.federation.sites, env.expected)
     while True:
         try:
             census = take_census(exchange, sites, hello, kept)

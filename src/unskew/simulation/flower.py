@@ -36,8 +36,8 @@ def _simulate(grid: Grid, run_config: Mapping[str, Any]) -> None:
     with run_folder(config.out, job, "ray") as folder:
         if finished(folder) is not None:
             return
-        folders.write(job, deal(job), folder, "localhost")
-        served, kit = folders.served_job(), folders.server_kit()
+        folders.write(folder.job, deal(folder.job), folder, "localhost")
+        served, kit = folders.served_job().under(folder.job.edition), folders.server_kit()
         check_start(served, kit, config.device)
         sites = RuntimeGrid(grid, kit, folder.mark["id"], _give_up)
         run_to_the_end(served, runtime_environment(sites, served, kit, config.device), folder)

@@ -64,7 +64,7 @@ def simulate(
     with run_folder(Path(out) if out else default_folder(job, mode), job, mode) as folder:
         if (result := finished(folder)) is not None:
             return result
-        stage = Simulation.of(job, device, validate=validate)
+        stage = Simulation.of(folder.job, device, validate=validate)
         stage.describe(folder)
         env = replace(stage.env, publish=leave_report) if report else stage.env
 
