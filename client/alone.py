@@ -7,8 +7,7 @@ from torch import Tensor, nn
 from unskew.base.rng import seed_for, stream
 from unskew.client.site import Site
 from unskew.client.training.trainer import Trainer
-from unskew.job.settle import default_passes
-from unskew.strategies.parts.loops import Alone
+from unskew.strategies.parts.loops import Alone, default_passes
 from unskew.strategies.parts.optimizers import Momentum
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train

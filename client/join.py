@@ -86,6 +86,8 @@ class JoinedSite(Site):
         reply, kind = super().answer(request), request.kind
         if kind in (Kind.SUM, Kind.BRIEF) and self._digest and "digest" not in self.store:
             self.store["digest"] = self._digest
+        for warning in self.briefing.plan.warnings if kind is Kind.BRIEF else ():
+            log.warning("%s", warning)
         if kind is Kind.BRIEF and (coverage := self.worker.coverage()) is not None and coverage < 0.999:
             log.warning(
                 "This site's classes cover %.0f%% of the target, so alignment is partial.", 100 * coverage

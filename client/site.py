@@ -42,7 +42,7 @@ from unskew.strategies.refit import class_weights
 
 log = logging.getLogger(__name__)
 
-_TRAINING = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT, Kind.NORM})
+_TRAINING = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT, Kind.STEP, Kind.NORM})
 
 
 def refusal(error: BadMessage) -> RunError:
@@ -184,7 +184,7 @@ class Site:
         if "briefing" not in self._shared:
             schema = self._concluded() if self.job.privacy.blind_server else Schema.from_json(brief["schema"])
             self._shared["briefing"] = Briefing.build(
-                self.job, schema, brief["facts"], self.store["fixed"], self.policy
+                self.job, schema, brief["facts"], self.store, self.policy
             )
         briefing: Briefing = self._shared["briefing"]
         return briefing
@@ -197,7 +197,13 @@ class Site:
 
     @cached_property
     def worker(self) -> Worker:
-        return Worker(self.name, self.briefing, self.briefing.schema.encode(self._fitting[0]), self._hold)
+        return Worker(
+            self.name,
+            self.briefing,
+            self.briefing.schema.encode(self._fitting[0]),
+            self._hold,
+            self._party.step_masks,
+        )
 
     @cached_property
     def held(self) -> Samples:
@@ -230,6 +236,8 @@ class Site:
         return self.briefing.task.score(module, self.held)
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
+        self._party.erase_run_key()
+        self.store.pop("model", None)
         if not (self.policy.share_score and len(self.rows.held)):
             return requests.Receipt()
         return requests.Receipt(accuracy=round(self.own_scores(self.module(request))["accuracy"], 3))

@@ -5,6 +5,9 @@ Private sums. Every sum has a "hello" step (Invitation, Greeting) and a "contrib
 Contribution). An encrypted sum then ends with "open" (Sealed, Receipt), and a masked one with
 "release" (Release, Pad). docs/census.md explains them.
 
+A masked step needs no hello of its own: it uses the keys of the run, which one hello of kind RUN_KEY agreed.
+Its Roster and Contribution travel inside the training request and its reply.
+
 A message that is signed or hashed is carried as bytes, so that all parties see the same encoding.
 """
 
@@ -37,6 +40,10 @@ class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Kind.ValueType],
     """the server sees the total"""
     MASKED_MEAN: _Kind.ValueType  # 3
     """the same, of weighted fixed-point numbers"""
+    RUN_KEY: _Kind.ValueType  # 4
+    """no sum: a hello whose key serves all the masked steps of a run"""
+    MASKED_STEP: _Kind.ValueType  # 5
+    """the server sees the total of a step's gradients"""
 
 class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
 
@@ -47,6 +54,10 @@ MASKED_SUM: Kind.ValueType  # 2
 """the server sees the total"""
 MASKED_MEAN: Kind.ValueType  # 3
 """the same, of weighted fixed-point numbers"""
+RUN_KEY: Kind.ValueType  # 4
+"""no sum: a hello whose key serves all the masked steps of a run"""
+MASKED_STEP: Kind.ValueType  # 5
+"""the server sees the total of a step's gradients"""
 Global___Kind: _TypeAlias = Kind  # noqa: Y015
 
 class _Problem:
@@ -324,9 +335,12 @@ class Contribution(_message.Message):
     ENCRYPTED_FIELD_NUMBER: _builtins.int
     MASKED_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    SETTLED_ROSTER_FIELD_NUMBER: _builtins.int
     masked: _builtins.bytes
     """little-endian 64-bit words"""
     problem: Global___Problem.ValueType
+    settled_roster: _builtins.bytes
+    """Names: the step was completed before, with these other sites"""
     @_builtins.property
     def encrypted(self) -> Global___Ciphertexts: ...
     def __init__(
@@ -335,12 +349,13 @@ class Contribution(_message.Message):
         encrypted: Global___Ciphertexts | None = ...,
         masked: _builtins.bytes = ...,
         problem: Global___Problem.ValueType = ...,
+        settled_roster: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "encrypted", b"encrypted", "masked", b"masked", "problem", b"problem"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "encrypted", b"encrypted", "masked", b"masked", "problem", b"problem", "settled_roster", b"settled_roster"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "encrypted", b"encrypted", "masked", b"masked", "problem", b"problem"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "encrypted", b"encrypted", "masked", b"masked", "problem", b"problem", "settled_roster", b"settled_roster"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["encrypted", "masked", "problem"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["encrypted", "masked", "problem", "settled_roster"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -493,6 +508,36 @@ class Attempt(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Attempt: _TypeAlias = Attempt  # noqa: Y015
+
+@_typing.final
+class Spent(_message.Message):
+    """The attempts at one round's masked step for which a site has made masks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    PLANS_FIELD_NUMBER: _builtins.int
+    format: _builtins.int
+    number: _builtins.int
+    @_builtins.property
+    def plans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """their hashes"""
+
+    def __init__(
+        self,
+        *,
+        format: _builtins.int = ...,
+        number: _builtins.int = ...,
+        plans: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "number", b"number", "plans", b"plans"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Spent: _TypeAlias = Spent  # noqa: Y015
 
 @_typing.final
 class Settled(_message.Message):

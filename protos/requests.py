@@ -34,6 +34,7 @@ class Kind(StrEnum):
     EPOCHS = "train.epochs"
     SEQUENCE = "train.sequence"
     GRADIENT = "train.gradient"
+    STEP = "train.step"
     NORM = "train.norm"
     TALLY = "evaluate.tally"
     REFIT = "evaluate.refit"
@@ -140,6 +141,7 @@ class Trained(Body):
     scale: Tensor | None = None
     buffers: Tensor | None = None
     memory: Tensor | None = None  # an objective's, for the server to keep
+    contribution: bytes | None = None  # to a masked step, in place of the vectors
     sums: Tensor | None = None  # instead of all that: a paused gradient's BatchNorm statistics
 
 
@@ -149,11 +151,14 @@ class Training(Request[Trained]):
     progress: float
     connected: int | None = None  # how many sites are, for the site to show
     prior: list[float] | None = None
-    params: Tensor
     buffers: Tensor
 
 
-class Epochs(Training):
+class OnModel(Training):
+    params: Tensor
+
+
+class Epochs(OnModel):
     kind = Kind.EPOCHS
     lr: float
     warm: bool
@@ -172,7 +177,7 @@ class Epochs(Training):
         return super().read(payload, steers={k: (payload.values[k], payload.tensors[k]) for k in both})
 
 
-class Sequence(Training):
+class Sequence(OnModel):
     """A step for each of these samples."""
 
     kind = Kind.SEQUENCE
@@ -180,10 +185,34 @@ class Sequence(Training):
     draws: list[Draw]
 
 
-class Gradient(Training):
+class Gradient(OnModel):
     kind = Kind.GRADIENT
     draws: list[Draw]
     lockstep: bool | None = None  # whether to pause at each BatchNorm layer for the other sites
+
+
+class Step(Training):
+    """The gradient of a share of the site's rows, over the `rows` of the whole step.
+
+    The model is the one with this `digest`: sent whole as `params`, or as the `steps` that lead to it.
+    """
+
+    kind = Kind.STEP
+    share: Share
+    position: Annotated[float, Field(ge=0)]  # where the share starts, in passes over the site's rows
+    rows: Annotated[int, Field(ge=1)]
+    slices: Annotated[int, Field(ge=1)]  # of the step, each of which BatchNorm normalises across the sites
+    units: list[float]  # with `bits`, the format of a masked sum
+    bits: int
+    digest: bytes
+    params: Tensor | None = None
+    steps: bytes = b""
+    roster: bytes | None = None
+
+    def terms(self) -> bytes:
+        """What all the sites of a masked step must have been asked alike."""
+        own = {"params", "steps", "roster", "connected", "buffers"}
+        return repr(self.model_dump(exclude=own)).encode() + self.buffers.numpy().tobytes()
 
 
 class Norm(Request[Trained]):
@@ -230,5 +259,20 @@ class Finish(Request[Receipt]):
     buffers: Tensor
 
 
-_ALL = (Ping, Hello, SumStep, Totals, Brief, Reserve, Epochs, Sequence, Gradient, Norm, Tally, Refit, Finish)
+_ALL = (
+    Ping,
+    Hello,
+    SumStep,
+    Totals,
+    Brief,
+    Reserve,
+    Epochs,
+    Sequence,
+    Gradient,
+    Step,
+    Norm,
+    Tally,
+    Refit,
+    Finish,
+)
 REQUESTS: dict[Kind, type[Request[Any]]] = {request.kind: request for request in _ALL}

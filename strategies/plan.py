@@ -23,6 +23,7 @@ class Plan:
     evaluate_every: int = 1
     secure: bool = False
     reasons: tuple[str, ...] = ()  # what `auto` saw and chose
+    warnings: tuple[str, ...] = ()  # of what the server can read, for its operator and each site's
 
     @property
     def cohort_size(self) -> int:

@@ -14,10 +14,16 @@ class Preset:
 
 
 HEAVY_BALL = {"name": "momentum", "nesterov": False}
+MUON = {"name": "muon", "lr": 1.0}  # the rate is `train.lr`
 _ADAPTIVE = {"name": "shared-momentum", "adaptive": True}
 
 PRESETS = {
     "auto": Preset("Any case: picks parts and settings from the census, and says why."),
+    "summed": Preset("Any skew, in about a hundred masked rounds.", {"loop": "summed", "optimizer": MUON}),
+    "minibatch": Preset(
+        "Any skew, by pooled training's own small steps; the server can read rows.",
+        {"loop": "minibatch", "optimizer": HEAVY_BALL},
+    ),
     "fedavg": Preset("The baseline; few rounds, and fine when sites are alike.", {"weighting": "size"}),
     "fedavgm": Preset("Label skew with few sites a round.", {"weighting": "size", "optimizer": "momentum"}),
     "fedadam": Preset("Many rounds with noisy cohorts.", {"weighting": "size", "optimizer": "adam"}),
@@ -68,6 +74,6 @@ PRESETS = {
         "As stratify, one sample at a time; for small data.", {"loop": "stratified-relay"}
     ),
     "strata": Preset("Lying sites, when sites lack classes.", {"loop": "strata"}),
-    "pooled": Preset("Yardstick: all the data in one place.", {"loop": "pooled", "optimizer": HEAVY_BALL}),
-    "alone": Preset("Yardstick: no federation at all.", {"loop": "alone", "optimizer": HEAVY_BALL}),
+    "pooled": Preset("Reference: all the data in one place.", {"loop": "pooled", "optimizer": HEAVY_BALL}),
+    "alone": Preset("Reference: no federation at all.", {"loop": "alone", "optimizer": HEAVY_BALL}),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ class State:
     seen: int = 0  # samples the honest sites have trained on
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)  # JSON
+    shapes: Sequence[tuple[int, ...]] = ()  # of the tensors in `params`; they come from the model, unsaved
 
     def vector(self, key: str, fill: float = 0.0) -> torch.Tensor:
         """A parameter-sized memory, made on first use."""
@@ -44,6 +45,13 @@ class Facts:
     batch_norm: bool = False
     classes_per_site: float | None = None  # the sites' mean of exp(entropy of the labels)
     can_refit: bool = False
+    small_quorum: bool = False  # whether the server may go on with fewer sites than a masked sum needs
+    long_lived: bool = True  # whether a site's process lasts from one message to the next
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the last two at their defaults, which sites of release 0.1 do not know."""
+        usual = [("small_quorum", False), ("long_lived", True)]
+        return dict(item for item in vars(self).items() if item not in usual)
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Facts:

@@ -11,16 +11,21 @@ from pydantic import Field
 from unskew.base.lazy import torch
 from unskew.base.settings import Settings
 
+WARM_UP = 0.05
+
 
 class Train(Settings):
     """How the sites train. A key that is left out takes the method's default, and failing that this one."""
 
     lr: float = Field(0.05, gt=0, le=1e6, description="Learning rate at the start.")
-    schedule: Literal["cosine", "constant"] = Field(
-        "cosine", description="How the learning rate falls over the budget."
+    schedule: Literal["cosine", "constant", "linear"] = Field(
+        "cosine", description="How the learning rate falls over the budget; linear first rises for 5% of it."
     )
     batch_size: int = Field(
         50, ge=1, le=10**7, description="Samples per step: at each site, or in all where sites share a batch."
+    )
+    micro_batch: int | None = Field(
+        None, ge=1, description="The most rows of a gradient that a site holds at once. Default: all."
     )
     epochs: int = Field(1, ge=1, le=10**6, description="Local epochs, for methods that have them.")
     sites_per_round: int | None = Field(None, ge=1, description="Sites drawn for a round. Default: all.")
@@ -42,6 +47,8 @@ class Train(Settings):
         """The learning rate after this share of the budget."""
         if self.schedule == "constant":
             return self.lr
+        if self.schedule == "linear":
+            return self.lr * max(min(progress / WARM_UP, (1 - progress) / (1 - WARM_UP)), 1e-3)
         # The floor keeps delta / lr, which some corrections use, above float32's rounding.
         return self.lr * max(0.5 * (1 + math.cos(math.pi * min(progress, 1.0))), 1e-3)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from unskew.job.settle import settle
 from unskew.models.build import build_model
 from unskew.models.flat import FlatModel, pick_device
 from unskew.strategies.plan import Plan
+from unskew.strategies.rounds.downlink import ModelCopy
 from unskew.strategies.state import Facts
 from unskew.tasks import task_of
 from unskew.tasks.task import Task
@@ -32,10 +33,16 @@ class Briefing:
     plan: Plan
     model: FlatModel
     fresh: tuple[Tensor, Tensor]  # the vectors of the model as it was built
+    copy: ModelCopy  # of the global model, which summed steps move
 
     @classmethod
     def build(
-        cls, job: Job, schema: Schema, facts: Mapping[str, Any], fixed: bytes, policy: Policy
+        cls,
+        job: Job,
+        schema: Schema,
+        facts: Mapping[str, Any],
+        store: MutableMapping[str, bytes],
+        policy: Policy,
     ) -> Briefing:
         plan, task = settle(job, Facts.from_json(facts)), task_of(schema)
         module = build_model(
@@ -54,5 +61,5 @@ class Briefing:
                 " the server. Use the same model code, and the same version of torchvision.",
                 public="its model differs from the server's",
             )
-        model.write_fixed(safetensors.torch.load(fixed) if fixed else {})
-        return cls(job, schema, task, plan, model, (params, buffers))
+        model.write_fixed(safetensors.torch.load(fixed) if (fixed := store["fixed"]) else {})
+        return cls(job, schema, task, plan, model, (params, buffers), ModelCopy(store, len(params)))

@@ -31,15 +31,18 @@ class Sampler:
 
     def __init__(self, y: torch.Tensor, seed: int, site: str, repeats: int = 0) -> None:
         self._y, self._seed, self._site, self._repeats = y, seed, site, repeats
-        self._rows: dict[int, torch.Tensor] = {}
+        self._rows: dict[int, torch.Tensor] = {ANY_CLASS: torch.arange(len(y))}
         self._laps: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def window(self, position: float, count: int) -> torch.Tensor:
+        """Rows from `position` passes on. They wrap round within one shuffle, so that none comes twice."""
+        order = self._shuffled(ANY_CLASS, lap := int(position + 1e-9))
+        return order[(round((position - lap) * len(order)) + torch.arange(count)) % len(order)]
 
     def indices(self, draw: Draw) -> torch.Tensor:
         label, start, count, lap = draw
         if label not in self._rows:
-            self._rows[label] = (
-                torch.arange(len(self._y)) if label == ANY_CLASS else torch.where(self._y == label)[0]
-            )
+            self._rows[label] = torch.where(self._y == label)[0]
         if not (n := len(self._rows[label])):
             return self._rows[label]
         if lap != CYCLE:

@@ -73,14 +73,20 @@ class Trainer:
         )
         return torch.cat(losses), torch.cat(doubts)
 
-    def gradient(self, params: Tensor, rows: Tensor, out: Tensor, *, mean: bool, alone: bool = True) -> None:
+    def gradient(self, params: Tensor, rows: Tensor, out: Tensor, *, mean: bool, slices: int = 0) -> None:
         """Fill `out` with the gradient of the rows' summed loss, or of their mean with decay and clipping.
 
-        `alone` is false when other sites hold more of the batch, so that BatchNorm can train on one row.
+        Where other sites hold more of the batch, all take it in the same number of `slices`, and BatchNorm
+        can train on one row.
         """
-        x, y, n = self.samples.take(rows, self._augmenter()), self._labels(rows), rows.numel()
-        with self.model.batch_of(n if alone else 0):
-            self.model.gradient(params, x, y, self.loss, n if mean else 1, out)
+        pieces = slices or math.ceil(len(rows) / (self.train.micro_batch or len(rows)))
+        more = torch.empty_like(out) if pieces > 1 else out
+        for i, piece in enumerate(rows.tensor_split(pieces) if pieces > 1 else [rows]):
+            x, y = self.samples.take(piece, self._augmenter()), self._labels(piece)
+            with self.model.batch_of(0 if slices else len(piece)):
+                self.model.gradient(params, x, y, self.loss, len(rows) if mean else 1, more if i else out)
+            if i:
+                out += more
         if mean:
             self.train.condition(out, params)
 

@@ -18,21 +18,38 @@ from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
 from unskew.data.samples import Samples
 from unskew.errors import BadMessage
+from unskew.privacy.fixed_point import Format
+from unskew.privacy.step_masks import StepMasks
 from unskew.protos import requests
+from unskew.protos.census_pb2 import Contribution
 from unskew.protos.requests import ANY_CLASS, MAX_LOSS, Draw, Served, Trained, Training
 from unskew.strategies.parts.corrections import Steer
 from unskew.strategies.parts.criterion import Criterion, Visit
 from unskew.strategies.parts.curricula import Curriculum
-from unskew.strategies.parts.loops import Epochs, Gradient, Relay, Strata, Stratified, StratifiedRelay
+from unskew.strategies.parts.loops import (
+    LEAST_ROWS,
+    Epochs,
+    Gradient,
+    Minibatch,
+    Relay,
+    Strata,
+    Stratified,
+    StratifiedRelay,
+    Summed,
+    rows_in_step,
+)
 from unskew.strategies.parts.objectives import Aligned, site_loss
 from unskew.strategies.parts.weightings import ByRarity
 from unskew.strategies.rounds.aggregate import Aggregator
 from unskew.strategies.rounds.uplink import (
     Hold,
     Upload,
+    masked_contribution,
     uplink_for,
 )
 from unskew.tasks.loss import Loss
+
+MaskMaker = Callable[[str, bytes, bytes], StepMasks | Contribution]  # as `Party.step_masks`
 
 
 class Unbriefed(Exception):
@@ -43,10 +60,11 @@ class _Paused(NamedTuple):
     step: SyncBatchNorm
     round: int
     reply: Callable[[], Trained]
+    masks: StepMasks | None
 
 
 class Worker:
-    def __init__(self, name: str, briefing: Briefing, samples: Samples, hold: Hold) -> None:
+    def __init__(self, name: str, briefing: Briefing, samples: Samples, hold: Hold, masks: MaskMaker) -> None:
         self.name, self.plan, self.model, self._hold = name, briefing.plan, briefing.model, hold
         self.method, self.samples = self.plan.method, samples.to(self.model.device)
         self.counts = torch.bincount(samples.y, minlength=self.plan.facts.n_classes)
@@ -54,7 +72,7 @@ class Worker:
         self._factors = Aggregator(self.method, 0, self.plan.train.momentum).factors
         repeats = self.plan.train.batch_size if isinstance(self.method.loop, Stratified) else 0
         self._sampler = Sampler(samples.y, self.plan.seed, name, repeats)
-        self._task = briefing.task
+        self._task, self._copy, self._masks = briefing.task, briefing.copy, masks
         self._loss: tuple[object, Loss] | None = None
         self._paused: _Paused | None = None
 
@@ -76,7 +94,7 @@ class Worker:
 
     def epochs(self, request: requests.Epochs) -> Trained:
         self._expect(isinstance(self.method.loop, Epochs | Relay))
-        trainer, start = self._prepare(request)
+        trainer, start = self._prepare(request, request.params)
         params, warm, loss = start.clone(), request.warm, None
         if warm and self.method.curriculum.watches_loss:
             loss = float(trainer.score(start)[0].nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS).mean())
@@ -100,19 +118,24 @@ class Worker:
 
     def sequence(self, request: requests.Sequence) -> Trained:
         self._expect(isinstance(self.method.loop, StratifiedRelay))
-        (trainer, start), rows = self._prepare(request), self._rows(request.draws)
+        (trainer, start), rows = self._prepare(request, request.params), self._rows(request.draws)
         params = start.clone()
         trainer.descend(params, (row for row in rows if len(row)), itertools.repeat(request.lr))
         return self._reply(request, torch.sub(start, params, out=params), served=_served(rows))
 
     def reserve(self, request: requests.Reserve) -> Served:
-        self._expect(self.plan.sync_batchnorm and isinstance(self.method.loop, Stratified))
+        self._expect(
+            isinstance(self.method.loop, Stratified) and (self.plan.sync_batchnorm or self.plan.secure)
+        )
         return Served(served=_served(self._rows(request.draws)))
 
     def gradient(self, request: requests.Gradient) -> Trained:
         loop = self.method.loop
-        self._expect(loop.shares_batch or isinstance(loop, Gradient | Strata))
-        (trainer, params), rows = self._prepare(request), self._rows(request.draws)
+        self._expect(
+            isinstance(loop, Minibatch | Stratified | Gradient | Strata)
+            and not isinstance(loop, StratifiedRelay)
+        )
+        (trainer, params), rows = self._prepare(request, request.params), self._rows(request.draws)
         if isinstance(loop, Strata):
             out = params.new_empty(len(rows), len(params))
             for row, batch in zip(out, rows, strict=True):
@@ -122,28 +145,73 @@ class Worker:
         reply = functools.partial(self._reply, request, out, served=_served(rows))
         if request.lockstep:
             self._expect(self.plan.sync_batchnorm)
-            step = SyncBatchNorm(
-                self.model, lambda: trainer.gradient(params, batch, out, mean=False, alone=False)
+            return self._synced(
+                request, lambda: trainer.gradient(params, batch, out, mean=False, slices=1), reply
             )
-            self._paused = _Paused(step, request.round, reply)
-            return self._next(self._paused, step.start())
         if len(batch):
             trainer.gradient(params, batch, out, mean=not loop.shares_batch)
         else:
             out.zero_()
         return reply()
 
+    def step(self, request: requests.Step) -> Trained:
+        facts = self.plan.facts
+        self._expect(
+            isinstance(self.method.loop, Summed) and (request.roster is not None) == self.plan.secure
+        )
+        self._expect(request.share * facts.rows > min(LEAST_ROWS, facts.rows) - 0.5)
+        if (model := self._copy.rebuilt(request)) is None:
+            raise Unbriefed
+        masks = None
+        if request.roster is not None:
+            masks = self._masks(f"step/{request.round}", request.roster, request.terms())
+        if isinstance(masks, Contribution):
+            return Trained(contribution=masks.SerializeToString())
+        trainer, params = self._prepare(request, model)
+        count = rows_in_step(len(self.samples), request.share, request.slices)
+        rows, out = self._sampler.window(request.position, count), torch.empty_like(params)
+        slices = request.slices if self.plan.sync_batchnorm else 0
+        work = functools.partial(trainer.gradient, params, rows, out, mean=False, slices=slices)
+
+        def reply() -> Trained:
+            moved = self._moved(request) * (count / request.rows)
+            upload = Upload(self.name, request.round, out.cpu().div_(request.rows), moved)
+            if masks is None:
+                return self._sent(upload)
+            form = Format([*map(math.prod, self.model.shapes), len(moved)], request.units, request.bits)
+            return Trained(contribution=masked_contribution(upload, form, masks, self.plan.seed))
+
+        if slices:
+            return self._synced(request, work, reply, masks)
+        work()
+        return reply()
+
     def norm(self, request: requests.Norm) -> Trained:
-        paused = self._paused
+        paused, sums = self._paused, request.sums
         if paused is None or (paused.round, paused.step.turn) != (request.round, request.turn):
             raise Unbriefed
-        return self._next(paused, paused.step.resume(request.sums))
+        if paused.masks:
+            sums = torch.from_numpy(paused.masks.open_statistics(sums.numpy()))
+        return self._next(paused, paused.step.resume(sums))
+
+    def _synced(
+        self,
+        request: Training,
+        work: Callable[[], None],
+        reply: Callable[[], Trained],
+        masks: StepMasks | None = None,
+    ) -> Trained:
+        """Start work that pauses at each BatchNorm layer for the other sites' statistics."""
+        self._paused = _Paused(SyncBatchNorm(self.model, work), request.round, reply, masks)
+        return self._next(self._paused, self._paused.step.start())
 
     def _next(self, paused: _Paused, sums: Tensor | None) -> Trained:
-        if sums is not None:
-            return Trained(sums=sums)
-        self._paused = None
-        return paused.reply()
+        if sums is None:
+            self._paused = None
+            return paused.reply()
+        return Trained(
+            sums=torch.from_numpy(paused.masks.mask_statistics(sums.numpy())) if paused.masks else sums
+        )
 
     def _expect(self, fits: bool) -> None:
         if not fits:
@@ -153,7 +221,7 @@ class Worker:
         self._expect("classes" in self._needs or all(draw[0] == ANY_CLASS for draw in draws))
         return [self._sampler.indices(draw) for draw in draws]
 
-    def _prepare(self, request: Training) -> tuple[Trainer, Tensor]:
+    def _prepare(self, request: Training, params: Tensor) -> tuple[Trainer, Tensor]:
         if self._paused:
             self._paused.step.abandon()
             self._paused = None
@@ -163,7 +231,7 @@ class Worker:
             self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
         rng = streams(self.plan.seed, *purpose)
         trainer = Trainer(self.model, self.samples, self.plan.train, self._loss_for(request.prior), rng)
-        return trainer, request.params.to(self.model.device, torch.float32)
+        return trainer, params.to(self.model.device, torch.float32)
 
     def _loss_for(self, prior: list[float] | None) -> Loss:
         if self._loss is None or self._loss[0] != prior:
@@ -177,10 +245,16 @@ class Worker:
     def _reply(
         self, request: Training, delta: Tensor, factors: Sequence[float] = (1.0,), **values: Any
     ) -> Trained:
-        """Send `delta`, and how the buffers moved."""
-        moved = request.buffers - self.model.read_buffers().cpu() if len(request.buffers) else request.buffers
-        tensors = self.uplink.send(Upload(self.name, request.round, delta.cpu(), moved, factors), self._hold)
-        return Trained.model_validate(values | tensors | {"round": request.round})
+        return self._sent(
+            Upload(self.name, request.round, delta.cpu(), self._moved(request), factors), **values
+        )
+
+    def _moved(self, request: Training) -> Tensor:
+        """The buffers before, less the buffers now."""
+        return request.buffers - self.model.read_buffers().cpu() if len(request.buffers) else request.buffers
+
+    def _sent(self, upload: Upload, **values: Any) -> Trained:
+        return Trained.model_validate(values | self.uplink.send(upload, self._hold) | {"round": upload.round})
 
 
 def _served(rows: list[Tensor]) -> list[int]:

@@ -1,4 +1,4 @@
-"""A run's accounts: bytes, seconds and rejections."""
+"""A run's accounts: bytes, round trips, seconds and rejections."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 class Accounts:
     bytes_up: int = 0
     bytes_down: int = 0
+    exchanges: int = 0  # round trips, of every kind
     seconds: float = 0.0
     rejected: Counter[str] = field(default_factory=Counter)
     rejected_now: dict[str, str] = field(default_factory=dict)  # in this round, with the first cause
@@ -54,6 +55,7 @@ class Accounts:
         return {
             "bytes_up": self.bytes_up,
             "bytes_down": self.bytes_down,
+            "exchanges": self.exchanges,
             "seconds": seconds,
             "rejected": rejected,
         }
@@ -64,4 +66,5 @@ class Accounts:
             totals["bytes_down"],
             totals["seconds"],
         )
+        self.exchanges = totals.get("exchanges", 0)  # 0.1 did not count them
         self.rejected = Counter(totals["rejected"])

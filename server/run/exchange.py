@@ -17,7 +17,8 @@ from unskew.base.text import listed
 from unskew.errors import BadMessage
 from unskew.job import Job
 from unskew.kits.kit import Kit
-from unskew.privacy.coordinator import Coordinator, SumFailed
+from unskew.privacy.coordinator import Contribute, Coordinator, SumFailed
+from unskew.privacy.fixed_point import Format, Words
 from unskew.protos.messages import request
 from unskew.protos.payload import Payload
 from unskew.protos.requests import UNBRIEFED, Kind, Reply, Request, SumStep
@@ -123,6 +124,7 @@ class GridExchange:
         if not requests:
             return iter(())
         kind, payloads = next(iter(requests.values())).kind, {s: r.payload() for s, r in requests.items()}
+        self.accounts.exchanges += 1
         self.accounts.bytes_down += sum(payload.nbytes for payload in payloads.values())
 
         def checked(site: str, reply: Payload) -> T:
@@ -293,6 +295,14 @@ class GridExchange:
         self, purpose: str, weights: Mapping[str, float], length: int
     ) -> tuple[np.ndarray, Sequence[str]]:
         return self.sums.masked_mean(purpose, weights, length)
+
+    def agree_keys(self) -> int:
+        return self.sums.agree_keys(set(self._sites) - self._refused - self.accounts.late_now)
+
+    def masked_step(
+        self, purpose: str, sites: Sequence[str], form: Format, contribute: Contribute
+    ) -> tuple[Words, Sequence[str]]:
+        return self.sums.masked_step(purpose, sites, form, contribute)
 
     def ask_all(self, sites: Collection[str], request: Request[Reply]) -> dict[str, Reply]:
         """The replies of those that answer one request."""

@@ -73,6 +73,7 @@ class Run:
         self._clock, self._idle = time.monotonic(), 0
         env.grid.limit_replies(self.plan.most_reply_bytes())
         self.state = self._start()
+        self.state.shapes = self.model.shapes
         self.exchange.least = self.plan.least_sites()
         self._announce()
 
@@ -98,7 +99,7 @@ class Run:
     def _announce(self) -> None:
         plan, sites = self.plan, sorted(self.members.profiles, key=natural_key)
         self.folder.write_job(plan)
-        warnings = self.rounds.warnings(self.schema.classes)
+        warnings = [*plan.warnings, *self.rounds.warnings(self.schema.classes)]
         self.folder.note(
             method=plan.method.name,
             job_hash=self.job.hash,
@@ -107,7 +108,7 @@ class Run:
             counts=self.schema.counts,
             reasons=plan.reasons,
             warnings=warnings,
-            disclosed=[] if plan.method.loop.is_reference else disclosures.to_server(self.job, plan.method),
+            disclosed=[] if plan.method.loop.is_reference else disclosures.to_server(self.job, plan),
         )
         budget = f"{plan.passes:g} passes" if plan.passes else f"{plan.rounds:,} rounds"
         shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows"
@@ -223,7 +224,11 @@ class Run:
         now = time.monotonic()
         self.accounts.seconds += now - self._clock
         self._clock = now
-        nothing_sent = {"bytes_up": 0, "bytes_down": 0} if self.plan.method.loop.is_reference else {}
+        nothing_sent = (
+            dict.fromkeys(("bytes_up", "bytes_down", "exchanges"), 0)
+            if self.plan.method.loop.is_reference
+            else {}
+        )
         return self.accounts.totals() | nothing_sent
 
     def save(self) -> None:
@@ -270,6 +275,7 @@ class Run:
         return (
             head
             | {"passes": round(self.state.seen / self.rows, 4), "classes": list(self.schema.classes)}
+            | {"privacy": {"masked": self.plan.secure}}
             | scores
         )
 

@@ -6,7 +6,7 @@ import json
 import logging
 from collections import deque
 from collections.abc import Callable, MutableMapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,7 @@ def set_up(
     load_start(module, job.model)
     model = FlatModel(module, pick_device(env.device))
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
-    plan = _plan(job, census, model)
+    plan = _plan(job, census, model, _links(job, env, folder, fresh))
     if plan.sync_batchnorm and not env.long_lived:
         raise InputError(
             "BatchNorm across sites needs a process that lives between messages, which Flower's runtime does"
@@ -114,7 +114,7 @@ def set_up(
     fixed = {name: tensor.cpu().contiguous().clone() for name, tensor in model.fixed().items()}
     brief = Brief(
         schema=schema.to_json(),
-        facts=asdict(plan.facts),
+        facts=plan.facts.to_json(),
         fixed=safetensors.torch.save(fixed) if fixed else b"",
     )
     return Setup(job, test, census, plan, model, Members(exchange, plan, census, hello, brief, kept), fresh)
@@ -148,7 +148,15 @@ def _recall(stored: bytes) -> Census:
     return Census(Schema.from_json(values["schema"]), values["sites"], values["rows"])
 
 
-def _plan(job: Job, census: Census, model: FlatModel) -> Plan:
+def _links(job: Job, env: Environment, folder: RunFolder, fresh: bool) -> dict[str, Any]:
+    """The facts that a restart could change, as the run began with them. So a masked run stays masked."""
+    if fresh and not folder.has_checkpoint:
+        links = {"small_quorum": (job.federation.quorum or 3) < 3, "long_lived": env.long_lived}
+        folder.note(links=links if job.needs_newer() else {})
+    return dict(folder.mark.get("links", {}))
+
+
+def _plan(job: Job, census: Census, model: FlatModel, links: dict[str, Any]) -> Plan:
     params, buffers = model.read()
     schema, norm = census.schema, bool(model.norms)
     facts = Facts(
@@ -160,4 +168,4 @@ def _plan(job: Job, census: Census, model: FlatModel) -> Plan:
         if job.method.refit:
             raise
         can_refit = False
-    return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit))
+    return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit, **links))

@@ -84,7 +84,7 @@ class MethodStrategy(stock.FedAvg):
         sent = self._latest if goes_on else arrays
         model = NamedWeights(sent, self.buffers)
         # The state's vectors are offsets from the model that is sent; only its memory lasts.
-        state = State(*model.zeros(), round=server_round - 1)
+        state = State(*model.zeros(), round=server_round - 1, shapes=[tuple(s) for _, s in model.layout])
         if self._round and self._round[0].layout == model.layout and (server_round > 1 or goes_on):
             state.tensors, state.values = self._round[1].tensors, self._round[1].values
         self._round, self._shown, self._latest = (model, state, arrays), arrays, sent

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -14,13 +15,27 @@ from unskew.strategies.train import Train
 
 HELD_CLASSES = "which classes (or placeholders) each site holds"
 FEW_SAMPLES = "gradients of very few samples, from which inputs can be reconstructed"
+LARGE_STEPS = {"schedule": "linear", "compression": "int8", "micro_batch": 256, "clip": 0.0}
+LEAST_ROWS = 512  # in a sum of gradients; from fewer, one division reads whole rows
+
+
+def default_passes(rows: int) -> int:
+    """Little data needs more passes to make enough steps: 10 for 60,000 rows, 30 for 1,500."""
+    return max(3, min(50, round(10 * (60_000 / rows) ** 0.3)))
+
+
+class Pace(NamedTuple):
+    passes: float | None
+    rounds: int | None
+    train: dict[str, Any]
 
 
 class Loop(Part):
     slots: ClassVar[frozenset[str]]  # the slots that mean something in this loop, beside the objective
     maskable: ClassVar[bool] = False  # whether the server needs only a weighted mean of the replies
     shares_batch: ClassVar[bool] = False  # whether the sites of a step act as one process on one batch
-    is_reference: ClassVar[bool] = False
+    is_reference: ClassVar[bool] = False  # pooled or alone: no federation, but something to measure one by
+    masks_unasked: ClassVar[bool] = False  # whether it masks where the job does not say
 
     def needs(self) -> set[str]:
         """Which of "totals" and the fields of a site's profile this loop needs."""
@@ -34,9 +49,17 @@ class Loop(Part):
         """The [train] keys that suit this loop and this much data."""
         return {"batch_size": _batch(facts.rows, 50)}
 
+    def paced(self, facts: Facts, train: Train, passes: float | None, rounds: int | None) -> Pace:
+        """The budget as this loop spends it, and the [train] keys that follow from it."""
+        return Pace(passes, rounds, {})
+
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
         """About how many samples a round trains on."""
         return train.batch_size
+
+    def rows_in_view(self, facts: Facts, train: Train, cohort: int, masked: bool) -> float | None:
+        """About how many rows are in one gradient that the server sees; None if it sees no gradients."""
+        return self.round_samples(facts, train, cohort) / (1 if masked else cohort)
 
 
 def _batch(rows: int, most: int) -> int:
@@ -59,6 +82,9 @@ class Epochs(Loop):
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
         return cohort * train.epochs * facts.rows / facts.sites
 
+    def rows_in_view(self, facts: Facts, train: Train, cohort: int, masked: bool) -> None:
+        return None
+
 
 class Relay(Loop):
     """One model goes from site to site, in a fresh order each lap; a round is one hop (SFL)."""
@@ -68,6 +94,9 @@ class Relay(Loop):
 
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
         return train.epochs * facts.rows / facts.sites
+
+    def rows_in_view(self, facts: Facts, train: Train, cohort: int, masked: bool) -> None:
+        return None
 
 
 class Gradient(Loop):
@@ -111,15 +140,52 @@ class Minibatch(Loop):
         return (FEW_SAMPLES,)
 
 
+class Summed(Loop):
+    """A few large steps on the masked sum of the sites' gradients, which is the pooled gradient."""
+
+    name: str = "summed"
+    steps: int = Field(100, ge=1, description="The most rounds into which a budget in passes is divided.")
+    slots = frozenset({"optimizer"})
+    maskable = True
+    shares_batch = True
+    masks_unasked = True
+
+    def defaults(self, facts: Facts) -> dict[str, Any]:
+        return LARGE_STEPS
+
+    def paced(self, facts: Facts, train: Train, passes: float | None, rounds: int | None) -> Pace:
+        """Always in rounds. A step has at least LEAST_ROWS rows, so a small budget means fewer of them."""
+        budget = (passes or default_passes(facts.rows)) * facts.rows
+        batch = train.given().get("batch_size") or math.ceil(budget / (rounds or self.steps))
+        batch = min(max(batch, LEAST_ROWS), facts.rows)
+        if rounds is None:
+            cohort = facts.rows * min(1, (train.sites_per_round or facts.sites) / facts.sites)
+            rounds = max(1, round(budget / min(batch, max(cohort, LEAST_ROWS))))
+        return Pace(None, rounds, {"batch_size": batch, "lr": train.given().get("lr", muon_rate(rounds))})
+
+    def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
+        return min(train.batch_size, max(LEAST_ROWS, facts.rows * cohort / facts.sites))
+
+
+def muon_rate(rounds: int) -> float:
+    """Muon's steps have a fixed length, so fewer of them must be longer."""
+    return float(f"{0.03 * math.sqrt(100 / max(rounds, 10)):.3g}")
+
+
+def rows_in_step(size: int, share: float, slices: int) -> int:
+    """How many of its rows a site puts into a summed step: one for each slice at the least."""
+    return max(math.ceil(size * share - 1e-9), slices)
+
+
 class Pooled(Minibatch):
-    """A yardstick: all the honest sites' data in one place."""
+    """A reference: all the honest sites' data in one place."""
 
     name: str = "pooled"
     is_reference = True
 
 
 class Alone(Minibatch):
-    """A yardstick: each site trains by itself."""
+    """A reference: each site trains by itself."""
 
     name: str = "alone"
     is_reference = True
@@ -146,6 +212,7 @@ class Stratified(Loop):
         " published, or starts over, which hides its count but repeats the rows of small holders.",
     )
     slots = frozenset({"optimizer"})
+    maskable = True
     shares_batch = True
 
     def needs(self) -> set[str]:
@@ -170,6 +237,7 @@ class StratifiedRelay(Stratified):
         5, ge=1, le=10_000, description="Entries planned at once, so that one site serves a run."
     )
     slots = frozenset()
+    maskable = False
     shares_batch = False
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
@@ -217,6 +285,9 @@ class Strata(Loop):
             * min(self.classes_per_round / facts.n_classes, 1)
         )
 
+    def rows_in_view(self, facts: Facts, train: Train, cohort: int, masked: bool) -> float:
+        return train.batch_size
+
     def discloses(self) -> tuple[str, ...]:
         large = ("which classes reach `loop.least_share` of a site's rows",) if self.least_share else ()
         few = "a site's count of a class of which it holds less than one batch"
@@ -224,5 +295,5 @@ class Strata(Loop):
 
 
 LOOPS = Slot[Loop](
-    "loop", Epochs, Relay, Gradient, Minibatch, Stratified, StratifiedRelay, Strata, Pooled, Alone
+    "loop", Epochs, Relay, Gradient, Minibatch, Summed, Stratified, StratifiedRelay, Strata, Pooled, Alone
 )

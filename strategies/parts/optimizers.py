@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from pydantic import Field
 
 from unskew.base.lazy import torch
 from unskew.base.settings import Part, Slot
+from unskew.strategies.parts.muon import orthogonalised
 from unskew.strategies.state import Cohort, State
 
 
@@ -86,4 +90,42 @@ class Extrapolation(Optimizer):
         return (state.params + state.tensors.get("last-params", state.params)) / 2
 
 
-OPTIMIZERS = Slot[Optimizer]("optimizer", Optimizer, Momentum, Adam, Yogi, Extrapolation)
+class Muon(Optimizer):
+    """Moves each weight matrix equally in all the directions of its momentum (Muon, Jordan et al. 2024).
+
+    That suits few, large batches. Biases and other vectors take Adam's step.
+    """
+
+    name: str = "muon"
+    lr: float = Field(
+        0.03, gt=0, le=1e6, description="The server's rate; a weight moves about a fifth of it."
+    )
+    beta: float = Field(0.6, ge=0, lt=1, description="Decay of the Nesterov momentum.")
+    weight_decay: float = Field(0.5, ge=0, description="A step shrinks each matrix by this times the rate.")
+
+    def direction(self, state: State, cohort: Cohort) -> torch.Tensor:
+        state.values["muon steps"] = count = state.values.get("muon steps", 0) + 1
+        sizes = [math.prod(shape) for shape in state.shapes]
+        velocity = state.vector("velocity").mul_(self.beta).add_(cohort.delta)
+        vectors = (velocity, cohort.delta, state.params, out := torch.empty_like(velocity))
+        gain = 0.2 * _lone_layer_gain(state.shapes)
+        pieces = zip(state.shapes, *(vector.split(sizes) for vector in vectors), strict=True)
+        for i, (shape, momentum, delta, weights, step) in enumerate(pieces):
+            if len(shape) > 1 and len(delta):
+                ahead = delta.add(momentum, alpha=self.beta).view(shape[0], -1)
+                torch.mul(orthogonalised(ahead).reshape(-1), gain * max(ahead.shape) ** 0.5, out=step)
+                step.add_(weights, alpha=self.weight_decay)
+            else:
+                square = state.tensors.setdefault(f"square/{i}", torch.zeros_like(delta))
+                spread = (square.lerp_(delta.square(), 1 - 0.95) / (1 - 0.95**count)).sqrt_().add_(1e-8)
+                torch.div(momentum * (gain * (1 - self.beta) / (1 - self.beta**count)), spread, out=step)
+        return out
+
+
+def _lone_layer_gain(shapes: Sequence[tuple[int, ...]]) -> float:
+    """In a deep network the layers' steps multiply. A model of one matrix needs longer ones, at any width."""
+    matrices = [shape for shape in shapes if len(shape) > 1]
+    return 50 / math.sqrt(max(matrices[0][0], math.prod(matrices[0][1:]))) if len(matrices) == 1 else 1.0
+
+
+OPTIMIZERS = Slot[Optimizer]("optimizer", Optimizer, Momentum, Adam, Yogi, Extrapolation, Muon)

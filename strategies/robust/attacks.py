@@ -170,6 +170,24 @@ class TunedFOE(_Tuned):
         return torch.zeros_like(mean), -mean
 
 
+class Stealth(Attack):
+    """Pushes against the honest mean, with enough noise of each liar's own that `vetted` sees no ring."""
+
+    name: Literal["stealth"] = "stealth"
+    correlation: float = Field(
+        0.45, ge=0, le=1, description="Between two liars' offsets; just under the vetted rule's threshold."
+    )
+    reach: float = Field(2.0, gt=0, description="A liar's distance from the mean, over an honest site's.")
+
+    def _lie(self, seen: _Round) -> Tensor:
+        mean = seen.honest.mean(0)
+        deviation = _deviation(seen.honest, mean)
+        noise = torch.from_numpy(seen.rng.standard_normal((seen.count, len(mean)), dtype=np.float32)).to(mean)
+        own, common = (torch.nn.functional.normalize(v, dim=-1) for v in (noise.mul_(deviation), -mean))
+        offsets: Tensor = own * math.sqrt(1 - self.correlation) + common * math.sqrt(self.correlation)
+        return mean + offsets * (self.reach * float(deviation.norm()))
+
+
 class Mimic(Attack):
     """Copies one honest site, so that its data counts many times over."""
 
@@ -246,5 +264,5 @@ class Huge(_Spoiled):
 
 
 ATTACKS: Slot[Attack] = Slot(
-    "attack", SignFlip, ALIE, FOE, TunedALIE, TunedFOE, Mimic, LabelFlip, Gaussian, NaN, Inf, Huge
+    "attack", SignFlip, ALIE, FOE, TunedALIE, TunedFOE, Stealth, Mimic, LabelFlip, Gaussian, NaN, Inf, Huge
 )

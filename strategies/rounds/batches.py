@@ -14,21 +14,16 @@ from unskew.protos.requests import (
     CYCLE,
     Draw,
     Gradient,
-    Norm,
-    Request,
     Trained,
     checked_served,
 )
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.exchange import Exchange
+from unskew.strategies.rounds.norms import ask_with_norms
 from unskew.strategies.rounds.uplink import (
     Masked,
-    checked,
 )
 from unskew.strategies.state import Cohort, Outcome, State, Update
-
-MAX_NORM_EXCHANGES = 4096  # two for each use of a BatchNorm layer in a step
-MAX_NORM_SUMS = 2**18  # two for each of a layer's channels
 
 
 @dataclass
@@ -79,32 +74,21 @@ class BatchRounds(Rounds):
 
         Returns the sites that fell out. If there are any, `total` is of no use and the step must be redrawn.
         """
+        common, together = self.broadcast(state), len(draws) > 1
+        requests = {site: Gradient(**common, draws=own, lockstep=together) for site, own in draws.items()}
+        answers = dict(
+            ask_with_norms(exchange, requests, lambda s, r: self._read(state, s, r, draws[s])[0], few=True)
+        )
+        if any(update is None for update in answers.values()):  # one that ended early is a stray too
+            return {site for site in draws if answers.get(site, True) is not None}
+        for update in filter(None, answers.values()):
+            total.add(update)
+        return draws.keys() - answers.keys()
 
-        def read(site: str, reply: Trained) -> Update | torch.Tensor:
-            if (sums := reply.sums) is None:
-                return self._read(state, site, reply, draws[site])[0]
-            return checked(sums, "sums", [min(sums.numel(), MAX_NORM_SUMS)], torch.float64)
-
-        common, requests = self.broadcast(state), dict[str, Request[Trained]]()
-        requests |= {
-            site: Gradient(**common, draws=own, lockstep=len(draws) > 1) for site, own in draws.items()
-        }
-        for turn in range(MAX_NORM_EXCHANGES):
-            answers = dict(exchange.ask(requests, read, few=True))
-            if lost := (draws.keys() - answers.keys()) or _out_of_step(exchange, answers):
-                return set(lost)
-            sums = [answer for answer in answers.values() if isinstance(answer, torch.Tensor)]
-            if not sums:
-                for answer in answers.values():
-                    assert isinstance(answer, Update)
-                    total.add(answer)
-                return set()
-            requests = dict.fromkeys(
-                draws, Norm(round=state.round + 1, turn=turn, sums=torch.stack(sums).sum(0))
-            )
-        for site in draws:
-            exchange.reject(site, "its BatchNorm exchanges do not end")
-        return set(draws)
+    def unmasked(self, state: State, exchange: Exchange, samples: Counter[str]) -> BatchSum:
+        sites, (gradient, buffers) = Masked.mean(state, exchange, dict.fromkeys(samples, 1.0))
+        counted = Counter({site: samples[site] for site in sites})
+        return BatchSum(gradient * len(sites), buffers * counted.total(), counted)
 
     def step(self, state: State, total: BatchSum, progress: float) -> Outcome:
         """Decay and clip the batch's mean gradient, as one process would, and move the model."""
@@ -131,7 +115,7 @@ class MinibatchRounds(BatchRounds):
                 break
             sites = [site for site in sites if site not in lost]
         if self.uplink.hides and total.samples:
-            total = self._unmasked(state, exchange, total.samples)
+            total = self.unmasked(state, exchange, total.samples)
         for site, count in total.samples.items():
             cursors[site] = cursors.get(site, 0) + count
         return self.step(state, total, progress)
@@ -151,20 +135,3 @@ class MinibatchRounds(BatchRounds):
             spare = [sites[i] for i in order[:3] if sites[i] not in shares]
             shares.update(spare[: max(0, 3 - len(shares))])
         return shares
-
-    def _unmasked(self, state: State, exchange: Exchange, samples: Counter[str]) -> BatchSum:
-        sites, (gradient, buffers) = Masked.mean(state, exchange, dict.fromkeys(samples, 1.0))
-        counted = Counter({site: samples[site] for site in sites})
-        return BatchSum(gradient * len(sites), buffers * counted.total(), counted)
-
-
-def _out_of_step(exchange: Exchange, answers: Mapping[str, Update | torch.Tensor]) -> set[str]:
-    """Reject the sites that are at another layer than most."""
-    places = {
-        site: len(answer) if isinstance(answer, torch.Tensor) else -1 for site, answer in answers.items()
-    }
-    ((usual, _),) = Counter(places.values()).most_common(1)
-    strays = {site for site, place in places.items() if place != usual}
-    for site in sorted(strays):
-        exchange.reject(site, "its BatchNorm statistics are for another layer")
-    return strays

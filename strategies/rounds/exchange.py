@@ -7,6 +7,8 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from unskew.privacy.coordinator import Contribute
+from unskew.privacy.fixed_point import Format, Words
 from unskew.protos.requests import Reply, Request
 
 T = TypeVar("T")
@@ -40,3 +42,11 @@ class Exchange(Protocol):
         self, purpose: str, weights: Mapping[str, float], length: int
     ) -> tuple[np.ndarray, Sequence[str]]:
         """As `private_sum`, for a weighted mean of floats."""
+
+    def agree_keys(self) -> int:
+        """Have every site's key for masked steps. Returns the fewest sites in a sum that they all accept."""
+
+    def masked_step(
+        self, purpose: str, sites: Sequence[str], form: Format, contribute: Contribute
+    ) -> tuple[Words, Sequence[str]]:
+        """The total of the contributions, and who is in it."""

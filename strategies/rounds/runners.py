@@ -13,6 +13,7 @@ from unskew.strategies.rounds.epochs import ParallelRounds, RelayRounds
 from unskew.strategies.rounds.gradients import GradientRounds
 from unskew.strategies.rounds.strata import StrataRounds
 from unskew.strategies.rounds.stratify import StratifyRelayRounds, StratifyRounds
+from unskew.strategies.rounds.summed import SummedRounds
 from unskew.strategies.state import Profile
 
 RUNNERS: dict[type[loops.Loop], type[Rounds]] = {
@@ -20,6 +21,7 @@ RUNNERS: dict[type[loops.Loop], type[Rounds]] = {
     loops.Relay: RelayRounds,
     loops.Gradient: GradientRounds,
     loops.Minibatch: MinibatchRounds,
+    loops.Summed: SummedRounds,
     loops.Pooled: MinibatchRounds,
     loops.Alone: MinibatchRounds,
     loops.Stratified: StratifyRounds,

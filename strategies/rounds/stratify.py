@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from unskew.protos.requests import Draw, Reserve, Sequence, checked_served
+from unskew.protos.requests import CYCLE, Draw, Reserve, Sequence, checked_served
 from unskew.strategies.parts.loops import Stratified, StratifiedRelay
 from unskew.strategies.rounds.batches import BatchRounds, BatchSum
 from unskew.strategies.rounds.exchange import Exchange
@@ -40,7 +40,7 @@ class StratifyRounds(BatchRounds):
             rest = _without_used_up(rest, pools, wanted)
         self.commit(state, pools, epoch, rest)
         outcome = self.step(state, total, progress)
-        if dropped := len(schedule) - len(rest) - total.samples.total():
+        if (dropped := len(schedule) - len(rest) - total.samples.total()) > 0:
             outcome.notes["dropped"] = dropped
         return outcome
 
@@ -51,15 +51,24 @@ class StratifyRounds(BatchRounds):
         present = set(exchange.sites())
         while True:
             pools, total = self.pools(state, epoch), BatchSum.empty(state)
-            if not self.plan.sync_batchnorm:
+            if not (self.plan.sync_batchnorm or self.uplink.hides):
                 compute = partial(self.add_gradients, state, exchange, total=total)
                 self._fill(state, pools, wanted, present, compute)
                 return pools, total
-            # BatchNorm spans the batch, so the batch has to be complete before any computation.
+            # BatchNorm and masks span the batch, so it has to be complete before any computation.
             draws = self._fill(state, pools, wanted, present, partial(self._reserve, exchange))
+            if draws and self.uplink.hides:
+                self.add_gradients(state, exchange, self._with_company(state, draws, present), total)
+                return pools, self.unmasked(state, exchange, total.samples)
             if not draws or not (lost := self.synced_gradients(state, exchange, draws, total)):
                 return pools, total
             present -= lost
+
+    def _with_company(self, state: State, draws: Draws, present: set[str]) -> Draws:
+        """A masked sum needs three sites. Where the batch has fewer, others add a row each."""
+        spare = self.rng("company", state.round).permutation(sorted(present - draws.keys())).tolist()
+        more = spare[: max(0, 3 - len(draws))]
+        return draws | {site: [[self.members[site].classes[0], state.round, 1, CYCLE]] for site in more}
 
     def _fill(
         self,

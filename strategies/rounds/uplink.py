@@ -14,6 +14,10 @@ from torch import Tensor
 
 from unskew.base.rng import stream
 from unskew.errors import BadMessage, RunError
+from unskew.privacy.encoding import OutOfRange
+from unskew.privacy.fixed_point import Format
+from unskew.privacy.step_masks import StepMasks
+from unskew.protos.census_pb2 import Contribution
 from unskew.protos.requests import Trained, within
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.exchange import Exchange
@@ -99,6 +103,17 @@ class Masked(Uplink):
         sizes = [*[len(state.params)] * vectors, len(state.buffers)]
         mean, roster = exchange.private_mean(f"update/{state.round + 1}", weights, sum(sizes))
         return list(roster), list(torch.from_numpy(mean).float().split(sizes))
+
+
+def masked_contribution(upload: Upload, form: Format, masks: StepMasks, seed: int) -> bytes:
+    """A summed step needs no sum to follow it: the masked, compressed vector is the reply."""
+    rng = stream(seed, "rounding", upload.round, upload.site)
+    try:
+        words = form.encode(torch.cat([upload.delta, upload.buffers]).numpy(), rng)
+    except OutOfRange:
+        raise RunError("Training diverged at this site.", public="its update is not finite") from None
+    masks.mask_gradient(words)
+    return Contribution(masked=form.pack(words)).SerializeToString()
 
 
 def uplink_for(plan: Plan) -> Uplink:

@@ -41,6 +41,7 @@ def test_sigterm_ctrl_c_and_sigkill_lose_nothing(rig):
 @pytest.mark.parametrize(
     "settings",
     [
+        ["method.name=summed", "rounds=8"],
         ["method.name=auto", "passes=1"],
         ["method.name=auto", "rounds=5"],  # local epochs and a refit
         ["method.name=auto", "rounds=8", "method.tolerate=1"],

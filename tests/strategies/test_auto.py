@@ -6,6 +6,7 @@ import pytest
 
 from unskew import Job
 from unskew.job import disclosures
+from unskew.job.release import RELEASED
 from unskew.job.settle import filled_in, settle
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.state import Facts
@@ -13,17 +14,30 @@ from unskew.strategies.state import Facts
 EVEN = Facts(20, 60_000, 10, (6000,) * 10, 200_000, classes_per_site=2.0, can_refit=True)
 TAIL = replace(EVEN, counts=(42_000, *[2000] * 9))
 SECURE = {"privacy": {"secure_aggregation": True}}
+SMALL = {"train": {"lr": 0.05}}
+NORMED = replace(EVEN, batch_norm=True)
+# The job, the census, and the loop that they call for, with whether it is masked.
 CASES = [
-    ({}, EVEN, "minibatch"),
-    ({}, TAIL, "minibatch"),
-    (SECURE, EVEN, "minibatch"),
-    (SECURE, replace(EVEN, batch_norm=True), "epochs"),
-    ({"rounds": 20}, EVEN, "epochs"),
-    ({"rounds": 500}, EVEN, "minibatch"),
-    ({}, replace(EVEN, n_params=25_000_000), "epochs"),
-    ({"method": {"tolerate": 2}}, EVEN, "strata"),
-    ({"method": {"tolerate": 2}}, replace(EVEN, classes_per_site=8.0), "gradient"),
-    ({"method": {"curriculum": "easy-first"}}, EVEN, "epochs"),
+    ({}, EVEN, "summed", True),
+    ({}, TAIL, "summed", True),
+    ({}, NORMED, "summed", True),
+    ({}, replace(NORMED, long_lived=False), "epochs", True),
+    ({"rounds": 20}, EVEN, "summed", True),
+    ({"method": {"refit": True, "objective": [], "max_bytes": 1e8}}, EVEN, "summed", True),
+    (SECURE, replace(EVEN, sites=2), "summed", True),
+    ({"privacy": {"secure_aggregation": False}}, EVEN, "summed", False),
+    ({"train": {"sites_per_round": 2}}, EVEN, "summed", False),
+    ({}, replace(EVEN, sites=2), "summed", False),
+    ({}, replace(EVEN, small_quorum=True), "summed", False),
+    ({"method": {"tolerate": 2}}, EVEN, "strata", False),
+    ({"method": {"tolerate": 2}}, replace(EVEN, classes_per_site=8.0), "gradient", False),
+    ({"method": {"rule": "median"}}, EVEN, "strata", False),
+    (SMALL, EVEN, "minibatch", False),
+    (SMALL | SECURE, EVEN, "minibatch", True),
+    (SMALL | SECURE, NORMED, "epochs", True),
+    (SMALL | {"rounds": 20}, EVEN, "epochs", False),
+    (SMALL, replace(EVEN, n_params=25_000_000), "epochs", False),
+    ({"method": {"curriculum": "easy-first"}}, EVEN, "epochs", False),
 ]
 
 
@@ -31,16 +45,55 @@ def plan(table, facts=EVEN):
     return settle(Job.from_table(table), facts)
 
 
-@pytest.mark.parametrize(("table", "facts", "loop"), CASES)
-def test_the_choice_is_explained_beforehand_and_repeats_from_the_run_folder(table, facts, loop):
+@pytest.mark.parametrize(("table", "facts", "loop", "masked"), CASES)
+def test_the_choice_is_explained_beforehand_and_repeats_from_the_run_folder(table, facts, loop, masked):
     job = Job.from_table(table)
     chosen = settle(job, facts)
-    assert chosen.method.loop.name == loop
-    assert set(disclosures.to_server(job, chosen.method)) <= set(disclosures.to_server(job))
+    assert (chosen.method.loop.name, chosen.secure) == (loop, masked)
+    if loop != "summed" and facts.long_lived:
+        assert set(disclosures.to_server(job, chosen)) <= set(disclosures.to_server(job))
+    assert masked or "server sees" in " ".join(chosen.warnings + chosen.reasons)
     for same in (Job.from_table(filled_in(job, chosen)), Job.from_wire(job.to_wire())):
         again = settle(same, facts)
         assert again.method.model_dump() == chosen.method.model_dump()
         assert again.train.model_dump() == chosen.train.model_dump()
+        assert (again.secure, again.rounds, again.passes) == (masked, chosen.rounds, chosen.passes)
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *(
+            "train.lr=0.1",
+            "train.batch_size=20",
+            "train.momentum=0.5",
+            "train.epochs=2",
+            "train.compression=int8",
+        ),
+        *(
+            "method.loop=minibatch",
+            "method.optimizer=adam",
+            "method.corrections=proximal",
+            "method.weighting=size",
+        ),
+    ],
+)
+def test_a_key_for_small_steps_keeps_the_released_choice_and_is_named(key):
+    job = Job.from_table({}).with_overrides([key])
+    now, then = settle(job, EVEN), settle(job.under(RELEASED), EVEN)
+    assert (now.method.model_dump(), now.train, now.secure) == (then.method.model_dump(), then.train, False)
+    assert (
+        "rows can be read" in now.warnings[0] and f"gives {key.partition('=')[0]}; remove" in now.warnings[0]
+    )
+
+
+def test_the_budget_is_a_hundred_steps_of_at_least_512_rows():
+    def pace(table, **facts):
+        chosen = plan(table, replace(EVEN, **facts))
+        return chosen.rounds, chosen.train.batch_size
+
+    assert pace({}) == (100, 6000) and pace({"rounds": 50}) == (50, 12_000)
+    assert pace({"passes": 0.5}) == (59, 512) and pace({}, rows=200) == (50, 200)
 
 
 def test_only_imbalance_brings_in_the_balanced_objective():
@@ -65,7 +118,7 @@ def test_the_jobs_own_keys_win():
 
 def test_many_rounds_against_liars_get_batches_that_make_twenty_passes():
     def batch(rounds, **train):
-        table = {"method": {"tolerate": 2}, "rounds": rounds, "train": train}
+        table = {"method": {"tolerate": 2}, "rounds": rounds, "train": train | SMALL["train"]}
         return plan(table, replace(EVEN, classes_per_site=8.0)).train.batch_size
 
     assert [batch(500), batch(3000), batch(100_000)] == [64, 20 * 60_000 // (3000 * 20), 8]
@@ -73,8 +126,8 @@ def test_many_rounds_against_liars_get_batches_that_make_twenty_passes():
 
 
 def test_refit_is_chosen_only_for_a_model_that_allows_it():
-    assert plan({"rounds": 20}).method.refit
-    assert not plan({"rounds": 20}, replace(EVEN, can_refit=False)).method.refit
+    assert plan(SMALL | {"rounds": 20}).method.refit
+    assert not plan(SMALL | {"rounds": 20}, replace(EVEN, can_refit=False)).method.refit
 
 
 def test_a_byte_limit_is_kept_by_what_is_really_sent(lab):

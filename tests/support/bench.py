@@ -102,8 +102,12 @@ def working(method, module, data, *, train=None, counts=None):
     counts = counts or tuple(torch.bincount(torch.cat([y for _, y in data.values()])).tolist())
     facts = Facts(len(data), sum(counts), len(counts), counts, len(params), len(buffers), bool(model.norms))
     plan = _plan(method, train, facts)
-    briefing = Briefing(Job.from_table({}), None, Classification(counts), plan, model, (params, buffers))
-    workers = {site: Worker(site, briefing, Samples(Dense(x), y), None) for site, (x, y) in data.items()}
+    briefing = Briefing(
+        Job.from_table({}), None, Classification(counts), plan, model, (params, buffers), None
+    )
+    workers = {
+        site: Worker(site, briefing, Samples(Dense(x), y), None, None) for site, (x, y) in data.items()
+    }
     members = {site: Profile(**worker.profile()) for site, worker in workers.items()}
     state = State(params.clone(), buffers.clone())
     bench = Bench(

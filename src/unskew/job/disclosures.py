@@ -2,14 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from unskew.base.text import listed, printable
+from unskew.base.wording import counted, joined
 from unskew.job.job import Job
 from unskew.strategies import auto
-from unskew.strategies.method import Method
+from unskew.strategies.parts.loops import LEAST_ROWS, Summed
+from unskew.strategies.plan import Plan
+
+_LAYER_STATISTICS = "with BatchNorm, each site's mean and variance at every such layer, in every step"
+_UNLESS = (
+    "each site's own gradients instead, if the server starts with fewer than three sites or a quorum under 3;"
+    " the site is warned first, and privacy.secure_aggregation = true rules it out"
+)
 
 
-def to_server(job: Job, method: Method | None = None) -> list[str]:
-    """Given no settled `method`, the worst case over all that `auto` may choose."""
-    methods = [method] if method else auto.candidates(job.method)
+def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
+    """Warnings that the server can read rows, or sees single sites where masks were to be expected."""
+    loop = plan.method.loop
+    if loop.is_reference:
+        return
+    rows = loop.rows_in_view(plan.facts, plan.train, plan.cohort_size, plan.secure)
+    whose = "sums of gradients" if plan.secure else "each site's own gradients"
+    readable = None
+    if rows is not None and rows < LEAST_ROWS:
+        readable = f"The server sees {whose} of about {counted(max(1, round(rows)), 'row')}"
+    keys = auto.small_step_keys(job.method, job.train) if job.method.name == "auto" else []
+    if isinstance(loop, Summed):
+        if why_unmasked:
+            yield f"No masks, since {why_unmasked}: the server sees each site's own gradient."
+        if readable:
+            yield f"{readable}. From fewer than {LEAST_ROWS}, some rows can be read."
+    elif keys and job.edition.auto > 1:
+        seen = readable or f"The server sees {'the mean of the' if plan.secure else 'single'} sites' updates"
+        yield (
+            f"{seen}, and rows can be read from them. auto keeps to this because the job gives"
+            f" {joined(keys)}; remove {'that' if len(keys) == 1 else 'those'} for its large steps, or tune"
+            ' them with method.name = "summed".'
+        )
+    elif readable:
+        better = "" if plan.method.tolerate else " The methods auto and summed send large masked sums."
+        yield f"{readable}, and rows can be read from them.{better}"
+
+
+def to_server(job: Job, plan: Plan | None = None) -> list[str]:
+    """Given no settled `plan`, the worst case over all that the job leaves open."""
+    methods = [plan.method] if plan else auto.candidates(job.method, job.train, job.edition.auto)
+    masked = plan.secure if plan else job.secure
+    left_open = job.privacy.secure_aggregation is None and (job.train.sites_per_round or 3) >= 3
+    by_default = plan is None and left_open and methods[0].loop.masks_unasked
     if job.privacy.blind_server:
         lines = [
             "the pooled count of each class by placeholder, and the input's shape; no names or statistics"
@@ -18,22 +60,38 @@ def to_server(job: Job, method: Method | None = None) -> list[str]:
         lines = ["the pooled totals: class and column names, categories, class counts, means and variances"]
     lines.append("how many classes a site holds in effect, on average")
     lines.append("which sites share a label or category, as encrypted tokens that any site's kit can name")
-    if job.secure:
+    if masked or by_default:
         lines.append("the weighted mean of each round's updates, and no single update")
+        lines += [_UNLESS] * by_default
     else:
         lines.append("each site's updates, from which its mix of labels can be estimated")
     if job.data.classes or any("size" in method.needs() for method in methods):
         lines.append("each site's number of training rows")
     for method in methods:
         lines += [line for _, part in method.parts() for line in part.discloses()]
-        if method.loop.shares_batch and job.model.name not in ("linear", "mlp") and not job.secure:
-            lines.append("with BatchNorm, each site's mean and variance at every such layer, in every step")
+        if method.loop.shares_batch and (plan.facts.batch_norm if plan else _may_have_batchnorm(job)):
+            lines.append("BatchNorm's running statistics, over all sites" if masked else _LAYER_STATISTICS)
         if method.refit:
             lines.append("pooled moments of the last layer's inputs, by class, and scores on validation rows")
     if job.data.holdout > 0 and not job.has_test:
         lines.append("the pooled confusion matrix and score histograms of the held-back rows")
         lines.append("each site's accuracy on its held-back rows, unless it declines with `join --no-score`")
     return list(dict.fromkeys(lines))
+
+
+def _may_have_batchnorm(job: Job) -> bool:
+    model = job.model
+    return model.norm == "batch" if model.name in ("linear", "mlp", "cnn") else model.norm != "group"
+
+
+def _columns(job: Job) -> str:
+    data = job.data
+    label = f"the label {printable(data.label)}" if data.label else "the column named label, or else the last"
+    unused = [*data.ignore, *filter(None, [data.group])]
+    less = f" but {listed(unused, len(unused))}" if unused else ""
+    named = [name for name in data.columns or () if name != data.label and name not in unused]
+    used = listed(named, len(named)) if named else f"every other column{less}"
+    return f"of a table, {label}, and {used}; IDs, dates and free text are left out"
 
 
 def to_sites() -> list[str]:
@@ -57,6 +115,7 @@ def page(job: Job) -> str:
         f"Job hash: {job.hash}",
         f"Method:   {method.name} ({'worst case; the census decides' if method.name == 'auto' else recipe})",
         f"Model:    {job.model.name}, for {budget}",
+        f"Data:     {_columns(job)}",
         f"Code run at a site: {code}",
         "",
         "The server learns:",
@@ -65,7 +124,7 @@ def page(job: Job) -> str:
         *(f"  - {line}" for line in to_sites()),
         "",
         "No row leaves a site. The census adds class counts and feature statistics under CKKS encryption and",
-        "pairwise masks; training can still show what it hides. There is no differential privacy.",
+        "pairwise masks; training can still show what it hides. A masked sum is not differential privacy.",
         f"To run this job and no other: unskew join --accept {job.hash} ...",
     ]
     return "\n".join(lines)

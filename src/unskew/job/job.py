@@ -147,7 +147,7 @@ class Job(Settings):
 
     @property
     def secure(self) -> bool:
-        return self.privacy.secure_aggregation and not self.method.loop.is_reference
+        return bool(self.privacy.secure_aggregation) and not self.method.loop.is_reference
 
     @property
     def has_test(self) -> bool:

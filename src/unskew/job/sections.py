@@ -30,4 +30,8 @@ class Privacy(Settings):
     blind_server: bool = Field(
         False, description="The server never learns class names or feature statistics."
     )
-    secure_aggregation: bool = Field(False, description="The server sees only the sum of the updates.")
+    secure_aggregation: bool | None = Field(
+        None,
+        description="The server sees only the sum of the updates. Left out, auto and summed mask wherever the"
+        " job allows it, and other methods do not.",
+    )

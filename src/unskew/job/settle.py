@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from unskew.errors import InputError
+from unskew.job.disclosures import exposure
 from unskew.job.job import Job
 from unskew.strategies import auto
-from unskew.strategies.parts.loops import Alone, StratifiedRelay
+from unskew.strategies.parts.loops import Alone, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
 from unskew.strategies.plan import Plan
 from unskew.strategies.presets import PRESETS
@@ -18,25 +19,21 @@ from unskew.strategies.state import Facts
 SCORES_PER_RUN = 50
 
 
-def default_passes(rows: int) -> int:
-    """Little data needs more passes to make enough steps: 10 for 60,000 rows, 30 for 1,500."""
-    return max(3, min(50, round(10 * (60_000 / rows) ** 0.3)))
-
-
 def settle(job: Job, facts: Facts) -> Plan:
     passes = job.passes if job.passes or job.rounds is not None else default_passes(facts.rows)
+    secure = False if job.method.loop.is_reference else job.privacy.secure_aggregation
+    case = auto.Case(job.method, job.train, facts, passes, job.rounds, secure)
     choice = auto.Choice(job.method, PRESETS[job.method.name].train)
     if job.method.name == "auto":
-        choice = auto.choose(auto.Case(job.method, job.train, facts, passes, job.rounds, job.secure))
-    method = choice.method
-    train = job.train.over(method.loop.defaults(facts) | choice.train)
-    plan = Plan(method, train, facts, job.seed, passes, job.rounds, secure=job.secure, reasons=choice.reasons)
+        choice = auto.choose(case, job.edition.auto)
+    method, train, budget = choice.method, case.settled(choice), case.budget(choice)
+    plan = Plan(method, train, facts, job.seed, *budget, secure=case.masks(choice), reasons=choice.reasons)
     _check(plan)
-    rounds = job.rounds or (passes or 0) * facts.rows / method.loop.round_samples(
-        facts, train, plan.cohort_size
-    )
-    scores = SCORES_PER_RUN if job.data.holdout == 0 or job.has_test or facts.sites <= 16 else 5
-    return replace(plan, evaluate_every=job.evaluate_every or max(1, math.ceil(rounds / scores)))
+    scores = SCORES_PER_RUN
+    if job.data.holdout > 0 and not job.has_test:  # each score then takes four exchanges
+        scores = 5 if facts.sites > 16 or isinstance(method.loop, Summed) else scores
+    every = job.evaluate_every or max(1, math.ceil(case.round_count(choice) / scores))
+    return replace(plan, evaluate_every=every, warnings=tuple(exposure(job, plan, case.why_unmasked)))
 
 
 def check_cohort(job: Job, sites: int) -> None:
@@ -68,10 +65,10 @@ def _check(plan: Plan) -> None:
         raise InputError(
             'BatchNorm cannot train on single samples; use model.norm = "group", or stratify (batch mode).'
         )
-    if plan.sync_batchnorm and plan.secure:
+    if plan.sync_batchnorm and plan.secure and not isinstance(method.loop, Summed):
         raise InputError(
             "BatchNorm across sites shows the server each site's layer statistics, which"
-            ' privacy.secure_aggregation forbids; use model.norm = "group", or fedavg.'
+            ' privacy.secure_aggregation forbids; use model.norm = "group", or summed.'
         )
 
 
@@ -80,5 +77,7 @@ def filled_in(job: Job, plan: Plan) -> dict[str, Any]:
     budget = {"passes": plan.passes, "rounds": plan.rounds, "evaluate_every": plan.evaluate_every}
     whole = job.model_copy(update={"method": plan.method, "train": plan.train, **budget})
     table = whole.model_dump(mode="json", exclude_none=True)
+    if plan.secure or plan.method.loop.masks_unasked:
+        table["privacy"]["secure_aggregation"] = plan.secure
     # Alone, each site sizes the defaults for its own rows, so there is no one value to write.
     return table | {"train": job.train.given()} if isinstance(plan.method.loop, Alone) else table

@@ -50,7 +50,7 @@ class FlatModel:
         self.norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
         self._places = _moving_buffers(module)
         self._sizes = [param.numel() for param in self.trainable]
-        self._shapes = [tuple(param.shape) for param in self.trainable]
+        self.shapes = [tuple(param.shape) for param in self.trainable]
         self._input_dtype = placement(module)[1]
         self._autocast = mixed_precision and self.device.type == "cuda"
         self.is_dense = not self._autocast and _is_dense(module)
@@ -105,7 +105,7 @@ class FlatModel:
 
     def _views(self, vector: Tensor) -> list[Tensor]:
         # Twice for every gradient that a site sends, so worth the care: `split` and a torch.Size cost more.
-        pieces = zip(vector.split_with_sizes(self._sizes), self._shapes, strict=True)
+        pieces = zip(vector.split_with_sizes(self._sizes), self.shapes, strict=True)
         return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
 
     def gradient(self, params: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int, out: Tensor) -> None:

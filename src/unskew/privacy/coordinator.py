@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -18,12 +19,14 @@ from unskew.errors import BadMessage, InputError
 from unskew.kits import ckks_keys
 from unskew.kits.kit import Kit
 from unskew.privacy import ckks, encoding
+from unskew.privacy.fixed_point import Format, Words
 from unskew.privacy.handshake import (
     CONTRIBUTE,
     FORMAT,
     HELLO,
     OPEN,
     RELEASE,
+    key_invitation,
     parse,
     read_names,
     read_plan,
@@ -40,9 +43,12 @@ from unskew.protos import census_pb2 as pb
 __all__ = ["Coordinator", "SumFailed"]
 
 ATTEMPTS = 3
+STEP_ATTEMPTS = 5  # after a restart, one may go to learning the step's earlier roster
 _UNTRACEABLE = "a site sent a wrong mask or garbage, and the masks hide which one"
 
 Ask = Callable[[str, Mapping[str, bytes]], Iterable[tuple[str, bytes]]]
+# The same, for one step. None is from a site that answered, in an attempt that another's silence has ended.
+Contribute = Callable[[Mapping[str, bytes]], Iterable[tuple[str, bytes | None]]]
 Total = TypeVar("Total", MaskedTotal, EncryptedTotal)
 
 
@@ -58,8 +64,8 @@ class _Upload(Generic[Total]):
 class Coordinator:
     """Runs private sums through `ask(step, requests)`, which yields the replies of the sites that answered.
 
-    It keeps no state between sums. A restarted server just asks again, and the sites tell it which roster
-    a completed purpose has to keep.
+    Between sums it keeps only the sites' public keys. A restarted server just asks again, and the sites
+    tell it which roster a completed purpose has to keep.
     """
 
     def __init__(
@@ -73,6 +79,7 @@ class Coordinator:
         self._ask = ask
         self._reject = reject
         self._probe = X25519PrivateKey.generate()
+        self._keys: dict[str, Participant] = {}
 
     def encrypted_sum(self, purpose: str, sites: Iterable[str]) -> bytes:
         """The sealed total of the sites' surveys, which only sites can open."""
@@ -118,6 +125,42 @@ class Coordinator:
         total, roster = self._masked(candidates, pb.MASKED_MEAN, length, weights)
         return np.multiply(total, encoding.MEAN_UNIT, dtype=np.float64), roster
 
+    def agree_keys(self, sites: Collection[str]) -> int:
+        """Get the run's key of each site whose key is unknown. Returns the fewest sites that all accept."""
+        if unknown := set(sites) - self._keys.keys():
+            invitation = key_invitation(self._run_id, self._job_hash)
+            self._keys |= self._hellos(Candidates("keys", unknown, self._reject), invitation)
+        return max((self._keys[site].min_sites for site in sites if site in self._keys), default=1)
+
+    def masked_step(
+        self, purpose: str, sites: Iterable[str], form: Format, contribute: Contribute
+    ) -> tuple[Words, tuple[str, ...]]:
+        """The total of a training step, in two exchanges, and the sites that are in it.
+
+        `contribute` sends each site its roster within the step's request, and yields the contributions.
+        """
+        candidates, settled = Candidates(purpose, sites, self._reject), dict[str, tuple[str, ...]]()
+        for attempts_left in reversed(range(STEP_ATTEMPTS)):
+            self.agree_keys(invited := candidates.invited())
+            keyed = {
+                s: replace(self._keys[s], settled_roster=settled.get(s, ()))
+                for s in invited
+                if s in self._keys
+            }
+            candidates.note_silence(invited, keyed)
+            if (roster := candidates.roster(keyed, may_wait=attempts_left > 0)) is None:
+                continue
+            plan = _plan(
+                candidates, self._invitation(purpose, pb.MASKED_STEP), {s: keyed[s] for s in roster}, 0
+            )
+            keys = {site: self._keys.pop(site) for site in roster}  # of no more use, unless all goes well
+            total = MaskedTotal.of_step(form)
+            if self._collect(candidates, _rosters(plan, keyed, None), total, contribute, settled):
+                self._keys |= keys
+                if self._unpadded(candidates, _Upload(plan, tuple(roster), total)):
+                    return total.words, tuple(roster)
+        raise candidates.failure(f"none of {STEP_ATTEMPTS} attempts was completed")
+
     def _masked(
         self,
         candidates: Candidates,
@@ -125,9 +168,9 @@ class Coordinator:
         length: int,
         weights: Mapping[str, float] | None,
     ) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-        for upload in self._uploads(candidates, kind, lambda: MaskedTotal(length), length, weights):
-            if (total := self._unpadded(candidates, upload)) is not None:
-                return total, upload.roster
+        for upload in self._uploads(candidates, kind, lambda: MaskedTotal.of_length(length), length, weights):
+            if self._unpadded(candidates, upload):
+                return upload.total.words.wide[:length].view(np.int64), upload.roster
         raise candidates.failure(f"none of {ATTEMPTS} attempts was completed")
 
     def _uploads(
@@ -142,15 +185,20 @@ class Coordinator:
         if len(candidates.invited()) > ckks.MAX_SITES:
             raise candidates.failure(f"a sum takes at most {ckks.MAX_SITES:,} sites")
         for attempts_left in reversed(range(ATTEMPTS)):
-            invitation = pb.Invitation(format=FORMAT, run_id=self._run_id, job_hash=self._job_hash, kind=kind)
-            invitation.purpose, invitation.attempt = candidates.purpose, secrets.token_bytes(16)
+            invitation = self._invitation(candidates.purpose, kind)
             participants = self._hellos(candidates, invitation)
             if (roster := candidates.roster(participants, may_wait=attempts_left > 0)) is None:
                 continue
             plan = _plan(candidates, invitation, {site: participants[site] for site in roster}, length)
             with closing(new_total()) as total:
-                if self._collect(candidates, _rosters(plan, participants, weights), total):
+                rosters = _rosters(plan, participants, weights)
+                if self._collect(candidates, rosters, total, partial(self._ask, CONTRIBUTE), {}):
                     yield _Upload(plan, tuple(roster), total)
+
+    def _invitation(self, purpose: str, kind: pb.Kind.ValueType) -> pb.Invitation:
+        invitation = pb.Invitation(format=FORMAT, run_id=self._run_id, job_hash=self._job_hash, kind=kind)
+        invitation.purpose, invitation.attempt = purpose, secrets.token_bytes(16)
+        return invitation
 
     def _hellos(self, candidates: Candidates, invitation: pb.Invitation) -> dict[str, Participant]:
         invited, participants = candidates.invited(), {}
@@ -175,19 +223,33 @@ class Coordinator:
         hello = pb.Hello(certificate=hello.certificate, statement=hello.statement, signature=hello.signature)
         return Participant(hello, statement.fingerprint, tokens, greeting.min_sites, settled)
 
-    def _collect(self, candidates: Candidates, requests: Mapping[str, bytes], total: Total) -> bool:
-        """Add up the contributions. Returns whether every site's is in."""
+    def _collect(
+        self,
+        candidates: Candidates,
+        requests: Mapping[str, bytes],
+        total: Total,
+        contribute: Contribute,
+        settled: dict[str, tuple[str, ...]],
+    ) -> bool:
+        """Add up the contributions. Returns whether every site's is in; `settled` gets earlier rosters."""
         problems: dict[str, pb.Problem.ValueType] = {}
-        added = set()
-        for site, reply in self._ask(CONTRIBUTE, requests):
+        added, heard = set(), set()
+        for site, reply in contribute(requests):
+            heard.add(site)
+            if reply is None:
+                continue
             with _blaming(site, candidates.reject):
                 contribution = parse(pb.Contribution, _capped(reply, total.most_bytes))
                 if contribution.HasField("problem"):
                     problems[site] = contribution.problem
+                elif contribution.HasField("settled_roster"):
+                    if site in settled:
+                        raise BadMessage("it insists on another roster than the others do")
+                    settled[site] = read_names(contribution.settled_roster)
                 else:
                     total.add(site, contribution)
                     added.add(site)
-        candidates.note_silence(requests, added | problems.keys())
+        candidates.note_silence(requests, heard)
         candidates.judge(problems, answers=len(added) + len(problems))
         misfits = total.misfits()
         if misfits and len(misfits) == len(added):
@@ -198,7 +260,7 @@ class Coordinator:
             candidates.reject(site, "its vector is not as long as the other sites'")
         return len(added) == len(requests) and not misfits
 
-    def _unpadded(self, candidates: Candidates, upload: _Upload[MaskedTotal]) -> NDArray[np.int64] | None:
+    def _unpadded(self, candidates: Candidates, upload: _Upload[MaskedTotal]) -> bool:
         """Have the pad released, and take it off. All are asked, so that all record the sum as completed."""
         request = pb.Release(plan=upload.plan).SerializeToString()
         keys: dict[str, bytes] = {}
@@ -206,12 +268,12 @@ class Coordinator:
             with _blaming(site, candidates.reject):
                 keys[site] = parse(pb.Pad, _capped(reply, 64)).key
         if not keys:
-            return None
+            return False
         for key in dict.fromkeys(keys.values()):
-            if (total := upload.total.without_pad(key)) is not None:
+            if upload.total.take_off_pad(key):
                 for site in (site for site, theirs in keys.items() if theirs != key):
                     candidates.reject(site, "it released a wrong key")
-                return total
+                return True
         raise candidates.failure(f"the masks did not cancel: {_UNTRACEABLE}")
 
 

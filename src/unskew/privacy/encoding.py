@@ -79,10 +79,14 @@ def whole_words(vector: NDArray[Any], sites: int) -> NDArray[np.uint64]:
     return words.view(np.uint64)
 
 
-def weighted_words(vector: NDArray[Any], weight: float) -> NDArray[np.uint64]:
-    """`weight * vector` in fixed point. The weights sum to one, so the total is in range too."""
+def check_range(vector: NDArray[Any]) -> None:
     if vector.size and not -MEAN_LIMIT < float(vector.min()) <= float(vector.max()) < MEAN_LIMIT:
         raise OutOfRange(f"a number is not finite, or is beyond ±{MEAN_LIMIT:.3g}")
+
+
+def weighted_words(vector: NDArray[Any], weight: float) -> NDArray[np.uint64]:
+    """`weight * vector` in fixed point. The weights sum to one, so the total is in range too."""
+    check_range(vector)
     scaled = np.multiply(vector, weight / MEAN_UNIT, dtype=np.float64)
     words = np.zeros(len(vector) + SPARE, np.int64)
     words[:-SPARE] = np.rint(scaled, out=scaled)

@@ -17,7 +17,7 @@ REMEMBERED_ROUNDS = 509
 
 _ROSTERS_KEPT = 4
 
-Record = TypeVar("Record", pb.Attempt, pb.Settled)
+Record = TypeVar("Record", pb.Attempt, pb.Settled, pb.Spent)
 
 
 class SumHistory:
@@ -30,25 +30,37 @@ class SumHistory:
         self._store = store
         self._run_id = run_id
 
-    def attempt(self) -> pb.Attempt | None:
-        data = self._store.get("sum-attempt")
+    def attempt(self, kind: pb.Kind.ValueType) -> pb.Attempt | None:
+        data = self._store.get(_slot(kind))
         return None if data is None else _read(pb.Attempt, data)
 
     def keep_attempt(self, attempt: pb.Attempt) -> None:
-        self._store["sum-attempt"] = attempt.SerializeToString()
+        self._store[_slot(attempt.invitation.kind)] = attempt.SerializeToString()
 
     def end_attempt(self, invitation: pb.Invitation) -> None:
         """Erase the attempt's key, and with it the means to recompute its masks."""
-        if (attempt := self.attempt()) and attempt.invitation == invitation:
-            del self._store["sum-attempt"]
+        if (attempt := self.attempt(invitation.kind)) and attempt.invitation == invitation:
+            del self._store[_slot(invitation.kind)]
+
+    def spend(self, purpose: str, plan_digest: bytes) -> bool:
+        """Note that the run's key makes masks for this attempt at a step. False if it has before."""
+        key, number = self._key("spent", purpose), _split(purpose)[1]
+        record = _read(pb.Spent, self._store[key]) if key in self._store else pb.Spent()
+        if record.number > number:
+            raise _too_old(purpose)
+        plans = list(record.plans) if record.number == number else []
+        if fresh := plan_digest not in plans:
+            self._store[key] = pb.Spent(
+                format=FORMAT, number=number, plans=[*plans, plan_digest]
+            ).SerializeToString()
+        return fresh
 
     def settled_roster(self, purpose: str) -> bytes:
         """The roster with which the purpose was completed; empty if it was not."""
         data = self._store.get(self._key("settled", purpose))
         number, roster, _ = _settled(data) if data else (-1, b"", None)
         if number > _split(purpose)[1]:
-            message = f"the sum '{purpose}' is too far behind the latest to be repeated"
-            raise RunError(f"Refused: {message}. Start a new run.", public=message)
+            raise _too_old(purpose)
         return roster if number == _split(purpose)[1] else b""
 
     def tally(self, purpose: str) -> Tally | None:
@@ -95,6 +107,15 @@ class SumHistory:
     def _key(self, what: str, purpose: str) -> str:
         family, number = _split(purpose)
         return f"sum-{what}-{_digest(self._run_id, family)}-{number % REMEMBERED_ROUNDS}"
+
+
+def _slot(kind: pb.Kind.ValueType) -> str:
+    return "sum-run-key" if kind == pb.RUN_KEY else "sum-attempt"
+
+
+def _too_old(purpose: str) -> RunError:
+    message = f"the sum '{purpose}' is too far behind the latest to be repeated"
+    return RunError(f"Refused: {message}. Start a new run.", public=message)
 
 
 def settled_record(purpose: str, names: bytes, tally: Tally | None = None) -> bytes:

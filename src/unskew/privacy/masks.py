@@ -37,13 +37,19 @@ class Mask:
     key: bytes
     adds: bool
 
-    def apply(self, words: NDArray[np.uint64]) -> None:
-        """In place, modulo 2^64."""
+    def apply(self, *arrays: NDArray[np.uint64] | NDArray[np.uint16]) -> None:
+        """In place, to one array after another, each modulo the size of its words."""
         stream = Cipher(algorithms.AES(self.key), _COUNTER).encryptor()
         combine = np.add if self.adds else np.subtract
-        for start in range(0, len(words), _CHUNK):
-            part = words[start : start + _CHUNK]
-            combine(part, np.frombuffer(stream.update(_ZEROS[: part.nbytes]), "<u8"), out=part)
+        for words in arrays:
+            for start in range(0, len(words), _CHUNK):
+                part = words[start : start + _CHUNK]
+                noise = np.frombuffer(stream.update(_ZEROS[: part.nbytes]), words.dtype.newbyteorder("<"))
+                combine(part, noise, out=part)
+
+    def branch(self, context: bytes) -> Mask:
+        """An independent mask for each context."""
+        return Mask(derive_key(self.key, b"branch", context), self.adds)
 
     def apply_to_limbs(self, limbs: NDArray[np.int64]) -> None:
         """In place, 32 bits to each limb. The carries are left to the caller."""

@@ -24,6 +24,7 @@ from unskew.privacy.handshake import (
     RELEASE,
     Agreement,
     check_format,
+    key_invitation,
     parse,
     read_plan,
     sign_hello,
@@ -32,6 +33,7 @@ from unskew.privacy.handshake import (
 from unskew.privacy.history import SumHistory, settled_record
 from unskew.privacy.masks import Mask, derive_key, pad_key, shared_secret
 from unskew.privacy.sealed import open_sealed, sealed_plan
+from unskew.privacy.step_masks import StepMasks
 from unskew.privacy.survey import Survey, Tally
 from unskew.protos import census_pb2 as pb
 
@@ -74,6 +76,29 @@ class Party:
         """The encrypted sum that this site opened for the purpose, if any."""
         return self._history.tally(purpose)
 
+    def step_masks(self, purpose: str, request: bytes, asked: bytes) -> StepMasks | pb.Contribution:
+        """The masks for one attempt at a step, or why there are none. `asked` hashes model and request."""
+        roster = parse(pb.Roster, request)
+        plan, key = read_plan(roster.plan), self._history.attempt(pb.RUN_KEY)
+        if (plan.invitation.kind, plan.invitation.purpose) != (pb.MASKED_STEP, purpose):
+            raise BadMessage("the roster is for another sum")
+        if (settled := self._history.settled_roster(purpose)) not in (b"", plan.names):
+            return pb.Contribution(settled_roster=settled)
+        self._check_member(plan)
+        if key is None or not self._history.spend(purpose, plan.digest):
+            return pb.Contribution(problem=pb.STALE_KEY)
+        pairs, secret = (
+            [mask.branch(asked) for mask in self._masks(plan, roster, key)],
+            self._kit.group_secret,
+        )
+        self._warn_of_differencing(plan)
+        pads = pad_key(secret, plan.digest), derive_key(secret, b"sites' pad", plan.digest + asked)
+        return StepMasks(pairs, Mask(pads[0], True), Mask(pads[1], True), self._kit.name == plan.roster[0])
+
+    def erase_run_key(self) -> None:
+        """After this nobody can work out the run's masks from this site's disk."""
+        self._history.end_attempt(key_invitation(self._run_id, self._job_hash))
+
     def _greet(self, asked: pb.Invitation, source: Source) -> pb.Greeting:
         check_format(asked.format)
         if not asked.purpose.isprintable() or len(asked.purpose) > 200:
@@ -88,7 +113,7 @@ class Party:
         if invitation == asked and asked.kind == pb.ENCRYPTED_SUM:
             ckks_keys.require()
             greeting.tokens.extend(tokens.to_tokens(self._label_key, _survey(source, asked.purpose).words))
-        attempt = self._history.attempt()
+        attempt = self._history.attempt(asked.kind)
         if attempt is None or attempt.invitation != invitation:
             fresh = X25519PrivateKey.generate().private_bytes_raw()
             attempt = pb.Attempt(format=FORMAT, invitation=invitation, private_key=fresh)
@@ -101,11 +126,12 @@ class Party:
         return greeting
 
     def _contribute(self, roster: pb.Roster, source: Source) -> pb.Contribution:
-        plan, attempt = read_plan(roster.plan), self._history.attempt()
+        plan = read_plan(roster.plan)
+        attempt = self._history.attempt(pb.MASKED_SUM)
         if attempt is None or attempt.invitation != plan.invitation:
             return pb.Contribution(problem=pb.STALE_KEY)
         self._check_member(plan)
-        masks = self._masks(plan, roster, X25519PrivateKey.from_private_bytes(attempt.private_key))
+        masks = self._masks(plan, roster, attempt)
         self._warn_of_differencing(plan)
         try:
             if plan.invitation.kind == pb.ENCRYPTED_SUM:
@@ -199,13 +225,14 @@ class Party:
                 "it was completed with another roster, and the difference would give a site away"
             )
 
-    def _masks(self, plan: Agreement, roster: pb.Roster, private_key: X25519PrivateKey) -> list[Mask]:
+    def _masks(self, plan: Agreement, roster: pb.Roster, attempt: pb.Attempt) -> list[Mask]:
+        private_key = X25519PrivateKey.from_private_bytes(attempt.private_key)
         expected = [self._kit.name, *plan.neighbours(self._kit.name)]
         if len(roster.hellos) != len(expected):
             raise BadMessage("the roster's hellos are not those of this site and its neighbours")
         masks = []
         for name, hello in zip(expected, roster.hellos, strict=True):
-            signer, statement = verify_hello(hello, self._kit.ca_pem, plan.invitation)
+            signer, statement = verify_hello(hello, self._kit.ca_pem, attempt.invitation)
             if signer != name or statement.fingerprint != self._kit.fingerprint:
                 raise BadMessage("a hello in the roster is from the wrong site or kit")
             if name != self._kit.name:

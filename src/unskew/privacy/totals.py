@@ -3,39 +3,44 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unskew.errors import BadMessage
 from unskew.kits.kit import Kit
 from unskew.privacy import encoding
 from unskew.privacy.ckks import Adder
+from unskew.privacy.fixed_point import Format, Words
 from unskew.privacy.isolation import ChildAdder
 from unskew.privacy.masks import KEY_BYTES, Mask
 from unskew.protos import census_pb2 as pb
 
 
 class MaskedTotal:
-    def __init__(self, length: int) -> None:
-        self._words = np.zeros(length + encoding.SPARE, np.uint64)
-        self.most_bytes = self._words.nbytes + 64
+    def __init__(self, words: Words, add: Callable[[Words, bytes], None], nbytes: int) -> None:
+        self.words, self._add, self.most_bytes = words, add, nbytes + 64
+
+    @classmethod
+    def of_step(cls, form: Format) -> MaskedTotal:
+        return cls(form.zeros(), form.add, max(form.nbytes, encoding.most_greeting_bytes(False)))
+
+    @classmethod
+    def of_length(cls, length: int) -> MaskedTotal:
+        words = Words(np.zeros(0, np.uint16), np.zeros(length + encoding.SPARE, np.uint64))
+        return cls(words, _add_wide, words.wide.nbytes)
 
     def add(self, site: str, contribution: pb.Contribution) -> None:
-        masked = contribution.masked
-        if len(masked) != self._words.nbytes:
-            raise BadMessage("its masked vector has the wrong length")
-        self._words += np.frombuffer(masked, "<u8")
+        self._add(self.words, contribution.masked)
 
-    def without_pad(self, key: bytes) -> NDArray[np.int64] | None:
-        """The total, if this is the pad's key and all masks cancelled."""
+    def take_off_pad(self, key: bytes) -> bool:
+        """Whether this is the pad's key and all masks cancelled. If not, the total stays as it was."""
         if len(key) != KEY_BYTES:
-            return None
-        Mask(key, adds=False).apply(self._words)
-        if not self._words[-encoding.SPARE :].any():
-            return self._words[: -encoding.SPARE].view(np.int64)
-        Mask(key, adds=True).apply(self._words)
-        return None
+            return False
+        self.words.mask(Mask(key, adds=False))
+        if not (cancelled := self.words.unmasked):
+            self.words.mask(Mask(key, adds=True))
+        return cancelled
 
     def misfits(self) -> list[str]:
         """None: the length is known, so `add` has refused them."""
@@ -43,6 +48,12 @@ class MaskedTotal:
 
     def close(self) -> None:
         """It holds only memory."""
+
+
+def _add_wide(total: Words, masked: bytes) -> None:
+    if len(masked) != total.wide.nbytes:
+        raise BadMessage("its masked vector has the wrong length")
+    total.wide[:] += np.frombuffer(masked, "<u8")
 
 
 class EncryptedTotal:

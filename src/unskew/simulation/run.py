@@ -23,7 +23,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.errors import InputError, RunError
 from unskew.job import Job
-from unskew.job.settle import check_cohort, default_passes
+from unskew.job.settle import check_cohort
 from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
 from unskew.models.flat import pick_device
@@ -36,7 +36,7 @@ from unskew.server.transport.local_grid import LocalGrid
 from unskew.simulation.attackers import Attacker, Forgery
 from unskew.simulation.deal import Dealt, deal
 from unskew.strategies.method import Method
-from unskew.strategies.parts.loops import Alone
+from unskew.strategies.parts.loops import Alone, default_passes
 from unskew.strategies.parts.objectives import Aligned
 from unskew.tasks import task_of
 

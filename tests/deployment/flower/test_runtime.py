@@ -77,7 +77,12 @@ def test_a_run_resumes_on_new_nodes_and_they_serve_the_next_run_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "overrides", [("method.name=stratify",), ("method.name=fedavg", "privacy.secure_aggregation=true")]
+    "overrides",
+    [
+        ("method.name=stratify",),
+        ("method.name=summed",),
+        ("method.name=fedavg", "privacy.secure_aggregation=true"),
+    ],
 )
 def test_stock_start_drives_a_job_whose_rounds_ask_several_times(tmp_path, overrides):
     deployment, seen = Deployment(tmp_path, *QUICK, *overrides), []

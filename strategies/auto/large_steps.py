@@ -1,0 +1,74 @@
+"""`auto`'s recipes: about a hundred large steps, on masked sums or under a robust rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from unskew.strategies.auto.choice import Case, Choice, aligned, balancing, robust, with_parts
+from unskew.strategies.auto.small_steps import LOCAL
+from unskew.strategies.method import Method
+from unskew.strategies.parts.loops import LARGE_STEPS, default_passes, muon_rate
+from unskew.strategies.presets import MUON, PRESETS
+
+ROBUST_ROUNDS = 200
+
+
+def _needs_single_updates(method: Method) -> bool:
+    return bool(method.tolerate) or not method.defence.is_mean
+
+
+def candidates(method: Method) -> list[Method]:
+    if _needs_single_updates(method):
+        return [with_parts(method, {"loop": "strata"}), with_parts(method, aligned(2))]
+    return [with_parts(method, PRESETS["summed"].parts)]
+
+
+def options(case: Case) -> Iterator[Choice]:
+    """From the most accurate to the cheapest."""
+    if _needs_single_updates(case.method):
+        choice = _robust(case)
+    elif case.facts.batch_norm and not case.facts.long_lived:
+        why = (
+            "Sites train locally for whole epochs, since BatchNorm across sites needs a process that lives"
+            ' between messages. For large steps, set model.norm = "group".'
+        )
+        yield Choice(with_parts(case.method, LOCAL, refit=case.facts.can_refit), {}, (why,), masked=True)
+        return
+    else:
+        choice = _summed(case)
+    yield choice
+    if case.rounds is None and case.method.max_bytes:
+        rounds = max(1, int(case.round_count(choice) * case.method.max_bytes / case.cost(choice)))
+        yield replace(choice, rounds=rounds).but("To save bytes, there are fewer rounds.")
+
+
+def _summed(case: Case) -> Choice:
+    balance, notes = balancing(case.facts)
+    choice = Choice(with_parts(case.method, PRESETS["summed"].parts | balance), {}, notes)
+    rows = case.round_samples(choice)
+    why = f"Each step sums the gradients of {rows:,.0f} rows across the sites, as pooled training would."
+    if case.why_unmasked:
+        seen = f"Since {case.why_unmasked}, there are no masks: the server sees each site's own gradient."
+    else:
+        seen = "The sums are masked: the server sees no single site's gradient."
+    choice = replace(choice, reasons=(why, seen, *notes))
+    if case.facts.batch_norm:
+        choice = choice.but(
+            "BatchNorm is shared exactly, which costs two more round trips for each such layer in every"
+            ' round. model.norm = "group" needs none.'
+        )
+    return choice
+
+
+def _robust(case: Case) -> Choice:
+    facts, choice = case.facts, robust(case, {"optimizer": MUON})
+    rounds = ROBUST_ROUNDS if case.rounds is None else case.rounds
+    choice = replace(choice, train=LARGE_STEPS | {"weight_decay": 0.0, "batch_size": 1}, rounds=rounds)
+    budget = (case.passes or default_passes(facts.rows)) * facts.rows
+    return choice.but(
+        "A robust rule compares single updates, so there are no masks: the server sees each site's gradient.",
+        lr=muon_rate(rounds),
+        batch_size=math.ceil(budget / max(rounds, 1) / case.round_samples(choice)),
+    )

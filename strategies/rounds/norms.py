@@ -1,0 +1,69 @@
+"""The server's side of BatchNorm across sites: it adds their statistics at each layer, forward and back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+import torch
+
+from unskew.protos.requests import Norm, Request, Trained, Training
+from unskew.strategies.rounds.exchange import Exchange
+from unskew.strategies.rounds.uplink import checked
+
+MAX_EXCHANGES = 4096  # two for each use of a BatchNorm layer in one slice of a step
+MAX_SUMS = 2**19
+
+T = TypeVar("T")
+
+
+def ask_with_norms(
+    exchange: Exchange,
+    requests: Mapping[str, Training],
+    read: Callable[[str, Trained], T],
+    *,
+    few: bool,
+    masked: bool = False,
+    slices: int = 1,
+) -> Iterator[tuple[str, T | None]]:
+    """As `exchange.ask`, for sites that may pause for BatchNorm's sums before they answer.
+
+    If one falls out, the step is of no use, and those that are still waiting are yielded with None.
+    """
+    dtype, number = torch.int64 if masked else torch.float64, next(iter(requests.values())).round
+
+    def either(site: str, reply: Trained) -> tuple[T] | torch.Tensor:
+        if reply.sums is None:
+            return (read(site, reply),)
+        return checked(reply.sums, "sums", [min(reply.sums.numel(), MAX_SUMS)], dtype)
+
+    asking: Mapping[str, Request[Trained]] = requests
+    for turn in range(MAX_EXCHANGES * slices):
+        sums, done = dict[str, torch.Tensor](), list[str]()
+        for site, answer in exchange.ask(asking, either, few=few):
+            if isinstance(answer, torch.Tensor):
+                sums[site] = answer
+            else:
+                done.append(site)
+                yield site, answer[0]
+        if not sums:
+            return
+        # A masked step's reply may be a reason not to take part, which is no sign of a stray.
+        places = {site: len(own) for site, own in sums.items()} | ({} if masked else dict.fromkeys(done, -1))
+        if (strays := _strays(exchange, places)) or len(sums) < len(requests):
+            yield from ((site, None) for site in sums if site not in strays)
+            return
+        total = torch.stack(list(sums.values())).sum(0)
+        asking = dict.fromkeys(requests, Norm(round=number, turn=turn, sums=total))
+    for site in requests:
+        exchange.reject(site, "its BatchNorm exchanges do not end")
+
+
+def _strays(exchange: Exchange, places: Mapping[str, int]) -> set[str]:
+    """Reject the sites that are at another layer than most."""
+    ((usual, _),) = Counter(places.values()).most_common(1)
+    strays = {site for site, place in places.items() if place != usual}
+    for site in sorted(strays):
+        exchange.reject(site, "its BatchNorm statistics are for another layer")
+    return strays

@@ -1,0 +1,57 @@
+"""What really passes between a simulation's server and its sites, and a place to change it on the way."""
+
+import math
+
+import numpy as np
+
+from unskew.client.site import Site
+from unskew.privacy.fixed_point import Format
+from unskew.privacy.masks import Mask
+from unskew.protos import census_pb2 as pb
+from unskew.protos.requests import Kind
+
+
+class Wiretap:
+    """`change(site, kind, request)` may return another request, as a server that cheats would send."""
+
+    def __init__(self, monkeypatch, change=lambda site, kind, request: None):
+        self.messages, handle = [], Site.handle
+
+        def tapped(site, kind, request):
+            request = change(site.name, kind, request) or request
+            reply = handle(site, kind, request)
+            self.messages.append((site.name, kind, request, reply))
+            return reply
+
+        monkeypatch.setattr(Site, "handle", tapped)
+
+    def of(self, kind):
+        return [(site, request, reply) for site, asked, request, reply in self.messages if asked is kind]
+
+    def masked_steps(self, shapes):
+        """For each completed attempt: its format, each site's bytes, and the pad's key."""
+        parts = {}
+        for site, kind, request, reply in self.messages:
+            if "contribution" in reply.blobs:
+                sizes = [*map(math.prod, shapes), len(request.tensors["buffers"])]
+                form = Format(sizes, request.values["units"], request.values["bits"])
+                parts[site] = pb.Contribution.FromString(reply.blobs["contribution"]).masked
+            elif kind is Kind.SUM and request.values["step"] == "release" and parts:
+                yield form, parts, pb.Pad.FromString(reply.blobs["body"]).key
+                parts = {}
+
+
+def opened(form, parts, pad=None):
+    """The values that a server gets by adding these parts, whether or not their masks cancel."""
+    words = form.zeros()
+    for part in parts:
+        form.add(words, part)
+    if pad:
+        words.mask(Mask(pad, adds=False))
+    vector, ends, spare = [], [0, 0], 16 - form.bits
+    for size, unit in zip(form.sizes, form.units, strict=True):
+        place = slice(ends[not unit], ends[not unit] + size)
+        narrow = (words.narrow[place] << spare).view(np.int16) >> spare
+        vector.append(narrow * unit if unit else words.wide[place].view(np.int64) / 2**32)
+        ends[not unit] += size
+    return np.concatenate(vector)
