@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unskew.base.files import replacing
-from unskew.base.text import listed
+from unskew.base.text import listed, printable
 from unskew.data.labels import Labels, read_labels
-from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS, MAX_MAGNITUDE
+from unskew.data.limits import MAX_AXES, MAX_COLUMNS, MAX_INPUTS, MAX_MAGNITUDE
 from unskew.data.moments import Moments, channel_moments
 from unskew.data.raw import RawData, fingerprint
 from unskew.data.spec import DataSpec
@@ -26,14 +27,19 @@ if TYPE_CHECKING:
     from unskew.data.samples import Inputs
     from unskew.data.schema import Schema
 
+log = logging.getLogger(__name__)
+
 _CHUNK = 1 << 22  # numbers converted to float64 at once
+_DEPTH = "image_depth"  # in an .npz that `save` made of image files
 
 
 @dataclass(frozen=True, eq=False)
 class Arrays(RawData):
-    """`x` is [n, features] or [n, C, H, W], in the type it was stored in."""
+    """`x` is [n, features] or [n, C, H, W], in the type it was stored in; if `is_raw`, of any shape."""
 
     x: NDArray[Any]
+    file_depth: Literal[8, 16] | None = None  # of the image files that these were
+    is_raw: bool = False
 
     kind = "arrays"
 
@@ -47,10 +53,19 @@ class Arrays(RawData):
     @property
     def is_bytes(self) -> bool:
         # Small counts stored as bytes would all but vanish under the scaling meant for pixels.
-        return self.x.dtype == np.uint8 and self.x.ndim == 4 and bool(self.x.max(initial=0) > 32)
+        pixels = self.x.dtype == np.uint8 and self.x.ndim == 4 and not self.is_raw
+        return pixels and bool(self.file_depth or self.x.max(initial=0) > 32)
+
+    @property
+    def depth(self) -> Literal[8, 16] | None:
+        return self.file_depth
+
+    @property
+    def dtype(self) -> str | None:
+        return self.x.dtype.name if self.is_raw else None
 
     def moments(self) -> list[Moments]:
-        return channel_moments(self.x)
+        return [] if self.is_raw else channel_moments(self.x)
 
     def fingerprints(self) -> NDArray[np.uint64]:
         return np.fromiter(map(fingerprint, self.x), np.uint64, len(self))
@@ -61,6 +76,12 @@ class Arrays(RawData):
         from unskew.data.samples import Dense, Scaling
 
         x = self._shaped(schema.input_shape)
+        if schema.dtype:
+            return Dense(torch.from_numpy(as_type(self.name, x, schema.dtype)))
+        if schema.depth == 16 and x.dtype == np.uint16:
+            raise _unusable(
+                self.name, "16-bit image files count from 0 to 255 here; divide x by 257 to match"
+            )
         if x.dtype == np.uint8:
             return Dense(torch.from_numpy(x), Scaling.of(schema.mean, schema.std, x.ndim - 1))
         by_channel = (-1, *[1] * (x.ndim - 2))
@@ -76,7 +97,7 @@ class Arrays(RawData):
         import torch
         from torchvision.transforms.v2 import InterpolationMode, functional
 
-        if self.x.ndim != 4:
+        if self.x.ndim != 4 or self.is_raw:
             return super().rotated(degrees)
         if degrees % 360 == 0 or not len(self):
             return self
@@ -86,6 +107,8 @@ class Arrays(RawData):
 
     def noisy(self, deviation: float, seed: int) -> RawData:
         """With Gaussian noise, unclipped, whose `deviation` is a share of the range of the values."""
+        if self.is_raw:
+            return super().noisy(deviation, seed)
         if not deviation or not len(self):
             return self
         noise = np.random.default_rng(seed).standard_normal(self.x.shape, dtype=np.float32)
@@ -94,7 +117,7 @@ class Arrays(RawData):
 
     def save(self, folder: Path, stem: str) -> Path:
         path = folder / f"{stem}.npz"
-        arrays: dict[str, Any] = {"x": self.x}
+        arrays: dict[str, Any] = {"x": self.x} | ({_DEPTH: self.depth} if self.depth else {})
         if self.targets:
             arrays |= {"y": self.targets.codes, "classes": np.array(self.targets.names, dtype=str)}
         with replacing(path) as scratch, scratch.open("wb") as file:
@@ -116,7 +139,9 @@ class Arrays(RawData):
         return {"x": self.x.take(indices, axis=0)}
 
     def _joined(self, others: Sequence[Self]) -> dict[str, Any]:
-        return {"x": np.concatenate([part.x for part in (self, *others)])}
+        parts = (self, *others)
+        depth = max((part.depth for part in parts if part.depth), default=None)
+        return {"x": np.concatenate([part.x for part in parts]), "file_depth": depth}
 
     def _content(self) -> bytes | memoryview:
         return self.x.reshape(-1).view(np.uint8).data
@@ -132,7 +157,7 @@ def read_arrays(path: Path, spec: DataSpec, *, labelled: bool) -> Arrays:
         else:
             with stored:
                 found = stored.files
-                arrays = {key: stored[key] for key in wanted if key in found}
+                arrays = {key: stored[key] for key in (*wanted, _DEPTH) if key in found}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError) as error:
         raise InputError(
             f"{path} is damaged, too large, or holds Python objects, which are never loaded. Write it with "
@@ -145,30 +170,55 @@ def read_arrays(path: Path, spec: DataSpec, *, labelled: bool) -> Arrays:
             "numpy.savez(path, x=samples, y=labels).",
             public="its data file lacks x or y",
         )
-    return from_arrays(str(path), arrays["x"], arrays.get("y"), spec, arrays.get("classes"))
+    rows = from_arrays(str(path), arrays["x"], arrays.get("y"), spec, arrays.get("classes"))
+    depth: Any = np.asarray(arrays.get(_DEPTH)).tolist()
+    return replace(rows, file_depth=depth) if depth in (8, 16) and spec.rules > 1 and not spec.raw else rows
 
 
 def from_arrays(name: str, x: Any, y: Any, spec: DataSpec, classes: Any = None) -> Arrays:
-    samples = _samples(name, np.asarray(x))
-    targets = None if y is None else array_labels(name, np.asarray(y), classes, spec)
-    if targets and len(targets.codes) != len(samples):
-        raise _unusable(name, f"x has {len(samples):,} samples, but y has {len(targets.codes):,} labels")
-    return Arrays(name, targets, samples)
-
-
-def _samples(name: str, x: NDArray[Any]) -> NDArray[Any]:
+    x = np.asarray(x)
     if x.dtype.kind not in "biuf" or x.ndim == 0:
         raise _unusable(name, f"x must be an array of real numbers, not of {x.dtype}")
     if not x.size:
         raise InputError(f"{name} has no rows.", public="its data has no rows")
+    samples = as_stored(name, x) if spec.raw else _standard(name, x)
+    targets = None if y is None else array_labels(name, np.asarray(y), classes, spec)
+    if targets and len(targets.codes) != len(samples):
+        raise _unusable(name, f"x has {len(samples):,} samples, but y has {len(targets.codes):,} labels")
+    return Arrays(name, targets, samples, is_raw=spec.raw)
+
+
+def as_stored(name: str, x: NDArray[Any]) -> NDArray[Any]:
+    """Samples [n, ...] under `data.raw`. One that is a single number gets an axis."""
+    if x.dtype.kind not in "biuf" or x.itemsize > 8:
+        raise _unusable(name, f"no model takes {x.dtype}; save the samples as float32 or int64")
+    if x.ndim > 1 + MAX_AXES or x[0].size > MAX_INPUTS:
+        raise _unusable(name, f"a sample may have {MAX_AXES} axes and {MAX_INPUTS:,} numbers")
+    if x.dtype.kind == "f" and not np.isfinite([x.min(), x.max()]).all():
+        log.warning("%s has NaN or infinite values, which data.raw leaves to the model.", printable(name))
+    return np.require(
+        x[:, None] if x.ndim == 1 else x, x.dtype.newbyteorder("="), ["C_CONTIGUOUS", "WRITEABLE"]
+    )
+
+
+def as_type(name: str, x: NDArray[Any], dtype: str) -> NDArray[Any]:
+    """In the type that the model was trained on. Floats may be rounded, but no whole number may change."""
+    with np.errstate(invalid="ignore"):
+        cast = x.astype(dtype, copy=False)
+    if cast is not x and cast.dtype.kind != "f" and not np.array_equal(cast, x):
+        raise _unusable(name, f"the model takes {dtype}, which can't hold these {x.dtype} values")
+    return cast
+
+
+def _standard(name: str, x: NDArray[Any]) -> NDArray[Any]:
+    """As features [n, k], or with the channels first."""
     if x.ndim in (1, 3):
         x = x[:, None]
     elif x.ndim == 4 and x.shape[3] in (1, 3, 4) and x.shape[1] > 4:
         x = x.transpose(0, 3, 1, 2)
     if x.shape[1] > MAX_COLUMNS or x[0].size > MAX_INPUTS:
-        raise _unusable(
-            name, f"a sample may have {MAX_COLUMNS:,} features or channels, and {MAX_INPUTS:,} numbers"
-        )
+        features = f"{MAX_COLUMNS:,} features or channels (more with data.raw)"
+        raise _unusable(name, f"a sample may have {features}, and {MAX_INPUTS:,} numbers")
     extremes = (abs(float(end.reduce(x, None))) for end in (np.fmin, np.fmax))
     if x.dtype.itemsize > 1 and max(extremes) >= MAX_MAGNITUDE:
         raise _unusable(name, "x has a value that is infinite or beyond 4e18; use NaN for what is unknown")

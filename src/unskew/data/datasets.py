@@ -6,13 +6,15 @@ import importlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unskew.data.arrays import Arrays, array_labels
+from unskew.data.arrays import Arrays, array_labels, as_stored, as_type
+from unskew.data.class_names import named_labels
 from unskew.data.raw import RawData, mixed
 from unskew.data.spec import DataSpec, factory_of
 from unskew.errors import InputError
@@ -26,16 +28,20 @@ if TYPE_CHECKING:
 class _Source:
     name: str
     dataset: Any
+    is_raw: bool
 
-    def item(self, index: int) -> tuple[NDArray[np.float32], Any]:
+    def item(self, index: int) -> tuple[NDArray[Any], Any]:
         """The sample, and its label or None."""
         try:
             item = self.dataset[index]
             x, *rest = item if isinstance(item, tuple | list) else (item,)
             if not hasattr(x, "shape"):
                 raise TypeError(f"its sample is a {type(x).__name__}; return (tensor, label)")
-            x = x.detach().float().cpu() if hasattr(x, "detach") else x
-            return np.atleast_1d(np.asarray(x, dtype=np.float32)), rest[0] if rest else None
+            if hasattr(x, "detach"):
+                x = x.detach().cpu()
+                x = x if self.is_raw and str(x.dtype) != "torch.bfloat16" else x.float()  # NumPy lacks it
+            sample = np.atleast_1d(np.asarray(x, None if self.is_raw else np.float32))
+            return sample, rest[0] if rest else None
         except Exception as error:
             raise _failed(f"{self.name}, item {index}", error) from error
 
@@ -46,6 +52,7 @@ class DatasetRows(RawData):
 
     items: NDArray[Any]
     sample_shape: tuple[int, ...]
+    sample_dtype: str | None
 
     kind = "dataset"
 
@@ -55,6 +62,10 @@ class DatasetRows(RawData):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.sample_shape
+
+    @property
+    def dtype(self) -> str | None:
+        return self.sample_dtype
 
     def fingerprints(self) -> NDArray[np.uint64]:
         """By position, since a Dataset's own transforms may be random."""
@@ -69,23 +80,24 @@ class DatasetRows(RawData):
                 f"{list(schema.input_shape)}.",
                 public="its samples have another shape",
             )
-        scaling = Scaling.of(schema.mean, schema.std, len(self.shape))
-        return Lazy(self.items, self._load, scaling, prefetch=False)  # the user's code may not be thread-safe
+        scaling = None if schema.dtype else Scaling.of(schema.mean, schema.std, len(self.shape))
+        load = partial(self._load, schema.dtype)
+        return Lazy(self.items, load, scaling, prefetch=False)  # the user's code may not be thread-safe
 
     def save(self, folder: Path, stem: str) -> Path:
-        return Arrays(self.name, self.targets, self._load(self.items)).save(folder, stem)
+        return Arrays(self.name, self.targets, self._load(self.dtype, self.items)).save(folder, stem)
 
-    def _load(self, items: NDArray[Any]) -> NDArray[np.float32]:
-        batch = np.empty((len(items), *self.shape), np.float32)
+    def _load(self, dtype: str | None, items: NDArray[Any]) -> NDArray[Any]:
+        batch = np.empty((len(items), *self.shape), dtype or np.float32)
         for row, (source, index) in enumerate(items):
             sample = source.item(index)[0]
-            if sample.shape != self.shape or not np.isfinite(sample).all():
+            if sample.shape != self.shape or not (dtype or np.isfinite(sample).all()):
                 raise InputError(
                     f"{source.name}, item {index}: every sample must be finite and of shape "
                     f"{list(self.shape)}; this one's shape is {list(sample.shape)}.",
                     public="one of its samples is not usable",
                 )
-            batch[row] = sample
+            batch[row] = as_type(source.name, sample, dtype) if dtype else sample
         return batch
 
     def _rows(self, indices: NDArray[np.intp]) -> dict[str, Any]:
@@ -111,12 +123,18 @@ def read_dataset(source: str, spec: DataSpec, *, labelled: bool, allow: Sequence
         raise _failed(name, error) from error
     if not length:
         raise InputError(f"{name} has no rows.", public="its data has no rows")
-    origin = _Source(name, dataset)
+    origin = _Source(name, dataset, spec.raw)
     items = np.empty((length, 2), dtype=object)
     items[:, 0], items[:, 1] = origin, range(length)
-    classes = getattr(dataset, "classes", None)
-    targets = array_labels(name, _labels(origin, length), classes, spec) if labelled else None
-    return DatasetRows(name, targets, items, origin.item(0)[0].shape)
+    targets = None
+    if labelled:
+        y, classes = _labels(origin, length), getattr(dataset, "classes", None)
+        if spec.rules > 1:
+            y, classes = named_labels(name, dataset, y)
+        targets = array_labels(name, y, classes, spec)
+    first = origin.item(0)[0]
+    dtype = as_stored(name, first[None]).dtype.name if spec.raw else None
+    return DatasetRows(name, targets, items, first.shape, dtype)
 
 
 def _imported(module: str) -> Any:

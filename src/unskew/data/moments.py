@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -57,7 +58,11 @@ class Moments(NamedTuple):
         return math.sqrt(Fraction(self.n * self.squares - self.total**2, self.n**2 << 2 * _POINT))
 
 
-def byte_sums(pixels: NDArray[np.uint8]) -> NDArray[np.uint64]:
+def added(parts: Iterable[Moments]) -> Moments:
+    return Moments(*map(sum, zip(Moments(0, 0, 0), *parts, strict=True)))
+
+
+def _byte_sums(pixels: NDArray[np.uint8]) -> NDArray[np.uint64]:
     """Each channel's sum and sum of squares [2, C], for bytes [n, C, ...]."""
     wide = pixels.reshape(len(pixels), pixels.shape[1], -1).astype(np.uint16)
     total = wide.sum(axis=(0, 2), dtype=np.uint64)
@@ -71,7 +76,6 @@ def channel_moments(x: NDArray[Any]) -> list[Moments]:
     step = max(1, _CHUNK // (per_row * (x.shape[1] if x.dtype == np.uint8 else 1)))
     chunks = [x[start : start + step] for start in range(0, len(x), step)]
     if x.dtype == np.uint8:
-        sums = sum(map(byte_sums, chunks), np.zeros((2, x.shape[1]), np.uint64))
+        sums = sum(map(_byte_sums, chunks), np.zeros((2, x.shape[1]), np.uint64))
         return [Moments.of_integers(len(x) * per_row, *pair) for pair in sums.T.tolist()]
-    parts = ([Moments(0, 0, 0), *(Moments.of(chunk[:, c]) for chunk in chunks)] for c in range(x.shape[1]))
-    return [Moments(*map(sum, zip(*channel, strict=True))) for channel in parts]
+    return [added(Moments.of(chunk[:, c]) for chunk in chunks) for c in range(x.shape[1])]

@@ -57,12 +57,17 @@ def is_table(path: Path) -> bool:
 
 
 def _read_path(path: Path, spec: DataSpec, labelled: bool) -> RawData:
+    if path.suffix.lower() in _ARRAY_SUFFIXES and not path.is_dir():
+        return read_arrays(path, spec, labelled=labelled)
+    if spec.raw:
+        raise InputError(
+            f"data.raw is for .npz files and Datasets, and {path} is neither. Remove the key.",
+            public="data.raw is set, and its data is not arrays",
+        )
     if is_table(path):
         from unskew.data.tables.files import read_table
 
         return read_table(path, spec, labelled=labelled)
-    if path.suffix.lower() in _ARRAY_SUFFIXES and not path.is_dir():
-        return read_arrays(path, spec, labelled=labelled)
     from unskew.data.images import read_images
 
     return read_images(path, spec, labelled=labelled)

@@ -18,7 +18,7 @@ _CPU = torch.device("cpu")
 
 
 class Inputs(ABC):
-    """Rows in their most compact form, which become float32 only a batch at a time."""
+    """Rows in their most compact form, which become the model's input only a batch at a time."""
 
     @abstractmethod
     def fetch(self, indices: Tensor) -> Tensor: ...
@@ -48,7 +48,7 @@ class Scaling:
 
 @dataclass(frozen=True, eq=False)
 class Dense(Inputs):
-    """A tensor [n, ...]: bytes that still need their `scaling`, or finished float32."""
+    """A tensor [n, ...]: pixels that still need their `scaling`, or finished inputs."""
 
     x: Tensor
     scaling: Scaling | None = None
@@ -104,11 +104,12 @@ class Lazy(Inputs):
 
     items: NDArray[Any]
     load: Callable[[NDArray[Any]], NDArray[Any]]
-    scaling: Scaling
+    scaling: Scaling | None
     prefetch: bool
 
     def fetch(self, indices: Tensor) -> Tensor:
-        return self.scaling(torch.from_numpy(self.load(self.items[indices.cpu().numpy()])))
+        batch = torch.from_numpy(self.load(self.items[indices.cpu().numpy()]))
+        return self.scaling(batch) if self.scaling else batch
 
     def joined(self, others: Sequence[Self]) -> Self:
         return replace(self, items=np.concatenate([part.items for part in (self, *others)]))
@@ -144,7 +145,7 @@ class Samples:
         return len(self.y)
 
     def take(self, indices: Tensor, rng: np.random.Generator | None = None) -> Tensor:
-        """A fresh float32 batch [len(indices), *input_shape], augmented only when given an `rng`."""
+        """A fresh batch [len(indices), *input_shape], augmented only when given an `rng`."""
         return self._finish(self.inputs.fetch(indices), rng)
 
     def batches(self, indices: Iterable[Tensor], rng: np.random.Generator | None = None) -> Iterator[Tensor]:

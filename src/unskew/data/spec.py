@@ -99,6 +99,11 @@ class DataSpec(Settings):
     sheet: Text | None = Field(
         None, description="Tables: the sheet of a workbook. Default: the only one that has the label."
     )
+    raw: bool = Field(
+        False,
+        description="Arrays and Datasets: samples reach the model as they are stored, with the same shape "
+        "and type and no scaling. For signals, token ids and volumes.",
+    )
     image_size: int = Field(
         64, ge=4, le=MAX_IMAGE_SIDE, description="Image files: the side of the square they are resized to."
     )
