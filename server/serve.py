@@ -18,6 +18,7 @@ from unskew.models.flat import pick_device
 from unskew.server.run.folder import RunFolder, run_folder
 from unskew.server.run.interrupt import deferred_signals
 from unskew.server.run.loop import Run, Watch
+from unskew.server.run.model import try_early
 from unskew.server.run.setup import Environment, Publish
 from unskew.server.transport.grid import Outcome
 from unskew.server.transport.grpc_grid import GrpcGrid
@@ -60,6 +61,7 @@ def _parting(error: UnskewError, folder: RunFolder) -> tuple[Outcome, str]:
 def listening(job: Job, kit: Kit, listen: str, out: Path, device: str) -> Environment:
     """The environment of sites that dial in."""
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
+    warned = try_early(job, test, pick_device(device))
     breaches: deque[tuple[str, str]] = deque(maxlen=1000)
     grid = GrpcGrid(
         kit,
@@ -70,7 +72,7 @@ def listening(job: Job, kit: Kit, listen: str, out: Path, device: str) -> Enviro
         needs=job.needs_newer(),
     )
     log.info("Listening on %s:%d for job %s.", listen.rpartition(":")[0] or "0.0.0.0", grid.port, job.hash)
-    return Environment(grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches)
+    return Environment(grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches, warned=warned)
 
 
 def to_the_end(watch: Watch) -> Callable[[Run], dict[str, Any]]:

@@ -16,6 +16,7 @@ from unskew.job import Job
 from unskew.job.settle import settle
 from unskew.models.build import build_model
 from unskew.models.flat import FlatModel, pick_device
+from unskew.models.size import TO_TRAIN
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.downlink import ModelCopy
 from unskew.strategies.state import Facts
@@ -52,6 +53,8 @@ class Briefing:
             job.seed,
             allow=policy.allow,
             folder=policy.folder,
+            dtype=schema.dtype,
+            copies=TO_TRAIN,
         )
         model = FlatModel(module, pick_device(policy.device), plan.train.mixed_precision)
         params, buffers = (vector.cpu() for vector in model.read())

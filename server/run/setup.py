@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,20 +20,20 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import check_cohort, settle
 from unskew.kits.kit import Kit
-from unskew.models.build import build_model
 from unskew.models.flat import FlatModel, pick_device
+from unskew.models.size import TO_SIMULATE, TO_TRAIN
 from unskew.protos.requests import Brief, Hello
 from unskew.server.run.census import Census, take_census
 from unskew.server.run.exchange import Again, DirectCalls, GridExchange
 from unskew.server.run.folder import RunFolder
 from unskew.server.run.members import Members
+from unskew.server.run.model import starting_model
 from unskew.server.run.refit import head_of
 from unskew.server.transport.grid import SiteGrid
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.aggregate import AttackHook
 from unskew.strategies.state import Facts
-from unskew.tasks import task_of
-from unskew.trained.warm_start import load_start, starting_schema
+from unskew.trained.warm_start import starting_schema
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class Environment:
     attackers: frozenset[str] = field(default_factory=frozenset)
     honest_share: float = 1.0  # of the rows
     breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
+    warned: Collection[str] = ()  # of the model, before the sites joined
     publish: Publish = lambda folder, result: None
 
 
@@ -90,16 +91,8 @@ def set_up(
     census = _count(job, exchange, sites, hello, kept) if fresh else _recall(kept["census"])
     schema = census.schema
     _set_terms(env.grid, job, rules_matter=not _is_arrays(job, schema))
-    module = build_model(
-        job.model,
-        schema.input_shape,
-        task_of(schema).width,
-        job.seed,
-        allow=[job.model.name],
-        folder=job.folder,
-    )
-    load_start(module, job.model)
-    model = FlatModel(module, pick_device(env.device))
+    device, copies = pick_device(env.device), TO_SIMULATE if env.in_process else TO_TRAIN
+    model = FlatModel(starting_model(job, schema, device, copies, env.warned), device)
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
     plan = _plan(job, census, model, _links(job, env, folder, fresh))
     if plan.sync_batchnorm and not env.long_lived:

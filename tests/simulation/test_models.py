@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.lab import SKEWED, assert_same, distance
+from support.saved_runs import in_a_fresh_process
 
 from unskew import InputError, RunError
 from unskew.strategies.presets import PRESETS
@@ -108,6 +109,13 @@ def test_when_every_site_fails_the_run_stops_and_names_them(lab, method):
     with pytest.raises(RunError, match=r"a, b.* c: ZeroDivisionError") as caught:
         lab.run(method, model={"name": "nets:failing"}, rounds=50)
     assert "patient" not in str(caught.value)
+
+
+def test_a_failing_site_shows_its_traceback_once(lab):
+    (lab.folder / "job.toml").write_text(lab.job(model={"name": "nets:failing"}).to_toml())
+    done = in_a_fresh_process("simulate", lab.folder / "job.toml", "--out", lab.out())
+    assert done.returncode == 1 and done.stderr.count("Traceback") == 1
+    assert 'nets.py", line' in done.stderr and "ZeroDivisionError: a patient's name" in done.stderr
 
 
 def test_divergence_stops_the_run_with_a_remedy_and_keeps_a_sound_checkpoint(lab):

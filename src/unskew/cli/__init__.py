@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from unskew import __version__
+from unskew.base.text import printable
 from unskew.cli.help import Command, Group
 from unskew.cli.options import say
 from unskew.errors import Stopped, UnskewError
@@ -28,9 +29,15 @@ class _Lines(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._last_warning = ""
+        self._last_trace: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         text = record.getMessage()
+        if record.exc_info:
+            trace = logging.Formatter().formatException(record.exc_info).splitlines()
+            if trace != self._last_trace:  # simulated sites fail alike
+                text = "\n".join([f"{text}:", *(printable(line, 1000) for line in trace)])
+            self._last_trace = trace
         if record.levelno >= logging.WARNING:
             if text == self._last_warning:
                 return

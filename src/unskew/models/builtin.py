@@ -45,9 +45,7 @@ def cnn(input_shape: tuple[int, ...], n_classes: int, norm: str) -> nn.Sequentia
 def image_shape(model_name: str, input_shape: tuple[int, ...]) -> tuple[int, int, int]:
     """(channels, height, width), or a refusal when the data is not images."""
     if len(input_shape) != 3:
-        message = (
-            f'{model_name} needs images, and this data is a table or plain vectors; set model.name = "mlp".'
-        )
+        message = f'{model_name} needs images [C, H, W], and this data is not; set model.name = "mlp".'
         raise InputError(message, public=message)
     return input_shape[0], input_shape[1], input_shape[2]
 

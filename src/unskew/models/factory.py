@@ -6,7 +6,7 @@ import ast
 import importlib
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -17,10 +17,27 @@ from unskew.base.text import printable
 from unskew.errors import InputError
 
 
+class OtherWidth(InputError):
+    """A refusal that another number of classes might not have met."""
+
+
 def call_factory(
     name: str, input_shape: tuple[int, ...], n_classes: int, allow: Sequence[str], folder: Path | None
 ) -> nn.Module:
-    """Import the module, from `folder` if it is there and else from the import path, and call the factory."""
+    with imported_factory(name, allow, folder) as factory:
+        try:
+            model = factory(input_shape, n_classes)
+        except (Exception, SystemExit) as error:
+            problem = f"failed when called with {input_shape, n_classes}: {described(error)}"
+            raise refusal(name, problem, OtherWidth) from error
+    if not isinstance(model, nn.Module):
+        raise refusal(name, f"returned {type(model).__name__}; it must return a torch.nn.Module")
+    return model
+
+
+@contextmanager
+def imported_factory(name: str, allow: Sequence[str], folder: Path | None) -> Iterator[Callable[..., object]]:
+    """From `folder` if its module is there, and else from the import path."""
     if name not in ([allow] if isinstance(allow, str) else allow):
         message = f"The model {name} is Python code, which runs only if you allow it: add --allow {name}."
         raise InputError(message, public=f"the model {name} is not allowed here (--allow {name})")
@@ -37,19 +54,11 @@ def call_factory(
             raise refusal(
                 name, f"names no function: define {function}(input_shape, n_classes) in {module_name}"
             )
-        try:
-            model = factory(input_shape, n_classes)
-        except (Exception, SystemExit) as error:
-            raise refusal(
-                name, f"failed when called with {input_shape, n_classes}: {described(error)}"
-            ) from error
-    if not isinstance(model, nn.Module):
-        raise refusal(name, f"returned {type(model).__name__}; it must return a torch.nn.Module")
-    return model
+        yield factory
 
 
-def refusal(name: str, problem: str) -> InputError:
-    return InputError(f"The model {name} {problem}.", public=f"the model {name} could not be built here")
+def refusal(name: str, problem: str, kind: type[InputError] = InputError) -> InputError:
+    return kind(f"The model {name} {problem}.", public=f"the model {name} could not be built here")
 
 
 def described(error: BaseException) -> str:
@@ -57,7 +66,7 @@ def described(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(("<", str(Path(__file__).parent)))
+        if not frame.filename.startswith(("<", str(Path(__file__).parents[1])))
         and not {"torch", "importlib"} & set(Path(frame.filename).parts)
     ]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""

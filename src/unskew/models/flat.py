@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from unskew.errors import BadMessage, InputError
 from unskew.models.build import placement
+from unskew.models.size import room_for
 
 
 class Loss(Protocol):
@@ -120,9 +121,13 @@ class FlatModel:
 
     def _autograd(self, params: Tensor, out: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int) -> None:
         self.write(params)
-        with torch.enable_grad(), torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
-            value = loss.value(self.module(x.to(self._input_dtype)).float(), y, divisor)
-        grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)
+        with room_for(x):
+            with (
+                torch.enable_grad(),
+                torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast),
+            ):
+                value = loss.value(self.module(x.to(self._input_dtype)).float(), y, divisor)
+            grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)
         for view, grad in zip(self._views(out), grads, strict=True):
             view.copy_(grad.to_dense())  # an embedding's may be sparse
 
@@ -177,7 +182,7 @@ def _dense_gradient(
     params: list[Tensor], out: list[Tensor], x: Tensor, y: Tensor, loss: Loss, divisor: int
 ) -> None:
     """Backpropagation written out: at these sizes autograd's bookkeeping costs as much as the sums."""
-    inputs = [x.flatten(1)]
+    inputs = [x.flatten(1).float()]
     for weight, bias in zip(params[:-2:2], params[1:-2:2], strict=True):
         inputs.append(linear(inputs[-1], weight, bias).relu_())
     slope = loss.slope(linear(inputs[-1], *params[-2:]), y, divisor)

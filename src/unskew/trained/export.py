@@ -21,6 +21,7 @@ from unskew.base.files import write_atomically
 from unskew.base.text import printable
 from unskew.data.schema import Schema
 from unskew.errors import InputError
+from unskew.models.build import placement
 from unskew.trained.graph import BATCH, OPSET, naming, preprocessing
 
 _MOST_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB
@@ -41,7 +42,7 @@ def export_onnx(module: nn.Module, schema: Schema, path: Path) -> None:
 
 
 def _surround(graph: onnx.GraphProto, schema: Schema) -> None:
-    before = preprocessing(schema, graph.input[0].name)
+    before = preprocessing(schema, graph.input[0].name, graph.input[0].type.tensor_type.elem_type)
     prediction, probabilities = "prediction", "probabilities"
     while {prediction, probabilities} & {value.name for value in before.inputs}:
         prediction, probabilities = f"{prediction}_", f"{probabilities}_"
@@ -67,7 +68,7 @@ def _network(module: nn.Module, input_shape: tuple[int, ...]) -> onnx.ModelProto
         with _quiet():
             program = torch.onnx.export(
                 module,
-                (torch.zeros(2, *input_shape),),
+                (torch.ones(2, *input_shape, dtype=placement(module)[1]),),
                 dynamic_shapes=({0: torch.export.Dim(BATCH)},),
                 opset_version=OPSET,
                 dynamo=True,

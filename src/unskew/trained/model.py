@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,9 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
-from unskew.errors import InputError
+from unskew.errors import InputError, UnskewError
 from unskew.models.build import build_model
-from unskew.models.factory import local_sources
+from unskew.models.factory import described, local_sources
 from unskew.models.spec import ModelSpec
 from unskew.models.state import fill, misfit, write_state
 from unskew.tasks import task_of
@@ -61,8 +62,9 @@ class TrainedModel:
         """[n, C], in the order of `classes`."""
         samples = self._encode(self.read(data))
         probabilities = np.empty((len(samples), len(self.classes)))
-        for indices, logits in logits_in_batches(self.module, samples):
-            probabilities[indices.numpy()] = task_of(self.schema).answers(logits).numpy()
+        with _running():
+            for indices, logits in logits_in_batches(self.module, samples):
+                probabilities[indices.numpy()] = task_of(self.schema).answers(logits).numpy()
         if lost := int(np.isnan(probabilities).any(axis=1).sum()):
             log.warning("The model's output is not finite for %d of the rows, which get no prediction.", lost)
         return probabilities
@@ -80,7 +82,9 @@ class TrainedModel:
             raw = labelled_with(self.read(data), labels, self.reading)
         if raw.targets is None:
             raise InputError(f"{raw.name} comes without labels; call evaluate(data, labels).")
-        return {**task_of(self.schema).score(self.module, self._encode(raw)), "classes": list(self.classes)}
+        samples = self._encode(raw)
+        with _running():
+            return {**task_of(self.schema).score(self.module, samples), "classes": list(self.classes)}
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write an ONNX file that holds the preprocessing and the class names too."""
@@ -98,6 +102,17 @@ class TrainedModel:
         for warning in self.schema.warnings(replace(raw, targets=None)):
             log.warning("%s", warning)
         return samples
+
+
+@contextmanager
+def _running() -> Iterator[None]:
+    """A user's model may fail on new rows, as on a token id beyond its table."""
+    try:
+        yield
+    except UnskewError:
+        raise
+    except Exception as error:
+        raise InputError(f"The model failed on this data: {described(error)}.") from error
 
 
 def save_model(
@@ -130,7 +145,8 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
             "Use a site's folder (the --out of `unskew join`), which has all three."
         )
     state = read_weights(folder, card)
-    model = build_model(spec, schema.input_shape, task_of(schema).width, 0, allow=allow, folder=folder / CODE)
+    shape, width = schema.input_shape, task_of(schema).width
+    model = build_model(spec, shape, width, 0, allow=allow, folder=folder / CODE, dtype=schema.dtype)
     if problem := misfit(model, state):
         raise InputError(
             f"{folder / WEIGHTS} does not fit the model {spec.name}: {problem}. "

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from unskew.base.text import listed
 from unskew.errors import InputError
 from unskew.models.build import last_linear
 from unskew.models.spec import PRETRAINED, ModelSpec
@@ -24,11 +25,14 @@ _AUXILIARY = ("aux1.", "aux2.", "AuxLogits.")  # heads that GoogLeNet and Incept
 _STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked")
 
 
-def load_start(model: nn.Module, spec: ModelSpec) -> None:
-    """Fill a new model from `spec.weights`. A head that is absent or of another width stays fresh."""
+def load_start(model: nn.Module, spec: ModelSpec, reseeded: Callable[[], nn.Module] | None = None) -> None:
+    """Fill a new model from `spec.weights`. A head that is absent or of another width stays fresh.
+
+    `reseeded` builds it from another seed, which shows what a factory leaves to chance.
+    """
     if spec.weights is None:
         if spec.freeze == "backbone":
-            log.warning("model.freeze is set and model.weights is not, so the backbone stays random.")
+            _warn_of_random_layers(model, reseeded() if spec.is_factory and reseeded else None)
         return
     state = _starting_state(spec, spec.weights)
     if spec.is_torchvision:
@@ -64,6 +68,15 @@ def starting_schema(spec: ModelSpec, schema: Schema) -> Schema:
     from unskew.models.zoo import expected_scaling  # torchvision takes seconds to import
 
     return schema.with_scaling(*expected_scaling(spec.name))
+
+
+def _warn_of_random_layers(model: nn.Module, other: nn.Module | None) -> None:
+    """A factory may load weights of its own, and `linear` has no backbone."""
+    frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad and p.ndim > 1}
+    others = dict(other.named_parameters()) if other is not None else {}
+    if random := [name for name, p in frozen.items() if name not in others or not p.equal(others[name])]:
+        part = "the backbone" if len(random) == len(frozen) else f"part of the backbone ({listed(random, 3)})"
+        log.warning("model.freeze is set and model.weights is not, so %s stays random.", part)
 
 
 def _starting_state(spec: ModelSpec, weights: str) -> dict[str, Tensor]:
