@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +26,7 @@ from unskew.job.release import NEWEST, RELEASED, Edition
 from unskew.job.settle import filled_in
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
+from unskew.trained.warm_start import starting_rules
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,9 @@ def default_folder(job: Job, mode: str) -> Path:
 @contextmanager
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
     """Go on with the folder's `job`: it has the edition with which the run began."""
+    if (rules := starting_rules(job.model)) and rules != job.data.rules:
+        log.info("This run reads files by the same rules as the run in model.weights.")
+        job = job.under(replace(job.edition, reading=rules))
     fresh = {"id": secrets.token_hex(16), "identity": identity(job, mode), "mode": mode}
     with claimed(path, MARK, fresh | {"edition": vars(job.edition)}) as mark:
         folder = RunFolder(path, job, mark)

@@ -33,7 +33,7 @@ from unskew.server.transport.grid import SiteGrid
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.aggregate import AttackHook
 from unskew.strategies.state import Facts
-from unskew.trained.warm_start import starting_schema
+from unskew.trained.warm_start import starting_rules, starting_schema
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def set_up(
     """`kept` holds the census for later starts."""
     fresh, test = "census" not in kept, env.test
     if fresh:
-        _set_terms(env.grid, job, rules_matter=folder.started)
+        _set_terms(env.grid, job, rules_matter=folder.started or bool(starting_rules(job.model)))
         sites = exchange.presence.wait_for_any(job.federation.sites, env.expected)
         if job.data.rules > 1 and any(env.grid.outdated.get(site) for site in sites):
             log.info("A site runs unskew 0.1, so everyone reads files by that version's rules.")

@@ -263,5 +263,4 @@ def test_pixels_are_scaled_alike_whether_or_not_a_method_takes_the_census():
 
 def test_measurements_with_units_are_not_taken_for_ids(tmp_path):
     site = table(tmp_path, "a", weight=[f"{50 + n} kg" for n in range(30)], y=[0, 1] * 15)
-    with pytest.raises(InputError, match=r"should hold numbers.*'50 kg' in line 2"):
-        local_schema(site, SPEC)
+    assert [column.unit for column in local_schema(site, SPEC).columns if column.name == "weight"] == ["kg"]

@@ -174,7 +174,7 @@ def flip_a_bit(path):
         (lambda run: flip_a_bit(run / "model.safetensors"), "checksum"),
         (lambda run: (run / "model.json").write_text('{"format": 1, "mod'), "not JSON"),
         (lambda run: (run / "model.json").write_text("[]"), "no format number"),
-        (lambda run: edit_card(run, format=2), "Upgrade unskew"),
+        (lambda run: edit_card(run, format=99), "Upgrade unskew"),
         (lambda run: edit_card(run, schema=None), "lacks 'schema'"),
         (lambda run: edit_card(run, schema={"kind": 3}), "damaged"),
         (lambda run: edit_card(run, model=7), "damaged"),

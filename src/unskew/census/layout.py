@@ -9,13 +9,13 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, cast
 
 from unskew.base.text import printable
-from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS
+from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS, MAX_UNIT
 from unskew.data.names import name_key, nearest_name
-from unskew.data.raw import REASONS, RawData
+from unskew.data.raw import REASONS, RawData, fingerprint
 from unskew.data.schema import DTYPES
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError, RunError
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 BALLOT = ("number", "category", "id", "text", "date", "unsure")
 """What a site can say of a column."""
+
+_MARKS = {1: (), 2: (".", ",")}  # by `DataSpec.rules`: the decimal marks that a column's ballot also has
 
 _FIXED = "fixed-scaling"
 _DEPTHS: tuple[Literal[8, 16], ...] = (8, 16)
@@ -44,6 +46,8 @@ class Layout:
     numbers: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
     left_out: dict[str, str] = field(default_factory=dict)
+    decimals: dict[str, str] = field(default_factory=dict)  # of the `numbers` whose mark any site knows
+    units: dict[str, str] = field(default_factory=dict)  # likewise, the unit at most sites
     unheard_of: tuple[tuple[str, str], ...] = ()  # keys of the job, with a column that no site has
 
     @property
@@ -85,12 +89,16 @@ def has_fixed_scaling(raw: RawData, spec: DataSpec) -> bool:
 
 def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
     form = _form(raw)
-    votes: dict[str, str] = {}
+    votes: dict[str, tuple[str, str | None]] = {}
+    units: list[str] = []
     present = [0] * len(_named(spec))
     if raw.kind == "table":
         table = cast("Table", raw)
         form_word = f"table:{form.label}"
-        votes = {f"column:{name}": role for name, role in table.roles.items()}
+        for name, role in table.roles.items():
+            found = table.convention(name)
+            votes[f"column:{name}"] = role, found.decimal if role in ("number", "unsure") else None
+            units += [_unit_prefix(name) + found.unit] if found.unit and role == "number" else []
         present = [int(table.find(name) is not None) for _, name in _named(spec)]
     else:
         form_word = (
@@ -98,15 +106,16 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
         )
 
     claims = [form_word, _FIXED] if has_fixed_scaling(raw, spec) else [form_word]
-    claims += [f"depth:{raw.depth}"] if raw.depth else []
+    claims += [f"depth:{raw.depth}"] if raw.depth else units
+    choices, claimed = (*BALLOT, *_MARKS[spec.rules]), set(claims)
 
     def numbers(vocabulary: Sequence[str]) -> list[int]:
         ballots = list(present)
         for word in vocabulary:
             if word.startswith("column:"):
-                ballots += [int(votes.get(word) == choice) for choice in BALLOT]
+                ballots += [int(choice in votes.get(word, ())) for choice in choices]
             else:
-                ballots.append(int(word in claims))
+                ballots.append(int(word in claimed))
         return ballots
 
     return Survey([*claims, *votes], numbers)
@@ -114,7 +123,8 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
 
 def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     named = _named(spec)
-    widths = [len(BALLOT) if word.startswith("column:") else 1 for word in tally.vocabulary]
+    choices = (*BALLOT, *_MARKS[spec.rules])
+    widths = [len(choices) if word.startswith("column:") else 1 for word in tally.vocabulary]
     if len(tally.totals) != len(named) + sum(widths) or not all(
         0 <= n <= len(tally.roster) for n in tally.totals
     ):
@@ -123,12 +133,14 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     votes = {word: [next(totals) for _ in range(n)] for word, n in zip(tally.vocabulary, widths, strict=True)}
     fixed = votes.pop(_FIXED, [0]) == [len(tally.roster)]
     depth = max((bits for bits in _DEPTHS if votes.pop(f"depth:{bits}", [0])[0]), default=None)
+    units = {word: votes.pop(word)[0] for word in sorted(votes) if word.startswith("unit:")}
     forms = {word: votes.pop(word)[0] for word in sorted(votes) if not word.startswith("column:")}
     winner = max(forms, key=forms.__getitem__, default="")
     kind, _, detail = winner.partition(":")
     if kind == "table" and detail:
         unheard_of = tuple(entry for entry, sites in zip(named, tally.totals, strict=False) if not sites)
-        return _table_layout(detail, votes, forms[winner], unheard_of)
+        ballots = {word: dict(zip(choices, counts, strict=True)) for word, counts in votes.items()}
+        return replace(_table_layout(ballots, units, forms[winner]), label=detail, unheard_of=unheard_of)
     sides = detail.split(",")
     dtype = kind if re.fullmatch(DTYPES, kind) else None
     if kind not in ("scaled", "dataset", dtype) or not all(side.isdecimal() for side in sides):
@@ -141,15 +153,13 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     )
 
 
-def _table_layout(
-    label: str, votes: dict[str, list[int]], sites: int, unheard_of: tuple[tuple[str, str], ...]
-) -> Layout:
+def _table_layout(votes: dict[str, dict[str, int]], units: dict[str, int], sites: int) -> Layout:
     ballots: dict[str, Counter[str]] = defaultdict(Counter)
     spellings: dict[str, dict[str, int]] = defaultdict(dict)
     for word, counts in votes.items():
         name = word.removeprefix("column:")
-        ballots[name_key(name)].update(dict(zip(BALLOT, counts, strict=True)))
-        spellings[name_key(name)][name] = sum(counts)
+        ballots[name_key(name)].update(counts)
+        spellings[name_key(name)][name] = sum(counts[role] for role in BALLOT)
     ballots.pop("", None)
     verdicts = {
         max(sorted(spellings[key]), key=spellings[key].__getitem__): _verdict(ballots[key], sites)
@@ -160,15 +170,24 @@ def _table_layout(
     if len(numbers) + len(categories) > MAX_COLUMNS:
         raise spoilt("there are more columns than any site may have")
     left_out = {name: why for name, why in verdicts.items() if why not in ("number", "category")}
+    marks = {name: [mark for mark in ".," if ballots[name_key(name)][mark]] for name in numbers}
+    decimals = {name: found[0] if len(found) == 1 else "both" for name, found in marks.items() if found}
+    usual = {word[: word.rindex(":") + 1]: word for word in sorted(units, key=units.__getitem__)}
+    in_units = {name: usual.get(_unit_prefix(name), "").rpartition(":")[2] for name in numbers}
+    in_units = {name: unit for name, unit in in_units.items() if 0 < len(unit) <= MAX_UNIT}
     return Layout(
-        label=label, numbers=numbers, categories=categories, left_out=left_out, unheard_of=unheard_of
+        numbers=numbers, categories=categories, left_out=left_out, decimals=decimals, units=in_units
     )
+
+
+def _unit_prefix(column: str) -> str:
+    return f"unit:{fingerprint(name_key(column).encode()):x}:"  # a long name would leave no room
 
 
 def _verdict(votes: Counter[str], sites: int) -> str:
     """ "number", "category", or the reason to leave the column out. A tie goes the more private way."""
-    if 2 * votes.total() <= sites:
-        return "most sites lack it" if 2 * votes.total() < sites else "half of the sites lack it"
+    if 2 * (voters := sum(votes[role] for role in BALLOT)) <= sites:
+        return "most sites lack it" if 2 * voters < sites else "half of the sites lack it"
     private = sum(votes[role] for role in REASONS)
     if private and private >= votes["number"] + votes["category"]:
         return REASONS[max(REASONS, key=votes.__getitem__)]

@@ -47,6 +47,7 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
     if raw.kind == "table":
         table = cast("Table", raw)
         table.require([*layout.numbers, *layout.categories])
+        table.require_units(layout.units)
         moments = [Moments.of(table.numbers(name)) for name in layout.numbers]
         for index, name in enumerate(layout.categories):
             words += [f"{index}:{value}" for value in table.shareable(name)]
@@ -185,7 +186,7 @@ def _columns(
 ) -> dict[str, Any]:
     found: dict[str, NumberColumn | CategoryColumn | str] = {}
     for name, column in zip(layout.numbers, moments, strict=True):
-        found[name] = _number_column(name, column, rows, spec)
+        found[name] = _number_column(name, column, rows, spec, layout)
     for index, name in enumerate(layout.categories):
         found[name] = _category_column(name, _merged(words.get(str(index), {})), rows)
     left_out = layout.left_out | {name: why for name, why in found.items() if isinstance(why, str)}
@@ -203,17 +204,19 @@ def _columns(
     return {"columns": used, "left_out": left_out, "input_shape": (width,)}
 
 
-def _number_column(name: str, moments: Moments, rows: int, spec: DataSpec) -> NumberColumn | str:
+def _number_column(
+    name: str, moments: Moments, rows: int, spec: DataSpec, layout: Layout
+) -> NumberColumn | str:
     """The column, or the reason to leave it out."""
     if moments.n > rows:
         raise spoilt("a column has more values than there are rows")
     flag = rows - moments.n >= _FLAG_FROM * rows
     if not moments.n or not (moments.std or flag):
         return "it is constant" if moments.n else "it is empty"
-    missing = missing_numbers(spec.missing_in(name))
-    return NumberColumn(
-        name=name, mean=moments.mean, std=moments.std or 1.0, missing=missing, flag_missing=flag
-    )
+    scaling = {"mean": moments.mean, "std": moments.std or 1.0}
+    gaps = {"missing": missing_numbers(spec.missing_in(name)), "flag_missing": flag}
+    written = {"decimal": layout.decimals.get(name), "unit": layout.units.get(name)}
+    return NumberColumn.model_validate({"name": name, **scaling, **gaps, **written})
 
 
 def _category_column(name: str, counts: Mapping[str, int], rows: int) -> CategoryColumn | str:

@@ -5,10 +5,16 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from unskew.errors import InputError
+
+if TYPE_CHECKING:
+    from unskew.trained.model import TrainedModel
 
 RunArgument = Annotated[
     Path, typer.Argument(metavar="RUN", help="The server's or a site's run folder.", show_default=False)
@@ -26,6 +32,12 @@ AllowOption = Annotated[
     list[str] | None,
     typer.Option(metavar="MODULE:FACTORY", help="Let this Python code, which builds the model, run."),
 ]
+DecimalOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar=".|,", help="The table's decimal mark. Default: training's, unless the file shows another."
+    ),
+]
 
 
 def command(
@@ -37,12 +49,12 @@ def command(
         typer.Option(metavar="COLUMN", help="Copy an input column, such as an ID. Repeatable."),
     ] = None,
     allow: AllowOption = None,
+    decimal: DecimalOption = None,
 ) -> None:
     """Print CSV: a row for each input, in order, with its predicted class and the confidence."""
     from unskew.trained.csv_output import prediction_lines
-    from unskew.trained.model import load
 
-    model = load(run, allow or ())
+    model = load_model(run, allow, decimal)
     raw = model.read(data)
     kept = [(name, raw.column(name)) for name in dict.fromkeys(keep or ())]
     if raw.ids is not None:
@@ -50,6 +62,15 @@ def command(
     probabilities = model.predict_proba(raw)
     shown = model.classes if proba else ()
     print_lines(prediction_lines(kept, model.likeliest(probabilities), probabilities, shown))
+
+
+def load_model(run: Path, allow: list[str] | None, decimal: str | None) -> TrainedModel:
+    from unskew.trained.model import load
+
+    if decimal not in (None, ".", ","):
+        raise InputError("--decimal is a point or a comma.")
+    model = load(run, allow or ())
+    return replace(model, reading=model.reading.model_copy(update={"decimal": decimal})) if decimal else model
 
 
 def print_lines(lines: Iterable[str]) -> None:

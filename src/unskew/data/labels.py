@@ -65,7 +65,7 @@ def read_labels(spellings: Sequence[str], codes: NDArray[Any], spec: DataSpec, s
     if len(spellings) > MAX_CLASSES and "*" not in spec.relabel:
         raise InputError(
             f"{source}: the label has {len(spellings):,} different values, such as {listed(spellings[:3])}, "
-            f"and the limit is {MAX_CLASSES:,} classes. Is it an ID or a measurement? Check data.label.",
+            f"and the limit is {MAX_CLASSES:,} classes. Check data.label, or for measurements data.task.",
             public="its label has too many different values",
         )
     by_key = {class_key(old): new for old, new in spec.relabel.items()}

@@ -5,6 +5,7 @@ MAX_COLUMNS = 10_000
 MAX_CATEGORIES = 1_000  # of one column, over all sites
 MAX_FEATURES = 100_000  # of a table, once its categories are spread out
 MAX_NAME_BYTES = 120  # of a class, a column or a category, as UTF-8
+MAX_UNIT = 16  # characters, as in mmol/l
 MAX_INPUTS = 2**26  # numbers in one sample
 MAX_AXES = 8  # of one sample
 MAX_IMAGE_PIXELS = 80_000_000  # of one file

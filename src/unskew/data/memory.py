@@ -59,6 +59,7 @@ def _columns(data: Any, spec: DataSpec, labelled: bool) -> Mapping[Any, Any] | N
 def _table(columns: Mapping[Any, Any], spec: DataSpec, labelled: bool) -> RawData:
     import polars as pl
 
+    from unskew.data.tables.cells import unambiguous
     from unskew.data.tables.files import grid_of
     from unskew.data.tables.tidying import table_from
 
@@ -67,9 +68,11 @@ def _table(columns: Mapping[Any, Any], spec: DataSpec, labelled: bool) -> RawDat
             return cells
         if hasattr(cells, "dtype") and np.asarray(cells).dtype.kind in "iuf":
             return pl.Series(np.asarray(cells))
-        return pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)
+        text = pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)
+        written = pl.Series([isinstance(cell, str) for cell in cells], dtype=pl.Boolean)
+        return text.zip_with(written, unambiguous(text))
 
     if len({len(cells) for cells in columns.values()}) != 1:
         raise ValueError("it has no columns, or they differ in length")
     frame = pl.DataFrame({str(name): series(cells) for name, cells in columns.items()})
-    return table_from(grid_of(frame), spec.model_copy(update={"decimal": None}), _NAME, labelled=labelled)
+    return table_from(grid_of(frame), spec, _NAME, labelled=labelled)

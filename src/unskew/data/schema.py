@@ -6,11 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from unskew.base.text import listed
-from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS, MAX_INPUTS, MAX_ROWS
+from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS, MAX_INPUTS, MAX_ROWS, MAX_UNIT
 from unskew.data.names import class_key, name_key
+from unskew.data.spec import DataSpec
 from unskew.errors import BadMessage, InputError
 
 if TYPE_CHECKING:
@@ -22,16 +31,24 @@ FORMAT = 1
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Spread = Annotated[float, Field(gt=0)]
 DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"  # that both NumPy and torch have
+_ADDED_LATER = ("depth", "dtype", "decimal", "unit")
 
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
+    @model_serializer(mode="wrap")
+    def _without_unset(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Sites of release 0.1 refuse a field that they don't know, even an empty one."""
+        fields = serialise(self).items()
+        return {key: value for key, value in fields if value is not None or key not in _ADDED_LATER}
+
 
 class NumberColumn(_Frozen):
     """One input, (value - mean) / std, which is 0 where the value is absent or one of `missing`.
 
-    With `flag_missing` a second input follows it: 1 in those rows, and 0 in the others.
+    With `flag_missing` a second input follows it: 1 in those rows, and 0 in the others. `decimal` is
+    the mark that the sites' files have in this column, and `unit` what their cells carry, such as kg or %.
     """
 
     type: Literal["number"] = "number"
@@ -40,6 +57,8 @@ class NumberColumn(_Frozen):
     std: Spread
     missing: tuple[float, ...] = ()
     flag_missing: bool = False
+    decimal: Literal[".", ",", "both"] | None = None
+    unit: str | None = Field(None, min_length=1, max_length=MAX_UNIT)
 
     @property
     def width(self) -> int:
@@ -118,8 +137,7 @@ class Schema(_Frozen):
         return 255.0 if self.depth or max(self.mean, default=0) + max(self.std, default=0) > 2 else 1.0
 
     def to_json(self) -> str:
-        # Sites of release 0.1 refuse a field that they don't know.
-        return self.model_dump_json(exclude={key for key in ("depth", "dtype") if getattr(self, key) is None})
+        return self.model_dump_json()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Schema:
@@ -161,7 +179,7 @@ class Schema(_Frozen):
             )
         if bool(earlier.dtype) != bool(self.dtype):
             raise InputError(f"model.weights: set data.raw = {str(not self.dtype).lower()}, as in that run.")
-        keys = [class_key(name) for name in earlier.classes]
+        keys = dict.fromkeys(map(class_key, earlier.classes))
         if new := [name for name in self.classes if class_key(name) not in keys]:
             raise InputError(
                 f"model.weights: the earlier run has no class {listed(new)}. Rename with data.relabel, or "
@@ -169,7 +187,9 @@ class Schema(_Frozen):
             )
         ours = dict(zip(map(class_key, self.classes), self.counts or (), strict=False))
         counts = tuple(ours.get(key, 0) for key in keys) if ours else None
+        own = {name_key(column.name): column for column in self.columns}
         return earlier._with(
+            columns=[_as_written_in(own.get(name_key(column.name)), column) for column in earlier.columns],
             counts=counts,
             classes_per_site=self.classes_per_site,
             augment=self.augment,
@@ -201,10 +221,38 @@ class Schema(_Frozen):
         return Samples.of(raw.inputs(self), raw.class_indices(self.classes), self.augment)
 
     def warnings(self, raw: RawData) -> list[str]:
-        """What looks wrong in these rows, beside the federation's. It quotes data: keep it at the site."""
+        """What looks wrong in these rows, beside the federation's. It quotes data: keep it at the site.
+
+        Each warning is given once for a table, however many simulated sites hold its rows.
+        """
         from unskew.data.tables.review import review
 
         return [] if self.is_blind else review(self, raw)
 
     def _with(self, **changes: Any) -> Schema:
         return Schema.model_validate({**self.model_dump(), **changes})
+
+
+def _as_written_in(ours: Column | None, earlier: Column) -> Column:
+    """An earlier run's column, with the conventions of the sites that go on from it."""
+    if not isinstance(earlier, NumberColumn):
+        return earlier
+    decimal, unit = (ours.decimal, ours.unit) if isinstance(ours, NumberColumn) else (None, None)
+    if unit and earlier.unit and unit != earlier.unit:
+        raise InputError(
+            f"model.weights: the earlier run has {listed([earlier.name])} in {listed([earlier.unit])}, "
+            f"and the sites have it in {listed([unit])}. Convert that column."
+        )
+    return earlier.model_copy(update={"decimal": decimal, "unit": unit})
+
+
+class TrainedSpec(DataSpec):
+    """The keys for reading a trained model's input. What `trained` holds is not guessed again."""
+
+    trained: Schema
+
+
+def trained_columns(spec: DataSpec) -> dict[str, Column]:
+    """By `name_key`; none while a model is still to be trained."""
+    columns = spec.trained.columns if isinstance(spec, TrainedSpec) else ()
+    return {name_key(column.name): column for column in columns}

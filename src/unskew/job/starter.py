@@ -19,6 +19,7 @@ from unskew.data.raw import REASONS, RawData
 from unskew.data.read import is_table, read_data
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.spec import BUILT_IN, DataSpec, factory_of
+from unskew.data.tables.cells import Unsettled
 from unskew.data.tables.files import read_grid
 from unskew.data.tables.roles import SAMPLE
 from unskew.data.tables.table import Table
@@ -31,6 +32,8 @@ _LIKELY_LABELS = (*LABEL_NAMES, "outcome", "diagnosis", "species", "result", "su
 _MODELS = "linear, mlp, cnn, resnet18, module:factory"
 _ROWS_FOR_TEN_SITES = 50
 _WIDTH = 100
+
+Guessed = dict[str, str]  # why a key was set, or under "ignore NAME" why that column is listed
 
 
 class Starter(NamedTuple):
@@ -46,12 +49,9 @@ def starter_job(
         spec = DataSpec.model_validate({"label": label, "columns": columns})
     except ValidationError:
         raise InputError("--columns needs a name of its own for each column, with commas between.") from None
-    if is_table(Path(sources[0])):
-        spec = spec.model_copy(update={"label": label or _likely_label(Path(sources[0]), spec)})
-    sites = [read_data(source, spec, allow=[source]) for source in sources]
+    sites, schema, spec, guessed = _survey(sources, spec)
     if (label or columns) and sites[0].kind != "table":
         raise InputError(f"--label and --columns are for tables, and {sources[0]} is not one.")
-    schema = _schema(sites, spec)
     for site in sites:
         for warning in schema.warnings(site):
             log.warning("%s", warning)
@@ -67,7 +67,7 @@ def starter_job(
         _hint("passes", 20, "the budget; by default, one that suits the data's size"),
         "\n[data]",
         _key("source", paths[0]) if len(paths) == 1 else _list_key("source", paths, "one for each site"),
-        *_data_keys(sites, schema, spec),
+        *_data_keys(sites, schema, spec, guessed),
         "\n[model]",
         _key("name", "cnn" if sites[0].kind == "images" else "mlp", _MODELS),
         "\n[method]",
@@ -75,6 +75,35 @@ def starter_job(
         *(_simulation_keys(sites[0], schema) if len(sites) == 1 else ()),
     ]
     return Starter("\n".join(lines) + "\n", summary + (f" in {schema.label!r}" if schema.label else ""))
+
+
+def _survey(sources: Sequence[str], spec: DataSpec) -> tuple[list[RawData], Schema, DataSpec, Guessed]:
+    """Read the data as a run would. Where that needs a key, guess it, say so, and begin again."""
+    guessed: Guessed = {}
+    while True:
+        try:
+            if is_table(Path(sources[0])) and not spec.label:
+                spec = spec.model_copy(update={"label": _likely_label(Path(sources[0]), spec)})
+            sites = [read_data(source, spec, allow=[source]) for source in sources]
+            return sites, _schema(sites, spec), spec, guessed
+        except Unsettled as error:
+            ((key, value),) = error.guess.items()
+            guessed |= dict.fromkeys(
+                [f"ignore {name}" for name in value] if key == "ignore" else [key], error.why
+            )
+            if key in ("ignore", "missing"):
+                value = (
+                    [*dict.fromkeys([*spec.ignore, *value])] if key == "ignore" else _with_gaps(spec, value)
+                )
+            settled = DataSpec.model_validate(spec.model_dump() | {key: value})
+            if settled.model_dump() == spec.model_dump():
+                raise
+            log.warning("%s For now the job sets data.%s; check it.", error, key)
+            spec = settled
+
+
+def _with_gaps(spec: DataSpec, missing: dict[str, list[str]]) -> dict[str, Sequence[str]]:
+    return {**spec.missing, **{name: sorted({*spec.missing_in(name), *new}) for name, new in missing.items()}}
 
 
 def _schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
@@ -105,10 +134,10 @@ def _likely_label(path: Path, spec: DataSpec) -> str | None:
     )
 
 
-def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec) -> Iterator[str]:
+def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
     first = sites[0]
     if isinstance(first, Table):
-        yield from _table_keys(first, schema, spec)
+        yield from _table_keys(first, schema, spec, guessed)
     if first.kind == "images":
         yield _key("image_size", spec.image_size, "pretrained models do best at 224")
     if schema.kind == "image":
@@ -119,11 +148,13 @@ def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec) -> Iter
     yield f'# relabel = {{ {_value(schema.classes[0])} = "no", "*" = "yes" }}  # rename or join classes'
 
 
-def _table_keys(table: Table, schema: Schema, spec: DataSpec) -> Iterator[str]:
+def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
     if spec.columns or table.names[0] == "column 1":
         yield _list_key("columns", table.names, "the file has no header, so these are yours to choose")
     yield _key("label", table.label, "the column to predict")
-    if unused := {name: why for name, why in schema.left_out.items() if why in REASONS.values()}:
+    yield from (_key(key, getattr(spec, key), guessed[key]) for key in ("sheet", "decimal") if key in guessed)
+    unused = {name: why for name, why in schema.left_out.items() if why in REASONS.values()}
+    if unused := unused | {name: guessed[f"ignore {name}"] for name in spec.ignore}:
         yield "ignore = ["
         yield from (f"    {_value(name)},  # {why}" for name, why in unused.items())
         yield "]"
@@ -132,7 +163,9 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec) -> Iterator[str]:
     numbers = [column.name for column in schema.columns if isinstance(column, NumberColumn)]
     if coded := [name for name in numbers if _could_be_codes(table, name)]:
         yield _hint("categorical", coded[:8], "keep those whose numbers stand for categories")
-    if numbers:
+    for name, words in spec.missing.items():
+        yield _key(f"missing.{_value(name)}", list(words), guessed["missing"])
+    if numbers and not spec.missing:
         yield f'# missing = {{ {_value(numbers[0])} = [-1] }}  # values that mean "not measured"'
     ids = [name for name, why in unused.items() if why == REASONS["id"]]
     yield _hint("group", [*ids, "patient"][0], "keeps rows with one value on one side of the holdout")

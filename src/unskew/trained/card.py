@@ -20,7 +20,7 @@ from unskew.errors import InputError
 from unskew.models.spec import ModelSpec
 from unskew.models.state import read_state
 
-FORMAT = 1
+FORMAT = 2
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
 CODE = "code"  # the folder that holds a module:factory's source
@@ -39,7 +39,7 @@ def write_card(folder: Path, model: ModelSpec, data: DataSpec, schema: Schema) -
     # A blind server's files name no class, whatever its job held.
     reading = {} if schema.is_blind else data.model_dump(exclude={"source", "test"}, exclude_none=True)
     content = {
-        "format": FORMAT,
+        "format": FORMAT if data.rules > 1 else 1,  # 0.1 must not read files by its rules for a later model
         "unskew": __version__,
         "model": model.model_dump(exclude={"weights"}),
         "data": reading,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 _NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?|[+-]")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # some locales split at ; or a tab, which would start a new cell
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # what could drive a terminal
 
 
 def prediction_lines(
@@ -34,9 +35,15 @@ def prediction_lines(
         yield ",".join([*map(cell, words), *shares])
 
 
+def escaped(text: str) -> str:
+    """With control characters spelt out as JSON does it. Tabs and line breaks stay."""
+    return _CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", text)
+
+
 @lru_cache(maxsize=4096)
 def cell(text: str) -> str:
     """One CSV field. What would be taken for a formula gets a leading apostrophe; -1.5 stays a number."""
+    text = escaped(text)
     if _FORMULA.match(text) and not _NUMBER.fullmatch(text.strip(" ")):
         text = f"'{text}"
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

@@ -17,7 +17,7 @@ from unskew.data.memory import from_memory
 from unskew.data.names import class_key
 from unskew.data.raw import RawData
 from unskew.data.read import read_data
-from unskew.data.schema import Schema
+from unskew.data.schema import NumberColumn, Schema, TrainedSpec
 from unskew.data.spec import BUILT_IN, DataSpec
 from unskew.errors import InputError
 
@@ -33,7 +33,10 @@ def reading_keys(data: DataSpec, schema: Schema) -> DataSpec:
         renamed = {class_key(old) for old in relabel}
         names = [n for n in schema.classes if class_key(n) not in renamed and any(map(str.isalpha, n))]
         relabel = {**{name: name for name in names}, **relabel}
-    return data.model_copy(update={"label": data.label or schema.label, "relabel": relabel})
+    keys: dict[str, Any] = dict(data) | {"label": data.label or schema.label, "relabel": relabel}
+    if {column.decimal for column in schema.columns if isinstance(column, NumberColumn)} == {data.decimal}:
+        keys["decimal"] = None  # the columns remember it, and give way to a file that shows the other
+    return TrainedSpec.model_construct(**keys, trained=schema).under(data.rules)
 
 
 def read_input(data: Any, spec: DataSpec, allow: Sequence[str], *, labelled: bool) -> RawData:

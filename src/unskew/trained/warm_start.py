@@ -79,6 +79,16 @@ def _warn_of_random_layers(model: nn.Module, other: nn.Module | None) -> None:
         log.warning("model.freeze is set and model.weights is not, so %s stays random.", part)
 
 
+def starting_rules(spec: ModelSpec) -> int | None:
+    """The reading rules of the run that `spec.weights` goes on from. Its scaling holds only under those."""
+    if (
+        spec.weights in (None, PRETRAINED)
+        or not (folder := Path(str(spec.weights))).joinpath(card.CARD).is_file()
+    ):
+        return None
+    return card.read_card(folder).data.rules
+
+
 def _starting_state(spec: ModelSpec, weights: str) -> dict[str, Tensor]:
     if weights == PRETRAINED:
         from unskew.models.zoo import pretrained_state

@@ -68,6 +68,14 @@ SAVED_AS = {
     "question mark": PLAIN.replace("\n,Z", "\n?,Z"),
     "dash": PLAIN.replace("\n,Z", "\n-,Z"),
     "label spelt twice": PLAIN.replace("900,ill", "900, ILL "),
+    "tab in a quoted name": SEMICOLONS.replace("city", '"city\t"'),
+    "comma in a quoted name": SEMICOLONS.replace("\n", ";x\n").replace("outcome;x", 'outcome;"note,"'),
+    "json lines": pl.read_csv(PLAIN.encode()).write_ndjson(),
+    "json lines from windows": pl.read_csv(PLAIN.encode())
+    .write_ndjson()
+    .replace("\n", "\r\n\r\n")
+    .encode("utf-8-sig"),
+    "json records": pl.read_csv(PLAIN.encode()).write_json(),
     "row names from R": f"{HEADER}\n" + "".join(f"{n},{row}\n" for n, row in enumerate(BODY.splitlines())),
 }
 
@@ -154,9 +162,13 @@ def test_parquet_reads_as_its_csv_does(tmp_path):
         (PLAIN.replace("outcome", "outcomes"), "did you mean 'outcomes'"),
         ("a,outcome\n1,\n2,?\n", "label column 'outcome' is empty"),
         (",".join(f"c{n}" for n in range(10_001)) + "\n", "limit is 10,000"),
-        ("a,outcome\n" + "".join(f"1,{n}.5\n" for n in range(10_001)), "10,001 different values"),
+        (
+            "a,outcome\n" + "".join(f"1,{n}.5\n" for n in range(10_001)),
+            r"10,001 different values.*data\.task",
+        ),
         (b"PK\x03\x04 cut short", "damaged"),
         (b"PAR1 cut short PAR1", "damaged"),
+        ('{"a": 1, "outcome": "x"}\n{"a": 2, "outc', "damaged"),
         (bytes(range(256)) * 8, "not a text file"),
         ("", "is empty"),
     ],

@@ -9,7 +9,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from unskew.base.text import printable
 from unskew.data.names import NARROW, class_key, missing_numbers
+from unskew.data.schema import trained_columns
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 
@@ -28,61 +29,114 @@ _SPREADSHEET_ERRORS = {"#n/a", "#value!", "#div/0!", "#ref!", "#num!"}
 GAPS = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "\\n", *_SPREADSHEET_ERRORS})
 GAPS_AMONG_NUMBERS = frozenset({"-", "--", "–", "—", ".", "none", "nil", "missing", "unknown"})
 
-_SAMPLE = 2_000
+MARKS = {".": "point", ",": "comma"}
+SAMPLE = 2_000
 _ASCII = {"−": "-", **{chr(wide): chr(narrow) for wide, narrow in NARROW.items()}}
 _DECORATION = r"^'|[$€£¥₹%]"
 _GROUP = r"[ \u00a0\u202f\u2009'’]"
 _WRITTEN = re.compile(
     r"[-+−－(']{0,2}[$€£¥₹]?\s?[-−]?[.,]?\d[\d.,．，'’\s]*([eE][-+−]?\d+)?\s?[$€£¥₹%]?\)?-?"
 )
-_EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+EITHER = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 _FORMS = {
     ".": r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][-+]?\d+)?$",
     ",": r"^[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?$",
 }
 
 
+class Convention(NamedTuple):
+    """How one column of one file writes its numbers."""
+
+    decimal: str | None = None  # None if nothing shows it
+    unit: str | None = None  # that most cells have
+    units: tuple[str, ...] = ()  # all of them, the commonest first
+    limits: int = 0  # cells such as <0.5
+    bare: int = 0  # numbers with no unit, beside those in the only one
+    is_coded: bool = False  # whether its few values, such as 10mg or >7, stand for categories
+
+
+class Parsed(NamedTuple):
+    values: dict[str, Values]
+    conventions: dict[str, Convention]
+
+
+class Unsettled(InputError):
+    """What a key of [data] would settle. `init` writes the `guess` into its job, with `why` as a comment."""
+
+    def __init__(self, message: str, *, public: str, guess: dict[str, Any], why: str) -> None:
+        super().__init__(message, public=public)
+        self.guess, self.why = guess, why
+
+
 def is_number(cell: str) -> bool:
     return bool(_WRITTEN.fullmatch(cell.strip()))
 
 
-def parse_columns(
+def parse_without_conventions(
     frame: pl.DataFrame, spec: DataSpec, where: Callable[[int], str], usual_mark: str | None
-) -> dict[str, Values]:
-    """`where` names a row for messages; `usual_mark` settles what 1,234 is if nothing else does."""
+) -> Parsed:
+    """As release 0.1 did: units and limits are words, 2.400 is 2.4, and nothing is kept for the model."""
+    is_trained = True if trained_columns(spec) else None
     plain = frame.select(pl.all().cast(pl.Float64, strict=False))
-    odd = {column.name: _odd_cells(column, numbers) for column, numbers in zip(frame, plain, strict=True)}
+    odd = {column.name: odd_cells(column, numbers) for column, numbers in zip(frame, plain, strict=True)}
     marks: dict[str, Counter[str]] = {}
     if any(len(cells) and cells.str.contains(",", literal=True).any() for cells in odd.values()):
-        texts = frame.head(_SAMPLE).select(pl.col(pl.String))
-        marks = {column.name: _marks(pl.concat([column, odd[column.name]])) for column in texts}
-    in_file = _commonest(Counter(filter(None, map(_commonest, marks.values()))))
+        texts = frame.head(SAMPLE).select(pl.col(pl.String))
+        marks = {column.name: marks_needed(pl.concat([column, odd[column.name]])) for column in texts}
+    in_file = commonest(Counter(filter(None, map(commonest, marks.values()))))
 
     parsed = {}
     for column, numbers in zip(frame, plain, strict=True):
-        own = spec.decimal or _commonest(marks.get(column.name, Counter()))
+        own = spec.decimal or commonest(marks.get(column.name, Counter()))
         mark = own or in_file or usual_mark
-        if not own and mark == "," and column.name in marks:
-            _warn_if_unclear(column, where)
+        if column.dtype == pl.String and not own and (mark == "," or (is_trained and not mark)):
+            _warn_if_unclear(column, mark, where)
         if column.dtype == pl.String and (len(odd[column.name]) or mark == ","):
-            numbers = _written_numbers(column, mark, where)
-        parsed[column.name] = _with_words(column, numbers, spec.missing_in(column.name))
-    return parsed
+            numbers = written_numbers(column, mark, where)
+        parsed[column.name] = with_words(column, numbers, spec.missing_in(column.name), is_trained)
+    return Parsed(parsed, {})
 
 
-def _warn_if_unclear(column: pl.Series, where: Callable[[int], str]) -> None:
-    """For a column that takes the decimal comma from the file's other columns."""
-    for row in _bare(column.head(_SAMPLE)).str.contains(_EITHER).arg_true()[:1]:
-        log.warning(
-            "%s, column %r: %r is read with a decimal comma, like the other columns. Set data.decimal to "
-            "confirm or change that.",
-            printable(where(row)),
-            printable(column.name),
-            printable(column[row]),
-        )
+def _warn_if_unclear(column: pl.Series, mark: str | None, where: Callable[[int], str]) -> None:
+    if not mark and marks_needed(column.head(SAMPLE)):
+        return
+    how = "comma, like the other columns" if mark else "point, though it may separate thousands"
+    unclear = can_be_either(column.head(SAMPLE))
+    for row in (unclear if mark else unclear & ~column.head(SAMPLE).str.contains(",")).arg_true()[:1]:
+        warn_of_mark(column, row, how, where)
 
 
-def _odd_cells(column: pl.Series, plain: pl.Series) -> pl.Series:
+def warn_of_mark(column: pl.Series, row: int, how: str, where: Callable[[int], str]) -> None:
+    cell = f"{printable(where(row))}, column {printable(column.name)!r}: {printable(column[row])!r}"
+    log.warning("%s is read with a decimal %s. Set data.decimal to confirm or change that.", cell, how)
+
+
+def can_be_either(cells: pl.Series) -> pl.Series:
+    """Which cells, such as 2.400, are one number with a decimal point and another with a comma."""
+    return _bare(cells).str.contains(EITHER)
+
+
+def unambiguous(numbers: pl.Series) -> pl.Series:
+    """For text made from real numbers: nobody takes 2.4120 for 2,412."""
+    return numbers.str.replace(EITHER, "${0}0")
+
+
+def ambiguous(column: pl.Series, row: int, where: Callable[[int], str]) -> Unsettled:
+    """Whole numbers beside 2.400 hint that it has no decimals; with none, the mark is likelier decimal."""
+    cell = printable(column[row])
+    mark, other = ",." if "," in cell else ".,"
+    has_whole = column.str.contains(r"^\s*-?[1-9]\d{0,2}\s*$").any()
+    return Unsettled(
+        f"{where(row)}, column {printable(column.name)!r}: the {MARKS[mark]} in {cell!r} may be a decimal "
+        f'mark (set data.decimal = "{mark}") or separate thousands (data.decimal = "{other}"). `predict` and '
+        "`evaluate` take it as --decimal.",
+        public="its numbers' decimal mark is ambiguous",
+        guess={"decimal": other if has_whole else mark},
+        why=f"a guess: check that {cell} {'has no' if has_whole else 'has'} decimals",
+    )
+
+
+def odd_cells(column: pl.Series, plain: pl.Series) -> pl.Series:
     """A sample of the cells that aren't plain numbers but look like numbers."""
     if plain.null_count() == column.null_count():
         return pl.Series(column.name, dtype=pl.String)
@@ -90,8 +144,8 @@ def _odd_cells(column: pl.Series, plain: pl.Series) -> pl.Series:
     if failed.null_count():
         failed = failed.drop_nulls()
     if len(failed) > len(column) // 2:  # mostly words: a glance is enough
-        failed = failed.gather_every(1 + len(failed) // _SAMPLE)
-    return failed.filter(failed.str.contains(rf"^\s*(?:{_WRITTEN.pattern})\s*$")).head(_SAMPLE)
+        failed = failed.gather_every(1 + len(failed) // SAMPLE)
+    return failed.filter(failed.str.contains(rf"^\s*(?:{_WRITTEN.pattern})\s*$")).head(SAMPLE)
 
 
 def _bare(cells: pl.Series) -> pl.Series:
@@ -101,7 +155,7 @@ def _bare(cells: pl.Series) -> pl.Series:
     return bare.str.replace(r"^\((.+)\)$|^([\d.,]+)-$", "-${1}${2}")
 
 
-def _marks(cells: pl.Series) -> Counter[str]:
+def marks_needed(cells: pl.Series) -> Counter[str]:
     """How many cells make sense with only this decimal mark."""
     bare = _bare(cells)
     bare = bare.filter(bare.str.contains(r"\d"))
@@ -109,11 +163,11 @@ def _marks(cells: pl.Series) -> Counter[str]:
     return +Counter({".": int((point & ~comma).sum()), ",": int((comma & ~point).sum())})
 
 
-def _commonest(marks: Counter[str]) -> str | None:
+def commonest(marks: Counter[str]) -> str | None:
     return max(sorted(marks, reverse=True), key=marks.__getitem__, default=None)
 
 
-def _written_numbers(column: pl.Series, mark: str | None, where: Callable[[int], str]) -> pl.Series:
+def written_numbers(column: pl.Series, mark: str | None, where: Callable[[int], str]) -> pl.Series:
     """Cells in the column's own style; one that can only be in the other style is read in that."""
     quick = column.str.strip_chars()
     if mark == ",":
@@ -121,13 +175,8 @@ def _written_numbers(column: pl.Series, mark: str | None, where: Callable[[int],
     numbers = quick.cast(pl.Float64, strict=False)
     rows = (numbers.is_null() & column.is_not_null()).arg_true()
     bare = _bare(column.gather(rows))
-    if mark is None and (either := bare.str.contains(_EITHER)).any():
-        row = rows[either.arg_true()[0]]
-        raise InputError(
-            f"{where(row)}, column {printable(column.name)!r}: the comma in {printable(column[row])!r} may "
-            'be a decimal mark (set data.decimal = ",") or separate thousands (data.decimal = ".").',
-            public="its numbers' decimal mark is ambiguous",
-        )
+    if mark is None and (either := bare.str.contains(EITHER)).any():
+        raise ambiguous(column, rows[either.arg_true()[0]], where)
     first, second = (_read_with(bare, each) for each in (",." if mark == "," else ".,"))
     return numbers.scatter(rows, first.fill_null(second)) if len(rows) else numbers
 
@@ -138,22 +187,29 @@ def _read_with(bare: pl.Series, mark: str) -> pl.Series:
     return pl.select(pl.when(bare.str.contains(_FORMS[mark])).then(numbers)).to_series()
 
 
-def _with_words(column: pl.Series, numbers: pl.Series, missing: Sequence[str]) -> Values:
+def with_words(
+    column: pl.Series, numbers: pl.Series, missing: Sequence[str], among_numbers: bool | None = None
+) -> Values:
+    """`among_numbers` says whether words like "none" are gaps; by default, if the rest is mostly numbers."""
     values: Values = numbers.to_numpy()
     if numbers.null_count() > column.null_count():
-        values = np.where(_words(column, numbers, missing), np.inf, values)
+        values = np.where(_words(column, numbers, missing, among_numbers), np.inf, values)
     if codes := missing_numbers(missing):
         values = np.where(np.isin(values, codes), np.nan, values)
     return np.abs(values, where=np.isinf(values), out=values.copy()) if np.isneginf(values).any() else values
 
 
-def _words(column: pl.Series, numbers: pl.Series, missing: Sequence[str]) -> NDArray[Any]:
+def _words(
+    column: pl.Series, numbers: pl.Series, missing: Sequence[str], among_numbers: bool | None
+) -> NDArray[Any]:
     """Which cells are neither numbers nor a way to write a gap."""
     other = numbers.is_null() & column.is_not_null()
     gaps = GAPS | set(map(class_key, missing))
     distinct = (column if other.all() else column.filter(other)).unique()
     keys = distinct.str.strip_chars().str.to_lowercase()
-    if 0 < numbers.count() >= keys.is_in(list(gaps | GAPS_AMONG_NUMBERS)).not_().sum():
+    if among_numbers is None:
+        among_numbers = 0 < numbers.count() >= keys.is_in(list(gaps | GAPS_AMONG_NUMBERS)).not_().sum()
+    if among_numbers:
         gaps |= GAPS_AMONG_NUMBERS
     spellings = distinct.filter(keys.is_in([*gaps, *(value.strip().lower() for value in missing)]))
     return (

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from unskew.base.files import replacing
 from unskew.data.names import name_key, tidy_value
-from unskew.data.tables.cells import Values
+from unskew.data.tables.cells import Convention, Values
+from unskew.data.tables.units import NUMERAL
 
 _FORMULA = r"^\s*([=@]|[+-].*[^\d.eE+-])"
 
@@ -56,13 +57,15 @@ class Coded(NamedTuple):
 class Columns:
     """`text` has the cells as written, and `values` the features as `cells` parses them.
 
-    `lines` numbers the rows as the file does, in units of `unit`.
+    `lines` numbers the rows as the file does, in units of `unit`. `warned` has what was said of them.
     """
 
     text: pl.DataFrame
     values: dict[str, Values]
     lines: NDArray[Any]
     unit: str
+    conventions: dict[str, Convention]
+    warned: set[str] = field(default_factory=set)
     _coded: dict[str, Coded] = field(default_factory=dict)
 
     @cached_property
@@ -78,7 +81,7 @@ class Columns:
 
     def take(self, rows: NDArray[np.intp] | slice) -> Columns:
         values = {name: column[rows] for name, column in self.values.items()}
-        return Columns(self.text[rows], values, self.lines[rows], self.unit)
+        return Columns(self.text[rows], values, self.lines[rows], self.unit, self.conventions)
 
     @staticmethod
     def concat(parts: Sequence[Columns]) -> Columns:
@@ -91,7 +94,7 @@ class Columns:
             if all(part.by_key[key] in part.values for part in parts)
         }
         lines = np.concatenate([part.lines for part in parts])
-        return Columns(pl.concat(texts, how="vertical_relaxed"), values, lines, parts[0].unit)
+        return Columns(pl.concat(texts, how="vertical_relaxed"), values, lines, parts[0].unit, {})
 
     def write_csv(self, path: Path, replaced: dict[str, pl.Series]) -> None:
         """An apostrophe keeps a spreadsheet from running a cell as a formula; `names.tidy` takes it off."""
@@ -111,4 +114,11 @@ class Columns:
             return cells
         values, as_written = self.values[name], cells.cast(pl.Float64, strict=False).to_numpy()
         rows = np.flatnonzero(np.isfinite(values) & (as_written != values))
-        return cells.clone().scatter(rows, pl.Series(values[rows]).cast(pl.String)) if len(rows) else cells
+        if not len(rows):
+            return cells
+        numbers = pl.Series(values[rows]).cast(pl.String)
+        if (found := self.conventions.get(name)) and (found.units or found.limits):
+            old, digits = pl.col("old"), pl.col("new").str.strip_prefix("-")
+            dressed = pl.when(old.str.contains("[.,]")).then(old.str.replace(NUMERAL, digits)).otherwise(old)
+            numbers = pl.DataFrame({"old": cells.gather(rows), "new": numbers}).select(dressed).to_series()
+        return cells.clone().scatter(rows, numbers)

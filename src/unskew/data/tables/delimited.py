@@ -9,7 +9,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 
 from unskew.base.text import listed, printable
 from unskew.data.limits import MAX_COLUMNS
+from unskew.data.names import name_key
+from unskew.data.schema import trained_columns
 from unskew.data.spec import DataSpec
 from unskew.data.tables.header import HEAD, find_header
 from unskew.errors import InputError
@@ -30,13 +32,17 @@ _SEPARATORS = "\t;|, "  # a tie goes to the one least likely to be part of a cel
 
 
 class Grid(NamedTuple):
-    """A file's cells, under `names` that may be empty or repeat. `lines` numbers the rows in `unit`s."""
+    """A file's cells, under `names` that may be empty or repeat. `lines` numbers the rows in `unit`s.
+
+    `loose` lists the lines that have no separator, though the table has several columns.
+    """
 
     cells: pl.DataFrame
     names: list[str]
     lines: NDArray[Any]
     unit: str = "row"
     usual_mark: str | None = None
+    loose: Sequence[int] = ()
 
 
 def read_delimited(data: bytes, spec: DataSpec, source: str, *, labelled: bool) -> Grid:
@@ -46,20 +52,23 @@ def read_delimited(data: bytes, spec: DataSpec, source: str, *, labelled: bool) 
     if b"\n" not in data[:1_000_000]:
         data = data.replace(b"\r", b"\n")
     sample = [line.decode() for line in islice(io.BytesIO(data), 2 * HEAD)]
-    separator = _separator(sample)
-    head = list(islice(_records(data, separator, source), HEAD))
+    known = set(trained_columns(spec))
+    separator, head = _head(data, _separators(sample, known), source)
     check_width(max((len(row) for _, row in head), default=0), source)
     names, start = find_header([row for _, row in head], spec, source, labelled=labelled)
     if start == len(head):
         raise InputError(f"{source} has a header but no rows.", public="its data has no rows")
     first_line = head[start][0]
     padded_quotes = any(f'{separator} "' in line or f'" {separator}' in line for line in sample)
-    cells = None if separator == " " or padded_quotes else _regular(data, separator, first_line, len(names))
+    if known and len(names) > 1:
+        data = data.rstrip(b"\r\n")  # blank lines at the end needn't cost it the fast way
+    is_plain = separator != " " and not padded_quotes
+    cells = _regular(data, separator, first_line, len(names), blank_lines=not known) if is_plain else None
     if cells is None:
-        cells, lines = _irregular(islice(_records(data, separator, source), start, None), len(names), source)
+        grid = _irregular(islice(_records(data, separator, source), start, None), names, source)
     else:
-        lines = np.arange(first_line, first_line + cells.height)
-    return Grid(cells, names, lines, "line", "." if separator == "," else None)
+        grid = Grid(cells, names, np.arange(first_line, first_line + cells.height))
+    return grid._replace(unit="line", usual_mark="." if separator == "," else None)
 
 
 def check_width(columns: int, source: str) -> None:
@@ -93,10 +102,13 @@ def _as_utf8(data: bytes, spec: DataSpec, source: str) -> bytes:
     return str(match).encode()
 
 
-def _separator(lines: list[str]) -> str:
-    """The one that gives the most lines the same number of cells."""
+def _separators(lines: list[str], known: set[str]) -> list[str]:
+    """First the one that gives the most lines the same number of cells, then those that are nearly as good.
+
+    Where a trained model's `known` columns are named, the header decides, since the rows may be few.
+    """
     if lines and (stated := re.fullmatch(r'"?sep=(.)"?\s*', lines[0])):
-        return stated[1]
+        return [stated[1]]
     lines = [line.strip(" \r\n")[:100_000] for line in lines if line.strip()]
 
     def evenness(separator: str) -> float:
@@ -108,8 +120,23 @@ def _separator(lines: list[str]) -> str:
         share = (usual + sum(width > 1 for width in widths) * 3) / (4 * len(widths) or 1)
         return share / 2 if separator == " " else share
 
-    best = max(_SEPARATORS, key=evenness)
-    return best if evenness(best) > 0.2 else ","
+    def names_all(line: str, separator: str) -> bool:
+        return known <= {name_key(cell.strip(' "')) for cell in line.split(separator)}
+
+    if len(known) == 1 and any(names_all(line, "\n") for line in lines[:1]):
+        return ["\t"]  # one column, whose cells may hold commas and spaces
+    naming = [each for each in _SEPARATORS if len(known) > 1 and any(names_all(x, each) for x in lines[:20])]
+    shares = {each: evenness(each) for each in naming or _SEPARATORS}
+    ranked = sorted(shares, key=shares.__getitem__, reverse=True)
+    return [each for each in ranked if shares[each] > max(0.2, 0.9 * shares[ranked[0]])] or naming or [","]
+
+
+def _head(data: bytes, separators: list[str], source: str) -> tuple[str, list[tuple[int, list[str]]]]:
+    """The first records. A separator is passed over if it leaves a quote open, as one inside a cell does."""
+    for separator in separators[:-1]:
+        with suppress(InputError):
+            return separator, list(islice(_records(data, separator, source), HEAD))
+    return separators[-1], list(islice(_records(data, separators[-1], source), HEAD))
 
 
 def _records(data: bytes, separator: str, source: str) -> Iterator[tuple[int, list[str]]]:
@@ -136,8 +163,10 @@ def _records(data: bytes, separator: str, source: str) -> Iterator[tuple[int, li
         ) from error
 
 
-def _regular(data: bytes, separator: str, first_line: int, width: int) -> pl.DataFrame | None:
-    """The fast way, for a file whose every line is one full row."""
+def _regular(
+    data: bytes, separator: str, first_line: int, width: int, *, blank_lines: bool
+) -> pl.DataFrame | None:
+    """The fast way, for a file whose every line is one full row or, if `blank_lines`, empty."""
     schema = {str(index): pl.String for index in range(width)}
     try:
         cells = pl.read_csv(
@@ -150,7 +179,7 @@ def _regular(data: bytes, separator: str, first_line: int, width: int) -> pl.Dat
     if cells[:, -1].null_count():  # polars pads short rows without a word
         above = sum(line.count(separator.encode()) for line in islice(io.BytesIO(data), first_line - 1))
         quoted = sum(c.str.count_matches(separator, literal=True).sum() for c in cells) if b'"' in data else 0
-        blank = cells.select(pl.all_horizontal(pl.all().is_null()).sum()).item()
+        blank = cells.select(pl.all_horizontal(pl.all().is_null()).sum()).item() * blank_lines
         between = _count(data, separator) - above - quoted
         if between not in (cells.height * (width - 1), (cells.height - blank) * (width - 1)):
             return None
@@ -164,11 +193,9 @@ def _count(data: bytes, character: str) -> int:
     )
 
 
-def _irregular(
-    records: Iterator[tuple[int, list[str]]], width: int, source: str
-) -> tuple[pl.DataFrame, NDArray[Any]]:
+def _irregular(records: Iterator[tuple[int, list[str]]], names: list[str], source: str) -> Grid:
     lines: list[int] = []
-    short, blocks = [], []
+    short, loose, blocks, width = [], [], [], len(names)
     schema = {str(index): pl.String for index in range(width)}
     while block := list(islice(records, 1 + 500_000 // width)):
         for line, row in block:
@@ -180,6 +207,8 @@ def _irregular(
                 )
             if 1 < len(row) < width:
                 short.append(str(line))
+            elif len(row) <= 1 < width:
+                loose.append(line)
         lines += (line for line, _ in block)
         rows = [row[:width] + [""] * (width - len(row)) for _, row in block]
         blocks.append(pl.DataFrame(list(zip(*rows, strict=True)), schema, orient="col"))
@@ -190,4 +219,5 @@ def _irregular(
             width,
             listed(short),
         )
-    return pl.concat(blocks, rechunk=True).with_columns(pl.all().replace("", None)), np.array(lines)
+    cells = pl.concat(blocks, rechunk=True).with_columns(pl.all().replace("", None))
+    return Grid(cells, names, np.array(lines), loose=loose)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from unskew.base.text import listed, printable
-from unskew.data.names import name_key, tidy
+from unskew.data.names import class_key, name_key, tidy
+from unskew.data.schema import CategoryColumn, trained_columns
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import GAPS, GAPS_AMONG_NUMBERS, is_number
 from unskew.errors import InputError
@@ -37,13 +39,21 @@ def find_header(head: Sequence[Row], spec: DataSpec, source: str, *, labelled: b
     rows = rows or [filled.index(max(filled))]
     # A title may have several cells, but the header comes no later than the first complete row.
     early = [at for at in rows if at <= filled.index(max(filled))] or rows[:1]
-    at = next((at for at in (rows if labelled else early) if _has_names(head[at], spec)), None)
-    named, sure = at is not None, bool(spec.columns)
+    known = set(trained_columns(spec))
+    at = next((at for at, row in enumerate(head) if known and known <= set(map(name_key, row))), None)
+    if at is None:
+        at = next((at for at in (rows if labelled else early) if _has_names(head[at], spec)), None)
+    is_numbered = bool(known) and all(re.fullmatch(r"column \d+", name) for name in known)
+    named, sure = at is not None, bool(spec.columns) or is_numbered
     if not named:
+        early = list(takewhile(lambda at: not (sure and known and _has_values(head[at], spec)), early))
         at = next((at for at in reversed(early) if _is_header(head[at], head[at + 1 :], sure=sure)), None)
     if at is None:
-        at = next(at for at, row in enumerate(head) if at == rows[0] or _is_data(row, head[rows[0]]))
-        header = Header(given_names((_width(head[at:]), len(head[at])), spec, source, labelled), at)
+        full = head[rows[0]]
+        at = next(at for at, row in enumerate(head) if at == rows[0] or _is_data(row, full, bool(known)))
+        # A trained model's input may have only gaps in its last column.
+        widths = (_width(head[at:]), len(head[at]))[:: -1 if known else 1]
+        header = Header(given_names(widths, spec, source, labelled), at)
     elif spec.columns and not named and len(spec.columns) == _width(head[at:]):
         log.warning("%s: data.columns replaces its header (%s).", printable(source), listed(head[at], 4))
         header = Header(list(spec.columns), at + 1)
@@ -58,11 +68,13 @@ def _is_comment(row: Row, filled: int, most: int) -> bool:
     return row[0].startswith("#") and filled < most
 
 
-def _is_data(row: Row, full_row: Row) -> bool:
+def _is_data(row: Row, full_row: Row, to_predict: bool) -> bool:
     """Whether a mostly empty row above the first full one belongs to the table."""
     cells = [(cell, below) for cell, below in zip(row, full_row, strict=False) if cell.strip()]
     alike = all(is_number(cell) == is_number(below) for cell, below in cells)
-    return len(row) == len(full_row) and alike and len(cells) > (not is_number("".join(row)))
+    return len(row) == len(full_row) and (
+        to_predict or (alike and len(cells) > (not is_number("".join(row))))
+    )
 
 
 def _has_names(row: Row, spec: DataSpec) -> bool:
@@ -70,6 +82,13 @@ def _has_names(row: Row, spec: DataSpec) -> bool:
     if spec.columns:
         return 2 * len(keys & set(map(name_key, spec.columns))) > len(keys)
     return spec.label is not None and name_key(spec.label) in keys and len(keys) > len(row) / 2
+
+
+def _has_values(row: Row, spec: DataSpec) -> bool:
+    """Whether a trained model knows this for a row of data, whatever the rows below it are."""
+    columns = [column for column in trained_columns(spec).values() if isinstance(column, CategoryColumn)]
+    categories = {class_key(name) for column in columns for name in column.categories}
+    return any(class_key(cell) in categories or re.match(r"\s*[<>≤≥=$€£(-]*\s*\d", cell) for cell in row)
 
 
 def _is_header(row: Row, below: Sequence[Row], *, sure: bool) -> bool:

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
 
 from unskew.base.text import listed, printable
 from unskew.data.moments import Moments
-from unskew.data.names import class_key, name_key
+from unskew.data.names import class_key, name_key, tidy, tidy_value
 from unskew.data.raw import RawData
-from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.schema import CategoryColumn, NumberColumn, Schema, TrainedSpec
+from unskew.data.tables.cells import SAMPLE, is_number
 from unskew.data.tables.table import Table
 
 _ENOUGH = 10  # values needed to say anything about their spread
+_WHOLE_FILE = "all rows"
 
 
 def review(schema: Schema, raw: RawData) -> list[str]:
     found = list(_of_labels(schema, raw))
     if isinstance(raw, Table) and schema.kind == "table":
-        found += _of_table(schema, raw)
+        found = _not_yet_given(raw, [*found, *_of_rows(schema, raw)])
+        if _WHOLE_FILE not in raw.stored.warned:
+            raw.stored.warned.add(_WHOLE_FILE)
+            found += _of_file(schema, replace(raw, rows=slice(None), targets=None), bool(raw.targets))
     elif raw.kind == "arrays" and schema.kind == "image" and raw.shape == schema.input_shape and schema.mean:
         ours = raw.moments()[0]
         if ours.n and not 0.1 < ours.std / schema.std[0] < 10:
@@ -30,17 +40,31 @@ def review(schema: Schema, raw: RawData) -> list[str]:
     return [f"{printable(raw.name)}: {warning}" for warning in found]
 
 
+def _not_yet_given(table: Table, warnings: list[str]) -> list[str]:
+    """Simulated sites share a file, and their warnings would differ only in the figures."""
+    fresh = []
+    for warning in warnings:
+        if (gist := re.sub(r"(?<=[ (])-?\d[\d.,e+-]*", "", warning)) not in table.stored.warned:
+            fresh.append((gist, warning))
+    table.stored.warned.update(gist for gist, _ in fresh)
+    return [warning for _, warning in fresh]
+
+
 def _of_labels(schema: Schema, raw: RawData) -> Iterator[str]:
     ours = raw.class_counts()
-    if len(ours) > 50 and len(ours) > len(raw) / 5:
-        yield f"the label has {len(ours):,} values in {len(raw):,} rows. Is it an ID or a measurement?"
+    if len(ours) > 50 and (len(ours) > len(raw) / 5 or (raw.kind == "table" and all(map(is_number, ours)))):
+        yield (
+            f"the label has {len(ours):,} values in {len(raw):,} rows. If it is an ID, check data.label; "
+            "if it is a measurement, set data.task."
+        )
     if raw.kind != "arrays" and len(ours) <= 50:
         yield from _of_slips(ours)
     if schema.counts is None or raw.kind == "arrays" or not 2 <= len(ours) < len(schema.classes):
         return
     pooled = dict(zip(map(class_key, schema.classes), schema.counts, strict=True))
     if sum(schema.counts) > len(raw) and all(pooled.get(class_key(name)) == n for name, n in ours.items()):
-        others = [name for name in schema.classes if class_key(name) not in set(map(class_key, ours))]
+        here = set(map(class_key, ours))
+        others = [name for name in schema.classes if class_key(name) not in here]
         yield (
             f"no other site has any of the labels here ({listed(ours)}); they have {listed(others)}. "
             "If these are other names for the same classes, join them with data.relabel."
@@ -60,8 +84,11 @@ def _digits(name: str) -> list[str]:
     return [char for char in name if char.isdigit()]
 
 
-def _of_table(schema: Schema, table: Table) -> Iterator[str]:
-    if table.targets:  # whoever only wants predictions has no use for these
+def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
+    """What holds for a whole file, whichever site has which of its rows."""
+    if in_training:  # whoever only wants predictions has no use for these
+        if merged := _merged_codes(table, table.label or ""):
+            yield f"the labels {merged} count as one class. To keep them apart, rename both in data.relabel."
         by_reason = defaultdict(list)
         for name, reason in schema.left_out.items():
             if table.find(name):
@@ -71,19 +98,68 @@ def _of_table(schema: Schema, table: Table) -> Iterator[str]:
         known = {name_key(name) for name in (*schema.left_out, *(column.name for column in schema.columns))}
         if extra := [name for name in table.features if name_key(name) not in known]:
             yield f"left out, as the model does not use it: {listed(extra)}."
+    columns = [column for column in schema.columns if table.find(column.name)]
+    numbers = [column.name for column in columns if isinstance(column, NumberColumn)]
+    if limits := [f"{name} ({n:,})" for name in numbers if (n := table.convention(name).limits)]:
+        yield f"cells such as <0.5 or >1000 are read at their limit, in {listed(limits)}."
+    for column in columns:
+        repeats = 10 if isinstance(column, NumberColumn) else 1
+        found = [
+            *(_of_cells(column, table) if isinstance(column, NumberColumn) else _of_categories(column, table))
+        ]
+        if in_training and (merged := _merged_codes(table, column.name, repeats=repeats)):
+            found.append(f"has {merged}, which count as one. If they are codes, put a letter before each.")
+        yield from (f"column {printable(column.name)!r} {warning}" for warning in found)
+
+
+def _of_rows(schema: Schema, table: Table) -> Iterator[str]:
     for column in schema.columns:
         if table.find(column.name):
             found = (
-                _of_numbers(column, table)
-                if isinstance(column, NumberColumn)
-                else _of_categories(column, table)
+                _of_numbers(column, table) if isinstance(column, NumberColumn) else _of_codes(column, table)
             )
             yield from (f"column {printable(column.name)!r} {warning}" for warning in found)
 
 
-def _of_numbers(column: NumberColumn, table: Table) -> Iterator[str]:
+def _of_codes(column: CategoryColumn, table: Table) -> Iterator[str]:
+    words = [name for name in column.categories if name[0].isalpha()]
+    if table.targets and words and table.roles.get(table.find(column.name) or "") == "number":
+        yield f"has numbers here, but words at other sites ({listed(words, 3)}). Are the two coded alike?"
+
+
+def _merged_codes(table: Table, name: str, *, repeats: int = 1) -> str:
+    """Spellings of one number, such as 250.1 and 250.10, if values occur `repeats` times on average."""
+    cells = table.stored.text[table.find(name) or name]
+    if cells.dtype != pl.String:
+        return ""
+    cells = cells.head(SAMPLE) if repeats > 1 else cells
+    if repeats * len(distinct := cells.drop_nulls().unique()) > len(cells):
+        return ""
+    spellings = defaultdict(set)
+    for cell in distinct.filter(distinct.str.contains(r"\d")):
+        spellings[tidy_value(cell)].add(tidy(cell).replace(",", "."))
+    # Among measurements, 3 beside 3.0 is only untidy.
+    merged = [
+        alike for value, alike in spellings.items() if len(alike) > 1 and (repeats == 1 or "." in value)
+    ]
+    return listed(sorted(" and ".join(sorted(alike)) for alike in merged), 3)
+
+
+def _of_cells(column: NumberColumn, table: Table) -> Iterator[str]:
     if strays := table.strays(column.name):
         yield f"has text among its numbers, taken as missing: {strays}."
+    written = table.convention(column.name)
+    if written.units and not column.unit and (len(written.units) == 1 or isinstance(table.spec, TrainedSpec)):
+        yield f"has cells in {listed(written.units)}, read as they stand. Are the bare numbers in that unit?"
+    elif written.unit and written.bare:
+        yield f"has {written.bare:,} numbers with no unit, taken to be in {printable(written.unit)}."
+    elif column.unit == "%" and not written.units and column.mean > 1:
+        sizes = np.abs(table.numbers(column.name, strict=False))
+        if (sizes > 0).any() and not (sizes > 1).any():
+            yield "is in percent for the model, but has only fractions here. Write 0.9 as 90 or 90%."
+
+
+def _of_numbers(column: NumberColumn, table: Table) -> Iterator[str]:
     ours = Moments.of(table.numbers(column.name, strict=False))
     theirs = f"the federation's mean is {column.mean:.4g}, give or take {column.std:.3g}"
     distance = abs(ours.mean - column.mean) / column.std
@@ -104,9 +180,6 @@ def _stands_apart(ours: Moments, column: NumberColumn) -> bool:
 
 def _of_categories(column: CategoryColumn, table: Table) -> Iterator[str]:
     known = set(map(class_key, column.categories))
-    words = [name for name in column.categories if name[0].isalpha()]
-    if table.targets and words and table.roles.get(table.find(column.name) or "") == "number":
-        yield f"has numbers here, but words at other sites ({listed(words, 3)}). Are the two coded alike?"
     for name in column.categories:
         if (bare := name.rstrip(".,;:")) != name and class_key(bare) in known:
             yield f"has both {printable(name)!r} and {printable(bare)!r}, which count as two categories."

@@ -12,11 +12,12 @@ import numpy as np
 from unskew.data.limits import MAX_CATEGORIES, MAX_COLUMNS, MAX_NAME_BYTES
 from unskew.data.names import name_key
 from unskew.data.spec import DataSpec
-from unskew.data.tables.cells import Values
+from unskew.data.tables.cells import Convention, Values
 
 ENOUGH = 20  # filled cells needed to judge a column by how often its values repeat
 SAMPLE = 20_000  # cells that are plenty for it
 
+_FEW_UNITS = 4
 _PERSON = "patient|customer|client|subject|person|user|employee|student|member|participant|doctor|physician"
 _ID_NAME = re.compile(
     rf"(.* )?(id|uuid|guid|mrn|ssn|iban|identifier|surname|e ?mail|phone|address)( number| no)?|id .*"
@@ -47,14 +48,21 @@ def few_strays(words: int, numbers: int) -> bool:
     return words == 0 or (words <= max(1, numbers // 20) and numbers >= 3)
 
 
-def role_of(name: str, values: Values, count_spellings: Callable[[], Counter[str]]) -> str:
+def role_of(
+    name: str, values: Values, written: Convention, count_spellings: Callable[[], Counter[str]]
+) -> str:
     """One of `layout.BALLOT`, from a column's name and cells."""
     words, numbers = int(np.count_nonzero(np.isinf(values))), int(np.count_nonzero(np.isfinite(values)))
     if not words + numbers:
         return "unsure"
-    if few_strays(words, numbers) or (numbers > words and _varied(values)):
+    if not written.is_coded and (few_strays(words, numbers) or (numbers > words and _varied(values))):
         return _role_of_numbers(_spaced(name), values)
-    return _role_of_words(_spaced(name), count_spellings())
+    spellings = count_spellings()
+    # Called numbers, measurements in a few units get a message that names those.
+    is_measured = 1 < len(written.units) <= _FEW_UNITS and len(spellings) > ENOUGH
+    if is_measured and 2 * sum(any(map(str.isdigit, value)) for value in spellings) > len(spellings):
+        return "id" if _ID_NAME.fullmatch(_spaced(name)) else "number"
+    return _role_of_words(_spaced(name), spellings)
 
 
 def _varied(values: Values) -> bool:

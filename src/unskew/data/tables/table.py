@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from unskew.base.text import listed, printable
 from unskew.data.limits import MAX_CATEGORIES, MAX_MAGNITUDE, MAX_NAME_BYTES
 from unskew.data.names import class_key, name_key, nearest_name
 from unskew.data.raw import RawData, fingerprint, mixed
-from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.schema import CategoryColumn, NumberColumn, Schema, TrainedSpec
 from unskew.data.spec import DataSpec
-from unskew.data.tables.cells import Values
+from unskew.data.tables.cells import Convention, Unsettled, Values
 from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.roles import ENOUGH, declared_roles, few_strays, role_of
 from unskew.errors import InputError
@@ -72,7 +72,7 @@ class Table(RawData):
         return {
             name: told.get(name_key(name))
             or self.private.get(name)
-            or role_of(name, self._values(name), partial(self.value_counts, name))
+            or role_of(name, self._values(name), self.convention(name), partial(self.value_counts, name))
             for name in self.features
         }
 
@@ -80,15 +80,31 @@ class Table(RawData):
         """This table's spelling of a column's name."""
         return name if name in self.stored.values else self.stored.by_key.get(name_key(name))
 
+    def convention(self, name: str) -> Convention:
+        return self.stored.conventions.get(self._own(name), Convention())
+
+    def require_units(self, units: Mapping[str, str]) -> None:
+        for name, unit in units.items():
+            if (own := self.convention(name).unit) not in (None, unit):
+                raise Unsettled(
+                    f"{self.name}: column {printable(name)!r} has the unit {listed([own])}, but the "
+                    f"federation's is {printable(unit)}. Convert it, or list it in data.ignore.",
+                    public="one of its columns is in another unit than the other sites'",
+                    guess={"ignore": [name]},
+                    why=f"its units differ: {listed([own, unit])}",
+                )
+
     def require(self, names: Sequence[str]) -> None:
         if lacking := [name for name in names if self.find(name) not in self.stored.values]:
             wanted = set(map(name_key, names))
             spare = listed(name for name in self.features if name_key(name) not in wanted)
-            raise InputError(
+            raise Unsettled(
                 f"{self.name} lacks the column {listed(lacking)}, which the model needs."
                 + (spare and f" It has {spare}, which the model doesn't use; rename any that are the same.")
                 + " A column that was not measured may be added with empty cells.",
                 public=f"it lacks {len(lacking)} of the federation's columns",
+                guess={"ignore": lacking},
+                why="a site lacks it",
             )
 
     def column(self, name: str) -> NDArray[np.str_]:
@@ -97,18 +113,15 @@ class Table(RawData):
         return np.array(cells.cast(pl.String).fill_null("").to_list(), dtype=str)
 
     def numbers(self, name: str, *, strict: bool = True) -> Values:
-        """NaN for gaps and for a few stray words. Unless `strict` is off, more words are an InputError."""
+        """NaN for gaps and stray words. If `strict`, a file for training may have only a few of those."""
         values = self._values(name)
         unusable = np.abs(values) >= MAX_MAGNITUDE
         if not unusable.any():
             return values
-        if strict and not few_strays(int(unusable.sum()), int(np.isfinite(values).sum())):
-            raise InputError(
-                f"{self.name}: column {printable(name)!r} should hold numbers (below 4e18), but has "
-                f"{self.strays(name)}. Correct these, or list them in data.missing, or list the column in "
-                "data.categorical or data.ignore.",
-                public="it has text in one of the federation's columns of numbers",
-            )
+        # A simulated site, or a holdout, may well get more than its share of a file's few strays.
+        is_fine = _has_few_strays(values) or _has_few_strays(self.stored.values[self._own(name)])
+        if strict and not is_fine and not isinstance(self.spec, TrainedSpec):
+            raise self._not_numbers(name)
         return np.where(unusable, np.nan, values)
 
     def strays(self, name: str) -> str:
@@ -201,6 +214,26 @@ class Table(RawData):
             public="it lacks a column that the job names",
         )
 
+    def _not_numbers(self, name: str) -> Unsettled:
+        units = self.convention(name).units
+        words = self.take(np.abs(self._values(name)) >= MAX_MAGNITUDE).value_counts(name)
+        problem = f"has several units: {listed(units)}, as in" if len(units) > 1 else "has"
+        guess: dict[str, Any] = {"ignore": [name]}
+        why = f"its units differ: {listed(units, 4)}" if len(units) > 1 else "it mixes numbers and text"
+        if len(words) <= 3 and min(words.values()) > 2 and not any(map(str.isdigit, "".join(words))):
+            guess, why = (
+                {"missing": {name: sorted(words)}},
+                'a guess: words among numbers mean "not measured"',
+            )
+        return Unsettled(
+            f"{self.name}: column {printable(name)!r} should hold numbers (below 4e18), but {problem} "
+            f"{self.strays(name)}. Correct these, or list them in data.missing, or list the column in "
+            "data.categorical or data.ignore.",
+            public="it has text in one of the federation's columns of numbers",
+            guess=guess,
+            why=why,
+        )
+
     def _values(self, name: str) -> Values:
         return self.stored.values[self._own(name)][self.rows]
 
@@ -242,6 +275,10 @@ class Table(RawData):
             "stored": Columns.concat([part.stored.take(part.rows) for part in parts]),
             "rows": slice(None),
         }
+
+
+def _has_few_strays(values: Values) -> bool:
+    return few_strays(int((np.abs(values) >= MAX_MAGNITUDE).sum()), int(np.isfinite(values).sum()))
 
 
 def _key_hash(cell: str) -> int:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,13 +16,15 @@ from numpy.typing import NDArray
 from unskew.base.text import listed, printable
 from unskew.data.labels import Labels, read_labels
 from unskew.data.limits import MAX_NAME_BYTES
-from unskew.data.names import class_key, name_key, nearest_name, tidy
+from unskew.data.names import class_key, name_key, nearest_name, tidy, tidy_value
 from unskew.data.raw import REASONS
+from unskew.data.schema import CategoryColumn, NumberColumn, TrainedSpec, trained_columns
 from unskew.data.spec import DataSpec
-from unskew.data.tables.cells import GAPS, Values, is_number, parse_columns
+from unskew.data.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Convention, Parsed, Values, is_number
 from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.delimited import Grid, check_width
 from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
+from unskew.data.tables.rules import rules_of
 from unskew.data.tables.table import Table
 from unskew.errors import InputError
 
@@ -36,7 +40,7 @@ _FOOTER_ROWS = 10
 def table_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Table:
     text, lines = named_cells(grid, source), grid.lines
     if grid.usual_mark is None or grid.unit == "line":  # typed columns have no blank lines or footers
-        text, lines = _without(text, lines, _clutter(text, lines, source, grid.unit))
+        text, lines = _without(text, lines, _clutter(text, grid, spec, source, labelled))
     if not text.height:
         raise InputError(f"{source} has a header but no rows.", public="its data has no rows")
     label = _label_column(text, spec, source) if labelled else None
@@ -49,9 +53,33 @@ def table_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Ta
 
     unused = {name_key(name) for name in (*spec.ignore, spec.group, label or spec.label) if name}
     features = pl.DataFrame([column for column in text if name_key(column.name) not in unused])
-    values = parse_columns(features, spec, lambda row: f"{source}, {grid.unit} {lines[row]}", grid.usual_mark)
-    private = _private(text, values, spec) if labelled else {}
-    return Table(source, targets, Columns(text, values, lines, grid.unit), slice(None), private, label, spec)
+    parsed = _parsed(features, spec, lambda row: f"{source}, {grid.unit} {lines[row]}", grid.usual_mark)
+    private = _private(text, parsed, spec) if labelled and not trained_columns(spec) else {}
+    stored = Columns(text, parsed.values, lines, grid.unit, parsed.conventions)
+    return Table(source, targets, stored, slice(None), private, label, spec)
+
+
+def _parsed(
+    features: pl.DataFrame, spec: DataSpec, where: Callable[[int], str], usual_mark: str | None
+) -> Parsed:
+    """For a trained model, only its columns of numbers are read as numbers, whatever the others look like."""
+    if not (known := trained_columns(spec)):
+        return rules_of(spec).parse(features, spec, where, usual_mark)
+    numbers = [column for column in features if isinstance(known.get(name_key(column.name)), NumberColumn)]
+    parsed = rules_of(spec).parse(pl.DataFrame(numbers), spec, where, usual_mark)
+    for column in features:
+        if isinstance(trained := known.get(name_key(column.name)), CategoryColumn):
+            parsed.values[column.name] = _as_words(column, trained, spec)
+        elif trained is None:
+            parsed.values[column.name] = np.broadcast_to(np.inf, len(column))
+    return parsed
+
+
+def _as_words(column: pl.Series, trained: CategoryColumn, spec: DataSpec) -> Values:
+    """Such words as "none" are gaps, unless training found them to be categories."""
+    gaps = {*GAPS, *GAPS_AMONG_NUMBERS, *map(class_key, spec.missing_in(column.name))}
+    gaps -= set(map(class_key, trained.categories))
+    return np.where(Coded.of(column).mapped(lambda cell: class_key(cell) in gaps, bool), np.nan, np.inf)
 
 
 def named_cells(grid: Grid, source: str) -> pl.DataFrame:
@@ -89,9 +117,12 @@ def _without(
     return text.filter(kept), lines[kept]
 
 
-def _clutter(text: pl.DataFrame, lines: NDArray[Any], source: str, unit: str) -> NDArray[Any]:
-    """Empty rows, repeats of the header, and notes or totals below the table."""
-    first = text[:, 0]
+def _clutter(text: pl.DataFrame, grid: Grid, spec: DataSpec, source: str, labelled: bool) -> NDArray[Any]:
+    """Empty rows, repeats of the header, and notes or totals below the table.
+
+    A trained model answers every row, even an empty one. It is spared only the lines that are no rows.
+    """
+    first, lines, unit = text[:, 0], grid.lines, grid.unit
     blank = (first.is_null() | first.str.starts_with(" ") | (first == "")).arg_true()
     alike = (first == first.name).arg_true()
     for column in text:
@@ -111,6 +142,13 @@ def _clutter(text: pl.DataFrame, lines: NDArray[Any], source: str, unit: str) ->
         if any((column == cells[0]).sum() > 1 for column in text):  # a category, then
             break
         footer.append(row)
+    if isinstance(spec, TrainedSpec) and labelled:
+        labels = [column for column in text if name_key(column.name) == name_key(spec.label or "")]
+        classes = set(map(class_key, (*spec.trained.classes, *spec.relabel)))
+        footer = [row for row in footer if not any(class_key(each[row] or "") in classes for each in labels)]
+    elif isinstance(spec, TrainedSpec):
+        blank = blank.filter(np.isin(lines[blank.to_numpy()], grid.loose))
+        footer = [row for row in footer if lines[row] in grid.loose]
     for what, rows in (("the header again", repeats), ("a note or total below the table", footer[::-1])):
         if rows:
             log.warning(
@@ -189,11 +227,28 @@ def _unlabelled(
 def _labels(cells: pl.Series, spec: DataSpec, source: str) -> Labels:
     cells = cells.cast(pl.String)
     spellings = cells.unique().sort().to_list()
+    if rules_of(spec).checks_label and not (spec.classes or "*" in spec.relabel or trained_columns(spec)):
+        _refuse_measurements(cells.name, spellings, len(cells), source)
     return read_labels(spellings, cells.cast(pl.Enum(spellings)).to_physical().to_numpy(), spec, source)
 
 
-def _private(text: pl.DataFrame, values: dict[str, Values], spec: DataSpec) -> dict[str, str]:
-    told, first = declared_roles(spec), text.columns[0]
+def _refuse_measurements(label: str, spellings: list[str], rows: int, source: str) -> None:
+    """Numbers that seldom repeat. Whole ones up to the limit on classes may well number the classes."""
+    if len(spellings) <= max(ENOUGH, min(rows // 5, 1_000)):
+        return
+    sample = [tidy_value(spelling) for spelling in spellings[:: 1 + len(spellings) // 1_000]]
+    measured = [cell for cell in sample if is_number(cell) and not re.fullmatch(r"-?\d{1,4}|10000", cell)]
+    if 2 * len(measured) > len(sample):
+        raise InputError(
+            f"{source}: the label {printable(label)!r} has {len(spellings):,} different values in {rows:,} "
+            f'rows, such as {listed(measured[:3])}. To predict measurements, set data.task = "regression". '
+            "If they are classes, list them in data.classes; otherwise check data.label.",
+            public="its label looks like measurements; see data.task",
+        )
+
+
+def _private(text: pl.DataFrame, parsed: Parsed, spec: DataSpec) -> dict[str, str]:
+    told, first, values = declared_roles(spec), text.columns[0], parsed.values
 
     def sampled(name: str) -> Counter[str]:
         filled = np.flatnonzero(~np.isnan(values[name]))
@@ -202,6 +257,7 @@ def _private(text: pl.DataFrame, values: dict[str, Values], spec: DataSpec) -> d
     roles = {}
     for name, column in values.items():
         if name_key(name) not in told:
-            serial = is_serial(name, column, first=name == first)
-            roles[name] = "id" if serial else role_of(name, column, partial(sampled, name))
+            written = parsed.conventions.get(name, Convention())
+            serial = not written.unit and is_serial(name, column, first=name == first)
+            roles[name] = "id" if serial else role_of(name, column, written, partial(sampled, name))
     return {name: role for name, role in roles.items() if role in REASONS}

@@ -1,0 +1,66 @@
+"""What stands around a number in a cell: a unit, as in 52kg or $5, or a detection limit, as in <0.5."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import polars as pl
+
+from unskew.data.limits import MAX_UNIT
+
+NUMERAL = r"[.,]?\d(?:[\d.,'’\s]*\d)?(?:[eE][-+−]?\d+)?"
+
+_CURRENCY = r"(?:US|[ACR])?\$|[€£¥₹₩₽]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN"
+_SIGNS = {"usd": "$", "us$": "$", "eur": "€", "gbp": "£", "inr": "₹", "％": "%"}
+_UNIT = r"[%％‰°$€£¥₹₩₽]|[°/]?\p{L}+[23²³]?(?:/\p{L}+[23²³]?)*\.?"
+_CELL = (
+    rf"^\s*'?(?P<limit>[<>≤≥]=?)?\s*(?P<before>[-+−(]*)(?P<currency>{_CURRENCY})?\s*"
+    rf"(?P<number>[-−(]?{NUMERAL}\)?)\s*(?P<unit>{_UNIT})?(?P<after>\)?-?)\s*$"
+)
+_START = rf"^[\s'(+−-]*(?:[<>≤≥]|{_CURRENCY}|[.,]?\d[\d.,'’\s]*[^\d.,'’\s:-])"  # a quick test for _CELL
+_MULTIPLIERS = ("k", "mn", "mio", "bn")  # 1.2k beside 950 is no unit
+_SAMPLE = 2_000
+
+
+class Undressed(NamedTuple):
+    """`cells` with only their numerals. `plain` has those that are numbers as they stand.
+
+    `units` counts the cells in each unit, and `limits` those like <0.5.
+    """
+
+    cells: pl.Series
+    plain: pl.Series
+    units: Counter[str]
+    limits: int = 0
+
+
+def undressed(column: pl.Series, plain: pl.Series, missing: Sequence[str], *, lenient: bool) -> Undressed:
+    """Unless `lenient`, a column of words gets only a glance, and cells in several units become words."""
+    failed = column if not plain.count() else column.filter(plain.is_null())
+    glance = failed.gather_every(1 + len(failed) // _SAMPLE)
+    is_words = not lenient and len(failed) > len(column) // 2 and not glance.str.contains(_START).any()
+    if is_words or (parts := _parts(failed, missing)).is_empty():
+        return Undressed(column, plain, Counter())
+    units: Counter[str] = Counter(
+        dict(parts.drop_nulls("unit").group_by("unit").agg(pl.sum("rows")).sort("unit").rows())
+    )
+    bare = pl.concat_str("before", "number", "after")
+    if len(units) > 1 and not lenient:
+        bare = pl.when(pl.col("unit").is_null()).then(bare).otherwise(pl.lit("a word"))
+    cells = column.replace(parts["cell"], parts.select(bare).to_series())
+    limits = int(parts.drop_nulls("limit")["rows"].sum())
+    return Undressed(cells, cells.cast(pl.Float64, strict=False), units, limits)
+
+
+def _parts(cells: pl.Series, missing: Sequence[str]) -> pl.DataFrame:
+    """A row for each distinct cell that has a unit or a limit."""
+    cell, unit = pl.col("cell"), pl.coalesce("currency", "unit").str.to_lowercase().str.strip_suffix(".")
+    listed = cell.str.strip_chars().str.to_lowercase().is_in([value.strip().lower() for value in missing])
+    distinct = cells.filter(cells.str.contains(_START)).alias("cell").value_counts(name="rows")
+    parts = distinct.with_columns(part=cell.str.extract_groups(_CELL)).unnest("part")
+    parts = parts.filter(~listed, pl.col("currency").is_null() | pl.col("unit").is_null())
+    parts = parts.with_columns(unit=unit.str.replace("µ", "μ", literal=True).replace(_SIGNS))
+    usable = ~pl.col("unit").is_in(_MULTIPLIERS) & (pl.col("unit").str.len_chars() <= MAX_UNIT)
+    return parts.filter(usable.fill_null(pl.col("limit").is_not_null()))
