@@ -23,7 +23,7 @@ PROJECT = """project = { name = "no-op", version = "0.1.0", dependencies = [] }
 [tool.flwr.app]
 publisher = "unskew"
 components = { serverapp = "superlink:server", clientapp = "superlink:client" }
-config = { sites = 0, weights = 0, rounds = 0, rejections = 0 }
+config = { sites = 0, weights = 0, rounds = 0, referee = 0 }
 """
 
 server = ServerApp()
@@ -39,14 +39,14 @@ def _train(message: Message, context: Context) -> Message:
 @server.main()
 def _main(grid: Grid, context: Context) -> None:
     sites, weights, rounds, port = (
-        context.run_config[key] for key in ("sites", "weights", "rounds", "rejections")
+        context.run_config[key] for key in ("sites", "weights", "rounds", "referee")
     )
-    with socket.create_connection(("127.0.0.1", port)) as rejections:
+    with socket.create_connection(("127.0.0.1", port)) as referee:
 
         def lap(number: int, arrays: ArrayRecord) -> None:
             if number:
-                rejections.sendall(b".")
-                rejections.recv(1)
+                referee.sendall(b".")
+                referee.recv(1)
 
         arrays = ArrayRecord([np.random.default_rng(0).standard_normal(weights, dtype=np.float32)])
         FedAvg(1.0, 0.0, sites, min_available_nodes=sites).start(grid, arrays, rounds, evaluate_fn=lap)
@@ -80,9 +80,7 @@ def no_op(laps: Laps, sites: int, weights: int) -> None:
     Path("app/pyproject.toml").write_text(PROJECT)
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        config = (
-            f"sites={sites} weights={weights} rounds={laps.rounds} rejections={listener.getsockname()[1]}"
-        )
+        config = f"sites={sites} weights={weights} rounds={laps.rounds} referee={listener.getsockname()[1]}"
         subprocess.run(["flwr", "run", "app", "here", f"--run-config={config}"], check=True)
         listener.settimeout(PATIENCE)
         app = stack.enter_context(listener.accept()[0])

@@ -141,20 +141,20 @@ def megabytes(key: str = "VmHWM") -> float:
     return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) * 1024 / 1e6
 
 
-def _compete(rejections: IO[str], function: str, arguments: dict[str, Any], turns: int, length: int) -> None:
+def _compete(referee: IO[str], function: str, arguments: dict[str, Any], turns: int, length: int) -> None:
     def await_turn() -> None:
         if not sys.stdin.readline():
-            os.killpg(0, signal.SIGKILL)  # the rejections was killed
+            os.killpg(0, signal.SIGKILL)  # the referee was killed
 
     def hand_over() -> None:
-        print(file=rejections, flush=True)
+        print(file=referee, flush=True)
         await_turn()
 
     await_turn()
     module, name = function.split(":")
     laps = Laps(turns, length, hand_over)
     found = getattr(import_module(module), name)(laps, **arguments)
-    print(json.dumps([laps.times, found]), file=rejections, flush=True)
+    print(json.dumps([laps.times, found]), file=referee, flush=True)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,7 @@ def finished(folder: RunFolder) -> dict[str, Any] | None:
 def check_deployable(job: Job) -> None:
     if job.method.loop.is_reference:
         raise InputError(
-            f"{job.method.name} is a yardstick for simulations in one process; choose another method."
+            f"{job.method.name} is a reference for simulations in one process; choose another method."
         )
 
 

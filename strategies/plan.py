@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -33,6 +34,13 @@ class Plan:
     def sync_batchnorm(self) -> bool:
         """Whether the sites of a step sum their BatchNorm statistics layer by layer."""
         return self.facts.batch_norm and self.method.loop.shares_batch
+
+    def round_count(self) -> int:
+        """Exact for a budget in rounds, and about right for one in passes."""
+        if self.passes is None:
+            return self.rounds or 0
+        samples = self.method.loop.round_samples(self.facts, self.train, self.cohort_size)
+        return math.ceil(self.passes * self.facts.rows / samples - 1e-9)
 
     def least_sites(self) -> int:
         """The fewest sites with which a round can do anything."""

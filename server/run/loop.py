@@ -167,7 +167,7 @@ class Run:
         line = {"round": state.round, "sites": sorted(outcome.samples), **outcome.notes}
         try:
             if state.round % self.plan.evaluate_every == 0 or self.progress >= 1:
-                state.values["scores"] = scores = self.with_retries(partial(self._scores, str(state.round)))
+                state.values["scores"] = scores = self.with_retries(partial(self.scores, str(state.round)))
                 state.values["scored"] = state.round
                 line |= {key: scores[key] for key in _IN_METRICS if scores.get(key) is not None}
         finally:  # a stop while scoring keeps the round
@@ -207,7 +207,7 @@ class Run:
             hint = diverged if "not finite" in cause else "The last good checkpoint is kept."
             raise RunError(f"No usable update in round {number}. {cause}. {hint}")
 
-    def _scores(self, mark: str) -> dict[str, Any]:
+    def scores(self, mark: str) -> dict[str, Any]:
         if self.env.test is None:
             self.members.wait_for_quorum()
         params = self.plan.method.optimizer.output(self.state)
@@ -262,7 +262,7 @@ class Run:
                     " above). Run the same command once every site is there, or raise `rounds`."
                 )
             values["refit"] = note
-        values["final"] = values["scores"] if scored else self.with_retries(partial(self._scores, "final"))
+        values["final"] = values["scores"] if scored else self.with_retries(partial(self.scores, "final"))
         self.save()
 
     def _refit(self) -> tuple[Tensor, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,6 +21,13 @@ OutOption = Annotated[
     Path | None, typer.Option("--out", help="The folder to write, or to resume. Default: one under runs/.")
 ]
 DeviceOption = Annotated[str, typer.Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")]
+DryRunOption = Annotated[
+    bool, typer.Option("--dry-run", help="Train nothing; print the rounds, bytes, memory and recipe as JSON.")
+]
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
 
 
 def say(text: str) -> None:

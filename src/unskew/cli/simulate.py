@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from unskew.cli.options import DeviceOption, JobArgument, OutOption, SetOption
+from unskew.cli.options import DeviceOption, DryRunOption, JobArgument, OutOption, SetOption, print_json
 from unskew.cli.watching import TensorBoardOption, progress_display, summarise
 
 
@@ -15,6 +15,7 @@ def command(
     processes: Annotated[
         bool, typer.Option("--processes", help="Start a real server, and a process per site, on loopback.")
     ] = False,
+    dry_run: DryRunOption = False,
     device: DeviceOption = "auto",
     tensorboard: TensorBoardOption = None,
 ) -> None:
@@ -22,6 +23,10 @@ def command(
     from unskew.job import Job
 
     job = Job.load(job_file, overrides or ())
+    if dry_run:
+        from unskew.simulation import dry_run as rehearsal
+
+        return print_json(rehearsal.dry_run(job, device))
 
     from unskew.server.run.folder import default_folder
     from unskew.simulation.processes import simulate_processes

@@ -103,7 +103,13 @@ class Simulation:
 
     @classmethod
     def of(cls, job: Job, device: str = "auto", *, validate: bool = False) -> Simulation:
-        dealt = deal(job)
+        return cls.dealt_to(deal(job), device, validate=validate)
+
+    @classmethod
+    def dealt_to(
+        cls, dealt: Dealt, device: str, *, validate: bool = False, role: type[Site] = Site
+    ) -> Simulation:
+        """`role` is the class of the honest sites."""
         job, test = dealt.job, dealt.test
         check_cohort(job, len(dealt.sites))
         rows = {name: Rows.of(raw, job) for name, raw in dealt.sites.items()}
@@ -117,7 +123,7 @@ class Simulation:
                 "With fewer than three sites, the census cannot hide one site's counts from the other."
             )
         job = _with_all_present(job)
-        server_kit, sites = _cast(job, dealt, rows, device)
+        server_kit, sites = _cast(job, dealt, rows, device, role)
         app = site_app(lambda context: sites[str(context.node_config["name"])])
         attackers = dealt.attackers & set(rows)
         forges = attackers and not job.simulation.attack.flips_labels
@@ -186,7 +192,7 @@ class Simulation:
 
 
 def _with_all_present(job: Job) -> Job:
-    """Simulated sites are all there from the start, and a yardstick has other sites than the job's."""
+    """Simulated sites are all there from the start, and a reference has other sites than the job's."""
     unset = {"sites": None} | ({"quorum": None} if job.method.loop.is_reference else {})
     return job.model_copy(update={"federation": job.federation.model_copy(update=unset)})
 
@@ -211,12 +217,14 @@ def _validation(rows: Mapping[str, Rows], dealt: Dealt, job: Job) -> tuple[dict[
     return {name: Rows(kept, kept.take([])) for name, (kept, _) in parts.items()}, held
 
 
-def _cast(job: Job, dealt: Dealt, rows: Mapping[str, Rows], device: str) -> tuple[Kit, dict[str, Site]]:
+def _cast(
+    job: Job, dealt: Dealt, rows: Mapping[str, Rows], device: str, honest: type[Site]
+) -> tuple[Kit, dict[str, Site]]:
     server_kit, kits = kits_in_memory(list(rows), job.seed)
     policy = Policy(allow=(job.model.name,), folder=job.folder, min_sites=1, share_counts=True, device=device)
     sites, shared = dict[str, Site](), dict[str, Any]()
     for name, own in rows.items():
-        role = Attacker if name in dealt.attackers else Site
+        role = Attacker if name in dealt.attackers else honest
         sites[name] = site = role(kits[name], lambda _, own=own: own, {}, policy, shared)  # type: ignore[misc]
         if isinstance(site, Attacker):
             site.forges = not job.simulation.attack.flips_labels

@@ -1,0 +1,160 @@
+"""What a job would cost. Sites that work on a handful of rows rehearse it, and the messages are counted.
+
+So the figures follow the real requests and replies, whatever the method, and no formula has to keep up.
+"""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from unskew.base.rng import stream
+from unskew.client.site import Site
+from unskew.data.raw import RawData
+from unskew.data.read import read_data, read_test
+from unskew.errors import InputError
+from unskew.job import Job, disclosures
+from unskew.job.settle import filled_in
+from unskew.kits.kit import Kit
+from unskew.protos import requests
+from unskew.server.run.folder import run_folder
+from unskew.server.run.loop import Run
+from unskew.server.serve import check_deployable, run_job
+from unskew.simulation.deal import Dealt, deal
+from unskew.simulation.run import Simulation
+from unskew.strategies.rounds.downlink import KEPT
+
+HANDFUL = 32  # rows
+WORKING_COPIES = 6  # of the trainable weights: the model, its gradient, and both on their way
+
+
+def _handful(rows: RawData) -> RawData:
+    return rows.take(np.sort(stream(0, "rehearsal").permutation(len(rows))[:HANDFUL]))
+
+
+class StandIn(Site):
+    """Takes part in the census with all its rows, claims them all, and then works on a handful."""
+
+    def brief(self, request: requests.Brief) -> requests.Claims:
+        whole = self.rows
+        if "classes" not in self.job.method.needs() and not self.job.method.tolerate:
+            self.rows = replace(whole, train=_handful(whole.train), held=_handful(whole.held))
+        claims, self.rows_held = super().brief(request), len(whole.train)
+        share = len(self.worker.samples) / len(self.rows.train)
+        return claims.model_copy(update={"size": round(share * self.rows_held)} if claims.size else {})
+
+
+def dry_run(job: Job, device: str = "auto") -> dict[str, Any]:
+    """The cost of simulating `job`."""
+    return _estimate(deal(job), device)
+
+
+def dry_run_for_sites(
+    job: Job, kit: Kit | None, rows: int | None, data: str | None, device: str
+) -> dict[str, Any]:
+    """The cost of serving `job` to sites with `rows` rows in all, of which `data` is a sample."""
+    check_deployable(job)
+    if not (sites := job.federation.sites or (kit and len(kit.sites()))):
+        raise InputError("A dry run needs the number of sites; give --kit, or --set federation.sites=N.")
+    if not isinstance(source := data or job.data.source, str):
+        raise InputError("A dry run needs rows like the sites'; give a sample of them with --data FILE.")
+    sample = read_data(source, job.data, allow=[source])
+    if (rows := rows or len(sample)) < sites:
+        raise InputError(f"{sites} sites need more than {rows} rows; give the rows of all sites with --rows.")
+    shares = np.array_split(np.resize(stream(0, "rehearsal").permutation(len(sample)), rows), sites)
+    own = {f"site-{number}": sample.take(share) for number, share in enumerate(shares)}
+    test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
+    return _estimate(Dealt(job, own, frozenset(), test, (), 0), device)
+
+
+def _estimate(dealt: Dealt, device: str) -> dict[str, Any]:
+    stage = Simulation.dealt_to(dealt, device, role=StandIn)
+    env = replace(stage.env, test=dealt.test and _handful(dealt.test))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        run_folder(Path(scratch, "run"), stage.job, "simulate") as folder,
+        torch.random.fork_rng(devices=[]),
+    ):
+        return run_job(stage.job, env, folder, partial(_rehearse, stage))
+
+
+def _rehearse(stage: Simulation, run: Run) -> dict[str, Any]:
+    plan, rounds = run.plan, run.plan.round_count()
+    run.plan = replace(plan, passes=None, rounds=rounds + 1, evaluate_every=rounds + 1)
+    total = _spent(run)
+    if rounds:
+        # Where a round leaves sites out, it takes some rounds to find how many have fallen behind.
+        length = 3 if plan.cohort_size == plan.facts.sites and plan.least_sites() > 1 else 3 * KEPT
+        first, *later = (_cost(run, run.step) for _ in range(min(rounds, length)))
+        total += first + (rounds - 1) * _usual(later or [first])
+    memory = _memory(stage, run)
+    scores = math.ceil(rounds / plan.evaluate_every) - (rounds > 0 and not plan.method.refit)
+    total += scores * _cost(run, partial(run.scores, "rehearsal")) + _cost(run, run.finish)
+    exchanges, up, down = (0 if plan.method.loop.is_reference else round(value) for value in total)
+    recipe = filled_in(run.job, plan)
+    return {
+        "rounds": rounds,
+        "exchanges": exchanges,
+        "bytes": up + down,
+        "bytes_up": up,
+        "bytes_down": down,
+        "memory": max(memory.values()),
+        **memory,
+        "sites": plan.facts.sites,
+        "rows": plan.facts.rows,
+        "privacy": run.result({})["privacy"],
+        "recipe": {key: recipe[key] for key in ("model", "method", "train")},
+        "reasons": list(plan.reasons),
+        "warnings": list(plan.warnings),
+        "server_learns": [] if plan.method.loop.is_reference else disclosures.to_server(run.job, plan),
+    }
+
+
+def _spent(run: Run) -> NDArray[np.float64]:
+    return np.array([run.accounts.exchanges, run.accounts.bytes_up, run.accounts.bytes_down], float)
+
+
+def _cost(run: Run, work: Callable[[], object]) -> NDArray[np.float64]:
+    before = _spent(run)
+    work()
+    return _spent(run) - before
+
+
+def _usual(rounds: list[NDArray[np.float64]]) -> NDArray[np.float64]:
+    """A handful's gradient is fickle, and may have to be asked again where a real one would not."""
+    late = np.array(rounds[len(rounds) // 3 :])
+    usual: NDArray[np.float64] = late[late[:, 0] <= np.median(late[:, 0])].mean(0)
+    return usual
+
+
+def _memory(stage: Simulation, run: Run) -> dict[str, int]:
+    """Bytes at the server and at the largest site, beyond what Python and torch take by themselves."""
+    plan, module = run.plan, run.model.module
+    site = max((s for s in stage.sites.values() if isinstance(s, StandIn)), key=lambda site: site.rows_held)
+    samples, kept = site.worker.samples, dict[int, int]()
+    batch = samples.take(torch.arange(2) % len(samples))
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        kept[tensor.data_ptr()] = tensor.nbytes
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        module.eval()(batch)
+    weights = {weight.data_ptr(): weight.nbytes for weight in module.parameters()}
+    activations = sum(size for place, size in kept.items() if place not in weights) / len(batch)
+    at_once = min(plan.train.micro_batch or plan.train.batch_size, plan.train.batch_size, site.rows_held)
+    row = sum(part.nbytes for part in vars(samples.inputs).values() if torch.is_tensor(part)) / len(samples)
+    model = sum(weights.values()) + 4 * WORKING_COPIES * plan.facts.n_params
+    return {
+        "memory_server": model + sum(tensor.nbytes for tensor in run.state.tensors.values()),
+        "memory_site": round(model + 2 * activations * at_once + row * site.rows_held),
+    }
