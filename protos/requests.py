@@ -164,6 +164,7 @@ class Epochs(OnModel):
     warm: bool
     steers: dict[str, tuple[float, Tensor]]  # a gain and a shift, which travel under their correction's name
     memory: Tensor | None = None  # as the site last sent it
+    lockstep: bool | None = None  # whether the first step pauses at each BatchNorm layer for the other sites
 
     def payload(self) -> Payload:
         payload = super().payload()

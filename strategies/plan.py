@@ -33,7 +33,8 @@ class Plan:
     @property
     def sync_batchnorm(self) -> bool:
         """Whether the sites of a step sum their BatchNorm statistics layer by layer."""
-        return self.facts.batch_norm and self.method.loop.shares_batch
+        shared = self.method.loop.shares_batch or any(part.shares_norm for part in self.method.corrections)
+        return self.facts.batch_norm and shared
 
     def round_count(self) -> int:
         """Exact for a budget in rounds, and about right for one in passes."""

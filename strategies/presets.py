@@ -49,6 +49,7 @@ PRESETS = {
     ),
     "fedbss": Preset("Wrong labels.", {"weighting": "size", "curriculum": "easy-first"}, {"epochs": 5}),
     "feddyn": Preset("Drift, with few rounds to spare.", {"corrections": "dynamic"}, {"lr": 0.1}),
+    "inco": Preset("Drift in the deep layers of a ResNet.", {"corrections": "cross-layer"}),
     "fedcda": Preset(
         "Models that swing from round to round.", {"weighting": "size", "corrections": "cross-round"}
     ),
@@ -59,6 +60,9 @@ PRESETS = {
     "fedgrab": Preset(
         "A long tail of classes, with no need of its counts.",
         {"weighting": "size", "objective": "gradient-balancer"},
+    ),
+    "fedtan": Preset(
+        "BatchNorm under skew, with few local steps.", {"weighting": "size", "corrections": "shared-norm"}
     ),
     "heavy-ball": Preset("Lying sites, when the honest ones are alike.", {"loop": "gradient"}),
     "wola": Preset(

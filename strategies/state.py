@@ -24,6 +24,7 @@ class State:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)  # JSON
     shapes: Sequence[tuple[int, ...]] = ()  # of the tensors in `params`; they come from the model, unsaved
+    names: Sequence[str] = ()  # likewise
 
     def vector(self, key: str, fill: float = 0.0) -> torch.Tensor:
         """A parameter-sized memory, made on first use."""

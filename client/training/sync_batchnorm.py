@@ -29,10 +29,14 @@ class _Abandoned(Exception):
 
 
 class SyncBatchNorm(TorchFunctionMode):
-    """One paused gradient. When it is done, the model holds the running statistics of the whole batch."""
+    """One paused gradient. When it is done, the model holds the running statistics of the whole batch.
 
-    def __init__(self, model: FlatModel, work: Callable[[], None]) -> None:
+    `own_mean` says that each site divides its loss by its own number of rows, and not all by the same.
+    """
+
+    def __init__(self, model: FlatModel, work: Callable[[], None], *, own_mean: bool = False) -> None:
         super().__init__()
+        self.own_mean = own_mean
         for layer in model.norms:
             if "forward" not in vars(layer):
                 layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
@@ -140,6 +144,8 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         normal, spread = ctx.saved_tensors
         axes = [0, *range(2, slope.dim())]
-        total = ctx.step.summed(torch.cat([slope.sum(axes), (slope * normal).sum(axes)]).double())
+        rows = len(slope) if ctx.step.own_mean else 1
+        own = torch.cat([slope.sum(axes), (slope * normal).sum(axes)]).double()
+        total = ctx.step.summed(own * rows) / rows
         plain, along = (half.float().view(spread.shape) for half in (total / ctx.count).chunk(2))
         return (slope - plain - normal * along) / spread, None, None, None, None

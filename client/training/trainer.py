@@ -33,21 +33,30 @@ class Trainer:
     steps: int = 0
     seen: int = 0
 
-    def descend(
+    def descend(self, params: Tensor, batches: Iterable[Tensor], rates: Iterable[float]) -> None:
+        for _ in self.descent(params, batches, rates):
+            pass
+
+    def descent(
         self,
         params: Tensor,
         batches: Iterable[Tensor],
         rates: Iterable[float],
         corrections: Sequence[tuple[Correction, Steer | None]] = (),
-    ) -> None:
-        """A step of SGD for each batch of row indices, in place on `params`."""
+        alone: bool = True,
+    ) -> Iterator[None]:
+        """Each turn is a step of SGD on a batch of row indices, in place on `params`.
+
+        `alone` is false when other sites hold more of the first batch.
+        """
         start, grad = params.clone() if corrections else params, torch.empty_like(params)
         velocity = torch.zeros_like(params) if self.train.momentum else None
         fill_grad = self.model.bound(params, grad)
         if isinstance(self.loss, Criterion):
             fill_grad = self.loss.around(fill_grad, params, grad)
         for (x, y), lr in zip(self._load(batches), rates, strict=False):
-            with self.model.batch_of(n := y.numel()):
+            n = y.numel()
+            with self.model.batch_of(n if alone or self.steps else 0):
                 fill_grad(x, y, self.loss, n)
             self.train.condition(grad, params)
             for correction, steer in corrections:
@@ -56,6 +65,7 @@ class Trainer:
                 torch.add(grad, velocity, alpha=self.train.momentum, out=velocity)
             params.sub_(grad if velocity is None else velocity, alpha=lr)
             self.steps, self.seen = self.steps + 1, self.seen + n
+            yield
 
     def epochs(self, params: Tensor, curriculum: Curriculum, count: int) -> Iterator[Tensor]:
         """The batches of some epochs. A curriculum scores samples under `params` as they are by then."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -107,10 +107,33 @@ class Worker:
         batches = trainer.epochs(
             params, Curriculum() if warm else self.method.curriculum, self.plan.train.epochs
         )
-        trainer.descend(params, batches, itertools.repeat(request.lr), steers)
-        if any(part.needs_loss for part in self.method.corrections):
-            loss = float(trainer.score(params)[0].mean())
-            loss = min(loss, MAX_LOSS) if math.isfinite(loss) else None
+        steps = trainer.descent(params, batches, itertools.repeat(request.lr), steers, not request.lockstep)
+        finish = functools.partial(self._finish_epochs, request, trainer, steps, start, params, loss)
+        if not request.lockstep:
+            return finish()
+        self._expect(self.plan.sync_batchnorm)
+        first = SyncBatchNorm(self.model, lambda: next(steps), own_mean=True)
+        self._paused = _Paused(first, request.round, finish, None)
+        return self._next(self._paused, first.start())
+
+    def _finish_epochs(
+        self,
+        request: requests.Epochs,
+        trainer: Trainer,
+        steps: Iterator[None],
+        start: Tensor,
+        params: Tensor,
+        loss: float | None,
+    ) -> Trained:
+        try:
+            for _ in steps:
+                pass
+            if any(part.needs_loss for part in self.method.corrections):
+                loss = float(trainer.score(params)[0].mean())
+                loss = min(loss, MAX_LOSS) if math.isfinite(loss) else None
+        finally:
+            if request.lockstep:  # simulated sites share the model, and some are still in their first step
+                self.model.write(start)
         delta, factors = torch.sub(start, params, out=params), self._factors(trainer.steps, request.lr)
         memory = trainer.loss.memory if isinstance(trainer.loss, Criterion) else None
         done = {"steps": trainer.steps, "samples": trainer.seen, "loss": loss}

@@ -73,7 +73,7 @@ class Run:
         self._clock, self._idle = time.monotonic(), 0
         env.grid.limit_replies(self.plan.most_reply_bytes())
         self.state = self._start()
-        self.state.shapes = self.model.shapes
+        self.state.shapes, self.state.names = self.model.shapes, self.model.names
         self.exchange.least = self.plan.least_sites()
         self._announce()
 

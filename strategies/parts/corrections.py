@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from unskew.base.lazy import torch
 from unskew.base.settings import Part, Slot
+from unskew.errors import InputError
 from unskew.strategies.state import Cohort, Profile, State, Update
 
 MOST_COMBINATIONS = 100_000
@@ -39,7 +40,11 @@ class Correction(Part):
     needs_gradient: ClassVar[bool] = False  # the cohort's delta / (lr * steps)
     needs_single_updates: ClassVar[bool] = False
     needs_loss: ClassVar[bool] = False  # each site's mean loss after training
+    shares_norm: ClassVar[bool] = False  # the sites take their first step in lockstep
     bypasses_rule: ClassVar[bool] = False  # what a site sends reaches the model unscreened
+
+    def check(self, state: State) -> None:
+        """On the server: refuse a model that this part cannot work on."""
 
     def start(self, state: State, params: torch.Tensor) -> torch.Tensor:
         """On the server: where the sites start from, if not at the global model `params`."""
@@ -192,6 +197,30 @@ class Dynamic(Correction):
         return {}
 
 
+class CrossLayer(Correction):
+    """Bends the updates of deep layers towards those of shallower ones (InCo, Chan et al. 2024)."""
+
+    name: str = "cross-layer"
+    bound: float = Field(0.1, gt=0, description="The most that a rewritten weight moves in a round.")
+
+    def check(self, state: State) -> None:
+        from unskew.strategies.parts.cross_layer import pairs  # it needs torch
+
+        if not any(pairs(_layers(state))):
+            raise InputError(
+                "The cross-layer correction pairs the layers of a ResNet or a vision transformer, and this"
+                ' model has no such pair that trains; set model.name = "resnet18", or use fedavg.'
+            )
+
+    def advance(
+        self, state: State, cohort: Cohort, members: Mapping[str, Profile], gap: float
+    ) -> dict[str, Any]:
+        from unskew.strategies.parts.cross_layer import rewrite
+
+        rewrite(cohort.delta, _layers(state), self.bound)
+        return {}
+
+
 class CrossRound(Correction):
     """Averages a recent model of every site, picked so that they agree (FedCDA, Wang et al. 2024)."""
 
@@ -243,6 +272,23 @@ class CrossRound(Correction):
         return ("each site's mean loss after training, in every round",)
 
 
+class SharedNorm(Correction):
+    """Takes BatchNorm's statistics over all the sites in a round's first step (FedTAN, Wang et al. 2023)."""
+
+    name: str = "shared-norm"
+    shares_norm = needs_single_updates = bypasses_rule = True
+
+    def discloses(self) -> tuple[str, ...]:
+        return (
+            "with BatchNorm, each site's mean, variance and two sums of gradients for every channel, once a"
+            " round",
+        )
+
+
+def _layers(state: State) -> dict[str, tuple[int, ...]]:
+    return dict(zip(state.names, state.shapes, strict=True))
+
+
 def _by_site(state: State, cohort: Cohort, kind: str) -> dict[str, torch.Tensor]:
     """The sites' memories of one kind, with this round's; in name order, so that a resumed run adds alike."""
     known, prefix = state.tensors | cohort.staged, f"{kind}/"
@@ -250,5 +296,5 @@ def _by_site(state: State, cohort: Cohort, kind: str) -> dict[str, torch.Tensor]
 
 
 CORRECTIONS = Slot[Correction](
-    "correction", Proximal, Normalised, Controls, SharedMomentum, Dynamic, CrossRound
+    "correction", Proximal, Normalised, Controls, SharedMomentum, Dynamic, CrossLayer, CrossRound, SharedNorm
 )

@@ -15,6 +15,7 @@ from unskew.strategies.parts.curricula import EasyFirst
 from unskew.strategies.parts.weightings import ByRarity
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.exchange import Exchange
+from unskew.strategies.rounds.norms import ask_with_norms
 from unskew.strategies.rounds.uplink import Masked, checked
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
@@ -42,7 +43,7 @@ class ParallelRounds(Rounds):
         requests = self._requests(state, sites, self.train.rate(progress), warm)
 
         def updates() -> Iterator[Update]:
-            for site, (update, memory) in self._ask(state, exchange, requests):
+            for site, (update, memory) in self._ask(state, exchange, requests, weights):
                 if memory is not None:
                     memories[site] = memory
                 heard[site] = replace(update, delta=state.params[:0], buffers=state.buffers[:0])
@@ -68,6 +69,7 @@ class ParallelRounds(Rounds):
     def _requests(self, state: State, sites: list[str], lr: float, warm: bool) -> dict[str, Epochs]:
         facts, start, requests = self.plan.facts, state.params, {}
         for part in self.method.corrections:
+            part.check(state)
             start = part.start(state, start)
         common: dict[str, Any] = self.broadcast(state) | {"params": self.narrowed(start), "warm": warm}
         for site in sites:
@@ -83,12 +85,25 @@ class ParallelRounds(Rounds):
         return requests
 
     def _ask(
-        self, state: State, exchange: Exchange, requests: Mapping[str, Epochs]
+        self, state: State, exchange: Exchange, requests: Mapping[str, Epochs], weights: Mapping[str, float]
     ) -> Iterable[tuple[str, tuple[Update, Tensor | None]]]:
         def read(site: str, reply: Trained) -> tuple[Update, Tensor | None]:
             return self._update(state, site, reply, requests[site].lr), self._memory(reply)
 
+        while self.plan.sync_batchnorm and len(requests) > 1:
+            together = {site: own.model_copy(update={"lockstep": True}) for site, own in requests.items()}
+            factors = self._norm_factors({site: weights[site] for site in requests})
+            answers = dict(ask_with_norms(exchange, together, read, few=self.few, factors=factors))
+            if not (waiting := [site for site, answer in answers.items() if answer is None]):
+                return [(site, answer) for site, answer in answers.items() if answer]
+            requests = {site: requests[site] for site in waiting}
         return exchange.ask(requests, read, few=self.few)
+
+    def _norm_factors(self, weights: Mapping[str, float]) -> dict[str, float]:
+        """Factors on the sites' BatchNorm sums, so that a site counts by its weight and not by its batch."""
+        batches = {site: min(self.train.batch_size, self.members[site].size) for site in weights}
+        scale = sum(batches.values()) / sum(weights.values())
+        return {site: weight * scale / batches[site] for site, weight in weights.items()}
 
     def _update(self, state: State, site: str, reply: Trained, lr: float) -> Update:
         update, size = self.uplink.receive(state, site, reply), self.members[site].size

@@ -26,10 +26,12 @@ def ask_with_norms(
     few: bool,
     masked: bool = False,
     slices: int = 1,
+    factors: Mapping[str, float] | None = None,
 ) -> Iterator[tuple[str, T | None]]:
     """As `exchange.ask`, for sites that may pause for BatchNorm's sums before they answer.
 
     If one falls out, the step is of no use, and those that are still waiting are yielded with None.
+    `factors` weigh the sites' sums, where a row does not count the same at every site.
     """
     dtype, number = torch.int64 if masked else torch.float64, next(iter(requests.values())).round
 
@@ -43,7 +45,7 @@ def ask_with_norms(
         sums, done = dict[str, torch.Tensor](), list[str]()
         for site, answer in exchange.ask(asking, either, few=few):
             if isinstance(answer, torch.Tensor):
-                sums[site] = answer
+                sums[site] = answer * factors[site] if factors else answer
             else:
                 done.append(site)
                 yield site, answer[0]

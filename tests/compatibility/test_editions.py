@@ -96,6 +96,21 @@ def test_what_an_old_site_lacks_is_named(wire, method, named):
     assert list(newer_than_release({"model": {}} | wire, method)) == [named]
 
 
+@pytest.mark.parametrize(
+    "method",
+    [
+        *("inco", "fedcda", "feddyn", "balancefl", "fedgrab", "fedtan"),
+        *({"name": "fedcm", "objective": name} for name in ("focal", "locally-balanced")),
+        {"name": "fedcm", "curriculum": "balanced-sampler"},
+        {"name": "fedavg", "corrections": "shared-norm"},
+        {"name": "wola", "objective": {"absent": "ignore"}},
+    ],
+    ids=str,
+)
+def test_an_old_site_is_kept_from_the_later_baselines(method):
+    assert Job.from_table({"method": method}).needs_newer()
+
+
 def test_an_old_run_is_found_in_its_default_folder_and_its_job_repeats_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     old = Path("runs", f"auto-{read_json(STORED / 'unfinished/auto/run.json')['identity'][:8]}")

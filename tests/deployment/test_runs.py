@@ -35,6 +35,8 @@ BATCH_NORM = ["model.name=cnn", "model.norm=batch"]
         pytest.param(["method.name=fedbss", "rounds=4"], marks=slow),
         pytest.param(["method.name=fedgrab", "rounds=4", "method.corrections=dynamic"], marks=slow),
         pytest.param(["method.name=balancefl", "rounds=4", "method.corrections=cross-round"], marks=slow),
+        pytest.param(["method.name=fedtan", "rounds=3", *BATCH_NORM], marks=slow),
+        pytest.param(["method.name=inco", "rounds=1", "model.name=resnet18"], marks=slow),
     ],
     ids=lambda settings: "-".join(setting.split("=")[1] for setting in settings),
 )

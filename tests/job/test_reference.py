@@ -51,6 +51,7 @@ def test_the_manuals_jobs_are_valid(name):
         ("rarity score", {"method": "fedwcm"}, {"method": "fedcm"}),
         ("mean loss", {"method": "fedcda"}, {"method": "feddyn"}),
         ("classes that it lacks", {"method": "fedgrab"}, {"method": "balancefl"}),
+        ("with BatchNorm, each site's mean", {"method": "fedtan"}, {"method": "fedavg"}),
         ("which classes", {"method": "strata"}, {"method": "wola"}),
         ("least_share", {"method": "strata"}, "loop.least_share=0"),
         ("very few samples", {"method": "wola"}, {"method": "fedavg"}),

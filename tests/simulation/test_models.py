@@ -11,7 +11,11 @@ from unskew.strategies.presets import PRESETS
 from unskew.strategies.robust.rules import RULES
 
 ONE_PER_LOOP = ("scaffold", "wola", "stratify", "stratify-relay", "strata", "alone")
-METHODS = [name if name in ONE_PER_LOOP else pytest.param(name, marks=pytest.mark.slow) for name in PRESETS]
+METHODS = [
+    name if name in ONE_PER_LOOP else pytest.param(name, marks=pytest.mark.slow)
+    for name in PRESETS
+    if name != "inco"  # it refuses all but ResNets and transformers
+]
 HANDFUL = {"a": (1, 0, 0), "b": (0, 2, 1), "c": (5, 3, 1), "d": (0, 0, 2)}  # c's last batch is one row
 THREE_MORE = dict.fromkeys("efg", (2, 1, 1))  # bulyan needs seven sites to tolerate one
 SMALL_BATCHES = {"batch_size": 4}

@@ -32,7 +32,7 @@ def check_resuming(lab, job):
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if name != "alone"])
 def test_a_resumed_run_equals_an_unbroken_one(lab, name):
-    model = {"name": "nets:dropout" if name == "stratify-relay" else "nets:normed_dropout"}
+    model = {"name": "nets:" + {"stratify-relay": "dropout", "inco": "resnet"}.get(name, "normed_dropout")}
     keys = {"model": model, "data": {"augment": ["flip", "crop"]}, "rounds": 7, "evaluate_every": 2}
     check_resuming(lab, lab.job(name, HOLDINGS, train=TRAIN, **keys))
 
@@ -88,7 +88,7 @@ def check_repeating(lab, method, simulation):
     np.savez(lab.folder / "all.npz", x=x, y=y)
     table = {
         "data": {"source": "all.npz"},
-        "model": {"name": "nets:dropout"},
+        "model": {"name": "nets:resnet" if method == "inco" else "nets:dropout"},
         "passes": 2,
         "evaluate_every": 99,
     }

@@ -23,10 +23,10 @@ def digits(lab, name, **keys):
         "simulation": {"sites": 3},
         "evaluate_every": 10**6,
     }
-    return lab.simulate(Job.from_table(table | keys)).result
+    return lab.simulate(Job.from_table(table | keys, lab.folder)).result
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "inco"])  # it needs a ResNet
 def test_every_preset_learns_digits(lab, name):
     passes = 0.3 if name == "stratify-relay" else 5
     assert digits(lab, name, passes=passes, model={"name": "linear"})["accuracy"] > 0.6
@@ -35,7 +35,8 @@ def test_every_preset_learns_digits(lab, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_preset_learns_digits_from_its_name_alone(lab, name):
-    assert digits(lab, name)["accuracy"] > 0.9
+    keys = {"model": {"name": "nets:resnet"}} if name == "inco" else {}
+    assert digits(lab, name, **keys)["accuracy"] > 0.9
 
 
 @pytest.mark.slow
@@ -89,6 +90,7 @@ def test_a_defence_takes_the_place_of_the_weighted_mean(keys, pre, rule):
         ({"method": {"name": "feddyn", "corrections": ["dynamic", "cross-round"]}}, "keep one"),
         ({"method": {"name": "feddyn", "tolerate": 1}}, "past the rule"),
         ({"method": {"name": "fedcda", "rule": "median"}}, "past the rule"),
+        ({"method": {"name": "fedtan", "tolerate": 1}}, "past the rule"),
         ({"method": {"name": "fedcda", "corrections": {"group": 11}}}, "combinations"),
         (
             {"method": {"name": "fedcda", "curriculum": {"name": "easy-first", "warmup": "auto"}}},
@@ -99,6 +101,7 @@ def test_a_defence_takes_the_place_of_the_weighted_mean(keys, pre, rule):
         ({"method": "fedcda", "privacy": {"secure_aggregation": True}}, "which cross-round needs"),
         ({"method": "feddyn", "privacy": {"secure_aggregation": True}}, "which dynamic needs"),
         ({"method": "fedgrab", "privacy": {"secure_aggregation": True}}, "which gradient-balancer needs"),
+        ({"method": "fedtan", "privacy": {"secure_aggregation": True}}, "which shared-norm needs"),
         ({"method": "scaffold", "train": {"momentum": 0.9}}, "assumes plain local SGD"),
         ({"method": "scaffold", "privacy": {"secure_aggregation": True}}, "which controls needs"),
         ({"method": "fedexp", "privacy": {"secure_aggregation": True}}, "which extrapolation needs"),

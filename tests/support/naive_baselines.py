@@ -47,6 +47,22 @@ def fedcda(n, keep, group, smoothness, warmup):
     return x
 
 
+def inco(n, bound):
+    """For nets.resnet."""
+    x = n.start
+    for number, sites in n.cohorts:
+        update = n.at(mean([n.local(x, site, number)[0] for site in sites])).requires_grad_(False)
+        for first, later in (update[1], update[3]):
+            anchors = first.conv2.weight.flatten(0, 1)
+            for conv in (later.conv1, later.conv2):
+                for g, g0 in zip(conv.weight.flatten(0, 1), anchors, strict=True):
+                    w = min(5, (g * g0).sum().abs() / (g0.norm() ** 2 + 1e-7))
+                    new = (g / (g.norm() + 1e-7) + w * g0 / (g0.norm() + 1e-7)) * (g.norm() + g0.norm()) / 2
+                    g.copy_(new.clamp(-bound, bound))
+        x = x - parameters_to_vector(update.parameters())
+    return x
+
+
 def balanced_draws(n, site, number):
     chances, rng = (
         1 / n.counts[site][n.data[site][1]].double().numpy(),
@@ -148,3 +164,29 @@ def fedgrab(n):
             yield z.backward(s)
 
     return _averaged(n, n.start, local)
+
+
+def fedtan(n):
+    """For nets.normed, whose BatchNorm is layer 2, and plain SGD."""
+    x = n.start
+    for number, sites in n.cohorts:
+        shares, models = n.shares(sites), [n.at(x) for _ in sites]
+        batches = [_batches(n, site, number) for site in sites]
+        firsts = [next(own) for own in batches]
+        a = [model[:2](inputs) for model, (inputs, _) in zip(models, firsts, strict=True)]
+        mu = dot(shares, [own.detach().mean(0) for own in a])
+        s = (dot(shares, [(own.detach() - mu).square().mean(0) for own in a]) + 1e-5).sqrt()
+        normal = [((own.detach() - mu) / s).requires_grad_() for own in a]
+        for model, own, (_, y) in zip(models, normal, firsts, strict=True):
+            cross_entropy(model[3:](own * model[2].weight + model[2].bias), y).backward()
+        plain = dot(shares, [own.grad.sum(0) for own in normal])
+        along = dot(shares, [(own.grad * own.detach()).sum(0) for own in normal])
+        for model, own, ahat, rest in zip(models, a, normal, batches, strict=True):
+            own.backward((ahat.grad - (plain + ahat.detach() * along) / len(own)) / s)
+            (optimizer := torch.optim.SGD(model.parameters(), n.train.lr)).step()
+            for inputs, y in rest:
+                optimizer.zero_grad()
+                cross_entropy(model(inputs), y).backward()
+                optimizer.step()
+        x = dot(shares, [parameters_to_vector(model.parameters()).detach() for model in models])
+    return x

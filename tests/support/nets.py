@@ -90,6 +90,24 @@ def residual(shape, n_classes):
     return _Residual(shape, n_classes)
 
 
+class _Block(nn.Module):
+    def __init__(self, inputs, width):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width)
+        self.skip = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1)
+
+    def forward(self, x):
+        return (self.skip(x) + self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))).relu()
+
+
+def resnet(shape, n_classes):
+    """Two stages of two blocks, at places 1 and 3."""
+    first, second = (nn.Sequential(_Block(4, width), _Block(width, width)) for width in (4, 8))
+    head = (nn.Flatten(), nn.Linear(8 * (shape[1] // 2) * (shape[2] // 2), n_classes))
+    return nn.Sequential(nn.Conv2d(shape[0], 4, 3, padding=1), first, nn.MaxPool2d(2), second, *head)
+
+
 class _Lookup(nn.Module):
     """A sparse embedding, a weight that is never used, and buffers that are constant."""
 

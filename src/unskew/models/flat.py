@@ -52,6 +52,7 @@ class FlatModel:
         self._places = _moving_buffers(module)
         self._sizes = [param.numel() for param in self.trainable]
         self.shapes = [tuple(param.shape) for param in self.trainable]
+        self.names = [name for name, param in module.named_parameters() if param.requires_grad]
         self._input_dtype = placement(module)[1]
         self._autocast = mixed_precision and self.device.type == "cuda"
         self.is_dense = not self._autocast and _is_dense(module)

@@ -101,8 +101,9 @@ def test_stock_start_drives_a_job_whose_rounds_ask_several_times(tmp_path, overr
     assert distance_from_simulation(deployment.job, tmp_path, tmp_path / "run") < 1e-6
 
 
-def test_batch_norm_across_sites_is_refused(tmp_path):
-    deployment = Deployment(tmp_path, "method.name=stratify", "model.name=cnn", "model.norm=batch")
+@pytest.mark.parametrize("method", ["stratify", "fedtan"])
+def test_batch_norm_across_sites_is_refused(tmp_path, method):
+    deployment = Deployment(tmp_path, f"method.name={method}", "model.name=cnn", "model.norm=batch")
     with pytest.raises(InputError, match="BatchNorm across sites"):
         nodes_of(deployment).serve(server_app)
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support.bench import scripted
+import torchvision
+from support.bench import scripted, working
 from torch import nn, tensor
 
 from unskew import InputError
@@ -14,6 +15,7 @@ from unskew.models.flat import FlatModel
 from unskew.protos.requests import Epochs
 from unskew.strategies.parts.corrections import Dynamic, Steer
 from unskew.strategies.parts.criterion import Visit
+from unskew.strategies.parts.cross_layer import bent, pairs, rewrite
 from unskew.strategies.parts.cross_round import _costs, _Settled, search
 from unskew.strategies.parts.curricula import BalancedSampler
 from unskew.strategies.parts.inheritance import inherited_loss, within_classes
@@ -100,3 +102,47 @@ def test_fedgrab():
     assert balancer.memory[0].tolist() == close([0.012628, -0.089647])
     assert balancer.slope(*batch)[:, 1].tolist() == close([0.059136, 0.109942, -0.247997])
     assert balancer.memory[0].tolist() == close([0.012628, -0.010727])
+
+
+def test_inco():
+    own, anchor = tensor([[-0.1, 0], [0.1, 0], [0, 0]]), tensor([[0.03, 0.04]] * 3)
+    assert bent(own, anchor).flatten().tolist() == close([-0.021002, 0.071997, 0.128998, 0.071997, 0, 0])
+    delta = tensor([0.03, 0.04, 0.1, 0])
+    rewrite(delta, {"block.ln_1.weight": (2,), "block.ln_2.weight": (2,)}, 0.1)
+    assert delta.tolist() == close([0.03, 0.04, 0.1, 0.071997])
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "last"),
+    [
+        ("resnet18", 8, ("layer4.1.conv2.weight", "layer4.0.conv2.weight")),
+        ("resnet50", 12, ("layer4.2.conv2.weight", "layer4.0.conv2.weight")),
+        ("vit_b_32", 12, tuple(f"encoder.layers.encoder_layer_11.ln_{i}.weight" for i in (2, 1))),
+        ("densenet121", 0, None),
+    ],
+)
+def test_inco_s_pairs_in_torchvision_s_networks(name, count, last):
+    with torch.device("meta"):
+        shapes = {key: tuple(p.shape) for key, p in torchvision.models.get_model(name).named_parameters()}
+    found = list(pairs(shapes))
+    assert (len(found), found[-1] if found else None) == (count, last)
+
+
+def test_fedtan():
+    """Each site's loss is its `h` times BatchNorm's output, so the gradient by `a` is that of `offsets`."""
+
+    class Probe(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.offsets, self.norm = nn.Parameter(torch.zeros(4)), nn.BatchNorm1d(1, affine=False)
+
+        def forward(self, rows):
+            place, a, h = rows.T
+            out = self.norm((a + self.offsets[place.long()])[:, None])[:, 0] * h
+            return torch.stack([torch.zeros_like(out), 4 * (out - out.detach())], 1)  # a slope of 1/4 a row
+
+    rows = tensor([[0, 1, 1], [1, 2, 0], [2, 4, -2], [3, 9, 0.0]])
+    data = {"a": (rows[:2], tensor([0, 0])), "b": (rows[2:], tensor([0, 0]))}
+    bench = working("fedtan", Probe(), data, counts=(4, 0))
+    bench.step()
+    assert (-2 * bench.state.params).tolist() == close([0.328712, 0.029883, -0.567775, 0.209180])

@@ -3,11 +3,13 @@
 import pytest
 import torch
 from support import naive, naive_baselines
-from support.bench import scripted
+from support.bench import scripted, working
 from support.lab import SKEWED, assert_same, distance
+from torch import nn
 
 from unskew import InputError, RunError
 from unskew.protos.payload import Payload
+from unskew.protos.requests import Kind
 
 SMALL = {"name": "nets:small"}
 PLAIN = {"epochs": 2, "lr": 0.2, "sites_per_round": 2}
@@ -96,3 +98,58 @@ def test_fedgrab_rejects_a_malformed_memory(memory):
     bench.step()
     assert "memory" in bench.rejected["b"]
     assert list(bench.state.tensors) == ["memory/a"]
+
+
+def test_inco(lab):
+    method, model = {"name": "inco", "corrections": {"bound": 0.02}}, {"name": "nets:resnet"}
+    ran = lab.run(method, model=model, train={"lr": 0.1, "batch_size": 12}, rounds=2)
+    check(ran, naive_baselines.inco, bound=0.02)
+
+
+def test_inco_refuses_a_model_without_pairs(lab):
+    with pytest.raises(InputError, match="has no such pair"):
+        lab.run("inco", model={"name": "cnn"})
+
+
+TINY_SITE = SKEWED | {"d": (2, 1, 0)}  # its batch is smaller than the others'
+
+
+def test_fedtan(lab):
+    ran = lab.run("fedtan", TINY_SITE, model={"name": "nets:normed"}, train=PLAIN | {"sites_per_round": 4})
+    check(ran, naive_baselines.fedtan)
+
+
+def test_fedtan_with_one_step_a_round_is_pooled_training(lab):
+    """Statistics included; with layers before the first BatchNorm, whose weights the way back needs."""
+    keys = {"model": {"name": "nets:resnet"}, "train": {"batch_size": 51}, "rounds": 2}
+    holdings = SKEWED | {"d": (1, 0, 0)}
+    pooled = lab.run({"name": "pooled", "optimizer": "sgd"}, holdings, **keys).weights
+    assert_same(lab.run("fedtan", holdings, **keys).weights, pooled, 1e-4)
+
+
+def test_fedtan_without_batch_norm_is_fedavg(lab):
+    assert_same(lab.run("fedtan").weights, lab.run("fedavg").weights, 0)
+
+
+def normed_sites(names):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    data = {site: (torch.randn(8, 2) + i, torch.arange(8) % 2) for i, site in enumerate("abc")}
+    return working("fedtan", module, {s: data[s] for s in names}, train={"batch_size": 4, "lr": 0.3})
+
+
+def test_fedtan_begins_again_without_a_site_that_drops_out():
+    bench, without = normed_sites("abc"), normed_sites("ab")
+    answer = bench.answer
+    bench.answer = lambda site, kind, sent: (
+        None if (site, kind) == ("c", Kind.NORM) else answer(site, kind, sent)
+    )
+    assert bench.step().samples == without.step().samples == {"a": 8, "b": 8}
+    torch.testing.assert_close(bench.state.params, without.state.params)
+
+
+def test_fedtan_s_simulated_sites_do_not_disturb_each_other_through_their_one_model():
+    shared, apart, own = normed_sites("abc"), normed_sites("abc"), {s: normed_sites("abc") for s in "abc"}
+    apart.answer = lambda site, *request: own[site].answer(site, *request)
+    assert shared.step().samples == apart.step().samples
+    torch.testing.assert_close(shared.state.params, apart.state.params)
