@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import grpc
+import torch
 
 from unskew import __version__
 from unskew.base.text import listed, printable
@@ -24,8 +26,13 @@ from unskew.job import Job
 from unskew.job.release import Edition
 from unskew.kits.kit import Kit
 from unskew.models.build import build_model
+from unskew.models.factory import OtherWidth
+from unskew.models.flat import pick_device
+from unskew.models.size import TO_TRAIN
+from unskew.models.trial import try_model
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, details_of, hello
+from unskew.tasks import task_of
 
 CHECKS = ("proxy", "connection", "certificate", "versions", "clock", "job", "data", "model")
 _TIMEOUT = 30.0
@@ -52,12 +59,18 @@ def _checking(check: str) -> Iterator[None]:
 
 
 def preflight(
-    kit: Kit, server: str, data: str, *, proxy: str | None = None, allow: Sequence[str] = ()
+    kit: Kit,
+    server: str,
+    data: str,
+    *,
+    proxy: str | None = None,
+    allow: Sequence[str] = (),
+    device: str = "auto",
 ) -> Iterator[Finding]:
     """At least one finding for each of CHECKS, as it is made. Those that a failure rules out are skipped."""
     route, made = Route.choose(server, proxy), set()
     try:
-        for finding in _findings(kit, route, data, allow):
+        for finding in _findings(kit, route, data, allow, device):
             made.add(finding.check)
             yield finding
     except _Failed as failure:
@@ -67,7 +80,7 @@ def preflight(
         yield from (Finding(check, "skipped", reason) for check in CHECKS if check not in made)
 
 
-def _findings(kit: Kit, route: Route, data: str, allow: Sequence[str]) -> Iterator[Finding]:
+def _findings(kit: Kit, route: Route, data: str, allow: Sequence[str], device: str) -> Iterator[Finding]:
     welcome = yield from _reach(kit, route)
     yield Finding("versions", "ok", f"{__version__} here, {printable(welcome.version)} at the server")
     yield clock_finding(time.time() - welcome.unix_time)
@@ -83,9 +96,29 @@ def _findings(kit: Kit, route: Route, data: str, allow: Sequence[str]) -> Iterat
     held = listed(f"{name} ({rows:,})" for name, rows in counts.items())
     yield Finding("data", "ok", f"{len(raw):,} rows fit the job; classes: {held}")
     yield from (Finding("data", "warning", warning) for warning in schema.warnings(raw))
+    yield from _model_findings(job, schema, allow, pick_device(device))
+
+
+def _model_findings(
+    job: Job, schema: Schema, allow: Sequence[str], device: torch.device
+) -> Iterator[Finding]:
+    spec, width = job.model, task_of(schema).width
+    build = partial(build_model, spec, schema.input_shape, width, job.seed, allow=allow, folder=Path())
+    build = partial(build, dtype=schema.dtype, copies=TO_TRAIN)
+    warnings, verdict = [], "can be built here"
     with _checking("model"):
-        build_model(job.model, schema.input_shape, len(schema.classes), job.seed, allow=allow, folder=Path())
-    yield Finding("model", "ok", f"{printable(job.model.name)} can be built here")
+        try:
+            if spec.is_factory and job.rounds != 0:
+                warnings, verdict = try_model(build, spec.name, schema, width, device), "trains here"
+            else:
+                build()
+        except OtherWidth as error:
+            if job.data.classes or not schema.classes:
+                raise
+            warnings = [f"{error} That is no fault if the other sites hold more classes than this one."]
+            verdict = "can be imported here"
+    yield Finding("model", "ok", f"{printable(spec.name)} {verdict}")
+    yield from (Finding("model", "warning", warning) for warning in warnings)
 
 
 def _reach(kit: Kit, route: Route) -> Generator[Finding, None, pb.Welcome]:

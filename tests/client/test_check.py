@@ -98,3 +98,22 @@ def test_the_clock_warns_before_it_fails():
     assert clock_finding(600).status == "warning"
     assert clock_finding(600).text.startswith("10 minutes ahead")
     assert clock_finding(-2 * 86_400).status == "FAILED"
+
+
+@pytest.mark.parametrize(
+    ("forward", "width", "code", "status", "said"),
+    [
+        ("self.fc(x)", "n", 0, "ok", "trains here"),
+        ("self.fc(x).softmax(1)", "n", 0, "warning", "softmax"),
+        ("(self.fc(x), x) if self.training else self.fc(x)", "n", 2, "FAILED", "tuple"),
+        ("self.fc(x)", "7", 0, "warning", "other sites hold more classes"),
+    ],
+)
+def test_a_users_model_is_tried(serving, tmp_path, forward, width, code, status, said):
+    (tmp_path / "tried.py").write_text(
+        "from torch import nn\nclass Net(nn.Module):\n    def __init__(self, shape, n):\n"
+        f"        super().__init__()\n        self.fc = nn.Linear(shape[0], {width})\n"
+        f"    def forward(self, x):\n        return {forward}\n"
+    )
+    found, statuses, output = check(serving(model={"name": "tried:Net"}), "--allow", "tried:Net")
+    assert (found, statuses["model"]) == (code, status) and said in output

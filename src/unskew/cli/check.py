@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from unskew.cli.options import say
+from unskew.cli.options import DeviceOption, say
 
 
 def command(
@@ -20,6 +20,7 @@ def command(
         list[str] | None,
         typer.Option(metavar="MODULE:FACTORY", help="Let the job build this model from code."),
     ] = None,
+    device: DeviceOption = "auto",
 ) -> None:
     """Check that a site is ready to join.
 
@@ -33,7 +34,7 @@ def command(
     from unskew.client.preflight import preflight
 
     failed = False
-    for finding in preflight(loaded, server, data, proxy=proxy, allow=allow or ()):
+    for finding in preflight(loaded, server, data, proxy=proxy, allow=allow or (), device=device):
         say(f"{finding.status:<8} {finding.check:<12} {finding.text}")
         failed |= finding.status == "FAILED"
     if failed:
