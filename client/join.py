@@ -9,18 +9,22 @@ from typing import Any
 
 from unskew.base.folders import FORMAT, RESULT, claimed, read_json, write_json
 from unskew.base.store import FolderStore
+from unskew.base.wording import counted
 from unskew.client.alone import train_alone
 from unskew.client.app import site_app
 from unskew.client.policy import Policy
 from unskew.client.site import Site
 from unskew.client.training.rows import Rows
 from unskew.client.transport.connection import run_site
-from unskew.data.read import read_data
+from unskew.data.raw import RawData
+from unskew.data.read import check_source, read_data
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.job import Job, disclosures
 from unskew.job.job import job_hash
+from unskew.job.release import Edition
 from unskew.kits.kit import Kit
 from unskew.protos import requests
+from unskew.protos import transport_pb2 as pb
 from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
 from unskew.strategies.train import Train
@@ -49,9 +53,21 @@ class JoinedSite(Site):
         self._finished = False
         self._announced: str | None = None  # the job that the operator was shown
         self._digest = b""
+        self._early: dict[int, RawData] = {}  # what was read while it waited, by the rules for reading
+
+    def look_ahead(self, welcome: pb.Welcome | None) -> None:
+        """The run may not start for hours, and by then nobody is here to mend a wrong --data."""
+        if welcome is None:
+            check_source(self._data)
+        elif "hello" not in self.store and welcome.reading not in self._early:
+            job = self.policy.admit(welcome.job).under(Edition(reading=welcome.reading))
+            self._early[welcome.reading] = raw = read_data(self._data, job.data, allow=[self._data])
+            log.info("%s has %s. Waiting for the run to start.", self._data, counted(len(raw), "row"))
 
     def _read(self, job: Job) -> Rows:
-        raw = read_data(self._data, job.data, allow=[self._data])
+        raw, self._early = self._early.get(job.data.rules), {}
+        if raw is None:
+            raw = read_data(self._data, job.data, allow=[self._data])
         # The census counted these rows, and a second count would show the others what changed.
         if "digest" in self.store and self.store["digest"] != raw.digest().encode():
             raise InputError(
@@ -154,7 +170,16 @@ def join(
 def _take_part(site: JoinedSite, kit: Kit, server: str, proxy: str | None, out: Path) -> None:
     app, audit = site_app(lambda _: site), out / "audit.jsonl"
     try:
-        run_site(app, kit, server, proxy=proxy, audit=audit, on_job=site.on_job, after_reply=site.after_reply)
+        run_site(
+            app,
+            kit,
+            server,
+            proxy=proxy,
+            audit=audit,
+            on_job=site.on_job,
+            after_reply=site.after_reply,
+            on_idle=site.look_ahead,
+        )
     except _Finished:
         pass
     except _DiskFailed as failure:

@@ -88,6 +88,13 @@ class Site:
         return reply
 
     def ping(self, request: requests.Ping) -> Body:
+        if request.other_secrets:
+            raise InputError(
+                "This kit's secrets differ from those of the other sites, so it can't take part in their"
+                " private sums. Either it or theirs dates from before `unskew provision --rotate`: ask"
+                " whoever provisioned it for the current kit.",
+                public="its kit has other secrets",
+            )
         return Body()
 
     def _stored(self, key: str) -> dict[str, Any]:

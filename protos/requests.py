@@ -61,6 +61,8 @@ def within(value: int | None, name: str, low: int, high: int) -> int:
 class Ping(Request[Body]):
     kind = Kind.PING
 
+    other_secrets: bool | None = None  # tells a site that its kit's are not those of most sites
+
 
 class Description(Body):
     """A site's schema: from the census, or with its size where the job needs no census."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import random
 import secrets
 import time
@@ -31,6 +32,9 @@ log = logging.getLogger(__name__)
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0
 REMINDER_SECONDS = 60.0
+IDLE_SECONDS = 10.0  # sites that are started together all have their first request by then
+
+OnIdle = Callable[[pb.Welcome | None], None]
 
 
 def run_site(
@@ -42,18 +46,22 @@ def run_site(
     audit: Path | None = None,
     on_job: Callable[[str], str],
     after_reply: Callable[[], None] = lambda: None,
+    on_idle: OnIdle = lambda welcome: None,
 ) -> None:
-    """Serve until the job is done. The app and both callbacks run on this thread.
+    """Serve until the job is done. The app and the callbacks run on this thread.
 
     `on_job(job_text)` is called on each connection, before the site counts as joined, and returns
-    the job's hash. `after_reply()` is called once a reply has left. Either may raise to end the site.
+    the job's hash. `after_reply()` is called once a reply has left. `on_idle(welcome)` is called when
+    the site has been kept waiting: for its first request, or with None for the server. Each may raise to end
+    the site.
 
     RunError if the run failed or another process took this site's place. InputError if the server
     refuses the site or, before a first connection, is not the one that the kit expects.
     """
     claim_identity()
     route = Route.choose(server, proxy)
-    site, waiting = _Site(app, kit, Audit(audit), on_job, after_reply), _Waiting()
+    site, waiting = _Site(app, kit, Audit(audit), on_job, after_reply, on_idle), _Waiting()
+    lonely = time.monotonic() + IDLE_SECONDS
     while True:
         started, connections = time.monotonic(), site.connections
         ended = site.serve(route)
@@ -61,6 +69,9 @@ def run_site(
             return
         if site.connections == connections:
             waiting.say(_obstacle(route, kit, ended, met_before=connections > 0))
+            if not connections and time.monotonic() > lonely:
+                lonely = math.inf
+                on_idle(None)
         else:
             waiting.restart(hurry=time.monotonic() - started > 1.0)
             waiting.say("The server has paused the run." if ended.goodbye else f"Lost the link to {route}.")
@@ -133,9 +144,10 @@ class _Site:
         audit: Audit,
         on_job: Callable[[str], str],
         after_reply: Callable[[], None],
+        on_idle: OnIdle,
     ) -> None:
         self._app, self._kit, self._audit = app, kit, audit
-        self._on_job, self._after_reply = on_job, after_reply
+        self._on_job, self._after_reply, self._on_idle = on_job, after_reply, on_idle
         self._context = new_context(kit.name)
         self._hello = hello(secrets.token_bytes(16))
         self._last: _Reply | None = None  # kept so that a lost link costs no training
@@ -148,6 +160,8 @@ class _Site:
         try:
             self._join(stream)
             log.info("Connected to %s as %s", route, self._kit.name)
+            if self._last is None and stream.stays_idle(IDLE_SECONDS):
+                self._on_idle(stream.welcome())
             while True:
                 self._handle(stream.next_request(), stream)
         except Ended as ended:

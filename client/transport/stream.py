@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -63,6 +64,12 @@ class Stream:
         self._until(lambda: self._welcome is not None)
         assert self._welcome is not None
         return self._welcome
+
+    def stays_idle(self, seconds: float) -> bool:
+        """Whether no request starts to arrive for this long."""
+        end = time.monotonic() + seconds
+        self._until(lambda: self.moved_on or time.monotonic() >= end)
+        return not self.moved_on
 
     def next_request(self) -> Request:
         self._until(lambda: bool(self._requests) and self._ended is None)

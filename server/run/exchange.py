@@ -19,10 +19,12 @@ from unskew.job import Job
 from unskew.kits.kit import Kit
 from unskew.privacy.coordinator import Contribute, Coordinator, SumFailed
 from unskew.privacy.fixed_point import Format, Words
+from unskew.privacy.roster import OTHER_SECRETS
 from unskew.protos.messages import request
 from unskew.protos.payload import Payload
-from unskew.protos.requests import UNBRIEFED, Kind, Reply, Request, SumStep
+from unskew.protos.requests import UNBRIEFED, Kind, Ping, Reply, Request, SumStep
 from unskew.server.run.accounts import Accounts
+from unskew.server.run.pace import Pace
 from unskew.server.transport.presence import Presence
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ MOST_REPEATS = 3  # of one round, for one site
 RETURN_SECONDS = 30.0  # how long an absent site is given to come back, where the run can do without it
 START_SECONDS = 600.0  # reading its data may take a site far longer than a round
 QUIET_SECONDS = 2.0  # a shorter wait is not worth a look at who is absent
+LONG_SECONDS = 20.0  # a longer one is worth naming who is still at work
 
 DirectCalls = Mapping[str, Callable[[Kind, Payload], Payload]]  # by site; a failure is a BadMessage
 _FREQUENT = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT})
@@ -78,6 +81,7 @@ class GridExchange:
         self.news: dict[str, int] = {}  # for the sites to show; sent with the progress, and not accounted
         self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
         self._sites: list[str] = []
+        self._pace = Pace()
         self._refused: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._regroupings = 0
@@ -97,6 +101,7 @@ class GridExchange:
         # A site that used up its repeats gets no more until it has had a good round.
         self._repeats = Counter({s: n for s, n in self._repeats.items() if s in self.accounts.rejected_now})
         self.accounts.rejected_now, self.accounts.late_now, self._regroupings = {}, set(), 0
+        self._pace.end_round()
 
     @contextmanager
     def optional(self) -> Iterator[None]:
@@ -117,6 +122,8 @@ class GridExchange:
     def reject(self, site: str, reason: str) -> None:
         self._refused.add(site)
         self.accounts.reject(site, reason)
+        if reason == OTHER_SECRETS:  # which the site cannot see for itself
+            self.presence.mark_late(site, Ping(other_secrets=True))
 
     def ask(
         self, requests: Mapping[str, Request[Reply]], read: Callable[[str, Reply], T], *, few: bool = False
@@ -222,7 +229,9 @@ class GridExchange:
 
     def _pull(self, asking: _Asking, sites: Sequence[str]) -> None:
         for site in sites:
+            seconds = self._grid.seconds_taken(asking.waiting[site])
             for message in self._grid.pull_messages([asking.waiting[site]]):
+                self._pace.note(site, time.monotonic() - asking.began if seconds is None else seconds)
                 del asking.waiting[site]
                 asking.ready[site] = message
                 asking.answered += 1
@@ -239,9 +248,14 @@ class GridExchange:
         asking.absent_since = {site: asking.absent_since.get(site, now) for site in absent}
         if absent:
             self.presence.say("Waiting for sites that are not connected", absent)
+        elif now - asking.began > LONG_SECONDS and (busy := self._busy(asking)):
+            self.presence.say("Waiting for sites that are still at work", busy)
         gone = [site for site, since in asking.absent_since.items() if now - since > self.patience]
         if gone and self._optional:
             self._give_up(asking, gone, "They have not come back")
+
+    def _busy(self, asking: _Asking) -> list[str]:
+        return [site for site, id_ in asking.waiting.items() if self._grid.seconds_taken(id_) is None]
 
     def _at_deadline(self, asking: _Asking) -> None:
         self._pull(asking, list(asking.waiting))

@@ -52,6 +52,10 @@ class SiteGrid(Grid):
         """Where to address a site, connected or not."""
         return node_id(site)
 
+    def seconds_taken(self, message_id: str) -> float | None:
+        """How long a reply that is yet to be pulled took; None until it comes. 0 where nobody times them."""
+        return 0.0
+
     def refuse_outdated(self, needs: str) -> None:
         """Turn away sites of unskew 0.1, now and later, if the run `needs` something that they lack."""
         self._needs = needs

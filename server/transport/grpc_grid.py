@@ -110,6 +110,10 @@ class GrpcGrid(SiteGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         return [reply for id_ in list(message_ids) if (reply := self._mailbox.take(id_)) is not None]
 
+    def seconds_taken(self, message_id: str) -> float | None:
+        request = self._mailbox.find(message_id)
+        return request.seconds if request else None
+
     def wait(self, timeout: float | None) -> None:
         end = time.monotonic() + (float("inf") if timeout is None else timeout)
         # In slices: a signal that lands on one of gRPC's threads does not wake this one.

@@ -6,8 +6,9 @@ A request is settled at most once, whichever connection its reply comes over and
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flwr.app import Error, Message, RecordDict
 
@@ -27,6 +28,8 @@ class Request:
     message: Message  # without its content, which `body` holds
     body: Body | None  # None once settled or withdrawn
     result: Result | None = None
+    posted: float = field(default_factory=time.monotonic)
+    seconds: float | None = None  # until it was settled
 
     @property
     def id(self) -> str:
@@ -66,7 +69,7 @@ class Mailbox:
         """Whether the result counts; it does not if the request was answered or withdrawn before."""
         with self._lock:
             if counts := self._close(request):
-                request.result = result
+                request.result, request.seconds = result, time.monotonic() - request.posted
         if counts:
             self.changed.set()
         else:

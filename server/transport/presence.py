@@ -8,8 +8,7 @@ from collections.abc import Callable, Collection
 
 from unskew.base.text import listed, natural_key
 from unskew.protos.messages import request
-from unskew.protos.payload import Payload
-from unskew.protos.requests import Kind
+from unskew.protos.requests import Kind, Ping
 from unskew.server.transport.grid import SiteGrid
 
 log = logging.getLogger(__name__)
@@ -38,11 +37,11 @@ class Presence:
                 del self._pings[site]
         return self.connected() - self._pings.keys()
 
-    def mark_late(self, site: str) -> None:
+    def mark_late(self, site: str, ping: Ping | None = None) -> None:
         """So that a site that hangs costs one deadline in all, it is asked again once it answers a ping."""
         if site not in self._pings:
             (self._pings[site],) = self.grid.push_messages(
-                [request(Payload().to_records(), self.grid.node(site), Kind.PING)]
+                [request((ping or Ping()).payload().to_records(), self.grid.node(site), Kind.PING)]
             )
 
     def wait_for_any(self, count: int | None, expected: Callable[[], Collection[str]]) -> list[str]:

@@ -93,7 +93,7 @@ def test_a_kit_from_before_a_rotation_names_its_site(own_rig):
     server, stale = rig.serve(*FEDAVG, "federation.sites=4"), rig.join("site-3", "--kit", old)
     rig.succeed(server, *map(rig.join, SITES))
     assert list(rig.result()["rejected"]) == ["site-3"] and "secrets differ" in server.log
-    assert stale.wait() == 1 and "ended without this site" in stale.log
+    assert stale.wait() == 2 and "from before `unskew provision --rotate`" in stale.log
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,19 @@ def read_test(spec: DataSpec, *, allow: Sequence[str] = ()) -> RawData | None:
     return read_data(spec.test, spec, allow=allow) if spec.test else None
 
 
+def check_source(source: str) -> None:
+    """Refuse a site's data if no job could read it. Whether a table fits depends on the job's keys."""
+    path = Path(source).expanduser()
+    if source in BUILT_IN or not path.exists():
+        return
+    if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
+        raise InputError(f"{source} is one image. Give a folder with a folder of images for each class.")
+    if path.is_file() and not path.stat().st_size:
+        raise InputError(f"{source} is empty. Give this site's table, .npz file or image folder.")
+    if not is_table(path):
+        read_data(source, DataSpec(raw=path.is_file()), labelled=False)
+
+
 def is_table(path: Path) -> bool:
     """Any file but an image or an array is taken for a table, whatever its name ends in."""
     return path.exists() and not path.is_dir() and path.suffix.lower() not in IMAGE_SUFFIXES | _ARRAY_SUFFIXES

@@ -14,6 +14,8 @@ from unskew.protos import census_pb2 as pb
 
 log = logging.getLogger(__name__)
 
+OTHER_SECRETS = "its kit's secrets differ from the others'; --rotate replaces every kit"
+
 
 class SumFailed(RunError):
     """A private sum that could not be completed.
@@ -125,7 +127,7 @@ class Candidates:
         ((usual, _),) = votes.most_common(1)
         for site, participant in participants.items():
             if participant.fingerprint != usual:
-                self.reject(site, "its kit's secrets differ from the others'; --rotate replaces every kit")
+                self.reject(site, OTHER_SECRETS)
         return {
             site: participant
             for site, participant in participants.items()
