@@ -1,14 +1,74 @@
-"""What a site's operator has agreed to. A site trusts no job beyond this."""
+"""What a site's operator has agreed to. A site trusts no job, and no request, beyond this."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
-from unskew.base.text import printable
+from pydantic import Field, ValidationError
+
+from unskew.base.settings import Settings
+from unskew.base.text import listed, printable
+from unskew.data.names import name_key
+from unskew.data.spec import Text, Texts
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import job_hash
+from unskew.job.mistakes import describe
+from unskew.job.overrides import read_table
+from unskew.strategies import auto
+
+if TYPE_CHECKING:
+    from unskew.data.raw import RawData
+    from unskew.data.tables.table import Table
+    from unskew.strategies.plan import Plan
+
+_USING_COLUMNS = ("label", "time", "text", "dates", "numeric", "categorical", "bounds", "group")
+
+
+class Refusal(InputError):
+    """A rule of the policy file forbids this. `public` names the rule to the server."""
+
+
+class Rules(Settings):
+    """A policy file: a site's standing rules, which hold whatever a job says."""
+
+    masked: bool = Field(False, description="Send only shares of masked sums, never this site's own update.")
+    min_sites: int | None = Field(
+        None, ge=1, description="The fewest sites in a job and in any private sum. Default: 3 in a sum."
+    )
+    epsilon: float | None = Field(
+        None,
+        gt=0,
+        description="The most that all jobs in the ledger may spend together. A job without"
+        " `privacy.epsilon` is then refused.",
+    )
+    delta: float = Field(1e-4, gt=0, lt=1, description="With `epsilon`: the same limit for `privacy.delta`.")
+    group: Text | None = Field(
+        None,
+        description="The budget is for each value of this column, so a job's unit must be that group."
+        " Default: for each row.",
+    )
+    colluders: int = Field(1, ge=0, description="The least `privacy.colluders` that a job may have.")
+    never: Texts = Field((), description="Columns that no job may use.")
+    allow: Texts = Field((), description="Code that a job may run, as `--allow` names it.")
+    approve: bool = Field(True, description="A standing site runs a job only after `unskew approve`.")
+    ledger: Text = Field(
+        "spent.json", description="Where the site records what it has spent, from this file."
+    )
+
+    @classmethod
+    def load(cls, path: Path) -> Rules:
+        if not path.is_file():
+            raise InputError(f"The policy {path} is not a file. docs/policy.md has an example.")
+        try:
+            rules = cls.model_validate(read_table(path))
+        except ValidationError as error:
+            raise InputError(describe(error, str(path), {})) from None
+        ledger = path.absolute().parent / Path(rules.ledger).expanduser()
+        return rules.model_copy(update={"ledger": str(ledger)})
 
 
 @dataclass(frozen=True)
@@ -20,8 +80,19 @@ class Policy:
     share_counts: bool = False
     share_score: bool = True
     device: str = "auto"
+    rules: Rules = field(default_factory=Rules)
+    file: Path | None = None  # of the rules
+
+    def under(self, file: Path | None, min_sites: int | None = None) -> Policy:
+        """With the rules of a policy file. Where it and `--min-sites` both speak, the stricter holds."""
+        rules = Rules() if file is None else Rules.load(file)
+        fewest = max(filter(None, [min_sites, rules.min_sites]), default=self.min_sites)
+        if rules.masked and fewest < 2:
+            raise InputError(f"{file}: a sum of one site hides nothing; with `masked`, raise `min_sites`.")
+        return replace(self, allow=(*self.allow, *rules.allow), min_sites=fewest, rules=rules, file=file)
 
     def admit(self, wire: str) -> Job:
+        """The job, if its text breaks no rule. The other checks come as the site learns more."""
         if self.accept is not None and job_hash(wire) != self.accept.strip().lower():
             raise InputError(
                 f"The server's job has the hash {job_hash(wire)}, not the accepted {printable(self.accept)}."
@@ -30,10 +101,10 @@ class Policy:
             )
         job = Job.from_wire(wire)
         if job.model.is_factory and job.model.name not in self.allow:
-            raise InputError(
+            raise (Refusal if self.file else InputError)(
                 f"The job's model is code, {job.model.name}. Once you have read your copy of it, start again"
-                f" with --allow {job.model.name}.",
-                public="it does not allow the model's code",
+                f" with --allow {job.model.name}, or list it under `allow` in the policy.",
+                public="it does not allow the model's code (`allow`)",
             )
         if "counts" in job.method.needs() and not self.share_counts:
             raise InputError(
@@ -41,4 +112,62 @@ class Policy:
                 " --share-counts.",
                 public="it does not share its class counts",
             )
+        self.check_job(job)
         return job
+
+    def check_job(self, job: Job) -> None:
+        for rule, problem in self.objections(job):
+            raise self.refusal(rule, problem)
+
+    def objections(self, job: Job) -> Iterator[tuple[str, str]]:
+        """Each rule of the file that the job's text breaks, and how."""
+        rules = self.rules
+        if rules.masked and not _may_mask(job):
+            yield (
+                "masked",
+                "the job would show this site's own updates; use auto, or privacy.secure_aggregation",
+            )
+        for key in _USING_COLUMNS:
+            named = getattr(job.data, key, None) or ()
+            used = [name for name in ([named] if isinstance(named, str) else named) if self._is_barred(name)]
+            if used and not (key == "group" and name_key(used[0]) == name_key(rules.group or "")):
+                yield "never", f"data.{key} names the column {listed(used)}"
+        if job.data.columns and (rules.never or rules.group) and self.accept is None:
+            problem = "data.columns could give any column another name; accept this very job with --accept"
+            yield "never" if rules.never else "group", problem
+        if rules.epsilon is not None:
+            yield "epsilon", "the job has no privacy.epsilon"
+
+    def check_data(self, job: Job, raw: RawData) -> None:
+        """A job uses every column that it does not set aside, and the other sites vote on which are IDs."""
+        if raw.kind == "table":
+            aside = {name_key(name) for name in (*job.data.ignore, job.data.group or "")}
+            names = cast("Table", raw).names
+            if used := [name for name in names if self._is_barred(name) and name_key(name) not in aside]:
+                raise self.refusal("never", f"the job would use {listed(used)}; list that in data.ignore")
+
+    def check_sites(self, sites: int) -> None:
+        """On the server's word. Each private sum is held to `min_sites` by its signed roster."""
+        if sites < (fewest := self.rules.min_sites or 0):
+            raise self.refusal("min_sites", f"the job has {sites} sites, and this one needs {fewest}")
+
+    def check_plan(self, plan: Plan) -> None:
+        """What the job left open is now settled, and every request of training is held to this plan."""
+        self.check_sites(plan.facts.sites)
+        if self.rules.masked and not plan.secure:
+            raise self.refusal("masked", "the run has no masks, which need three sites and a quorum of three")
+
+    def refusal(self, rule: str, problem: str) -> Refusal:
+        return Refusal(
+            f"Refused by the rule `{rule}` in {self.file}: {problem}.",
+            public=f"its policy's rule `{rule}` refuses the job: {problem}",
+        )
+
+    def _is_barred(self, column: str) -> bool:
+        return name_key(column) in map(name_key, self.rules.never)
+
+
+def _may_mask(job: Job) -> bool:
+    if job.privacy.secure_aggregation is not None:
+        return job.secure
+    return all(method.loop.masks_unasked for method in auto.candidates(job.method, job.train))

@@ -15,6 +15,7 @@ import torch
 from unskew import __version__
 from unskew.base.text import listed, printable
 from unskew.census.stages import local_schema
+from unskew.client.policy import Policy
 from unskew.client.transport.diagnosis import check_server, open_tunnel, shown_certificate
 from unskew.client.transport.route import Route
 from unskew.data.raw import RawData
@@ -34,7 +35,7 @@ from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, details_of, hello
 from unskew.tasks import task_of
 
-CHECKS = ("proxy", "connection", "certificate", "versions", "clock", "job", "data", "model")
+CHECKS = ("proxy", "connection", "certificate", "versions", "clock", "job", "policy", "data", "model")
 _TIMEOUT = 30.0
 _NOTABLE_SKEW, _HARMFUL_SKEW = 120, 86_400  # seconds; a new certificate is backdated by a day
 
@@ -59,18 +60,12 @@ def _checking(check: str) -> Iterator[None]:
 
 
 def preflight(
-    kit: Kit,
-    server: str,
-    data: str,
-    *,
-    proxy: str | None = None,
-    allow: Sequence[str] = (),
-    device: str = "auto",
+    kit: Kit, server: str, data: str, *, proxy: str | None = None, policy: Policy | None = None
 ) -> Iterator[Finding]:
     """At least one finding for each of CHECKS, as it is made. Those that a failure rules out are skipped."""
     route, made = Route.choose(server, proxy), set()
     try:
-        for finding in _findings(kit, route, data, allow, device):
+        for finding in _findings(kit, route, data, policy or Policy()):
             made.add(finding.check)
             yield finding
     except _Failed as failure:
@@ -80,7 +75,7 @@ def preflight(
         yield from (Finding(check, "skipped", reason) for check in CHECKS if check not in made)
 
 
-def _findings(kit: Kit, route: Route, data: str, allow: Sequence[str], device: str) -> Iterator[Finding]:
+def _findings(kit: Kit, route: Route, data: str, policy: Policy) -> Iterator[Finding]:
     welcome = yield from _reach(kit, route)
     yield Finding("versions", "ok", f"{__version__} here, {printable(welcome.version)} at the server")
     yield clock_finding(time.time() - welcome.unix_time)
@@ -88,15 +83,19 @@ def _findings(kit: Kit, route: Route, data: str, allow: Sequence[str], device: s
         job = Job.from_wire(welcome.job)
         job = job.under(Edition(reading=welcome.reading))
     yield Finding("job", "ok", f"its hash is {job.hash}")
+    with _checking("policy"):
+        policy.check_job(job)
+    yield Finding("policy", "ok", f"the job's keys keep to {policy.file}" if policy.file else "none is given")
     with _checking("data"):
         raw = read_data(data, job.data, allow=[data])
+        policy.check_data(job, raw)
         schema = _own_schema(raw, job.data)
         schema.encode(raw)
     counts = raw.class_counts()
     held = listed(f"{name} ({rows:,})" for name, rows in counts.items())
     yield Finding("data", "ok", f"{len(raw):,} rows fit the job; classes: {held}")
     yield from (Finding("data", "warning", warning) for warning in schema.warnings(raw))
-    yield from _model_findings(job, schema, allow, pick_device(device))
+    yield from _model_findings(job, schema, policy.allow, pick_device(policy.device))
 
 
 def _model_findings(

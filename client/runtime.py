@@ -48,13 +48,15 @@ class NodeConfig(Settings):
     device: str = Field("auto", description="Where to train.")
     accept: str | None = Field(None, description="Run only the job with this hash.")
     allow: str = Field("", description="The module:factory models that may be built, with commas between.")
-    min_sites: int = Field(3, ge=1, description="The fewest sites in a private sum.")
+    min_sites: int | None = Field(None, ge=1, description="The fewest sites in a private sum. Default: 3.")
+    policy: Path | None = Field(None, description="The file of this site's standing rules.")
     share_counts: bool = Field(False, description="Agree to a job that sends class counts in clear.")
     score: bool = Field(True, description="Tell the server the model's accuracy at this site.")
 
-    def policy(self, folder: Path) -> Policy:
+    def site_policy(self, folder: Path) -> Policy:
         allow = tuple(name.strip() for name in self.allow.split(",") if name.strip())
-        return Policy(self.accept, allow, folder, self.min_sites, self.share_counts, self.score, self.device)
+        flags = Policy(self.accept, allow, folder, 3, self.share_counts, self.score, self.device)
+        return flags.under(self.policy, self.min_sites)
 
 
 def node_app(
@@ -67,7 +69,7 @@ def node_app(
     def serve(message: Message, context: Context) -> Message:
         log_through_flower(log_level)
         config = read_config(NodeConfig, config_of(context), "node config")
-        return _reply(config, config.policy(code_folder(config)), message, context)
+        return _reply(config, config.site_policy(code_folder(config)), message, context)
 
     # Flower sends the server the text of whatever an app raises, and that text may quote the site's data.
     unguarded = _answering(serve)

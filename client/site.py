@@ -116,10 +116,14 @@ class Site:
 
     @cached_property
     def rows(self) -> Rows:
-        return self._load(self.job)
+        rows = self._load(self.job)
+        self.policy.check_data(self.job, rows.train)
+        return rows
 
     def hello(self, request: requests.Hello) -> requests.Description:
         greeting = request.payload().values
+        if (sites := greeting.pop("sites", None)) is not None:
+            self.policy.check_sites(sites)
         if "hello" in self.store and self.greeting != greeting:
             raise InputError(
                 "This site's folder holds another run, or the server has started the job afresh. Give"

@@ -76,6 +76,7 @@ class Hello(Request[Description]):
     run: str
     job: str
     edition: dict[str, int] | None = None  # left out, it is that of unskew 0.1
+    sites: int | None = None  # how many the run starts with, so that a site which needs more can say so
 
 
 class SumPart(Body):

@@ -46,6 +46,7 @@ class Briefing:
         policy: Policy,
     ) -> Briefing:
         plan, task = settle(job, Facts.from_json(facts)), task_of(schema)
+        policy.check_plan(plan)
         module = build_model(
             job.model,
             schema.input_shape,

@@ -8,6 +8,7 @@ import random
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from flwr.app.constants import DEFAULT_TTL
 from flwr.clientapp import ClientApp
 
 from unskew.base.text import printable
+from unskew.client.policy import Refusal
 from unskew.client.transport.audit import Audit
 from unskew.client.transport.diagnosis import Unreachable, examine
 from unskew.client.transport.route import Route
@@ -176,7 +178,14 @@ class _Site:
         welcome = stream.welcome()
         self.connections += 1
         self._audit.record("hello", [self._hello.SerializeToString()])
-        self._audit.job = self._on_job(welcome.job)
+        try:
+            self._audit.job = self._on_job(welcome.job)
+        except Refusal as refusal:
+            goodbye = pb.Frame(goodbye=pb.Goodbye(cause=pb.Goodbye.REFUSED, reason=refusal.public or ""))
+            self._audit.record("refusal", [frame := goodbye.SerializeToString()])
+            with suppress(Ended):
+                stream.send([frame])
+            raise
         ready = pb.Frame(ready=pb.Ready(answered=self._last.id if self._last else "")).SerializeToString()
         self._audit.record("ready", [ready])
         stream.send([ready])

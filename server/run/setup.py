@@ -128,6 +128,8 @@ def _is_arrays(job: Job, schema: Schema) -> bool:
 def _count(
     job: Job, exchange: GridExchange, sites: list[str], hello: Hello, kept: MutableMapping[str, bytes]
 ) -> Census:
+    if job.needs_newer():  # a site of 0.1 would take the number for a part of the run's identity
+        hello = hello.model_copy(update={"sites": len(sites)})
     while True:
         try:
             census = take_census(exchange, sites, hello, kept)

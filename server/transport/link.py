@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
+from unskew.base.text import printable
 from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.frames import Arrival, frames, parse_frame
@@ -91,6 +92,9 @@ class Link:
             on_ready(self)
             self._ready = frame.ready
             self.wake.set()
+        elif kind == "goodbye" and self._ready is None:
+            log.warning("%s will not take part: %s.", self.name, printable(frame.goodbye.reason, 400))
+            self.end(pb.Goodbye.REFUSED, "it has refused the job")
         elif self._ready is None or kind not in ("header", None):
             raise BadMessage("a frame came out of turn")
         else:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from unskew.cli.options import DeviceOption, say
+from unskew.cli.options import DeviceOption, PolicyOption, say
 
 
 def command(
@@ -21,20 +21,22 @@ def command(
         typer.Option(metavar="MODULE:FACTORY", help="Let the job build this model from code."),
     ] = None,
     device: DeviceOption = "auto",
+    policy_file: PolicyOption = None,
 ) -> None:
     """Check that a site is ready to join.
 
-    It tests the proxy, connection, certificate, versions, clock, data and model. The server must be running.
-    Nothing derived from the data is sent, and the site does not join.
+    It tests the proxy, connection, certificate, versions, clock, policy, data and model. The server must be
+    running. Nothing derived from the data is sent, and the site does not join.
     """
     from unskew.kits.kit import load_kit
 
     loaded = load_kit(kit, "site")
 
+    from unskew.client.policy import Policy
     from unskew.client.preflight import preflight
 
-    failed = False
-    for finding in preflight(loaded, server, data, proxy=proxy, allow=allow or (), device=device):
+    failed, policy = False, Policy(allow=tuple(allow or ()), device=device).under(policy_file)
+    for finding in preflight(loaded, server, data, proxy=proxy, policy=policy):
         say(f"{finding.status:<8} {finding.check:<12} {finding.text}")
         failed |= finding.status == "FAILED"
     if failed:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from unskew.cli.options import DeviceOption, OutOption, say, table
+from unskew.cli.options import DeviceOption, OutOption, PolicyOption, say, table
 from unskew.errors import InputError, Stopped
 
 
@@ -30,8 +30,10 @@ def command(
         typer.Option(metavar="MODULE:FACTORY", help="Let the job build this model from code."),
     ] = None,
     min_sites: Annotated[
-        int, typer.Option(min=1, help="The fewest sites in a private sum. Below 3 hides little.")
-    ] = 3,
+        int | None,
+        typer.Option(min=1, help="The fewest sites in a private sum. Default: 3; fewer hide little."),
+    ] = None,
+    policy_file: PolicyOption = None,
     share_counts: Annotated[
         bool, typer.Option("--share-counts", help="Agree to a job that sends class counts in clear.")
     ] = False,
@@ -57,7 +59,8 @@ def command(
 
     pick_device(device)
     out = out or _unfinished_folder(site_kit.name)
-    policy = Policy(accept, tuple(allow or ()), Path.cwd(), min_sites, share_counts, score, device)
+    policy = Policy(accept, tuple(allow or ()), share_counts=share_counts, share_score=score, device=device)
+    policy = policy.under(policy_file, min_sites)
     with progress_display() as watch:
         result = join(site_kit, server, data, out, policy, proxy=proxy, alone=alone, watch=watch)
     _summarise(result, out)

@@ -20,6 +20,9 @@ SetOption = Annotated[
 OutOption = Annotated[
     Path | None, typer.Option("--out", help="The folder to write, or to resume. Default: one under runs/.")
 ]
+PolicyOption = Annotated[
+    Path | None, typer.Option("--policy", metavar="FILE", help="This site's standing rules (TOML).")
+]
 DeviceOption = Annotated[str, typer.Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")]
 DryRunOption = Annotated[
     bool, typer.Option("--dry-run", help="Train nothing; print the rounds, bytes, memory and recipe as JSON.")
