@@ -29,6 +29,7 @@ BALLOT = ("number", "category", "id", "text", "date", "unsure")
 
 _MARKS = {1: (), 2: (".", ",")}  # by `DataSpec.rules`: the decimal marks that a column's ballot also has
 
+_ORDERS = ("dmy", "mdy")
 _FIXED = "fixed-scaling"
 _DEPTHS: tuple[Literal[8, 16], ...] = (8, 16)
 
@@ -48,6 +49,7 @@ class Layout:
     left_out: dict[str, str] = field(default_factory=dict)
     decimals: dict[str, str] = field(default_factory=dict)  # of the `numbers` whose mark any site knows
     units: dict[str, str] = field(default_factory=dict)  # likewise, the unit at most sites
+    dates: dict[str, str] = field(default_factory=dict)  # of `data.dates`, by name key: day or month first
     unheard_of: tuple[tuple[str, str], ...] = ()  # keys of the job, with a column that no site has
 
     @property
@@ -91,6 +93,7 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
     form = _form(raw)
     votes: dict[str, tuple[str, str | None]] = {}
     units: list[str] = []
+    orders: dict[str, bool] = {}  # every site lists the same words, so that only the sum tells anything
     present = [0] * len(_named(spec))
     if raw.kind == "table":
         table = cast("Table", raw)
@@ -99,6 +102,9 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
             found = table.convention(name)
             votes[f"column:{name}"] = role, found.decimal if role in ("number", "unsure") else None
             units += [_unit_prefix(name) + found.unit] if found.unit and role == "number" else []
+        for name in spec.dates:
+            order = table.convention(name).date_order if table.find(name) else None
+            orders |= {_order_word(name, each): each == order for each in _ORDERS}
         present = [int(table.find(name) is not None) for _, name in _named(spec)]
     else:
         form_word = (
@@ -107,7 +113,7 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
 
     claims = [form_word, _FIXED] if has_fixed_scaling(raw, spec) else [form_word]
     claims += [f"depth:{raw.depth}"] if raw.depth else units
-    choices, claimed = (*BALLOT, *_MARKS[spec.rules]), set(claims)
+    choices, claimed = (*BALLOT, *_MARKS[spec.rules]), {*claims, *filter(orders.get, orders)}
 
     def numbers(vocabulary: Sequence[str]) -> list[int]:
         ballots = list(present)
@@ -118,7 +124,7 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
                 ballots.append(int(word in claimed))
         return ballots
 
-    return Survey([*claims, *votes], numbers)
+    return Survey([*claims, *orders, *votes], numbers)
 
 
 def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
@@ -134,13 +140,16 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     fixed = votes.pop(_FIXED, [0]) == [len(tally.roster)]
     depth = max((bits for bits in _DEPTHS if votes.pop(f"depth:{bits}", [0])[0]), default=None)
     units = {word: votes.pop(word)[0] for word in sorted(votes) if word.startswith("unit:")}
+    dates = {name_key(name): _date_order(name, votes) for name in spec.dates}
     forms = {word: votes.pop(word)[0] for word in sorted(votes) if not word.startswith("column:")}
     winner = max(forms, key=forms.__getitem__, default="")
     kind, _, detail = winner.partition(":")
     if kind == "table" and detail:
         unheard_of = tuple(entry for entry, sites in zip(named, tally.totals, strict=False) if not sites)
         ballots = {word: dict(zip(choices, counts, strict=True)) for word, counts in votes.items()}
-        return replace(_table_layout(ballots, units, forms[winner]), label=detail, unheard_of=unheard_of)
+        return replace(
+            _table_layout(ballots, units, forms[winner]), label=detail, dates=dates, unheard_of=unheard_of
+        )
     sides = detail.split(",")
     dtype = kind if re.fullmatch(DTYPES, kind) else None
     if kind not in ("scaled", "dataset", dtype) or not all(side.isdecimal() for side in sides):
@@ -184,6 +193,16 @@ def _unit_prefix(column: str) -> str:
     return f"unit:{fingerprint(name_key(column).encode()):x}:"  # a long name would leave no room
 
 
+def _order_word(column: str, order: str) -> str:
+    return f"order:{fingerprint(name_key(column).encode()):x}:{order}"
+
+
+def _date_order(column: str, votes: dict[str, list[int]]) -> str:
+    """Takes this column's words out of `votes`."""
+    used = [order for order in _ORDERS if votes.pop(_order_word(column, order), [0])[0]]
+    return used[0] if len(used) == 1 else "both" if used else "neither"
+
+
 def _verdict(votes: Counter[str], sites: int) -> str:
     """ "number", "category", or the reason to leave the column out. A tie goes the more private way."""
     if 2 * (voters := sum(votes[role] for role in BALLOT)) <= sites:
@@ -203,5 +222,6 @@ def _form(raw: RawData) -> Layout:
 def _named(spec: DataSpec) -> list[tuple[str, str]]:
     """The columns that the job mentions. A site may lack one, but if all do, it is a typing error."""
     keys = {"ignore": spec.ignore, "categorical": spec.categorical, "numeric": spec.numeric}
+    keys["dates"] = spec.dates
     keys["missing"] = tuple(sorted(set(spec.missing) - {"*"}))
     return [(key, name) for key, names in keys.items() for name in names]

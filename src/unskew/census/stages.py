@@ -23,6 +23,7 @@ from unskew.data.names import class_key, missing_numbers, name_key, tidy_value
 from unskew.data.raw import RawData
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.spec import DataSpec
+from unskew.data.tables.date_parts import parts_of
 from unskew.errors import InputError
 from unskew.privacy.survey import MAX_WORDS, Survey, Tally, plain_tally
 
@@ -190,6 +191,8 @@ def _columns(
     for index, name in enumerate(layout.categories):
         found[name] = _category_column(name, _merged(words.get(str(index), {})), rows)
     left_out = layout.left_out | {name: why for name, why in found.items() if isinstance(why, str)}
+    parts = parts_of(spec.dates)  # nobody need be told that dates with no time have no hour
+    left_out = {name: why for name, why in left_out.items() if name_key(name) not in parts}
     columns = [found[name] for name in sorted(found, key=lambda name: natural_key(name_key(name)))]
     used = tuple(column for column in columns if not isinstance(column, str))
     if not used:
@@ -210,12 +213,15 @@ def _number_column(
     """The column, or the reason to leave it out."""
     if moments.n > rows:
         raise spoilt("a column has more values than there are rows")
-    flag = rows - moments.n >= _FLAG_FROM * rows
+    part_of, part = parts_of(spec.dates).get(name_key(name), (None, None))
+    flag = not part and rows - moments.n >= _FLAG_FROM * rows  # a date's own flag serves its parts
     if not moments.n or not (moments.std or flag):
         return "it is constant" if moments.n else "it is empty"
     scaling = {"mean": moments.mean, "std": moments.std or 1.0}
     gaps = {"missing": missing_numbers(spec.missing_in(name)), "flag_missing": flag}
     written = {"decimal": layout.decimals.get(name), "unit": layout.units.get(name)}
+    if (date := layout.dates.get(name_key(name))) or part:
+        gaps["missing"], written = (), {"date": date, "part_of": part_of, "part": part}
     return NumberColumn.model_validate({"name": name, **scaling, **gaps, **written})
 
 

@@ -33,7 +33,7 @@ def command(
     out = out or run / "model.onnx"
     model.export(out)
     schema = model.schema
-    takes = f"the columns {listed(column.name for column in schema.columns)}"
+    takes = f"the columns {listed(column.name for column in schema.file_columns)}"
     if schema.kind != "table":
         takes = f"unscaled samples of shape {list(schema.input_shape)}"
     say(f"Wrote {out}. It takes {takes}, and gives `prediction` and `probabilities`.")

@@ -38,6 +38,12 @@ DecimalOption = Annotated[
         metavar=".|,", help="The table's decimal mark. Default: training's, unless the file shows another."
     ),
 ]
+DateOrderOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="dmy|mdy", help="Whether 01/02/2024 has the day or the month first. Default: training's."
+    ),
+]
 
 
 def command(
@@ -50,11 +56,12 @@ def command(
     ] = None,
     allow: AllowOption = None,
     decimal: DecimalOption = None,
+    date_order: DateOrderOption = None,
 ) -> None:
     """Print CSV: a row for each input, in order, with its predicted class and the confidence."""
     from unskew.trained.csv_output import prediction_lines
 
-    model = load_model(run, allow, decimal)
+    model = load_model(run, allow, decimal, date_order)
     raw = model.read(data)
     kept = [(name, raw.column(name)) for name in dict.fromkeys(keep or ())]
     if raw.ids is not None:
@@ -64,13 +71,18 @@ def command(
     print_lines(prediction_lines(kept, model.likeliest(probabilities), probabilities, shown))
 
 
-def load_model(run: Path, allow: list[str] | None, decimal: str | None) -> TrainedModel:
+def load_model(
+    run: Path, allow: list[str] | None, decimal: str | None, date_order: str | None
+) -> TrainedModel:
     from unskew.trained.model import load
 
     if decimal not in (None, ".", ","):
         raise InputError("--decimal is a point or a comma.")
+    if date_order not in (None, "dmy", "mdy", "ymd"):
+        raise InputError("--date-order is dmy, mdy or ymd.")
     model = load(run, allow or ())
-    return replace(model, reading=model.reading.model_copy(update={"decimal": decimal})) if decimal else model
+    given = {key: value for key, value in {"decimal": decimal, "date_order": date_order}.items() if value}
+    return replace(model, reading=model.reading.model_copy(update=given))
 
 
 def print_lines(lines: Iterable[str]) -> None:

@@ -20,6 +20,7 @@ from unskew.base.text import listed
 from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS, MAX_INPUTS, MAX_ROWS, MAX_UNIT
 from unskew.data.names import class_key, name_key
 from unskew.data.spec import DataSpec
+from unskew.data.tables.date_parts import PARTS
 from unskew.errors import BadMessage, InputError
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ FORMAT = 1
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Spread = Annotated[float, Field(gt=0)]
 DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"  # that both NumPy and torch have
-_ADDED_LATER = ("depth", "dtype", "decimal", "unit")
+_ADDED_LATER = ("depth", "dtype", "decimal", "unit", "date", "part_of", "part")
 
 
 class _Frozen(BaseModel):
@@ -49,6 +50,9 @@ class NumberColumn(_Frozen):
 
     With `flag_missing` a second input follows it: 1 in those rows, and 0 in the others. `decimal` is
     the mark that the sites' files have in this column, and `unit` what their cells carry, such as kg or %.
+
+    A column of dates has `date`, the order in which the sites write 01/02/2024, and its value is the
+    moment. The columns that follow from it name it in `part_of`; see `tables.date_parts`.
     """
 
     type: Literal["number"] = "number"
@@ -59,6 +63,9 @@ class NumberColumn(_Frozen):
     flag_missing: bool = False
     decimal: Literal[".", ",", "both"] | None = None
     unit: str | None = Field(None, min_length=1, max_length=MAX_UNIT)
+    date: Literal["dmy", "mdy", "both", "neither"] | None = None
+    part_of: Name | None = None
+    part: str | None = Field(None, pattern=f"^({'|'.join(PARTS)})$")
 
     @property
     def width(self) -> int:
@@ -114,6 +121,8 @@ class Schema(_Frozen):
     def _consistent(self) -> Self:
         n_classes = len(self.classes)
         has_columns = self.kind == "table" and not self.is_blind
+        numbers = [column for column in self.columns if isinstance(column, NumberColumn)]
+        dates = {name_key(column.name) for column in numbers if column.date}
         checks = {
             "classes repeat": len({class_key(name) for name in self.classes}) == n_classes,
             "counts do not match the classes": self.counts is None or len(self.counts) == n_classes,
@@ -123,6 +132,10 @@ class Schema(_Frozen):
             "image is not [C, H, W]": self.kind != "image" or len(self.input_shape) == 3,
             "scaling does not match the input": len(self.mean) == len(self.std) in (0, self.input_shape[0]),
             "columns repeat": len({name_key(column.name) for column in self.columns}) == len(self.columns),
+            "parts of dates have no date": all(
+                bool(c.part) == bool(c.part_of) and (not c.part_of or name_key(c.part_of) in dates)
+                for c in numbers
+            ),
             "columns do not match the input": self.input_shape == (sum(c.width for c in self.columns),)
             if has_columns
             else not self.columns,
@@ -135,6 +148,11 @@ class Schema(_Frozen):
     def white(self) -> float:
         """Whether an image's pixels run to 255 or to 1, going by their statistics."""
         return 255.0 if self.depth or max(self.mean, default=0) + max(self.std, default=0) > 2 else 1.0
+
+    @property
+    def file_columns(self) -> tuple[Column, ...]:
+        """The `columns` that a file must have: all but those that follow from a date."""
+        return tuple(c for c in self.columns if not (isinstance(c, NumberColumn) and c.part))
 
     def to_json(self) -> str:
         return self.model_dump_json()
@@ -237,13 +255,20 @@ def _as_written_in(ours: Column | None, earlier: Column) -> Column:
     """An earlier run's column, with the conventions of the sites that go on from it."""
     if not isinstance(earlier, NumberColumn):
         return earlier
-    decimal, unit = (ours.decimal, ours.unit) if isinstance(ours, NumberColumn) else (None, None)
+    decimal, unit, date = (
+        (ours.decimal, ours.unit, ours.date) if isinstance(ours, NumberColumn) else [None] * 3
+    )
+    if bool(date) != bool(earlier.date):
+        raise InputError(
+            f"model.weights: in the earlier run, {listed([earlier.name])} was {'not ' * bool(date)}in "
+            "data.dates. Do the same here."
+        )
     if unit and earlier.unit and unit != earlier.unit:
         raise InputError(
             f"model.weights: the earlier run has {listed([earlier.name])} in {listed([earlier.unit])}, "
             f"and the sites have it in {listed([unit])}. Convert that column."
         )
-    return earlier.model_copy(update={"decimal": decimal, "unit": unit})
+    return earlier.model_copy(update={"decimal": decimal, "unit": unit, "date": date})
 
 
 class TrainedSpec(DataSpec):
@@ -254,5 +279,5 @@ class TrainedSpec(DataSpec):
 
 def trained_columns(spec: DataSpec) -> dict[str, Column]:
     """By `name_key`; none while a model is still to be trained."""
-    columns = spec.trained.columns if isinstance(spec, TrainedSpec) else ()
+    columns = spec.trained.file_columns if isinstance(spec, TrainedSpec) else ()
     return {name_key(column.name): column for column in columns}

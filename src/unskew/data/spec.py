@@ -82,6 +82,14 @@ class DataSpec(Settings):
         "that it would be taken for IDs. Other text columns are found without being named.",
     )
     numeric: Texts = Field((), description="Tables: columns to use as numbers, though they look like IDs.")
+    dates: Texts = Field(
+        (),
+        description="Tables: columns to use as dates or times. Each gives the moment itself, the day of the "
+        "year, the weekday and the hour. Dates that are not listed are left out.",
+    )
+    date_order: Literal["dmy", "mdy", "ymd"] | None = Field(
+        None, description="Tables: how to read 01/02/24 in a file whose other dates don't show it."
+    )
     missing: dict[str, Texts] = Field(
         default_factory=dict,
         description='Tables: values that mean "not measured", by column (`"*"` for all), beside the '
@@ -140,7 +148,11 @@ class DataSpec(Settings):
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
-        for key, names, same in (("classes", self.classes, class_key), ("columns", self.columns, name_key)):
+        for key, names, same in (
+            ("classes", self.classes, class_key),
+            ("columns", self.columns, name_key),
+            ("dates", self.dates, name_key),
+        ):
             seen: set[str] = set()
             for name in names or ():
                 if not same(name) or same(name) in seen:
@@ -148,6 +160,9 @@ class DataSpec(Settings):
                 seen.add(same(name))
         if self.label and name_key(self.label) in {name_key(n) for n in (*self.ignore, self.group or "")}:
             raise ValueError(f"{self.label!r} is the label; take it out of `ignore` and `group`")
+        others = {name_key(name) for name in (*self.categorical, *self.numeric)}
+        if twice := [name for name in self.dates if name_key(name) in others]:
+            raise ValueError(f"{twice[0]!r} is in `dates`; take it out of `categorical` and `numeric`")
         return self
 
     @property

@@ -58,6 +58,8 @@ def to_server(job: Job, plan: Plan | None = None) -> list[str]:
         ]
     else:
         lines = ["the pooled totals: class and column names, categories, class counts, means and variances"]
+        if job.data.dates:
+            lines.append("the mean and variance of each date, and of its day of the year, weekday and hour")
     lines.append("how many classes a site holds in effect, on average")
     lines.append("which sites share a label or category, as encrypted tokens that any site's kit can name")
     if masked or by_default:
@@ -91,7 +93,9 @@ def _columns(job: Job) -> str:
     less = f" but {listed(unused, len(unused))}" if unused else ""
     named = [name for name in data.columns or () if name != data.label and name not in unused]
     used = listed(named, len(named)) if named else f"every other column{less}"
-    return f"of a table, {label}, and {used}; IDs, dates and free text are left out"
+    dates = f", and any dates but {listed(data.dates, len(data.dates))}," if data.dates else ""
+    unused_kinds = f"IDs and free text{dates}" if dates else "IDs, dates and free text"
+    return f"of a table, {label}, and {used}; {unused_kinds} are left out"
 
 
 def to_sites() -> list[str]:

@@ -20,6 +20,7 @@ from unskew.data.read import is_table, read_data
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.spec import BUILT_IN, DataSpec, factory_of
 from unskew.data.tables.cells import Unsettled
+from unskew.data.tables.dates import holds_dates
 from unskew.data.tables.files import read_grid
 from unskew.data.tables.roles import SAMPLE
 from unskew.data.tables.table import Table
@@ -85,6 +86,9 @@ def _survey(sources: Sequence[str], spec: DataSpec) -> tuple[list[RawData], Sche
             if is_table(Path(sources[0])) and not spec.label:
                 spec = spec.model_copy(update={"label": _likely_label(Path(sources[0]), spec)})
             sites = [read_data(source, spec, allow=[source]) for source in sources]
+            if dates := [name for name in _dates(sites, spec) if name not in spec.dates]:
+                spec = spec.model_copy(update={"dates": (*spec.dates, *dates)})
+                continue
             return sites, _schema(sites, spec), spec, guessed
         except Unsettled as error:
             ((key, value),) = error.guess.items()
@@ -100,6 +104,17 @@ def _survey(sources: Sequence[str], spec: DataSpec) -> tuple[list[RawData], Sche
                 raise
             log.warning("%s For now the job sets data.%s; check it.", error, key)
             spec = settled
+
+
+def _dates(sites: Sequence[RawData], spec: DataSpec) -> Iterator[str]:
+    """The columns that every site's file has, and that can be read as dates wherever they have cells."""
+    tables = [site for site in sites if isinstance(site, Table)]
+    for name in tables[0].names if tables else ():
+        columns = [(table, own) for table in tables if (own := table.find(name) or "") in table.roles]
+        is_named = any(table.roles[own] == "date" for table, own in columns)
+        filled = [t.stored.text[own] for t, own in columns if not np.isnan(t.stored.values[own]).all()]
+        if filled and len(columns) == len(tables):
+            yield from [name] * all(holds_dates(cells, spec, numbers=is_named) for cells in filled)
 
 
 def _with_gaps(spec: DataSpec, missing: dict[str, list[str]]) -> dict[str, Sequence[str]]:
@@ -153,6 +168,10 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) 
         yield _list_key("columns", table.names, "the file has no header, so these are yours to choose")
     yield _key("label", table.label, "the column to predict")
     yield from (_key(key, getattr(spec, key), guessed[key]) for key in ("sheet", "decimal") if key in guessed)
+    if dates := [name for name in spec.dates if name not in spec.ignore]:
+        yield _list_key("dates", dates, "each gives its moment, day of the year, weekday and hour")
+    if "date_order" in guessed:
+        yield _key("date_order", spec.date_order, guessed["date_order"])
     unused = {name: why for name, why in schema.left_out.items() if why in REASONS.values()}
     if unused := unused | {name: guessed[f"ignore {name}"] for name in spec.ignore}:
         yield "ignore = ["
@@ -160,7 +179,7 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) 
         yield "]"
     else:
         yield _hint("ignore", [schema.columns[0].name], "leave out what is not known when you predict")
-    numbers = [column.name for column in schema.columns if isinstance(column, NumberColumn)]
+    numbers = [c.name for c in schema.file_columns if isinstance(c, NumberColumn) and not c.date]
     if coded := [name for name in numbers if _could_be_codes(table, name)]:
         yield _hint("categorical", coded[:8], "keep those whose numbers stand for categories")
     for name, words in spec.missing.items():

@@ -22,7 +22,8 @@ from unskew.base.text import printable
 from unskew.data.schema import Schema
 from unskew.errors import InputError
 from unskew.models.build import placement
-from unskew.trained.graph import BATCH, OPSET, naming, preprocessing
+from unskew.trained.graph import OPSET, naming, preprocessing
+from unskew.trained.nodes import BATCH
 
 _MOST_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB
 _SCOPE = "unskew.model/"  # keeps the network's names apart from the columns'

@@ -4,41 +4,21 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
-from unskew.data.names import class_key
+from unskew.data.names import class_key, name_key
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.trained.date_graph import DateInput
+from unskew.trained.nodes import Nodes
 
 OPSET = 20  # the first with RegexFullMatch
-BATCH = "batch"
 
 _SPACE = r"\s\p{Z}\x0b\x1c-\x1f\x85"
 _EDGE = rf"[{_SPACE}\x{{200b}}\x{{feff}}\x{{ad}}\x{{200e}}\x{{200f}}]*"
-
-
-class Nodes:
-    """A piece of graph under construction. Its own values are named `scope`/number."""
-
-    def __init__(self, scope: str) -> None:
-        self.scope = scope
-        self.nodes: list[NodeProto] = []
-        self.inputs: list[ValueInfoProto] = []
-
-    def input(self, name: str, dtype: int, shape: Sequence[int] = (), doc: str = "") -> str:
-        self.inputs.append(helper.make_tensor_value_info(name, dtype, [BATCH, *shape], doc))
-        return name
-
-    def op(self, kind: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        name = f"{self.scope}/{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, inputs, [output or name], name, **attributes))
-        return output or name
-
-    def constant(self, value: Any, dtype: Any) -> str:
-        return self.op("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
 
 
 def preprocessing(schema: Schema, output: str, takes: int = TensorProto.FLOAT) -> Nodes:
@@ -51,11 +31,7 @@ def preprocessing(schema: Schema, output: str, takes: int = TensorProto.FLOAT) -
     if schema.kind != "table":
         graph.op("Cast", _scaled_array(graph, schema), to=TensorProto.FLOAT, output=output)
         return graph
-    parts = [
-        graph.op("Cast", part, to=TensorProto.FLOAT)
-        for column in schema.columns
-        for part in (_number(graph, column) if isinstance(column, NumberColumn) else _category(graph, column))
-    ]
+    parts = [graph.op("Cast", part, to=TensorProto.FLOAT) for part in _table(graph, schema)]
     axis = graph.constant([1], np.int64)
     graph.op("Concat", *(graph.op("Unsqueeze", part, axis) for part in parts), axis=1, output=output)
     return graph
@@ -81,12 +57,28 @@ def _scaled_array(graph: Nodes, schema: Schema) -> str:
     return _standardised(graph, x, graph.op("IsNaN", x), mean, std)
 
 
+def _table(graph: Nodes, schema: Schema) -> Iterator[str]:
+    named = [column.name for column in schema.columns if isinstance(column, NumberColumn) and column.date]
+    dates = {name_key(name): DateInput(graph, name) for name in named}
+    for column in schema.columns:
+        if isinstance(column, CategoryColumn):
+            yield from _category(graph, column)
+        elif date := dates.get(name_key(column.part_of or column.name)):
+            yield from _scaled(graph, column, date.value(column.part), date.absent)
+        else:
+            yield from _number(graph, column)
+
+
 def _number(graph: Nodes, column: NumberColumn) -> list[str]:
     # Doubles, or the differences between large values such as timestamps would be lost on the way in.
     x = graph.input(column.name, TensorProto.DOUBLE, doc="NaN where missing")
     absent = graph.op("IsNaN", x)
     for value in column.missing:
         absent = graph.op("Or", absent, graph.op("Equal", x, graph.constant(value, np.float64)))
+    return _scaled(graph, column, x, absent)
+
+
+def _scaled(graph: Nodes, column: NumberColumn, x: str, absent: str) -> list[str]:
     scaled = _standardised(graph, x, absent, column.mean, column.std)
     return [scaled, absent] if column.flag_missing else [scaled]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from unskew.data.arrays import array_labels
 from unskew.data.builtin import read_built_in
 from unskew.data.memory import from_memory
-from unskew.data.names import class_key
+from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData
 from unskew.data.read import read_data
 from unskew.data.schema import NumberColumn, Schema, TrainedSpec
@@ -34,7 +34,12 @@ def reading_keys(data: DataSpec, schema: Schema) -> DataSpec:
         names = [n for n in schema.classes if class_key(n) not in renamed and any(map(str.isalpha, n))]
         relabel = {**{name: name for name in names}, **relabel}
     keys: dict[str, Any] = dict(data) | {"label": data.label or schema.label, "relabel": relabel}
-    if {column.decimal for column in schema.columns if isinstance(column, NumberColumn)} == {data.decimal}:
+    numbers = [column for column in schema.file_columns if isinstance(column, NumberColumn)]
+    if data.date_order != "ymd" and {column.date for column in numbers} <= {None, "dmy", "mdy"}:
+        keys["date_order"] = None
+    used = {name_key(column.name) for column in numbers}
+    keys["dates"] = tuple(name for name in data.dates if name_key(name) in used)
+    if {column.decimal for column in numbers if not column.date} == {data.decimal}:
         keys["decimal"] = None  # the columns remember it, and give way to a file that shows the other
     return TrainedSpec.model_construct(**keys, trained=schema).under(data.rules)
 

@@ -53,6 +53,7 @@ class Convention(NamedTuple):
     limits: int = 0  # cells such as <0.5
     bare: int = 0  # numbers with no unit, beside those in the only one
     is_coded: bool = False  # whether its few values, such as 10mg or >7, stand for categories
+    date_order: str | None = None
 
 
 class Parsed(NamedTuple):

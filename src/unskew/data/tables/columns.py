@@ -55,7 +55,7 @@ class Coded(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Columns:
-    """`text` has the cells as written, and `values` the features as `cells` parses them.
+    """`text` has the cells as written, and `values` the features as `cells` parses them, and dates' parts.
 
     `lines` numbers the rows as the file does, in units of `unit`. `warned` has what was said of them.
     """
@@ -92,6 +92,12 @@ class Columns:
             name: np.concatenate([part.values[part.by_key[key]] for part in parts])
             for key, name in shared.items()
             if all(part.by_key[key] in part.values for part in parts)
+        }
+        derived = [name for name in parts[0].values if name not in parts[0].text.columns]
+        values |= {
+            name: np.concatenate([part.values[name] for part in parts])
+            for name in derived
+            if all(name in part.values for part in parts)
         }
         lines = np.concatenate([part.lines for part in parts])
         return Columns(pl.concat(texts, how="vertical_relaxed"), values, lines, parts[0].unit, {})

@@ -14,12 +14,14 @@ import polars as pl
 from unskew.base.text import listed, printable
 from unskew.data.moments import Moments
 from unskew.data.names import class_key, name_key, tidy, tidy_value
-from unskew.data.raw import RawData
+from unskew.data.raw import REASONS, RawData
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema, TrainedSpec
 from unskew.data.tables.cells import SAMPLE, is_number
+from unskew.data.tables.date_parts import parts_of
 from unskew.data.tables.table import Table
 
 _ENOUGH = 10  # values needed to say anything about their spread
+_FAR = 4  # standard deviations; a network carries its trend on past the dates that it has seen
 _WHOLE_FILE = "all rows"
 
 
@@ -94,11 +96,13 @@ def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
             if table.find(name):
                 by_reason[reason].append(name)
         for reason, names in by_reason.items():
-            yield f"left out, as {reason}: {listed(names)}."
+            remedy = " To use such a column, list it in data.dates." * (reason == REASONS["date"])
+            yield f"left out, as {reason}: {listed(names)}.{remedy}"
         known = {name_key(name) for name in (*schema.left_out, *(column.name for column in schema.columns))}
+        known |= parts_of(table.spec.dates).keys()
         if extra := [name for name in table.features if name_key(name) not in known]:
             yield f"left out, as the model does not use it: {listed(extra)}."
-    columns = [column for column in schema.columns if table.find(column.name)]
+    columns = [column for column in schema.file_columns if table.find(column.name)]
     numbers = [column.name for column in columns if isinstance(column, NumberColumn)]
     if limits := [f"{name} ({n:,})" for name in numbers if (n := table.convention(name).limits)]:
         yield f"cells such as <0.5 or >1000 are read at their limit, in {listed(limits)}."
@@ -113,7 +117,7 @@ def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
 
 
 def _of_rows(schema: Schema, table: Table) -> Iterator[str]:
-    for column in schema.columns:
+    for column in schema.file_columns:
         if table.find(column.name):
             found = (
                 _of_numbers(column, table) if isinstance(column, NumberColumn) else _of_codes(column, table)
@@ -147,7 +151,7 @@ def _merged_codes(table: Table, name: str, *, repeats: int = 1) -> str:
 
 def _of_cells(column: NumberColumn, table: Table) -> Iterator[str]:
     if strays := table.strays(column.name):
-        yield f"has text among its numbers, taken as missing: {strays}."
+        yield f"has text among its {'dates' if column.date else 'numbers'}, taken as missing: {strays}."
     written = table.convention(column.name)
     if written.units and not column.unit and (len(written.units) == 1 or isinstance(table.spec, TrainedSpec)):
         yield f"has cells in {listed(written.units)}, read as they stand. Are the bare numbers in that unit?"
@@ -165,6 +169,12 @@ def _of_numbers(column: NumberColumn, table: Table) -> Iterator[str]:
     distance = abs(ours.mean - column.mean) / column.std
     if len(table) >= _ENOUGH and not ours.n:
         yield "has no values here."
+    elif column.date:
+        if ours.n and distance > _FAR:
+            here, usual = (
+                np.datetime64(round(mean), "s").astype("datetime64[D]") for mean in (ours.mean, column.mean)
+            )
+            yield f"has dates around {here} here, far from the federation's, which are around {usual}."
     elif ours.n >= _ENOUGH and not ours.std and distance > 1:
         yield f"is always {ours.mean:g} here; {theirs}. If that means unmeasured, add it to data.missing."
     elif ours.n and (distance > 6 or (ours.n >= _ENOUGH and _stands_apart(ours, column))):

@@ -13,6 +13,7 @@ from unskew.data.limits import MAX_CATEGORIES, MAX_COLUMNS, MAX_NAME_BYTES
 from unskew.data.names import name_key
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import Convention, Values
+from unskew.data.tables.date_parts import parts_of
 
 ENOUGH = 20  # filled cells needed to judge a column by how often its values repeat
 SAMPLE = 20_000  # cells that are plenty for it
@@ -40,7 +41,8 @@ _ANSWERS = frozenset({"yes", "no", "y", "n", "true", "false", "none", "0", "1"})
 def declared_roles(spec: DataSpec) -> dict[str, str]:
     """What the job says that columns are, by `name_key`."""
     roles = {"number": spec.numeric, "category": spec.categorical}
-    return {name_key(name): role for role, names in roles.items() for name in names}
+    dated = dict.fromkeys([*map(name_key, spec.dates), *parts_of(spec.dates)], "number")
+    return dated | {name_key(name): role for role, names in roles.items() for name in names}
 
 
 def few_strays(words: int, numbers: int) -> bool:

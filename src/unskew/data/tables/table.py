@@ -21,6 +21,8 @@ from unskew.data.schema import CategoryColumn, NumberColumn, Schema, TrainedSpec
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import Convention, Unsettled, Values
 from unskew.data.tables.columns import Coded, Columns
+from unskew.data.tables.date_parts import parts_of
+from unskew.data.tables.dates import iso
 from unskew.data.tables.roles import ENOUGH, declared_roles, few_strays, role_of
 from unskew.errors import InputError
 
@@ -95,8 +97,10 @@ class Table(RawData):
                 )
 
     def require(self, names: Sequence[str]) -> None:
+        parts = parts_of(self.spec.dates)
+        names = [name for name in names if name_key(name) not in parts]
         if lacking := [name for name in names if self.find(name) not in self.stored.values]:
-            wanted = set(map(name_key, names))
+            wanted = {*map(name_key, names), *parts}
             spare = listed(name for name in self.features if name_key(name) not in wanted)
             raise Unsettled(
                 f"{self.name} lacks the column {listed(lacking)}, which the model needs."
@@ -109,7 +113,9 @@ class Table(RawData):
 
     def column(self, name: str) -> NDArray[np.str_]:
         """The cells as they were written, with empty text for empty ones."""
-        cells = self.stored.text[self._own(name)][self.rows]
+        if (own := self._own(name)) not in self.stored.text.columns:
+            raise InputError(f"{printable(name)!r} follows from a date, and is no column of {self.name}.")
+        cells = self.stored.text[own][self.rows]
         return np.array(cells.cast(pl.String).fill_null("").to_list(), dtype=str)
 
     def numbers(self, name: str, *, strict: bool = True) -> Values:
@@ -197,7 +203,9 @@ class Table(RawData):
     def save(self, folder: Path, stem: str) -> Path:
         labels = {self.label: pl.Series(self.labels, dtype=pl.String)} if self.label else {}
         path = folder / f"{stem}.csv"
-        self.stored.take(self.rows).write_csv(path, labels)
+        stored = self.stored.take(self.rows)
+        dates = {name: iso(stored.values[name], stored.text[name]) for name in self._dates}
+        stored.write_csv(path, labels | dates)
         return path
 
     def saved_spec(self, spec: DataSpec) -> DataSpec:
@@ -205,6 +213,10 @@ class Table(RawData):
         ignore = tuple(dict.fromkeys((*spec.ignore, *self.private)))
         keys: dict[str, Any] = {"label": self.label, "ignore": ignore, "relabel": {}}
         return spec.model_copy(update=keys | {"decimal": None, "encoding": None})
+
+    @property
+    def _dates(self) -> list[str]:
+        return [own for name in self.spec.dates if (own := self.find(name)) and own in self.stored.values]
 
     def _own(self, name: str) -> str:
         if own := self.find(name):
@@ -225,10 +237,13 @@ class Table(RawData):
                 {"missing": {name: sorted(words)}},
                 'a guess: words among numbers mean "not measured"',
             )
+        wanted, keys = "numbers (below 4e18)", "data.categorical or data.ignore"
+        if self._own(name) in self._dates:
+            wanted, keys = "dates, such as 2024-01-31", "data.ignore"
         return Unsettled(
-            f"{self.name}: column {printable(name)!r} should hold numbers (below 4e18), but {problem} "
+            f"{self.name}: column {printable(name)!r} should hold {wanted}, but {problem} "
             f"{self.strays(name)}. Correct these, or list them in data.missing, or list the column in "
-            "data.categorical or data.ignore.",
+            f"{keys}.",
             public="it has text in one of the federation's columns of numbers",
             guess=guess,
             why=why,

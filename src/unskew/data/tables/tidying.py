@@ -22,6 +22,8 @@ from unskew.data.schema import CategoryColumn, NumberColumn, TrainedSpec, traine
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Convention, Parsed, Values, is_number
 from unskew.data.tables.columns import Coded, Columns
+from unskew.data.tables.date_parts import part_values, parts_of
+from unskew.data.tables.dates import read_dates
 from unskew.data.tables.delimited import Grid, check_width
 from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
 from unskew.data.tables.rules import rules_of
@@ -60,6 +62,27 @@ def table_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Ta
 
 
 def _parsed(
+    features: pl.DataFrame, spec: DataSpec, where: Callable[[int], str], usual_mark: str | None
+) -> Parsed:
+    """In the file's order, and then the parts of its dates."""
+    listed_as = {name_key(name): name for name in spec.dates}
+    columns = [column for column in features if name_key(column.name) in listed_as]
+    if not columns:
+        return _numbers(features, spec, where, usual_mark)
+    if taken := [name for name in features.columns if name_key(name) in parts_of(spec.dates)]:
+        raise InputError(
+            f"data.dates makes a column {listed(taken)} of its own. Rename the file's, or ignore it.",
+            public="one of its columns has the name of a part of a date",
+        )
+    others = pl.DataFrame([column for column in features if name_key(column.name) not in listed_as])
+    parsed, parts = _numbers(others, spec, where, usual_mark), dict[str, Values]()
+    for name, dates in read_dates(columns, spec, where).items():
+        parsed.values[name], parsed.conventions[name] = dates.moments, Convention(date_order=dates.order)
+        parts |= part_values(listed_as[name_key(name)], dates.moments)
+    return parsed._replace(values={name: parsed.values[name] for name in features.columns} | parts)
+
+
+def _numbers(
     features: pl.DataFrame, spec: DataSpec, where: Callable[[int], str], usual_mark: str | None
 ) -> Parsed:
     """For a trained model, only its columns of numbers are read as numbers, whatever the others look like."""

@@ -1,0 +1,237 @@
+"""Reading dates and times, however they are written. A cell's form decides, except for 01/02/2024."""
+
+from __future__ import annotations
+
+import datetime
+import logging
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from unskew.base.text import printable
+from unskew.data.names import NARROW, name_key
+from unskew.data.schema import NumberColumn, trained_columns
+from unskew.data.spec import DataSpec
+from unskew.data.tables.cells import SAMPLE, Unsettled, Values, with_words
+from unskew.data.tables.date_parts import DAY
+from unskew.data.tables.roles import few_strays
+
+log = logging.getLogger(__name__)
+
+ORDERS = {"dmy": "day first", "mdy": "month first"}
+
+_NO_DATES = ("0000-00-00", "0000-00-00 00:00:00", "00/00/0000", "00.00.0000", "9999-12-31", "31.12.9999")
+_MONTHS = (  # how their names begin in English, German, French, Spanish, Italian, Portuguese and Dutch
+    "jan|jän|ene|gen", "feb|f[eé]v", "mar|mär|mrz|mrt|maa", "a[pbv]r", "ma[yig]|mei", "jui?n|giu",
+    "jui?l|lug", "aug|ao[uû]|ago", "se[pt]", "o[cktu]t", "nov", "d[eé][cz]|dic",
+)  # fmt: skip
+_CLOCK = (
+    r"^(?P<day>.*?)(?:(?:^|[\s,t_:]+(?:at )?)(?P<hour>\d\d?):(?P<minute>\d\d)"
+    r"(?::(?P<second>\d\d)(?:[.,]\d+)?)?"
+    r"\s*(?:(?P<half>[ap])\.?m\.?)?\s*[a-z]{0,4}\s*(?:[+-]\d\d?(?::?\d\d)?)?)?$"
+)
+_COMPACT = r"^((?:1[89]|2[01])\d{6})t?(\d\d)(\d\d)(\d\d)(z|[+-]\d{4})?$"  # as HL7 and DICOM write
+_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
+_TOKEN = re.compile(r"[0-9]+|[^\W\d_]+")
+_FILLERS = frozenset({"st", "nd", "rd", "th", "er", "of", "de", "年", "月", "日", "년", "월", "일"})
+_EPOCH = datetime.date(1970, 1, 1).toordinal()
+_SPREADSHEET_EPOCH = 25_569  # their number for the first day of 1970
+_CENTURY_TURNS = 40  # the year 39 is 2039, and 40 is 1940
+
+
+class Dates(NamedTuple):
+    """`moments` as `cells` gives numbers. `order` is set if any cell could be read with another."""
+
+    moments: Values
+    order: str | None
+
+
+def read_dates(columns: list[pl.Series], spec: DataSpec, where: Callable[[int], str]) -> dict[str, Dates]:
+    """Day or month first? As the column shows, or the job says, or training did, or other columns show."""
+    readings = {column.name: _Readings.of(column, spec) for column in columns}
+    in_file = {each.shown for each in readings.values() if each.shown}
+    found = {}
+    for name, each in readings.items():
+        trained = trained_columns(spec).get(name_key(name))
+        learnt = trained.date if isinstance(trained, NumberColumn) else None
+        told = next((order for order in (spec.date_order, learnt) if order in ORDERS), None)
+        hinted = None if each.is_mixed else min(in_file) if len(in_file) == 1 else each.customary
+        order = each.shown or told or hinted
+        for row in each.unclear[:1].tolist():
+            cell = f"{where(row)}, column {printable(name)!r}: {printable(each.cells[row])!r}"
+            if order is None:
+                raise _ambiguous(cell)
+            if told not in (None, order):
+                log.warning(
+                    "%s is read %s, as the column's other cells show.", printable(cell), ORDERS[order]
+                )
+        first, second = (each.mdy, each.dmy) if order == "mdy" else (each.dmy, each.mdy)
+        found[name] = Dates(np.where(np.isinf(first), second, first), order if each.has_order else None)
+    return found
+
+
+def holds_dates(column: pl.Series, spec: DataSpec, *, numbers: bool) -> bool:
+    """Whether nearly all cells can be read. Only with `numbers` do a spreadsheet's and Unix's count."""
+    sample = column.drop_nulls().cast(pl.String)
+    sample = sample.gather_every(1 + len(sample) // SAMPLE)
+    found = _Readings.of(sample, spec)
+    is_date = np.isfinite(found.dmy) | np.isfinite(found.mdy)
+    if not numbers:
+        plain = sample.str.strip_chars().str.contains(r"^[\d.,]*$|^\d+[-/]\d+$")
+        is_date &= (~plain | sample.str.contains(r"\..*\.|^(19|20)\d\d[01]\d[0-3]\d$")).to_numpy()
+    return bool(is_date.any()) and few_strays(
+        int((~is_date & ~np.isnan(found.dmy)).sum()), int(is_date.sum())
+    )
+
+
+def iso(moments: Values, cells: pl.Series) -> pl.Series:
+    """In the one form that any few rows can be read in. What is no date stays as it was written."""
+    known = np.isfinite(moments)
+    stamps = pl.Series(np.where(known, moments, 0).astype(np.int64) * 1000).cast(pl.Datetime("ms"))
+    text = stamps.dt.to_string("%Y-%m-%d %H:%M:%S").str.strip_suffix(" 00:00:00")
+    return text.zip_with(pl.Series(known), cells.cast(pl.String))
+
+
+def _ambiguous(cell: str) -> Unsettled:
+    return Unsettled(
+        f'{cell} may have the day first (set data.date_order = "dmy") or the month ("mdy"). `predict` and '
+        "`evaluate` take it as --date-order.",
+        public="its dates may have the day or the month first",
+        guess={"date_order": "dmy"},
+        why='a guess: "mdy" if 01/02/2024 is in January',
+    )
+
+
+class _Readings(NamedTuple):
+    """A column read both ways. `shown` is the order that it needs, unless it `is_mixed`."""
+
+    cells: pl.Series
+    dmy: Values
+    mdy: Values
+    unclear: NDArray[np.intp]
+    shown: str | None
+    is_mixed: bool
+
+    @classmethod
+    def of(cls, column: pl.Series, spec: DataSpec) -> _Readings:
+        cells = column.cast(pl.String)
+        missing = [*spec.missing_in(column.name), *_NO_DATES]
+        listed = cells.str.strip_chars().is_in(missing).fill_null(False).to_numpy()
+        dmy, mdy = (
+            np.where(listed, np.nan, with_words(cells, moments, missing, among_numbers=True))
+            for moments in _moments(cells, year_first=spec.date_order == "ymd")
+        )
+        by_day, by_month = np.isfinite(dmy), np.isfinite(mdy)
+        needs = {"dmy": int((by_day & ~by_month).sum()), "mdy": int((by_month & ~by_day).sum())}
+        is_mixed = 20 * min(needs.values()) > max(needs.values())
+        shown = max(needs, key=needs.__getitem__) if any(needs.values()) and not is_mixed else None
+        return cls(cells, dmy, mdy, np.flatnonzero(by_day & by_month & (dmy != mdy)), shown, is_mixed)
+
+    @property
+    def has_order(self) -> bool:
+        return bool(self.shown or len(self.unclear))
+
+    @property
+    def customary(self) -> str | None:
+        """No country puts the month first in 01.02.2024."""
+        return "dmy" if self.cells.gather(self.unclear).str.contains(r"^\s*\d+\.\s?\d+\.").all() else None
+
+
+def _moments(cells: pl.Series, *, year_first: bool) -> list[pl.Series]:
+    """With the day first, and with the month first; null for what is no date."""
+    quick = cells.str.strptime(pl.Datetime("ms"), "%Y-%m-%d %H:%M:%S", strict=False)
+    known = (quick.dt.epoch("s").cast(pl.Float64)).set(
+        ~quick.dt.year().is_between(1000, 2999).fill_null(False), None
+    )
+    rest = cells.filter(known.is_null()).drop_nulls().unique()
+    if rest.is_empty():
+        return [known, known]
+    text = rest.str.replace_many({chr(wide): chr(narrow) for wide, narrow in NARROW.items()})
+    text = text.str.to_lowercase().str.replace_all(r"\s+", " ").str.strip_chars(" '")
+    parts = text.str.replace(_COMPACT, "${1} ${2}:${3}:${4}").str.extract_groups(_CLOCK).struct.unnest()
+    days = {day: _days(day, year_first) for day in parts["day"].drop_nulls().unique()}
+    counted = _counted(text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False))
+    readings = []
+    for way in (0, 1):
+        starts = {day: both[way] for day, both in days.items()}
+        day = pl.col("day").replace_strict(starts, default=None, return_dtype=pl.Float64)
+        is_empty = (pl.col("day") == "") & pl.col("hour").is_null()
+        moments = parts.select(pl.when(~is_empty).then(day * DAY + _seconds())).to_series().fill_null(counted)
+        readings.append(
+            known.fill_null(cells.replace_strict(rest, moments, default=None, return_dtype=pl.Float64))
+        )
+    return readings
+
+
+def _seconds() -> pl.Expr:
+    hour, minute, second = (
+        pl.col(name).cast(pl.Float64, strict=False).fill_null(0) for name in ("hour", "minute", "second")
+    )
+    half = pl.col("half")
+    hour = (
+        pl.when(half.is_null() | (hour > 12))
+        .then(hour)
+        .otherwise(hour % 12 + 12 * (half == "p").cast(pl.Int8))
+    )
+    seconds = 3600 * hour + 60 * minute + second
+    return pl.when((minute < 60) & (second <= 60) & (seconds <= DAY)).then(seconds)
+
+
+def _counted(numbers: pl.Series) -> pl.Series:
+    """A spreadsheet's days from 1927 to 2173, or Unix's seconds or milliseconds from 1973 to 2286."""
+    n = pl.col("n")
+    moments = (
+        pl.when(n.is_between(1e4, 1e5, closed="left"))
+        .then(((n - _SPREADSHEET_EPOCH) * DAY).round())
+        .when(n.is_between(1e8, 1e10))
+        .then(n.floor())
+        .when(n.is_between(1e11, 1e13))
+        .then((n / 1000).floor())
+    )
+    return pl.DataFrame({"n": numbers}).select(moments).to_series()
+
+
+def _days(text: str, year_first: bool) -> tuple[float | None, float | None]:
+    """Days since 1970, read day first and month first. A time with no date is on day 0."""
+    if not text:
+        return 0.0, 0.0
+    if compact := re.fullmatch(r"([0-9]{4})(?:([0-9]{2})([0-9]{2}))?(?:\.0)?", text):
+        return (_day(compact[1], compact[2] or "1", compact[3] or "1"),) * 2
+    if len(text) > 50 or re.fullmatch(r"[-+]?\d*[.,]?\d*", text):
+        return None, None
+    tokens = [token for token in _TOKEN.findall(_WEEKDAY.sub("", text)) if token not in _FILLERS]
+    numbers = [token for token in tokens if token.isascii() and token.isdecimal()]
+    months = [str(n) for token in tokens for n, name in enumerate(_MONTHS, 1) if re.match(name, token)]
+    if len(numbers) + len(months) < len(tokens):
+        return None, None
+    match numbers, months:
+        case [year, day], [month] if len(year) == 4 or year_first:
+            return (_day(year, month, day),) * 2
+        case [day, year], [month]:
+            return (_day(year, month, day),) * 2
+        case [year], [month] if len(year) == 4:
+            return (_day(year, month, "1"),) * 2
+        case [year, month, day], [] if len(year) == 4 or (year_first and len(day) < 4):
+            return (_day(year, month, day),) * 2
+        case [first, second, year], []:
+            return _day(year, second, first), _day(year, first, second)
+        case [first, second], [] if 4 in (len(first), len(second)):
+            year, month = sorted(numbers, key=len, reverse=True)
+            return (_day(year, month, "1"),) * 2
+    return None, None
+
+
+def _day(year: str, month: str, day: str) -> float | None:
+    full = int(year) + (len(year) == 2) * (2000 if int(year) < _CENTURY_TURNS else 1900)
+    try:
+        return (
+            float(datetime.date(full, int(month), int(day)).toordinal() - _EPOCH)
+            if 1000 <= full < 3000
+            else None
+        )
+    except (ValueError, OverflowError):
+        return None
