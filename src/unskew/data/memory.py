@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from unskew.data.arrays import from_arrays
 from unskew.data.raw import RawData
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _NAME = "the data"
 
@@ -33,7 +36,7 @@ def from_memory(data: Any, spec: DataSpec, *, labelled: bool = False) -> RawData
         columns = _columns(data, spec, labelled)
         if columns is None:
             return from_arrays(_NAME, data, None, spec)
-        return _table(columns, spec, labelled)
+        return table_of(_frame(columns), spec, _NAME, labelled=labelled)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The data is neither a table nor an array of samples of one shape: {error}"
@@ -42,6 +45,8 @@ def from_memory(data: Any, spec: DataSpec, *, labelled: bool = False) -> RawData
 
 def _columns(data: Any, spec: DataSpec, labelled: bool) -> Mapping[Any, Any] | None:
     if hasattr(data, "columns"):
+        if len(set(data.columns)) < len(data.columns):
+            raise ValueError("two of its columns have one name")
         return {name: data[name] for name in data.columns}
     if isinstance(data, Mapping):
         return data if all(np.ndim(cells) for cells in data.values()) else _columns([data], spec, labelled)
@@ -56,12 +61,27 @@ def _columns(data: Any, spec: DataSpec, labelled: bool) -> Mapping[Any, Any] | N
     return None
 
 
-def _table(columns: Mapping[Any, Any], spec: DataSpec, labelled: bool) -> RawData:
+def frame_of(data: Any, name: str) -> pl.DataFrame:
+    """From a data frame of any library, a dict of columns, or a list of rows as dicts."""
+    try:
+        if (columns := _columns(data, DataSpec(), labelled=True)) is None:
+            raise TypeError(f"it is of type {type(data).__name__}")
+        return _frame(columns)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Give a pandas or polars data frame for {name}: {error}.") from error
+
+
+def table_of(frame: pl.DataFrame, spec: DataSpec, name: str, *, labelled: bool) -> RawData:
+    from unskew.data.tables.files import grid_of
+    from unskew.data.tables.tidying import table_from
+
+    return table_from(grid_of(frame), spec, name, labelled=labelled)
+
+
+def _frame(columns: Mapping[Any, Any]) -> pl.DataFrame:
     import polars as pl
 
     from unskew.data.tables.cells import unambiguous
-    from unskew.data.tables.files import grid_of
-    from unskew.data.tables.tidying import table_from
 
     def series(cells: Any) -> pl.Series:
         if isinstance(cells, pl.Series):
@@ -74,5 +94,4 @@ def _table(columns: Mapping[Any, Any], spec: DataSpec, labelled: bool) -> RawDat
 
     if len({len(cells) for cells in columns.values()}) != 1:
         raise ValueError("it has no columns, or they differ in length")
-    frame = pl.DataFrame({str(name): series(cells) for name, cells in columns.items()})
-    return table_from(grid_of(frame), spec, _NAME, labelled=labelled)
+    return pl.DataFrame({str(name): series(cells) for name, cells in columns.items()})

@@ -20,6 +20,7 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.simulation import READERS, SimulationSpec
 from unskew.simulation import corruptions
+from unskew.simulation.frames import Frames, Reader
 from unskew.simulation.labels import Numbering, distinct
 from unskew.simulation.names import site_names, stems
 from unskew.simulation.partition import partition, require_site_count, rotate_test
@@ -52,14 +53,15 @@ class Dealt:
         return {name: dict(zip(self.classes, row, strict=True)) for name, row in counts.items()}
 
 
-def deal(job: Job) -> Dealt:
+def deal(job: Job, frames: Frames | None = None) -> Dealt:
     """The same job and seed always give the same rows, in the same order, to the same sites."""
     spec, paths = job.simulation, _sources(job)
     _warn_of_unused_keys(job)
-    paths, sources = _read(paths, job)
+    read: Reader = frames.read if frames else lambda path, data: read_data(path, data, allow=[path])
+    paths, sources = _read(list(frames.frames) if frames else paths, job, read)
     if column := _site_column(sources[0], job):
         job = _with_data(job, ignore=[*job.data.ignore, column])
-        sources = [read_data(paths[0], job.data)]
+        sources = [read(paths[0], job.data)]
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
     # A Dataset's rows are held back by their position, which a written split does not keep.
     if test is None and (_needs_clean_test(job) or sources[0].kind == "dataset"):
@@ -70,7 +72,7 @@ def deal(job: Job) -> Dealt:
         sources = _thin(sources, classes, job)
 
     if isinstance(job.data.source, tuple):
-        wishes, honest = stems(paths), sources
+        wishes, honest = paths if frames else stems(paths), sources
     else:
         wishes, honest = partition(sources[0], classes, spec, job.seed)
         if test is not None and spec.chosen_split == "rotations":
@@ -102,12 +104,12 @@ def _sources(job: Job) -> Sequence[str]:
     return source
 
 
-def _read(paths: Sequence[str], job: Job) -> tuple[list[str], list[RawData]]:
+def _read(paths: Sequence[str], job: Job, read: Reader) -> tuple[list[str], list[RawData]]:
     """The sources that have rows. A site without any is left out, as it would be of a real run."""
     found, empty = {}, []
     for path in paths:
         try:
-            found[path] = read_data(path, job.data, allow=[path])
+            found[path] = read(path, job.data)
         except InputError as error:
             if error.public != "its data has no rows":
                 raise

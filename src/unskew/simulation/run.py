@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -35,6 +36,7 @@ from unskew.server.serve import finished, run_job, to_the_end
 from unskew.server.transport.local_grid import LocalGrid
 from unskew.simulation.attackers import Attacker, Forgery
 from unskew.simulation.deal import Dealt, deal
+from unskew.simulation.frames import Frames
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone, default_passes
 from unskew.strategies.parts.objectives import Aligned
@@ -44,9 +46,10 @@ log = logging.getLogger(__name__)
 
 
 def simulate(
-    job: Job,
+    job: Job | str | os.PathLike[str],
     out: str | Path | None = None,
     *,
+    data: Any = None,
     device: str = "auto",
     watch: Watch = lambda line: None,
     validate: bool = False,
@@ -54,24 +57,32 @@ def simulate(
 ) -> dict[str, Any]:
     """Train with all sites in this process, into the run folder `out`. Returns what result.json holds.
 
+    `job` may be a job file's path. `data` takes the place of its `data.source`: a pandas or polars data frame
+    to be dealt out, or a dict of them by site name.
+
     An unfinished run in `out` is resumed. `watch` gets each round's metrics. With `validate`, the sites keep
     back `data.validation` of their training rows and the scores are on those: use it to choose settings.
     `report=False` saves the second or so that report.html takes.
     """
+    job = job if isinstance(job, Job) else Job.load(Path(job))
+    if frames := None if data is None else Frames.of(data):
+        job = frames.as_source_of(job)
     mode = "validate" if validate else "simulate"
     _check_attack(job, job.method)
     pick_device(device)
     with run_folder(Path(out) if out else default_folder(job, mode), job, mode) as folder:
         if (result := finished(folder)) is not None:
             return result
-        stage = Simulation.of(folder.job, device, validate=validate)
+        stage = Simulation.of(folder.job, device, validate=validate, frames=frames)
         stage.describe(folder)
         env = replace(stage.env, publish=leave_report) if report else stage.env
 
         def play(run: Run) -> dict[str, Any]:
-            _check_attack(job, run.plan.method)  # again, now that auto has chosen
+            _check_attack(stage.job, run.plan.method)  # again, now that auto has chosen
             stage.report_coverage(run)
-            return stage.each_alone(run) if isinstance(job.method.loop, Alone) else to_the_end(watch)(run)
+            return (
+                stage.each_alone(run) if isinstance(stage.job.method.loop, Alone) else to_the_end(watch)(run)
+            )
 
         try:
             with torch.random.fork_rng(devices=[]):
@@ -102,8 +113,10 @@ class Simulation:
     env: Environment
 
     @classmethod
-    def of(cls, job: Job, device: str = "auto", *, validate: bool = False) -> Simulation:
-        return cls.dealt_to(deal(job), device, validate=validate)
+    def of(
+        cls, job: Job, device: str = "auto", *, validate: bool = False, frames: Frames | None = None
+    ) -> Simulation:
+        return cls.dealt_to(deal(job, frames), device, validate=validate)
 
     @classmethod
     def dealt_to(
