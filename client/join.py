@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from unskew.base.folders import FORMAT, RESULT, claimed, read_json, write_json
+from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.base.store import FolderStore
 from unskew.base.wording import counted
 from unskew.client.alone import train_alone
@@ -29,6 +29,7 @@ from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
 from unskew.strategies.train import Train
 from unskew.trained.model import save_model
+from unskew.trained.result import read_site_result
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class JoinedSite(Site):
     """A site with a folder: it keeps its state there, and in the end the model and its own scores."""
 
     def __init__(self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch) -> None:
-        super().__init__(kit, self._read, FolderStore(out / "state"), policy)
+        super().__init__(kit, self._read, FolderStore(out / "state", expendable=("model", "held")), policy)
         self._data, self._out, self._watch = data, out, watch
         self._finished = False
         self._announced: str | None = None  # the job that the operator was shown
@@ -147,24 +148,29 @@ def join(
     watch: Watch = lambda line: None,
 ) -> dict[str, Any]:
     """Take part until the job is done. Returns the site's result, with `alone` its own model's scores too."""
-    with claimed(out, MARK, {"site": kit.name}) as mark:
+    with claimed(out, MARK, {"site": kit.name}, ["site"], lambda: _stub(out)) as mark:
         if mark["site"] != kit.name:
             raise InputError(f"{out} is the folder of the site {mark['site']}. Give each site its own --out.")
         if (out / RESULT).exists():
             log.info("%s already holds the finished run. For another job, choose another --out.", out)
-            return read_json(out / RESULT)
+            return read_site_result(out)
         if warning := kit.expiry_warning():
             log.warning("%s", warning)
         site = JoinedSite(kit, data, out, policy, watch)
         _take_part(site, kit, server, proxy, out)
         if not (out / RESULT).exists():
             raise RunError("The run ended without this site, which has no model. Ask for a copy of the run.")
-        result = read_json(out / RESULT)
+        result = read_site_result(out)
         if alone and result["here"]:
             log.info("The model is saved. Training one on this site's rows alone, to compare.")
             result["alone"] = site.own_scores(train_alone(site, site.briefing.fresh, None, Train()))
             write_json(out / RESULT, result)
         return result
+
+
+def _stub(out: Path) -> list[str]:
+    """The record of what a site has sent is always kept."""
+    return [] if (out / "audit.jsonl").exists() else ["state"]
 
 
 def _take_part(site: JoinedSite, kit: Kit, server: str, proxy: str | None, out: Path) -> None:

@@ -89,7 +89,7 @@ def _reply(config: NodeConfig, policy: Policy, message: Message, context: Contex
     if not re.fullmatch("[0-9a-f]{32}", run_id := message.metadata.group_id):
         raise RunError("Refused a request that names no run.", public="the request names no run")
     folder = config.out / run_id[:8]
-    with claimed(folder, MARK, {"site": kit.name}) as mark:
+    with claimed(folder, MARK, {"site": kit.name}, ["site"]) as mark:
         if mark["site"] != kit.name:
             raise InputError(
                 f"{config.out} is the folder of the site {mark['site']}. Give each its own `out`."

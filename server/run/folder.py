@@ -8,30 +8,29 @@ import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-import safetensors.torch
 import tomli_w
-import torch
+from torch import Tensor
 
-from unskew.base.files import replacing, write_atomically
+from unskew.base.files import write_atomically
 from unskew.base.folders import RESULT, claimed, read_json, write_json
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import OPERATIONAL
-from unskew.job.release import NEWEST, RELEASED, Edition
+from unskew.job.paths import first_paths, paths_of, respelt
+from unskew.job.release import NEWEST, Edition
 from unskew.job.settle import filled_in
+from unskew.server.run import checkpoint, metrics
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
-from unskew.trained.warm_start import starting_rules
+from unskew.trained.result import read_result
 
 log = logging.getLogger(__name__)
 
-MARK, STATE = "run.json", "state.safetensors"
-FORMAT = 2  # of a checkpoint; 0.1 wrote 1, and must not resume a run of a later edition
+MARK = "run.json"
 SAVING_SHARE = 0.05  # the most of a run's time that checkpoints take
 LEAST_PAUSE = 0.5  # seconds between checkpoints
 
@@ -42,28 +41,41 @@ def identity(job: Job, mode: str) -> str:
     return job.fingerprint(skipped, mode=mode)
 
 
+def _is_of(job: Job, mode: str, path: Path, mark: Mapping[str, Any], *, moved: bool = True) -> bool:
+    as_begun = respelt(job.under(Edition.of(mark)), first_paths(path, mark), moved=moved)
+    return bool(mark["identity"] == identity(as_begun, mode))
+
+
 def default_folder(job: Job, mode: str) -> Path:
-    old, new = (
-        Path("runs", f"{job.method.name}-{identity(j, mode)[:8]}") for j in (job.under(RELEASED), job)
-    )
-    return old if (old / MARK).exists() and Edition.of(read_json(old / MARK)) == RELEASED else new
+    """The one that this job began, under whichever edition and by whichever paths; else a new one."""
+    new = Path("runs", f"{job.method.name}-{identity(job, mode)[:8]}")
+    for path in sorted(new.parent.glob(f"{job.method.name}-{'[0-9a-f]' * 8}"), key=lambda path: path != new):
+        with suppress(OSError, InputError):
+            if _is_of(job, mode, path, read_json(path / MARK, ["identity"]), moved=False):
+                return path
+    return new
 
 
 @contextmanager
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
     """Go on with the folder's `job`: it has the edition with which the run began."""
-    if (rules := starting_rules(job.model)) and rules != job.data.rules:
-        log.info("This run reads files by the same rules as the run in model.weights.")
-        job = job.under(replace(job.edition, reading=rules))
-    fresh = {"id": secrets.token_hex(16), "identity": identity(job, mode), "mode": mode}
-    with claimed(path, MARK, fresh | {"edition": vars(job.edition)}) as mark:
+    fresh: dict[str, Any] = {"id": secrets.token_hex(16), "identity": identity(job, mode), "mode": mode}
+    fresh |= {"edition": vars(job.edition), "paths": paths_of(job.to_table())}
+
+    def stub() -> tuple[str, ...]:
+        """A server makes that folder before it greets a site, which from then on knows the run by its id."""
+        return () if (path / "checkpoint").exists() else ("job.toml", "metrics.jsonl", "sites", ".spool")
+
+    with claimed(path, MARK, fresh, ("id", "identity"), stub) as mark:
         folder = RunFolder(path, job, mark)
-        if mark["identity"] != identity(folder.job, mode) or not (folder.started or "edition" in mark):
+        if not _is_of(job, mode, path, mark) or not (folder.started or "edition" in mark):
             if folder.started:
                 raise InputError(f"{path} holds another job (its job.toml says which). Choose another --out.")
-            folder.note(**fresh, edition=vars(job.edition))  # that job never got going
-        if folder.job.edition.auto < NEWEST.auto and not (path / RESULT).exists():
-            log.info("This run keeps to unskew 0.1 in how files are read and in what auto chooses.")
+            folder.note(**fresh)  # that job never got going
+        if not (path / RESULT).exists():
+            folder.mark["paths"] = first_paths(path, mark)  # before job.toml is written again
+            if folder.job.edition.auto < NEWEST.auto:
+                log.info("This run keeps to unskew 0.1 in how files are read and in what auto chooses.")
         try:
             if not folder.started:
                 write_atomically(path / "job.toml", job.to_toml())
@@ -98,15 +110,26 @@ class RunFolder:
 
     @property
     def has_checkpoint(self) -> bool:
-        return (self.checkpoints / STATE).exists()
+        return checkpoint.exists(self.checkpoints)
 
     def result(self) -> dict[str, Any] | None:
-        return read_json(self.path / RESULT) if (self.path / RESULT).exists() else None
+        return read_result(self.path) if (self.path / RESULT).exists() else None
 
     def note(self, **facts: Any) -> None:
         """Add to what the folder says of its run, which reports draw on."""
         self.mark |= facts
         write_json(self.path / MARK, self.mark)
+
+    def check_model(self, n_params: int, n_buffers: int, fixed: Mapping[str, Tensor]) -> None:
+        """A checkpoint holds only what trains, and the model's code and starting weights may have changed."""
+        model = {"params": n_params, "buffers": n_buffers, "fixed": checkpoint.checksum(fixed)}
+        if self.has_checkpoint and (before := self.mark.get("built", model)) != model:
+            part = "frozen weights differ" if before["fixed"] != model["fixed"] else "size differs"
+            raise InputError(
+                f"The model's {part} from when the run in {self.path} began. Put back its code and"
+                " model.weights as they were, or choose another --out."
+            )
+        self.note(built=model)
 
     def write_job(self, plan: Plan) -> None:
         """The job that repeats this run: the user's, filled in, not the one that a simulation made of it."""
@@ -121,28 +144,10 @@ class RunFolder:
 
     def load(self) -> tuple[State, dict[str, Any]] | None:
         """The last checkpoint's state, and what was saved beside it. Cuts the metrics back to it."""
-        file, length, found = self.checkpoints / STATE, 0, None
-        for leftover in self.checkpoints.glob(".tmp*"):  # of a save that was killed; each may be model-sized
-            leftover.unlink()
-        if file.exists():
-            try:
-                with safetensors.safe_open(file, "pt") as opened:
-                    tensors = {key: opened.get_tensor(key).clone() for key in opened.keys()}  # noqa: SIM118
-                saved = json.loads(tensors.pop("json").numpy().tobytes())
-            except (safetensors.SafetensorError, ValueError, KeyError):
-                raise InputError(
-                    f"{file} is damaged. Restore it, or start afresh with another --out."
-                ) from None
-            if saved["format"] > FORMAT:
-                raise InputError(f"{file} was written by a newer unskew. Upgrade to resume it.")
-            params, buffers, length = tensors.pop("params"), tensors.pop("buffers"), saved["metrics"]
-            found = (
-                State(params, buffers, saved["round"], saved["seen"], tensors, saved["values"]),
-                saved["beside"],
-            )
-        self._metrics = (self.path / "metrics.jsonl").open("ab", buffering=0)
-        self._metrics.seek(self._metrics.truncate(min(length, self._metrics.tell())))
-        return found
+        found = checkpoint.load(self.checkpoints)
+        rounds, length = (found.state.round, found.metrics) if found else (0, 0)
+        self._metrics = metrics.reopened(self.path / "metrics.jsonl", rounds, length)
+        return (found.state, dict(found.beside)) if found else None
 
     def record(self, line: Mapping[str, Any]) -> None:
         assert self._metrics is not None
@@ -158,21 +163,12 @@ class RunFolder:
         assert self._metrics is not None
         started = time.monotonic()
         os.fsync(self._metrics.fileno())
-        saved = {"format": FORMAT, "round": state.round, "seen": state.seen, "values": state.values}
-        text = json.dumps(saved | {"metrics": self._metrics.tell(), "beside": beside}).encode()
-        tensors = state.tensors | {"params": state.params, "buffers": state.buffers}
-        tensors["json"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-        self.checkpoints.mkdir(exist_ok=True)
-        with replacing(self.checkpoints / STATE) as scratch:
-            try:
-                safetensors.torch.save_file(tensors, scratch)
-            except safetensors.SafetensorError as error:
-                raise OSError(
-                    None, f"the checkpoint could not be written ({error})", str(self.checkpoints)
-                ) from None
+        checkpoint.save(self.checkpoints, checkpoint.Checkpoint(state, beside, self._metrics.tell()))
         now = time.monotonic()
         self._next_save = now + max(LEAST_PAUSE, (now - started) / SAVING_SHARE)
 
     def close(self) -> None:
         if self._metrics is not None:
             self._metrics.close()
+            if (self.path / RESULT).exists():
+                (self.checkpoints / checkpoint.PREVIOUS).unlink(missing_ok=True)

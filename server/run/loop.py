@@ -39,7 +39,7 @@ T = TypeVar("T")
 Watch = Callable[[dict[str, Any]], None]  # gets each line of the metrics
 
 MOST_IDLE = 100  # rounds in a row that change nothing
-MOST_UNSAVED = 500  # rounds; sites remember the rosters of about that many private sums
+MOST_UNSAVED = 250  # rounds; sites remember the rosters of two such stretches of private sums
 _IN_METRICS = ("accuracy", "balanced_accuracy", "loss", "auc")
 
 

@@ -105,6 +105,7 @@ def set_up(
             {"schema": schema.to_json(), "sites": census.sites, "rows": census.rows}
         ).encode()
     fixed = {name: tensor.cpu().contiguous().clone() for name, tensor in model.fixed().items()}
+    folder.check_model(plan.facts.n_params, plan.facts.n_buffers, fixed)
     brief = Brief(
         schema=schema.to_json(),
         facts=plan.facts.to_json(),

@@ -36,6 +36,9 @@ def choose(case: Case, edition: int = 2) -> Choice:
     small = edition == 1 or small_step_keys(case.method, case.train)
     options = list(small_steps.options(case) if small else large_steps.options(case))
     choice = next((option for option in options if case.fits(option)), options[-1])
+    if case.rounds == 0:
+        why = "There are no rounds, so the refit is all the training; `--dry-run` gives its traffic."
+        return replace(choice, reasons=(seen(case.facts), why))
     cost = f"Training sends about {size(case.cost(choice))} in {math.ceil(case.round_count(choice)):,} rounds"
     over = (
         "; `method.max_bytes` sets a limit." if case.fits(choice) else ", over the limit; lower the budget."

@@ -61,6 +61,7 @@ def test_a_budget_in_rounds_needs_rounds_that_are_alike():
     with pytest.raises(InputError, match="local epochs for fedavg and one gradient step for wola"):
         design("fedavg,wola", "rounds=5")
     assert design("fedavg,wola:rounds=500", "rounds=5").jobs["wola:rounds=500", ""].rounds == 500
+    assert [job.rounds for job in design("fedavg,auto,summed", "rounds=5").jobs.values()][:3] == [5, 5, 5]
     found = design("heavy-ball,wola", "rounds=5")
     assert [job.rounds for job in found.jobs.values()] == [5, 5, None, None]
     assert "default number of passes" in found.notes[0]

@@ -140,6 +140,7 @@ def test_a_damaged_checkpoint_is_named_and_the_sites_keep_waiting(rig):
     release(rig, holder)
     checkpoint = rig.folder / "run/checkpoint/state.safetensors"
     whole = checkpoint.read_bytes()
+    checkpoint.with_name("previous.safetensors").write_bytes(whole[:-1])
     checkpoint.write_bytes(whole[:100])
     server = rig.serve(*SETTINGS)
     assert server.wait() == 2 and "is damaged" in server.log

@@ -9,8 +9,11 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once the block has filled it without error."""
+def replacing(path: Path, mode: int = 0o666, keep: Path | None = None) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once the block has filled it without error.
+
+    The file that it replaces moves to `keep`, if that is given.
+    """
     scratch = path.with_name(f".{path.name}.partial")
     scratch.unlink(missing_ok=True)
     os.close(os.open(scratch, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
@@ -20,6 +23,8 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
         scratch.chmod(permissions)  # some libraries write by replacing the file with a private one
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
+        if keep and path.exists():
+            path.replace(keep)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

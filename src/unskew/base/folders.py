@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from unskew.base import repeats
 from unskew.base.files import write_atomically
 from unskew.base.text import listed
 from unskew.errors import InputError
@@ -21,25 +23,42 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, needs: Collection[str] = ()) -> dict[str, Any]:
+    """`needs` names the keys without which the file is of no use."""
     try:
         content = json.loads(path.read_bytes())
         newer = content["format"] > FORMAT
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(
             f"{path} is damaged, or not unskew's. Restore it, or choose another folder."
         ) from None
     if newer:
         raise InputError(f"{path} was written by a newer unskew. Upgrade to open it.")
+    if lacking := [key for key in needs if content.get(key) is None]:
+        raise InputError(
+            f"{path} is damaged: it lacks {listed(lacking)}. Restore it, or choose another folder."
+        )
     return dict(content)
 
 
 @contextmanager
-def claimed(folder: Path, mark: str, fresh: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Hold a folder that is empty or has the file `mark`. Yields that file, which starts as `fresh`."""
+def claimed(
+    folder: Path,
+    mark: str,
+    fresh: Mapping[str, Any],
+    needs: Collection[str] = (),
+    stub: Callable[[], Collection[str]] = tuple,
+) -> Iterator[dict[str, Any]]:
+    """Hold a folder that is empty or has the file `mark`. Yields that file, which starts as `fresh`.
+
+    If bad input ends the first command in it, `stub()` names what to remove beside the mark, so that all is
+    as it was found; or nothing, once there is anything worth keeping.
+    """
     try:
+        made = [path for path in (folder, *folder.parents) if not path.exists()]
         folder.mkdir(parents=True, exist_ok=True)
-        others = [path.name for path in folder.iterdir() if path.name[0] != "." and path.name != "lost+found"]
+        found = set(folder.iterdir())
+        others = [path.name for path in found if path.name[0] != "." and path.name != "lost+found"]
         if others and mark not in others:
             raise InputError(
                 f"{folder} holds other files ({listed(sorted(others), 3)}). Choose another --out."
@@ -52,9 +71,27 @@ def claimed(folder: Path, mark: str, fresh: Mapping[str, Any]) -> Iterator[dict[
             raise InputError(
                 f"Another unskew process is using {folder}. Wait for it, or choose another --out."
             )
-        if not (folder / mark).exists():
+        if is_first := not (folder / mark).exists():
             write_json(folder / mark, {"format": FORMAT, **fresh})
-        yield read_json(folder / mark)
+        repeats.forget()
+        try:
+            yield read_json(folder / mark, needs)
+        except InputError:
+            if is_first and (own := stub()):
+                _remove_own({folder / name for name in (mark, ".lock", *own)} - found, made)
+            raise
+
+
+def _remove_own(entries: Collection[Path], made: Sequence[Path]) -> None:
+    """Whatever else has been put there meanwhile, such as a log, stays with its folder."""
+    with suppress(OSError):
+        for path in entries:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        for path in made:
+            path.rmdir()
 
 
 def _locked(file: IO[str]) -> bool:

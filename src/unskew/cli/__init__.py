@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from unskew import __version__
+from unskew.base import repeats
 from unskew.base.text import printable
 from unskew.cli.help import Command, Group
 from unskew.cli.options import say
@@ -21,14 +22,14 @@ COMMANDS = (
     *("predict", "evaluate", "export", "report"),  # a finished run
 )
 _BAD_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+_EVENTS = ("unskew.client.transport.connection", "unskew.server.run.exchange")  # lost links and deadlines
 
 
 class _Lines(logging.Handler):
-    """Timed log lines on standard error. A warning that many simulated sites share shows once."""
+    """Timed log lines on standard error. A warning shows once, unless it tells of an event that may recur."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._last_warning = ""
         self._last_trace: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -39,9 +40,9 @@ class _Lines(logging.Handler):
                 text = "\n".join([f"{text}:", *(printable(line, 1000) for line in trace)])
             self._last_trace = trace
         if record.levelno >= logging.WARNING:
-            if text == self._last_warning:
+            if not (record.name.startswith(_EVENTS) or repeats.is_new(text)):
                 return
-            self._last_warning, text = text, f"warning: {text}"
+            text = f"warning: {text}"
         say(f"{logging.Formatter().formatTime(record, '%Y-%m-%d %H:%M:%S')} {text}")
 
 

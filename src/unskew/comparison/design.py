@@ -68,10 +68,11 @@ def _check_swept(sweep: Sweep, value: str, fits: Sequence[Fit]) -> None:
 
 
 def _check_rounds(jobs: Mapping[str, Job]) -> None:
+    """`auto` and `summed` size their steps to the rounds that they are given, so they go with any."""
     kinds = {
         _ROUNDS.get(job.method.loop.name, "one gradient step"): label
         for label, job in jobs.items()
-        if job.rounds
+        if job.rounds and job.method.name != "auto" and job.method.loop.name != "summed"
     }
     if len(kinds) > 1:
         unlike = " and ".join(f"{kind} for {printable(label)}" for kind, label in kinds.items())

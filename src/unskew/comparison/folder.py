@@ -5,38 +5,59 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from unskew.base.files import write_atomically
-from unskew.base.folders import FORMAT, RESULT, claimed, write_json
+from unskew.base.folders import FORMAT, RESULT, claimed, read_json, write_json
 from unskew.errors import InputError
 from unskew.job import Job
+from unskew.job.paths import first_paths, paths_of, respelt
 from unskew.job.release import Edition
 
 MARK = "identity.json"
 
 
 def default_folder(job: Job) -> Path:
-    return Path("runs", f"compare-{_identity(job)[:8]}")
+    """The one that this job began, by whichever paths; else a new one."""
+    new = Path("runs", f"compare-{_identity(job)[:8]}")
+    for path in sorted(new.parent.glob(f"compare-{'[0-9a-f]' * 8}"), key=lambda path: path != new):
+        with suppress(OSError, InputError):
+            mark = read_json(path / MARK, ["job"])
+            if mark["job"] == _identity(respelt(job, first_paths(path, mark), moved=False)):
+                return path
+    return new
 
 
 @contextmanager
-def comparison_folder(path: Path, job: Job) -> Iterator[Edition]:
-    """Yields the edition of its first run, which later ones keep, so that their scores can be averaged."""
-    wanted = {"format": FORMAT, "job": _identity(job), "data": _fingerprint(job)}
-    with claimed(path, MARK, wanted) as mark:
-        begun = any([*path.glob(f"*/*/{RESULT}"), *path.glob("*/*/checkpoint")])
-        if begun and mark | wanted != mark:
-            if mark.get("job") == wanted["job"]:
-                raise InputError(f"The data has changed since {path} was begun. Choose another --out.")
+def comparison_folder(path: Path, job: Job) -> Iterator[tuple[Edition, list[str]]]:
+    """Yields its first run's edition, which later ones keep so that scores can be averaged, and paths."""
+    data = _fingerprint(job)
+    fresh: dict[str, Any] = {
+        "format": FORMAT,
+        "job": _identity(job),
+        "data": data,
+        "edition": vars(job.edition),
+    }
+    fresh["paths"] = paths_of(job.to_table())
+
+    def begun() -> bool:
+        return any([*path.glob(f"*/*/{RESULT}"), *path.glob("*/*/checkpoint")])
+
+    with claimed(
+        path, MARK, fresh, ("job", "data"), lambda: () if begun() else ("job.toml", "runs", "tuning")
+    ) as mark:
+        mark = mark | {"paths": first_paths(path, mark)} if begun() else fresh
+        if mark["job"] != _identity(respelt(job, mark["paths"])):
             raise InputError(
                 f"{path} holds a comparison of another job (its job.toml says which). Choose another --out."
             )
-        if not begun:
-            write_json(path / MARK, mark := wanted | {"edition": vars(job.edition)})
+        if mark["data"] != data:
+            raise InputError(f"The data has changed since {path} was begun. Choose another --out.")
+        write_json(path / MARK, mark)
         write_atomically(path / "job.toml", job.to_toml())
-        yield Edition.of(mark)
+        yield Edition.of(mark), mark["paths"]
 
 
 def _identity(job: Job) -> str:

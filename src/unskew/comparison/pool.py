@@ -12,16 +12,18 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from unskew.base.folders import RESULT, read_json
+from unskew.base.folders import RESULT
 from unskew.base.text import printable
 from unskew.base.wording import percent
 from unskew.errors import Stopped
 from unskew.job import Job
+from unskew.job.paths import respelt
 from unskew.strategies.train import Train
+from unskew.trained.result import read_result
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +44,12 @@ class Trial:
     job: Job
     name: str  # for the log
     validate: bool = False
+    paths: Sequence[str] = ()  # with which the comparison began
 
     @property
     def folder(self) -> str:
         """Named after all that decides the outcome, so that equal trials share it."""
-        digest = self.job.fingerprint({"federation"})[:12]
+        digest = respelt(self.job, self.paths).fingerprint({"federation"})[:12]
         return f"{'tuning' if self.validate else 'runs'}/{self.job.method.name}-{self.job.seed}-{digest}"
 
 
@@ -65,8 +68,8 @@ class Ending:
 
 
 class Pool:
-    def __init__(self, out: Path, workers: int, device: str) -> None:
-        self._out, self._device = out.absolute(), device
+    def __init__(self, out: Path, workers: int, device: str, paths: Sequence[str] = ()) -> None:
+        self._out, self._device, self._paths = out.absolute(), device, paths
         self._threads = ThreadPoolExecutor(workers)  # each waits on one process
         self._futures: dict[str, Future[Ending]] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by thread
@@ -76,6 +79,7 @@ class Pool:
 
     def run(self, trials: Sequence[Trial]) -> list[Ending]:
         """Safe to call from several threads."""
+        trials = [replace(trial, paths=self._paths) for trial in trials]
         with self._lock:
             self._check_open()
             for trial in trials:
@@ -147,7 +151,7 @@ class Pool:
             # `alone` leaves its defaults to each site, and writes only the keys that were given.
             lr = train.get("lr", Train().lr) if trial.job.method.name == "alone" else train["lr"]
         if (folder / RESULT).exists():
-            return Ending(trial.folder, read_json(folder / RESULT), lr)
+            return Ending(trial.folder, read_result(folder), lr)
         error = printable(" ".join(answer["error"].split()), 600)
         return Ending(trial.folder, None, lr, error, answer.get("bad_input", False))
 

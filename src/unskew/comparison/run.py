@@ -57,13 +57,13 @@ def compare(
     if tune and job.privacy.blind_server:
         raise InputError("--tune scores validation rows at the server; turn privacy.blind_server off for it.")
     out = Path(out) if out else default_folder(job)
-    with comparison_folder(out, job) as edition:
+    with comparison_folder(out, job) as (edition, paths):
         design = replace(design, jobs={cell: own.under(edition) for cell, own in design.jobs.items()})
         if edition == RELEASED:
             design = replace(design, notes=[*design.notes, AS_RELEASED])
         for note in design.notes:
             log.info("%s", note)
-        findings = _study(design, Pool(out, jobs or default_workers(), device), tune)
+        findings = _study(design, Pool(out, jobs or default_workers(), device, paths), tune)
         _check_any_finished([ending for found in findings.values() for ending in found.endings])
         summary = _summary(design, findings)
         write_json(out / "compare.json", summary)

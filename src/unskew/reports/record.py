@@ -14,6 +14,7 @@ from typing import Any
 
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import natural_key
+from unskew.trained.result import read_result
 
 MOST_SPANS = 240
 PLACEHOLDER = 8  # characters shown
@@ -57,7 +58,7 @@ class Record:
     @classmethod
     def read(cls, folder: Path, result: Mapping[str, Any] | None = None) -> Record:
         if result is None and (folder / RESULT).exists():
-            result = read_json(folder / RESULT)
+            result = read_result(folder)
         job = tomllib.loads((folder / "job.toml").read_text("utf-8"))
         record = cls(read_json(folder / "run.json"), job, result, _spans(folder / "metrics.jsonl"))
         if record.blind:

@@ -71,6 +71,8 @@ def simulate(
     _check_attack(job, job.method)
     pick_device(device)
     with run_folder(Path(out) if out else default_folder(job, mode), job, mode) as folder:
+        if folder.result() is not None:
+            _check_finished(folder)
         if (result := finished(folder)) is not None:
             return result
         stage = Simulation.of(folder.job, device, validate=validate, frames=frames)
@@ -89,6 +91,24 @@ def simulate(
                 return run_job(stage.job, env, folder, play)
         except RunError as error:
             raise next((site.mistake for site in stage.sites.values() if site.mistake), error) from None
+
+
+def _digests(dealt: Dealt, folder: RunFolder) -> dict[str, str | None]:
+    """Refuses data that is not what the folder's run began with."""
+    sites = hashlib.sha256("".join(raw.digest() for raw in dealt.sites.values()).encode()).hexdigest()
+    digests = {"data": sites, "test": None if dealt.test is None else dealt.test.digest()}
+    if folder.started and any(folder.mark.get(key, digest) != digest for key, digest in digests.items()):
+        raise InputError(f"The data has changed since the run in {folder.path} began. Choose another --out.")
+    return digests
+
+
+def _check_finished(folder: RunFolder) -> None:
+    """Its result must not pass for that of new data. Data that is gone leaves no doubt."""
+    try:
+        dealt = deal(folder.job)
+    except InputError:
+        return
+    _digests(dealt, folder)
 
 
 def _check_attack(job: Job, method: Method) -> None:
@@ -155,15 +175,8 @@ class Simulation:
         return cls(job, dealt, sites, env)
 
     def describe(self, folder: RunFolder) -> None:
-        digest = hashlib.sha256(
-            "".join(raw.digest() for raw in self.dealt.sites.values()).encode()
-        ).hexdigest()
-        if folder.started and folder.mark.get("data", digest) != digest:
-            raise InputError(
-                f"The data has changed since the run in {folder.path} began. Choose another --out."
-            )
         holdings = None if self.job.privacy.blind_server else self.dealt.holdings()
-        folder.note(data=digest, holdings=holdings, attackers=sorted(self.dealt.attackers))
+        folder.note(**_digests(self.dealt, folder), holdings=holdings, attackers=sorted(self.dealt.attackers))
 
     def report_coverage(self, run: Run) -> None:
         """Record an aligned objective's target, and how much of it the honest sites' classes cover."""
