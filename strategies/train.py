@@ -12,11 +12,18 @@ from unskew.base.lazy import torch
 from unskew.base.settings import Settings
 
 WARM_UP = 0.05
+ADAMW = {"lr": 0.003, "weight_decay": 0.01}  # a method's own defaults for these are SGD's
 
 
 class Train(Settings):
     """How the sites train. A key that is left out takes the method's default, and failing that this one."""
 
+    optimizer: Literal["sgd", "adamw"] = Field(
+        "sgd",
+        description="What takes the steps: at the sites in local epochs, where its averages restart each"
+        " round, and at the server where sites send gradients. With adamw, lr defaults to 0.003 and"
+        " weight_decay, which is then decoupled, to 0.01.",
+    )
     lr: float = Field(0.05, gt=0, le=1e6, description="Learning rate at the start.")
     schedule: Literal["cosine", "constant", "linear"] = Field(
         "cosine", description="How the learning rate falls over the budget; linear first rises for 5% of it."
@@ -41,7 +48,8 @@ class Train(Settings):
         return self.model_dump(exclude_unset=True, exclude_none=True)
 
     def over(self, defaults: Mapping[str, Any]) -> Train:
-        return Train.model_validate({**defaults, **self.given()})
+        own = ADAMW if self.optimizer == "adamw" else {}
+        return Train.model_validate({**defaults, **own, **self.given()})
 
     def rate(self, progress: float) -> float:
         """The learning rate after this share of the budget."""
@@ -54,7 +62,7 @@ class Train(Settings):
 
     def condition(self, gradient: torch.Tensor, params: torch.Tensor) -> None:
         """Add weight decay, then shorten the gradient to `clip` if it is longer; in place."""
-        if self.weight_decay:
+        if self.weight_decay and self.optimizer == "sgd":
             gradient.add_(params, alpha=self.weight_decay)
         if self.clip and (norm := float(gradient.dot(gradient)) ** 0.5) > self.clip:
             gradient *= self.clip / norm

@@ -16,6 +16,7 @@ from unskew.models.flat import FlatModel
 from unskew.strategies.parts.corrections import Correction, Steer
 from unskew.strategies.parts.criterion import Criterion
 from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
+from unskew.strategies.parts.steppers import stepper
 from unskew.strategies.train import Train
 from unskew.tasks.loss import Loss
 from unskew.tasks.task import logits_in_batches
@@ -45,12 +46,12 @@ class Trainer:
         corrections: Sequence[tuple[Correction, Steer | None]] = (),
         alone: bool = True,
     ) -> Iterator[None]:
-        """Each turn is a step of SGD on a batch of row indices, in place on `params`.
+        """Each turn is a step on a batch of row indices, in place on `params`.
 
         `alone` is false when other sites hold more of the first batch.
         """
         start, grad = params.clone() if corrections else params, torch.empty_like(params)
-        velocity = torch.zeros_like(params) if self.train.momentum else None
+        step = stepper(self.train, params)
         fill_grad = self.model.bound(params, grad)
         if isinstance(self.loss, Criterion):
             fill_grad = self.loss.around(fill_grad, params, grad)
@@ -61,9 +62,7 @@ class Trainer:
             self.train.condition(grad, params)
             for correction, steer in corrections:
                 correction.direction(grad, params, start, steer)
-            if velocity is not None:
-                torch.add(grad, velocity, alpha=self.train.momentum, out=velocity)
-            params.sub_(grad if velocity is None else velocity, alpha=lr)
+            step(grad, lr)
             self.steps, self.seen = self.steps + 1, self.seen + n
             yield
 

@@ -20,7 +20,8 @@ _SMALL_STEP_PARTS = ("loop", "optimizer", "corrections", "curriculum", "weightin
 def small_step_keys(method: Method, train: Train) -> list[str]:
     """The given keys whose values were chosen for small steps or local epochs, and would ruin large steps."""
     parts = [f"method.{key}" for key in _SMALL_STEP_PARTS if key in method.given()]
-    return parts + [f"train.{key}" for key in _SMALL_STEP_TRAIN if key in train.given()]
+    keys = [f"train.{key}" for key in _SMALL_STEP_TRAIN if key in train.given()]
+    return parts + keys + ["train.optimizer"] * (train.optimizer != "sgd")
 
 
 def candidates(method: Method, train: Train, edition: int = 2) -> list[Method]:

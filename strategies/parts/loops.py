@@ -35,6 +35,7 @@ class Loop(Part):
     maskable: ClassVar[bool] = False  # whether the server needs only a weighted mean of the replies
     shares_batch: ClassVar[bool] = False  # whether the sites of a step act as one process on one batch
     is_reference: ClassVar[bool] = False  # pooled or alone: no federation, but something to measure one by
+    steps_at_sites: ClassVar[bool] = False  # or else sites send gradients, and the server takes the steps
     masks_unasked: ClassVar[bool] = False  # whether it masks where the job does not say
 
     def needs(self) -> set[str]:
@@ -77,7 +78,7 @@ class Epochs(Loop):
 
     name: str = "epochs"
     slots = frozenset({"curriculum", "corrections", "weighting", "rule", "optimizer"})
-    maskable = True
+    maskable = steps_at_sites = True
 
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
         return cohort * train.epochs * facts.rows / facts.sites
@@ -91,6 +92,7 @@ class Relay(Loop):
 
     name: str = "relay"
     slots = frozenset({"curriculum"})
+    steps_at_sites = True
 
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
         return train.epochs * facts.rows / facts.sites
@@ -161,7 +163,7 @@ class Summed(Loop):
         if rounds is None:
             cohort = facts.rows * min(1, (train.sites_per_round or facts.sites) / facts.sites)
             rounds = max(1, round(budget / min(batch, max(cohort, LEAST_ROWS))))
-        return Pace(None, rounds, {"batch_size": batch, "lr": train.given().get("lr", muon_rate(rounds))})
+        return Pace(None, rounds, {"batch_size": batch, "lr": train.over({"lr": muon_rate(rounds)}).lr})
 
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
         return min(train.batch_size, max(LEAST_ROWS, facts.rows * cohort / facts.sites))
@@ -188,7 +190,7 @@ class Alone(Minibatch):
     """A reference: each site trains by itself."""
 
     name: str = "alone"
-    is_reference = True
+    is_reference = steps_at_sites = True
 
 
 class Stratified(Loop):
@@ -239,6 +241,7 @@ class StratifiedRelay(Stratified):
     slots = frozenset()
     maskable = False
     shares_batch = False
+    steps_at_sites = True
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
         return {"batch_size": 1, "lr": 0.01}

@@ -10,6 +10,7 @@ from pydantic import Field
 from unskew.base.lazy import torch
 from unskew.base.settings import Part, Slot
 from unskew.strategies.parts.muon import orthogonalised
+from unskew.strategies.parts.steppers import BETAS, adam_direction
 from unskew.strategies.state import Cohort, State
 
 
@@ -72,6 +73,18 @@ class Yogi(Adam):
         square.addcmul_(fresh, (square - fresh).sign_(), value=-(1 - self.beta2))
 
 
+class AdamW(Optimizer):
+    """torch's AdamW (Loshchilov and Hutter 2019) on the sites' gradients; `train.optimizer` selects it."""
+
+    name: str = "adamw"
+    weight_decay: float = Field(0.01, ge=0, description="A step shrinks the weights by this times the rate.")
+
+    def direction(self, state: State, cohort: Cohort) -> torch.Tensor:
+        state.values["adamw steps"] = count = state.values.get("adamw steps", 0) + 1
+        step = adam_direction(cohort.delta, state.vector("velocity"), state.vector("square"), count, BETAS)
+        return step.add_(state.params, alpha=self.weight_decay)
+
+
 class Extrapolation(Optimizer):
     """Lengthens the step when the sites' updates cancel out (FedExP, Jhunjhunwala et al. 2023).
 
@@ -128,4 +141,4 @@ def _lone_layer_gain(shapes: Sequence[tuple[int, ...]]) -> float:
     return 50 / math.sqrt(max(matrices[0][0], math.prod(matrices[0][1:]))) if len(matrices) == 1 else 1.0
 
 
-OPTIMIZERS = Slot[Optimizer]("optimizer", Optimizer, Momentum, Adam, Yogi, Extrapolation, Muon)
+OPTIMIZERS = Slot[Optimizer]("optimizer", Optimizer, Momentum, Adam, Yogi, AdamW, Extrapolation, Muon)

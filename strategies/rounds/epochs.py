@@ -12,6 +12,7 @@ from unskew.errors import BadMessage
 from unskew.protos.requests import Epochs, Trained, within
 from unskew.strategies.parts.corrections import Turn
 from unskew.strategies.parts.curricula import EasyFirst
+from unskew.strategies.parts.optimizers import Adam
 from unskew.strategies.parts.weightings import ByRarity
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.exchange import Exchange
@@ -29,6 +30,11 @@ class ParallelRounds(Rounds):
         if isinstance(curriculum, EasyFirst) and curriculum.schedule != "filter" and self.train.epochs == 1:
             return [
                 "With train.epochs = 1 the only epoch is the last, so the curriculum has no room to work."
+            ]
+        if self.method.name == "auto" and type(self.method.optimizer) is Adam:
+            return [
+                "method.optimizer = adam is FedAdam: the sites train with SGD, and the server scales their"
+                ' changes. To train with Adam, set train.optimizer = "adamw" in its place.'
             ]
         return []
 

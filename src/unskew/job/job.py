@@ -112,10 +112,12 @@ class Job(Settings):
                 f"privacy.secure_aggregation hides single updates, which {part} needs; turn it off, or use a"
                 " method that takes a plain mean, such as fedavg."
             )
-        if self.train.momentum and any(part.needs_gradient for part in self.method.corrections):
-            raise ValueError(
-                f"{self.method.name}'s correction assumes plain local SGD; remove train.momentum."
-            )
+        is_adamw = self.train.optimizer == "adamw"
+        if is_adamw and self.train.momentum:
+            raise ValueError("train.momentum is SGD's, and adamw has its own; remove one of the two.")
+        if (is_adamw or self.train.momentum) and any(p.needs_gradient for p in self.method.corrections):
+            key = "optimizer" if is_adamw else "momentum"
+            raise ValueError(f"{self.method.name}'s correction assumes plain local SGD; remove train.{key}.")
         return self
 
     def with_overrides(self, overrides: Sequence[str]) -> Job:

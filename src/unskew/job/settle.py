@@ -10,11 +10,14 @@ from unskew.errors import InputError
 from unskew.job.disclosures import exposure
 from unskew.job.job import Job
 from unskew.strategies import auto
+from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
+from unskew.strategies.parts.optimizers import AdamW
 from unskew.strategies.plan import Plan
 from unskew.strategies.presets import PRESETS
 from unskew.strategies.state import Facts
+from unskew.strategies.train import Train
 
 SCORES_PER_RUN = 50
 
@@ -27,6 +30,8 @@ def settle(job: Job, facts: Facts) -> Plan:
     if job.method.name == "auto":
         choice = auto.choose(case, job.edition.auto)
     method, train, budget = choice.method, case.settled(choice), case.budget(choice)
+    if train.optimizer == "adamw" and not method.loop.steps_at_sites:
+        method = _with_adamw(job, method, train)
     plan = Plan(method, train, facts, job.seed, *budget, secure=case.masks(choice), reasons=choice.reasons)
     _check(plan)
     scores = SCORES_PER_RUN
@@ -34,6 +39,17 @@ def settle(job: Job, facts: Facts) -> Plan:
         scores = 5 if facts.sites > 16 or isinstance(method.loop, Summed) else scores
     every = job.evaluate_every or max(1, math.ceil(case.round_count(choice) / scores))
     return replace(plan, evaluate_every=every, warnings=tuple(exposure(job, plan, case.why_unmasked)))
+
+
+def _with_adamw(job: Job, method: Method, train: Train) -> Method:
+    if "optimizer" not in job.method.given():
+        return method.model_copy(update={"optimizer": AdamW(weight_decay=train.weight_decay)})
+    if not isinstance(method.optimizer, AdamW):
+        raise InputError(
+            f"In the {method.loop.name} loop only the server takes steps, so train.optimizer and"
+            " method.optimizer name the same thing; remove one."
+        )
+    return method
 
 
 def check_cohort(job: Job, sites: int) -> None:
