@@ -18,6 +18,8 @@ ROWS = {
     "wola": "simulations",
     "stratify": "simulations",
     "rules": "rules",
+    "links": "links",
+    "masks": "links",
     "grpc": "wire",
     "superlink": "wire",
     "memory": "wire",

@@ -36,6 +36,10 @@ class Laps:
     def start(self) -> None:
         self._cpu, self._wall = self.cpu_clock(), time.perf_counter()
 
+    def skip(self) -> None:
+        """For a contestant that runs in one go, and times itself."""
+        self.times = {"cpu": [0.0], "wall": [0.0], "set_up": 0.0}
+
     def lap(self) -> None:
         place, self._done = self._done % (1 + self._length), self._done + 1
         if place == 1:
