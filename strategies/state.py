@@ -25,6 +25,7 @@ class State:
     values: dict[str, Any] = field(default_factory=dict)  # JSON
     shapes: Sequence[tuple[int, ...]] = ()  # of the tensors in `params`; they come from the model, unsaved
     names: Sequence[str] = ()  # likewise
+    origin: torch.Tensor | None = None  # the weights, where `params` holds only a change to them; unsaved
 
     def vector(self, key: str, fill: float = 0.0) -> torch.Tensor:
         """A parameter-sized memory, made on first use."""

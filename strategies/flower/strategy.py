@@ -114,7 +114,7 @@ class MethodStrategy(stock.FedAvg):
             if self.fraction_train:
                 log.warning("Round %d changes nothing: %d usable replies.", server_round, len(returns.sizes))
             return before, None
-        state.params, state.buffers = model.zeros()
+        (state.params, state.buffers), state.origin = model.zeros(), model.params()
         self._aggregator.apply(state, cohort, 1.0, {})
         self._shown = self._latest = model.moved(state.params, state.buffers)
         if (output := self.method.optimizer.output(state)) is not state.params:

@@ -62,6 +62,9 @@ class NamedWeights:
     def layout(self) -> list[tuple[str, torch.Size]]:
         return [(name, self._tensors[name].shape) for name in self._params]
 
+    def params(self) -> Tensor:
+        return torch.cat([self._tensors[name].reshape(-1).float() for name in self._params])
+
     def zeros(self) -> tuple[Tensor, Tensor]:
         return torch.zeros(sum(self._sizes(self._params))), torch.zeros(sum(self._sizes(self._buffers)))
 

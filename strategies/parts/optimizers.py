@@ -120,7 +120,8 @@ class Muon(Optimizer):
         state.values["muon steps"] = count = state.values.get("muon steps", 0) + 1
         sizes = [math.prod(shape) for shape in state.shapes]
         velocity = state.vector("velocity").mul_(self.beta).add_(cohort.delta)
-        vectors = (velocity, cohort.delta, state.params, out := torch.empty_like(velocity))
+        model = state.params if state.origin is None else state.origin
+        vectors = (velocity, cohort.delta, model, out := torch.empty_like(velocity))
         gain = 0.2 * _lone_layer_gain(state.shapes)
         pieces = zip(state.shapes, *(vector.split(sizes) for vector in vectors), strict=True)
         for i, (shape, momentum, delta, weights, step) in enumerate(pieces):

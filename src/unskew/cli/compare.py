@@ -31,8 +31,8 @@ def command(
     vary: Annotated[
         str | None, typer.Option(metavar="KEY=A,B", help="Repeat it all for each value of one job key.")
     ] = None,
-    pooled: Annotated[bool, typer.Option(help="Add the yardstick of all the data in one place.")] = True,
-    alone: Annotated[bool, typer.Option(help="Add the yardstick of each site by itself.")] = True,
+    pooled: Annotated[bool, typer.Option(help="Add the reference of all the data in one place.")] = True,
+    alone: Annotated[bool, typer.Option(help="Add the reference of each site by itself.")] = True,
     jobs: Annotated[
         int | None, typer.Option(help="Runs at a time. Default: one for each core, at most 8.")
     ] = None,

@@ -58,7 +58,7 @@ def _cells(label: str, row: Row, baseline: str) -> dict[str, str]:
     )
     failed, federated = sum(map(bool, row["errors"])), not row["yardstick"]
     return {
-        "method": printable(label) + ("" if federated else " (yardstick)"),
+        "method": printable(label) + ("" if federated else " (reference)"),
         "worst attack": row.get("worst_attack") or "",
         "accuracy, %": spread(row["accuracy"]),
         "balanced, %": spread(row["balanced_accuracy"]),

@@ -110,6 +110,21 @@ def test_the_adaptive_steps_are_the_papers(strategy):
     assert found["w"].tolist() == pytest.approx([x] * 4)
 
 
+def test_muon_steps_and_decays_as_pytorchs_own_does():
+    start = {
+        name: torch.randn(6, 6, generator=torch.Generator().manual_seed(len(name))) for name in ("a", "bb")
+    }
+    apps = dict.fromkeys("ab", node(lambda name, w: w.flip(0) / 2))
+    found = trained(MethodStrategy("fedavg", optimizer={"name": "muon", "lr": 0.1}), apps, 3, start)
+    weights = [torch.nn.Parameter(w.clone()) for w in start.values()]
+    theirs = torch.optim.Muon(weights, lr=0.1, weight_decay=0.5, momentum=0.6, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        for w in weights:
+            w.grad = (w - w.flip(0) / 2).detach()
+        theirs.step()
+    torch.testing.assert_close(list(found.values()), [w.detach() for w in weights], atol=0.01, rtol=0)
+
+
 def test_fedexp_trains_from_its_last_model_and_returns_the_mean_of_two():
     # The updates 3 and -1 have a mean of 1 and a mean square of 5: each step is 5 / 2.
     strategy = MethodStrategy("fedexp", optimizer={"eps": 1e-9})
