@@ -1,6 +1,6 @@
 """The gauntlet: `auto` beside pooled training and the best published method, under eight kinds of skew.
 
-    python benchmarks/gauntlet.py [ROW ...] [--seeds 3] [--out runs/gauntlet]
+    python benchmarks/gauntlet.py [ROW ...] [--entries auto,pooled] [--seeds 3] [--out runs/gauntlet]
 
 It prints a Markdown table. Finished runs in --out are reused, so it can be stopped, and widened later.
 """
@@ -16,25 +16,28 @@ from unskew.comparison import compare
 
 JOBS = Path(__file__).with_name("gauntlet_jobs")
 ATTACKS = ("sign-flip", "foe-tuned", "alie-tuned", "label-flip", "mimic")
-SCREENING_ROUNDS = 100
+ENTRIES = ("auto", "stealth", "pooled", "pooled-muon", "published")
+MUON = "optimizer.name=muon:optimizer.lr=1:schedule=linear:clip=0:weight_decay=0"
 
 
 @dataclass(frozen=True)
 class Row:
-    rival: str
-    goal: float  # points behind pooled
-    pooled: str = "pooled:passes=10"
+    published: str
+    batch: int = 2000  # of pooled Muon, which then takes about 300 steps
+    rate: float = 0.017  # likewise; less where labels are wrong
+    pooled: str = "pooled"
 
 
+WOLA = "wola:rounds=1500"
 ROWS = {
-    "one-class": Row("stratify", 1),
-    "dirichlet": Row("scaffold", 1),
-    "long-tail": Row("fedwcm", 1, "pooled:passes=10:objective=balanced"),
-    "label-noise": Row("fedbss", 1),
-    "rotations": Row("fedavg", 1),
-    "two-classes-attacked": Row("wola", 2),
-    "dirichlet-attacked": Row("wola", 2),
-    "everything": Row("wola", 3),
+    "one-class": Row("stratify"),
+    "dirichlet": Row("scaffold"),
+    "long-tail": Row("fedwcm", 500, pooled="pooled:objective=balanced"),
+    "label-noise": Row("fedbss", rate=0.005),
+    "rotations": Row("fedavg"),
+    "two-classes-attacked": Row(WOLA),
+    "dirichlet-attacked": Row(WOLA),
+    "everything": Row(WOLA, 800, 0.005),
 }
 
 
@@ -45,19 +48,17 @@ def run(name, method, out, args, seeds, overrides=()):
     return found["methods"][method]
 
 
-def worst_attack(name, method, args):
-    """The attack that hurts this method most in one short run."""
-    job = Job.load(JOBS / f"{name}.toml", ["evaluate_every=1000000", f"rounds={SCREENING_ROUNDS}"])
-    vary, out = f"simulation.attack={','.join(ATTACKS)}", args.out / name / "screening"
-    found = compare(job, [method], out, seeds=1, vary=vary, yardsticks=(), jobs=args.jobs)
-    return found["methods"][method]["worst_attack"]
-
-
 def under_worst(name, method, args):
+    """Every attack with the first seed, and the one that hurts most with all."""
     if not Job.load(JOBS / f"{name}.toml").simulation.attackers:
         return run(name, method, "plain", args, args.seeds), ""
-    attack = worst_attack(name, method, args)
-    return run(name, method, attack, args, args.seeds, [f"simulation.attack={attack}"]), f" ({attack})"
+
+    def under(attack, seeds):
+        return run(name, method, attack, args, seeds, [f"simulation.attack={attack}"])
+
+    first = {attack: points(under(attack, 1))[0] for attack in ATTACKS}
+    worst = min(first, key=first.get)
+    return under(worst, args.seeds), f"{worst}; the mildest, with one seed: {max(first.values()):.1f}"
 
 
 def points(entry):
@@ -76,20 +77,22 @@ def cost(entry):
     return f"{mean(r for r, _ in done):,.0f}, {mean(b for _, b in done) / 1e9:.3g} GB" if done else "failed"
 
 
-def line(name, args):
-    row = ROWS[name]
-    pooled = run(name, row.pooled, "plain", args, args.seeds)
-    (auto, attack), (rival, rivals_attack) = (
-        under_worst(name, method, args) for method in ("auto", row.rival)
-    )
-    behind = mean(points(pooled)) - mean(points(auto))
-    cells = [name, score(pooled), score(auto) + attack, f"{behind:.1f} (goal {row.goal:g})", cost(auto)]
-    return "| " + " | ".join([*cells, f"`{row.rival}` {score(rival)}{rivals_attack}", cost(rival)]) + " |"
+def line(name, entry, args):
+    row, attack = ROWS[name], ""
+    if entry == "stealth":
+        found = run(name, "auto", entry, args, 1, ["simulation.attack=stealth"])
+    elif entry.startswith("pooled"):
+        muon = f":{MUON}:batch_size={row.batch}:lr={row.rate}" * (entry == "pooled-muon")
+        found = run(name, row.pooled + muon, "plain", args, args.seeds)
+    else:
+        found, attack = under_worst(name, "auto" if entry == "auto" else row.published, args)
+    return f"| {name} | {entry} | {score(found)} | {cost(found)} | {attack} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
+    parser.add_argument("--entries", default=",".join(ENTRIES))
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, help="runs at a time; default: one per core")
     parser.add_argument("--out", type=Path, default=Path("runs/gauntlet"))
@@ -97,10 +100,11 @@ def main():
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"no row {', '.join(sorted(unknown))}; choose from {', '.join(ROWS)}")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    print("| Row | `pooled` | `auto` | Points behind | Rounds, sent | Published method | Rounds, sent |")
-    print("|---" * 7 + "|")
+    print("| Row | Entry | Balanced accuracy | Rounds, sent | Worst attack |", "|---" * 5 + "|", sep="\n")
     for name in args.rows or ROWS:
-        print(line(name, args), flush=True)
+        attacked = Job.load(JOBS / f"{name}.toml").simulation.attackers
+        for entry in (entry for entry in args.entries.split(",") if attacked or entry != "stealth"):
+            print(line(name, entry, args), flush=True)
 
 
 if __name__ == "__main__":

@@ -49,10 +49,11 @@ class Facts:
     can_refit: bool = False
     small_quorum: bool = False  # whether the server may go on with fewer sites than a masked sum needs
     long_lived: bool = True  # whether a site's process lasts from one message to the next
+    convolves: bool = False  # whether a convolution trains
 
     def to_json(self) -> dict[str, Any]:
-        """Without the last two at their defaults, which sites of release 0.1 do not know."""
-        usual = [("small_quorum", False), ("long_lived", True)]
+        """Without the later facts at their defaults, which sites of release 0.1 do not know."""
+        usual = [("small_quorum", False), ("long_lived", True), ("convolves", False)]
         return dict(item for item in vars(self).items() if item not in usual)
 
     @classmethod

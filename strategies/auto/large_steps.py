@@ -12,7 +12,10 @@ from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import LARGE_STEPS, default_passes, muon_rate
 from unskew.strategies.presets import MUON, PRESETS
 
+CONVOLUTION_ROUNDS = 300
 ROBUST_ROUNDS = 200
+# A robust step has fewer rows than a summed one and weighs some double, so it learns wrong labels sooner.
+ROBUST_RATE, ROBUST_MOMENTUM = 0.3, 0.5
 
 
 def _needs_single_updates(method: Method) -> bool:
@@ -46,7 +49,8 @@ def options(case: Case) -> Iterator[Choice]:
 
 def _summed(case: Case) -> Choice:
     balance, notes = balancing(case.facts)
-    choice = Choice(with_parts(case.method, PRESETS["summed"].parts | balance), {}, notes)
+    longer = {"loop": {"name": "summed", "steps": CONVOLUTION_ROUNDS}} if case.facts.convolves else {}
+    choice = Choice(with_parts(case.method, PRESETS["summed"].parts | balance | longer), {}, notes)
     rows = case.round_samples(choice)
     why = f"Each step sums the gradients of {rows:,.0f} rows across the sites, as pooled training would."
     if case.why_unmasked:
@@ -64,11 +68,13 @@ def _summed(case: Case) -> Choice:
 
 def _robust(case: Case) -> Choice:
     facts, choice = case.facts, robust(case, {"optimizer": MUON})
+    loop = choice.method.loop.model_copy(update={"momentum": ROBUST_MOMENTUM})
+    choice = replace(choice, method=choice.method.model_copy(update={"loop": loop}))
     rounds = ROBUST_ROUNDS if case.rounds is None else case.rounds
     choice = replace(choice, train=LARGE_STEPS | {"weight_decay": 0.0, "batch_size": 1}, rounds=rounds)
     budget = (case.passes or default_passes(facts.rows)) * facts.rows
     return choice.but(
         "A robust rule compares single updates, so there are no masks: the server sees each site's gradient.",
-        lr=muon_rate(rounds),
+        lr=float(f"{ROBUST_RATE * muon_rate(rounds):.3g}"),
         batch_size=math.ceil(budget / max(rounds, 1) / case.round_samples(choice)),
     )

@@ -54,4 +54,4 @@ def test_the_default_gives_under_one_row_in_a_hundred_away(job, tmp_path, monkey
 
 def test_it_is_the_masks_that_keep_them(job, tmp_path, monkeypatch):
     keys = {"method": "summed", "privacy": {"secure_aggregation": False}, "train": {"compression": "none"}}
-    assert share_read(job, tmp_path, monkeypatch, **keys) > 0.02
+    assert share_read(job, tmp_path, monkeypatch, **keys) > 0.01

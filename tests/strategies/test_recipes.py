@@ -105,7 +105,7 @@ def test_a_defence_takes_the_place_of_the_weighted_mean(keys, pre, rule):
         ({"method": "scaffold", "train": {"momentum": 0.9}}, "assumes plain local SGD"),
         ({"method": "scaffold", "privacy": {"secure_aggregation": True}}, "which controls needs"),
         ({"method": "fedexp", "privacy": {"secure_aggregation": True}}, "which extrapolation needs"),
-        ({"method": "stratify", "privacy": {"secure_aggregation": True}}, "which the stratified loop needs"),
+        ({"method": "strata", "privacy": {"secure_aggregation": True}}, "which the strata loop needs"),
     ],
 )
 def test_misfits_are_refused_with_the_reason(table, reason):

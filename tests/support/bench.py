@@ -79,7 +79,7 @@ def scripted(method, members, answer, *, params=(0.0,), buffers=(), train=None, 
     members = {site: Profile(own) if isinstance(own, int) else own for site, own in members.items()}
     rows = sum(profile.size for profile in members.values())
     facts = Facts(len(members), rows, len(counts or "ab"), counts, len(params), len(buffers))
-    state = State(torch.tensor(params), torch.tensor(buffers))
+    state = State(torch.tensor(params), torch.tensor(buffers), shapes=[(len(params),)])
 
     def respond(site, kind, request):
         keys = answer(site, request)

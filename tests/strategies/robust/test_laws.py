@@ -39,6 +39,11 @@ def test_mda_averages_a_narrowest_subset_in_any_order(width):
         assert any(torch.allclose(result, mean, atol=1e-5) for mean in best)
 
 
+def recalled(chain, previous):
+    """The last round's result, for the rules that start from it. What `vetted` remembers is another thing."""
+    return None if chain == "vetted" else previous
+
+
 def test_bucketing_treats_all_sites_alike():
     """Its order is random: over many seeds, any two of 6 sites share a bucket of 2 a fifth of the time."""
     matrices = [Bucketing(size=2).matrix(Stack(torch.zeros(6, 1)), 1, seed) for seed in range(1000)]
@@ -97,7 +102,7 @@ def test_f_arbitrary_rows_move_the_result_only_within_the_bound(chain, width):
         mean, variance = honest.double().mean(0), honest.double().var(0, correction=0).sum()
         for lies in hostile(honest, f, size, seed):
             rows = torch.cat([lies, honest] if seed % 3 else [honest, lies])
-            result = defence(chain, f)(rows, seed, memory=honest[0])
+            result = defence(chain, f)(rows, seed, memory=recalled(chain, honest[0]))
             assert (result - mean).square().sum() <= bound(chain, n, f) * variance, (size, lies[:, :3])
 
 
@@ -129,8 +134,8 @@ def test_without_liars_the_averaging_rules_are_the_mean(chain):
 def test_a_defence_is_pure(chain, width):
     rows, previous = normal(7, width), normal(width, seed=1)
     for n, f in [(1, 0), (7, 1)]:
-        first = defence(chain, f)(rows[:n], 5, memory=previous)
-        second = defence(chain, f)(rows[:n], 5, memory=previous)
+        first = defence(chain, f)(rows[:n], 5, memory=recalled(chain, previous))
+        second = defence(chain, f)(rows[:n], 5, memory=recalled(chain, previous))
         assert torch.equal(first, second)
         first += 1
         assert not torch.equal(first, second)
