@@ -109,15 +109,15 @@ def check_server(certificate: bytes, route: Route, kit: Kit) -> Identity:
         raise InputError(_stranger(certificate, route)) from None
     if identity.role != "server":
         raise InputError(
-            f"{route} shows the certificate of the site {printable(identity.name)}, not the server's. "
-            "Check the address; someone may be posing as the server."
+            f"{route} shows the certificate of the {identity.role} {printable(identity.name)}, "
+            "not the server's. Check the address; someone may be posing as the server."
         )
     if route.server.host.lower().rstrip(".") not in (host.lower() for host in identity.hosts):
         raise InputError(
             f"The server's certificate is for {listed(identity.hosts)}, but this site dialled "
             f"{route.server.host}. Use that name in --server, or provision with --host {route.server.host}."
         )
-    for whose, holder in (("the server", identity), ("this site", kit.identity)):
+    for whose, holder in (("the server", identity), (f"this {kit.role}", kit.identity)):
         try:
             holder.check_dates()
         except BadMessage as error:

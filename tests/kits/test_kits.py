@@ -243,3 +243,30 @@ def test_the_command_adds_revokes_and_says_what_to_reissue(tmp_path):
     assert "b stays revoked" in run("--sites", "a,b,c,d")
     server = load_kit(tmp_path / "server", "server")
     assert (server.hosts, server.sites()) == (("fl.example.org", "10.0.0.5"), ("a", "c", "d"))
+
+
+def test_an_operator_s_kit_holds_no_secret_and_passes_for_no_site(tmp_path):
+    provision(tmp_path, "localhost", ["a", "b"], operators=["ann"])
+    server, ann = load_kit(tmp_path / "server", "server"), load_kit(tmp_path / "ann", "operator")
+    assert {path.name for path in (tmp_path / "ann").iterdir()} == {
+        "kit.json",
+        "ca.pem",
+        "cert.pem",
+        "key.pem",
+    }
+    assert server.sites() == ("a", "b") and server.admit(ann.cert_pem, "operator") == "ann"
+    with pytest.raises(BadMessage, match="an operator's, not a site's"):
+        server.admit(ann.cert_pem)
+    with pytest.raises(BadMessage, match="a site's, not an operator's"):
+        server.admit(load_kit(tmp_path / "a", "site").cert_pem, "operator")
+    with pytest.raises(InputError, match="is an operator's kit, and this command needs a site kit"):
+        load_kit(tmp_path / "ann", "site")
+    with pytest.raises(InputError, match="both a site and an operator"):
+        provision(tmp_path, operators=["a"])
+
+    assert provision(tmp_path, operators=["ann", "bo"]).issued == ("bo",)
+    assert "ann" not in provision(tmp_path, rotate=True).issued
+    provision(tmp_path, revoke=["ann"])
+    with pytest.raises(BadMessage, match="revoked"):
+        server.admit(ann.cert_pem, "operator")
+    assert provision(tmp_path, renew=True).issued == ("server", "a", "b", "bo")

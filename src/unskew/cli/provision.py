@@ -22,9 +22,13 @@ def command(
     sites: Annotated[
         list[str] | None, typer.Option(help="Site names, as in a,b,c. Only new ones are given a kit.")
     ] = None,
+    operators: Annotated[
+        list[str] | None,
+        typer.Option(help="People who may submit jobs to a standing server and fetch results, as in ann,bo."),
+    ] = None,
     out: Annotated[Path, typer.Option(help="The folder of the kits.")] = Path("kits"),
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long new certificates are valid.")] = 730,
-    revoke: Annotated[list[str] | None, typer.Option(help="Bar these sites for good.")] = None,
+    revoke: Annotated[list[str] | None, typer.Option(help="Bar these sites or operators for good.")] = None,
     renew: Annotated[bool, typer.Option("--renew", help="Give every kit a new certificate.")] = False,
     rotate: Annotated[
         bool, typer.Option("--rotate", help="Reissue the sites' shared secrets, and every kit with them.")
@@ -33,14 +37,18 @@ def command(
     """Make the kits of a server and its sites; run it again to add, revoke or renew some."""
     from unskew.kits.provision import provision
 
-    named, barred = _items(sites), _items(revoke)
-    changes = provision(out, _items(host), named, days=days, revoke=barred, renew=renew, rotate=rotate)
-    for name in named:
+    named, people, barred = _items(sites), _items(operators), _items(revoke)
+    changes = provision(
+        out, _items(host), named, operators=people, days=days, revoke=barred, renew=renew, rotate=rotate
+    )
+    for name in (*named, *people):
         if name in changes.register.revoked and name not in barred:
-            say(f"{name} stays revoked. To readmit that site, provision it under a new name.")
+            say(f"{name} stays revoked. To readmit it, provision it under a new name.")
     _report(changes, out)
     if barred:
-        _report_revocation(barred, out, rotated=rotate)
+        _report_revocation(
+            barred, out, has_secrets=not (rotate or set(barred).isdisjoint(changes.register.sites))
+        )
     if rotate:
         say("Old and new site kits cannot share a sum: replace all of them together, between runs.")
 
@@ -55,19 +63,21 @@ def _report(changes: Changes, out: Path) -> None:
     if "server" in changes.issued:
         restart = "" if changes.founded else " Copy it to the server, and restart that."
         say(f"Wrote {out / 'server'}, for a server dialled as {listed(changes.hosts)}.{restart}")
-    if kits := [str(out / name) for name in changes.issued if name != "server"]:
+    if kits := [str(out / name) for name in changes.issued if name in changes.register.sites]:
         shown = ", ".join(kits[:8]) + (f" and {len(kits) - 8} more" if len(kits) > 8 else "")
         say(f"Wrote {shown}. Send each site its own kit privately, and keep them off the server's machine.")
+    for name in (name for name in changes.issued if name in changes.register.operators):
+        say(f"Wrote {out / name}, an operator's kit. It submits jobs and fetches results, and cannot join.")
     if changes.founded:
         say(f"Keep {out / 'authority'} safe and off the server's machine too: it adds and revokes sites.")
 
 
-def _report_revocation(barred: list[str], out: Path, *, rotated: bool) -> None:
+def _report_revocation(barred: list[str], out: Path, *, has_secrets: bool) -> None:
     say(
         f"Revoked {listed(barred)}. This takes effect, also on a running server, once "
         f"{out / 'server' / 'sites.json'} is copied into the server's kit."
     )
-    if not rotated:
+    if has_secrets:
         say(
             "A revoked kit still holds the group secret and the CKKS key, which open label tokens and "
             f"encrypted totals. Reissue both: unskew provision --rotate --out {out}"

@@ -19,7 +19,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from unskew.errors import BadMessage
 
-Role = Literal["server", "site"]
+Role = Literal["server", "site", "operator"]
+WHOSE: dict[Role, str] = {"server": "the server's", "site": "a site's", "operator": "an operator's"}
 
 MAX_PEM_BYTES = 16_384
 _AUTHORITY_DAYS = 30 * 365
@@ -27,6 +28,7 @@ _CLOCK_SLACK = timedelta(days=1)
 _USAGE: dict[Role, x509.ObjectIdentifier] = {
     "server": ExtendedKeyUsageOID.SERVER_AUTH,
     "site": ExtendedKeyUsageOID.CLIENT_AUTH,
+    "operator": ExtendedKeyUsageOID.CLIENT_AUTH,
 }
 _UNREADABLE = (
     ValueError,
@@ -131,10 +133,14 @@ def identify(cert_pem: bytes, ca_pem: bytes) -> Identity:
 
 
 def identify_site(cert_pem: bytes, ca_pem: bytes) -> Identity:
-    """The same, for a site's certificate that is valid now."""
+    return identify_as("site", cert_pem, ca_pem)
+
+
+def identify_as(role: Role, cert_pem: bytes, ca_pem: bytes) -> Identity:
+    """The same, for a certificate that has this role and is valid now."""
     identity = identify(cert_pem, ca_pem)
-    if identity.role != "site":
-        raise BadMessage("the certificate is the server's, not a site's")
+    if identity.role != role:
+        raise BadMessage(f"the certificate is {WHOSE[identity.role]}, not {WHOSE[role]}")
     identity.check_dates()
     return identity
 

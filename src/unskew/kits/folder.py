@@ -23,22 +23,27 @@ _PRIVATE = (KEY, GROUP_SECRET, CKKS_SECRET)
 
 @dataclass(frozen=True)
 class Register:
-    """Every site that was given a kit, and those since barred. A barred name is never used again."""
+    """Everyone who was given a kit, and those since barred. A barred name is never used again."""
 
     sites: tuple[str, ...] = ()
     revoked: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()
 
     @property
     def active(self) -> tuple[str, ...]:
         return tuple(sorted(set(self.sites) - set(self.revoked)))
 
+    @property
+    def active_operators(self) -> tuple[str, ...]:
+        return tuple(sorted(set(self.operators) - set(self.revoked)))
+
     @classmethod
     def read(cls, folder: Path) -> Register:
-        table = read_json(folder, REGISTER)
-        return cls(names_in(table, "sites", folder), names_in(table, "revoked", folder))
+        table: dict[str, Any] = {"operators": []} | read_json(folder, REGISTER)
+        return cls(*(names_in(table, key, folder) for key in ("sites", "revoked", "operators")))
 
     def write(self, folder: Path) -> None:
-        write_json(folder, REGISTER, {"sites": self.sites, "revoked": self.revoked})
+        write_json(folder, REGISTER, vars(self))
 
 
 def fingerprint(group_secret: bytes, ckks: bytes) -> bytes:

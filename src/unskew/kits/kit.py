@@ -1,4 +1,4 @@
-"""A server's or a site's kit, loaded and checked."""
+"""The kit of a server, a site or an operator, loaded and checked."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from unskew.base.text import printable
 from unskew.errors import BadMessage, InputError
 from unskew.kits import folder
-from unskew.kits.certificates import Identity, Role, identify, identify_site, load_key
+from unskew.kits.certificates import WHOSE, Identity, Role, identify, identify_as, load_key
 from unskew.kits.folder import Register
 
 log = logging.getLogger(__name__)
@@ -53,9 +53,9 @@ class Kit:
     def hosts(self) -> tuple[str, ...]:
         return self.identity.hosts
 
-    def admit(self, cert_pem: bytes) -> str:
-        """The name of the site with this certificate. It need not be listed yet, but must not be revoked."""
-        name = identify_site(cert_pem, self.ca_pem).name
+    def admit(self, cert_pem: bytes, role: Role = "site") -> str:
+        """The name of this certificate's holder. It need not be listed yet, but must not be revoked."""
+        name = identify_as(role, cert_pem, self.ca_pem).name
         if name in self._current_register().revoked:
             raise BadMessage(f"the certificate of {printable(name)} was revoked")
         return name
@@ -89,7 +89,7 @@ def load_kit(path: str | Path, role: Role) -> Kit:
         _check_is_kit(path, role)
         manifest = folder.read_json(path, folder.MANIFEST)
         _check_role(path, manifest.get("role"), role)
-        group_secret, ckks = _site_secrets(path) if role == "site" else (b"", _server_parameters(path))
+        group_secret, ckks = _secrets(path, role)
     except OSError as error:
         raise folder.unreadable(path, error) from None
     fingerprint = folder.fingerprint(group_secret, ckks)
@@ -107,7 +107,7 @@ def _check_is_kit(path: Path, role: Role) -> None:
     if not path.exists():
         raise InputError(f"There is no kit at {path}. `unskew provision` makes the kits.")
     if any((path / name / folder.MANIFEST).exists() for name in ("server", "authority")):
-        inner = path / ("server" if role == "server" else "SITE")
+        inner = path / ("server" if role == "server" else role.upper())
         raise InputError(f"{path} holds several kits. Give one of them: --kit {inner}")
     raise InputError(
         f"{path} is not a kit: give a folder that `unskew provision` wrote, with {folder.MANIFEST} in it."
@@ -115,18 +115,26 @@ def _check_is_kit(path: Path, role: Role) -> None:
 
 
 def _check_role(path: Path, found: object, role: Role) -> None:
-    wanted = "the kit named 'server'" if role == "server" else "this site's own kit"
+    wanted = {
+        "server": "the kit named 'server'",
+        "site": "this site's own kit",
+        "operator": "one that `unskew provision --operators NAME` wrote",
+    }[role]
     if found == "authority":
         raise InputError(f"{path} is the authority's kit, which only `unskew provision` uses. Give {wanted}.")
-    if found not in ("server", "site"):
+    if (whose := next((text for known, text in WHOSE.items() if known == found), None)) is None:
         raise folder.damaged(path, f"{folder.MANIFEST} names no role")
     if found != role:
-        whose = "the server's" if found == "server" else "a site's"
-        raise InputError(f"{path} is {whose} kit, and this command needs a {role} kit. Give {wanted}.")
+        article = "an" if role == "operator" else "a"
+        raise InputError(
+            f"{path} is {whose} kit, and this command needs {article} {role} kit. Give {wanted}."
+        )
 
 
-def _site_secrets(path: Path) -> tuple[bytes, bytes]:
-    return folder.read_file(path, folder.GROUP_SECRET), folder.read_file(path, folder.CKKS_SECRET)
+def _secrets(path: Path, role: Role) -> tuple[bytes, bytes]:
+    if role == "site":
+        return folder.read_file(path, folder.GROUP_SECRET), folder.read_file(path, folder.CKKS_SECRET)
+    return b"", _server_parameters(path) if role == "server" else b""
 
 
 def _server_parameters(path: Path) -> bytes:
@@ -149,7 +157,7 @@ def _check_certificate(path: Path, role: Role, ca_pem: bytes, cert_pem: bytes, k
     except ValueError as error:
         raise folder.damaged(path, str(error)) from None
     if identity.role != role:
-        raise folder.damaged(path, f"{folder.CERT} is a {identity.role}'s certificate")
+        raise folder.damaged(path, f"{folder.CERT} is {WHOSE[identity.role]} certificate")
     if key.public_key() != identity.public_key:
         raise folder.damaged(path, f"{folder.KEY} does not belong to {folder.CERT}")
     try:

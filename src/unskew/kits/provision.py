@@ -49,6 +49,12 @@ class _Issuer:
         ca = self.authority.cert_pem
         return Kit(name, "site", ca, cert, key, self.ckks_secret, self.group_secret, self.fingerprint)
 
+    def operator(self, name: str, days: float) -> Kit:
+        """It holds none of the sites' secrets."""
+        cert, key = self.authority.issue("operator", name, days)
+        ca = self.authority.cert_pem
+        return Kit(name, "operator", ca, cert, key, b"", b"", folder.fingerprint(b"", b""))
+
     def server(self, register: Register, days: float) -> Kit:
         cert, key = self.authority.issue("server", "server", days, self.hosts)
         parameters = ckks_keys.parameters_of(self.ckks_secret)
@@ -104,6 +110,7 @@ def provision(
     revoke: Sequence[str] = (),
     renew: bool = False,
     rotate: bool = False,
+    operators: Sequence[str] = (),
 ) -> Changes:
     """Found a federation in `out`, or change the one that is there.
 
@@ -111,13 +118,13 @@ def provision(
     The register is written last, so that the same call finishes one that was cut short.
     """
     hosts = tuple(dict.fromkeys(map(tidy_host, [host] if isinstance(host, str) else host)))
-    check_site_names(sites)
+    check_site_names([*sites, *operators])
     try:
         founded = not (out / "authority" / folder.MANIFEST).exists()
         if founded:
             _found(out, hosts, sites, changing=bool(revoke or renew or rotate))
         issuer, before = _Issuer.read(out / "authority"), Register.read(out / "authority")
-        register = _amended(out, before, sites, revoke)
+        register = _amended(out, before, sites, operators, revoke)
         if not rotate:
             issuer.check_secrets(out / "authority")
         issued = _issue(out, issuer, hosts, before, register, days, renew=renew, rotate=rotate)
@@ -142,13 +149,25 @@ def _found(out: Path, hosts: tuple[str, ...], sites: Sequence[str], *, changing:
     )
 
 
-def _amended(out: Path, register: Register, sites: Sequence[str], revoke: Sequence[str]) -> Register:
-    check_site_names(sites, known=register.sites)
-    if unknown := [name for name in revoke if name not in register.sites]:
-        raise InputError(f"Cannot revoke {listed(unknown)}: the sites are {listed(register.sites, 30)}.")
-    added = sorted(set(sites) - set(register.sites))
-    _check_vacant(out, added)
-    return Register((*register.sites, *added), tuple(sorted({*register.revoked, *revoke})))
+def _amended(
+    out: Path, register: Register, sites: Sequence[str], operators: Sequence[str], revoke: Sequence[str]
+) -> Register:
+    known = (*register.sites, *register.operators)
+    check_site_names([*sites, *operators], known=known)
+    if both := sorted({*register.sites, *sites} & {*register.operators, *operators}):
+        raise InputError(f"{listed(both)} would name both a site and an operator. Choose another name.")
+    if unknown := [name for name in revoke if name not in known]:
+        others = f", and the operators {listed(register.operators, 30)}" if register.operators else ""
+        raise InputError(
+            f"Cannot revoke {listed(unknown)}: the sites are {listed(register.sites, 30)}{others}."
+        )
+    new_sites, new_operators = (sorted(set(names) - set(known)) for names in (sites, operators))
+    _check_vacant(out, [*new_sites, *new_operators])
+    return Register(
+        (*register.sites, *new_sites),
+        tuple(sorted({*register.revoked, *revoke})),
+        (*register.operators, *new_operators),
+    )
 
 
 def _check_vacant(out: Path, names: Sequence[str]) -> None:
@@ -178,6 +197,11 @@ def _issue(
     kits = [
         issuer.site(name, days) for name in register.active if renew or rotate or name not in before.sites
     ]
+    kits += [
+        issuer.operator(name, days)
+        for name in register.active_operators
+        if renew or name not in before.operators
+    ]
     if renew or rotate or moved or not (out / "server" / folder.MANIFEST).exists():
         kits.insert(0, issuer.server(register, days))
     for kit in kits:
@@ -193,7 +217,7 @@ def _write_kit(path: Path, kit: Kit) -> None:
     files = {folder.CA: kit.ca_pem, folder.CERT: kit.cert_pem, folder.KEY: kit.key_pem}
     if kit.role == "site":
         files |= {folder.GROUP_SECRET: kit.group_secret, folder.CKKS_SECRET: kit.ckks}
-    else:
+    elif kit.role == "server":
         files[folder.CKKS_PARAMETERS] = kit.ckks
     folder.write_files(path, files)
     manifest = {"role": kit.role, "name": kit.name, "fingerprint": kit.fingerprint.hex()}
