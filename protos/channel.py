@@ -13,6 +13,7 @@ from unskew.errors import InputError
 from unskew.protos.transport_pb2 import Hello
 
 SERVICE = "unskew.transport.Federation"
+SITES, OPERATORS = "unskew.standing.Sites", "unskew.standing.Operators"
 PROTOCOL = 1
 REFUSED, WRONG_VERSION = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
 
@@ -43,8 +44,8 @@ def link_options() -> Options:
     ]
 
 
-def hello(instance: bytes = b"") -> Hello:
-    return Hello(protocol=PROTOCOL, version=__version__, instance=instance)
+def hello(instance: bytes = b"", run: str = "") -> Hello:
+    return Hello(protocol=PROTOCOL, version=__version__, instance=instance, run=run)
 
 
 def is_outdated(greeting: Hello) -> bool:

@@ -81,20 +81,24 @@ class Hello(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     version: _builtins.str
     instance: _builtins.bytes
     """Random for each process, to tell a reconnection from a second process with the same kit."""
+    run: _builtins.str
+    """From a standing site: the key of the offer that it takes up. If that run is not open, it is told DONE."""
     def __init__(
         self,
         *,
         protocol: _builtins.int = ...,
         version: _builtins.str = ...,
         instance: _builtins.bytes = ...,
+        run: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "protocol", b"protocol", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "protocol", b"protocol", "run", b"run", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -110,6 +114,7 @@ class Welcome(_message.Message):
     READING_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     job: _builtins.str
+    """Empty in the answer to Check, if a standing server has no job at the moment."""
     unix_time: _builtins.float
     reading: _builtins.int
     """The run's rules for reading files, for `unskew check`. A site that joins has them from the first request."""

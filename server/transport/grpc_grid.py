@@ -1,49 +1,36 @@
-"""A Grid whose sites dial in over gRPC with mutual TLS, and keep one stream open each."""
+"""The Grid of one run, whose sites dial in to a Hub and keep one stream open each."""
 
 from __future__ import annotations
 
-import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn, cast
-from urllib.parse import unquote
 
-import grpc
 from flwr.app import Message
-from google.protobuf.message import DecodeError
-from grpc_health.v1 import health, health_pb2_grpc
 
 from unskew import __version__
 from unskew.base.text import printable
-from unskew.errors import BadMessage, InputError
+from unskew.errors import InputError
 from unskew.kits.kit import Kit
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import (
-    REFUSED,
-    WHOLE,
-    WRONG_VERSION,
-    Address,
-    is_outdated,
-    must_upgrade,
-    version_mismatch,
-)
+from unskew.protos.channel import WHOLE, must_upgrade
+from unskew.protos.standing_pb2 import Offer
 from unskew.server.transport.grid import Outcome, SiteGrid
-from unskew.server.transport.link import PARTING_SECONDS, Link
-from unskew.server.transport.listener import bind
+from unskew.server.transport.hub import Hub
+from unskew.server.transport.link import Call, Link
 from unskew.server.transport.mailbox import Mailbox
-from unskew.server.transport.spool import Spool
 
 log = logging.getLogger(__name__)
 
-MOST_STREAMS = 4  # for one site at once, so that none can use up the server's threads
 _CAUSES = {"done": pb.Goodbye.DONE, "failed": pb.Goodbye.FAILED, "paused": pb.Goodbye.PAUSED}
 
+OnReject = Callable[[str, str], None]
 
-class GrpcGrid(SiteGrid):
-    """Listens from construction until `close`.
+
+class HubGrid(SiteGrid):
+    """The hub's open run, from construction until `close`.
 
     A request for an absent site waits, and is sent whenever the site connects, until it is answered
     or withdrawn. Its tensors are read then, not copied at `push_messages`: leave them alone meanwhile.
@@ -52,37 +39,22 @@ class GrpcGrid(SiteGrid):
     be returned as a MALFORMED reply because no reply was due.
     """
 
-    def __init__(
-        self,
-        kit: Kit,
-        listen: str,
-        *,
-        job_text: str,
-        spool: Path,
-        on_reject: Callable[[str, str], None] | None = None,
-        needs: str = "",
-    ) -> None:
+    def __init__(self, hub: Hub, offer: Offer, *, on_reject: OnReject | None = None, needs: str = "") -> None:
         super().__init__()
-        self._needs = needs
-        if len(job_text.encode()) > 3 * WHOLE:
-            raise InputError("The job is too large to send to the sites; keep its settings under 3 MB.")
-        self._kit, self._job_text = kit, job_text
+        self.hub, self.port, self.key, self.trains = hub, hub.port, offer.key, not offer.model
+        self.only: Collection[str] | None = None  # if given, no other site counts as connected
+        self._job_text, self._needs = offer.job, needs
         self._on_reject = on_reject or (lambda site, reason: None)
         self._lock = threading.Lock()
-        self._streams: list[Link] = []  # oldest first, with those that have not joined yet or are leaving
+        self._links: list[Link] = []  # with those that have not joined yet or are leaving
         self._joined: dict[int, Link] = {}
         self._goodbye: pb.Goodbye | None = None
-        self._stopped = threading.Event()
-        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            "Join": grpc.stream_stream_rpc_method_handler(self._join),
-            "Check": grpc.unary_unary_rpc_method_handler(self._check),
-        }
-        self._server, self.port = bind(kit, Address.parse(listen, "--listen", listening=True), methods)
-        self._mailbox = Mailbox(Spool(spool))  # only now: a server that holds the port may be using it
-        self._health = health.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        self._server.start()
-        threading.Thread(target=self._watch_certificates, daemon=True).start()
+        self._mailbox = Mailbox(hub.spool)
+        hub.open(self)
+
+    @property
+    def needs(self) -> str:
+        return self._needs
 
     def limit_replies(self, n_bytes: int) -> None:
         """Refuse, from its header alone, a reply of more than this much content plus room for framing."""
@@ -91,13 +63,20 @@ class GrpcGrid(SiteGrid):
     def refuse_outdated(self, needs: str) -> None:
         with self._lock:
             self._needs = needs
-            for link in (link for link in self._streams if needs and link.outdated and not link.over):
-                log.warning("Refused %s: %s", link.name, must_upgrade(needs))
-                link.end(pb.Goodbye.REFUSED, must_upgrade(needs))
+            for call in (link.call for link in self._links):
+                if needs and call.outdated and not call.over:
+                    log.warning("Refused %s: %s", call.name, must_upgrade(needs))
+                    call.end(pb.Goodbye.REFUSED, must_upgrade(needs))
 
     def names(self) -> dict[int, str]:
         with self._lock:
-            return {node: link.name for node, link in self._joined.items() if not link.over}
+            here = {node: link.name for node, link in self._joined.items() if not link.call.over}
+        return here if self.only is None else {node: name for node, name in here.items() if name in self.only}
+
+    def pace_of(self, site: str) -> tuple[float, float]:
+        """The seconds that the site has taken for all its replies so far, and for the one that it owes."""
+        owed = self._mailbox.next_for(node := self.node(site))
+        return self._mailbox.seconds.get(node, 0.0), time.monotonic() - owed.posted if owed else 0.0
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         ids = []
@@ -127,39 +106,37 @@ class GrpcGrid(SiteGrid):
 
     def close(self, outcome: Outcome, reason: str = "") -> None:
         with self._lock:
-            if self._goodbye is None:
-                self._goodbye = pb.Goodbye(cause=_CAUSES[outcome], reason=printable(reason, 2000))
-            for link in self._streams:
-                link.end(self._goodbye.cause, self._goodbye.reason)
-        self._stopped.set()
-        self._health.enter_graceful_shutdown()
-        self._server.stop(PARTING_SECONDS).wait()
+            if self._goodbye is not None:
+                return
+            self._goodbye = goodbye = pb.Goodbye(cause=_CAUSES[outcome], reason=printable(reason, 2000))
+            for link in self._links:
+                link.call.end(goodbye.cause, goodbye.reason)
+        self._leave_hub(goodbye)
         self._mailbox.withdraw()
+
+    def _leave_hub(self, goodbye: pb.Goodbye) -> None:
+        self.hub.open(None)
+
+    def welcome(self) -> pb.Welcome:
+        return pb.Welcome(
+            version=__version__, job=self._job_text, unix_time=time.time(), reading=self.reading
+        )
+
+    def serve(self, call: Call, stream: Iterator[bytes]) -> Iterator[bytes]:
+        link = Link(call, self._mailbox)
+        with self._lock:
+            self._links.append(link)
+            if self._goodbye is not None:
+                call.end(self._goodbye.cause, self._goodbye.reason)
+            if call.outdated and self._needs:  # since a moment ago
+                call.end(pb.Goodbye.REFUSED, must_upgrade(self._needs))
+        threading.Thread(target=self._read, args=(link, stream), daemon=True).start()
+        yield pb.Frame(welcome=self.welcome()).SerializeToString()
+        yield from link.outgoing()
 
     def _wake(self, node: int) -> None:
         if (link := self._joined.get(node)) is not None and self._mailbox.next_for(node):
             link.wake.set()
-
-    def _check(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
-        name, _ = self._admit(context)
-        self._read_hello(name, lambda: pb.Hello.FromString(raw), context)
-        log.info("%s checked its connection", name)
-        return self._welcome().SerializeToString()
-
-    def _join(self, stream: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        link = Link(*self._admit(context), context, self._mailbox)
-        self._opened(link)
-        try:
-            hello = self._read_hello(link.name, lambda: pb.Frame.FromString(next(stream, b"")).hello, context)
-            link.instance, link.outdated = hello.instance, is_outdated(hello)
-            if link.outdated and self._needs:  # since a moment ago
-                link.end(pb.Goodbye.REFUSED, must_upgrade(self._needs))
-            threading.Thread(target=self._read, args=(link, stream), daemon=True).start()
-        except BaseException:
-            self._closed(link)
-            raise
-        yield pb.Frame(welcome=self._welcome()).SerializeToString()
-        yield from link.outgoing()
 
     def _read(self, link: Link, stream: Iterator[bytes]) -> None:
         try:
@@ -167,57 +144,16 @@ class GrpcGrid(SiteGrid):
         finally:
             self._closed(link)
 
-    def _admit(self, context: grpc.ServicerContext) -> tuple[str, bytes]:
-        certificate = cast("bytes", next(iter(context.auth_context().get("x509_pem_cert", ())), b""))
-        try:
-            return self._kit.admit(certificate), certificate
-        except BadMessage as error:
-            _refuse(context, f"a connection from {_peer(context)}", str(error))
-
-    def _read_hello(self, name: str, read: Callable[[], pb.Hello], context: grpc.ServicerContext) -> pb.Hello:
-        try:
-            hello = read()
-        except DecodeError:
-            _refuse(context, name, "its greeting cannot be read")
-        if mismatch := version_mismatch(hello):
-            _refuse(context, name, mismatch, WRONG_VERSION)
-        if self._needs and is_outdated(hello):
-            _refuse(context, name, must_upgrade(self._needs), WRONG_VERSION)
-        return hello
-
-    def _welcome(self) -> pb.Welcome:
-        return pb.Welcome(
-            version=__version__, job=self._job_text, unix_time=time.time(), reading=self.reading
-        )
-
-    def _opened(self, link: Link) -> None:
-        with self._lock:
-            self._streams.append(link)
-            if self._goodbye is not None:
-                link.end(self._goodbye.cause, self._goodbye.reason)
-            joined = self._joined.get(link.node)
-            others = [other for other in self._streams if other.node == link.node and other is not joined]
-        for stale in others[: 1 - MOST_STREAMS]:
-            stale.cancel()
-
     def _ready(self, link: Link) -> None:
         with self._lock:
-            self.outdated[link.name] = link.outdated
+            self.outdated[link.name] = link.call.outdated
             earlier, self._joined[link.node] = self._joined.get(link.node), link
-        if earlier is None:
-            log.info("%s joined", link.name)
-        elif earlier.instance == link.instance:
-            log.info("%s reconnected", link.name)
-            earlier.cancel()
-        else:
-            # Told so, the earlier process exits; merely cut off, it would come back and replace this one.
-            log.warning("%s joined from a new process, which replaces the earlier one", link.name)
-            earlier.end(pb.Goodbye.REPLACED)
+        link.call.succeed(earlier.call if earlier else None, "joined")
         self._mailbox.changed.set()
 
     def _closed(self, link: Link) -> None:
         with self._lock:
-            self._streams.remove(link)
+            self._links.remove(link)
             if self._joined.get(link.node) is not link:
                 return
             del self._joined[link.node]
@@ -225,29 +161,34 @@ class GrpcGrid(SiteGrid):
             log.info("%s left", link.name)
         self._mailbox.changed.set()
 
-    def _watch_certificates(self) -> None:
-        """Drop a connected site within a second of its revocation, and a minute of its expiry."""
-        for second in itertools.count(1):
-            if self._stopped.wait(1.0):
-                return
-            trusted = set(self._kit.sites() if second % 60 else ())
-            with self._lock:
-                doubtful = [link for link in self._streams if link.name not in trusted and not link.over]
-            for link in doubtful:
-                try:
-                    self._kit.admit(link.certificate)
-                except BadMessage as error:
-                    log.warning("Dropped %s: %s", link.name, error)
-                    link.end(pb.Goodbye.REFUSED, str(error))
-                    self._mailbox.changed.set()
+
+class GrpcGrid(HubGrid):
+    """A run with a hub of its own, which listens from construction until `close`.
+
+    With a `key`, the run is offered to standing sites too.
+    """
+
+    def __init__(
+        self,
+        kit: Kit,
+        listen: str,
+        *,
+        job_text: str,
+        spool: Path,
+        on_reject: OnReject | None = None,
+        needs: str = "",
+        key: str = "",
+    ) -> None:
+        check_size(job_text)
+        offer = Offer(key=key, job=job_text)
+        super().__init__(Hub(kit, listen, spool), offer, on_reject=on_reject, needs=needs)
+        self.hub.board.post([offer] if key else [])
+        self.hub.start()
+
+    def _leave_hub(self, goodbye: pb.Goodbye) -> None:
+        self.hub.stop(goodbye)
 
 
-def _peer(context: grpc.ServicerContext) -> str:
-    return unquote(context.peer().partition(":")[2])
-
-
-def _refuse(
-    context: grpc.ServicerContext, who: str, reason: str, code: grpc.StatusCode = REFUSED
-) -> NoReturn:
-    log.warning("Refused %s: %s", who, reason)
-    context.abort(code, reason)
+def check_size(job_text: str) -> None:
+    if len(job_text.encode()) > 3 * WHOLE:
+        raise InputError("The job is too large to send to the sites; keep its settings under 3 MB.")

@@ -20,32 +20,57 @@ log = logging.getLogger(__name__)
 PARTING_SECONDS = 5.0  # how long a site gets to read its goodbye
 
 
-class Link:
-    def __init__(
-        self, name: str, certificate: bytes, context: grpc.ServicerContext, mailbox: Mailbox
-    ) -> None:
+class Call:
+    """A stream that an admitted site has opened. It is `seated` once it speaks for the site."""
+
+    def __init__(self, name: str, certificate: bytes, context: grpc.ServicerContext) -> None:
         self.name, self.node, self.certificate = name, node_id(name), certificate
-        self.instance, self.outdated = b"", False
+        self.instance, self.outdated, self.seated = b"", False, False
         self.cancel: Callable[[], object] = context.cancel
         self.wake = threading.Event()
-        self._mailbox = mailbox
-        self._ready: pb.Ready | None = None
-        self._goodbye: pb.Goodbye | None = None
+        self.goodbye: pb.Goodbye | None = None
         self._hung_up = threading.Event()
-        self._incoming: tuple[Request, Arrival] | None = None
 
     @property
     def over(self) -> bool:
-        return self._goodbye is not None or self._hung_up.is_set()
+        return self.goodbye is not None or self._hung_up.is_set()
 
     def end(self, cause: pb.Goodbye.Cause.ValueType, reason: str = "") -> None:
-        """From now on, nothing that the site sends over this link counts."""
-        self._goodbye = self._goodbye or pb.Goodbye(cause=cause, reason=reason)
+        """From now on, nothing that the site sends in this call counts."""
+        self.goodbye = self.goodbye or pb.Goodbye(cause=cause, reason=reason)
         self.wake.set()
+
+    def hang_up(self) -> None:
+        self._hung_up.set()
+        self.wake.set()
+
+    def succeed(self, earlier: Call | None, verb: str) -> None:
+        """Take the place of the site's earlier call of this kind."""
+        self.seated = True
+        if earlier is None or earlier.over:
+            log.info("%s %s", self.name, verb)
+        elif earlier.instance == self.instance:
+            log.info("%s reconnected", self.name)
+            earlier.cancel()
+        else:
+            # Told so, the earlier process exits; merely cut off, it would come back and replace this one.
+            log.warning("%s %s from a new process, which replaces the earlier one", self.name, verb)
+            earlier.end(pb.Goodbye.REPLACED)
+
+
+class Link:
+    """A call that carries a run's requests."""
+
+    def __init__(self, call: Call, mailbox: Mailbox) -> None:
+        self.call, self.name, self.node, self.wake = call, call.name, call.node, call.wake
+        self._mailbox = mailbox
+        self._ready: pb.Ready | None = None
+        self._read_all = threading.Event()
+        self._incoming: tuple[Request, Arrival] | None = None
 
     def outgoing(self) -> Iterator[bytes]:
         sent = ""
-        while not self.over:
+        while not self.call.over:
             request = self._mailbox.next_for(self.node) if self._ready else None
             if request is not None and request.id != sent:
                 sent = request.id
@@ -53,10 +78,10 @@ class Link:
             else:
                 self.wake.wait()
                 self.wake.clear()
-        if self._goodbye is not None:
-            yield pb.Frame(goodbye=self._goodbye).SerializeToString()
+        if self.call.goodbye is not None:
+            yield pb.Frame(goodbye=self.call.goodbye).SerializeToString()
             # Closing a socket while the site still writes to it would reset it, goodbye and all.
-            self._hung_up.wait(PARTING_SECONDS)
+            self._read_all.wait(PARTING_SECONDS)
 
     def _frames(self, request: Request) -> Iterator[bytes]:
         if self._ready and self._ready.answered == request.id:
@@ -64,7 +89,7 @@ class Link:
         elif (body := request.body) is not None:
             metadata = request.message.metadata
             for frame in frames(body, request.id, metadata.message_type, metadata.group_id):
-                if self.over or request.body is None:
+                if self.call.over or request.body is None:
                     return
                 yield frame
 
@@ -74,7 +99,7 @@ class Link:
         """Take in what the site sends, until the stream ends."""
         try:
             for raw in stream:
-                if not self.over:
+                if not self.call.over:
                     try:
                         self._take(parse_frame(raw), on_ready)
                     except BadMessage as error:
@@ -83,8 +108,8 @@ class Link:
             pass  # the link was cut, which the grid logs as the site leaving
         finally:
             self._abandon()
-            self._hung_up.set()
-            self.wake.set()
+            self._read_all.set()
+            self.call.hang_up()
 
     def _take(self, frame: pb.Frame, on_ready: Callable[[Link], None]) -> None:
         kind = frame.WhichOneof("control")
@@ -94,7 +119,7 @@ class Link:
             self.wake.set()
         elif kind == "goodbye" and self._ready is None:
             log.warning("%s will not take part: %s.", self.name, printable(frame.goodbye.reason, 400))
-            self.end(pb.Goodbye.REFUSED, "it has refused the job")
+            self.call.end(pb.Goodbye.REFUSED, "it has refused the job")
         elif self._ready is None or kind not in ("header", None):
             raise BadMessage("a frame came out of turn")
         else:
@@ -143,7 +168,7 @@ class Link:
 
     def _break_off(self, error: BadMessage, on_reject: Callable[[str, str], None]) -> None:
         """The site broke the protocol. That is its answer, if one is due, so that no round waits for it."""
-        self.end(pb.Goodbye.REFUSED, str(error))
+        self.call.end(pb.Goodbye.REFUSED, str(error))
         log.warning("Dropped %s: %s", self.name, error)
         request = self._mailbox.next_for(self.node)
         if request is None or not self._mailbox.settle(request, error.with_traceback(None)):

@@ -5,15 +5,15 @@ from __future__ import annotations
 import errno
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import grpc
 
 from unskew.errors import InputError
 from unskew.kits.kit import Kit
-from unskew.protos.channel import SERVICE, Address, link_options
+from unskew.protos.channel import Address, link_options
 from unskew.server.health import probe_authority
 
 P = ParamSpec("P")
@@ -39,9 +39,7 @@ class _ThreadPerCall(ThreadPoolExecutor):
         return future
 
 
-def bind(
-    kit: Kit, address: Address, methods: Mapping[str, grpc.RpcMethodHandler[Any, Any]]
-) -> tuple[grpc.Server, int]:
+def bind(kit: Kit, address: Address) -> tuple[grpc.Server, int]:
     """A server that is not yet started, and its port."""
     _check_free(address)
     options = [
@@ -51,8 +49,7 @@ def bind(
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", WINDOW),
     ]
-    handler = grpc.method_handlers_generic_handler(SERVICE, dict(methods))
-    server = grpc.server(_ThreadPerCall(), handlers=[handler], options=options)
+    server = grpc.server(_ThreadPerCall(), options=options)
     credentials = grpc.ssl_server_credentials(
         [(kit.key_pem, kit.cert_pem)], kit.ca_pem + probe_authority(kit), require_client_auth=True
     )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -45,6 +46,7 @@ class Mailbox:
         self.spool = spool
         self.reply_limit = LARGEST_REPLY
         self.changed = threading.Event()
+        self.seconds: dict[int, float] = defaultdict(float)  # that each node has taken to answer, in all
         self._lock = threading.Lock()
         self._requests: dict[str, Request] = {}
         self._unanswered: dict[int, dict[str, Request]] = {}
@@ -70,6 +72,7 @@ class Mailbox:
         with self._lock:
             if counts := self._close(request):
                 request.result, request.seconds = result, time.monotonic() - request.posted
+                self.seconds[request.node] += request.seconds
         if counts:
             self.changed.set()
         else:

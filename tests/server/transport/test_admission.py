@@ -19,7 +19,8 @@ from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import PROTOCOL, Address, hello
 from unskew.protos.payload import Payload
 from unskew.server import health
-from unskew.server.transport.grpc_grid import MOST_STREAMS, GrpcGrid
+from unskew.server.transport.grpc_grid import GrpcGrid
+from unskew.server.transport.hub import MOST_STREAMS
 
 
 @pytest.fixture
