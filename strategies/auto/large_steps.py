@@ -11,8 +11,9 @@ from unskew.strategies.auto.small_steps import LOCAL
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import LARGE_STEPS, default_passes, muon_rate
 from unskew.strategies.presets import MUON, PRESETS
+from unskew.strategies.state import Facts
 
-CONVOLUTION_ROUNDS = 300
+CONVOLUTION_ROUNDS, CHEAP_ROUND = 300, 1_000_000  # for networks of up to that many weights
 ROBUST_ROUNDS = 200
 # A robust step has fewer rows than a summed one and weighs some double, so it learns wrong labels sooner.
 ROBUST_RATE, ROBUST_MOMENTUM = 0.3, 0.5
@@ -47,9 +48,13 @@ def options(case: Case) -> Iterator[Choice]:
         yield replace(choice, rounds=rounds).but("To save bytes, there are fewer rounds.")
 
 
+def _gains_from_more(facts: Facts) -> bool:
+    return facts.convolves and facts.n_params <= CHEAP_ROUND
+
+
 def _summed(case: Case) -> Choice:
     balance, notes = balancing(case.facts)
-    longer = {"loop": {"name": "summed", "steps": CONVOLUTION_ROUNDS}} if case.facts.convolves else {}
+    longer = {"loop": {"name": "summed", "steps": CONVOLUTION_ROUNDS}} if _gains_from_more(case.facts) else {}
     choice = Choice(with_parts(case.method, PRESETS["summed"].parts | balance | longer), {}, notes)
     rows = case.round_samples(choice)
     why = f"Each step sums the gradients of {rows:,.0f} rows across the sites, as pooled training would."

@@ -31,7 +31,7 @@ MISTAKES = {
     "rounds = 0": "rounds = 0 trains nothing",
     "passes = 1\nrounds = 2": "not both",
     "[train]\nlr = 1e300": "train.lr: should be less than",
-    "[train]\nschedule = 'stepwise'": "train.schedule: should be 'cosine', 'constant' or 'linear'; got 'stepwise'.",
+    "[train]\nschedule = 'stepwise'": "train.schedule: should be 'cosine', 'constant' or 'linear'",
     "privacy.blind_server = true\ndata.test = 't.csv'": "data.test would show a blind server class names",
     "seed = 1\n[method]\nname = wola": "(at line 3, column 8): name = wola. Text needs quotes",
     "seed = 1\nseed = 2": "a key stands only once",

@@ -18,6 +18,7 @@ from unskew.privacy import encoding
 from unskew.privacy.masks import Mask
 
 WIDTHS = (12, 16)  # bits of a narrow word
+_STRETCH = 2**15
 
 Floats = NDArray[np.float32]
 
@@ -110,12 +111,13 @@ class Format:
             narrow += rest.view("<u2")
 
     def _pieces(self, vector: Floats) -> Iterator[tuple[Floats, slice, float]]:
-        """Each tensor's values, their place among the narrow or the wide words, and its unit."""
+        """Stretches of values that fit a cache, their place among the narrow or the wide words, and unit."""
         start, ends = 0, [0, 0]
-        for size, unit in zip(self.sizes, self.units, strict=True):
-            ends[not unit] += size
-            yield vector[start : start + size], slice(ends[not unit] - size, ends[not unit]), unit
-            start += size
+        for whole, unit in zip(self.sizes, self.units, strict=True):
+            for size in (min(_STRETCH, left) for left in range(whole, 0, -_STRETCH)):
+                ends[not unit] += size
+                yield vector[start : start + size], slice(ends[not unit] - size, ends[not unit]), unit
+                start += size
 
 
 def _checksum(whole: NDArray[np.int64] | NDArray[np.int16], place: slice) -> int:
