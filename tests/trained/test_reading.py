@@ -185,3 +185,26 @@ def test_fractions_for_a_column_in_percent_are_warned_of(tmp_path, caplog):
     )
     unskew.load(tmp_path).predict({"rate": [0.9, 0.1]})
     assert "in percent for the model" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "header", "rows"),
+    [
+        ("a.csv", "cp1251", ["city,y"], ["Москва,a", "Омск,b", "Санкт-Петербург,a", "Новосибирск,b"]),
+        ("a.csv", "cp932", ["city,y"], ["東京,a", "大阪,b", "さいたま,a"]),
+        ("a.jsonl", "utf-8", [], ['{"p": 1, "q": 2, "y": 0}', '{"p": 2, "y": 1}', '{"q": 5, "y": 1}']),
+    ],
+)
+def test_one_row_needs_no_others_to_show_its_encoding_or_its_keys(tmp_path, name, encoding, header, rows):
+    path, spec = tmp_path / name, DataSpec(label="y")
+    path.write_text("\n".join(header + rows * 10), encoding="utf-8")
+    schema = plain_schema([read_data(path, spec)], spec)
+    whole = inputs(schema, spec, path)
+    for at, row in enumerate(rows):
+        path.write_text("\n".join([*header, row]), encoding=encoding)
+        assert torch.equal(inputs(schema, spec, path), whole[at : at + 1])
+
+
+def test_rows_with_no_value_are_named(german, tmp_path, caplog):
+    assert len(german.predict(new_file(tmp_path, "900;1;50", ";;", "900;;"))) == 3
+    assert "line 3 has no value" in caplog.text

@@ -1,8 +1,12 @@
 """Decimal marks, units, limits and codes: how a site's file is read, and what the sites agree on."""
 
+import bz2
 import json
+import lzma
+import zipfile
 
 import numpy as np
+import polars as pl
 import pytest
 import xlsxwriter
 from support.data_files import table
@@ -46,6 +50,11 @@ def workbook(path, cells, number_format=None):
         (["90%", "12,5 %"], [90, 12.5], "%"),
         (["<0.5", "1.25", ">1000", "≤ 2", ">=7", "<-3"], [0.5, 1.25, 1000, 2, 7, -3], None),
         (["< 0,5 µg", "3 μg"], [0.5, 3], "μg"),
+        (["1 year", "2,5 years"], [1, 2.5], "year"),
+        (["4,5 10^9/L", "11 x10^9/l"], [4.5, 11], "10^9/l"),
+        (["120 mm Hg", "80mmHg"], [120, 80], "mmhg"),
+        (["61 mL/min/1.73m2", ">90 mL/min/1.73m2"], [61, 90], "ml/min/1.73m2"),
+        (["89", "90+", "–3", "٤٢", '="007"'], [89, 90, -3, 42, 7], None),
         (["980", "2.400", "1.200.000"], [980, 2400, 1_200_000], None),
     ],
 )
@@ -177,3 +186,44 @@ def test_going_on_from_a_run_keeps_its_scaling_and_takes_the_new_sites_conventio
     assert "decimal" not in schema("{}", RELEASED).adopt(earlier).to_json()
     with pytest.raises(InputError, match="in kg, and the sites have it in lb"):
         schema("{}lb").adopt(earlier)
+
+
+def test_columns_that_disagree_settle_no_others_decimal_mark(tmp_path):
+    (tmp_path / "a.csv").write_text("a;b;x;y\n1,5;0.25;3.750;p\n2,5;0.5;3.450;q\n")
+    with pytest.raises(InputError, match=r"the point in '3\.750'"):
+        read_data(tmp_path / "a.csv", SPEC)
+
+
+@pytest.mark.parametrize(("first", "rows"), [("kg,cm,-", 9), ("-,-,-", 9), ("-,-,a", 10), ("<5,>9,c", 10)])
+def test_a_row_of_units_is_no_class_of_its_own(tmp_path, caplog, first, rows):
+    (tmp_path / "a.csv").write_text(
+        f"w,h,y\n{first}\n" + "".join(f"{n},{n * n},{'ab'[n % 2]}\n" for n in range(9))
+    )
+    assert len(read_data(tmp_path / "a.csv", SPEC)) == rows
+    assert ("skipped line 2, a row of units" in caplog.text) == (rows == 9)
+    assert len(read_data(tmp_path / "a.csv", RELEASED)) == 10
+
+
+def test_one_table_in_every_container(tmp_path):
+    frame = pl.DataFrame({"lab.x": [1.5, None, 3.0], "note": ["NaN b", "c", "d"], "y": ["a", "b", "a"]})
+    text, rows = frame.write_csv().encode(), frame.fill_null(NAN).to_dicts()
+    nested = [{"lab": {"x": row["lab.x"]}, "note": row["note"], "y": row["y"]} for row in rows]
+    files = {
+        "a.csv": text,
+        "a.csv.bz2": bz2.compress(text),
+        "a.csv.xz": lzma.compress(text),
+        "a.feather": frame.write_ipc(None).getvalue(),
+        "nested.jsonl": "\r".join(map(json.dumps, nested)).encode(),
+        "wrapped.json": json.dumps({"count": 3, "data": rows}, indent=1).encode(),
+        "columns.json": json.dumps(frame.to_dict(as_series=False)).encode(),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("export/a.csv", text)
+        archive.writestr("__MACOSX/._a.csv", "")
+    assert len({read_data(tmp_path / name, SPEC).digest() for name in [*files, "a.zip"]}) == 1
+    for name in ("a.csv.bz2", "a.csv.xz", "a.zip", "wrapped.json"):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
+        with pytest.raises(InputError, match="is damaged"):
+            read_data(tmp_path / name, SPEC)

@@ -125,6 +125,9 @@ class Columns:
         numbers = pl.Series(values[rows]).cast(pl.String)
         if (found := self.conventions.get(name)) and (found.units or found.limits):
             old, digits = pl.col("old"), pl.col("new").str.strip_prefix("-")
-            dressed = pl.when(old.str.contains("[.,]")).then(old.str.replace(NUMERAL, digits)).otherwise(old)
+            apart = old.str.replace(r" (10[\^*³⁶⁹])", " x${1}")  # or 10^9/L would count as the numeral's
+            dressed = (
+                pl.when(old.str.contains("[.,]")).then(apart.str.replace(NUMERAL, digits)).otherwise(old)
+            )
             numbers = pl.DataFrame({"old": cells.gather(rows), "new": numbers}).select(dressed).to_series()
         return cells.clone().scatter(rows, numbers)

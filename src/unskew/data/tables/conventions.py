@@ -92,19 +92,21 @@ def _marks(
     if only_points and (usual_mark == "." or any(_shown(column, None) for column in columns.values())):
         return dict.fromkeys(columns, ".")
     shown = {name: _shown(column, odd.get(name), trained.get(name)) for name, column in columns.items()}
-    in_file = cells.commonest(Counter(filter(None, shown.values())))
+    votes = Counter(filter(None, shown.values()))
+    in_file = None if votes["."] == votes[","] else cells.commonest(votes)
     departs = any(own and trained.get(name) in MARKS and own != trained[name] for name, own in shown.items())
-    marks = {}
+    marks: dict[str, str | None] = {}
     for name, own in shown.items():
         learnt = trained.get(name)
         if learnt in MARKS:
-            marks[name] = mark = own or (in_file if departs else learnt)
+            mark: str | None = own or (in_file if departs else None) or learnt
+            marks[name] = mark
             why = "as the file's other cells show, and unlike training" if mark != learnt else None
             if mark == learnt == "," and usual_mark == "." and not in_file:
                 why = "as in training"
         else:
             marks[name] = mark = own or in_file or (None if learnt else usual_mark)
-            why = "like the other columns" if mark == "," and not own else None
+            why = "like most other columns" if not own and (mark == "," or len(votes) > 1) else None
         if why or not mark:
             _report_unclear(columns[name], mark, why, where)
     return marks

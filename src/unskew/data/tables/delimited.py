@@ -28,6 +28,7 @@ from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_ENCODINGS = (*(f"cp125{n}" for n in "210345678"), "cp932", "gb18030", "big5", "cp949", "koi8_r", "mac_roman")
 _SEPARATORS = "\t;|, "  # a tie goes to the one least likely to be part of a cell
 
 
@@ -85,8 +86,8 @@ def _as_utf8(data: bytes, spec: DataSpec, source: str) -> bytes:
             return data
     from charset_normalizer import from_bytes
 
-    if spec.encoding:
-        match = from_bytes(data, cp_isolation=["utf_16", spec.encoding], threshold=math.inf).best()
+    if encoding := spec.encoding or _trained_encoding(data, spec):
+        match = from_bytes(data, cp_isolation=["utf_16", encoding], threshold=math.inf).best()
     else:  # Windows-1252 is by far the likeliest, and too like its neighbours to win among them
         match = from_bytes(data, cp_isolation=["cp1252"], threshold=0.1).best() or from_bytes(data).best()
     if match is None:
@@ -95,11 +96,20 @@ def _as_utf8(data: bytes, spec: DataSpec, source: str) -> bytes:
             "Parquet. If it is text, set data.encoding, or save it as UTF-8.",
             public="its data file is of no known format",
         )
-    if not (spec.encoding or match.encoding.startswith(("utf", "ascii"))):
+    if not (encoding or match.encoding.startswith(("utf", "ascii"))):
         log.warning(
             "%s is read as %s. If that is wrong, set data.encoding.", printable(source), match.encoding
         )
     return str(match).encode()
+
+
+def _trained_encoding(data: bytes, spec: DataSpec) -> str | None:
+    """The one that spells most of a model's names and categories. A few rows are too little to guess from."""
+    columns = trained_columns(spec).values()
+    names = [name for c in columns for name in (c.name, *getattr(c, "categories", ())) if not name.isascii()]
+    texts = {each: data[:100_000].decode(each, "replace") for each in _ENCODINGS} if names else {}
+    found = {each: sum(name in text for name in names[:1_000]) for each, text in texts.items()}
+    return max((each for each in found if found[each]), key=found.__getitem__, default=None)
 
 
 def _separators(lines: list[str], known: set[str]) -> list[str]:

@@ -103,6 +103,8 @@ def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
         if extra := [name for name in table.features if name_key(name) not in known]:
             yield f"left out, as the model does not use it: {listed(extra)}."
     columns = [column for column in schema.file_columns if table.find(column.name)]
+    if not in_training and (empty := _empty_rows(table, [column.name for column in columns])):
+        yield f"{table.stored.unit} {empty} has no value that the model uses, so its answer says little."
     numbers = [column.name for column in columns if isinstance(column, NumberColumn)]
     if limits := [f"{name} ({n:,})" for name in numbers if (n := table.convention(name).limits)]:
         yield f"cells such as <0.5 or >1000 are read at their limit, in {listed(limits)}."
@@ -114,6 +116,13 @@ def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
         if in_training and (merged := _merged_codes(table, column.name, repeats=repeats)):
             found.append(f"has {merged}, which count as one. If they are codes, put a letter before each.")
         yield from (f"column {printable(column.name)!r} {warning}" for warning in found)
+
+
+def _empty_rows(table: Table, names: list[str]) -> str:
+    rows = np.arange(len(table))
+    for name in names:
+        rows = rows[np.isnan(table.stored.values[table.find(name) or name][rows])]
+    return listed(map(str, table.lines[rows].tolist()), 5)
 
 
 def _of_rows(schema: Schema, table: Table) -> Iterator[str]:

@@ -17,13 +17,14 @@ from unskew.data.tables import cells, conventions
 
 class Rules(NamedTuple):
     parse: Callable[[pl.DataFrame, DataSpec, Callable[[int], str], str | None], cells.Parsed]
-    as_shown: bool  # whether a workbook's cell is read as it is shown: 90%, and not 0.9
+    as_shown: bool  # whether a cell is read as a spreadsheet shows it: 90% and 007, not 0.9 and ="007"
     checks_label: bool  # whether a label of measurements is refused
+    skips_units: bool  # whether a row of units below the header is left out
 
 
 _EDITIONS = {
-    1: Rules(cells.parse_without_conventions, as_shown=False, checks_label=False),
-    2: Rules(conventions.parse_columns, as_shown=True, checks_label=True),
+    1: Rules(cells.parse_without_conventions, as_shown=False, checks_label=False, skips_units=False),
+    2: Rules(conventions.parse_columns, as_shown=True, checks_label=True, skips_units=True),
 }
 
 

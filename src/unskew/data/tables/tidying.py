@@ -25,6 +25,7 @@ from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.date_parts import part_values, parts_of
 from unskew.data.tables.dates import read_dates
 from unskew.data.tables.delimited import Grid, check_width
+from unskew.data.tables.header import HEAD
 from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
 from unskew.data.tables.rules import rules_of
 from unskew.data.tables.table import Table
@@ -172,12 +173,34 @@ def _clutter(text: pl.DataFrame, grid: Grid, spec: DataSpec, source: str, labell
     elif isinstance(spec, TrainedSpec):
         blank = blank.filter(np.isin(lines[blank.to_numpy()], grid.loose))
         footer = [row for row in footer if lines[row] in grid.loose]
-    for what, rows in (("the header again", repeats), ("a note or total below the table", footer[::-1])):
+    units = [0] * (
+        rules_of(spec).skips_units
+        and 0 not in repeats
+        and not trained_columns(spec)
+        and _starts_with_units(text)
+    )
+    skipped = {
+        "a row of units": units,
+        "the header again": repeats,
+        "a note or total below the table": footer[::-1],
+    }
+    for what, rows in skipped.items():
         if rows:
             log.warning(
                 "%s: skipped %s %s, %s.", printable(source), unit, listed(map(str, lines[rows])), what
             )
-    return np.array([*blank, *repeats, *footer], dtype=np.intp)
+    return np.array([*blank, *units, *repeats, *footer], dtype=np.intp)
+
+
+def _starts_with_units(text: pl.DataFrame) -> bool:
+    """Whether the first row has words or dashes above several columns of numbers, and nothing that recurs."""
+    over_numbers = 0
+    for cell, *below in (column.fill_null("").str.strip_chars() for column in text.head(HEAD)):
+        if cell.lower() not in GAPS:
+            if cell in below or re.match(r"\W*\d", cell):
+                return False
+            over_numbers += 2 * sum(map(is_number, below[:20])) > len(below[:20])
+    return over_numbers > 1
 
 
 def _column(text: pl.DataFrame, name: str, key: str, source: str) -> str:
