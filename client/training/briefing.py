@@ -17,6 +17,7 @@ from unskew.job.settle import settle
 from unskew.models.build import build_model
 from unskew.models.flat import FlatModel, pick_device
 from unskew.models.size import TO_TRAIN
+from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.downlink import ModelCopy
 from unskew.strategies.state import Facts
@@ -58,6 +59,8 @@ class Briefing:
             copies=TO_TRAIN,
         )
         model = FlatModel(module, pick_device(policy.device), plan.train.mixed_precision)
+        on_cpu = model.device.type == "cpu"
+        model.channels_last = on_cpu and job.model.name == "cnn" and isinstance(plan.method.loop, Summed)
         params, buffers = (vector.cpu() for vector in model.read())
         if (len(params), len(buffers)) != (plan.facts.n_params, plan.facts.n_buffers):
             raise InputError(

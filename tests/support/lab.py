@@ -70,9 +70,10 @@ class Ran:
     def site_data(self):
         """Each site's inputs, scaled as the model gets them, and its labels."""
         schema, data = self.trained().schema, {}
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (schema.mean, schema.std))
         for path in self.job.data.source:
             with np.load(path) as stored:
-                x = (torch.from_numpy(stored["x"]).float() - schema.mean[0]) / schema.std[0]
+                x = (torch.from_numpy(stored["x"]).float() - mean) / std
                 data[Path(path).stem] = x, torch.from_numpy(stored["y"])
         return data
 

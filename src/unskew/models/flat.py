@@ -53,6 +53,7 @@ class FlatModel:
         self._sizes = [param.numel() for param in self.trainable]
         self.shapes = [tuple(param.shape) for param in self.trainable]
         self.names = [name for name, param in module.named_parameters() if param.requires_grad]
+        self.channels_last = False  # for images; faster on a CPU, but it rounds otherwise and breaks `view`
         self._input_dtype = placement(module)[1]
         self._autocast = mixed_precision and self.device.type == "cuda"
         self.is_dense = not self._autocast and _is_dense(module)
@@ -122,6 +123,7 @@ class FlatModel:
 
     def _autograd(self, params: Tensor, out: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int) -> None:
         self.write(params)
+        x = x.contiguous(memory_format=torch.channels_last) if self.channels_last else x
         with room_for(x):
             with (
                 torch.enable_grad(),

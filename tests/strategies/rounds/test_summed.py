@@ -41,6 +41,20 @@ def test_steps_on_all_rows_are_those_of_one_process(lab, model, masked):
     assert_same(ran.weights, pooled_descent(ran, 3))
 
 
+@pytest.mark.parametrize("norm", ["group", "batch"])
+def test_so_are_those_on_colour_images_which_lie_channels_last(lab, norm):
+    files = {name: str(lab.folder / f"{name}.npz") for name in "abc"}
+    for label, path in enumerate(files.values()):
+        x = np.random.default_rng(label).integers(0, 256, (10, 3, 8, 8), dtype=np.uint8)
+        np.savez(path, x=x, y=np.full(10, label))
+    keys = {
+        "data": {"source": list(files.values()), "test": files["a"]},
+        "model": {"name": "cnn", "norm": norm},
+    }
+    ran = lab.run(SGD, train={"compression": "none"}, **keys)
+    assert_same(ran.weights, pooled_descent(ran, 3))
+
+
 def test_compression_both_ways_hardly_moves_the_model(lab):
     ran = lab.run(SGD, model={"name": "mlp"}, rounds=10)
     exact = pooled_descent(ran, 10)
