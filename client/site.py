@@ -171,7 +171,11 @@ class Site:
     def _concluded(self) -> Schema:
         if len(tallies := self._tallies()) < len(census.STAGES):
             raise Unbriefed
-        return census.conclude(tallies, self.job.data, blind=self.job.privacy.blind_server)
+        if self._shared.get("tallies") != tallies:  # simulated sites all open the same
+            schema = census.conclude(tallies, self.job.data, blind=self.job.privacy.blind_server)
+            self._shared |= {"tallies": tallies, "schema": schema}
+        concluded: Schema = self._shared["schema"]
+        return concluded
 
     def totals(self, request: requests.Totals) -> requests.Description:
         schema = self._concluded()

@@ -20,7 +20,9 @@ RESULT = "result.json"
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    write_atomically(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+    """Indented, unless it is too long for a person to read: indenting is many times slower."""
+    text = json.dumps(content, allow_nan=False)
+    write_atomically(path, (json.dumps(content, indent=1) if len(text) < 200_000 else text) + "\n")
 
 
 def read_json(path: Path, needs: Collection[str] = ()) -> dict[str, Any]:

@@ -6,7 +6,7 @@ rising order. No row is given twice and no site is empty; rows that fit nowhere 
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 import numpy as np
@@ -44,14 +44,14 @@ def dirichlet(y: Ints, sites: int, alpha: float, rng: Generator) -> list[Ints]:
     sizes = np.bincount(y)
     shares = rng.dirichlet(alpha * len(sizes) * sizes / len(y), size=sites)
     left = sizes.copy()
-    edges = shares.cumsum(axis=1).tolist()
+    edges = [row.data for row in shares.cumsum(axis=1)]  # as quick to search as lists, and free to make
     counts = np.zeros((sites, len(sizes)), dtype=np.int64)
     for turn in range(len(y) // sites * sites):
         site = turn % sites
         drawn = _draw(edges[site], rng)
         if drawn is None or not left[drawn]:  # exhausted classes leave a site's shares when it first notices
             remaining = shares[site] * (left > 0)
-            edges[site] = remaining.cumsum().tolist()
+            edges[site] = remaining.cumsum().data
             drawn = _draw(edges[site], rng)
             if drawn is None:
                 drawn = int(rng.choice(len(left), p=left / left.sum()))
@@ -126,7 +126,7 @@ def _need_rows(rows: int, sites: int, each: int, noun: str) -> None:
         )
 
 
-def _draw(edges: list[float], rng: Generator) -> int | None:
+def _draw(edges: Sequence[float], rng: Generator) -> int | None:
     """An index with the chances whose running sums are `edges`; None if all are zero."""
     index = bisect_right(edges, rng.random() * edges[-1])
     return index if index < len(edges) else None
@@ -174,9 +174,13 @@ def _choose_classes(total: int, sites: int, each: int, rng: Generator) -> NDArra
     order[own] = -1
     holds = np.zeros((sites, total), dtype=bool)
     np.put_along_axis(holds, order.argsort(axis=1)[:, :each], True, axis=1)
-    for unheld in np.flatnonzero(~holds.any(axis=0)):
-        spare = holds & (holds.sum(axis=0) > 1)
-        spare[own] = False
-        site, index = rng.choice(np.argwhere(spare))
-        holds[site, index], holds[site, unheld] = False, True
+    holders, spare = holds.sum(axis=0), holds.copy()
+    spare[own] = False
+    places = np.flatnonzero(spare & (holders > 1)).tolist()  # of the classes that a site could give up
+    for unheld in np.flatnonzero(holders == 0):
+        site, index = divmod(places.pop(rng.choice(len(places))), total)
+        holds[site, index], holds[site, unheld], spare[site, index] = False, True, False
+        holders[index] -= 1
+        for last in np.flatnonzero(spare[:, index]) if holders[index] == 1 else ():
+            del places[bisect_left(places, last * total + index)]
     return holds
