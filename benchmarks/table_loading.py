@@ -35,7 +35,9 @@ def write_table(path: Path, rows: int) -> None:
 
 
 def measure(step: str, path: str) -> None:
-    from unskew.data import census, holdout, read, spec, table_files  # noqa: F401
+    from unskew.census import stages
+    from unskew.data import holdout, read, spec
+    from unskew.data.tables import files  # noqa: F401
 
     if step == "prepare":
         from unskew.data import samples  # noqa: F401  (imports torch)
@@ -44,7 +46,7 @@ def measure(step: str, path: str) -> None:
     raw = pl.read_csv(path) if step == "polars" else read.read_data(path, keys)
     if step == "prepare":
         kept, held = holdout.hold_back(raw, 0.2, 0, "test")
-        schema = census.local_schema(kept, keys)
+        schema = stages.local_schema(kept, keys)
         schema.encode(kept), schema.encode(held)
     print(json.dumps([time.perf_counter() - start, time.process_time() - cpu, peak_megabytes() - before]))
 

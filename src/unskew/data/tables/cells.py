@@ -192,12 +192,12 @@ def with_words(
     column: pl.Series, numbers: pl.Series, missing: Sequence[str], among_numbers: bool | None = None
 ) -> Values:
     """`among_numbers` says whether words like "none" are gaps; by default, if the rest is mostly numbers."""
-    values: Values = numbers.to_numpy()
+    values: Values = numbers.to_numpy() if numbers.count() else np.full(len(numbers), np.nan)
     if numbers.null_count() > column.null_count():
         values = np.where(_words(column, numbers, missing, among_numbers), np.inf, values)
     if codes := missing_numbers(missing):
         values = np.where(np.isin(values, codes), np.nan, values)
-    return np.abs(values, where=np.isinf(values), out=values.copy()) if np.isneginf(values).any() else values
+    return np.where(below, np.inf, values) if (below := values == -np.inf).any() else values
 
 
 def _words(

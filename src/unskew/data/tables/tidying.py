@@ -297,8 +297,9 @@ def _private(text: pl.DataFrame, parsed: Parsed, spec: DataSpec) -> dict[str, st
     told, first, values = declared_roles(spec), text.columns[0], parsed.values
 
     def sampled(name: str) -> Counter[str]:
-        filled = np.flatnonzero(~np.isnan(values[name]))
-        return Coded.of(text[name].gather(filled[:: 1 + len(filled) // SAMPLE])).counts()
+        filled, chosen = np.flatnonzero(~np.isnan(values[name])), np.zeros(text.height, bool)
+        chosen[filled[:: 1 + len(filled) // SAMPLE]] = True  # to gather would copy the whole column first
+        return Coded.of(text[name].filter(chosen)).counts()
 
     roles = {}
     for name, column in values.items():
