@@ -14,6 +14,7 @@ from unskew.client.alone import train_alone
 from unskew.client.app import site_app
 from unskew.client.policy import Policy
 from unskew.client.site import Site
+from unskew.client.study import read_study
 from unskew.client.training.rows import Rows
 from unskew.client.transport.connection import run_site
 from unskew.data.raw import RawData
@@ -28,6 +29,9 @@ from unskew.protos import transport_pb2 as pb
 from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
 from unskew.strategies.train import Train
+from unskew.tasks import task_of
+from unskew.tasks.measures import KEYS
+from unskew.trained.card import STUDY
 from unskew.trained.model import save_model
 from unskew.trained.result import read_site_result
 
@@ -118,20 +122,15 @@ class JoinedSite(Site):
             raise self.mistake or _Finished
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
-        briefing, module = self.briefing, self.module(request)
-        save_model(
-            self._out,
-            module,
-            self.job.model,
-            briefing.schema,
-            self.job.data,
-            source_folder=self.policy.folder,
-        )
-        result = {"format": FORMAT, "site": self.name, "classes": briefing.schema.classes}
-        result |= request.model_dump(exclude={"params", "buffers"})
-        write_json(
-            self._out / RESULT, result | {"here": self.own_scores(module) if len(self.rows.held) else None}
-        )
+        schema, module, job = self.final_schema(request), self.module(request), self.job
+        save_model(self._out, module, job.model, schema, job.data, source_folder=self.policy.folder)
+        result = {"format": FORMAT, "site": self.name, "task": schema.task, "classes": schema.classes}
+        told = {"method", "rounds"} | (set() if schema.target else {"accuracy", "balanced_accuracy"})
+        if found := read_study(request.study):
+            write_json(self._out / STUDY, found.model_dump(mode="json"))
+            result |= {key: score for key, score in found.scores.items() if key in (*KEYS, "threshold")}
+        here = task_of(schema).score(module, self.held) if len(self.rows.held) else None
+        write_json(self._out / RESULT, result | request.model_dump(include=told) | {"here": here})
         self._finished = True
         return super().finish(request)
 
@@ -163,7 +162,9 @@ def join(
         result = read_site_result(out)
         if alone and result["here"]:
             log.info("The model is saved. Training one on this site's rows alone, to compare.")
-            result["alone"] = site.own_scores(train_alone(site, site.briefing.fresh, None, Train()))
+            result["alone"] = site.briefing.task.score(
+                train_alone(site, site.briefing.fresh, None, Train()), site.held
+            )
             write_json(out / RESULT, result)
         return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -18,6 +19,7 @@ from unskew.census.stages import local_schema
 from unskew.client.policy import Policy
 from unskew.client.transport.diagnosis import check_server, open_tunnel, shown_certificate
 from unskew.client.transport.route import Route
+from unskew.data.labels import Labels
 from unskew.data.raw import RawData
 from unskew.data.read import read_data
 from unskew.data.schema import Schema
@@ -93,7 +95,8 @@ def _findings(kit: Kit, route: Route, data: str, policy: Policy) -> Iterator[Fin
         schema.encode(raw)
     counts = raw.class_counts()
     held = listed(f"{name} ({rows:,})" for name, rows in counts.items())
-    yield Finding("data", "ok", f"{len(raw):,} rows fit the job; classes: {held}")
+    found = schema.target.describe() if schema.target else f"classes: {held}"
+    yield Finding("data", "ok", f"{len(raw):,} rows fit the job; {found}")
     yield from (Finding("data", "warning", warning) for warning in schema.warnings(raw))
     yield from _model_findings(job, schema, policy.allow, pick_device(policy.device))
 
@@ -166,7 +169,15 @@ def clock_finding(ahead: float) -> Finding:
 
 
 def _own_schema(raw: RawData, spec: DataSpec) -> Schema:
-    """A federation needs two classes, but one site may well hold a single one."""
-    if not spec.classes and len(names := tuple(raw.class_counts())) == 1:
+    """A federation needs two classes, but one site may well hold a single one. So too with events."""
+    if (
+        (values := raw.target_values) is not None
+        and values.ndim == 2
+        and (values[:, -1] == values.flat[-1]).all()
+    ):
+        varied = values.copy()
+        varied[0, -1] = not varied[0, -1]
+        raw = replace(raw, targets=Labels.numbers(varied))
+    if spec.has_classes and not spec.classes and len(names := tuple(raw.class_counts())) == 1:
         spec = spec.model_copy(update={"classes": (*names, f"not {names[0][:50]}")})
     return local_schema(raw, spec)

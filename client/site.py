@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from unskew.census import stages as census
+from unskew.client import study
 from unskew.client.policy import Policy
 from unskew.client.training import refit
 from unskew.client.training.briefing import Briefing
@@ -31,6 +32,7 @@ from unskew.errors import BadMessage, InputError, RunError, Stopped
 from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.job.release import Edition
+from unskew.job.tasks import calibration_rows
 from unskew.kits.kit import Kit
 from unskew.privacy.party import Party
 from unskew.privacy.survey import Survey, Tally
@@ -39,6 +41,8 @@ from unskew.protos.messages import excuse
 from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Kind
 from unskew.strategies.refit import class_weights
+from unskew.tasks import task_of
+from unskew.tasks.measures import MEASURES
 
 log = logging.getLogger(__name__)
 
@@ -207,7 +211,7 @@ class Site:
     @cached_property
     def _fitting(self) -> tuple[RawData, RawData]:
         """The rows to train on, and those that judge a refit."""
-        share = self.job.data.validation if self.briefing.plan.method.refit else 0.0
+        share = self.job.data.validation if self.briefing.plan.validates else 0.0
         return hold_back(self.rows.train, share, self.job.seed, "refit")
 
     @cached_property
@@ -227,12 +231,31 @@ class Site:
     def module(self, request: requests.Tally | requests.Refit | requests.Finish) -> nn.Module:
         return self.briefing.model.write(request.params, request.buffers)
 
-    def tally(self, request: requests.Tally) -> Body:
+    def tally(self, request: requests.Tally) -> requests.Held:
+        if request.study:
+            self._hold(f"{request.study}/final", self._studied(request))
+            return requests.Held(study=True)
         task = self.briefing.task
         vector = task.tally(self.module(request), self.held)
         purpose = f"{'hits' if request.short else 'scores'}/{request.mark}"
-        self._hold(purpose, task.short_tally(vector) if request.short else vector)
-        return Body()
+        self._hold(purpose, task.short_tally(vector) if request.short else vector[: task.routine_length])
+        return requests.Held()
+
+    def _studied(self, request: requests.Tally) -> np.ndarray:
+        briefing, job, plan = self.briefing, self.job, self.briefing.plan
+        schema, module = study.calibrated(briefing, request.calibration), self.module(request)
+        if request.study == "report":
+            return study.report_sums(briefing, schema, module, self.held)
+        match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
+            case "validation":
+                rows, share = schema.encode(self._fitting[1]), job.data.validation
+            case "held-back":
+                rows, share = self.held, study.held_share(briefing)
+            case "training":
+                rows, share = self.worker.samples, 1.0
+            case None:
+                raise BadMessage("the server asked for a calibration, which is no part of the job")
+        return study.calibration_sums(briefing, schema, module, rows, share)
 
     def refit(self, request: requests.Refit) -> Body:
         if not self.briefing.plan.method.refit:
@@ -247,12 +270,17 @@ class Site:
             self._hold("refit/trials", refit.trials(self.module(request), rows, weights, heads).numpy())
         return Body()
 
-    def own_scores(self, module: nn.Module) -> dict[str, Any]:
-        return self.briefing.task.score(module, self.held)
+    def final_schema(self, request: requests.Finish) -> Schema:
+        found = study.read_study(request.study)
+        return study.calibrated(self.briefing, found.calibration if found else None)
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
         self._party.erase_run_key()
         self.store.pop("model", None)
         if not (self.policy.share_score and len(self.rows.held)):
             return requests.Receipt()
-        return requests.Receipt(accuracy=round(self.own_scores(self.module(request))["accuracy"], 3))
+        schema = self.final_schema(request)
+        score = task_of(schema).score(self.module(request), self.held)[MEASURES[schema.task][0].key]
+        if schema.target is None:
+            return requests.Receipt(accuracy=round(score, 3))
+        return requests.Receipt(score=None if score is None else float(f"{score:.3g}"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 from pydantic import Field
 from torch import Tensor
@@ -228,10 +228,19 @@ class Norm(Request[Trained]):
     sums: Tensor
 
 
-class Tally(Request[Body]):
-    """Score this model on the held-back rows, and keep the tally for a private sum."""
+class Held(Body):
+    study: bool | None = None  # unset by a site that declines a study, or whose version knows of none
 
-    kind = Kind.TALLY
+
+class Tally(Request[Held]):
+    """Score this model on the held-back rows, and keep the tally for a private sum.
+
+    At the end of a run, a `study` asks for the sums that calibrate the model, or for those of the report.
+    """
+
+    kind, reply = Kind.TALLY, Held
+    study: Literal["calibration", "report"] | None = None
+    calibration: str | None = None
     mark: str
     short: bool
     params: Tensor
@@ -249,6 +258,7 @@ class Refit(Request[Body]):
 
 class Receipt(Body):
     accuracy: Share | None = None
+    score: float | None = None  # the main one, of a task without classes
 
 
 class Finish(Request[Receipt]):
@@ -259,6 +269,7 @@ class Finish(Request[Receipt]):
     rounds: int
     accuracy: float | None = None
     balanced_accuracy: float | None = None
+    study: str | None = None  # as in study.json
     params: Tensor
     buffers: Tensor
 

@@ -25,6 +25,7 @@ from unskew.server.run.setup import Environment
 from unskew.server.serve import check_start, finished, run_job, to_the_end
 from unskew.server.transport.grid import SiteGrid
 from unskew.server.transport.runtime_grid import RuntimeGrid
+from unskew.tasks.measures import main_score
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def runtime_environment(grid: SiteGrid, job: Job, kit: Kit, device: str) -> Envi
 
 def run_to_the_end(job: Job, env: Environment, folder: RunFolder) -> None:
     result = run_job(job, env, folder, to_the_end(_progress_lines()))
-    log.info("Done after %d rounds%s. The run is in %s.", result["rounds"], _accuracy(result), folder.path)
+    log.info("Done after %d rounds%s. The run is in %s.", result["rounds"], _scored(result), folder.path)
 
 
 def _progress_lines() -> Watch:
@@ -65,14 +66,14 @@ def _progress_lines() -> Watch:
     def watch(line: dict[str, Any]) -> None:
         nonlocal due
         if time.monotonic() >= due:
-            log.info("%.0f%%, round %d%s.", 100 * line["progress"], line["round"], _accuracy(line))
+            log.info("%.0f%%, round %d%s.", 100 * line["progress"], line["round"], _scored(line))
             due = time.monotonic() + LINE_SECONDS
 
     return watch
 
 
-def _accuracy(scores: Mapping[str, Any]) -> str:
-    return "" if scores.get("accuracy") is None else f", accuracy {scores['accuracy']:.1%}"
+def _scored(scores: Mapping[str, Any]) -> str:
+    return f", {text}" if (text := main_score(scores)) else ""
 
 
 def hosted(main: Callable[[Grid, Mapping[str, Any]], None]) -> ServerApp:

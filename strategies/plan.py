@@ -31,6 +31,11 @@ class Plan:
         return min(self.train.sites_per_round or self.facts.sites, self.facts.sites)
 
     @property
+    def validates(self) -> bool:
+        """Whether the sites keep `data.validation` of their training rows out of training."""
+        return self.method.refit
+
+    @property
     def sync_batchnorm(self) -> bool:
         """Whether the sites of a step sum their BatchNorm statistics layer by layer."""
         shared = self.method.loop.shares_batch or any(part.shares_norm for part in self.method.corrections)

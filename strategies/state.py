@@ -40,7 +40,7 @@ class Facts:
 
     sites: int
     rows: int
-    n_classes: int
+    n_classes: int  # 1 for a task without classes
     counts: tuple[int, ...] | None  # pooled, per class; None if the census was skipped
     n_params: int
     n_buffers: int = 0

@@ -18,7 +18,7 @@ from unskew.strategies.parts.criterion import Criterion
 from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
 from unskew.strategies.parts.steppers import stepper
 from unskew.strategies.train import Train
-from unskew.tasks.loss import Loss
+from unskew.tasks.loss import Loss, RowLoss
 from unskew.tasks.task import logits_in_batches
 
 
@@ -29,7 +29,7 @@ class Trainer:
     model: FlatModel
     samples: Samples
     train: Train
-    loss: Loss | Criterion
+    loss: RowLoss | Criterion
     rng: Callable[[str], np.random.Generator]
     steps: int = 0
     seen: int = 0
@@ -56,7 +56,7 @@ class Trainer:
         if isinstance(self.loss, Criterion):
             fill_grad = self.loss.around(fill_grad, params, grad)
         for (x, y), lr in zip(self._load(batches), rates, strict=False):
-            n = y.numel()
+            n = len(y)
             with self.model.batch_of(n if alone or self.steps else 0):
                 fill_grad(x, y, self.loss, n)
             self.train.condition(grad, params)
@@ -77,6 +77,9 @@ class Trainer:
     def score(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """Every sample's plain loss and uncertainty."""
         batches = logits_in_batches(self.model.write(params), self.samples)
+        if not isinstance(self.loss, Loss | Criterion):  # no classes to be uncertain between
+            plain = torch.cat([self.loss.rows(z, self.samples.y[rows]) for rows, z in batches])
+            return plain, torch.zeros_like(plain)
         losses, doubts = zip(
             *(loss_and_uncertainty(z, self.samples.y[rows]) for rows, z in batches), strict=True
         )

@@ -47,7 +47,7 @@ from unskew.strategies.rounds.uplink import (
     masked_contribution,
     uplink_for,
 )
-from unskew.tasks.loss import Loss
+from unskew.tasks.loss import Loss, RowLoss
 
 MaskMaker = Callable[[str, bytes, bytes], StepMasks | Contribution]  # as `Party.step_masks`
 
@@ -67,13 +67,14 @@ class Worker:
     def __init__(self, name: str, briefing: Briefing, samples: Samples, hold: Hold, masks: MaskMaker) -> None:
         self.name, self.plan, self.model, self._hold = name, briefing.plan, briefing.model, hold
         self.method, self.samples = self.plan.method, samples.to(self.model.device)
-        self.counts = torch.bincount(samples.y, minlength=self.plan.facts.n_classes)
+        classes = samples.y if briefing.schema.target is None else torch.zeros(len(samples), dtype=torch.long)
+        self.counts = torch.bincount(classes, minlength=self.plan.facts.n_classes)
         self._needs, self.uplink = self.method.needs(), uplink_for(self.plan)
         self._factors = Aggregator(self.method, 0, self.plan.train.momentum).factors
         repeats = self.plan.train.batch_size if isinstance(self.method.loop, Stratified) else 0
-        self._sampler = Sampler(samples.y, self.plan.seed, name, repeats)
+        self._sampler = Sampler(classes, self.plan.seed, name, repeats)
         self._task, self._copy, self._masks = briefing.task, briefing.copy, masks
-        self._loss: tuple[object, Loss] | None = None
+        self._loss: tuple[object, RowLoss] | None = None
         self._paused: _Paused | None = None
 
     def profile(self, counts: Sequence[int] | None = None) -> dict[str, Any]:
@@ -256,12 +257,14 @@ class Worker:
         trainer = Trainer(self.model, self.samples, self.plan.train, self._loss_for(request.prior), rng)
         return trainer, params.to(self.model.device, torch.float32)
 
-    def _loss_for(self, prior: list[float] | None) -> Loss:
+    def _loss_for(self, prior: list[float] | None) -> RowLoss:
+        if not isinstance(plain := self._task.loss(), Loss):
+            return plain
         if self._loss is None or self._loss[0] != prior:
             shares = torch.tensor(prior or self.plan.facts.prior, device=self.model.device)
             self._loss = (
                 prior,
-                site_loss(self.method.objective, self.counts.to(shares), shares, self._task.loss()),
+                site_loss(self.method.objective, self.counts.to(shares), shares, plain),
             )
         return self._loss[1]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import time
 from collections.abc import Callable, Collection, MutableMapping
@@ -24,6 +25,7 @@ from unskew.server.run.folder import RunFolder
 from unskew.server.run.refit import refitted
 from unskew.server.run.scoring import Scorer
 from unskew.server.run.setup import Environment, set_up
+from unskew.server.run.study import Ending
 from unskew.server.transport.presence import Presence
 from unskew.strategies.rounds.runners import rounds_for
 from unskew.strategies.rounds.uplink import (
@@ -31,6 +33,9 @@ from unskew.strategies.rounds.uplink import (
 )
 from unskew.strategies.state import Outcome, State
 from unskew.tasks import task_of
+from unskew.tasks.measures import KEYS, by_site
+from unskew.tasks.study import Study
+from unskew.trained.card import STUDY
 from unskew.trained.model import save_model
 
 log = logging.getLogger(__name__)
@@ -40,7 +45,7 @@ Watch = Callable[[dict[str, Any]], None]  # gets each line of the metrics
 
 MOST_IDLE = 100  # rounds in a row that change nothing
 MOST_UNSAVED = 250  # rounds; sites remember the rosters of two such stretches of private sums
-_IN_METRICS = ("accuracy", "balanced_accuracy", "loss", "auc")
+_IN_METRICS = tuple(key for key in KEYS if key != "brier")  # which only the calibrated model has
 
 
 class Run:
@@ -64,7 +69,7 @@ class Run:
             setup.census.schema,
         )
         test = None if setup.test is None else self.schema.encode(setup.test)
-        roster = setup.census.sites if job.data.holdout > 0 and not job.has_test else []
+        roster = setup.census.sites if job.holds_back else []
         self.score = Scorer(self.exchange, self.model, task_of(self.schema), test, roster)
         self.rounds = rounds_for(self.plan, self.members.profiles, env.attack)
         self.rows = (
@@ -102,6 +107,7 @@ class Run:
         warnings = [*plan.warnings, *self.rounds.warnings(self.schema.classes)]
         self.folder.note(
             method=plan.method.name,
+            task=self.schema.task,
             job_hash=self.job.hash,
             sites=sites,
             classes=self.schema.classes,
@@ -112,7 +118,7 @@ class Run:
         )
         budget = f"{plan.passes:g} passes" if plan.passes else f"{plan.rounds:,} rounds"
         shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows"
-        shape += f", {plan.facts.n_classes} classes"
+        shape += f", {self.schema.task}" if self.schema.target else f", {plan.facts.n_classes} classes"
         log.info("Training %s with %s for %s: %s.", self.job.model.name, plan.method.name, budget, shape)
         for reason in plan.reasons:
             log.info("auto: %s", reason)
@@ -235,17 +241,21 @@ class Run:
         self.folder.save(self.state, {"members": self.members.saved(), "ledger": self.totals()})
 
     def finish(self) -> dict[str, Any]:
-        """Refit, score, hand the sites the model, and write the result last. Each step is saved once done."""
+        """Refit, score, calibrate, hand over the model, write the result. Each step is saved once done."""
         values = self.state.values
         if "final" not in values:
             self._conclude()
+        if "study" not in values and "receipts" not in values:
+            self._study()
+        if study := values.get("study"):
+            self.schema = self.schema.calibrated(Study.model_validate(study).calibration)
+            write_json(self.folder.path / STUDY, study)
         result = self.result(values["final"]) | ({"refit": values["refit"]} if "refit" in values else {})
         self.write_model()
         if "receipts" not in values:
             values["receipts"] = self._deliver(result)
             self.save()
-        by_site = {site: accuracy for site, accuracy in values["receipts"].items() if accuracy is not None}
-        return self.close(result | {"site_accuracy": by_site})
+        return self.close(result | by_site(self.schema.task, values["receipts"]))
 
     def _conclude(self) -> None:
         state, values, refit = self.state, self.state.values, self.plan.method.refit
@@ -265,6 +275,16 @@ class Run:
         values["final"] = values["scores"] if scored else self.with_retries(partial(self.scores, "final"))
         self.save()
 
+    def _study(self) -> None:
+        values, roster = self.state.values, self.setup.census.sites
+        ending = Ending(self.job, self.plan, self.exchange, roster, self.model, self.state, self.score.test)
+        self.members.refresh()
+        self.exchange.begin(self.members.profiles.keys() & self.presence.present())
+        schema = self.schema.calibrated(self.with_retries(partial(ending.calibration, self.schema)))
+        values["final"], study = self.with_retries(partial(ending.study, schema, values["final"]))
+        values["study"] = study.model_dump(mode="json")
+        self.save()
+
     def _refit(self) -> tuple[Tensor, dict[str, Any]]:
         self.members.wait_for_quorum()
         counted, state, n_classes = self.setup.census.sites, self.state, self.plan.facts.n_classes
@@ -272,6 +292,7 @@ class Run:
 
     def result(self, scores: dict[str, Any]) -> dict[str, Any]:
         head = {"format": FORMAT, "method": self.plan.method.name, "rounds": self.state.round}
+        head |= {"task": self.schema.task, "model": self.job.model.name}
         return (
             head
             | {"passes": round(self.state.seen / self.rows, 4), "classes": list(self.schema.classes)}
@@ -291,7 +312,11 @@ class Run:
         return result
 
     def _deliver(self, result: dict[str, Any]) -> dict[str, float | None]:
-        summary = {key: result[key] for key in ("method", "rounds", "accuracy", "balanced_accuracy")}
+        summary: dict[str, Any] = {
+            key: result.get(key) for key in ("method", "rounds", "accuracy", "balanced_accuracy")
+        }
+        if study := self.state.values.get("study"):
+            summary["study"] = json.dumps(study, separators=(",", ":"))
         final = Finish(**summary, params=self.state.params, buffers=self.state.buffers)
         receipts: dict[str, float | None] = {}
         self.with_retries(partial(self.members.hand_over, final, receipts))

@@ -109,12 +109,12 @@ class Members:
                 log.info("%s will take part from the next round.", listed(joined))
 
     def hand_over(self, final: Finish, receipts: dict[str, float | None]) -> None:
-        """Send the model to those without a receipt. A receipt is the site's accuracy, if it gives that."""
+        """Send the model to those without a receipt. A receipt is the site's main score, if it gives that."""
         self.refresh()
         with self._exchange.optional():
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
-            for site, accuracy in self._exchange.ask(owed, lambda site, reply: reply.accuracy):
-                receipts[site] = accuracy
+            for site, reply in self._exchange.ask(owed, lambda site, reply: reply):
+                receipts[site] = reply.score if self._census.schema.target else reply.accuracy
 
     def charged(self, site: str, samples: int) -> int:
         """What a site's round costs the budget. That is of the census's rows, which bound no latecomer's."""

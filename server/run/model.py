@@ -68,10 +68,10 @@ def try_early(job: Job, test: RawData | None, device: torch.device) -> list[str]
 
 
 def _foreseen(job: Job, test: RawData | None) -> Schema | None:
-    """A table's width is settled only by the census, and an earlier run brings a schema of its own."""
+    """Only the census settles a table's width or a task's targets. An earlier run brings its own schema."""
     given = (3, job.data.image_size, job.data.image_size) if "image_size" in job.data.model_fields_set else ()
     shape = given if test is None else test.shape
-    if not shape or (job.model.weights and Path(job.model.weights).is_dir()):
+    if not shape or not job.data.has_classes or (job.model.weights and Path(job.model.weights).is_dir()):
         return None
     n_classes = max(2, len(job.data.classes or (test.class_counts() if test is not None else ())))
     classes, dtype = tuple(map(str, range(n_classes))), None if test is None else test.dtype

@@ -17,8 +17,6 @@ from unskew.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-UNSCORED: dict[str, Any] = {"accuracy": None, "balanced_accuracy": None, "recall": {}}
-
 
 class Scorer:
     def __init__(
@@ -31,24 +29,26 @@ class Scorer:
     ) -> None:
         """`roster` is the sites that hold rows back; it stays the same for the whole run."""
         self._exchange, self._model, self._task, self._roster = exchange, model, task, list(roster)
-        self._test = None if test is None else test.to(model.device)
+        self.test = None if test is None else test.to(model.device)
 
     def __call__(
         self, params: Tensor, buffers: Tensor, mark: str, present: Collection[str]
     ) -> dict[str, Any]:
-        if self._test is not None:
-            return self._task.score(self._model.write(params, buffers), self._test) | {
+        if self.test is not None:
+            return self._task.score(self._model.write(params, buffers), self.test) | {
                 "scored_on": "the test set"
             }
         if not (sites := [site for site in self._roster if site in present]):
-            return UNSCORED | {"scored_on": "nothing: there is no test set, and no site holds rows back"}
+            return self._task.unscored() | {
+                "scored_on": "nothing: there is no test set, and no site holds rows back"
+            }
         try:
             return self._at_sites({"params": params, "buffers": buffers}, mark, sites)
         except SumFailed as error:
             log.warning("No scores. %s", error)
-            return UNSCORED | {"scored_on": f"nothing: {error}"}
+            return self._task.unscored() | {"scored_on": f"nothing: {error}"}
 
-    def _at_sites(self, model: dict[str, Tensor], mark: str, sites: list[str]) -> dict[str, Any]:
+    def _at_sites(self, model: dict[str, Any], mark: str, sites: list[str]) -> dict[str, Any]:
         if sites == self._roster:
             sites = list(self._exchange.ask_all(sites, Tally(mark=mark, short=False, **model)))
         if sites == self._roster:
@@ -63,14 +63,15 @@ class Scorer:
         total, sites_in = self._exchange.private_sum(f"hits/{mark}", sites, 2)
         if (found := self._task.short_scores(total)) is None:
             raise SumFailed(f"hits/{mark}", "the total is impossible, and the masks hide whose part is wrong")
+        lacking = "by class" if self._task.name == "classification" else "in detail"
         where = (
-            f"the held-back rows of {len(sites_in)} of {len(self._roster)} sites, so with no scores by class"
+            f"the held-back rows of {len(sites_in)} of {len(self._roster)} sites, so with no scores {lacking}"
         )
-        return UNSCORED | found | {"scored_on": where}
+        return self._task.unscored() | found | {"scored_on": where}
 
     def _by_class(self, purpose: str) -> dict[str, Any]:
         with self._exchange.whole(purpose, self._roster):
-            vector, _ = self._exchange.private_sum(purpose, self._roster, self._task.tally_length)
+            vector, _ = self._exchange.private_sum(purpose, self._roster, self._task.routine_length)
         if vector.min() < 0:
             raise SumFailed(purpose, "a count is negative, and the masks hide whose")
         return self._task.scores(vector) | {"scored_on": "the sites' held-back rows"}

@@ -156,10 +156,16 @@ def _plan(job: Job, census: Census, model: FlatModel, links: dict[str, Any]) -> 
     params, buffers = model.read()
     schema, norm = census.schema, bool(model.norms)
     facts = Facts(
-        len(census.sites), census.rows, len(schema.classes), schema.counts, len(params), len(buffers), norm
+        len(census.sites),
+        census.rows,
+        len(schema.classes) or 1,
+        schema.counts,
+        len(params),
+        len(buffers),
+        norm,
     )
     try:
-        can_refit = bool(head_of(model, facts.n_classes))
+        can_refit = not schema.target and bool(head_of(model, facts.n_classes))
     except InputError:
         if job.method.refit:
             raise

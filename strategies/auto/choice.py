@@ -121,6 +121,8 @@ def _effective_classes(facts: Facts) -> float:
 
 
 def seen(facts: Facts) -> str:
+    if facts.n_classes == 1:
+        return f"There are {facts.rows:,} rows at {facts.sites:,} sites; {facts.n_params:,} weights train."
     text = f"The commonest class is {_imbalance(facts):,.1f} times the rarest"
     if facts.classes_per_site is not None:
         text += (
@@ -141,7 +143,10 @@ def balancing(facts: Facts) -> tuple[dict[str, Any], tuple[str, ...]]:
 def robust(case: Case, parts: Mapping[str, Any]) -> Choice:
     """The loop in which honest sites' gradients are comparable, with these other `parts`."""
     facts = case.facts
-    if (facts.classes_per_site or 0) >= COVERED * _effective_classes(facts):
+    if facts.n_classes == 1:
+        why = "The rule compares the sites' gradients, so a site with unusual rows counts for less."
+        method = with_parts(case.method, {"loop": "gradient", **parts})
+    elif (facts.classes_per_site or 0) >= COVERED * _effective_classes(facts):
         why = "Sites hold most classes, so an aligned loss makes their gradients comparable, at one row each."
         method = with_parts(case.method, {**aligned(facts.n_classes), **parts})
     else:

@@ -40,6 +40,7 @@ class EasyFirst(Curriculum):
     """Starts each round on the samples the global model finds easy, and adds the rest by degrees (FedBSS)."""
 
     name: str = "easy-first"
+    needs_classes = True
     warmup: NonNegativeInt | Literal["quarter", "auto"] = Field(
         "quarter",
         description="Rounds of plain training first: a number, a quarter of the budget, or auto (until the"
@@ -94,6 +95,7 @@ class BalancedSampler(Curriculum):
     """Draws each epoch's samples with replacement, so that the site's classes come up equally often."""
 
     name: str = "balanced-sampler"
+    needs_classes = True
 
     def subsets(
         self, y: torch.Tensor, epochs: int, score: Scorer, rng: np.random.Generator

@@ -42,6 +42,11 @@ class Loop(Part):
         """Which of "totals" and the fields of a site's profile this loop needs."""
         return {"size"}
 
+    @property
+    def evens_classes(self) -> bool:
+        """Whether the model learns as if all classes were equally common."""
+        return False
+
     def held(self, counts: Sequence[int], prior: Sequence[float]) -> list[int]:
         """The classes that a site with these counts offers."""
         return [label for label, count in enumerate(counts) if count]
@@ -216,6 +221,11 @@ class Stratified(Loop):
     slots = frozenset({"optimizer"})
     maskable = True
     shares_batch = True
+    needs_classes = True
+
+    @property
+    def evens_classes(self) -> bool:
+        return self.schedule == "uniform"
 
     def needs(self) -> set[str]:
         return {"totals", "classes"} | ({"counts"} if self.selection == "weighted" else set())
@@ -266,6 +276,11 @@ class Strata(Loop):
         " if that is less. A few rows of a class are mostly wrong labels, where there are any.",
     )
     slots = frozenset({"rule", "optimizer"})
+    needs_classes = True
+
+    @property
+    def evens_classes(self) -> bool:
+        return self.target == "uniform"
 
     def held(self, counts: Sequence[int], prior: Sequence[float]) -> list[int]:
         size = sum(counts)

@@ -25,6 +25,8 @@ def _plus(old: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
 
 
 class Objective(Part):
+    needs_classes = True
+
     def shape(self, loss: Loss, counts: torch.Tensor, prior: torch.Tensor) -> Loss:
         """`counts` [C] are the site's own; `prior` [C] is the federation's class shares."""
         raise NotImplementedError

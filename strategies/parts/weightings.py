@@ -46,6 +46,7 @@ class ByRarity(Weighting):
     """A softmax of how much each site holds of the classes that are off balance (FedWCM)."""
 
     name: str = "rarity"
+    needs_classes = True
     score: Literal["deficit", "abs"] = Field(
         "deficit",
         description="deficit scores only classes below an even share; abs, as published, scores the gap"

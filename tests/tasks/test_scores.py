@@ -12,7 +12,7 @@ from unskew.tasks.classification import Classification, scores, tally_logits, wi
 
 
 def tally_length(n_classes):
-    return Classification(names(n_classes)).tally_length
+    return Classification(names(n_classes)).routine_length
 
 
 def guesses(rows, n_classes, seed=0):

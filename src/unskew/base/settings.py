@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, TypeVar, cast, get_args
+from typing import Any, ClassVar, Generic, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -44,6 +44,7 @@ class Part(Settings):
     """
 
     name: str
+    needs_classes: ClassVar[bool] = False  # whether it is refused for the other tasks
 
     def discloses(self) -> tuple[str, ...]:
         """What the server learns because of this part, beyond the sites' updates."""

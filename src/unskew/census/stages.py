@@ -3,7 +3,8 @@
 The first stage settles the layout (see `layout`). The second counts classes and categories, and adds up
 moments. Its words are `class:NAME` and `N:VALUE`, for a value of the layout's Nth category column. Its
 numbers are a count for each word, a count for each of `data.classes`, three for each `Moments`, and last
-how many classes the site holds in effect.
+how many classes the site holds in effect. A task without classes has, in place of that last number, the
+site's rows and its target's own sums.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from unskew.data.raw import RawData
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.spec import DataSpec
 from unskew.data.tables.date_parts import parts_of
+from unskew.data.targets import TARGETS
 from unskew.errors import InputError
 from unskew.privacy.survey import MAX_WORDS, Survey, Tally, plain_tally
 
@@ -42,7 +44,8 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
         return survey_layout(raw, spec)
     layout = agreed_layout(earlier["layout"], spec)
     layout.check(raw)
-    counts = {} if spec.classes else {f"class:{name}": rows for name, rows in raw.class_counts().items()}
+    named = {} if spec.classes or not spec.has_classes else raw.class_counts()
+    counts = {f"class:{name}": rows for name, rows in named.items()}
     words = list(counts)
     moments = raw.moments()
     if raw.kind == "table":
@@ -55,10 +58,26 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
             counts |= {f"{index}:{value}": rows for value, rows in table.value_counts(name).items()}
     if len(words) > MAX_WORDS:
         raise _too_wide()
-    classes = spec.classes or ()
+    classes = _listed_classes(spec)
     declared = np.bincount(raw.class_indices(classes), minlength=len(classes)).tolist() if classes else []
-    rest = [*declared, *(number for column in moments for number in column), _variety(raw)]
+    rest = [*declared, *(number for column in moments for number in column), *_of_targets(raw, spec)]
     return Survey(words, lambda vocabulary: [*(counts.get(word, 0) for word in vocabulary), *rest], bits=256)
+
+
+def _listed_classes(spec: DataSpec) -> tuple[str, ...]:
+    return spec.classes or () if spec.has_classes else ()
+
+
+def _of_targets(raw: RawData, spec: DataSpec) -> list[int]:
+    if spec.has_classes:
+        return [_variety(raw)]
+    if raw.target_values is None:
+        raise InputError(
+            f"{raw.name} has classes, and no targets for {spec.task_name}. Give a table, an .npz file or a "
+            "Dataset that has them, or remove data.task.",
+            public="its targets do not fit data.task",
+        )
+    return [len(raw), *TARGETS[spec.task_name].sums(raw.target_values, spec)]
 
 
 def _variety(raw: RawData) -> int:
@@ -70,19 +89,13 @@ def _variety(raw: RawData) -> int:
 def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Schema:
     """The schema, the same at every site; RunError if no honest sites could have given these totals."""
     layout, tally = agreed_layout(tallies["layout"], spec), tallies["totals"]
-    words, declared, moments = _opened(tally, layout, spec)
-    counts = dict(zip(map(tidy_value, spec.classes or ()), declared, strict=True)) or _merged(words["class"])
-    _check_classes(counts)
-    fields: dict[str, Any] = {"classes": tuple(counts)}
-    if blind and not spec.classes:
-        placeholders = _placeholders(tally)
-        fields["classes"] = tuple(sorted(counts, key=lambda name: placeholders[class_key(name)]))
-        fields["placeholders"] = tuple(placeholders[class_key(name)] for name in fields["classes"])
-    fields["counts"] = tuple(counts[name] for name in fields["classes"])
-    fields["classes_per_site"] = float(min(max(tally.totals[-1] / (10 * len(tally.roster)), 1), len(counts)))
+    words, declared, moments, rest = _opened(tally, layout, spec)
+    fields = (
+        _classes(tally, words["class"], declared, spec, blind) if spec.has_classes else _target(rest, spec)
+    )
     if layout.kind == "table":
-        fields |= _columns(layout, words, moments, sum(counts.values()), spec)
-        return Schema(kind="table", label=spec.label or layout.label, **fields)
+        fields |= _columns(layout, words, moments, sum(fields["counts"]), spec)
+        return Schema(kind="table", label=spec.label_column or layout.label, **fields)
     scaling = [_FIXED_SCALING if layout.fixed_scaling else (each.mean, each.std or 1.0) for each in moments]
     return Schema(
         kind=layout.kind,
@@ -96,14 +109,44 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
     )
 
 
+def _classes(
+    tally: Tally, named: Mapping[str, int], declared: Sequence[int], spec: DataSpec, blind: bool
+) -> dict[str, Any]:
+    counts = dict(zip(map(tidy_value, spec.classes or ()), declared, strict=True)) or _merged(named)
+    _check_classes(counts)
+    fields: dict[str, Any] = {"classes": tuple(counts)}
+    if blind and not spec.classes:
+        placeholders = _placeholders(tally)
+        fields["classes"] = tuple(sorted(counts, key=lambda name: placeholders[class_key(name)]))
+        fields["placeholders"] = tuple(placeholders[class_key(name)] for name in fields["classes"])
+    fields["counts"] = tuple(counts[name] for name in fields["classes"])
+    fields["classes_per_site"] = float(min(max(tally.totals[-1] / (10 * len(tally.roster)), 1), len(counts)))
+    return fields
+
+
+def _target(totals: Sequence[int], spec: DataSpec) -> dict[str, Any]:
+    if not 0 < (rows := totals[0]) <= MAX_ROWS:
+        raise spoilt("the number of rows is zero or impossibly large")
+    try:
+        return {
+            "classes": (),
+            "counts": (rows,),
+            "target": TARGETS[spec.task_name].concluded(totals[1:], rows, spec),
+        }
+    except InputError:
+        raise
+    except (ValueError, OverflowError):
+        raise spoilt("the sums of the targets are impossible") from None
+
+
 def schema_without_census(raw: RawData, spec: DataSpec) -> Schema | None:
     """The schema when the job lists its classes and the data needs no statistics of its own."""
-    if not spec.classes or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset" or raw.dtype):
+    if not _listed_classes(spec) or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset" or raw.dtype):
         return None
     kind, channels = Layout(raw.shape).kind, raw.shape[0] if raw.is_bytes else 0
     return Schema(
         kind=kind,
-        classes=tuple(map(tidy_value, spec.classes)),
+        classes=tuple(map(tidy_value, _listed_classes(spec))),
         input_shape=raw.shape,
         mean=_FIXED_SCALING[:1] * channels,
         std=_FIXED_SCALING[1:] * channels,
@@ -128,16 +171,17 @@ def plain_schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
 
 def _opened(
     tally: Tally, layout: Layout, spec: DataSpec
-) -> tuple[dict[str, dict[str, int]], Sequence[int], list[Moments]]:
-    """The totals, checked: counts by prefix and word, the listed classes' counts, and the moments."""
+) -> tuple[dict[str, dict[str, int]], Sequence[int], list[Moments], Sequence[int]]:
+    """The totals, checked: counts by prefix and word, the listed classes' counts, moments, and the rest."""
     n_words = len(tally.vocabulary)
-    n_counts = n_words + len(spec.classes or ())
+    n_counts = n_words + len(_listed_classes(spec))
     n_moments = layout.shape[0] if layout.scaled else len(layout.numbers)
-    if len(tally.totals) != n_counts + 3 * n_moments + 1:
+    rest = tally.totals[(end := n_counts + 3 * n_moments) :]
+    if not rest or (spec.has_classes and len(rest) > 1):
         raise spoilt("it has the wrong number of totals")
     if not all(0 <= count <= MAX_ROWS for count in tally.totals[:n_counts]):
         raise spoilt("a count is negative or impossibly large")
-    moments = [Moments(*tally.totals[at : at + 3]) for at in range(n_counts, len(tally.totals) - 1, 3)]
+    moments = [Moments(*tally.totals[at : at + 3]) for at in range(n_counts, end, 3)]
     if not all(column.possible for column in moments):
         raise spoilt("a variance or its number of values is negative")
     words: dict[str, dict[str, int]] = defaultdict(dict)
@@ -146,7 +190,7 @@ def _opened(
         if not class_key(value) or len(value.encode()) > MAX_NAME_BYTES:
             raise spoilt("a name is empty or too long")
         words[prefix][value] = count
-    return words, tally.totals[n_words:n_counts], moments
+    return words, tally.totals[n_words:n_counts], moments, rest
 
 
 def _merged(rows_by_spelling: Mapping[str, int]) -> dict[str, int]:

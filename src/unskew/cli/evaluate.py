@@ -10,6 +10,7 @@ from unskew.cli.predict import (
     DateOrderOption,
     DecimalOption,
     RunArgument,
+    ThresholdOption,
     load_model,
     print_lines,
 )
@@ -18,14 +19,15 @@ from unskew.cli.predict import (
 def command(
     run: RunArgument,
     data: DataArgument,
+    threshold: ThresholdOption = None,
     allow: AllowOption = None,
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
 ) -> None:
-    """Print JSON: the model's accuracy, balanced accuracy and recall on labelled data."""
+    """Print JSON: the model's scores on labelled data, as result.json has them."""
     from unskew.trained.csv_output import escaped
 
-    scores = load_model(run, allow, decimal, date_order).evaluate(data)
+    scores = load_model(run, allow, decimal, date_order, threshold).evaluate(data)
     # A key to a line: indenting throughout would give each cell of the confusion matrix its own.
     entries = [
         f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in scores.items()

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from unskew.base.text import listed, printable
+from unskew.base.wording import joined
 from unskew.cli.options import say
-from unskew.cli.predict import AllowOption, RunArgument
+from unskew.cli.predict import AllowOption, RunArgument, ThresholdOption
 from unskew.errors import InputError
 
 
@@ -20,8 +21,9 @@ def command(
         Path | None, typer.Option("--out", metavar="FILE", help="Where to write it. Default: RUN/model.onnx.")
     ] = None,
     allow: AllowOption = None,
+    threshold: ThresholdOption = None,
 ) -> None:
-    """Write a model that runs without unskew, from raw columns or pixels to class names."""
+    """Write a model that runs without unskew, from raw columns or pixels to predictions."""
     if file_format.lower() != "onnx":
         raise InputError(
             f"There is no format {printable(file_format)!r}; use --format onnx. For PyTorch, "
@@ -30,10 +32,11 @@ def command(
     from unskew.trained.model import load
 
     model = load(run, allow or ())
+    model = model if threshold is None else model.with_threshold(threshold)
     out = out or run / "model.onnx"
-    model.export(out)
+    gives = joined([f"`{name}`" for name in model.export(out)])
     schema = model.schema
     takes = f"the columns {listed(column.name for column in schema.file_columns)}"
     if schema.kind != "table":
         takes = f"unscaled samples of shape {list(schema.input_shape)}"
-    say(f"Wrote {out}. It takes {takes}, and gives `prediction` and `probabilities`.")
+    say(f"Wrote {out}. It takes {takes}, and gives {gives}.")

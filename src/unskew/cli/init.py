@@ -22,7 +22,17 @@ def command(
             show_default=False,
         ),
     ],
-    label: Annotated[str | None, typer.Option(help="The column to predict. Default: the likeliest.")] = None,
+    label: Annotated[
+        str | None,
+        typer.Option(help="The column to predict, or A,B,C for multi-label. Default: the likeliest."),
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(help="classification, regression, survival or multi-label. Default: the likeliest."),
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="For survival: how long each row was followed.")
+    ] = None,
     columns: Annotated[
         str | None, typer.Option(metavar="A,B,C", help="Names for the columns of a table with no header.")
     ] = None,
@@ -40,7 +50,7 @@ def command(
         if not force:
             raise InputError(f"{out} already exists. Choose another --out, or pass --force to replace it.")
     names = [name.strip() for name in columns.split(",")] if columns else None
-    starter = starter_job(data, out.parent, label=label, columns=names)
+    starter = starter_job(data, out.parent, label=label, columns=names, task=task, time=time)
     if printing:
         print(starter.text, end="")
         return

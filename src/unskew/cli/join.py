@@ -37,7 +37,7 @@ def command(
     share_counts: Annotated[
         bool, typer.Option("--share-counts", help="Agree to a job that sends class counts in clear.")
     ] = False,
-    score: Annotated[bool, typer.Option(help="Tell the server the model's accuracy at this site.")] = True,
+    score: Annotated[bool, typer.Option(help="Tell the server the model's main score at this site.")] = True,
     alone: Annotated[
         bool, typer.Option(help="At the end, train a model on this site alone, to compare.")
     ] = True,
@@ -76,15 +76,14 @@ def _unfinished_folder(name: str) -> Path:
 
 
 def _summarise(result: dict[str, Any], out: Path) -> None:
-    from unskew.base.wording import percent
+    from unskew.tasks.measures import measures_of
 
     scored = {
         "federated model, all sites": result,
         "federated model, this site's held-back rows": result.get("here"),
         "this site's own model, the same rows": result.get("alone"),
     }
-    rows = [
-        (name, percent(s["accuracy"]), percent(s["balanced_accuracy"])) for name, s in scored.items() if s
-    ]
-    table(["", "accuracy", "balanced"], rows)
+    shown = [m for m in measures_of(result) if any(s and s.get(m.key) is not None for s in scored.values())]
+    rows = [(name, *(m.shown(s.get(m.key)) for m in shown)) for name, s in scored.items() if s]
+    table(["", *(m.title.removesuffix(" accuracy") for m in shown)], rows)
     say(f"The model is in {out}")

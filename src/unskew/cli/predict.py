@@ -44,12 +44,23 @@ DateOrderOption = Annotated[
         metavar="dmy|mdy", help="Whether 01/02/2024 has the day or the month first. Default: training's."
     ),
 ]
+ThresholdOption = Annotated[
+    float | None,
+    typer.Option(
+        metavar="P",
+        help="Predict the second of two classes, or a label, from this probability up.",
+    ),
+]
 
 
 def command(
     run: RunArgument,
     data: DataArgument,
     proba: Annotated[bool, typer.Option("--proba", help="Add each class's probability.")] = False,
+    threshold: ThresholdOption = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="T,T", help="Survival: add the chance of no event by these times.")
+    ] = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy an input column, such as an ID. Repeatable."),
@@ -58,21 +69,35 @@ def command(
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
 ) -> None:
-    """Print CSV: a row for each input, in order, with its predicted class and the confidence."""
+    """Print CSV: a row for each input, in order, with its class and confidence, or its task's answer."""
+    import numpy as np
+
+    from unskew.tasks.task import Asked
     from unskew.trained.csv_output import prediction_lines
 
-    model = load_model(run, allow, decimal, date_order)
+    asked, model = Asked(proba, _times(at)), load_model(run, allow, decimal, date_order, threshold)
+    if proba and not model.task.gives_probabilities:
+        raise InputError(f"--proba is for classes and labels, and this model is for {model.schema.task}.")
+    task = model.survival_task(asked.at) if asked.at else model.task
     raw = model.read(data)
     kept = [(name, raw.column(name)) for name in dict.fromkeys(keep or ())]
     if raw.ids is not None:
         kept.insert(0, ("path", raw.ids))
-    probabilities = model.predict_proba(raw)
-    shown = model.classes if proba else ()
-    print_lines(prediction_lines(kept, model.likeliest(probabilities), probabilities, shown))
+    answers = model.answers(raw)
+    print_lines(
+        prediction_lines(kept, task.columns(answers, asked), np.asarray(np.isnan(answers).any(axis=1)))
+    )
+
+
+def _times(at: str | None) -> list[float]:
+    try:
+        return [] if at is None else list(dict.fromkeys(float(time) for time in at.split(",")))
+    except ValueError:
+        raise InputError("--at takes numbers with commas between, as in --at 365,730.") from None
 
 
 def load_model(
-    run: Path, allow: list[str] | None, decimal: str | None, date_order: str | None
+    run: Path, allow: list[str] | None, decimal: str | None, date_order: str | None, threshold: float | None
 ) -> TrainedModel:
     from unskew.trained.model import load
 
@@ -81,6 +106,7 @@ def load_model(
     if date_order not in (None, "dmy", "mdy", "ymd"):
         raise InputError("--date-order is dmy, mdy or ymd.")
     model = load(run, allow or ())
+    model = model if threshold is None else model.with_threshold(threshold)
     given = {key: value for key, value in {"decimal": decimal, "date_order": date_order}.items() if value}
     return replace(model, reading=model.reading.model_copy(update=given))
 

@@ -16,6 +16,7 @@ from unskew.base.text import listed, printable
 from unskew.base.wording import clock, counted, percent, size
 from unskew.cli.options import say, table
 from unskew.reports.board import tensorboard
+from unskew.tasks.measures import main_score, measures_of, site_scores
 
 PLAIN_SECONDS = 5.0
 MOST_CLASSES = 30
@@ -29,12 +30,12 @@ TensorBoardOption = Annotated[
 class _Status:
     def __init__(self) -> None:
         self._first: tuple[float, float] | None = None  # a resumed run starts part of the way
-        self._accuracy = ""
+        self._score = ""
 
     def hear(self, line: Mapping[str, Any]) -> None:
         self._first = self._first or (time.monotonic(), line["progress"])
-        if "accuracy" in line:
-            self._accuracy = f", accuracy {percent(line['accuracy'])}"
+        if score := main_score(line):
+            self._score = f", {score}"
 
     def text(self, line: Mapping[str, Any]) -> str:
         """The most wanted comes first, since a narrow terminal cuts the end."""
@@ -45,7 +46,7 @@ class _Status:
             text += f", {clock((time.monotonic() - since) * (1 - progress) / (progress - start))} left"
         if "connected" in line:
             text += f", {counted(line['connected'], 'site')} connected"
-        text += self._accuracy
+        text += self._score
         for trouble in ("late", "rejected"):
             text += f", {trouble}: {listed(line[trouble], 2)}" if trouble in line else ""
         return text
@@ -95,21 +96,26 @@ def _bar(stack: ExitStack) -> Callable[[float, str], None]:
     return lambda progress, text: bar.update(task, completed=progress, description=text)
 
 
-def summarise(result: Mapping[str, Any], out: Path) -> None:
-    recall = list(result["recall"].items())
-    if recall:
-        shown = recall if len(recall) <= MOST_CLASSES else sorted(recall, key=lambda item: item[1])[:10]
-        title = None if shown is recall else f"The 10 weakest of {len(recall)} classes"
-        table(["class", "recall"], [(name, percent(share)) for name, share in shown], title)
+def _scores(result: Mapping[str, Any]) -> str:
+    if "accuracy" not in result:
+        return ", ".join(f"{m.title} {m.shown(result.get(m.key))}" for m in measures_of(result))
     interval = result.get("accuracy_interval")
     spread = f" (95% interval {percent(interval[0])} to {percent(interval[1])})" if interval else ""
     auc = f", AUC {result['auc']:.3f}" if result.get("auc") is not None else ""
     balanced = percent(result["balanced_accuracy"])
-    scores = f"accuracy {percent(result['accuracy'])}{spread}, balanced {balanced}{auc}"
-    say(f"{result['method']}: {scores}, on {result['scored_on']}")
-    if len(by_site := result.get("site_accuracy", {})) > 1:
-        worst = min(by_site, key=by_site.get)
-        say(f"Worst site: {printable(worst)}, {percent(by_site[worst])}")
+    return f"accuracy {percent(result['accuracy'])}{spread}, balanced {balanced}{auc}"
+
+
+def summarise(result: Mapping[str, Any], out: Path) -> None:
+    recall = list(result.get("recall", {}).items())
+    if recall:
+        shown = recall if len(recall) <= MOST_CLASSES else sorted(recall, key=lambda item: item[1])[:10]
+        title = None if shown is recall else f"The 10 weakest of {len(recall)} classes"
+        table(["class", "recall"], [(name, percent(share)) for name, share in shown], title)
+    say(f"{result['method']}: {_scores(result)}, on {result['scored_on']}")
+    if len(by_site := site_scores(result)) > 1:
+        worst, score = next(iter(by_site.items()))
+        say(f"Worst site: {printable(worst)}, {measures_of(result)[0].shown(score)}")
     if result["rejected"]:
         say("Rejected: " + listed(f"{site} ({count:,})" for site, count in result["rejected"].items()))
     cost = f"{size(result['bytes_up'])} up, {size(result['bytes_down'])} down, {result['seconds']:,.1f} s"

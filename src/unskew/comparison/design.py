@@ -43,9 +43,15 @@ class Design:
             if fit.dropped
         ]
         jobs = {cell: fit.job for cell, fit in fits.items()}
+        if any(own.data.task_name != job.data.task_name for own in jobs.values()):
+            raise InputError("--vary changes the task, and different tasks' scores can't be compared.")
         if any(own.rounds is not None for own in jobs.values()):
             notes += _yardstick_budget(entries)
         return cls(job, entries, range(job.seed, job.seed + seeds), sweep, jobs, list(dict.fromkeys(notes)))
+
+    @property
+    def task(self) -> str:
+        return self.job.data.task_name
 
     @property
     def values(self) -> Sequence[str]:

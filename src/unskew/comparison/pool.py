@@ -18,11 +18,11 @@ from typing import Any
 
 from unskew.base.folders import RESULT
 from unskew.base.text import printable
-from unskew.base.wording import percent
 from unskew.errors import Stopped
 from unskew.job import Job
 from unskew.job.paths import respelt
 from unskew.strategies.train import Train
+from unskew.tasks.measures import judged_by
 from unskew.trained.result import read_result
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,8 @@ class Pool:
                 if warning not in self._warned:
                     self._warned.add(warning)
                     log.warning("%s: %s", trial.name, warning)
-            outcome = ending.error or f"balanced accuracy {percent(ending.score('balanced_accuracy'))}"
+            judged = judged_by(trial.job.data.task_name)
+            outcome = ending.error or f"{judged.title} {judged.shown(ending.score(judged.key))}"
             log.info("[%d/%d] %s: %s", self._done, self._queued, trial.name, outcome)
         return ending
 

@@ -24,6 +24,7 @@ from unskew.errors import InputError, RunError
 from unskew.job import Job
 from unskew.job.release import RELEASED
 from unskew.reports.page import leave_report
+from unskew.tasks.measures import judged_by
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ def _find(design: Design, pool: Pool, entry: Entry, value: str, tune: bool) -> F
     if tune and not entry.sets("train.lr") and not (sweep and sweep.key == "train.lr"):
         # Nobody knows in advance which attack will come, so one rate must serve against all.
         tuned_on = design.values[0] if sweep and sweep.over_attacks else value
-        tuning = search(partial(_validate, design, pool, (entry.label, tuned_on)))
+        tuning = search(partial(_validate, design, pool, (entry.label, tuned_on)), judged_by(design.task))
     if tuning and tuning["chosen"] != tuning["default"]:
         job = _at_rate(job, tuning["chosen"])
     name = design.name((entry.label, value))
@@ -108,7 +109,7 @@ def _validate(
         Trial(_at_rate(design.jobs[cell], lr), f"{design.name(cell)}, tuning at lr {lr or 'default'}", True)
         for lr in rates
     ]
-    return [(None if e.bad_input else e.lr, e.score("balanced_accuracy")) for e in pool.run(trials)]
+    return [(None if e.bad_input else e.lr, e.score(judged_by(design.task).key)) for e in pool.run(trials)]
 
 
 def _at_rate(job: Job, lr: float | None) -> Job:
@@ -123,14 +124,21 @@ def _check_any_finished(endings: Sequence[Ending]) -> None:
 def _summary(design: Design, findings: Mapping[Cell, Finding]) -> dict[str, Any]:
     sweep, baseline = design.sweep, design.baseline
     rows = {
-        value: {entry.label: _row(entry, findings[entry.label, value]) for entry in design.entries}
+        value: {
+            entry.label: _row(entry, findings[entry.label, value], design.task) for entry in design.entries
+        }
         for value in design.values
     }
-    cases = {value: case_of(own, baseline) for value, own in rows.items()}
-    worst = case_of(worst_rows(rows), baseline) if sweep and sweep.over_attacks else None
+    cases = {value: case_of(own, baseline, design.task) for value, own in rows.items()}
+    worst = (
+        case_of(worst_rows(rows, judged_by(design.task)), baseline, design.task)
+        if sweep and sweep.over_attacks
+        else None
+    )
     notes = [*design.notes, *(note for own in rows.values() for note in _caveats(own))]
     return {
         "format": FORMAT,
+        "task": design.task,
         "seeds": list(design.seeds),
         "baseline": baseline,
         **(worst or cases[design.values[0]]),
@@ -139,9 +147,9 @@ def _summary(design: Design, findings: Mapping[Cell, Finding]) -> dict[str, Any]
     }
 
 
-def _row(entry: Entry, found: Finding) -> Row:
+def _row(entry: Entry, found: Finding, task: str) -> Row:
     head = {"method": entry.method, "keys": list(entry.own), "yardstick": entry.yardstick}
-    return head | row_of(found.endings) | {"lr": [e.lr for e in found.endings], "tuning": found.tuning}
+    return head | row_of(found.endings, task) | {"lr": [e.lr for e in found.endings], "tuning": found.tuning}
 
 
 def _caveats(rows: Mapping[str, Row]) -> Iterable[str]:

@@ -7,19 +7,19 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unskew.base.wording import joined, percent
+from unskew.base.wording import joined
 from unskew.comparison.pool import Ending
+from unskew.tasks.measures import BALANCED, Measure, compared, judged_by
 
-METRICS = ("accuracy", "balanced_accuracy")
 COSTS = ("rounds", "passes", "bytes_up", "bytes_down", "seconds")
-JUDGED_BY = "balanced_accuracy"
 
 Row = dict[str, Any]
 
 
-def row_of(endings: Sequence[Ending]) -> Row:
+def row_of(endings: Sequence[Ending], task: str) -> Row:
     """Lists with an entry per seed; a run that failed has None for its figures."""
-    row: Row = {key: [ending.score(key) for ending in endings] for key in (*METRICS, "rows", *COSTS)}
+    keys = (*(measure.key for measure in compared(task)), "rows", *COSTS)
+    row: Row = {key: [ending.score(key) for ending in endings] for key in keys}
     return row | {"runs": [e.folder for e in endings], "errors": [e.error or None for e in endings]}
 
 
@@ -41,23 +41,26 @@ def paired(
     return {"mean": mean, "interval": [mean - reach, mean + reach]}
 
 
-def case_of(rows: Mapping[str, Row], baseline: str) -> dict[str, Any]:
+def case_of(rows: Mapping[str, Row], baseline: str, task: str = "classification") -> dict[str, Any]:
     """One table: the rows with their differences from the baseline, and what they show."""
     grain = max((1 / count for row in rows.values() for count in row["rows"] if count), default=0.0)
-    methods = {}
+    methods, judged = {}, judged_by(task)
+    grains = {measure.key: 0.0 if measure.kind == "amount" else grain for measure in compared(task)}
     for label, row in rows.items():
-        gaps = {m: None if label == baseline else paired(row[m], rows[baseline][m], grain) for m in METRICS}
+        gaps = {
+            m: None if label == baseline else paired(row[m], rows[baseline][m], grains[m]) for m in grains
+        }
         methods[label] = row | {"difference": gaps}
-    rivals = {label: row[JUDGED_BY] for label, row in rows.items() if not row["yardstick"]}
-    winner, verdict = judge(rivals, grain)
+    rivals = {label: row[judged.key] for label, row in rows.items() if not row["yardstick"]}
+    winner, verdict = judge(rivals, grains[judged.key], judged)
     return {"methods": methods, "winner": winner, "verdict": verdict}
 
 
-def worst_rows(cases: Mapping[str, Mapping[str, Row]]) -> dict[str, Row]:
+def worst_rows(cases: Mapping[str, Mapping[str, Row]], judged: Measure = BALANCED) -> dict[str, Row]:
     """Each method under the attack that hurts it most. One that breaks a run is worse than any score."""
 
     def standing(row: Row) -> tuple[int, float]:
-        return -row[JUDGED_BY].count(None), sum(score or 0.0 for score in row[JUDGED_BY])
+        return -row[judged.key].count(None), judged.sign * sum(score or 0.0 for score in row[judged.key])
 
     worst = {}
     for label in next(iter(cases.values())):
@@ -67,17 +70,26 @@ def worst_rows(cases: Mapping[str, Mapping[str, Row]]) -> dict[str, Row]:
     return worst
 
 
-def judge(scores: Mapping[str, Sequence[float | None]], grain: float = 0.0) -> tuple[str | None, str]:
+def judge(
+    scores: Mapping[str, Sequence[float | None]], grain: float = 0.0, judged: Measure = BALANCED
+) -> tuple[str | None, str]:
     """A winner finished every seed, and is ahead of each other method that did by more than the interval."""
-    whole = {label: [s for s in own if s is not None] for label, own in scores.items() if None not in own}
+    whole = {
+        label: [judged.sign * s for s in own if s is not None]
+        for label, own in scores.items()
+        if None not in own
+    }
     failed = [label for label in scores if label not in whole]
     aside = f" Not ranked, for want of a score on every seed: {joined(failed)}." if failed else ""
     if not whole:
         return None, f"There is no method to rank.{aside}"
     leader, *rest = sorted(whole, key=lambda label: -statistics.fmean(whole[label]))
-    score, seeds = percent(statistics.fmean(whole[leader])), len(whole[leader])
+    score, seeds = (
+        f"{judged.shown(judged.sign * statistics.fmean(whole[leader]))} {judged.title}",
+        len(whole[leader]),
+    )
     if not rest:
-        return None, f"{leader} reaches {score} balanced accuracy, with no rival to rank it against.{aside}"
+        return None, f"{leader} reaches {score}, with no rival to rank it against.{aside}"
     if seeds == 1:
         return (
             None,
@@ -86,13 +98,15 @@ def judge(scores: Mapping[str, Sequence[float | None]], grain: float = 0.0) -> t
     gaps = {label: gap for label in rest if (gap := paired(whole[leader], whole[label], grain))}
     close = [label for label in rest if gaps[label]["interval"][0] <= 0]
     rival = (close or rest)[0]
-    low, high = (100 * end for end in gaps[rival]["interval"])
-    lead = f"{100 * gaps[rival]['mean']:.1f} points ahead of {rival} (95% interval {low:.1f} to {high:.1f})"
+    gap_shown, low, high = map(judged.bare, (gaps[rival]["mean"], *gaps[rival]["interval"]))
+    lead = (
+        f"{gap_shown}{' points' * (judged.kind == 'share')} ahead of {rival} (95% interval {low} to {high})"
+    )
     if not close:
-        return leader, f"{leader} wins with {score} balanced accuracy over {seeds} seeds, {lead}.{aside}"
+        return leader, f"{leader} wins with {score} over {seeds} seeds, {lead}.{aside}"
     beaten = [label for label in rest if label not in close]
     clear = f" It is clearly ahead of {joined(beaten)}." if beaten else ""
     return None, (
         f"There is no clear winner: the difference between {leader} and {joined(close, 'or')} is within"
-        f" noise over {seeds} seeds. {leader} has {score} balanced accuracy, {lead}.{clear}{aside}"
+        f" noise over {seeds} seeds. {leader} has {score}, {lead}.{clear}{aside}"
     )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from unskew.tasks.measures import BALANCED, Measure
+
 STEP = 3.0
 MOST_STEPS = 3  # from the default, either way
 
@@ -12,7 +14,7 @@ MOST_STEPS = 3  # from the default, either way
 Scorer = Callable[[Sequence[float | None]], Sequence[tuple[float | None, float | None]]]
 
 
-def search(score: Scorer) -> dict[str, Any] | None:
+def search(score: Scorer, judged: Measure = BALANCED) -> dict[str, Any] | None:
     """Try the default, a third and three times it, then step outward while the best is at an edge.
 
     A tie goes to the rate nearer the default. None if the method fails before it has a rate.
@@ -26,18 +28,18 @@ def search(score: Scorer) -> dict[str, Any] | None:
     while steps:
         found = score([rates[step] for step in steps])
         scores |= {step: value for step, (_, value) in zip(steps, found, strict=True)}
-        best = _best(scores)
+        best = _best(scores, judged.sign)
         beyond = [best - 1] if best == min(scores) else [best + 1] if best == max(scores) else []
         steps = [step for step in beyond if step in rates]
     return {
         "default": default,
         "chosen": None if scores[best] is None else rates[best],
         "at_edge": bool(beyond),
-        "tried": [{"lr": rates[step], "balanced_accuracy": scores[step]} for step in sorted(scores)],
+        "tried": [{"lr": rates[step], judged.key: scores[step]} for step in sorted(scores)],
     }
 
 
-def _best(scores: Mapping[int, float | None]) -> int:
+def _best(scores: Mapping[int, float | None], sign: int) -> int:
     """If every rate has diverged, the lowest is the one to go on from."""
-    sound = {step: score for step, score in scores.items() if score is not None}
+    sound = {step: sign * score for step, score in scores.items() if score is not None}
     return max(sound, key=lambda step: (sound[step], -abs(step), -step)) if sound else min(scores)

@@ -21,6 +21,7 @@ from unskew.data.limits import MAX_AXES, MAX_COLUMNS, MAX_INPUTS, MAX_MAGNITUDE
 from unskew.data.moments import Moments, channel_moments
 from unskew.data.raw import RawData, fingerprint
 from unskew.data.spec import DataSpec
+from unskew.data.targets import TARGETS
 from unskew.errors import InputError
 
 if TYPE_CHECKING:
@@ -118,7 +119,9 @@ class Arrays(RawData):
     def save(self, folder: Path, stem: str) -> Path:
         path = folder / f"{stem}.npz"
         arrays: dict[str, Any] = {"x": self.x} | ({_DEPTH: self.depth} if self.depth else {})
-        if self.targets:
+        if self.target_values is not None:
+            arrays["y"] = self.target_values
+        elif self.targets:
             arrays |= {"y": self.targets.codes, "classes": np.array(self.targets.names, dtype=str)}
         with replacing(path) as scratch, scratch.open("wb") as file:
             np.savez(file, **arrays)
@@ -228,6 +231,8 @@ def _standard(name: str, x: NDArray[Any]) -> NDArray[Any]:
 
 def array_labels(name: str, y: NDArray[Any], classes: Any, spec: DataSpec) -> Labels:
     """From numbers, text or one-hot rows. With `classes`, the numbers are positions in it."""
+    if not spec.has_classes and y.ndim:
+        return TARGETS[spec.task_name].read(name, y, spec)
     if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
         y = y.argmax(axis=1)
     if y.ndim == 0 or y.size != len(y):

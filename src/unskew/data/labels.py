@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,21 @@ from unskew.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Labels:
-    """Row i has the label `names[codes[i]]`. Names are distinct by `class_key`, and may be unused."""
+    """Row i has the label `names[codes[i]]`. Names are distinct by `class_key`, and may be unused.
+
+    Where a task has no classes, its targets are the `values` [n, ...], and the names only stratify a holdout.
+    """
 
     names: tuple[str, ...]
     codes: NDArray[np.intp]
+    values: NDArray[Any] | None = None
+
+    @classmethod
+    def numbers(cls, values: NDArray[Any]) -> Labels:
+        return cls(("rows",), np.zeros(len(values), np.intp), values)
+
+    def take(self, rows: NDArray[np.intp]) -> Labels:
+        return Labels(self.names, self.codes[rows], None if self.values is None else self.values[rows])
 
     @classmethod
     def merged(cls, spellings: Sequence[str], codes: NDArray[Any]) -> Labels:
@@ -43,7 +54,11 @@ class Labels:
     def concat(cls, parts: Sequence[Labels]) -> Labels:
         starts = np.cumsum([0, *(len(part.names) for part in parts)])
         codes = np.concatenate([part.codes + start for part, start in zip(parts, starts, strict=False)])
-        return cls.merged([name for part in parts for name in part.names], codes)
+        joined = cls.merged([name for part in parts for name in part.names], codes)
+        values = [part.values for part in parts if part.values is not None]
+        if len({own.shape[1:] for own in values}) > 1:
+            raise InputError("The sites' targets differ in shape, so their rows can't be pooled.")
+        return replace(joined, values=np.concatenate(values)) if values else joined
 
     def counts(self) -> dict[str, int]:
         """Rows for each name that has any."""

@@ -77,6 +77,11 @@ class RawData(ABC):
         """What tells the rows apart for a reader, where their order doesn't: each image's path."""
         return None
 
+    @property
+    def target_values(self) -> NDArray[Any] | None:
+        """The targets of a task without classes."""
+        return self.targets.values if self.targets else None
+
     def class_counts(self) -> dict[str, int]:
         return self.targets.counts() if self.targets else {}
 
@@ -98,7 +103,7 @@ class RawData(ABC):
         """The rows at these positions, or where this mask is true."""
         chosen = np.asarray(indices)
         rows = np.flatnonzero(chosen) if chosen.dtype == bool else chosen.astype(np.intp)
-        targets = self.targets and Labels(self.targets.names, self.targets.codes[rows])
+        targets = self.targets and self.targets.take(rows)
         return replace(self, targets=targets, **self._rows(rows))
 
     def with_labels(self, names: Iterable[str]) -> Self:
@@ -122,6 +127,7 @@ class RawData(ABC):
             used = np.unique(self.targets.codes)
             digest.update(repr([class_key(self.targets.names[code]) for code in used]).encode())
             digest.update(np.searchsorted(used, self.targets.codes).astype("<i8").tobytes())
+            digest.update(b"" if self.target_values is None else self.target_values.tobytes())
         return digest.hexdigest()
 
     def saved_spec(self, spec: DataSpec) -> DataSpec:

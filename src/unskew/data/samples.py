@@ -115,6 +115,21 @@ class Lazy(Inputs):
         return replace(self, items=np.concatenate([part.items for part in (self, *others)]))
 
 
+@dataclass(frozen=True, eq=False)
+class Picked(Inputs):
+    """Some `rows` of other inputs, without a copy."""
+
+    whole: Inputs
+    rows: Tensor
+
+    def fetch(self, indices: Tensor) -> Tensor:
+        return self.whole.fetch(self.rows[indices.cpu()])
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        fetched = torch.cat([part.whole.fetch(part.rows) for part in (self, *others)])
+        return replace(self, whole=Dense(fetched), rows=torch.arange(len(fetched)))
+
+
 def _fits(n_bytes: int, device: torch.device) -> bool:
     """Data may take half of an accelerator's free memory; the model needs the rest."""
     return device.type != "cuda" or n_bytes <= torch.cuda.mem_get_info(device)[0] // 2
@@ -122,7 +137,7 @@ def _fits(n_bytes: int, device: torch.device) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    """Inputs with their class indices `y`, which stay on the CPU. Batches arrive on `device`."""
+    """Inputs with their encoded targets `y`, which stay on the CPU. Batches arrive on `device`."""
 
     inputs: Inputs
     y: Tensor
@@ -130,7 +145,7 @@ class Samples:
     device: torch.device = _CPU
 
     @classmethod
-    def of(cls, inputs: Inputs, y: NDArray[np.int64], augment: tuple[str, ...]) -> Samples:
+    def of(cls, inputs: Inputs, y: NDArray[Any], augment: tuple[str, ...]) -> Samples:
         return cls(inputs, torch.from_numpy(y), augment)
 
     @classmethod
@@ -143,6 +158,9 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.y)
+
+    def only(self, rows: Tensor) -> Samples:
+        return replace(self, inputs=Picked(self.inputs, rows), y=self.y[rows])
 
     def take(self, indices: Tensor, rng: np.random.Generator | None = None) -> Tensor:
         """A fresh batch [len(indices), *input_shape], augmented only when given an `rng`."""

@@ -21,6 +21,7 @@ from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS, MAX_INP
 from unskew.data.names import class_key, name_key
 from unskew.data.spec import DataSpec
 from unskew.data.tables.date_parts import PARTS
+from unskew.data.targets import AnyTarget
 from unskew.errors import BadMessage, InputError
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ FORMAT = 1
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Spread = Annotated[float, Field(gt=0)]
 DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"  # that both NumPy and torch have
-_ADDED_LATER = ("depth", "dtype", "decimal", "unit", "date", "part_of", "part")
+_ADDED_LATER = ("depth", "dtype", "decimal", "unit", "date", "part_of", "part", "target", "calibration")
 
 
 class _Frozen(BaseModel):
@@ -90,6 +91,15 @@ class CategoryColumn(_Frozen):
 Column = Annotated[NumberColumn | CategoryColumn, Field(discriminator="type")]
 
 
+class Calibration(_Frozen):
+    """Answers come from scale * outputs + shift. `fitted_on` is None if this only undoes training's lift."""
+
+    scale: float = Field(1.0, ge=0.01, le=100)
+    shift: tuple[Annotated[float, Field(ge=-200, le=200)], ...] = Field(max_length=MAX_CLASSES)
+    fitted_on: Literal["validation", "held-back", "training"] | None = None
+    threshold: float | None = Field(None, gt=0, lt=1)  # the user's, in place of the model's own
+
+
 class Schema(_Frozen):
     """The classes and the preprocessing of one federation.
 
@@ -98,11 +108,14 @@ class Schema(_Frozen):
     (x - mean[c]) / std[c], with x as stored: 0 to 255 for image files, which are first resized to H x W.
     NaN becomes 0. With no `mean`, as for a Dataset, x is used as it is: in `dtype` under `data.raw`,
     and else in float32. `depth` is the sites' greatest `RawData.depth`.
+
+    A task without classes has a `target`, and one count: that of all rows. Only a finished model has a
+    `calibration`.
     """
 
     format: Literal[1] = 1
     kind: Literal["table", "image", "array"]
-    classes: tuple[Name, ...] = Field(min_length=2, max_length=MAX_CLASSES)
+    classes: tuple[Name, ...] = Field(max_length=MAX_CLASSES)
     counts: tuple[Annotated[int, Field(ge=0, le=MAX_ROWS)], ...] | None = None
     classes_per_site: Annotated[float, Field(ge=1, le=MAX_CLASSES)] | None = None  # in effect, on average
     input_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=8)
@@ -117,6 +130,9 @@ class Schema(_Frozen):
     depth: Literal[8, 16] | None = None
     dtype: str | None = Field(None, pattern=f"^({DTYPES})$")
 
+    target: AnyTarget | None = None
+    calibration: Calibration | None = None
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         n_classes = len(self.classes)
@@ -124,8 +140,9 @@ class Schema(_Frozen):
         numbers = [column for column in self.columns if isinstance(column, NumberColumn)]
         dates = {name_key(column.name) for column in numbers if column.date}
         checks = {
+            "classes do not suit the task": n_classes == 0 if self.target else n_classes >= 2,
             "classes repeat": len({class_key(name) for name in self.classes}) == n_classes,
-            "counts do not match the classes": self.counts is None or len(self.counts) == n_classes,
+            "counts do not match the classes": self.counts is None or len(self.counts) == (n_classes or 1),
             "counts are all zero": self.counts is None or any(self.counts),
             "placeholders do not match the classes": len(self.placeholders) in (0, n_classes),
             "input is too large": math.prod(self.input_shape) <= MAX_INPUTS,
@@ -143,6 +160,13 @@ class Schema(_Frozen):
         if failed := [problem for problem, passed in checks.items() if not passed]:
             raise ValueError(f"its {failed[0]}")
         return self
+
+    @property
+    def task(self) -> str:
+        return self.target.task if self.target else "classification"
+
+    def calibrated(self, calibration: Calibration | None) -> Schema:
+        return self.model_copy(update={"calibration": calibration})
 
     @property
     def white(self) -> float:
@@ -181,6 +205,7 @@ class Schema(_Frozen):
             input_shape=self.input_shape,
             placeholders=self.placeholders,
             is_blind=True,
+            target=self.target,
             dtype=self.dtype,
         )
 
@@ -195,6 +220,13 @@ class Schema(_Frozen):
             raise InputError(
                 f"model.weights: the earlier run's data was of kind {earlier.kind}, and this is {self.kind}."
             )
+        if earlier.task != self.task or (
+            self.target and earlier.target and not self.target.matches(earlier.target)
+        ):
+            raise InputError(
+                f"model.weights: the earlier run was for {earlier.task}, with other targets than this job's. "
+                "Start from that run's model.safetensors, which brings only the weights."
+            )
         if bool(earlier.dtype) != bool(self.dtype):
             raise InputError(f"model.weights: set data.raw = {str(not self.dtype).lower()}, as in that run.")
         keys = dict.fromkeys(map(class_key, earlier.classes))
@@ -204,7 +236,7 @@ class Schema(_Frozen):
                 "start from that run's model.safetensors, which brings no classes with it."
             )
         ours = dict(zip(map(class_key, self.classes), self.counts or (), strict=False))
-        counts = tuple(ours.get(key, 0) for key in keys) if ours else None
+        counts = tuple(ours.get(key, 0) for key in keys) if ours else self.counts
         own = {name_key(column.name): column for column in self.columns}
         return earlier._with(
             columns=[_as_written_in(own.get(name_key(column.name)), column) for column in earlier.columns],
@@ -212,6 +244,7 @@ class Schema(_Frozen):
             classes_per_site=self.classes_per_site,
             augment=self.augment,
             placeholders=(),
+            calibration=None,
             depth=earlier.depth if self.depth else None,
         )
 
@@ -228,7 +261,7 @@ class Schema(_Frozen):
         return self._with(mean=per_channel(mean), std=per_channel(std))
 
     def encode(self, raw: RawData) -> Samples:
-        """The model's inputs and class indices for these rows; -1 for rows with no labels."""
+        """The model's inputs and targets for these rows; -1 for rows with no labels."""
         from unskew.data.samples import Samples
 
         if self.is_blind:
@@ -236,7 +269,13 @@ class Schema(_Frozen):
         if (raw.kind == "table") != (self.kind == "table"):
             wanted = "a table with named columns" if self.kind == "table" else "images or arrays"
             raise InputError(f"{raw.name}: this model takes {wanted}.", public=f"its data is not {wanted}")
-        return Samples.of(raw.inputs(self), raw.class_indices(self.classes), self.augment)
+        inputs, values = raw.inputs(self), raw.target_values
+        y = (
+            self.target.encode(values)
+            if self.target and values is not None
+            else raw.class_indices(self.classes)
+        )
+        return Samples.of(inputs, y, self.augment)
 
     def warnings(self, raw: RawData) -> list[str]:
         """What looks wrong in these rows, beside the federation's. It quotes data: keep it at the site.

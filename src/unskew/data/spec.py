@@ -67,10 +67,20 @@ class DataSpec(Settings):
     relabel: dict[str, Text] = Field(
         default_factory=dict, description='New names for labels; `"*"` stands for all that are not listed.'
     )
-    label: Text | None = Field(
+    task: Literal["classification", "regression", "survival", "multi-label"] | None = Field(
         None,
-        description="Tables: the column to predict. Default: the one named label, class, target or y, or "
-        "else the last, if it has few values.",
+        description="What is predicted: classification, regression, survival or multi-label. Default: "
+        "survival if `time` is given, multi-label if `label` is a list, else classification.",
+    )
+    label: Text | tuple[Text, ...] | None = Field(
+        None,
+        description="Tables: the column to predict, or a list of columns of 0 and 1. Default: the one named "
+        "label, class, target or y, or else the last, if it has few values.",
+    )
+    time: Text | None = Field(
+        None,
+        description="Tables: for survival, the column that says how long a row was followed. `label` is "
+        "then the event: 1 happened, 0 censored.",
     )
     columns: Texts | None = Field(
         None, min_length=2, max_length=MAX_COLUMNS, description="Tables: names for a file with no header."
@@ -131,6 +141,14 @@ class DataSpec(Settings):
             raise ValueError("give a built-in set's name, a path, or a list of paths, one per site")
         return source
 
+    @field_validator("label", mode="before")
+    @classmethod
+    def _names(cls, label: Any) -> Any:
+        names = label if isinstance(label, list | tuple) else [label]
+        if label is not None and not all(isinstance(_as_text(name), str) for name in names):
+            raise ValueError("give a column's name, or a list of names")
+        return label
+
     @field_validator("augment", mode="before")
     @classmethod
     def _switch(cls, augment: Any) -> Any:
@@ -158,12 +176,49 @@ class DataSpec(Settings):
                 if not same(name) or same(name) in seen:
                     raise ValueError(f"`{key}` has {name!r} twice or empty; give each its own name")
                 seen.add(same(name))
-        if self.label and name_key(self.label) in {name_key(n) for n in (*self.ignore, self.group or "")}:
-            raise ValueError(f"{self.label!r} is the label; take it out of `ignore` and `group`")
+        others = {name_key(name) for name in (*self.ignore, self.group or "")}
+        if unused := [name for name in self.target_columns if name_key(name) in others]:
+            role = "time" if unused[0] == self.time else "label"
+            raise ValueError(f"{unused[0]!r} is the {role}; take it out of `ignore` and `group`")
         others = {name_key(name) for name in (*self.categorical, *self.numeric)}
         if twice := [name for name in self.dates if name_key(name) in others]:
             raise ValueError(f"{twice[0]!r} is in `dates`; take it out of `categorical` and `numeric`")
         return self
+
+    @model_validator(mode="after")
+    def _one_task(self) -> Self:
+        task, is_list = self.task_name, isinstance(self.label, tuple)
+        if self.label == () or len(set(map(name_key, self.target_columns))) < len(self.target_columns):
+            raise ValueError("`label` and `time` must name at least one column, and each only once")
+        if is_list and task != "multi-label":
+            raise ValueError(f"a list in `label` means multi-label; for {task}, name one column")
+        if self.time is not None and not (task == "survival" and self.label):
+            raise ValueError("`time` is for survival, and needs `label`, the column that has 1 for an event")
+        if self.classes and (task in ("regression", "survival") or (task == "multi-label" and self.label)):
+            raise ValueError(f"{task} has no classes; remove `classes`")
+        if self.relabel and task == "regression":
+            raise ValueError("regression has no classes; remove `relabel`")
+        return self
+
+    @property
+    def task_name(self) -> str:
+        implied = "multi-label" if isinstance(self.label, tuple) else "classification"
+        return self.task or ("survival" if self.time is not None else implied)
+
+    @property
+    def has_classes(self) -> bool:
+        return self.task_name == "classification"
+
+    @property
+    def target_columns(self) -> tuple[str, ...]:
+        """The time, if there is one, and then the labels, as far as the keys name them."""
+        labels = self.label if isinstance(self.label, tuple) else (self.label,)
+        return tuple(name for name in (self.time, *labels) if name is not None)
+
+    @property
+    def label_column(self) -> str | None:
+        """The label, or the first of several."""
+        return self.label[0] if isinstance(self.label, tuple) else self.label
 
     @property
     def rules(self) -> int:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from unskew.base.text import listed, printable
+from unskew.base.text import listed
 from unskew.base.wording import counted, joined
 from unskew.job.job import Job
+from unskew.job.tasks import DISCLOSED, calibration_rows
 from unskew.strategies import auto
 from unskew.strategies.parts.loops import LEAST_ROWS, Summed
 from unskew.strategies.plan import Plan
+from unskew.tasks.measures import MEASURES
 
 _LAYER_STATISTICS = "with BatchNorm, each site's mean and variance at every such layer, in every step"
 _UNLESS = (
@@ -60,7 +62,7 @@ def to_server(job: Job, plan: Plan | None = None) -> list[str]:
         lines = ["the pooled totals: class and column names, categories, class counts, means and variances"]
         if job.data.dates:
             lines.append("the mean and variance of each date, and of its day of the year, weekday and hour")
-    lines.append("how many classes a site holds in effect, on average")
+    lines.append(DISCLOSED[job.data.task_name].census)
     lines.append("which sites share a label or category, as encrypted tokens that any site's kit can name")
     if masked or by_default:
         lines.append("the weighted mean of each round's updates, and no single update")
@@ -70,15 +72,28 @@ def to_server(job: Job, plan: Plan | None = None) -> list[str]:
     if job.data.classes or any("size" in method.needs() for method in methods):
         lines.append("each site's number of training rows")
     for method in methods:
-        lines += [line for _, part in method.parts() for line in part.discloses()]
+        parts = [part for _, part in method.parts() if job.data.has_classes or not part.needs_classes]
+        lines += [line for part in parts for line in part.discloses()]
         if method.loop.shares_batch and (plan.facts.batch_norm if plan else _may_have_batchnorm(job)):
             lines.append("BatchNorm's running statistics, over all sites" if masked else _LAYER_STATISTICS)
         if method.refit:
             lines.append("pooled moments of the last layer's inputs, by class, and scores on validation rows")
-    if job.data.holdout > 0 and not job.has_test:
-        lines.append("the pooled confusion matrix and score histograms of the held-back rows")
-        lines.append("each site's accuracy on its held-back rows, unless it declines with `join --no-score`")
-    return list(dict.fromkeys(lines))
+        validates = plan.validates if plan else method.refit
+        if rows := calibration_rows(job.data, method, validates=validates, holds_back=job.holds_back):
+            lines.append(
+                f"to calibrate the final model, the pooled loss of {rows} rows under up to 300 rescalings"
+            )
+    return list(dict.fromkeys([*lines, *_of_held_back_rows(job)]))
+
+
+def _of_held_back_rows(job: Job) -> Iterator[str]:
+    if job.holds_back:
+        disclosed, main = DISCLOSED[job.data.task_name], MEASURES[job.data.task_name][0].title
+        yield disclosed.scores
+        yield f"once, for the report, of the held-back rows pooled: {disclosed.report}"
+        if not job.privacy.blind_server:
+            yield "once, for the report, their pooled loss with each column of a table shuffled in turn"
+        yield f"each site's {main} on its held-back rows, unless it declines with `join --no-score`"
 
 
 def _may_have_batchnorm(job: Job) -> bool:
@@ -87,21 +102,27 @@ def _may_have_batchnorm(job: Job) -> bool:
 
 
 def _columns(job: Job) -> str:
-    data = job.data
-    label = f"the label {printable(data.label)}" if data.label else "the column named label, or else the last"
+    data, targets = job.data, job.data.target_columns
+    label = (
+        f"the label {listed(targets, len(targets))}"
+        if targets
+        else "the column named label, or else the last"
+    )
     unused = [*data.ignore, *filter(None, [data.group])]
     less = f" but {listed(unused, len(unused))}" if unused else ""
-    named = [name for name in data.columns or () if name != data.label and name not in unused]
+    named = [name for name in data.columns or () if name not in (*targets, *unused)]
     used = listed(named, len(named)) if named else f"every other column{less}"
     dates = f", and any dates but {listed(data.dates, len(data.dates))}," if data.dates else ""
     unused_kinds = f"IDs and free text{dates}" if dates else "IDs, dates and free text"
     return f"of a table, {label}, and {used}; {unused_kinds} are left out"
 
 
-def to_sites() -> list[str]:
+def to_sites(task: str = "classification") -> list[str]:
     return [
         "the pooled totals, with names; a class or category held by one site alone shows that site's count",
+        *["the pooled events and time at risk, in steps of 19% of the time"] * (task == "survival"),
         "the names of the other sites, the global model of each round, and the final scores",
+        "the report's curves and tables over all scored rows, and which columns matter",
         "where sites share a batch through BatchNorm, the batch's mean and variance at every such layer",
     ]
 
@@ -125,7 +146,7 @@ def page(job: Job) -> str:
         "The server learns:",
         *(f"  - {line}" for line in to_server(job)),
         "The other sites learn:",
-        *(f"  - {line}" for line in to_sites()),
+        *(f"  - {line}" for line in to_sites(job.data.task_name)),
         "",
         "No row leaves a site. The census adds class counts and feature statistics under CKKS encryption and",
         "pairwise masks; training can still show what it hides. A masked sum is not differential privacy.",

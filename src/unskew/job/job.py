@@ -21,6 +21,7 @@ from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.release import NEWEST, Edition, newer_than_release, spelt_out
 from unskew.job.sections import Federation, Privacy
 from unskew.job.simulation import SimulationSpec
+from unskew.job.tasks import check_task
 from unskew.models.spec import ModelSpec
 from unskew.strategies.method import SLOTS, Method
 from unskew.strategies.train import Train
@@ -101,6 +102,7 @@ class Job(Settings):
             raise ValueError("give `passes` or `rounds`, not both.")
         if self.rounds == 0 and not self.method.refit:
             raise ValueError("rounds = 0 trains nothing; raise it, or set method.refit = true.")
+        check_task(self.data, self.method, self.simulation)
         if self.privacy.blind_server:
             for key in ("classes", "relabel", "test"):
                 if getattr(self.data, key):
@@ -156,6 +158,11 @@ class Job(Settings):
         """Whether the server scores the model itself. If not, the sites keep rows back."""
         built_in = isinstance(self.data.source, str) and self.data.source in BUILT_IN
         return bool(self.data.test) or (built_in and not self.privacy.blind_server)
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether the model is scored on rows that the sites keep back."""
+        return self.data.holdout > 0 and not self.has_test
 
     def to_table(self) -> dict[str, Any]:
         """The keys that were given, with paths made absolute."""

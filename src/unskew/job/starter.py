@@ -19,13 +19,15 @@ from unskew.data.raw import REASONS, RawData
 from unskew.data.read import is_table, read_data
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.spec import BUILT_IN, DataSpec, factory_of
-from unskew.data.tables.cells import Unsettled
+from unskew.data.tables.cells import Unsettled, is_number
 from unskew.data.tables.dates import holds_dates
 from unskew.data.tables.files import read_grid
 from unskew.data.tables.roles import SAMPLE
 from unskew.data.tables.table import Table
 from unskew.data.tables.tidying import LABEL_NAMES, could_be_label, named_cells
 from unskew.errors import InputError
+from unskew.job.mistakes import describe
+from unskew.job.task_guess import task_keys
 
 log = logging.getLogger(__name__)
 
@@ -43,26 +45,34 @@ class Starter(NamedTuple):
 
 
 def starter_job(
-    sources: Sequence[str], folder: Path, *, label: str | None, columns: Sequence[str] | None
+    sources: Sequence[str],
+    folder: Path,
+    *,
+    label: str | None,
+    columns: Sequence[str] | None,
+    task: str | None = None,
+    time: str | None = None,
 ) -> Starter:
     """A job to be saved in `folder`. The data is read and surveyed just as a run would do it."""
     try:
         spec = DataSpec.model_validate({"label": label, "columns": columns})
     except ValidationError:
         raise InputError("--columns needs a name of its own for each column, with commas between.") from None
-    sites, schema, spec, guessed = _survey(sources, spec)
-    if (label or columns) and sites[0].kind != "table":
-        raise InputError(f"--label and --columns are for tables, and {sources[0]} is not one.")
+    told = {key: value for key, value in {"label": label, "task": task, "time": time}.items() if value}
+    sites, schema, spec, guessed = _survey(sources, spec, told)
+    if (label or columns or time) and sites[0].kind != "table":
+        raise InputError(f"--label, --time and --columns are for tables, and {sources[0]} is not one.")
     for site in sites:
         for warning in schema.warnings(site):
             log.warning("%s", warning)
 
     paths = [_relative(source, folder) for source in sources]
     rows = sum(map(len, sites))
-    counts = [f"{name} ({n:,})" for name, n in zip(schema.classes, schema.counts or (), strict=True) if n]
+    counts = [f"{name} ({n:,})" for name, n in zip(schema.classes, schema.counts or (), strict=False) if n]
     summary = f"{rows:,} rows of {len(counts):,} class{'es' * (len(counts) > 1)}"
+    summary = f"{rows:,} rows of {schema.task}" if schema.target else summary
     lines = [
-        f"# {summary}: {listed(counts, 10)}.",
+        f"# {summary}: {schema.target.describe() if schema.target else listed(counts, 10)}.",
         "# Try it with `unskew simulate`; the same file runs across machines with `unskew serve`.",
         _key("seed", 0),
         _hint("passes", 20, "the budget; by default, one that suits the data's size"),
@@ -75,15 +85,21 @@ def starter_job(
         _hint("name", "fedavg", "`unskew methods` lists them, and when each helps"),
         *(_simulation_keys(sites[0], schema) if len(sites) == 1 else ()),
     ]
-    return Starter("\n".join(lines) + "\n", summary + (f" in {schema.label!r}" if schema.label else ""))
+    names = (
+        listed(map(repr, spec.target_columns), 3) if schema.target else schema.label and repr(schema.label)
+    )
+    return Starter("\n".join(lines) + "\n", summary + (f" in {names}" if names else ""))
 
 
-def _survey(sources: Sequence[str], spec: DataSpec) -> tuple[list[RawData], Schema, DataSpec, Guessed]:
+def _survey(
+    sources: Sequence[str], spec: DataSpec, told: dict[str, str]
+) -> tuple[list[RawData], Schema, DataSpec, Guessed]:
     """Read the data as a run would. Where that needs a key, guess it, say so, and begin again."""
     guessed: Guessed = {}
     while True:
         try:
-            if is_table(Path(sources[0])) and not spec.label:
+            spec = _with_task(Path(sources[0]), spec, told)
+            if is_table(Path(sources[0])) and not spec.label and spec.has_classes:
                 spec = spec.model_copy(update={"label": _likely_label(Path(sources[0]), spec)})
             sites = [read_data(source, spec, allow=[source]) for source in sources]
             if dates := [name for name in _dates(sites, spec) if name not in spec.dates]:
@@ -106,6 +122,22 @@ def _survey(sources: Sequence[str], spec: DataSpec) -> tuple[list[RawData], Sche
             spec = settled
 
 
+def _with_task(path: Path, spec: DataSpec, told: dict[str, str]) -> DataSpec:
+    if not spec.has_classes:
+        return spec
+    keys: dict[str, Any] = told
+    if is_table(path):
+        first = spec.model_copy(update={"label": None}) if "," in told.get("label", "") else spec
+        keys = task_keys(named_cells(read_grid(path, first, labelled=True), str(path)), told)
+    try:
+        found = DataSpec.model_validate(spec.model_dump() | keys)
+    except ValidationError as error:
+        raise InputError(describe(error, "init", {})) from None
+    if not (found.has_classes or "task" in told):
+        log.info("Taking this for %s; --task and --label choose otherwise.", found.task_name)
+    return found
+
+
 def _dates(sites: Sequence[RawData], spec: DataSpec) -> Iterator[str]:
     """The columns that every site's file has, and that can be read as dates wherever they have cells."""
     tables = [site for site in sites if isinstance(site, Table)]
@@ -124,7 +156,7 @@ def _with_gaps(spec: DataSpec, missing: dict[str, list[str]]) -> dict[str, Seque
 def _schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
     """Unlike a run, this may see only one site of a federation, and so only one class."""
     labels = {class_key(name): name for site in sites for name in site.class_counts()}
-    if len(labels) == 1:
+    if len(labels) == 1 and spec.has_classes:
         (only,) = labels.values()
         log.warning(
             "Every row has the label %r. The job can only train with sites that hold other classes.",
@@ -151,6 +183,8 @@ def _likely_label(path: Path, spec: DataSpec) -> str | None:
 
 def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
     first = sites[0]
+    if schema.target:
+        yield _key("task", schema.task, "classification, regression, survival or multi-label")
     if isinstance(first, Table):
         yield from _table_keys(first, schema, spec, guessed)
     if first.kind == "images":
@@ -160,13 +194,14 @@ def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed
     if first.name not in BUILT_IN:
         test = {"table": "test.csv", "images": "test-images"}.get(first.kind, "test.npz")
         yield _hint("test", test, "without it, each site keeps back a fifth of its rows")
-    yield f'# relabel = {{ {_value(schema.classes[0])} = "no", "*" = "yes" }}  # rename or join classes'
+    if schema.classes:
+        yield f'# relabel = {{ {_value(schema.classes[0])} = "no", "*" = "yes" }}  # rename or join classes'
 
 
 def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
     if spec.columns or table.names[0] == "column 1":
         yield _list_key("columns", table.names, "the file has no header, so these are yours to choose")
-    yield _key("label", table.label, "the column to predict")
+    yield from _target_keys(table, schema, spec)
     yield from (_key(key, getattr(spec, key), guessed[key]) for key in ("sheet", "decimal") if key in guessed)
     if dates := [name for name in spec.dates if name not in spec.ignore]:
         yield _list_key("dates", dates, "each gives its moment, day of the year, weekday and hour")
@@ -188,6 +223,18 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) 
         yield f'# missing = {{ {_value(numbers[0])} = [-1] }}  # values that mean "not measured"'
     ids = [name for name, why in unused.items() if why == REASONS["id"]]
     yield _hint("group", [*ids, "patient"][0], "keeps rows with one value on one side of the holdout")
+
+
+def _target_keys(table: Table, schema: Schema, spec: DataSpec) -> Iterator[str]:
+    if isinstance(spec.label, tuple):
+        yield _list_key("label", list(spec.label), "a row may have any number of these")
+    elif spec.time:
+        yield _key("time", spec.time, "how long each row was followed")
+        yield _key("label", table.label, "the event: 1 happened, 0 censored")
+    else:
+        yield _key("label", table.label, "the column to predict")
+    if len(schema.classes) > 4 and all(map(is_number, schema.classes)):
+        yield _hint("task", "regression", "if the label is an amount, and not a name")
 
 
 def _could_be_codes(table: Table, name: str) -> bool:

@@ -142,6 +142,8 @@ class _Trial:
             self.problems.append(f"{problem}: {_cause(found)}{hint}")
 
     def _check_logits(self, outputs: Tensor) -> None:
+        if self.schema.task not in ("classification", "multi-label"):
+            return
         last_step = type(outputs.grad_fn).__name__
         if (outputs >= 0).all() and ((outputs.float().sum(1) - 1).abs() < 0.005).all():
             self.problems.append(f"gives probabilities, as from a softmax, {_NOT_LOGITS}")

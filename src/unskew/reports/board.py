@@ -10,10 +10,11 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from unskew.errors import InputError
+from unskew.tasks.measures import KEYS
 
 FLUSH_SECONDS = 10
 _GROUPS = {
-    "scores": ("accuracy", "balanced_accuracy", "auc", "loss"),
+    "scores": KEYS,
     "costs": ("progress", "passes", "bytes_up", "bytes_down", "seconds"),
     "sites": ("connected",),
 }

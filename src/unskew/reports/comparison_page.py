@@ -8,11 +8,12 @@ from typing import Any
 
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import printable
-from unskew.base.wording import counted, joined, percent, size
+from unskew.base.wording import counted, joined, size
 from unskew.reports import curves, grids, rankings
 from unskew.reports.canvas import Chart, Pen
 from unskew.reports.record import Record
 from unskew.reports.standings import Row, Standing, failures, mean, standings, tried
+from unskew.tasks.measures import Measure
 
 Runs = Mapping[str, Sequence[Record]]  # each method's finished runs, by seed
 
@@ -34,12 +35,12 @@ def content(folder: Path) -> dict[str, Any]:
         "main": main,
         "others": [table for table in tables if table is not main],
         "pens": pens.values(),
-        "swept": sweep and rankings.swept(sweep, pens),
+        "swept": sweep and rankings.swept(sweep, pens, main.judged),
         "ranked": [
-            rankings.final_scores(main.methods, pens),
-            rankings.differences(main.methods, pens, baseline),
+            rankings.final_scores(main.methods, pens, main.judged),
+            rankings.differences(main.methods, pens, baseline, main.judged),
         ],
-        "learning": _learning(main.methods, runs, pens),
+        "learning": _learning(main.methods, runs, pens, main.judged),
         "classes": [rankings.recalls(runs), *_confusions(shown)],
         "sites": _sites(shown),
         "reasons": {label: run.mark["reasons"] for label, run in firsts.items() if run.mark.get("reasons")},
@@ -62,9 +63,11 @@ def _sentences(main: Standing, tables: Sequence[Standing], baseline: str) -> lis
     if main.title and main is tables[0]:
         return [f"With {table.title}, {_in_short(table)}." for table in tables]
     lines = [_verdict(main)]
-    scores = {label: mean(row["balanced_accuracy"]) for label, row in main.methods.items()}
+    scores = {label: mean(row[main.judged.key]) for label, row in main.methods.items()}
     wording = {"pooled": "all the data in one place gives", "alone": "a site by itself gets on average"}
-    if marks := [f"{text} {percent(scores[name])}" for name, text in wording.items() if scores.get(name)]:
+    if marks := [
+        f"{text} {main.judged.shown(scores[name])}" for name, text in wording.items() if scores.get(name)
+    ]:
         lines.append(f"For scale, {joined(marks)}.")
     labels = dict.fromkeys((next(iter(main.methods)), baseline))
     costs = [cost for label in labels if (cost := _cost(label, main.methods[label]))]
@@ -73,9 +76,9 @@ def _sentences(main: Standing, tables: Sequence[Standing], baseline: str) -> lis
 
 def _in_short(table: Standing) -> str:
     label, row = next(iter(table.methods.items()))
-    if row["yardstick"] or None in row[rankings.METRIC]:
+    if row["yardstick"] or None in row[table.judged.key]:
         return "no method finished every seed"
-    name, score = printable(label), percent(mean(row[rankings.METRIC]))
+    name, score = printable(label), table.judged.shown(mean(row[table.judged.key]))
     return f"{name} wins at {score}" if table.winner else f"{name} is first at {score}, with no clear winner"
 
 
@@ -89,17 +92,19 @@ def _cost(label: str, row: Row) -> str | None:
     return f"{label} sent {size(up + down)} in {counted(round(rounds), 'round')}" if up + down else None
 
 
-def _learning(methods: Mapping[str, Row], runs: Runs, pens: Mapping[str, Pen]) -> list[Chart | None]:
+def _learning(
+    methods: Mapping[str, Row], runs: Runs, pens: Mapping[str, Pen], judged: Measure
+) -> list[Chart | None]:
     series = [
-        (pens[label], rankings.METRIC, own) for label, own in runs.items() if not methods[label]["yardstick"]
+        (pens[label], judged.key, own) for label, own in runs.items() if not methods[label]["yardstick"]
     ]
     levels = [
         (pens[label], level)
         for label, row in methods.items()
-        if row["yardstick"] and (level := mean(row[rankings.METRIC])) is not None
+        if row["yardstick"] and (level := mean(row[judged.key])) is not None
     ]
     costs = (curves.ROUNDS, curves.BYTES)
-    return [curves.learning(f"Balanced accuracy against {cost.name}", cost, series, levels) for cost in costs]
+    return [curves.learning(judged, cost, series, levels) for cost in costs]
 
 
 def _confusions(shown: Mapping[str, Record]) -> list[Chart | None]:
@@ -121,7 +126,7 @@ def _tuning(tables: Sequence[Standing]) -> list[list[str]]:
         [
             printable(f"{label}, {table.title}" if len(tables) > 1 else label),
             f"{t['chosen'] or '-'}",
-            tried(t),
+            tried(t, table.judged),
         ]
         for table in tables
         for label, row in table.methods.items()

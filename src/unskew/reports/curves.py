@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 from unskew.base.wording import size
 from unskew.reports.canvas import COLOUR, Chart, Pen, canvas
 from unskew.reports.record import Record
+from unskew.tasks.measures import Measure, amount
 
 LEAST_RANGE = 0.05
 _NOTES = {
@@ -37,14 +38,20 @@ BYTES = Cost(
 )
 
 
-def score_axis(axis: Any) -> None:
+def score_axis(axis: Any, measure: Measure | None = None) -> None:
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.4g}%"))
+    is_share = measure is None or measure.kind == "share"
+    axis.set_major_formatter(
+        FuncFormatter(lambda score, _: f"{100 * score:.4g}%" if is_share else amount(score))
+    )
     axis.grid(True)
 
 
-def within_scores(low: float, high: float) -> tuple[float, float]:
+def within_scores(low: float, high: float, measure: Measure) -> tuple[float, float]:
     """Limits for an axis of scores, wide enough that a tenth of a point does not look like a cliff."""
+    if measure.kind == "amount":
+        margin = max(0.0, LEAST_RANGE * abs(high) - (high - low)) / 2
+        return low - margin, high + margin
     margin = max(0.0, LEAST_RANGE - (high - low)) / 2
     return max(low - margin, -0.008), min(high + margin, 1.008)
 
@@ -62,7 +69,7 @@ def _cost_axis(axes: Axes, cost: Cost, log: bool = False) -> None:
 
 
 def learning(
-    title: str,
+    measure: Measure,
     cost: Cost,
     series: Sequence[tuple[Pen, str, Sequence[Record]]],
     levels: Sequence[tuple[Pen, float]] = (),
@@ -72,7 +79,7 @@ def learning(
     if not lines:
         return None
     ends = [x[-1] for _, (x, _) in lines]
-    with canvas(title) as drawing:
+    with canvas(f"{measure.heading} against {cost.name}") as drawing:
         axes = drawing.axes
         for pen, (x, scores) in lines:
             axes.plot(x, scores.mean(0), marker="o", markevery=[-1], clip_on=False, **pen.style)
@@ -81,8 +88,8 @@ def learning(
         for pen, level in levels:
             axes.axhline(level, linewidth=1.3, **pen.style)
         _cost_axis(axes, cost, log=max(ends) > 12 * min(ends))
-        score_axis(axes.yaxis)
-        axes.set_ylim(within_scores(*axes.get_ylim()))
+        score_axis(axes.yaxis, measure)
+        axes.set_ylim(within_scores(*axes.get_ylim(), measure))
         return drawing.chart(cost.caption)
 
 

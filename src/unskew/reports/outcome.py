@@ -8,6 +8,7 @@ from typing import Any
 from unskew.base.text import listed, printable
 from unskew.base.wording import counted, duration, percent, size
 from unskew.reports.record import Record
+from unskew.tasks.measures import main_score, measures_of, site_scores
 
 
 def sentences(record: Record) -> list[str]:
@@ -25,20 +26,24 @@ def _unfinished(record: Record) -> Iterator[str]:
         f" {last['progress']:.0%} of its budget, in {duration(last['seconds'])}."
     )
     if scored := record.scored:
-        yield f"After round {scored[-1]['round']:,} its accuracy was {percent(scored[-1]['accuracy'])}."
+        name, _, score = main_score(scored[-1]).rpartition(" ")
+        yield f"After round {scored[-1]['round']:,} its {name} was {score}."
 
 
 def _finished(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
-    if result["accuracy"] is None:
+    main = measures_of(result)[0]
+    if result[main.key] is None:
         yield f"The model is trained, and was scored on {result['scored_on']}."
+    elif main.key != "accuracy":
+        yield f"The final model's {main.title} is {main.shown(result[main.key])} on {_scored_rows(result)}."
     else:
         yield f"The final model is right on {percent(result['accuracy'])} of {_scored_rows(result)}."
-    if len(recall := result["recall"]) > 1:
+    if len(recall := result.get("recall", {})) > 1:
         balanced = percent(result["balanced_accuracy"])
         yield f"With every class counted equally it scores {balanced}; {_weakest(recall)}."
-    if len(by_site := result.get("site_accuracy", {})) > 1:
-        worst = min(by_site, key=by_site.get)
-        yield f"The lowest score of any site is {percent(by_site[worst])}, at {printable(worst)}."
+    if len(by_site := site_scores(result)) > 1:
+        (worst, score), word = next(iter(by_site.items())), "lowest" if main.sign > 0 else "worst"
+        yield f"The {word} score of any site is {main.shown(score)}, at {printable(worst)}."
     if refit := result.get("refit"):
         yield _refitted(refit)
     sent = result["bytes_up"] + result["bytes_down"]

@@ -15,8 +15,8 @@ from unskew.reports.curves import score_axis, within_scores
 from unskew.reports.grids import grid
 from unskew.reports.record import Record
 from unskew.reports.standings import Row, known, mean
+from unskew.tasks.measures import Measure
 
-METRIC = "balanced_accuracy"
 _DASHES = ((), (7, 3), (2, 3))
 
 
@@ -42,22 +42,25 @@ def _name_lines(axes: Axes, labels: Sequence[str]) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def final_scores(methods: Mapping[str, Row], pens: Mapping[str, Pen]) -> Chart:
-    with canvas("Final balanced accuracy", *_frame(list(methods))) as drawing:
+def final_scores(methods: Mapping[str, Row], pens: Mapping[str, Pen], judged: Measure) -> Chart:
+    with canvas(f"Final {judged.title}", *_frame(list(methods))) as drawing:
         axes = drawing.axes
         for place, (label, row) in enumerate(methods.items()):
-            if scores := known(row[METRIC]):
+            if scores := known(row[judged.key]):
                 colour = COLOUR[pens[label].colour]
                 axes.plot(scores, [place] * len(scores), "o", color=colour, alpha=0.5, ms=8, mew=0)
                 axes.plot([np.mean(scores)], [place], "|", color=colour, ms=18, mew=2.5)
         _name_lines(axes, list(methods))
-        score_axis(axes.xaxis)
-        axes.set_xlabel("balanced accuracy")
+        score_axis(axes.xaxis, judged)
+        axes.set_xlabel(judged.title)
         return drawing.chart("A dot for each seed, and a bar at their mean.")
 
 
-def differences(methods: Mapping[str, Row], pens: Mapping[str, Pen], baseline: str) -> Chart | None:
-    gaps = {label: row["difference"][METRIC] for label, row in methods.items()}
+def differences(
+    methods: Mapping[str, Row], pens: Mapping[str, Pen], baseline: str, judged: Measure
+) -> Chart | None:
+    unit, name = (100, f"points of {judged.title}") if judged.kind == "share" else (1, judged.title)
+    gaps = {label: row["difference"][judged.key] for label, row in methods.items()}
     if not any(gap and gap["interval"] for gap in gaps.values()):
         return None
     with canvas(f"Difference from {printable(baseline)}", *_frame(list(methods))) as drawing:
@@ -70,21 +73,21 @@ def differences(methods: Mapping[str, Row], pens: Mapping[str, Pen], baseline: s
                 axes.plot([gap["mean"]], [place], "o", color=colour, ms=7)
         _name_lines(axes, list(methods))
         axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda gap, _: f"{100 * gap:+.3g}" if gap else "0"))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda gap, _: f"{unit * gap:+.3g}" if gap else "0"))
         axes.grid(axis="x")
-        axes.set_xlabel("points of balanced accuracy")
+        axes.set_xlabel(name)
         return drawing.chart("Paired by seed, with a 95% interval. One that crosses zero is within noise.")
 
 
-def swept(sweep: Mapping[str, Any], pens: Mapping[str, Pen]) -> Chart:
+def swept(sweep: Mapping[str, Any], pens: Mapping[str, Pen], judged: Measure) -> Chart:
     """Numbers are joined by lines. Names, such as attacks, have no order, so their marks stand apart."""
     cases, key = sweep["cases"], printable(sweep["key"])
     ordered = all(value.replace(".", "", 1).replace("e-", "", 1).isdigit() for value in cases)
     rivals = sum(pen.colour != "muted" for pen in pens.values())
-    with canvas(f"Balanced accuracy by {key}", FULL, 320) as drawing:
+    with canvas(f"{judged.heading} by {key}", FULL, 320) as drawing:
         axes = drawing.axes
         for index, (label, pen) in enumerate(pens.items()):
-            scores = [known(case["methods"][label][METRIC]) or [np.nan] for case in cases.values()]
+            scores = [known(case["methods"][label][judged.key]) or [np.nan] for case in cases.values()]
             means, lows, highs = (np.array([f(own) for own in scores]) for f in (np.mean, min, max))
             joined = ordered or pen.colour == "muted"
             x = np.arange(len(cases)) + (0 if joined else 0.3 * ((index + 0.5) / rivals - 0.5))
@@ -92,13 +95,15 @@ def swept(sweep: Mapping[str, Any], pens: Mapping[str, Pen]) -> Chart:
             axes.plot(x, means, marker="o", ms=7, **style)
             axes.vlines(x, lows, highs, COLOUR[pen.colour], linewidth=1.3)
         axes.set_xticks(range(len(cases)), shortened(list(cases), max(6, 130 // len(cases))))
-        axes.set(xlim=(-0.5, len(cases) - 0.5), xlabel=key, ylim=within_scores(*axes.get_ylim()))
-        score_axis(axes.yaxis)
+        axes.set(xlim=(-0.5, len(cases) - 0.5), xlabel=key, ylim=within_scores(*axes.get_ylim(), judged))
+        score_axis(axes.yaxis, judged)
         return drawing.chart("The mean over the seeds, with a line from the least to the most.")
 
 
 def recalls(runs: Mapping[str, Sequence[Record]]) -> Chart | None:
-    results = {label: [run.result["recall"] for run in own if run.result] for label, own in runs.items()}
+    results = {
+        label: [run.result.get("recall", {}) for run in own if run.result] for label, own in runs.items()
+    }
     if any(run.blind for own in runs.values() for run in own):  # each seed has placeholders of its own
         return None
     classes = list(dict.fromkeys(name for own in results.values() for recall in own for name in recall))

@@ -14,13 +14,13 @@ from typing import Any
 
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import natural_key
+from unskew.tasks.measures import KEYS
 from unskew.trained.result import read_result
 
 MOST_SPANS = 240
 PLACEHOLDER = 8  # characters shown
-SCORES = ("accuracy", "balanced_accuracy")
 ROLES = ("sites", "late", "rejected")  # the keys of a round that list sites
-_ACCOUNTS = {"round", "progress", "passes", "bytes_up", "bytes_down", "seconds", "loss", "auc", *SCORES}
+_ACCOUNTS = {"round", "progress", "passes", "bytes_up", "bytes_down", "seconds", *KEYS}
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Span:
 
     def add(self, line: dict[str, Any]) -> None:
         self.rounds, self.last = self.rounds + 1, line
-        self.scored = line if "accuracy" in line else self.scored
+        self.scored = line if line.keys() & KEYS else self.scored
         for role in ROLES:
             self.roles[role].update(line.get(role, ()))
         self.causes |= line.get("causes", {})

@@ -15,9 +15,9 @@ from unskew.reports import curves, grids
 from unskew.reports.canvas import Pen
 from unskew.reports.outcome import sentences
 from unskew.reports.record import ROLES, Record
+from unskew.tasks.measures import judged_by, measures_of, site_scores, task_in
 
 MANY_CLASSES = 30
-_PENS = {"accuracy": Pen("accuracy"), "balanced_accuracy": Pen("balanced accuracy", "c1", (7, 3))}
 _MODES = {
     "simulate": "Simulation",
     "validate": "Simulation, scored on validation rows",
@@ -33,7 +33,9 @@ def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, 
     job = dict(record.job)
     if mark["mode"] == "serve":
         job.pop("simulation", None)
-    series = [(pen, metric, [record]) for metric, pen in _PENS.items()]
+    main, judged = measures_of(mark)[0], judged_by(task_in(mark))
+    pens = {judged.key: Pen(judged.title, "c1", (7, 3)), main.key: Pen(main.title)}
+    series = [(pen, key, [record]) for key, pen in reversed(pens.items())]
     costs = (curves.ROUNDS, curves.BYTES)
     return {
         "title": f"{mark.get('method', job['method']['name'])}: {folder.resolve().name}",
@@ -41,9 +43,9 @@ def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, 
         "sentences": sentences(record),
         "tiles": _tiles(record),
         "warnings": mark.get("warnings", ()),
-        "pens": _PENS.values(),
-        "learning": [curves.learning(f"Accuracy against {cost.name}", cost, series) for cost in costs],
-        "recall": _recall(result["recall"]) if result else [],
+        "pens": [pen for pen, _, _ in series],
+        "learning": [curves.learning(main, cost, series) for cost in costs],
+        "recall": _recall(result.get("recall", {})) if result else [],
         "confusion": result and grids.confusion(result),
         "blind": record.blind,
         "holdings": grids.holdings(record),
@@ -54,7 +56,7 @@ def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, 
         "reasons": mark.get("reasons", ()),
         "notes": [*curves.method_notes([(Pen(""), record)]), grids.weights(record)],
         "to_server": mark.get("disclosed", ()),
-        "to_sites": disclosures.to_sites(),
+        "to_sites": disclosures.to_sites(task_in(mark)),
         "job_hash": mark.get("job_hash"),
         "job": tomli_w.dumps(job),
     }
@@ -67,10 +69,10 @@ def _tiles(record: Record) -> dict[str, str]:
     scores = record.result or (record.scored or [{}])[-1]
     sent = last["bytes_up"] or last["bytes_down"]
     tiles = {
-        "accuracy": scores.get("accuracy") is not None and percent(scores["accuracy"]),
-        "balanced accuracy": scores.get("balanced_accuracy") is not None
-        and percent(scores["balanced_accuracy"]),
-        "AUC": scores.get("auc") is not None and f"{scores['auc']:.3f}",
+        **{
+            m.title: scores.get(m.key) is not None and m.shown(scores[m.key])
+            for m in measures_of(record.mark)
+        },
         "rounds": sent and f"{last.get('rounds', last.get('round')):,}",
         "passes": f"{last['passes']:.3g}",
         "sent by the sites": sent and size(last["bytes_up"]),
@@ -93,7 +95,7 @@ def _recall(recall: Mapping[str, float]) -> list[tuple[str, str, float]]:
 
 
 def _totals(mark: Mapping[str, Any]) -> list[tuple[str, str, float]]:
-    if not (counts := mark.get("counts")):
+    if not (counts := mark.get("counts")) or not mark["classes"]:
         return []
     return _bars(dict(zip(mark["classes"], counts, strict=True)), "{:,}".format, max(*counts, 1))
 
@@ -106,7 +108,8 @@ def _sites(record: Record) -> dict[str, Any] | None:
     columns = {"site": {site: printable(site) for site in sites}}
     for role, header in zip(ROLES, ("rounds counted", "rounds late", "rounds rejected"), strict=True):
         columns[header] = {site: f"{count:,}" for site, count in record.tally(role).items()}
-    columns["accuracy"] = {site: percent(share) for site, share in result.get("site_accuracy", {}).items()}
+    main = measures_of(record.mark)[0]
+    columns[main.title] = {site: main.shown(score) for site, score in site_scores(result).items()}
     columns["target covered"] = {s: percent(share) for s, share in record.mark.get("coverage", {}).items()}
     kept = {header: cells for header, cells in columns.items() if cells}
     return {

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from unskew.base.text import printable
-from unskew.base.wording import duration, percent, size
+from unskew.base.wording import duration, size
+from unskew.tasks.measures import ACCURACY, Measure, compared, judged_by, task_in
 
 Row = Mapping[str, Any]
 
@@ -21,6 +22,7 @@ class Standing:
     methods: Mapping[str, Row]  # in the order of `rows`
     verdict: str
     winner: str | None
+    judged: Measure
 
 
 def known(values: Sequence[float | None]) -> list[float]:
@@ -37,32 +39,39 @@ def standings(summary: Mapping[str, Any]) -> list[Standing]:
     cases = {f"{sweep['key']} = {value}": case for value, case in sweep["cases"].items()} if sweep else {}
     if not sweep or sweep["worst_case"]:
         cases["Each method under its worst attack" if sweep else ""] = summary
-    return [_standing(printable(title), case, summary["baseline"]) for title, case in cases.items()]
+    return [
+        _standing(printable(title), case, summary["baseline"], task_in(summary))
+        for title, case in cases.items()
+    ]
 
 
-def _standing(title: str, case: Mapping[str, Any], baseline: str) -> Standing:
+def _standing(title: str, case: Mapping[str, Any], baseline: str, task: str) -> Standing:
+    judged = judged_by(task)
+
     def place(item: tuple[str, Row]) -> tuple[bool, bool, float]:
-        scores = item[1]["balanced_accuracy"]
-        return item[1]["yardstick"], None in scores, -(mean(scores) or 0)
+        scores = item[1][judged.key]
+        return item[1]["yardstick"], None in scores, -judged.sign * (mean(scores) or 0)
 
     methods = dict(sorted(case["methods"].items(), key=place))
-    cells = [_cells(label, row, baseline) for label, row in methods.items()]
+    cells = [_cells(label, row, baseline, task) for label, row in methods.items()]
     headers = [header for header in cells[0] if any(own[header] for own in cells)]
     rows = [[own[header] for header in headers] for own in cells]
-    return Standing(title, headers, rows, methods, case["verdict"], case["winner"])
+    return Standing(title, headers, rows, methods, case["verdict"], case["winner"], judged)
 
 
-def _cells(label: str, row: Row, baseline: str) -> dict[str, str]:
+def _cells(label: str, row: Row, baseline: str, task: str) -> dict[str, str]:
     rounds, passes, up, down, seconds = (
         mean(row[key]) for key in ("rounds", "passes", "bytes_up", "bytes_down", "seconds")
     )
     failed, federated = sum(map(bool, row["errors"])), not row["yardstick"]
+    judged = judged_by(task)
     return {
         "method": printable(label) + ("" if federated else " (reference)"),
         "worst attack": row.get("worst_attack") or "",
-        "accuracy, %": spread(row["accuracy"]),
-        "balanced, %": spread(row["balanced_accuracy"]),
-        f"balanced vs {printable(baseline, 24)} (95%)": _difference(row["difference"]["balanced_accuracy"]),
+        **{_short(m) + ", %" * (m.kind == "share"): spread(row[m.key], m) for m in compared(task)},
+        f"{_short(judged)} vs {printable(baseline, 24)} (95%)": _difference(
+            row["difference"][judged.key], judged
+        ),
         "tuned lr": f"{row['tuning']['chosen']:g}" if row["tuning"] and row["tuning"]["chosen"] else "",
         "passes": "" if passes is None else f"{passes:.3g}",
         "rounds": f"{rounds:,.0f}" if federated and rounds is not None else "",
@@ -72,18 +81,23 @@ def _cells(label: str, row: Row, baseline: str) -> dict[str, str]:
     }
 
 
-def spread(scores: Sequence[float | None]) -> str:
-    """Mean and sample deviation, in points."""
-    if not (found := [100 * score for score in known(scores)]):
+def _short(measure: Measure) -> str:
+    return measure.title.removesuffix(" accuracy")
+
+
+def spread(scores: Sequence[float | None], measure: Measure = ACCURACY) -> str:
+    """Mean and sample deviation; of a share, in points."""
+    if not (found := known(scores)):
         return "-"
-    return f"{statistics.fmean(found):.1f}" + (f" ± {statistics.stdev(found):.1f}" if len(found) > 1 else "")
+    deviation = f" ± {measure.bare(statistics.stdev(found))}" if len(found) > 1 else ""
+    return measure.bare(statistics.fmean(found)) + deviation
 
 
-def _difference(gap: Mapping[str, Any] | None) -> str:
+def _difference(gap: Mapping[str, Any] | None, measure: Measure) -> str:
     if gap is None:
         return ""
-    ends = " to ".join(f"{100 * end:+.1f}" for end in gap["interval"] or ())
-    return f"{100 * gap['mean']:+.1f}" + (f" ({ends})" if ends else "")
+    ends = " to ".join(map(measure.signed, gap["interval"] or ()))
+    return measure.signed(gap["mean"]) + (f" ({ends})" if ends else "")
 
 
 def failures(summary: Mapping[str, Any]) -> list[str]:
@@ -98,8 +112,8 @@ def failures(summary: Mapping[str, Any]) -> list[str]:
     return [f"{name} failed on seed {', '.join(own)}: {error}" for (name, error), own in seeds.items()]
 
 
-def tried(tuning: Mapping[str, Any]) -> str:
+def tried(tuning: Mapping[str, Any], judged: Measure) -> str:
     return ", ".join(
-        f"{step['lr']:g}: {'failed' if (score := step['balanced_accuracy']) is None else percent(score)}"
+        f"{step['lr']:g}: {'failed' if (score := step[judged.key]) is None else judged.shown(score)}"
         for step in tuning["tried"]
     )

@@ -21,7 +21,7 @@ from unskew.job import Job
 from unskew.job.simulation import READERS, SimulationSpec
 from unskew.simulation import corruptions
 from unskew.simulation.frames import Frames, Reader
-from unskew.simulation.labels import Numbering, distinct
+from unskew.simulation.labels import Banding, Numbering, numbering
 from unskew.simulation.names import site_names, stems
 from unskew.simulation.partition import partition, require_site_count, rotate_test
 
@@ -42,12 +42,13 @@ class Dealt:
     test: RawData | None
     classes: tuple[str, ...]
     leftover: int
+    bands: Banding | None = None  # which stand in for `classes`
 
     def holdings(self) -> dict[str, dict[str, int]]:
         """Each site's rows of every class, zeros included, by the labels that it trains on."""
-        classes = Numbering(self.classes)
+        classes = self.bands or Numbering(self.classes)
         counts = {
-            name: np.bincount(classes.numbers(raw.labels), minlength=len(classes)).tolist()
+            name: np.bincount(classes.of(raw), minlength=len(classes)).tolist()
             for name, raw in self.sites.items()
         }
         return {name: dict(zip(self.classes, row, strict=True)) for name, row in counts.items()}
@@ -67,7 +68,7 @@ def deal(job: Job, frames: Frames | None = None) -> Dealt:
     if test is None and (_needs_clean_test(job) or sources[0].kind == "dataset"):
         sources, test = _set_test_aside(sources, job)
         job = job if test is None else _with_data(job, holdout=0.0)
-    classes = Numbering(distinct((raw.labels for raw in sources), job.data.classes))
+    classes = numbering(sources, job.data)
     if spec.long_tail < 1:
         sources = _thin(sources, classes, job)
 
@@ -84,7 +85,8 @@ def deal(job: Job, frames: Frames | None = None) -> Dealt:
     honest = _corrupt(honest, classes, job)
     names = site_names([*wishes, *_attacker_names(job, len(honest))])
     sites = dict(zip(names, [*honest, *_attackers_data(honest, classes, spec)], strict=True))
-    return Dealt(job, sites, frozenset(names[len(honest) :]), test, classes.names, leftover)
+    bands = classes if isinstance(classes, Banding) else None
+    return Dealt(job, sites, frozenset(names[len(honest) :]), test, classes.names, leftover, bands)
 
 
 def _sources(job: Job) -> Sequence[str]:

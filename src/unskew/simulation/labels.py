@@ -9,7 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unskew.base.text import natural_key
+from unskew.data.labels import Labels
 from unskew.data.names import best_spelling, class_key
+from unskew.data.raw import RawData
+from unskew.data.spec import DataSpec
+from unskew.data.targets import TARGETS
+from unskew.data.targets.target import Bands
 from unskew.simulation.splits import Ints
 
 
@@ -38,5 +43,27 @@ class Numbering:
         places = [self._places.get(class_key(value), -1) for value in values.tolist()]
         return np.array(places, dtype=np.int64)[inverse]
 
+    def of(self, raw: RawData) -> Ints:
+        return self.numbers(raw.labels)
+
     def named(self, numbers: Ints) -> NDArray[np.str_]:
         return np.array(self.names)[numbers]
+
+
+class Banding(Numbering):
+    """For a task without classes: bands of the targets stand in for them."""
+
+    def __init__(self, bands: Bands) -> None:
+        super().__init__(bands.names)
+        self._of = bands.of
+
+    def of(self, raw: RawData) -> Ints:
+        assert raw.target_values is not None
+        return self._of(raw.target_values).astype(np.int64)
+
+
+def numbering(sources: Sequence[RawData], spec: DataSpec) -> Numbering:
+    targets = [raw.targets for raw in sources if raw.targets]
+    if spec.has_classes or (values := Labels.concat(targets).values) is None:
+        return Numbering(distinct((raw.labels for raw in sources), spec.classes))
+    return Banding(TARGETS[spec.task_name].bands(values, spec))

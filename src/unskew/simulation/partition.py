@@ -31,7 +31,7 @@ def partition(
             f"The default of {DEFAULT_SITES} sites less {spec.attackers} attackers leaves no honest one. "
             f"Set simulation.sites, which includes the attackers, above {spec.attackers}."
         )
-    y, rng = classes.numbers(raw.labels), stream(seed, "split")
+    y, rng = classes.of(raw), stream(seed, "split")
     if spec.chosen_split == "rotations":
         domain = assign_domains(y, _domains(spec), rng)
         rows = _by_domain(domain, spec, rng)

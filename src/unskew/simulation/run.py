@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
 from unskew.models.flat import pick_device
 from unskew.reports.page import leave_report
+from unskew.reports.standings import mean
 from unskew.server.run.folder import RunFolder, default_folder, run_folder
 from unskew.server.run.loop import Run, Watch
 from unskew.server.run.setup import Environment
@@ -41,6 +42,7 @@ from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone, default_passes
 from unskew.strategies.parts.objectives import Aligned
 from unskew.tasks import task_of
+from unskew.tasks.measures import MEASURES, by_site
 
 log = logging.getLogger(__name__)
 
@@ -207,14 +209,22 @@ class Simulation:
         run.state.params, run.state.buffers = sites[0].briefing.model.read()  # the sites share one model
         run.write_model()
         where = "all held-back rows" if test is None else "the test set"
-        result = run.result(task.scores(np.sum(list(tallies.values()), 0))) | {
-            "accuracy_interval": None,
+        own = {name: task.scores(vector) for name, vector in tallies.items()}
+        scores = task.scores(np.sum(list(tallies.values()), 0))
+        scores |= _means(own.values(), task.name) if run.schema.target else {"accuracy_interval": None}
+        main = MEASURES[task.name][0].key
+        result = run.result(scores) | {
             "rows": len(rows),
             "passes": passes,
             "scored_on": f"{where}, averaged over the sites' own models",
-            "site_accuracy": {name: task.scores(vector)["accuracy"] for name, vector in tallies.items()},
+            **by_site(task.name, {name: found[main] for name, found in own.items()}),
         }
         return run.close(result)
+
+
+def _means(scores: Collection[Mapping[str, Any]], task: str) -> dict[str, float | None]:
+    """A summed tally would rank one site's risks against another's."""
+    return {measure.key: mean([own[measure.key] for own in scores]) for measure in MEASURES[task]}
 
 
 def _with_all_present(job: Job) -> Job:

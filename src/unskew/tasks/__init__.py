@@ -10,6 +10,19 @@ if TYPE_CHECKING:
 
 
 def task_of(schema: Schema) -> Task:
-    from unskew.tasks.classification import Classification  # checking a job must not wait for torch
+    # Imported here, since checking a job must not wait for torch.
+    from unskew.tasks.classification import Classification
+    from unskew.tasks.multi_label import MultiLabel
+    from unskew.tasks.regression import Regression
+    from unskew.tasks.survival import Survival
 
-    return Classification(schema.classes)
+    target, calibration = schema.target, schema.calibration
+    if target is None:
+        return Classification(schema.classes, schema.counts, calibration=calibration)
+    match target.task:
+        case "regression":
+            return Regression(target)
+        case "survival":
+            return Survival(target, calibration=calibration)
+        case "multi-label":
+            return MultiLabel(target, calibration=calibration)

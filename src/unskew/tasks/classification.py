@@ -2,7 +2,11 @@
 
 A tally is one int64 vector: the summed loss in millionths, the number of rows with a non-finite output,
 the rows of each class, the confusion matrix (only its diagonal above `MOST_CONFUSED` classes), and for two
-classes a histogram of the model's margin on each class's rows.
+classes a histogram of the model's margin on each class's rows. For the report follow the summed squared
+error of the probabilities, and by bin of confidence the rows, their summed confidence and their hits.
+
+The model's own outputs decide the class, and calibration changes only the probabilities. So a lift that
+training gave a rare class shows as a threshold below a half.
 """
 
 from __future__ import annotations
@@ -17,41 +21,91 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unskew.tasks import binary
 from unskew.tasks.loss import Loss
-from unskew.tasks.task import Task
+from unskew.tasks.sums import MAX_LOSS, WORDS, Bins, Table, numbers, ratio, sections, summed, summed_by
+from unskew.tasks.task import Asked, Column, Graph, Output, Task
 
 MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each site at each evaluation
-MAX_LOSS = 1000.0  # of one row; a row with a non-finite output counts as this, and as wrong
 _LOSS_UNIT = 1e-6
 _Z = 1.959963984540054  # 95%
 
-# Bins are even in asinh(margin / _FINE): fine near zero, where a young model's margins lie, and of
-# constant relative width (0.4%) out to _WIDE, where a probability would long since have rounded to 1.
-_BINS = 4096
-_FINE = 0.05
-_WIDE = 100.0
+# A young model's margins lie near zero. At 100, a probability would long since have rounded to 1.
+_MARGINS = Bins(4096, 0.05, 100.0)
+_CONFIDENCES = 50
+_FOR_REPORT = (WORDS, 3 * _CONFIDENCES * WORDS)
 
 
 @dataclass(frozen=True)
 class Classification(Task):
     classes: Sequence[str]
+    counts: Sequence[int] | None = None
+
+    name = "classification"
+    gives_probabilities = True
 
     @property
     def width(self) -> int:
         return len(self.classes)
 
-    @property
-    def tally_length(self) -> int:
-        return sum(_sections(self.width))
-
     def loss(self) -> Loss:
         return Loss()
 
+    def start(self) -> Tensor:
+        """The log of each class's share. One with no rows counts as the rarest."""
+        counts = torch.tensor(self.counts or [1] * self.width, dtype=torch.float64)
+        return (counts.clamp(min=counts[counts > 0].min()) / counts.sum()).log()
+
+    def shifts(self) -> tuple[Tensor, Tensor]:
+        """Of two classes the margin moves freely. Of more, all move toward or away from their shares."""
+        if self.width == 2:
+            return torch.tensor([0.0, 1.0]).double(), torch.linspace(-6, 6, 49, dtype=torch.float64)
+        return self.start() - self.start().mean(), torch.linspace(-1.5, 1.5, 7, dtype=torch.float64)
+
+    @property
+    def _leaning(self) -> NDArray[np.float64]:
+        """The probabilities [C] at which all classes tie."""
+        if self.calibration and (threshold := self.calibration.threshold) is not None:
+            return np.array([1 - threshold, threshold])
+        return self.answers(torch.zeros(1, self.width, dtype=torch.float64))[0].numpy()
+
+    @property
+    def threshold(self) -> float:
+        """Of two classes, the second's probability from which it is predicted."""
+        return float(self._leaning[1])
+
+    def _decided(self, logits: Tensor) -> Tensor:
+        if self.calibration and (threshold := self.calibration.threshold) is not None:
+            return (self.answers(logits)[:, 1] >= threshold).long()
+        return logits.argmax(1)
+
+    @property
+    def tally_length(self) -> int:
+        return self.routine_length + sum(_FOR_REPORT)
+
+    @property
+    def routine_length(self) -> int:
+        return sum(_sections(self.width))
+
     def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
-        return tally_logits(outputs, targets)
+        outputs, targets = outputs[targets >= 0], targets[targets >= 0]
+        chances, guess = self.answers(outputs).nan_to_num(0.0), self._decided(outputs)
+        truth, confidence = (chances.gather(1, own[:, None])[:, 0] for own in (targets, guess))
+        errors = (chances.square().sum(1) - 2 * truth + 1) / (2 if self.width == 2 else 1)
+        bins = (confidence * _CONFIDENCES).long().clamp(max=_CONFIDENCES - 1)
+        by_confidence = summed_by(bins, _CONFIDENCES, torch.ones_like(truth), confidence, guess == targets)
+        return np.concatenate([tally_logits(outputs, targets, guess), summed(errors), by_confidence])
 
     def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
-        return scores(tally, self.classes)
+        found, errors = (
+            scores(tally[: self.routine_length], self.classes),
+            tally[self.routine_length :][:WORDS],
+        )
+        found["brier"] = ratio(numbers(errors)[0], found["rows"]) if len(errors) else None
+        return found | ({"threshold": self.threshold} if self.width == 2 else {})
+
+    def unscored(self) -> dict[str, Any]:
+        return {"accuracy": None, "balanced_accuracy": None, "recall": {}}
 
     def short_tally(self, tally: NDArray[np.int64]) -> NDArray[np.int64]:
         found = self.scores(tally)
@@ -63,17 +117,64 @@ class Classification(Task):
             return None
         return {"accuracy": hits / rows, "accuracy_interval": wilson(hits, rows), "rows": rows}
 
+    def trivial(self, tally: NDArray[np.int64]) -> dict[str, float | None]:
+        """Of giving every row the training rows' shares, and so their commonest class."""
+        support, shares = sections(tally, 2, self.width)[1], self.start().softmax(0).numpy()
+        errors = support @ (shares @ shares - 2 * shares + 1) / (2 if self.width == 2 else 1)
+        return {
+            "accuracy": ratio(support[shares.argmax()], support.sum()),
+            "balanced_accuracy": ratio(float(support[shares.argmax()] > 0), int(np.count_nonzero(support))),
+            "auc": 0.5,
+            "brier": ratio(errors, support.sum()),
+        }
+
+    def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
+        *_, margins, _, by_confidence = sections(tally, *_sections(self.width), *_FOR_REPORT)
+        if self.width == 2:
+            logits = torch.from_numpy(np.outer(_MARGINS.centres, (0, 1)))
+            negatives, positives = margins.reshape(2, -1)
+            return binary.curves(negatives, positives, self.answers(logits)[:, 1].numpy())
+        rows, confidence, hits = numbers(by_confidence).clip(min=0).reshape(-1, 3).T
+        return {"calibration": binary.reliability(rows, confidence, hits)} if rows.any() else {}
+
+    @property
+    def names(self) -> dict[str, Sequence[Any]]:
+        return {"classes": self.classes}
+
     def answers(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(1)
+        return self.calibrated(outputs).softmax(1)
+
+    def _chosen(self, answers: NDArray[np.float64]) -> NDArray[np.intp]:
+        if self.calibration and (threshold := self.calibration.threshold) is not None:
+            return (answers[:, 1] >= threshold).astype(np.intp)
+        return np.asarray((answers / self._leaning).argmax(axis=1))
+
+    def predictions(self, answers: NDArray[np.float64]) -> NDArray[np.str_]:
+        return np.where(np.isnan(answers).any(axis=1), "", np.array(self.classes)[self._chosen(answers)])
+
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]:
+        confidence = answers[np.arange(len(answers)), self._chosen(answers)]
+        shares = [Column(f"p_{name}", own, ".6f") for name, own in zip(self.classes, answers.T, strict=True)]
+        usual = [Column("prediction", self.predictions(answers)), Column("confidence", confidence, ".6f")]
+        return usual + shares * asked.proba
+
+    def tail(self, graph: Graph, outputs: str) -> list[Output]:
+        chances = graph.op("Softmax", self._calibrated_node(graph, outputs), axis=1)
+        if self.calibration and self.calibration.threshold is not None:
+            outputs = graph.op("Mul", chances, graph.constant(self._leaning[::-1], np.float32))
+        best = graph.op("ArgMax", outputs, axis=1, keepdims=0)
+        names = graph.op("Gather", graph.constant(list(self.classes), object), best)
+        return [Output("prediction", names, object), Output("probabilities", chances, shape=(self.width,))]
 
 
-def tally_logits(logits: Tensor, labels: Tensor) -> NDArray[np.int64]:
-    """The tally of logits [n, C] against labels [n]. Unlabelled rows (-1) count for nothing."""
+def tally_logits(logits: Tensor, labels: Tensor, guess: Tensor | None = None) -> NDArray[np.int64]:
+    """The routine tally of logits [n, C] against labels [n]. Unlabelled rows (-1) count for nothing."""
     n_classes = logits.shape[1]
+    guess = (logits.argmax(1) if guess is None else guess)[labels >= 0]
     log_p, labels = logits[labels >= 0].double().log_softmax(1), labels[labels >= 0]
     sound = ~log_p.isnan().any(1)
     losses = (-log_p.gather(1, labels[:, None])).nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS)
-    truth, guess = labels[sound], log_p[sound].argmax(1)
+    truth, guess = labels[sound], guess[sound]
     parts = [
         torch.stack([(losses / _LOSS_UNIT).round().long().sum(), (~sound).sum()]),
         labels.bincount(minlength=n_classes),
@@ -82,10 +183,8 @@ def tally_logits(logits: Tensor, labels: Tensor) -> NDArray[np.int64]:
         else truth[truth == guess].bincount(minlength=n_classes),
     ]
     if n_classes == 2:
-        margin = torch.where(sound, log_p[:, 1] - log_p[:, 0], 0.0).clamp(-_WIDE, _WIDE)
-        position = (margin / _FINE).asinh() / math.asinh(_WIDE / _FINE)
-        bins = ((position + 1) * _BINS / 2).long().clamp(0, _BINS - 1)
-        parts.append((labels * _BINS + bins).bincount(minlength=2 * _BINS))
+        bins = _MARGINS.of(torch.where(sound, log_p[:, 1] - log_p[:, 0], 0.0))
+        parts.append((labels * _MARGINS.count + bins).bincount(minlength=2 * _MARGINS.count))
     return torch.cat(parts).numpy()
 
 
@@ -96,9 +195,7 @@ def scores(vector: NDArray[np.int64] | Sequence[int], classes: Sequence[str]) ->
     class i taken for class j. `auc`, for two classes only, takes the second as positive.
     """
     n_classes = len(classes)
-    # A lying site can put anything into a sum. Floats, floored at zero, keep the arithmetic below defined.
-    numbers = np.asarray(vector, dtype=np.float64).clip(min=0)
-    (loss, non_finite), support, cells, bins = np.split(numbers, np.cumsum(_sections(n_classes))[:-1])
+    (loss, non_finite), support, cells, bins = sections(np.asarray(vector), *_sections(n_classes))
     matrix = cells.reshape(n_classes, n_classes) if n_classes <= MOST_CONFUSED else None
     hits = np.minimum(cells if matrix is None else matrix.diagonal(), support)
     rows = float(support.sum())
@@ -108,7 +205,7 @@ def scores(vector: NDArray[np.int64] | Sequence[int], classes: Sequence[str]) ->
         "accuracy_interval": wilson(float(hits.sum()), rows),
         "balanced_accuracy": sum(recall.values()) / len(recall) if recall else None,
         "recall": recall,
-        **({"auc": _auc(*bins.reshape(2, _BINS))} if n_classes == 2 else {}),
+        **({"auc": binary.auc(*bins.reshape(2, -1))} if n_classes == 2 else {}),
         "loss": float(loss) * _LOSS_UNIT / rows if rows else None,
         "confusion": None if matrix is None else [[int(cell) for cell in row] for row in matrix.tolist()],
         "rows": int(rows),
@@ -126,12 +223,6 @@ def wilson(hits: float, rows: float) -> list[float]:
     return [max(0.0, min(share, centre - reach)), min(1.0, max(share, centre + reach))]
 
 
-def _auc(negatives: NDArray[np.float64], positives: NDArray[np.float64]) -> float | None:
-    """The chance that a positive row outscores a negative one; two in the same bin count as half."""
-    pairs = negatives.sum() * positives.sum()
-    return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else None
-
-
 def _sections(n_classes: int) -> tuple[int, int, int, int]:
     cells = n_classes**2 if n_classes <= MOST_CONFUSED else n_classes
-    return 2, n_classes, cells, 2 * _BINS if n_classes == 2 else 0
+    return 2, n_classes, cells, 2 * _MARGINS.count if n_classes == 2 else 0

@@ -1,11 +1,34 @@
-"""The cross-entropy, as a site's objectives have reshaped it."""
+"""Losses that are sums over rows, and the cross-entropy as a site's objectives have reshaped it."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
 from unskew.base.lazy import torch
+
+
+class RowLoss(ABC):
+    """A loss of a model's outputs [n, width] against the targets `y` [n, ...]."""
+
+    @abstractmethod
+    def rows(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """Each row's loss [n]."""
+
+    def value(self, outputs: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
+        """The batch's sum over `divisor`."""
+        return self.rows(outputs, y).sum() / divisor
+
+    def slope(self, outputs: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
+        """The derivative of `value` by the outputs."""
+        with torch.enable_grad():
+            leaf = outputs.detach().requires_grad_()
+            return torch.autograd.grad(self.value(leaf, y, divisor), leaf)[0]
+
+    def curvature(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """The second derivative of each row's loss by each of its outputs, or a positive stand-in."""
+        return torch.ones_like(outputs)
 
 
 class Bend(Protocol):
@@ -16,7 +39,7 @@ class Bend(Protocol):
 
 
 @dataclass(frozen=True)
-class Loss:
+class Loss(RowLoss):
     """weight[y] * bends(cross_entropy(scale * logits + shift, y)). A vector is [C], or None for no change."""
 
     scale: torch.Tensor | None = None
@@ -37,13 +60,22 @@ class Loss:
             factor = factor * derivative
         return losses, factor
 
+    def rows(self, logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        losses = self._bent(self._adjusted(logits), y)[0]
+        return losses if self.weight is None else losses * self.weight[y]
+
+    def curvature(self, logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """That of the cross-entropy before any bend."""
+        shares = self._adjusted(logits).softmax(1)
+        curvature = shares * (1 - shares) * (1 if self.scale is None else self.scale**2)
+        return curvature if self.weight is None else curvature * self.weight[y][:, None]
+
     def value(self, logits: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
         """The batch's sum over `divisor`. (torch's weighted mean divides by the sum of the weights.)"""
+        if self.bends:
+            return super().value(logits, y, divisor)
         adjusted = self._adjusted(logits)
-        if not self.bends:
-            return torch.nn.functional.cross_entropy(adjusted, y, self.weight, reduction="sum") / divisor
-        losses = self._bent(adjusted, y)[0]
-        return (losses if self.weight is None else losses * self.weight[y]).sum() / divisor
+        return torch.nn.functional.cross_entropy(adjusted, y, self.weight, reduction="sum") / divisor
 
     def slope(self, logits: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
         """The derivative of `value` by the logits [n, C]."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,40 +13,116 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from unskew.data.samples import Samples
+from unskew.data.schema import Calibration
 from unskew.models.build import placement
-from unskew.tasks.loss import Loss
+from unskew.tasks.loss import RowLoss
+from unskew.tasks.measures import MEASURES
+from unskew.tasks.sums import MAX_LOSS, Table
+
+_MILLION = 10**6
 
 
+class Asked(NamedTuple):
+    """What `predict` is to add to its usual columns."""
+
+    proba: bool = False
+    at: Sequence[float] = ()
+
+
+class Column(NamedTuple):
+    """One of `predict`'s. Numbers are written in the format `form`; text has none."""
+
+    name: str
+    values: NDArray[Any]
+    form: str = ""
+
+
+class Graph(Protocol):
+    """A piece of an ONNX graph under construction. Both methods return the name of their value."""
+
+    def op(self, kind: str, *inputs: str, **attributes: Any) -> str: ...
+
+    def constant(self, value: Any, dtype: Any) -> str: ...
+
+
+class Output(NamedTuple):
+    """One of an exported model's: the graph's `value`, of this NumPy type and of this shape for each row."""
+
+    name: str
+    value: str
+    dtype: type = np.float32
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Task(ABC):
+    calibration: Calibration | None = field(default=None, kw_only=True)
+
+    name: ClassVar[str]
+    gives_probabilities: ClassVar[bool] = False  # whether `answers` are
+
+    # Training
+
     @property
     @abstractmethod
     def width(self) -> int:
         """How many outputs the model has."""
 
+    @abstractmethod
+    def loss(self) -> RowLoss: ...
+
+    def start(self) -> Tensor:
+        """The outputs [width] of the trivial predictor, which ignores the inputs."""
+        return torch.zeros(self.width, dtype=torch.float64)
+
+    def shifts(self) -> tuple[Tensor, Tensor] | None:
+        """The direction [width] in which calibration may move the outputs, and how far to try; or None."""
+        return None
+
+    def calibrated(self, outputs: Tensor) -> Tensor:
+        if self.calibration is None:
+            return outputs
+        return outputs * self.calibration.scale + outputs.new_tensor(self.calibration.shift)
+
+    # Scoring
+
     @property
     @abstractmethod
     def tally_length(self) -> int: ...
 
-    @abstractmethod
-    def loss(self) -> Loss: ...
+    @property
+    def routine_length(self) -> int:
+        """How much of a tally is summed at every evaluation. The rest is summed once, for the report."""
+        return self.tally_length
 
     @abstractmethod
     def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]: ...
 
     @abstractmethod
-    def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]: ...
+    def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
+        """Of a whole tally or its routine part. Fit for JSON: a score that no row supports is None."""
 
-    @abstractmethod
+    def unscored(self) -> dict[str, Any]:
+        return dict.fromkeys(measure.key for measure in MEASURES[self.name])
+
     def short_tally(self, tally: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The main score's sum and the rows: all that may be summed while some sites are missing."""
+        """One score's sum and the rows: all that may be summed while some sites are missing."""
+        found = self.scores(tally)
+        total = min(max(found["loss"] or 0, 0), MAX_LOSS) * found["rows"]
+        return np.array([round(total * _MILLION), found["rows"]], dtype=np.int64)
 
-    @abstractmethod
     def short_scores(self, tally: NDArray[np.int64]) -> dict[str, Any] | None:
         """None if no honest sites could have summed to this."""
+        total, rows = map(int, tally)
+        return {"loss": total / _MILLION / rows, "rows": rows} if total >= 0 < rows else None
 
-    @abstractmethod
-    def answers(self, outputs: Tensor) -> Tensor:
-        """The model's outputs as `predict` gives them."""
+    def trivial(self, tally: NDArray[np.int64]) -> dict[str, float | None]:
+        """The scores that the trivial predictor would get on the rows of a whole tally."""
+        return {}
+
+    def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
+        """What the report draws, from a whole tally."""
+        return {}
 
     def tally(self, model: nn.Module, samples: Samples) -> NDArray[np.int64]:
         total = np.zeros(self.tally_length, dtype=np.int64)
@@ -55,6 +132,34 @@ class Task(ABC):
 
     def score(self, model: nn.Module, samples: Samples) -> dict[str, Any]:
         return self.scores(self.tally(model, samples))
+
+    # Predicting
+
+    @property
+    def names(self) -> dict[str, Sequence[Any]]:
+        """What the answers' columns stand for, as an exported model's metadata."""
+        return {}
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """The model's outputs [n, width] in the user's terms."""
+        return outputs
+
+    def predictions(self, answers: NDArray[np.float64]) -> NDArray[Any]:
+        """What `TrainedModel.predict` returns."""
+        return answers[:, 0] if answers.shape[1:] == (1,) else answers
+
+    @abstractmethod
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]: ...
+
+    def tail(self, graph: Graph, outputs: str) -> list[Output]:
+        """`answers` and `predictions` as ONNX nodes."""
+        return [Output("outputs", outputs, shape=(self.width,))]
+
+    def _calibrated_node(self, graph: Graph, outputs: str) -> str:
+        if self.calibration is None:
+            return outputs
+        scaled = graph.op("Mul", outputs, graph.constant(self.calibration.scale, np.float32))
+        return graph.op("Add", scaled, graph.constant(self.calibration.shift, np.float32))
 
 
 def logits_in_batches(model: nn.Module, samples: Samples) -> Iterator[tuple[Tensor, Tensor]]:
@@ -75,3 +180,8 @@ def logits_in_batches(model: nn.Module, samples: Samples) -> Iterator[tuple[Tens
     finally:
         for layer, training in modes:
             layer.training = training
+
+
+def all_outputs(model: nn.Module, samples: Samples, width: int) -> Tensor:
+    batches = [outputs for _, outputs in logits_in_batches(model, samples)]
+    return torch.cat(batches) if batches else torch.zeros(0, width, dtype=torch.float64)

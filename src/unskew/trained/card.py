@@ -23,6 +23,7 @@ from unskew.models.state import read_state
 FORMAT = 2
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
+STUDY = "study.json"  # what the report says of the model
 CODE = "code"  # the folder that holds a module:factory's source
 
 
@@ -44,7 +45,8 @@ def write_card(folder: Path, model: ModelSpec, data: DataSpec, schema: Schema) -
         "model": model.model_dump(exclude={"weights"}),
         "data": reading,
         "rules": data.rules,
-        "schema": json.loads(schema.to_json()),
+        "schema": json.loads(schema.calibrated(None).to_json()),
+        "calibration": schema.calibration.model_dump() if schema.calibration else None,
         "weights_sha256": _digest(folder / WEIGHTS),
     }
     write_atomically(folder / CARD, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
@@ -56,12 +58,12 @@ def read_card(folder: Path) -> Card:
         return Card(
             ModelSpec.model_validate(content["model"]),
             DataSpec.model_validate(content["data"]).under(content.get("rules", 1)),
-            Schema.from_json(json.dumps(content["schema"])),
+            Schema.from_json(json.dumps({**content["schema"], "calibration": content.get("calibration")})),
             str(content["weights_sha256"]),
         )
     except KeyError as error:
         raise _damaged(folder / CARD, f"it lacks {error}") from error
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         raise _damaged(folder / CARD, reason) from error
 

@@ -5,10 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from unskew.tasks.task import Column
+
+_ROWS = 1000  # written at once
 _NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?|[+-]")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')  # some locales split at ; or a tab, which would start a new cell
@@ -16,23 +21,26 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # what could dr
 
 
 def prediction_lines(
-    kept: Sequence[tuple[str, NDArray[np.str_]]],
-    predictions: NDArray[np.str_],
-    probabilities: NDArray[np.float64],
-    classes: Sequence[str],
+    kept: Sequence[tuple[str, NDArray[np.str_]]], columns: Sequence[Column], lost: NDArray[np.bool_]
 ) -> Iterator[str]:
-    """A header, then for each row: `kept`, the prediction, its confidence, and the shares of `classes`."""
-    names = ["prediction", "confidence", *(f"p_{name}" for name in classes)]
+    """A header, then for each row `kept` and the task's `columns`, which are empty in the `lost` rows."""
+    names = [column.name for column in columns]
     for name, _ in reversed(kept):
         while name in names:
             name = f"input_{name}"
         names.insert(0, name)
     yield ",".join(map(cell, names))
-    texts = zip(*(values.tolist() for _, values in kept), predictions.tolist(), strict=True)
-    numbers = np.column_stack([probabilities.max(axis=1), probabilities[:, : len(classes)]])
-    for words, row in zip(texts, numbers, strict=True):
-        shares = [f"{share:.6f}" if words[-1] else "" for share in row.tolist()]
-        yield ",".join([*map(cell, words), *shares])
+    for start in range(0, len(lost), _ROWS):
+        rows = slice(start, start + _ROWS)
+        texts = [[*map(cell, values[rows].tolist())] for _, values in kept]
+        texts += [_cells(column.values[rows], column.form, lost[rows]) for column in columns]
+        # A line with nothing on it would be skipped by whatever reads the file.
+        yield from (",".join(row) or '""' for row in zip(*texts, strict=True))
+
+
+def _cells(values: NDArray[Any], form: str, lost: NDArray[np.bool_]) -> list[str]:
+    pairs = zip(values.tolist(), lost.tolist(), strict=True)
+    return ["" if is_lost else format(value, form) if form else cell(value) for value, is_lost in pairs]
 
 
 def escaped(text: str) -> str:

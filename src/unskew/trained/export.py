@@ -1,4 +1,4 @@
-"""One ONNX file that goes from raw columns or pixels to class names, and runs without unskew."""
+"""One ONNX file that goes from raw columns or pixels to predictions, and runs without unskew."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+import numpy as np
 import onnx
 import torch
-from onnx import TensorProto, helper
+from onnx import helper
 from torch import nn
 
 from unskew import __version__
@@ -22,40 +23,49 @@ from unskew.base.text import printable
 from unskew.data.schema import Schema
 from unskew.errors import InputError
 from unskew.models.build import placement
-from unskew.trained.graph import OPSET, naming, preprocessing
-from unskew.trained.nodes import BATCH
+from unskew.tasks import task_of
+from unskew.trained.graph import OPSET, preprocessing
+from unskew.trained.nodes import BATCH, Nodes
 
 _MOST_BYTES = 2_000_000_000  # a protobuf message ends at 2 GiB
 _SCOPE = "unskew.model/"  # keeps the network's names apart from the columns'
 
 
-def export_onnx(module: nn.Module, schema: Schema, path: Path) -> None:
-    """Gives `prediction` [batch] and `probabilities` [batch, C], in the order of the metadata `classes`."""
+def export_onnx(module: nn.Module, schema: Schema, path: Path) -> list[str]:
+    """Returns the names of its outputs. The metadata names their columns: `classes`, `labels` or `times`."""
     if path.is_dir():
         raise InputError(f"{path} is a folder; name the file to write, such as {path / 'model.onnx'}.")
     model = onnx.compose.add_prefix(_network(module, schema.input_shape), _SCOPE, rename_functions=False)
     _surround(model.graph, schema)
     model.producer_name, model.producer_version = "unskew", __version__
-    helper.set_model_props(model, {"classes": json.dumps(schema.classes, ensure_ascii=False)})
+    names = task_of(schema).names
+    helper.set_model_props(model, {key: json.dumps(own, ensure_ascii=False) for key, own in names.items()})
     onnx.checker.check_model(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, model.SerializeToString())
+    return [output.name for output in model.graph.output]
 
 
 def _surround(graph: onnx.GraphProto, schema: Schema) -> None:
     before = preprocessing(schema, graph.input[0].name, graph.input[0].type.tensor_type.elem_type)
-    prediction, probabilities = "prediction", "probabilities"
-    while {prediction, probabilities} & {value.name for value in before.inputs}:
-        prediction, probabilities = f"{prediction}_", f"{probabilities}_"
-    after = naming(schema.classes, graph.output[0].name, prediction, probabilities)
+    after, outputs = Nodes("unskew.after"), []
+    tail, taken, suffix = (
+        task_of(schema).tail(after, graph.output[0].name),
+        {v.name for v in before.inputs},
+        "",
+    )
+    while taken & {output.name + suffix for output in tail}:
+        suffix += "_"
+    for output in tail:
+        name = after.op("Identity", output.value, output=output.name + suffix)
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(output.dtype))
+        outputs.append(helper.make_tensor_value_info(name, kind, [BATCH, *output.shape]))
     nodes = [*before.nodes, *graph.node, *after.nodes]
     for field in ("node", "input", "output", "value_info", "metadata_props"):
         graph.ClearField(field)
     graph.node.extend(nodes)
     graph.input.extend(before.inputs)
-    graph.output.append(helper.make_tensor_value_info(prediction, TensorProto.STRING, [BATCH]))
-    shape: list[str | int] = [BATCH, len(schema.classes)]
-    graph.output.append(helper.make_tensor_value_info(probabilities, TensorProto.FLOAT, shape))
+    graph.output.extend(outputs)
     for node in graph.node:  # the exporter's stack traces, which hold this machine's paths
         node.ClearField("metadata_props")
 

@@ -1,10 +1,10 @@
-"""A schema's preprocessing, and the step from logits to class names, as ONNX nodes."""
+"""A schema's preprocessing as ONNX nodes."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,14 +34,6 @@ def preprocessing(schema: Schema, output: str, takes: int = TensorProto.FLOAT) -
     parts = [graph.op("Cast", part, to=TensorProto.FLOAT) for part in _table(graph, schema)]
     axis = graph.constant([1], np.int64)
     graph.op("Concat", *(graph.op("Unsqueeze", part, axis) for part in parts), axis=1, output=output)
-    return graph
-
-
-def naming(classes: Sequence[str], logits: str, prediction: str, probabilities: str) -> Nodes:
-    graph = Nodes("unskew.after")
-    graph.op("Softmax", logits, axis=1, output=probabilities)
-    best = graph.op("ArgMax", logits, axis=1, keepdims=0)
-    graph.op("Gather", graph.constant(list(classes), object), best, output=prediction)
     return graph
 
 

@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 def reading_keys(data: DataSpec, schema: Schema) -> DataSpec:
     """The job's [data] keys, with what training settled filled in."""
     relabel = data.relabel
-    if "*" in relabel:
+    if "*" in relabel and schema.target:
+        relabel = {"0": "0", "1": "1"} | relabel
+    elif "*" in relabel:
         # A file whose labels are already the class names, as `split` writes them, must not fall to "*".
         # A class named by a number stays out: it could as well be one of the raw codes.
         renamed = {class_key(old) for old in relabel}

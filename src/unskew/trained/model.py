@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,16 +19,18 @@ from unskew.base.files import write_atomically
 from unskew.base.text import listed
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
-from unskew.data.schema import Schema
+from unskew.data.schema import Calibration, Schema
 from unskew.data.spec import DataSpec
+from unskew.data.targets.multi_label import Flags
 from unskew.errors import InputError, UnskewError
 from unskew.models.build import build_model
 from unskew.models.factory import described, local_sources
 from unskew.models.spec import ModelSpec
 from unskew.models.state import fill, misfit, write_state
 from unskew.tasks import task_of
-from unskew.tasks.task import logits_in_batches
-from unskew.trained.card import CODE, WEIGHTS, read_card, read_weights, write_card
+from unskew.tasks.survival import Survival
+from unskew.tasks.task import Task, all_outputs
+from unskew.trained.card import CARD, CODE, WEIGHTS, read_card, read_weights, write_card
 from unskew.trained.inputs import labelled_with, read_input, reading_keys
 
 log = logging.getLogger(__name__)
@@ -48,31 +51,68 @@ class TrainedModel:
     allow: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        return f"TrainedModel({self.schema.kind} {list(self.schema.input_shape)} -> {listed(self.classes)})"
+        answer = self.schema.task if self.schema.target else listed(self.classes)
+        return f"TrainedModel({self.schema.kind} {list(self.schema.input_shape)} -> {answer})"
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.schema)
 
     @property
     def classes(self) -> tuple[str, ...]:
-        return self.schema.classes
+        """Or the labels of a multi-label model."""
+        return self.schema.target.labels if isinstance(self.schema.target, Flags) else self.schema.classes
 
-    def predict(self, data: Any) -> NDArray[np.str_]:
-        """The likeliest class of each row, in order; empty text where the model's output is not finite."""
-        return self.likeliest(self.predict_proba(data))
+    def with_threshold(self, threshold: float) -> TrainedModel:
+        """The same model, which predicts the second of two classes, or a label, from this probability up."""
+        if not (len(self.schema.classes) == 2 or isinstance(self.schema.target, Flags)):
+            has = f"is for {self.schema.task}" if self.schema.target else f"has {len(self.classes):,} classes"
+            raise InputError(f"A threshold needs two classes or multi-label, and this model {has}.")
+        if not 0 < threshold < 1:
+            raise InputError(f"A threshold is a probability above 0 and below 1, and {threshold:g} is not.")
+        own = self.schema.calibration or Calibration(shift=(0.0,) * self.task.width)
+        return replace(self, schema=self.schema.calibrated(own.model_copy(update={"threshold": threshold})))
+
+    def predict(self, data: Any) -> NDArray[Any]:
+        """For each row, in order: its class, its number, its risk, or a 0 or 1 for each label.
+
+        A class is empty text where the model's output is not finite.
+        """
+        return self.likeliest(self.answers(data))
 
     def predict_proba(self, data: Any) -> NDArray[np.float64]:
         """[n, C], in the order of `classes`."""
-        samples = self._encode(self.read(data))
-        probabilities = np.empty((len(samples), len(self.classes)))
-        with _running():
-            for indices, logits in logits_in_batches(self.module, samples):
-                probabilities[indices.numpy()] = task_of(self.schema).answers(logits).numpy()
-        if lost := int(np.isnan(probabilities).any(axis=1).sum()):
-            log.warning("The model's output is not finite for %d of the rows, which get no prediction.", lost)
-        return probabilities
+        if not self.task.gives_probabilities:
+            raise InputError(
+                f"A model for {self.schema.task} gives no probabilities of classes; use predict."
+            )
+        return self.answers(data)
 
-    def likeliest(self, probabilities: NDArray[np.float64]) -> NDArray[np.str_]:
-        """The class names for what `predict_proba` returned."""
-        names = np.array(self.classes)[probabilities.argmax(axis=1)]
-        return np.where(np.isnan(probabilities).any(axis=1), "", names)
+    def predict_survival(self, data: Any, at: Sequence[float]) -> NDArray[np.float64]:
+        """[n, len(at)]: the chance that the event has not happened by each of these times."""
+        return self.survival_task(at).survival(self.answers(data), at)
+
+    def survival_task(self, at: Sequence[float]) -> Survival:
+        """The task, if it can answer for these times."""
+        if not isinstance(task := self.task, Survival):
+            raise InputError(f"Only a survival model predicts for a time, and this one is for {task.name}.")
+        if not all(0 <= time < math.inf for time in at):
+            raise InputError("Times count from 0, in the unit of data.time.")
+        return task
+
+    def answers(self, data: Any) -> NDArray[np.float64]:
+        """[n, k]: the probabilities, numbers or risks behind `predict`."""
+        samples, task = self._encode(self.read(data)), self.task
+        with _running():
+            outputs = all_outputs(self.module, samples, task.width)
+        answers = task.answers(outputs).nan_to_num(math.nan, math.nan, math.nan).numpy()
+        if lost := int(np.isnan(answers).any(axis=tuple(range(1, answers.ndim))).sum()):
+            log.warning("The model's output is not finite for %d of the rows, which get no prediction.", lost)
+        return answers
+
+    def likeliest(self, probabilities: NDArray[np.float64]) -> NDArray[Any]:
+        """The predictions for what `predict_proba` or `answers` returned."""
+        return self.task.predictions(probabilities)
 
     def evaluate(self, data: Any, labels: Any = None) -> dict[str, Any]:
         """The task's scores, with `classes`. Give `labels` when `data` does not hold them."""
@@ -84,13 +124,13 @@ class TrainedModel:
             raise InputError(f"{raw.name} comes without labels; call evaluate(data, labels).")
         samples = self._encode(raw)
         with _running():
-            return {**task_of(self.schema).score(self.module, samples), "classes": list(self.classes)}
+            return {**self.task.score(self.module, samples), "classes": list(self.classes)}
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write an ONNX file that holds the preprocessing and the class names too."""
+    def export(self, path: str | os.PathLike[str]) -> list[str]:
+        """Write an ONNX file that holds the preprocessing too. Returns the names of its outputs."""
         from unskew.trained.export import export_onnx  # onnx is slow to import
 
-        export_onnx(self.module, self.schema, Path(path))
+        return export_onnx(self.module, self.schema, Path(path))
 
     def read(self, data: Any) -> RawData:
         """Every row of `data`, without its labels."""
@@ -151,6 +191,10 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
         raise InputError(
             f"{folder / WEIGHTS} does not fit the model {spec.name}: {problem}. "
             "Use the code and files that the run was trained with."
+        )
+    if schema.calibration and len(schema.calibration.shift) != width:
+        raise InputError(
+            f"{folder / CARD} is damaged: its calibration does not fit. Copy the run folder again."
         )
     fill(model, state)
     return TrainedModel(model.eval(), schema, reading_keys(card.data, schema), allow)

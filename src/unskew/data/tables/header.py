@@ -81,7 +81,7 @@ def _has_names(row: Row, spec: DataSpec) -> bool:
     keys = set(map(name_key, row))
     if spec.columns:
         return 2 * len(keys & set(map(name_key, spec.columns))) > len(keys)
-    return spec.label is not None and name_key(spec.label) in keys and len(keys) > len(row) / 2
+    return spec.label_column is not None and name_key(spec.label_column) in keys and len(keys) > len(row) / 2
 
 
 def _has_values(row: Row, spec: DataSpec) -> bool:
@@ -135,8 +135,8 @@ def given_names(widths: Sequence[int], spec: DataSpec, source: str, labelled: bo
     """For rows with no header, which have one of these numbers of columns."""
     if not spec.columns:
         return [f"column {number}" for number in range(1, widths[0] + 1)]
-    label = name_key(spec.label or spec.columns[-1])
-    without_label = [name for name in spec.columns if name_key(name) != label]
+    labels = set(map(name_key, spec.target_columns or spec.columns[-1:]))
+    without_label = [name for name in spec.columns if name_key(name) not in labels]
     for names in [list(spec.columns)] + [without_label] * (not labelled):
         if len(names) in widths:
             return names

@@ -26,7 +26,7 @@ _WHOLE_FILE = "all rows"
 
 
 def review(schema: Schema, raw: RawData) -> list[str]:
-    found = list(_of_labels(schema, raw))
+    found = [] if schema.target else list(_of_labels(schema, raw))
     if isinstance(raw, Table) and schema.kind == "table":
         found = _not_yet_given(raw, [*found, *_of_rows(schema, raw)])
         if _WHOLE_FILE not in raw.stored.warned:
@@ -89,7 +89,7 @@ def _digits(name: str) -> list[str]:
 def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
     """What holds for a whole file, whichever site has which of its rows."""
     if in_training:  # whoever only wants predictions has no use for these
-        if merged := _merged_codes(table, table.label or ""):
+        if not schema.target and (merged := _merged_codes(table, table.label or "")):
             yield f"the labels {merged} count as one class. To keep them apart, rename both in data.relabel."
         by_reason = defaultdict(list)
         for name, reason in schema.left_out.items():

@@ -202,6 +202,9 @@ class Table(RawData):
 
     def save(self, folder: Path, stem: str) -> Path:
         labels = {self.label: pl.Series(self.labels, dtype=pl.String)} if self.label else {}
+        if self.target_values is not None:
+            columns = zip(self.spec.target_columns, self.target_values.T, strict=True)
+            labels = {self._own(name): _as_cells(values) for name, values in columns}
         path = folder / f"{stem}.csv"
         stored = self.stored.take(self.rows)
         dates = {name: iso(stored.values[name], stored.text[name]) for name in self._dates}
@@ -211,7 +214,8 @@ class Table(RawData):
     def saved_spec(self, spec: DataSpec) -> DataSpec:
         """Also names the label and the private columns, which one site's few rows might not give away."""
         ignore = tuple(dict.fromkeys((*spec.ignore, *self.private)))
-        keys: dict[str, Any] = {"label": self.label, "ignore": ignore, "relabel": {}}
+        label = self.label if spec.has_classes else spec.label
+        keys: dict[str, Any] = {"label": label, "ignore": ignore, "relabel": {}}
         return spec.model_copy(update=keys | {"decimal": None, "encoding": None})
 
     @property
@@ -290,6 +294,10 @@ class Table(RawData):
             "stored": Columns.concat([part.stored.take(part.rows) for part in parts]),
             "rows": slice(None),
         }
+
+
+def _as_cells(values: Values) -> pl.Series:
+    return pl.Series(values, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
 
 
 def _has_few_strays(values: Values) -> bool:

@@ -29,6 +29,7 @@ from unskew.data.tables.header import HEAD
 from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
 from unskew.data.tables.rules import rules_of
 from unskew.data.tables.table import Table
+from unskew.data.tables.targets import read_targets
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -51,10 +52,16 @@ def table_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Ta
     if label:
         if spec.group:
             _column(text, spec.group, "group", source)
-        text, lines = _without(text, lines, _unlabelled(text[label], lines, spec, source, grid.unit))
-        targets = _labels(text[label], spec, source)
+        if spec.has_classes:
+            text, lines = _without(text, lines, _unlabelled(text[label], lines, spec, source, grid.unit))
+            targets = _labels(text[label], spec, source)
+        else:
+            targets, lacking = read_targets(
+                text, _target_columns(text, spec, source), lines, spec, source, grid
+            )
+            text, lines = _without(text, lines, lacking)
 
-    unused = {name_key(name) for name in (*spec.ignore, spec.group, label or spec.label) if name}
+    unused = {name_key(name) for name in (*spec.ignore, spec.group, label, *spec.target_columns) if name}
     features = pl.DataFrame([column for column in text if name_key(column.name) not in unused])
     parsed = _parsed(features, spec, lambda row: f"{source}, {grid.unit} {lines[row]}", grid.usual_mark)
     private = _private(text, parsed, spec) if labelled and not trained_columns(spec) else {}
@@ -167,7 +174,7 @@ def _clutter(text: pl.DataFrame, grid: Grid, spec: DataSpec, source: str, labell
             break
         footer.append(row)
     if isinstance(spec, TrainedSpec) and labelled:
-        labels = [column for column in text if name_key(column.name) == name_key(spec.label or "")]
+        labels = [column for column in text if name_key(column.name) == name_key(spec.label_column or "")]
         classes = set(map(class_key, (*spec.trained.classes, *spec.relabel)))
         footer = [row for row in footer if not any(class_key(each[row] or "") in classes for each in labels)]
     elif isinstance(spec, TrainedSpec):
@@ -216,9 +223,26 @@ def _column(text: pl.DataFrame, name: str, key: str, source: str) -> str:
     )
 
 
+def _target_columns(text: pl.DataFrame, spec: DataSpec, source: str) -> list[str]:
+    if spec.task_name == "survival" and spec.time is None:
+        raise InputError(
+            f"Which column of {source} says how long a row was followed? Set data.time.",
+            public="the job needs data.time",
+        )
+    return [
+        _column(text, name, "time" if name == spec.time else "label", source) for name in spec.target_columns
+    ]
+
+
 def _label_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str:
-    if spec.label:
-        return _column(text, spec.label, "label", source)
+    if spec.label_column:
+        return _column(text, spec.label_column, "label", source)
+    if not spec.has_classes:
+        raise InputError(
+            f"Which column of {source} is to be predicted? Set data.label, to one of "
+            f"{listed(text.columns[::-1], 12)}.",
+            public="the job needs data.label",
+        )
     unused = {name_key(name) for name in (*spec.ignore, spec.group) if name}
     names = [name for name in text.columns if name_key(name) not in unused]
     named = [name for key in LABEL_NAMES for name in names if name_key(name) == key]

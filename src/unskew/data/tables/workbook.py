@@ -105,7 +105,7 @@ def _sheet(book: ExcelReader, spec: DataSpec, source: str) -> str:
         return sheets[0]
     heads = {sheet: _cells(book, sheet, HEAD).fill_null("") for sheet in sheets}
     tables = [sheet for sheet, head in heads.items() if min(head.shape) > 1]
-    label = name_key(spec.label or "")
+    label = name_key(spec.label_column or "")
     with_label = [
         s for s in tables if label and any(label in map(name_key, row) for row in heads[s].rows()[:20])
     ]

@@ -1,0 +1,15 @@
+"""What rows are labelled with when it is not a class: how it is read, counted in the census and encoded."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import Field
+
+from unskew.data.targets.multi_label import Flags
+from unskew.data.targets.regression import Quantity
+from unskew.data.targets.survival import EventTime
+from unskew.data.targets.target import Target
+
+AnyTarget = Annotated[Quantity | EventTime | Flags, Field(discriminator="task")]
+TARGETS: dict[str, type[Target]] = {"regression": Quantity, "survival": EventTime, "multi-label": Flags}

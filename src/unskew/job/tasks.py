@@ -1,0 +1,76 @@
+"""What a job's task rules out, which rows calibrate its model, and what its sums disclose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from unskew.data.spec import DataSpec
+from unskew.job.simulation import SimulationSpec
+from unskew.strategies.method import Method
+
+
+def check_task(data: DataSpec, method: Method, simulation: SimulationSpec) -> None:
+    if not data.has_classes and (found := next(_needing_classes(method, simulation), None)):
+        raise ValueError(f"{found[0]} needs classes, and the task is {data.task_name}; {found[1]}.")
+
+
+def _needing_classes(method: Method, simulation: SimulationSpec) -> Iterator[tuple[str, str]]:
+    """Each with its remedy."""
+    given = method.given()
+    for slot, part in method.parts():
+        if part.needs_classes and slot in given:
+            yield f"method.{slot} = {part.name}", "remove it"
+        elif part.needs_classes and method.name != "auto":  # auto picks other parts, once it has the census
+            yield f"{method.name}'s {slot} {part.name}", "use another method, such as auto or fedavg"
+    keys = {
+        "method.refit": method.refit,
+        "simulation.long_tail": simulation.long_tail < 1,
+        "simulation.label_noise": simulation.label_noise,
+        "simulation.false_counts": simulation.false_counts,
+        f"simulation.attack = {simulation.attack.name}": simulation.attackers
+        and simulation.attack.flips_labels,
+    }
+    yield from ((key, "remove it") for key, is_set in keys.items() if is_set)
+
+
+def calibration_rows(
+    data: DataSpec, method: Method, *, validates: bool, holds_back: bool
+) -> Literal["validation", "held-back", "training"] | None:
+    """Unlearnt rows are best. A test set is never used, nor a sum that liars can bend."""
+    if method.tolerate or not method.defence.is_mean or data.task_name == "regression":
+        return None
+    return "validation" if validates else "held-back" if holds_back else "training"
+
+
+class Disclosed(NamedTuple):
+    """What the server learns of a task's targets: from the census, at each evaluation, and for the report."""
+
+    census: str
+    scores: str
+    report: str
+
+
+DISCLOSED = {
+    "classification": Disclosed(
+        "how many classes a site holds in effect, on average",
+        "the pooled confusion matrix and score histograms of the held-back rows",
+        "their summed squared error, and their hits by band of confidence",
+    ),
+    "regression": Disclosed(
+        "the pooled mean and variance of the target",
+        "pooled sums of the held-back rows' errors and targets",
+        "a histogram of their errors, and their summed error in each of 48 bands of the prediction; a band"
+        " with one row shows that row's target",
+    ),
+    "survival": Disclosed(
+        "the pooled number of events, and their rate in up to 20 intervals of time",
+        "pooled counts of the held-back rows by event, 96 bands of risk and 64 of time; many are 0 or 1",
+        "the same counts once more",
+    ),
+    "multi-label": Disclosed(
+        "the pooled count of each label",
+        "for each label, the pooled confusion matrix and score histograms of the held-back rows",
+        "the same counts once more",
+    ),
+}

@@ -1,0 +1,84 @@
+"""Making a finished model's probabilities mean what they say, without touching its weights.
+
+Sites add up the loss under a grid of trial scales and shifts of the outputs (Platt scaling; for many
+classes, temperature scaling). The server finds the lowest point of that surface.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from unskew.data.samples import Samples
+from unskew.data.schema import Calibration
+from unskew.tasks.sums import MAX_LOSS
+from unskew.tasks.task import Task, logits_in_batches
+
+Source = Literal["validation", "held-back", "training"]
+
+FEWEST_ROWS = 50
+
+_LOG_SCALES = np.log(2) * np.arange(-8, 4) / 2
+_EVIDENCE = 2.0  # the gain in log-likelihood that a fitted number must bring, or it is taken for noise
+_UNIT = 1e-6
+_FINE = 20  # points of the surface that are searched, for each of the grid
+_WORK = 10**7  # outputs under all trials, over all sites
+
+
+def _grid(task: Task) -> tuple[Tensor, Tensor]:
+    shifts = task.shifts()
+    assert shifts is not None
+    return shifts
+
+
+def trials_length(task: Task) -> int:
+    return 1 + len(_LOG_SCALES) * len(_grid(task)[1])
+
+
+def rows_wanted(task: Task) -> int:
+    """Over all sites. More would cost time, and hardly move two numbers."""
+    return max(2000, _WORK // (trials_length(task) * task.width))
+
+
+def trials(task: Task, model: nn.Module, samples: Samples) -> NDArray[np.int64]:
+    """The rows, and their summed loss under each change to the task's calibration."""
+    (direction, amounts), loss = _grid(task), task.loss()
+    total = torch.zeros(len(_LOG_SCALES), len(amounts), dtype=torch.long)
+    for rows, outputs in logits_in_batches(model, samples):
+        y = torch.cat([samples.y[rows]] * len(amounts))
+        for sums, scale in zip(total, np.exp(_LOG_SCALES).tolist(), strict=True):
+            tried = scale * task.calibrated(outputs) + amounts[:, None, None] * direction
+            losses = loss.rows(tried.flatten(0, 1), y).nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS)
+            sums += (losses / _UNIT).round().long().view(len(amounts), -1).sum(1)
+    return np.append(len(samples), total.numpy())
+
+
+def fitted(task: Task, total: NDArray[np.int64], source: Source) -> Calibration | None:
+    """The task's calibration, improved by what the summed `trials` show."""
+    from scipy.interpolate import RectBivariateSpline
+
+    if total[0] < FEWEST_ROWS or total.min() < 0:
+        return task.calibration
+    direction, amounts = (each.numpy() for each in _grid(task))
+    surface = RectBivariateSpline(_LOG_SCALES, amounts, total[1:].reshape(-1, len(amounts)) * _UNIT)
+    log_scales, moves = (
+        np.linspace(own[0], own[-1], _FINE * (len(own) - 1) + 1).round(9) for own in (_LOG_SCALES, amounts)
+    )
+    # Of even classes the threshold stays at a half, unless moving it is worth a second number.
+    shares = task.start()
+    is_even = task.calibration is None and float(shares.max() - shares.min()) < math.log(2)
+    scaled, moved = log_scales[:, None] != 0, moves != 0
+    cost = _EVIDENCE * (1.0 * scaled + moved if is_even else scaled | moved)
+    if not is_even:
+        cost = cost + np.where(scaled & ~moved, np.inf, 0)
+    if source == "training":  # a model is always too sure of these rows to be told that it may be surer
+        cost = cost + np.where(log_scales[:, None] > 0, np.inf, 0)
+    row, column = np.unravel_index((surface(log_scales, moves) + cost).argmin(), cost.shape)
+    scale, before = math.exp(log_scales[row]), np.array(task.calibration.shift if task.calibration else 0.0)
+    shift = scale * before + moves[column] * direction
+    return Calibration(scale=round(scale, 6), shift=tuple(shift.round(6).tolist()), fitted_on=source)

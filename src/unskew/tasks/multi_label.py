@@ -1,0 +1,178 @@
+"""Multi-label classification: a yes or no for each label. An output moves the log-odds of its base rate.
+
+A tally has the summed loss, then for each label its confusion matrix, and a histogram of the outputs on
+the rows without and with it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from unskew.data.targets.multi_label import Flags
+from unskew.tasks import binary
+from unskew.tasks.loss import RowLoss
+from unskew.tasks.sums import MAX_LOSS, WORDS, Bins, Floats, Table, numbers, ratio, sections, summed
+from unskew.tasks.task import Asked, Column, Graph, Output, Task
+
+RARE = 1 / 3  # a label with a lower rate gets a lower threshold
+
+
+@dataclass(frozen=True)
+class LabelLoss(RowLoss):
+    """The labels' cross-entropies, added up. One that is unknown (NaN) counts for nothing."""
+
+    base: Tensor
+
+    def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        logits, flags = outputs + self.base.to(outputs), y.nan_to_num(0.0).to(outputs)
+        return (binary_cross_entropy_with_logits(logits, flags, reduction="none") * ~y.isnan()).sum(1)
+
+    def slope(self, outputs: Tensor, y: Tensor, divisor: int) -> Tensor:
+        return torch.where(y.isnan(), 0.0, (outputs + self.base.to(outputs)).sigmoid() - y) / divisor
+
+    def curvature(self, outputs: Tensor, y: Tensor) -> Tensor:
+        chances = (outputs + self.base.to(outputs)).sigmoid()
+        return chances * (1 - chances) * ~y.isnan()
+
+
+@dataclass(frozen=True)
+class MultiLabel(Task):
+    target: Flags
+
+    name = "multi-label"
+    gives_probabilities = True
+
+    @property
+    def width(self) -> int:
+        return len(self.target.labels)
+
+    @cached_property
+    def _base(self) -> Tensor:
+        return torch.from_numpy(self.target.rates).logit()
+
+    @cached_property
+    def thresholds(self) -> Floats:
+        """At a half, a rare label would never be given. So it gets the root of its base rate's odds."""
+        if self.calibration and self.calibration.threshold is not None:
+            return np.full(self.width, self.calibration.threshold)
+        return np.where(self.target.rates < RARE, (self._base / 2).sigmoid().numpy().round(3), 0.5)
+
+    def loss(self) -> RowLoss:
+        return LabelLoss(self._base)
+
+    def shifts(self) -> tuple[Tensor, Tensor]:
+        return torch.ones_like(self._base), torch.linspace(-2, 2, 9, dtype=torch.float64)
+
+    @property
+    def _bins(self) -> Bins:
+        return Bins(min(256, 2**15 // self.width), 0.1, 20.0)
+
+    @property
+    def _sections(self) -> tuple[int, int, int]:
+        return 3 * WORDS, 4 * self.width, 2 * self.width * self._bins.count
+
+    @property
+    def tally_length(self) -> int:
+        return sum(self._sections)
+
+    def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
+        lost, known, bins = outputs.isnan().any(1), ~targets.isnan(), self._bins
+        losses = self.loss().rows(self.calibrated(outputs), targets).nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS)
+        given = self.answers(outputs) >= torch.from_numpy(self.thresholds)
+        kinds = 2 * torch.arange(self.width) + targets.nan_to_num(0.0).long()
+        parts = [
+            summed(torch.ones_like(losses), lost, losses),
+            (2 * kinds + given)[known].bincount(minlength=self._sections[1]),
+            (bins.count * kinds + bins.of(outputs.nan_to_num(0.0)))[known].bincount(
+                minlength=self._sections[2]
+            ),
+        ]
+        return torch.cat(parts).numpy()
+
+    def _opened(self, tally: NDArray[np.int64]) -> tuple[Floats, Floats, Floats]:
+        """The sums; counts [label, truth, given]; and counts [label, truth, bin]."""
+        head, cells, bins = sections(tally, *self._sections)
+        return numbers(head), cells.reshape(-1, 2, 2), bins.reshape(self.width, 2, -1)
+
+    def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
+        (rows, lost, loss), cells, bins = self._opened(tally)
+        labels = {
+            name: {
+                "threshold": float(threshold),
+                "precision": ratio(own[1, 1], own[:, 1].sum()),
+                "recall": ratio(own[1, 1], own[1].sum()),
+                "f1": _f1(own),
+                "auc": binary.auc(*histogram),
+                "rows": int(own[1].sum()),
+            }
+            for name, threshold, own, histogram in zip(
+                self.target.labels, self.thresholds, cells, bins, strict=True
+            )
+        }
+        return _both_f1(cells) | {
+            "auc": _mean([own["auc"] for own in labels.values()]),
+            "by_label": labels,
+            "loss": ratio(loss, rows),
+            "rows": max(int(rows), 0),
+            "non_finite": int(lost),
+        }
+
+    def trivial(self, tally: NDArray[np.int64]) -> dict[str, float | None]:
+        """Of giving every row the labels that most rows have."""
+        always = self.target.rates >= 0.5
+        given = np.column_stack([~always, always])[:, None]
+        return _both_f1(self._opened(tally)[1].sum(2, keepdims=True) * given) | {"auc": 0.5}
+
+    def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
+        """Over all labels at once."""
+        risks = self.answers(torch.from_numpy(self._bins.centres)[:, None]).numpy().T.ravel()
+        order = risks.argsort()
+        negatives, positives = self._opened(tally)[2].transpose(1, 0, 2).reshape(2, -1)[:, order]
+        return binary.curves(negatives, positives, risks[order])
+
+    @property
+    def names(self) -> dict[str, Any]:
+        return {"labels": self.target.labels}
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return (self.calibrated(outputs) + self._base).sigmoid()
+
+    def predictions(self, answers: NDArray[np.float64]) -> NDArray[Any]:
+        return (answers >= self.thresholds).astype(np.int64)
+
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]:
+        each = zip(self.target.labels, answers.T, self.predictions(answers).T, strict=True)
+        return [
+            c for name, p, given in each for c in (Column(f"p_{name}", p, ".6f"), Column(name, given, "d"))
+        ]
+
+    def tail(self, graph: Graph, outputs: str) -> list[Output]:
+        logits = graph.op(
+            "Add", self._calibrated_node(graph, outputs), graph.constant(self._base.numpy(), np.float32)
+        )
+        chances = graph.op("Sigmoid", logits)
+        given = graph.op("GreaterOrEqual", chances, graph.constant(self.thresholds, np.float32))
+        flags = graph.op("Where", given, graph.constant(1, np.int64), graph.constant(0, np.int64))
+        shape = (self.width,)
+        return [Output("prediction", flags, np.int64, shape), Output("probabilities", chances, shape=shape)]
+
+
+def _f1(cells: Floats) -> float | None:
+    return ratio(2 * cells[1, 1], cells[1].sum() + cells[:, 1].sum())
+
+
+def _both_f1(cells: Floats) -> dict[str, Any]:
+    return {"micro_f1": _f1(cells.sum(0)), "macro_f1": _mean([_f1(own) for own in cells])}
+
+
+def _mean(scores: list[Any]) -> float | None:
+    known = [score for score in scores if score is not None]
+    return ratio(sum(known), len(known))

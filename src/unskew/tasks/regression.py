@@ -1,0 +1,122 @@
+"""Regression: one number for each row, by least squares.
+
+A tally has sums of the errors and of the targets. For the report follow the same for each bin of the
+prediction, and a histogram of the errors. All are in deviations of the target.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unskew.data.targets.regression import Quantity
+from unskew.tasks.loss import RowLoss
+from unskew.tasks.sums import WORDS, Bins, Table, grouped, numbers, ratio, sections, summed, summed_by, table
+from unskew.tasks.task import Asked, Column, Graph, Output, Task
+
+_PREDICTED, _ERRORS = Bins(48, 0.3, 10.0), Bins(96, 0.02, 20.0)
+_SECTIONS = (7 * WORDS, _PREDICTED.count * 4 * WORDS, _ERRORS.count)
+_LOST = 1000.0  # the error of a row whose output is not finite
+_BARS = 24
+
+
+class SquaredError(RowLoss):
+    def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (outputs - y)[:, 0].square() / 2
+
+    def slope(self, outputs: Tensor, y: Tensor, divisor: int) -> Tensor:
+        return (outputs - y) / divisor
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    target: Quantity
+
+    name = "regression"
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def loss(self) -> RowLoss:
+        return SquaredError()
+
+    @property
+    def tally_length(self) -> int:
+        return sum(_SECTIONS)
+
+    @property
+    def routine_length(self) -> int:
+        return _SECTIONS[0]
+
+    def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
+        y, lost = targets[:, 0].double(), ~outputs[:, 0].isfinite()
+        predicted = torch.where(lost, y - _LOST, outputs[:, 0])
+        one, error = torch.ones_like(y), y - predicted
+        parts = [
+            summed(one, lost, error**2, error.abs(), y, y**2, y.abs()),
+            summed_by(_PREDICTED.of(predicted), _PREDICTED.count, one, predicted, error, error**2),
+            _ERRORS.of(error).bincount(minlength=_ERRORS.count),
+        ]
+        return torch.cat(parts).numpy()
+
+    def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
+        rows, lost, squares, sizes, total, target_squares, _ = numbers(*sections(tally, _SECTIONS[0]))
+        if rows < 1:
+            return self.unscored() | {"loss": None, "rows": 0, "non_finite": 0}
+        spread = target_squares - total**2 / rows
+        unexplained = ratio(squares, spread) if spread > 1e-8 * rows else None
+        return {
+            "rmse": self.target.std * math.sqrt(max(squares, 0) / rows),
+            "mae": self.target.std * float(sizes / rows),
+            "r2": None if unexplained is None else 1 - unexplained,
+            "loss": float(squares / rows / 2),
+            "rows": int(rows),
+            "non_finite": int(lost),
+        }
+
+    def short_scores(self, tally: NDArray[np.int64]) -> dict[str, Any] | None:
+        found = super().short_scores(tally)
+        return found and found | {"rmse": self.target.std * math.sqrt(2 * found["loss"])}
+
+    def trivial(self, tally: NDArray[np.int64]) -> dict[str, float | None]:
+        """Of the training rows' mean, whose errors are the targets."""
+        found = self.scores(tally[: _SECTIONS[0]].reshape(-1, WORDS)[[0, 1, 5, 6, 4, 5, 6]].ravel())
+        return {key: found[key] for key in self.unscored()}
+
+    def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
+        _, by_prediction, errors = sections(tally, *_SECTIONS)
+        counts, *sums = numbers(by_prediction).reshape(-1, 4).T
+        if counts.min() < 0 or not (counts.any() and errors.any()):
+            return {}
+        rows, *sums = grouped(counts, 10, *sums)
+        predicted, error, squares = (each / rows for each in sums)
+        mean, std, below = self.target.mean, self.target.std, np.append(0, errors.cumsum()) / errors.sum()
+        spread = np.sqrt((squares - error**2).clip(min=0))
+        low, high = _ERRORS.edges[np.searchsorted(below, (0.01, 0.99)) - (1, 0)]
+        edges = np.linspace(low, high, _BARS + 1)
+        shares = np.diff(np.interp(edges, _ERRORS.edges, below))
+        return {
+            "residuals": table(
+                rows=rows, predicted=mean + std * predicted, mean=std * error, sd=std * spread
+            ),
+            "errors": table(low=std * edges[:-1], high=std * edges[1:], share=shares),
+        }
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return outputs * self.target.std + self.target.mean
+
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]:
+        digits = 7 + max(0, int(math.log10(abs(self.target.mean) / self.target.std + 1)))
+        return [Column("prediction", answers[:, 0], f".{digits}g")]
+
+    def tail(self, graph: Graph, outputs: str) -> list[Output]:
+        flat = graph.op("Reshape", outputs, graph.constant([-1], np.int64))
+        scaled = graph.op("Mul", flat, graph.constant(self.target.std, np.float32))
+        return [Output("prediction", graph.op("Add", scaled, graph.constant(self.target.mean, np.float32)))]
