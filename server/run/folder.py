@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,6 +28,7 @@ from unskew.server.run import checkpoint, metrics
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
 from unskew.trained.result import read_result
+from unskew.trained.warm_start import starting_rules
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,9 @@ def default_folder(job: Job, mode: str) -> Path:
 @contextmanager
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
     """Go on with the folder's `job`: it has the edition with which the run began."""
+    if (rules := starting_rules(job.model)) and rules != job.data.rules:
+        log.info("This run reads files by the same rules as the run in model.weights.")
+        job = job.under(replace(job.edition, reading=rules))
     fresh: dict[str, Any] = {"id": secrets.token_hex(16), "identity": identity(job, mode), "mode": mode}
     fresh |= {"edition": vars(job.edition), "paths": paths_of(job.to_table())}
 
