@@ -159,3 +159,8 @@ def test_images_are_decoded_once_if_they_fit_and_give_the_same_batches_if_not(tm
     assert torch.equal(everything(dense), expected)
     with pytest.raises(InputError, match="Can't read the image"):
         everything(lazy)
+
+
+def test_a_tiff_whose_white_is_zero_comes_the_right_way_round(tmp_path):
+    Image.fromarray(np.full((4, 4), 257, np.uint16)).save(tmp_path / "xray.tif", tiffinfo={262: 0})
+    assert (decode(str(tmp_path / "xray.tif"), (1, 4, 4)) == 254).all()

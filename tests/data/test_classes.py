@@ -120,3 +120,32 @@ def test_names_are_found_behind_wrappers_unless_the_labels_changed(wrappers, cap
     source = f"{wrappers}:{factory}"
     assert read_data(source, SPEC.under(rules), allow=[source]).labels.tolist() == labels.split()
     assert ("stay numbers" in caplog.text) == (factory in ("swapped", "transformed"))
+
+
+def test_a_class_of_unreadable_images_is_not_lost(tmp_path):
+    (fox := tree(tmp_path, "cat dog") / "fox").mkdir()
+    (fox / "IMG_1.HEIC").touch()
+    with pytest.raises(InputError, match=r"images in fox .* such as IMG_1\.HEIC"):
+        read_data(tmp_path, SPEC)
+
+
+@pytest.mark.parametrize(
+    ("name", "returned", "said"),
+    [
+        ("loader", "DataLoader(TensorDataset(x, y))", "Return its `dataset`"),
+        ("pair", "x, y", "TensorDataset(x, y)"),
+        ("pictures", "[(Image.new('L', (4, 4)), 0)]", "ToTensor"),
+        ("triples", "TensorDataset(x, y, y)", "an item has 3 parts"),
+    ],
+)
+def test_what_is_not_a_dataset_of_pairs_gets_its_remedy(tmp_path, caplog, name, returned, said):
+    (file := tmp_path / f"form_{name}.py").write_text(
+        "import torch\nfrom PIL import Image\nfrom torch.utils.data import DataLoader, TensorDataset\n"
+        f"x, y = torch.ones(6, 4), torch.arange(6) % 2\ndef make():\n    return {returned}\n"
+    )
+    try:
+        read_data(f"{file}:make", SPEC, allow=[f"{file}:make"])
+    except InputError as error:
+        assert said in str(error)
+    else:
+        assert said in caplog.text

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from unskew.data.samples import Inputs
     from unskew.data.schema import Schema
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, eq=False)
 class _Source:
@@ -36,7 +40,8 @@ class _Source:
             item = self.dataset[index]
             x, *rest = item if isinstance(item, tuple | list) else (item,)
             if not hasattr(x, "shape"):
-                raise TypeError(f"its sample is a {type(x).__name__}; return (tensor, label)")
+                convert = ", as torchvision's ToTensor does" * hasattr(x, "getpixel")
+                raise TypeError(f"its sample is of type {type(x).__name__}; return (tensor, label){convert}")
             if hasattr(x, "detach"):
                 x = x.detach().cpu()
                 x = x if self.is_raw and str(x.dtype) != "torch.bfloat16" else x.float()  # NumPy lacks it
@@ -123,6 +128,7 @@ def read_dataset(source: str, spec: DataSpec, *, labelled: bool, allow: Sequence
         raise _failed(name, error) from error
     if not length:
         raise InputError(f"{name} has no rows.", public="its data has no rows")
+    _check_form(name, dataset)
     origin = _Source(name, dataset, spec.raw)
     items = np.empty((length, 2), dtype=object)
     items[:, 0], items[:, 1] = origin, range(length)
@@ -135,6 +141,24 @@ def read_dataset(source: str, spec: DataSpec, *, labelled: bool, allow: Sequence
     first = origin.item(0)[0]
     dtype = as_stored(name, first[None]).dtype.name if spec.raw else None
     return DatasetRows(name, targets, items, first.shape, dtype)
+
+
+def _check_form(name: str, dataset: Any) -> None:
+    remedy = None
+    if hasattr(dataset, "dataset") and not hasattr(dataset, "__getitem__"):
+        remedy = "a DataLoader. Return its `dataset`; unskew makes the batches"
+    elif isinstance(dataset, tuple) and len(dataset) == 2 and hasattr(dataset[0], "__len__"):
+        is_item = isinstance(dataset[0], tuple | list)
+        remedy = None if is_item else "a pair. Return one Dataset: for tensors, TensorDataset(x, y)"
+    if remedy:
+        raise InputError(f"{name} returns {remedy}.", public="its Dataset failed")
+    with suppress(Exception):  # reading the item again says what is wrong
+        if isinstance(item := dataset[0], tuple | list) and len(item) > 2:
+            log.warning(
+                "%s: an item has %d parts. The first is the sample and the second the label; the rest are "
+                "not used.",
+                *(name, len(item)),
+            )
 
 
 def _imported(module: str) -> Any:

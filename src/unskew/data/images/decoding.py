@@ -22,6 +22,7 @@ Shape = tuple[int, ...]
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # none of which runs another program
+_PHOTOMETRIC = 262  # a TIFF tag
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")
 _OTHER_END = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -67,7 +68,10 @@ def _deep_pixels(image: ImageFile.ImageFile, path: str) -> NDArray[Any] | None:
             raise ValueError("it has a pixel that is infinite or beyond 1e16; use NaN for what is unknown")
         return values.astype(np.float32) * 255
     if image.mode.startswith("I"):
-        return _upright(image).astype(np.float32) / 257
+        # Pillow turns a TIFF whose white is zero the right way round only at 8 bits.
+        is_negative = image.mode != "I" and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
+        values = _upright(image).astype(np.float32)
+        return (65_535 - values if is_negative else values) / 257
     layout = _layout(image.tile[0].args) if image.tile and image.format in ("PNG", "TIFF") else ""
     if not _DEEP_COLOUR.fullmatch(layout):
         return None

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 Place = tuple[str, ...]  # the folders from the root down to a file, and its name
 
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+_UNREAD = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dicom", ".nii", ".nii.gz", ".dng", ".svs")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _TRAINING = re.compile(r"(?<![a-z])(train(ing)?|trainval|trn)(set|data)?(?![a-z])")
 _SCORING = re.compile(
@@ -36,6 +37,8 @@ def read_images(root: Path, spec: DataSpec, *, labelled: bool) -> Images:
     """A folder with a folder for each class; without labels, also any folder of images or a single one."""
     base, files = (root, list(_files(root, frozenset()))) if root.is_dir() else (root.parent, [(root.name,)])
     places = [place for place in files if place[-1].lower().endswith(tuple(IMAGE_SUFFIXES))]
+    if labelled and spec.rules > 1:
+        _check_none_lost(root, files, places)
     if not places:
         raise InputError(
             f"{root} has no images. Give a folder with a folder of PNG or JPEG files for each class, "
@@ -54,6 +57,19 @@ def read_images(root: Path, spec: DataSpec, *, labelled: bool) -> Images:
     folders, codes = np.unique([place[0] for place in places], return_inverse=True)
     names = [os.fsencode(folder).decode(errors="replace") for folder in folders]
     return image_files(str(root), paths, read_labels(names, codes, spec, str(root)), spec)
+
+
+def _check_none_lost(root: Path, files: list[Place], places: list[Place]) -> None:
+    """A folder of nothing but unreadable images would be a class that is missing."""
+    found = {place[0] for place in places}
+    unread = [place for place in files if len(place) > 1 and place[-1].lower().endswith(_UNREAD)]
+    if lost := [place for place in unread if place[0] not in found]:
+        raise InputError(
+            f"{root}: the images in {listed(dict.fromkeys(place[0] for place in lost))} are in a format that "
+            f"unskew does not read, such as {listed(lost[0][-1:])}. Convert them to PNG or TIFF, or save "
+            "them as arrays.",
+            public="its images are in a format that can't be read",
+        )
 
 
 def _check_classes(root: Path, places: list[Place], spec: DataSpec) -> None:
