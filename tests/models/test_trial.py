@@ -75,6 +75,12 @@ def test_a_sound_model_passes_without_a_word(tmp_path, forward, init):
         ("self.fc(self.words(x.long()).sum(1))", "self.words = nn.Embedding(9, 4)", "data.raw"),
         ("self.fc(x.view(2, -1, 4).flatten(0, 1) if self.training else x)", "", "a batch of 3 rows"),
         ("self.fc((x - 1).log())", "", "NaN"),
+        ("self.fc(x) + (0 * self.fc(x)).sqrt()", "", "infinite gradients"),
+        (
+            "self.fc(self.h(x))",
+            "self.h = nn.Linear(4, 4); [p.data.zero_() for p in self.parameters()]",
+            "zero",
+        ),
     ],
 )
 def test_a_model_that_can_train_but_is_wrong_gets_a_warning(tmp_path, forward, init, words):
@@ -87,6 +93,9 @@ def test_a_model_that_can_train_but_is_wrong_gets_a_warning(tmp_path, forward, i
         ("(self.fc(x), x) if self.training else self.fc(x)", "while training.*gives tuple"),
         ("{'logits': self.fc(x)} if self.training else self.fc(x)", "gives dict"),
         ("self.fc(x).detach()", "no gradient"),
+        ("vars(self).update(h=self.fc(x).tanh() + vars(self).get('h', x).sum()) or self.h", "second batch"),
+        ("__import__('sys').exit(3)", "SystemExit"),
+        ("(lambda x, mask: x)(x)", "must take one tensor"),
         ("self.fc(x).tanh().mul_(2)", "while training.*inplace"),
         ("self.fc(x).reshape(2, -1)", r"while predicting.*net\.py, line 12"),
         ("self.fc(F.embedding(x, torch.eye(4)).sum(1))", r"set data\.raw = true"),

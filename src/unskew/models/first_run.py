@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -72,11 +73,21 @@ def _accepted(
         try:
             batch = torch.full((2, *shape), value, device=device, dtype=kind)
             return batch, model(batch.clone())
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             errors.append(error)
-    hint = f"Under data.raw it gets {dtype}, as stored" if dtype else RAW_HINT
+    hint = _hint(errors[0], dtype)
     problem = f"failed on a batch of shape {[2, *shape]}: {described(errors[0])}. {hint}"
     raise refusal(name, problem) from errors[0]
+
+
+def _hint(error: BaseException, dtype: str | None) -> str:
+    if isinstance(error, TypeError) and "required positional" in str(error):
+        return "Its forward must take one tensor; a mask can be worked out from that"
+    if re.search("CUDA|NVIDIA|same device", str(error)):
+        return "Leave devices to unskew: remove .cuda() and .to(...), and make new tensors on x.device"
+    if not isinstance(error, RuntimeError | IndexError | ValueError | AssertionError):
+        return "Mend that and run the command again"
+    return f"Under data.raw it gets {dtype}, as stored" if dtype else RAW_HINT
 
 
 @dataclass

@@ -28,6 +28,15 @@ _NOT_LOGITS = (
     "layer's outputs as they are"
 )
 _NOT_FINITE = "gives NaN or infinite outputs on made-up rows; look for a log or a division in it"
+_SLOPES_NOT_FINITE = (
+    "has NaN or infinite gradients on made-up rows, though its outputs are finite; look for a square root, a "
+    "norm or a log of zero"
+)
+_NO_SLOPES = (
+    "gives every weight a gradient of zero on made-up rows, so it may never learn; look for layers that all "
+    "start at zero, or for a rounding"
+)
+_STATEFUL = "If it keeps a tensor from one batch to the next, such as a hidden state, start afresh each time"
 _RANDOM = (
     "predicts at random: the same rows gave different outputs. If it calls F.dropout, pass "
     "training=self.training; and make its layers in __init__, not in forward"
@@ -98,7 +107,9 @@ class _Trial:
 
     def train(self) -> None:
         self.model.module.train()
-        outputs = self._several("while training", self._backward)[1]
+        x, outputs = self._several("while training", self._backward)
+        if isinstance(again := _attempt([x], self._backward), Exception):
+            raise refusal(self.name, f"fails on its second batch: {_cause(again)}. {_STATEFUL}") from again
         self._check_logits(outputs)
         if _has_stray_weights(outputs, self.model.module):
             self.problems.append(_STRAY_WEIGHTS)
@@ -114,10 +125,20 @@ class _Trial:
     def _backward(self, x: Tensor) -> Tensor:
         outputs = self._forward(x)
         if outputs.requires_grad:
-            slopes = torch.autograd.grad(outputs.float().sum(), self.model.trainable, allow_unused=True)
-            if any(slope is not None for slope in slopes):
+            value = (outputs.float() * torch.randn_like(outputs, dtype=torch.float32)).sum()
+            found = torch.autograd.grad(value, self.model.trainable, allow_unused=True)
+            if slopes := [slope.to_dense() for slope in found if slope is not None]:
+                if len(x) > 1 and outputs.isfinite().all() and x.any():
+                    self._check_slopes(slopes)
                 return outputs
         raise InputError("passes no gradient to its weights; look for detach(), no_grad() or a NumPy call")
+
+    def _check_slopes(self, slopes: list[Tensor]) -> None:
+        matrices = [slope for slope in slopes if slope.ndim > 1]
+        if not all(slope.isfinite().all() for slope in slopes):
+            self.problems.append(_SLOPES_NOT_FINITE)
+        elif matrices and not any(slope.any() for slope in matrices):
+            self.problems.append(_NO_SLOPES)
 
     def _rows(self, n: int) -> list[Tensor]:
         """Batches to choose from, since the model may take only some values: small ids, or no padding."""
@@ -153,10 +174,12 @@ class _Trial:
 
 def _attempt(batches: list[Tensor], step: Step) -> tuple[Tensor, Tensor] | Exception:
     """The first batch that passes, with its outputs; or the first batch's error."""
-    errors = []
+    errors: list[Exception] = []
     for x in batches:
         try:
             return x, step(x)
+        except SystemExit as error:
+            errors.append(InputError(f"calls exit({error.code!r})"))
         except Exception as error:
             errors.append(error)
     return errors[0]

@@ -10,6 +10,7 @@ from typing import Any
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import listed
 from unskew.errors import InputError
+from unskew.tasks.measures import MEASURES
 
 Kinds = Mapping[str, type | UnionType]
 
@@ -34,7 +35,9 @@ def read_site_result(folder: Path) -> dict[str, Any]:
 
 def _checked(path: Path, always: Kinds, of_classes: Kinds, remedy: str) -> dict[str, Any]:
     result = read_json(path)
-    kinds = {**always, **of_classes} if result.get("task", "classification") == "classification" else always
+    task = str(result.get("task", "classification"))
+    scores = {measure.key: _NUMBER | NoneType for measure in MEASURES.get(task, ())[:1] if always is _OF_RUN}
+    kinds = {**always, **(of_classes if task == "classification" else scores)}
     if wrong := [key for key, kind in kinds.items() if not isinstance(result.get(key, ...), kind)]:
         raise InputError(f"{path} is damaged: it lacks a usable {listed(wrong)}. {remedy}")
     return result
