@@ -41,7 +41,7 @@ def options(case: Case) -> Iterator[Choice]:
         yield Choice(with_parts(case.method, LOCAL, refit=case.facts.can_refit), {}, (why,), masked=True)
         return
     else:
-        choice = _summed(case)
+        choice = _steadied(case, _summed(case))
     yield choice
     if case.rounds is None and case.method.max_bytes:
         rounds = max(1, int(case.round_count(choice) * case.method.max_bytes / case.cost(choice)))
@@ -83,3 +83,13 @@ def _robust(case: Case) -> Choice:
         lr=float(f"{ROBUST_RATE * muon_rate(rounds):.3g}"),
         batch_size=math.ceil(budget / max(rounds, 1) / case.round_samples(choice)),
     )
+
+
+def _steadied(case: Case, choice: Choice) -> Choice:
+    """A step on some of the sites has their mix of classes. A longer memory evens that out."""
+    if (case.train.sites_per_round or case.facts.sites) >= case.facts.sites:
+        return choice
+    muon = choice.method.optimizer
+    muon = muon.model_copy(update={"beta": 0.85, "lr": min(muon.lr, 0.6)})
+    choice = replace(choice, method=choice.method.model_copy(update={"optimizer": muon}))
+    return choice.but("A round has only some of the sites, so steps are shorter and have more momentum.")
