@@ -19,6 +19,7 @@ from unskew.client.training.rows import Rows
 from unskew.client.transport.connection import run_site
 from unskew.data.raw import RawData
 from unskew.data.read import check_source, read_data
+from unskew.dp.door import receipt_in
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.job import Job, disclosures
 from unskew.job.job import job_hash
@@ -86,12 +87,16 @@ class JoinedSite(Site):
     def on_job(self, wire: str) -> str:
         """Before anything is sent: is this a job to take part in, and is all as it was?"""
         job = self.policy.admit(wire)
+        self.policy.check_budget(job, receipt_in(self.store))
         if "hello" in self.store:
             if self.greeting["job"] != wire:
                 raise InputError(f"{self._out} holds another job than the server's. Choose another --out.")
             _ = self.rows
         if self._announced != wire:
-            log.info("This site is about to take part in:\n%s", disclosures.page(job))
+            log.info(
+                "This site is about to take part in:\n%s",
+                disclosures.page(job) + self.policy.standing(job, receipt_in(self.store)),
+            )
             self._announced = wire
         return job_hash(wire)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -11,6 +13,8 @@ from pydantic import Field, ValidationError
 
 from unskew.base.settings import Settings
 from unskew.base.text import listed, printable
+from unskew.base.wording import counted
+from unskew.client.ledger import Entry, Ledger, Unreadable, total
 from unskew.data.names import name_key
 from unskew.data.spec import Text, Texts
 from unskew.errors import InputError
@@ -135,8 +139,87 @@ class Policy:
         if job.data.columns and (rules.never or rules.group) and self.accept is None:
             problem = "data.columns could give any column another name; accept this very job with --accept"
             yield "never" if rules.never else "group", problem
-        if rules.epsilon is not None:
-            yield "epsilon", "the job has no privacy.epsilon"
+        if (promise := job.guarantee) is None:
+            if rules.epsilon is not None:
+                yield "epsilon", "the job has no privacy.epsilon, or its method adds no noise"
+            return
+        if self.file and promise.colluders < rules.colluders:
+            yield (
+                "colluders",
+                f"the job allows for {promise.colluders}; set privacy.colluders = {rules.colluders}",
+            )
+        if rules.group and Entry.of(job, "").cost(rules.group).epsilon == math.inf:
+            yield "group", f'the job needs privacy.unit = "group" and data.group = {listed([rules.group])}'
+
+    def check_budget(self, job: Job, receipt: str | None = None) -> None:
+        """Whether the ledger has room for the job. The run with this `receipt` may have paid already."""
+        if self.file and job.guarantee:
+            with self._ledger() as ledger:
+                others = [run for run in ledger.entries() if run.receipt != receipt]
+            self._check_total([*others, Entry.of(job, "")])
+
+    def pay(self, job: Job, receipt: str) -> None:
+        """Before each release. The first charges the run, and the others find that it was."""
+        if self.file:
+            with self._ledger() as ledger:
+                ledger.charge(Entry.of(job, receipt), self._check_total)
+
+    def standing(self, job: Job, receipt: str | None = None, raw: RawData | None = None) -> str:
+        """What `explain` adds for this site: its verdict on the job, and what it has left."""
+        if self.file is None:
+            return ""
+        rules, lines = self.rules, [f"\n\nUnder this site's policy, {self.file}:"]
+        with self._ledger() as ledger:
+            runs = [run for run in ledger.entries() if run.receipt != receipt] if rules.epsilon else []
+        if rules.epsilon:
+            spent, each = total(runs, rules.group), f"value of {rules.group}" if rules.group else "row"
+            lines.append(
+                f"For each {each}, {counted(len(runs), 'other run')} spent ε = {spent.epsilon:g} of"
+                f" {rules.epsilon:g} and δ = {spent.delta:.3g} of {rules.delta:g}. Left:"
+                f" ε = {max(0.0, rules.epsilon - spent.epsilon):g}."
+            )
+        try:
+            self.admit(job.to_wire())
+            self.check_budget(job, receipt)
+            if raw is not None:
+                self.check_data(job, raw)
+        except InputError as error:
+            return "\n  - ".join([*lines, f"This site refuses the job. {error}"])
+        if rules.epsilon:
+            cost = Entry.of(job, "").cost(rules.group).epsilon
+            lines.append(
+                f"This job costs ε = {cost:g}, and leaves ε = {rules.epsilon - spent.epsilon - cost:.3g}."
+            )
+        return "\n  - ".join([*lines, "The job's keys break no rule."])
+
+    def _check_total(self, runs: list[Entry]) -> None:
+        rules = self.rules
+        if rules.epsilon is None:
+            return
+        if (cost := total(runs, rules.group)).epsilon == math.inf:
+            raise self.refusal(
+                "group", "the ledger has runs that protected another unit, so the total has no bound"
+            )
+        for rule, spent, most in (
+            ("epsilon", cost.epsilon, rules.epsilon),
+            ("delta", cost.delta, rules.delta),
+        ):
+            if spent > most * (1 + 1e-12):
+                raise self.refusal(
+                    rule, f"the job would bring the total {rule} to {spent:.4g}, over {most:g}"
+                )
+
+    @contextmanager
+    def _ledger(self) -> Iterator[Ledger]:
+        try:
+            yield Ledger(Path(self.rules.ledger))
+        except Unreadable as fault:
+            raise Refusal(
+                f"Refused by the rule `ledger` in {self.file}: {self.rules.ledger} {fault}, so what this"
+                " site has spent is unknown. Restore it from a backup; an empty one would forget what has"
+                " left the site.",
+                public=f"its policy's rule `ledger` refuses the job: the ledger {fault}",
+            ) from None
 
     def check_data(self, job: Job, raw: RawData) -> None:
         """A job uses every column that it does not set aside, and the other sites vote on which are IDs."""

@@ -87,6 +87,7 @@ def _findings(kit: Kit, route: Route, data: str, policy: Policy) -> Iterator[Fin
     yield Finding("job", "ok", f"its hash is {job.hash}")
     with _checking("policy"):
         policy.check_job(job)
+        policy.check_budget(job)
     yield Finding("policy", "ok", f"the job's keys keep to {policy.file}" if policy.file else "none is given")
     with _checking("data"):
         raw = read_data(data, job.data, allow=[data])

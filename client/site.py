@@ -10,7 +10,7 @@ import io
 import json
 import logging
 from collections.abc import Callable, MutableMapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch import nn
 from unskew.census import stages as census
 from unskew.client import study
 from unskew.client.policy import Policy
+from unskew.client.private import PrivateAnswers, discreetly
 from unskew.client.training import refit
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.rows import Rows
@@ -28,6 +29,9 @@ from unskew.data.holdout import hold_back
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
+from unskew.dp import census as private_census
+from unskew.dp.door import receipt_in
+from unskew.dp.units import fitted
 from unskew.errors import BadMessage, InputError, RunError, Stopped
 from unskew.job import Job
 from unskew.job.job import job_hash
@@ -55,6 +59,7 @@ def refusal(error: BadMessage) -> RunError:
 
 class Site:
     mistake: InputError | None = None  # its bad input, of which the server has heard only the public part
+    secret: bytes | None = None  # for a private job's noise. A simulation sets it; a real site draws its own
 
     def __init__(
         self,
@@ -73,6 +78,8 @@ class Site:
             return self.answer(requests.REQUESTS[kind].read(payload)).payload()
         except InputError as error:
             self.mistake = error
+            if self.__dict__.get("private"):
+                discreetly(error)
             raise
 
     def handle_directly(self, kind: Kind, payload: Payload) -> Payload:
@@ -87,6 +94,10 @@ class Site:
 
     def answer(self, request: requests.Request[Any]) -> Body:
         """By the method, of the site or of its worker, that is named like the request's kind."""
+        if isinstance(request, requests.Hello):
+            self._greeted(request)
+        if (request.kind is not Kind.PING or "hello" in self.store) and self.private:
+            return self.private.answer(request)
         name = request.kind.name.lower()
         reply: Body = getattr(self.worker if request.kind in _TRAINING else self, name)(request)
         return reply
@@ -122,9 +133,16 @@ class Site:
     def rows(self) -> Rows:
         rows = self._load(self.job)
         self.policy.check_data(self.job, rows.train)
-        return rows
+        return self.private.split(rows) if self.private else rows
 
-    def hello(self, request: requests.Hello) -> requests.Description:
+    @cached_property
+    def private(self) -> PrivateAnswers | None:
+        return PrivateAnswers(self, self.job.guarantee) if self.job.guarantee else None
+
+    def usable(self, raw: RawData) -> RawData:
+        return fitted(raw, self.briefing.schema) if self.private else raw
+
+    def _greeted(self, request: requests.Hello) -> None:
         greeting = request.payload().values
         if (sites := greeting.pop("sites", None)) is not None:
             self.policy.check_sites(sites)
@@ -134,9 +152,14 @@ class Site:
                 " `join` another --out.",
                 public="its folder holds another run",
             )
+        if self.__dict__.setdefault("greeting", greeting) != greeting and "job" in self.__dict__:
+            raise BadMessage("the server has changed its job")
         self.greeting = greeting
+        self.policy.check_budget(self.job, receipt_in(self.store))
+
+    def hello(self, request: requests.Hello) -> requests.Description:
         job, train = self.job, self.rows.train
-        self.store["hello"] = json.dumps(greeting).encode()
+        self.store["hello"] = json.dumps(self.greeting).encode()
         schema = None if "totals" in job.method.needs() else census.schema_without_census(train, job.data)
         return (
             requests.Description(schema=schema.to_json(), size=len(train))
@@ -145,17 +168,17 @@ class Site:
         )
 
     @cached_property
-    def _party(self) -> Party:
+    def party(self) -> Party:
         run, wire = self.greeting["run"], self.greeting["job"]
         return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites)
 
     def sum(self, request: requests.SumStep) -> requests.SumPart:
-        return requests.SumPart(body=self._party.answer(request.step, request.body, self._source))
+        return requests.SumPart(body=self.party.answer(request.step, request.body, self._source))
 
     def _source(self, purpose: str) -> Survey | np.ndarray:
         kind, _, stage = purpose.partition("/")
         if kind == "census" and stage in census.STAGES:
-            return census.survey(stage, self.surveyed(), self.job.data, self._tallies())
+            return census.survey(stage, self.surveyed(), self.job.data, self.tallies())
         label, _, vector = self.store.get("held", b"").partition(b"\n")
         if label.decode() != purpose:
             raise Unbriefed
@@ -169,14 +192,20 @@ class Site:
         np.save(buffer := io.BytesIO(), vector.reshape(-1))
         self.store["held"] = purpose.encode() + b"\n" + buffer.getvalue()
 
-    def _tallies(self) -> dict[str, Tally]:
-        return {stage: found for stage in census.STAGES if (found := self._party.tally(f"census/{stage}"))}
+    def tallies(self) -> dict[str, Tally]:
+        return {stage: found for stage in census.STAGES if (found := self.party.tally(f"census/{stage}"))}
 
     def _concluded(self) -> Schema:
-        if len(tallies := self._tallies()) < len(census.STAGES):
+        if len(tallies := self.tallies()) < len(census.STAGES):
             raise Unbriefed
         if self._shared.get("tallies") != tallies:  # simulated sites all open the same
-            schema = census.conclude(tallies, self.job.data, blind=self.job.privacy.blind_server)
+            job = self.job
+            conclude = (
+                partial(private_census.conclude, guarantee=job.guarantee)
+                if job.guarantee
+                else census.conclude
+            )
+            schema = conclude(tallies, job.data, blind=job.privacy.blind_server)
             self._shared |= {"tallies": tallies, "schema": schema}
         concluded: Schema = self._shared["schema"]
         return concluded
@@ -212,7 +241,7 @@ class Site:
     def _fitting(self) -> tuple[RawData, RawData]:
         """The rows to train on, and those that judge a refit."""
         share = self.job.data.validation if self.briefing.plan.validates else 0.0
-        return hold_back(self.rows.train, share, self.job.seed, "refit")
+        return hold_back(self.usable(self.rows.train), share, self.job.seed, "refit")
 
     @cached_property
     def worker(self) -> Worker:
@@ -221,12 +250,12 @@ class Site:
             self.briefing,
             self.briefing.schema.encode(self._fitting[0]),
             self._hold,
-            self._party.step_masks,
+            self.party.step_masks,
         )
 
     @cached_property
     def held(self) -> Samples:
-        return self.briefing.schema.encode(self.rows.held)
+        return self.briefing.schema.encode(self.usable(self.rows.held))
 
     def module(self, request: requests.Tally | requests.Refit | requests.Finish) -> nn.Module:
         return self.briefing.model.write(request.params, request.buffers)
@@ -275,9 +304,9 @@ class Site:
         return study.calibrated(self.briefing, found.calibration if found else None)
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
-        self._party.erase_run_key()
+        self.party.erase_run_key()
         self.store.pop("model", None)
-        if not (self.policy.share_score and len(self.rows.held)):
+        if not (self.policy.share_score and len(self.rows.held)) or self.private:
             return requests.Receipt()
         schema = self.final_schema(request)
         score = task_of(schema).score(self.module(request), self.held)[MEASURES[schema.task][0].key]

@@ -36,7 +36,7 @@ _PRELOAD = [
         "unskew.data.tables.review",
         "matplotlib.backends.backend_svg",
     ),
-    *("tenseal", "rich.table", "safetensors.numpy", "numpy.random", "numpy.ma"),
+    *("tenseal", "dp_accounting", "rich.table", "safetensors.numpy", "numpy.random", "numpy.ma"),
 ]
 
 

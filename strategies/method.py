@@ -200,7 +200,7 @@ _NO_PLACE = {
 def _auto_start(given: Mapping[str, Any]) -> dict[str, Any]:
     """What `auto` stands for until the census is in: the loop that the given parts call for."""
     if "loop" in given and _has_name(given["loop"]):
-        return PRESETS["summed"].parts if _name_of(given["loop"]) == "summed" else {}
+        return PRESETS["summed"].parts if _name_of(given["loop"]) in ("summed", "noised") else {}
     if any(_plain(given.get(slot, NEUTRAL[slot])) != NEUTRAL[slot] for slot in ("curriculum", "corrections")):
         return {"weighting": "size"}
     if _tolerates(given):

@@ -6,6 +6,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass
 
+from unskew.dp.budget import Budget
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.refit import MAX_INPUTS
@@ -25,6 +26,7 @@ class Plan:
     secure: bool = False
     reasons: tuple[str, ...] = ()  # what `auto` saw and chose
     warnings: tuple[str, ...] = ()  # of what the server can read, for its operator and each site's
+    budget: Budget | None = None  # under `privacy.epsilon`
 
     @property
     def cohort_size(self) -> int:

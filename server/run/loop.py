@@ -27,6 +27,7 @@ from unskew.server.run.scoring import Scorer
 from unskew.server.run.setup import Environment, set_up
 from unskew.server.run.study import Ending
 from unskew.server.transport.presence import Presence
+from unskew.strategies.rounds.noised import CHARGED
 from unskew.strategies.rounds.runners import rounds_for
 from unskew.strategies.rounds.uplink import (
     is_finite,
@@ -70,7 +71,7 @@ class Run:
         )
         test = None if setup.test is None else self.schema.encode(setup.test)
         roster = setup.census.sites if job.holds_back else []
-        self.score = Scorer(self.exchange, self.model, task_of(self.schema), test, roster)
+        self.score = Scorer(self.exchange, self.model, task_of(self.schema), test, roster, job.guarantee)
         self.rounds = rounds_for(self.plan, self.members.profiles, env.attack)
         self.rows = (
             self.plan.facts.rows * env.honest_share * (1 - job.data.validation * self.plan.method.refit)
@@ -141,18 +142,24 @@ class Run:
         """The share of the budget that is spent."""
         if self.plan.passes is not None:
             return min(1.0, self.state.seen / (self.plan.passes * self.rows))
-        return min(1.0, self.state.round / self.plan.rounds) if self.plan.rounds else 1.0
+        done = max(self.state.round, self.state.values.get(CHARGED, 0))
+        return min(1.0, done / self.plan.rounds) if self.plan.rounds else 1.0
 
     def train(self, watch: Watch) -> None:
         self.save()
         try:
             while self.progress < 1:
                 watch(self.step() | self._attendance())
-                if self.folder.save_is_due or self.state.round % MOST_UNSAVED == 0:
+                if self.folder.save_is_due or self._replays_cost or self.state.round % MOST_UNSAVED == 0:
                     self.save()
         except Stopped:
             self.save()
             raise
+
+    @property
+    def _replays_cost(self) -> bool:
+        """A site is charged again for a private step, unless the model and the roster are just as before."""
+        return self.plan.budget is not None and not self.env.in_process
 
     def _attendance(self) -> dict[str, int]:
         """Nothing in a simulation, whose sites cannot leave."""
@@ -296,9 +303,14 @@ class Run:
         return (
             head
             | {"passes": round(self.state.seen / self.rows, 4), "classes": list(self.schema.classes)}
-            | {"privacy": {"masked": self.plan.secure}}
+            | {"privacy": {"masked": self.plan.secure} | self.spent(self.state.values.get(CHARGED))}
             | scores
         )
+
+    def spent(self, steps: int | None) -> dict[str, Any]:
+        if self.plan.budget is None:
+            return {}
+        return self.plan.budget.summary(steps, scored=self.job.holds_back)
 
     def write_model(self) -> None:
         job, module = self.job, self.model.write(self.state.params, self.state.buffers)

@@ -9,6 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from unskew.data.samples import Samples
+from unskew.dp import scores as noisy
+from unskew.dp.budget import Guarantee
+from unskew.dp.noise import opened
 from unskew.models.flat import FlatModel
 from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Tally
@@ -26,9 +29,11 @@ class Scorer:
         task: Task,
         test: Samples | None,
         roster: Sequence[str],
+        guarantee: Guarantee | None = None,
     ) -> None:
         """`roster` is the sites that hold rows back; it stays the same for the whole run."""
         self._exchange, self._model, self._task, self._roster = exchange, model, task, list(roster)
+        self._guarantee = guarantee
         self.test = None if test is None else test.to(model.device)
 
     def __call__(
@@ -49,6 +54,8 @@ class Scorer:
             return self._task.unscored() | {"scored_on": f"nothing: {error}"}
 
     def _at_sites(self, model: dict[str, Any], mark: str, sites: list[str]) -> dict[str, Any]:
+        if self._guarantee:
+            return self._with_noise(self._guarantee, Tally(mark=mark, short=False, **model), sites)
         if sites == self._roster:
             sites = list(self._exchange.ask_all(sites, Tally(mark=mark, short=False, **model)))
         if sites == self._roster:
@@ -68,6 +75,13 @@ class Scorer:
             f"the held-back rows of {len(sites_in)} of {len(self._roster)} sites, so with no scores {lacking}"
         )
         return self._task.unscored() | found | {"scored_on": where}
+
+    def _with_noise(self, guarantee: Guarantee, request: Tally, sites: list[str]) -> dict[str, Any]:
+        sites, length = list(self._exchange.ask_all(sites, request)), noisy.tally_length(self._task)
+        total, roster = self._exchange.private_sum(f"scores/{request.mark}", sites, length)
+        found = noisy.scores(*opened(total, "scores", guarantee, len(roster)), self._task)
+        where = "the sites' held-back rows, with noise"
+        return found | {"scored_on": where if "rows" in found else f"nothing: too few of {where}"}
 
     def _by_class(self, purpose: str) -> dict[str, Any]:
         with self._exchange.whole(purpose, self._roster):

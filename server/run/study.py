@@ -48,6 +48,8 @@ class Ending:
         job, plan, start = self.job, self.plan, _without_lift(self.plan, schema)
         source = calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back)
         task = task_of(schema.calibrated(start))
+        if job.guarantee:  # these sums have no charge
+            return start
         if source is None or (source == "training" and len(schema.classes) > 2 and _is_even(schema)):
             return start  # on its training rows, such a model would only learn to be surer
         total = self._sum("calibration", start, calibration.trials_length(task))

@@ -174,6 +174,18 @@ class Summed(Loop):
         return min(train.batch_size, max(LEAST_ROWS, facts.rows * cohort / facts.sites))
 
 
+class Noised(Summed):
+    """What `summed` and `auto` run under `privacy.epsilon`: sampled, clipped and noised steps (DP-SGD)."""
+
+    name: str = "noised"
+    rate: float | None = Field(
+        None, gt=0, le=1, description="Each unit's chance of being in a step. Default: from the budget."
+    )
+
+    def needs(self) -> set[str]:
+        return {"totals"}
+
+
 def muon_rate(rounds: int) -> float:
     """Muon's steps have a fixed length, so fewer of them must be longer."""
     return float(f"{0.03 * math.sqrt(100 / max(rounds, 10)):.3g}")
@@ -313,5 +325,16 @@ class Strata(Loop):
 
 
 LOOPS = Slot[Loop](
-    "loop", Epochs, Relay, Gradient, Minibatch, Summed, Stratified, StratifiedRelay, Strata, Pooled, Alone
+    "loop",
+    Epochs,
+    Relay,
+    Gradient,
+    Minibatch,
+    Summed,
+    Noised,
+    Stratified,
+    StratifiedRelay,
+    Strata,
+    Pooled,
+    Alone,
 )

@@ -11,6 +11,7 @@ from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.batches import MinibatchRounds
 from unskew.strategies.rounds.epochs import ParallelRounds, RelayRounds
 from unskew.strategies.rounds.gradients import GradientRounds
+from unskew.strategies.rounds.noised import NoisedRounds
 from unskew.strategies.rounds.strata import StrataRounds
 from unskew.strategies.rounds.stratify import StratifyRelayRounds, StratifyRounds
 from unskew.strategies.rounds.summed import SummedRounds
@@ -22,6 +23,7 @@ RUNNERS: dict[type[loops.Loop], type[Rounds]] = {
     loops.Gradient: GradientRounds,
     loops.Minibatch: MinibatchRounds,
     loops.Summed: SummedRounds,
+    loops.Noised: NoisedRounds,
     loops.Pooled: MinibatchRounds,
     loops.Alone: MinibatchRounds,
     loops.Stratified: StratifyRounds,

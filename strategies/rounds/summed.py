@@ -41,16 +41,19 @@ class SummedRounds(Rounds):
         if (found := gather(state, exchange, sites)) is None:
             return Outcome({})
         cohort, terms = found
-        before = state.params.clone()
         self.train.condition(cohort.delta, state.params)
+        self._move(state, cohort, progress)
+        state.values["position"] = terms["position"] + terms["share"]
+        return Outcome({site: self._count(site, terms) for site in cohort.sites})
+
+    def _move(self, state: State, cohort: Cohort, progress: float) -> None:
+        before = state.params.clone()
         rate = self.train.rate(progress + 0.5 / max(self.plan.rounds or 1, 1))
         self.aggregator.apply(state, cohort, rate, self.members)
         if self.train.compression == "none":
             self._downlink.forget()
         else:
             self._downlink.round_off(state, before)
-        state.values["position"] = terms["position"] + terms["share"]
-        return Outcome({site: self._count(site, terms) for site in cohort.sites})
 
     def _enough(self, state: State, exchange: Exchange) -> list[str]:
         """The round's cohort, and as many more sites as it takes to hide a row and a site among them."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -26,8 +26,19 @@ def replacing(path: Path, mode: int = 0o666, keep: Path | None = None) -> Iterat
         if keep and path.exists():
             path.replace(keep)
         scratch.replace(path)
+        _sync(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _sync(folder: Path) -> None:
+    """Or a power cut could bring the old file back. Windows and some network drives cannot do this."""
+    with suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:

@@ -1,10 +1,30 @@
 from __future__ import annotations
 
-from unskew.cli.options import JobArgument, SetOption
+from typing import Annotated
+
+import typer
+
+from unskew.cli.options import JobArgument, PolicyOption, SetOption
 
 
-def command(job_file: JobArgument, overrides: SetOption = None) -> None:
-    """Say what a job discloses and to whom, with its hash."""
+def command(
+    job_file: JobArgument,
+    overrides: SetOption = None,
+    policy_file: PolicyOption = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="PATH", help="This site's data, to name the columns that are used.")
+    ] = None,
+) -> None:
+    """Say what a job uses, what leaves a site, who sees it and what protects it, with the job's hash.
+
+    With a policy, it also says whether this site would refuse the job, and what budget it has left.
+    """
+    from unskew.client.policy import Policy
     from unskew.job import Job, disclosures
 
-    print(disclosures.page(Job.load(job_file, overrides or ())))
+    job, policy, raw = Job.load(job_file, overrides or ()), Policy().under(policy_file), None
+    if data:
+        from unskew.data.read import read_data
+
+        raw = read_data(data, job.data, allow=[data])
+    print(disclosures.page(job, raw) + policy.standing(job, raw=raw))

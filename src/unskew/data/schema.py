@@ -33,7 +33,18 @@ FORMAT = 1
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Spread = Annotated[float, Field(gt=0)]
 DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"  # that both NumPy and torch have
-_ADDED_LATER = ("depth", "dtype", "decimal", "unit", "date", "part_of", "part", "target", "calibration")
+_ADDED_LATER = (
+    "depth",
+    "dtype",
+    "decimal",
+    "unit",
+    "date",
+    "part_of",
+    "part",
+    "target",
+    "calibration",
+    "charged",
+)
 
 
 class _Frozen(BaseModel):
@@ -127,6 +138,7 @@ class Schema(_Frozen):
     augment: tuple[Literal["flip", "crop"], ...] = ()
     placeholders: tuple[Name, ...] = ()
     is_blind: bool = False
+    charged: tuple[Name, ...] | None = None  # the noisy releases that a private census was made from
     depth: Literal[8, 16] | None = None
     dtype: str | None = Field(None, pattern=f"^({DTYPES})$")
 
@@ -206,6 +218,7 @@ class Schema(_Frozen):
             placeholders=self.placeholders,
             is_blind=True,
             target=self.target,
+            charged=self.charged,
             dtype=self.dtype,
         )
 
@@ -245,6 +258,7 @@ class Schema(_Frozen):
             augment=self.augment,
             placeholders=(),
             calibration=None,
+            charged=self.charged,
             depth=earlier.depth if self.depth else None,
         )
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from unskew.base.settings import Settings
-from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE
+from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE, MAX_MAGNITUDE
 from unskew.data.names import class_key, name_key
 
 BUILT_IN = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
@@ -105,6 +105,11 @@ class DataSpec(Settings):
         description='Tables: values that mean "not measured", by column (`"*"` for all), beside the '
         "usual spellings.",
     )
+    bounds: dict[str, tuple[float, float]] = Field(
+        default_factory=dict,
+        description='Public ranges of numbers, by column (`"*"` for all others, or for an array), as in '
+        "{ age = [0, 110] }. With `privacy.epsilon` they save the budget that finding them takes.",
+    )
     group: Text | None = Field(
         None, description="Tables: rows that share this column's value stay on one side of the holdout."
     )
@@ -180,6 +185,9 @@ class DataSpec(Settings):
         if unused := [name for name in self.target_columns if name_key(name) in others]:
             role = "time" if unused[0] == self.time else "label"
             raise ValueError(f"{unused[0]!r} is the {role}; take it out of `ignore` and `group`")
+        for name, (low, high) in self.bounds.items():
+            if not -MAX_MAGNITUDE < low < high < MAX_MAGNITUDE:
+                raise ValueError(f"the bounds of {name!r} should be [lowest, highest], both below 4e18")
         others = {name_key(name) for name in (*self.categorical, *self.numeric)}
         if twice := [name for name in self.dates if name_key(name) in others]:
             raise ValueError(f"{twice[0]!r} is in `dates`; take it out of `categorical` and `numeric`")
@@ -229,6 +237,15 @@ class DataSpec(Settings):
         spec = self.model_copy()
         spec._rules = rules
         return spec
+
+    @property
+    def finds_classes(self) -> bool:
+        """Whether the classes' names have to come from the sites' rows."""
+        return self.task_name == "classification" and not self.classes
+
+    def bounds_of(self, column: str) -> tuple[float, float] | None:
+        by_key = {name_key(name): bounds for name, bounds in self.bounds.items()}
+        return by_key.get(name_key(column), by_key.get("*"))
 
     def missing_in(self, column: str) -> tuple[str, ...]:
         """The values that `missing` lists for this column."""

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, cast
 
-from unskew.base.text import listed
+from unskew.base.text import listed, printable
 from unskew.base.wording import counted, joined
+from unskew.data.names import name_key
+from unskew.dp.charges import CENSUS, CHARGES
+from unskew.job import private
 from unskew.job.job import Job
 from unskew.job.tasks import DISCLOSED, calibration_rows
 from unskew.strategies import auto
+from unskew.strategies.auto.private import pace
 from unskew.strategies.parts.loops import LEAST_ROWS, Summed
 from unskew.strategies.plan import Plan
 from unskew.tasks.measures import MEASURES
+
+if TYPE_CHECKING:
+    from unskew.data.raw import RawData
+    from unskew.data.tables.table import Table
 
 _LAYER_STATISTICS = "with BatchNorm, each site's mean and variance at every such layer, in every step"
 _UNLESS = (
@@ -24,6 +34,8 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
     """Warnings that the server can read rows, or sees single sites where masks were to be expected."""
     loop = plan.method.loop
     if loop.is_reference:
+        if job.privacy.epsilon is not None:
+            yield f"{job.method.name} is a reference with no noise: privacy.epsilon does not cover it."
         return
     rows = loop.rows_in_view(plan.facts, plan.train, plan.cohort_size, plan.secure)
     whose = "sums of gradients" if plan.secure else "each site's own gradients"
@@ -50,6 +62,8 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
 
 def to_server(job: Job, plan: Plan | None = None) -> list[str]:
     """Given no settled `plan`, the worst case over all that the job leaves open."""
+    if job.guarantee:
+        return _under_noise(job, plan)
     methods = [plan.method] if plan else auto.candidates(job.method, job.train, job.edition.auto)
     masked = plan.secure if plan else job.secure
     left_open = job.privacy.secure_aggregation is None and (job.train.sites_per_round or 3) >= 3
@@ -96,12 +110,37 @@ def _of_held_back_rows(job: Job) -> Iterator[str]:
         yield f"each site's {main} on its held-back rows, unless it declines with `join --no-score`"
 
 
+def _under_noise(job: Job, plan: Plan | None) -> list[str]:
+    names = (
+        plan.facts.charged
+        if plan
+        else [name for name in CENSUS if name != "classes" or job.data.finds_classes]
+    )
+    totals = [f"with noise, {CHARGES[name].what}" for name in names]
+    if job.privacy.blind_server:
+        totals = ["with noise, the number of rows of each class by placeholder; no names or statistics"]
+    lines = ["the input's shape" + ("" if job.privacy.blind_server else ", and a table's header"), *totals]
+    if {"classes", "categories"} & set(names):
+        lines.append("which sites have released which of those names, as tokens that any site's kit can read")
+    lines.append(f"with noise, {CHARGES['step'].what}")
+    if not (plan.secure if plan else job.secure):
+        case = "" if plan or job.privacy.secure_aggregation is False else ", if the run cannot have masks"
+        lines.append(f"each site's own part of that sum, with all of the noise{case}")
+    if job.holds_back:
+        lines.append(f"with noise, {CHARGES['scores'].what}")
+    return [*lines, "when each site answers, and whether it refuses or cannot read its data"]
+
+
 def _may_have_batchnorm(job: Job) -> bool:
     model = job.model
     return model.norm == "batch" if model.name in ("linear", "mlp", "cnn") else model.norm != "group"
 
 
-def _columns(job: Job) -> str:
+def _columns(job: Job, raw: RawData | None) -> str:
+    if raw is not None and raw.kind != "table":
+        return f"every sample, of shape {list(raw.shape)}, and its label"
+    if raw is not None:
+        return _own_columns(job, cast("Table", raw))
     data, targets = job.data, job.data.target_columns
     label = (
         f"the label {listed(targets, len(targets))}"
@@ -117,7 +156,34 @@ def _columns(job: Job) -> str:
     return f"of a table, {label}, and {used}; {unused_kinds} are left out"
 
 
-def to_sites(task: str = "classification") -> list[str]:
+def _own_columns(job: Job, table: Table) -> str:
+    if job.guarantee:
+        from unskew.dp.layout import set_aside
+
+        home = [name for name in table.features if set_aside(name, job.data)]
+    else:
+        from unskew.data.raw import REASONS
+
+        home = [name for name, role in table.roles.items() if role in REASONS]
+    used = [name for name in table.names if name in table.features and name not in home]
+    read = [name for name in table.names if name not in used and name_key(name) not in _aside(job, home)]
+    unused = [name for name in table.names if name not in (*used, *read)]
+    return (
+        f"the label {listed(read, len(read))}, and the columns {listed(used, len(used)) or '(none)'}"
+        f"\nNot used: {listed(unused, len(unused)) or 'no column'}"
+    )
+
+
+def _aside(job: Job, more: list[str]) -> set[str]:
+    return {name_key(name) for name in (*job.data.ignore, job.data.group or "", *more)}
+
+
+def to_sites(task: str = "classification", *, noised: bool = False) -> list[str]:
+    if noised:
+        return [
+            "the same noisy totals, with names; the global model of each round; and the final scores",
+            "the names of the other sites",
+        ]
     return [
         "the pooled totals, with names; a class or category held by one site alone shows that site's count",
         *["the pooled events and time at risk, in steps of 19% of the time"] * (task == "survival"),
@@ -127,29 +193,80 @@ def to_sites(task: str = "classification") -> list[str]:
     ]
 
 
-def page(job: Job) -> str:
-    """One page for a site's operator, or for whoever must approve the job."""
+def _protection(job: Job) -> list[str]:
+    if (promise := job.guarantee) is None:
+        return [
+            "No differential privacy: nothing limits what the sums and the model can show of a row.",
+            "The census is encrypted, but training can still show what it hides.",
+            "A masked sum is not differential privacy.",
+        ]
+    epsilon, unit = (
+        promise.epsilon,
+        f"one {printable(job.data.group or '')}'s rows" if promise.unit == "group" else "one row",
+    )
+    sure = 100 * (1 + promise.delta * math.exp(-epsilon)) / (1 + math.exp(-epsilon))
+    rate, steps = pace(job.method, promise, job.passes, job.rounds)
+    plan = f"at most {steps:,} steps, each on a random {rate:.0%} of the {promise.unit}s"
+    if "batch_size" in job.train.given():
+        plan = f"steps on about {job.train.batch_size:,} random {promise.unit}s"
+    return [
+        f"Differential privacy, ε = {epsilon:g} and δ = {promise.delta:g}, for {unit} at this site.",
+        "It covers all of the above together, and the model, whatever is later done with it.",
+        f"Using or not using {unit} changes the chance of any outcome by a factor of at most"
+        f" {math.exp(min(epsilon, 700)):.3g}, plus δ.",
+        f"Someone who knows all other rows and starts at even odds guesses right at most"
+        f" {min(sure, 100):.3g}% of the time.",
+        *(
+            ["A person with several rows is protected less; privacy.unit changes that."]
+            * (promise.unit == "row")
+        ),
+        f"Training takes {plan}. It does not hide what is true of many rows.",
+        *(f"Warning: {caution}" for caution in private.cautions(promise)),
+    ]
+
+
+def _trust(job: Job) -> list[str]:
+    lines = ["the provisioner, who made the kits and could make up sites", "this site's own machine and code"]
+    if (promise := job.guarantee) is None:
+        return [*lines, "the server, to follow the protocol and to keep site kits off its machine"]
+    return [
+        *lines,
+        f"all but {promise.colluders} of the other sites, to add their noise and keep it secret",
+        "not the server: this site counts, clips and noises its own answers, whatever it is asked",
+    ]
+
+
+def page(job: Job, raw: RawData | None = None) -> str:
+    """One page for whoever must approve the job. With a site's own data, it names the columns."""
     method = job.method
     recipe = ", ".join(f"{slot} {part.name}" for slot, part in method.parts())
     passes = f"{job.passes:g} passes" if job.passes else "the default number of passes"
     budget = passes if job.rounds is None else f"{job.rounds:,} rounds"
+    if job.guarantee:
+        recipe, budget = "DP-SGD on summed steps", "the steps below"
+    elif method.name == "auto":
+        recipe = "worst case; the census decides"
     code = (
         f"your copy of {job.model.name}, only with --allow" if job.model.is_factory else "none beside unskew"
     )
     lines = [
         f"Job hash: {job.hash}",
-        f"Method:   {method.name} ({'worst case; the census decides' if method.name == 'auto' else recipe})",
+        f"Method:   {method.name} ({recipe})",
         f"Model:    {job.model.name}, for {budget}",
-        f"Data:     {_columns(job)}",
+        f"Data:     {_columns(job, raw)}",
         f"Code run at a site: {code}",
         "",
+        "No row leaves a site; sums over its rows do.",
         "The server learns:",
         *(f"  - {line}" for line in to_server(job)),
         "The other sites learn:",
-        *(f"  - {line}" for line in to_sites(job.data.task_name)),
+        *(f"  - {line}" for line in to_sites(job.data.task_name, noised=bool(job.guarantee))),
         "",
-        "No row leaves a site. The census adds class counts and feature statistics under CKKS encryption and",
-        "pairwise masks; training can still show what it hides. A masked sum is not differential privacy.",
+        "What protects a row:",
+        *(f"  - {line}" for line in _protection(job)),
+        "Whom this site must trust:",
+        *(f"  - {line}" for line in _trust(job)),
+        "",
         f"To run this job and no other: unskew join --accept {job.hash} ...",
     ]
     return "\n".join(lines)

@@ -15,7 +15,9 @@ from pydantic import Field, PrivateAttr, ValidationError, model_validator
 from unskew.base.folders import RESULT, read_json
 from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
+from unskew.dp.budget import Guarantee
 from unskew.errors import InputError
+from unskew.job import private
 from unskew.job.mistakes import describe
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.release import NEWEST, Edition, newer_than_release, spelt_out
@@ -98,6 +100,7 @@ class Job(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        private.check(self)
         if self.passes is not None and self.rounds is not None:
             raise ValueError("give `passes` or `rounds`, not both.")
         if self.rounds == 0 and not self.method.refit:
@@ -152,6 +155,14 @@ class Job(Settings):
     @property
     def secure(self) -> bool:
         return bool(self.privacy.secure_aggregation) and not self.method.loop.is_reference
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """None without `privacy.epsilon`, and for a reference method, which sends nothing anywhere."""
+        privacy = self.privacy
+        if privacy.epsilon is None or self.method.loop.is_reference:
+            return None
+        return Guarantee(privacy.epsilon, privacy.delta, privacy.colluders, privacy.unit)
 
     @property
     def has_test(self) -> bool:

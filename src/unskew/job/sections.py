@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from pydantic import Field
 
 from unskew.base.settings import Settings
@@ -34,4 +36,25 @@ class Privacy(Settings):
         None,
         description="The server sees only the sum of the updates. Left out, auto and summed mask wherever the"
         " job allows it, and other methods do not.",
+    )
+    epsilon: float | None = Field(
+        None,
+        ge=1e-3,
+        description="Differential privacy for all that the job releases: census, training and scores. Less is"
+        " more private; 1 to 8 is usual. Default: none.",
+    )
+    delta: float = Field(
+        1e-6,
+        ge=1e-10,
+        le=0.1,
+        description="With `epsilon`: the chance that its bound fails. Keep it below 1 / rows.",
+    )
+    colluders: int = Field(
+        1,
+        ge=0,
+        description="With `epsilon`: sites that may side with the server. The others' noise is enough.",
+    )
+    unit: Literal["row", "group"] = Field(
+        "row",
+        description="What `epsilon` protects: a row, or all of a site's rows with one value of `data.group`.",
     )

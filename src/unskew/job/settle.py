@@ -6,10 +6,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from unskew.dp.budget import Guarantee
 from unskew.errors import InputError
+from unskew.job import private
 from unskew.job.disclosures import exposure
 from unskew.job.job import Job
 from unskew.strategies import auto
+from unskew.strategies.auto.private import choose as choose_private
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
@@ -23,6 +26,8 @@ SCORES_PER_RUN = 50
 
 
 def settle(job: Job, facts: Facts) -> Plan:
+    if job.guarantee:
+        return _private(job, job.guarantee, facts)
     passes = job.passes if job.passes or job.rounds is not None else default_passes(facts.rows)
     secure = False if job.method.loop.is_reference else job.privacy.secure_aggregation
     case = auto.Case(job.method, job.train, facts, passes, job.rounds, secure)
@@ -39,6 +44,23 @@ def settle(job: Job, facts: Facts) -> Plan:
         scores = 5 if facts.sites > 16 or isinstance(method.loop, Summed) else scores
     every = job.evaluate_every or max(1, math.ceil(case.round_count(choice) / scores))
     return replace(plan, evaluate_every=every, warnings=tuple(exposure(job, plan, case.why_unmasked)))
+
+
+def _private(job: Job, guarantee: Guarantee, facts: Facts) -> Plan:
+    if facts.batch_norm:
+        problem = f"privacy.epsilon cannot cover the BatchNorm of {job.model.name}, which mixes rows"
+        raise InputError(f'{problem}. Use GroupNorm (model.norm = "group"), or freeze it.', public=problem)
+    case = auto.Case(job.method, job.train, facts, job.passes, job.rounds, job.privacy.secure_aggregation)
+    choice, budget = choose_private(case, guarantee)
+    method, train = choice.method, job.train.over(choice.train)
+    if train.optimizer == "adamw":
+        method = _with_adamw(job, method, train)
+    every = job.evaluate_every or math.ceil(budget.steps / SCORES_PER_RUN)
+    if job.holds_back:  # the held-back rows' budget is for the final model
+        every = budget.steps + 1
+    plan = Plan(method, train, facts, job.seed, None, budget.steps, every, case.masks(choice), choice.reasons)
+    plan = replace(plan, budget=budget)
+    return replace(plan, warnings=tuple(private.warnings(plan, case.why_unmasked)))
 
 
 def _with_adamw(job: Job, method: Method, train: Train) -> Method:

@@ -77,7 +77,7 @@ class FlatModel:
         return _joined(self.buffers, self.device)
 
     def write(self, params: Tensor, buffers: Tensor | None = None) -> nn.Module:
-        for param, view in zip(self.trainable, self._views(params), strict=True):
+        for param, view in zip(self.trainable, self.views(params), strict=True):
             param.data.copy_(view)
         if buffers is not None:
             self.write_buffers(buffers)
@@ -106,7 +106,7 @@ class FlatModel:
         for name, tensor in own.items():
             tensor.copy_(tensors[name])
 
-    def _views(self, vector: Tensor) -> list[Tensor]:
+    def views(self, vector: Tensor) -> list[Tensor]:
         # Twice for every gradient that a site sends, so worth the care: `split` and a torch.Size cost more.
         pieces = zip(vector.split_with_sizes(self._sizes), self.shapes, strict=True)
         return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
@@ -118,7 +118,7 @@ class FlatModel:
     def bound(self, params: Tensor, out: Tensor) -> Callable[[Tensor, Tensor, Loss, int], None]:
         """`gradient` for a loop that moves `params` in place. Cutting views anew costs a tenth of a step."""
         if self.is_dense:
-            return partial(_dense_gradient, self._views(params), self._views(out))
+            return partial(_dense_gradient, self.views(params), self.views(out))
         return partial(self._autograd, params, out)
 
     def _autograd(self, params: Tensor, out: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int) -> None:
@@ -131,7 +131,7 @@ class FlatModel:
             ):
                 value = loss.value(self.module(x.to(self._input_dtype)).float(), y, divisor)
             grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)
-        for view, grad in zip(self._views(out), grads, strict=True):
+        for view, grad in zip(self.views(out), grads, strict=True):
             view.copy_(grad.to_dense())  # an embedding's may be sparse
 
     @contextmanager

@@ -48,6 +48,11 @@ def check_format(found: int) -> None:
         raise BadMessage(f"private sums of format {found} and {FORMAT} met; install the same unskew on both")
 
 
+def masks_with(sites: int) -> int:
+    """How many of a roster's sites, itself included, a site checks the signatures of and masks with."""
+    return sites if sites <= ALL_PAIRS_UP_TO else NEIGHBOURS + 1
+
+
 def key_invitation(run_id: str, job_hash: str) -> pb.Invitation:
     """What a site signs with the key for all the masked steps of a run."""
     return pb.Invitation(format=FORMAT, run_id=run_id, job_hash=job_hash, purpose="keys", kind=pb.RUN_KEY)

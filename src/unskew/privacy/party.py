@@ -76,8 +76,13 @@ class Party:
         """The encrypted sum that this site opened for the purpose, if any."""
         return self._history.tally(purpose)
 
-    def step_masks(self, purpose: str, request: bytes, asked: bytes) -> StepMasks | pb.Contribution:
-        """The masks for one attempt at a step, or why there are none. `asked` hashes model and request."""
+    def step_masks(
+        self, purpose: str, request: bytes, asked: bytes, *, repeats: bool = False
+    ) -> StepMasks | pb.Contribution:
+        """The masks for one attempt at a step, or why there are none. `asked` hashes model and request.
+
+        They are made once, unless the caller `repeats` exactly the vector that it masked with them before.
+        """
         roster = parse(pb.Roster, request)
         plan, key = read_plan(roster.plan), self._history.attempt(pb.RUN_KEY)
         if (plan.invitation.kind, plan.invitation.purpose) != (pb.MASKED_STEP, purpose):
@@ -85,7 +90,7 @@ class Party:
         if (settled := self._history.settled_roster(purpose)) not in (b"", plan.names):
             return pb.Contribution(settled_roster=settled)
         self._check_member(plan)
-        if key is None or not self._history.spend(purpose, plan.digest):
+        if key is None or not (self._history.spend(purpose, plan.digest) or repeats):
             return pb.Contribution(problem=pb.STALE_KEY)
         pairs, secret = (
             [mask.branch(asked) for mask in self._masks(plan, roster, key)],

@@ -21,8 +21,11 @@ from unskew.base.rng import stream
 from unskew.client.site import Site
 from unskew.data.raw import RawData
 from unskew.data.read import read_data, read_test
-from unskew.errors import InputError
+from unskew.dp.budget import Budget
+from unskew.dp.census import TooSmall
+from unskew.errors import InputError, RunError
 from unskew.job import Job, disclosures
+from unskew.job.private import cautions
 from unskew.job.settle import filled_in
 from unskew.kits.kit import Kit
 from unskew.protos import requests
@@ -31,9 +34,11 @@ from unskew.server.run.loop import Run
 from unskew.server.serve import check_deployable, run_job
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
+from unskew.strategies.auto.private import pace
 from unskew.strategies.rounds.downlink import KEPT
 
 HANDFUL = 32  # rows
+ROOMY = 500.0  # an ε whose noise hides next to nothing
 WORKING_COPIES = 6  # of the trainable weights: the model, its gradient, and both on their way
 
 
@@ -78,6 +83,25 @@ def dry_run_for_sites(
 
 def _estimate(dealt: Dealt, device: str) -> dict[str, Any]:
     stage = Simulation.dealt_to(dealt, device, role=StandIn)
+    try:
+        return _rehearsed(stage, dealt)
+    except RunError:
+        faults = (site.mistake for site in stage.sites.values() if isinstance(site.mistake, TooSmall))
+        if (fault := next(faults, None)) is None or (promise := dealt.job.guarantee) is None:
+            raise
+    if promise.epsilon >= ROOMY:
+        raise fault
+    # A private census that finds too little is what a dry run should warn of. A roomy one gives the costs.
+    rate, steps = pace(dealt.job.method, promise, dealt.job.passes, dealt.job.rounds)
+    privacy = dealt.job.privacy.model_copy(update={"epsilon": ROOMY})
+    roomy = dealt.job.model_copy(update={"privacy": privacy, "rounds": steps, "passes": None})
+    found = _estimate(replace(dealt, job=roomy), device)
+    spent = Budget(promise, tuple(found["privacy"]["census_noise"]), rate, steps).summary()
+    warnings = [f"The run would stop at its census. {fault}", *cautions(promise)]
+    return found | {"privacy": found["privacy"] | spent, "reasons": [], "warnings": warnings}
+
+
+def _rehearsed(stage: Simulation, dealt: Dealt) -> dict[str, Any]:
     env = replace(stage.env, test=dealt.test and _handful(dealt.test))
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -98,7 +122,9 @@ def _rehearse(stage: Simulation, run: Run) -> dict[str, Any]:
         total += first + (rounds - 1) * _usual(later or [first])
     memory = _memory(stage, run)
     scores = math.ceil(rounds / plan.evaluate_every) - (rounds > 0 and not plan.method.refit)
-    total += scores * _cost(run, partial(run.scores, "rehearsal")) + _cost(run, run.finish)
+    if scores:  # a private job's sites would not score twice
+        total += scores * _cost(run, partial(run.scores, "rehearsal"))
+    total += _cost(run, run.finish)
     exchanges, up, down = (0 if plan.method.loop.is_reference else round(value) for value in total)
     recipe = filled_in(run.job, plan)
     return {
@@ -111,7 +137,7 @@ def _rehearse(stage: Simulation, run: Run) -> dict[str, Any]:
         **memory,
         "sites": plan.facts.sites,
         "rows": plan.facts.rows,
-        "privacy": run.result({})["privacy"],
+        "privacy": run.result({})["privacy"] | ({} if plan.budget is None else run.spent(rounds)),
         "recipe": {key: recipe[key] for key in ("model", "method", "train")},
         "reasons": list(plan.reasons),
         "warnings": list(plan.warnings),

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from unskew.base.rng import stream
 from unskew.client.alone import train_alone
 from unskew.client.app import site_app
 from unskew.client.policy import Policy
@@ -262,6 +263,7 @@ def _cast(
     for name, own in rows.items():
         role = Attacker if name in dealt.attackers else honest
         sites[name] = site = role(kits[name], lambda _, own=own: own, {}, policy, shared)  # type: ignore[misc]
+        site.secret = stream(job.seed, "secret", name).bytes(32)
         if isinstance(site, Attacker):
             site.forges = not job.simulation.attack.flips_labels
             site.claims = _rarest(dealt) if job.simulation.false_counts else None

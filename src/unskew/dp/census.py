@@ -1,0 +1,185 @@
+"""The census under `privacy.epsilon`: the same two encrypted sums, of noisy and bounded numbers.
+
+The first stage is in `layout`. The second sums the class counts and the moments. Its one word is a hash of
+the layout, so that a sum can only be completed by sites that mean the same by each number.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from unskew.base.text import listed, natural_key
+from unskew.census.layout import spoilt
+from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_FEATURES, MAX_ROWS
+from unskew.data.names import class_key, missing_numbers, name_key, nearest_name
+from unskew.data.raw import RawData
+from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.spec import DataSpec
+from unskew.dp import layout, sums
+from unskew.dp.budget import Guarantee
+from unskew.dp.door import Door
+from unskew.dp.layout import Form, Layout
+from unskew.dp.noise import Secret, opened
+from unskew.dp.units import spokesmen
+from unskew.errors import BadMessage, InputError
+from unskew.privacy.survey import Survey, Tally
+
+if TYPE_CHECKING:
+    from unskew.data.tables.table import Table
+
+
+class Unfit(InputError):
+    """A refusal that follows from the job, the header and what was released, so the server may hear why."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem[0].upper()}{problem[1:]}.", public=problem)
+
+
+class TooSmall(Unfit):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"the data is too small for privacy.epsilon: {problem}")
+
+
+def survey(
+    stage: str,
+    raw: RawData,
+    spec: DataSpec,
+    earlier: Mapping[str, Tally],
+    door: Door,
+    roster: bytes,
+    sites: int,
+) -> Survey:
+    """This site's part in one stage, for a sum over this `roster` in which it masks with `sites` - 1."""
+    if door.guarantee.unit == "group":
+        raw = raw.take(spokesmen(raw, "group", door.secret.branch("census")))
+    if stage == "layout":
+        return layout.survey(raw, spec, door, roster, sites)
+    if "layout" not in earlier:
+        raise BadMessage("the census has had no first stage")
+    agreed = _checked(earlier["layout"], spec, door.guarantee)
+    if Form.of(raw).essence != agreed.form.essence:
+        raise Unfit("its data is of another kind or shape than the other sites', or has another label")
+    if raw.kind == "table" and (lacking := _lacking(cast("Table", raw), agreed)):
+        raise Unfit(f"it lacks the column {listed(lacking)}; add it with empty cells, or use data.ignore")
+    word = hashlib.sha256(repr(agreed).encode()).hexdigest()
+
+    def moments(secret: Secret) -> sums.Floats:
+        if raw.kind == "table":
+            values = layout.column_values(cast("Table", raw), list(agreed.ranges))
+        else:
+            values = layout.channel_values(raw, secret)
+        return sums.moments(values, list(agreed.ranges.values())).ravel()
+
+    def numbers(vocabulary: Sequence[str]) -> list[int]:
+        if list(vocabulary) != [word]:
+            raise BadMessage("the sites have concluded different things from the census's first stage")
+        asked = roster + word.encode()
+        counts = door.share("counts", asked, sites, lambda _: _counts(raw, agreed.classes)).tolist()
+        return [
+            *counts,
+            *(door.share(_scaling(agreed), asked, sites, moments).tolist() if agreed.ranges else ()),
+        ]
+
+    return Survey([word], numbers)
+
+
+def _lacking(table: Table, agreed: Layout) -> list[str]:
+    return [name for name in agreed.ranges | agreed.categories if table.find(name) not in table.features]
+
+
+def _scaling(agreed: Layout) -> str:
+    return "pixels" if agreed.form.bytes else "moments"
+
+
+def _counts(raw: RawData, classes: Sequence[str]) -> sums.Floats:
+    """The rows of each class, and last those of any other."""
+    places, counts = {class_key(name): i for i, name in enumerate(classes)}, np.zeros(len(classes) + 1)
+    for name, rows in raw.class_counts().items():
+        counts[places.get(class_key(name), -1)] += rows
+    return counts
+
+
+def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee) -> Layout:
+    agreed = Layout.of(tally, spec, guarantee)
+    if spec.finds_classes and len(agreed.classes) < 2:
+        raise TooSmall(
+            f"no site has the {6 * guarantee.noise('classes'):,.0f} or so {guarantee.unit}s of a"
+            f" {'second ' * len(agreed.classes)}class that it takes to name one. List them in data.classes"
+        )
+    if len(agreed.classes) > MAX_CLASSES:
+        raise spoilt("there are too many classes")
+    if agreed.form.kind == "table":
+        columns = [*agreed.ranges, *agreed.categories, *agreed.left_out]
+        for key in ("categorical", "numeric", "bounds"):
+            for name in set(getattr(spec, key)) - {"*", *spec.ignore}:
+                if name_key(name) not in map(name_key, columns):
+                    raise Unfit(
+                        f"data.{key} names {name!r}, which no site uses; {nearest_name(name, columns)}"
+                    )
+        if not (agreed.ranges or agreed.categories):
+            raise TooSmall("no column's range or categories stand out. Give ranges in data.bounds")
+    return agreed
+
+
+def conclude(tallies: Mapping[str, Tally], spec: DataSpec, guarantee: Guarantee, *, blind: bool) -> Schema:
+    """The schema, the same at every site. Its counts are noisy, and count units."""
+    agreed, tally = _checked(tallies["layout"], spec, guarantee), tallies["totals"]
+    form, cells, sites = agreed.form, len(agreed.classes) + 1, len(tally.roster)
+    if len(tally.totals) != cells + 3 * len(agreed.ranges):
+        raise spoilt("it has the wrong number of totals")
+    counts, noise = opened(tally.totals[:cells], "counts", guarantee, sites)
+    # A count within the noise would pass for a very rare class, which training would then lift.
+    known = dict(
+        zip(agreed.classes, counts.clip(max(noise, 1), MAX_ROWS / cells).round().tolist(), strict=False)
+    )
+    units = sum(known.values()) + (counts[-1] if counts[-1] > 3 * noise else 0)
+    noisy, noise = opened(tally.totals[cells:], _scaling(agreed), guarantee, sites)
+    found = sums.estimates(noisy.reshape(-1, 3), list(agreed.ranges.values()), units, noise)
+    fields: dict[str, Any] = _classes(agreed, tallies["layout"], hidden=blind and not spec.classes)
+    fields["counts"] = tuple(int(known[name]) for name in fields["classes"])
+    fields["charged"] = (*agreed.charged, "counts", *[_scaling(agreed)] * bool(agreed.ranges))
+    if form.kind == "table":
+        columns = _columns(agreed, dict(zip(agreed.ranges, found, strict=True)), spec)
+        if (width := sum(column.width for column in columns)) > MAX_FEATURES:
+            raise Unfit(f"the columns come to more than {MAX_FEATURES:,} inputs; list some in data.ignore")
+        fields |= {"columns": columns, "left_out": agreed.left_out, "label": spec.label or form.label}
+        return Schema(kind="table", input_shape=(width,), **fields)
+    return Schema(
+        kind=form.kind,
+        input_shape=form.shape,
+        mean=tuple(each.mean for each in found),
+        std=tuple(each.std for each in found),
+        augment=spec.augment if form.kind == "image" else (),
+        depth=form.depth,
+        dtype=form.dtype,
+        **fields,
+    )
+
+
+def _classes(agreed: Layout, tally: Tally, *, hidden: bool) -> dict[str, Any]:
+    if not hidden:
+        return {"classes": agreed.classes}
+    pairs = sorted(zip(tally.placeholders, tally.vocabulary, strict=True), reverse=True)
+    by_key = {class_key(word[6:]): placeholder for placeholder, word in pairs if word.startswith("class:")}
+    classes = tuple(sorted(agreed.classes, key=lambda name: by_key[class_key(name)]))
+    return {"classes": classes, "placeholders": tuple(by_key[class_key(name)] for name in classes)}
+
+
+def _columns(
+    agreed: Layout, found: Mapping[str, sums.Estimate], spec: DataSpec
+) -> tuple[NumberColumn | CategoryColumn, ...]:
+    """A column with both numbers and common words is what most of its cells are."""
+    columns: list[NumberColumn | CategoryColumn] = []
+    for name in sorted(agreed.ranges | agreed.categories, key=lambda name: natural_key(name_key(name))):
+        if name in found and (name not in agreed.categories or found[name].gaps < 0.5):
+            (mean, std, gaps), missing = found[name], missing_numbers(spec.missing_in(name))
+            columns.append(
+                NumberColumn(name=name, mean=mean, std=std, missing=missing, flag_missing=gaps > 0.01)
+            )
+        else:
+            columns.append(CategoryColumn(name=name, categories=agreed.categories[name][:MAX_CATEGORIES]))
+    return tuple(columns)
