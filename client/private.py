@@ -33,6 +33,7 @@ from unskew.protos import requests
 from unskew.protos.payload import Body
 from unskew.protos.requests import Kind, Trained
 from unskew.strategies.parts.objectives import site_loss
+from unskew.tasks.loss import Loss
 from unskew.tasks.task import logits_in_batches
 
 if TYPE_CHECKING:
