@@ -57,6 +57,8 @@ class Party:
         self._job_hash = job_hash
         self._min_sites = min_sites
         self._history = SumHistory(store, run_id)
+        # A cache for the run's key, by neighbour: that key, the hash of the checked hello, and their secret.
+        self._agreed: dict[str, tuple[bytes, bytes, bytes]] = {}
 
     def answer(self, step: str, request: bytes, source: Source) -> bytes:
         try:
@@ -102,6 +104,7 @@ class Party:
 
     def erase_run_key(self) -> None:
         """After this nobody can work out the run's masks from this site's disk."""
+        self._agreed.clear()
         self._history.end_attempt(key_invitation(self._run_id, self._job_hash))
 
     def _greet(self, asked: pb.Invitation, source: Source) -> pb.Greeting:
@@ -231,21 +234,32 @@ class Party:
             )
 
     def _masks(self, plan: Agreement, roster: pb.Roster, attempt: pb.Attempt) -> list[Mask]:
-        private_key = X25519PrivateKey.from_private_bytes(attempt.private_key)
         expected = [self._kit.name, *plan.neighbours(self._kit.name)]
         if len(roster.hellos) != len(expected):
             raise BadMessage("the roster's hellos are not those of this site and its neighbours")
-        masks = []
+        agreed = self._agreed if attempt.invitation.kind == pb.RUN_KEY else {}
+        masks, own, private_key = [], attempt.SerializeToString(), None
         for name, hello in zip(expected, roster.hellos, strict=True):
-            signer, statement = verify_hello(hello, self._kit.ca_pem, attempt.invitation)
-            if signer != name or statement.fingerprint != self._kit.fingerprint:
-                raise BadMessage("a hello in the roster is from the wrong site or kit")
+            sent = hashlib.sha256(hello.SerializeToString()).digest()
+            if (known := agreed.get(name)) is None or known[:2] != (own, sent):
+                private_key = private_key or X25519PrivateKey.from_private_bytes(attempt.private_key)
+                known = agreed[name] = own, sent, self._secret(name, hello, attempt, private_key)
             if name != self._kit.name:
-                key = derive_key(shared_secret(private_key, statement.public_key), b"mask", plan.digest)
-                masks.append(Mask(key, adds=self._kit.name < name))
-            elif statement.public_key != private_key.public_key().public_bytes_raw():
-                raise BadMessage("this site's own hello in the roster is not the one it sent")
+                masks.append(Mask(derive_key(known[2], b"mask", plan.digest), adds=self._kit.name < name))
         return masks
+
+    def _secret(
+        self, name: str, hello: pb.Hello, attempt: pb.Attempt, private_key: X25519PrivateKey
+    ) -> bytes:
+        """What this site shares with the signer of a hello; nothing with itself."""
+        signer, statement = verify_hello(hello, self._kit.ca_pem, attempt.invitation)
+        if signer != name or statement.fingerprint != self._kit.fingerprint:
+            raise BadMessage("a hello in the roster is from the wrong site or kit")
+        if name != self._kit.name:
+            return shared_secret(private_key, statement.public_key)
+        if statement.public_key != private_key.public_key().public_bytes_raw():
+            raise BadMessage("this site's own hello in the roster is not the one it sent")
+        return b""
 
     def _spend_key(self, attempt: pb.Attempt, plan: Agreement, numbers: NDArray[Any]) -> bool:
         """A key masks one vector: two under the same masks would show their difference.
