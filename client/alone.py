@@ -15,6 +15,8 @@ from unskew.strategies.train import Train
 
 def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, train: Train) -> nn.Module:
     """Train on the site's own rows with `pooled`'s recipe, sized for them. `train` overrides its keys."""
+    if site.briefing.job.model.name == "trees":
+        return site.grower.alone()
     model, samples, seed = site.briefing.model, site.worker.samples, site.job.seed
     defaults = Alone().defaults(Facts(1, len(samples), 0, None, 0)) | {"momentum": Momentum().beta}
     trainer = Trainer(

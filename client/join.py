@@ -127,7 +127,7 @@ class JoinedSite(Site):
             raise self.mistake or _Finished
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
-        schema, module, job = self.final_schema(request), self.module(request), self.job
+        schema, module, job = self.final_schema(request), self.module(request), self.briefing.job
         save_model(self._out, module, job.model, schema, job.data, source_folder=self.policy.folder)
         result = {"format": FORMAT, "site": self.name, "task": schema.task, "classes": schema.classes}
         told = {"method", "rounds"} | (set() if schema.target else {"accuracy", "balanced_accuracy"})

@@ -21,8 +21,8 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.job.mistakes import describe
+from unskew.job.models import possible_methods
 from unskew.job.overrides import read_table
-from unskew.strategies import auto
 
 if TYPE_CHECKING:
     from unskew.data.raw import RawData
@@ -253,4 +253,4 @@ class Policy:
 def _may_mask(job: Job) -> bool:
     if job.privacy.secure_aggregation is not None:
         return job.secure
-    return all(method.loop.masks_unasked for method in auto.candidates(job.method, job.train))
+    return all(method.loop.masks_unasked for method in possible_methods(job))

@@ -10,6 +10,7 @@ import io
 import json
 import logging
 from collections.abc import Callable, MutableMapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from unskew.client.policy import Policy
 from unskew.client.private import PrivateAnswers, discreetly
 from unskew.client.training import refit
 from unskew.client.training.briefing import Briefing
+from unskew.client.training.grower import Grower
 from unskew.client.training.rows import Rows
 from unskew.client.training.worker import Unbriefed, Worker
 from unskew.data.holdout import hold_back
@@ -35,6 +37,7 @@ from unskew.dp.units import fitted
 from unskew.errors import BadMessage, InputError, RunError, Stopped
 from unskew.job import Job
 from unskew.job.job import job_hash
+from unskew.job.models import CHOICES, tries_models
 from unskew.job.release import Edition
 from unskew.job.tasks import calibration_rows
 from unskew.kits.kit import Kit
@@ -47,6 +50,7 @@ from unskew.protos.requests import Kind
 from unskew.strategies.refit import class_weights
 from unskew.tasks import task_of
 from unskew.tasks.measures import MEASURES
+from unskew.tasks.verdict import validation_split, verdict_sums
 
 log = logging.getLogger(__name__)
 
@@ -218,46 +222,72 @@ class Site:
 
     def brief(self, request: requests.Brief) -> requests.Claims:
         brief = json.dumps(request.payload().values).encode()
-        if self.store.get("brief", brief) != brief:
-            raise BadMessage("the server has changed its brief")
+        if request.model not in (CHOICES if self.job.model.name == "auto" else (None,)):
+            raise BadMessage("the server's model is not the job's")
+        if self.store.get("brief", brief) != brief or request.trial:
+            self._next_model(request)
         self.store["fixed"] = request.fixed
         self.store["brief"] = brief
         for warning in self.briefing.schema.warnings(self.rows.train):
             log.warning("%s", warning)
         return requests.Claims(**self.worker.profile())
 
+    def _next_model(self, request: requests.Brief) -> None:
+        """While `auto` tries models, a brief may name another one."""
+        before = self._stored("brief") if "brief" in self.store else request.payload().values
+        if not tries_models(self.job) or before["schema"] != request.schema_:
+            raise BadMessage("the server has changed its brief")
+        for cache in ("briefing", "_fitting", "worker", "grower"):
+            self.__dict__.pop(cache, None)
+
     @cached_property
     def briefing(self) -> Briefing:
         brief = self._stored("brief")
-        if "briefing" not in self._shared:
+        model, trial = brief.get("model"), bool(brief.get("trial"))
+        if (key := f"briefing {model} {trial}") not in self._shared:
+            job = self.job.with_model(model, trial=trial) if model else self.job
             schema = self._concluded() if self.job.privacy.blind_server else Schema.from_json(brief["schema"])
-            self._shared["briefing"] = Briefing.build(
-                self.job, schema, brief["facts"], self.store, self.policy
-            )
-        briefing: Briefing = self._shared["briefing"]
+            built = Briefing.build(job, schema, brief["facts"], self.store, self.policy)
+            self._shared[key] = replace(built, trial=trial)
+        briefing: Briefing = self._shared[key]
         return briefing
 
     @cached_property
     def _fitting(self) -> tuple[RawData, RawData]:
-        """The rows to train on, and those that judge a refit."""
+        """The rows to train on, and those that judge a refit or a trial."""
+        if self.briefing.trial:
+            return validation_split(self.rows.train, self.job.data.validation, self.job.seed)
         share = self.job.data.validation if self.briefing.plan.validates else 0.0
         return hold_back(self.usable(self.rows.train), share, self.job.seed, "refit")
 
     @cached_property
     def worker(self) -> Worker:
+        stage = requests.stage_of(self.briefing.job.model.name, trial=self.briefing.trial)
         return Worker(
             self.name,
             self.briefing,
             self.briefing.schema.encode(self._fitting[0]),
-            self._hold,
-            self.party.step_masks,
+            lambda purpose, vector: self._hold(stage + purpose, vector),
+            lambda purpose, roster, asked: self.party.step_masks(stage + purpose, roster, asked),
         )
+
+    @cached_property
+    def grower(self) -> Grower:
+        return Grower(self.briefing, self._fitting[0], self.worker, self.store, self.party.step_masks)
+
+    def survey(self, request: requests.Survey) -> requests.Trained:
+        return self.grower.survey(request)
+
+    def grow(self, request: requests.Grow) -> requests.Trained:
+        return self.grower.grow(request)
 
     @cached_property
     def held(self) -> Samples:
         return self.briefing.schema.encode(self.usable(self.rows.held))
 
-    def module(self, request: requests.Tally | requests.Refit | requests.Finish) -> nn.Module:
+    def module(
+        self, request: requests.Tally | requests.Refit | requests.Judge | requests.Finish
+    ) -> nn.Module:
         return self.briefing.model.write(request.params, request.buffers)
 
     def tally(self, request: requests.Tally) -> requests.Held:
@@ -285,6 +315,17 @@ class Site:
             case None:
                 raise BadMessage("the server asked for a calibration, which is no part of the job")
         return study.calibration_sums(briefing, schema, module, rows, share)
+
+    def judge(self, request: requests.Judge) -> Body:
+        if not tries_models(self.job):
+            raise BadMessage("the server asked for a trial, which is no part of the job")
+        rows, briefing = self.rows.train, self.briefing
+        validation = validation_split(rows, self.job.data.validation, self.job.seed)[1]
+        sums = verdict_sums(
+            self.module(request), self.worker.loss_for(None), briefing.schema, rows, validation
+        )
+        self._hold(f"verdict/{briefing.job.model.name}", sums)
+        return Body()
 
     def refit(self, request: requests.Refit) -> Body:
         if not self.briefing.plan.method.refit:

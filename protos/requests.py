@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
@@ -36,8 +37,11 @@ class Kind(StrEnum):
     GRADIENT = "train.gradient"
     STEP = "train.step"
     NORM = "train.norm"
+    SURVEY = "train.survey"
+    GROW = "train.grow"
     TALLY = "evaluate.tally"
     REFIT = "evaluate.refit"
+    JUDGE = "evaluate.judge"
     FINISH = "query.finish"
 
 
@@ -113,6 +117,13 @@ class Brief(Request[Claims]):
     schema_: str = Field(alias="schema")
     facts: dict[str, Any]
     fixed: bytes
+    model: str | None = None  # what the job's model `auto` stands for, until the next brief
+    trial: bool | None = None  # whether the validation rows stay out of its training
+
+
+def stage_of(model: str, *, trial: bool) -> str:
+    """What the purposes of training's sums begin with. Each trial counts its rounds from one."""
+    return f"{model} trial's " if trial else ""
 
 
 class Served(Body):
@@ -219,6 +230,48 @@ class Step(Training):
         return repr(self.model_dump(exclude=own)).encode() + self.buffers.numpy().tobytes()
 
 
+class TreeSum(Training):
+    """One of the sums from which trees grow. A site's part is masked given a `roster`, and else `sums`."""
+
+    step: Annotated[int, Field(ge=0, le=100)]  # within the round
+    roster: bytes | None = None
+
+    @property
+    def purpose(self) -> str:
+        return f"{self.kind.name.lower()}-{self.step}/{self.round}"
+
+    def terms(self) -> bytes:
+        """What all the sites of a masked sum must have been asked alike."""
+        digest, own = hashlib.sha256(), {"roster", "connected", "known", "tail"}
+        for value in (value for name, value in self.__dict__.items() if name not in own):
+            digest.update(value.numpy().tobytes() if type(value) is Tensor else repr(value).encode())
+        return digest.digest()
+
+
+class Survey(TreeSum):
+    """The counts in the quarters of these `cells`, which find the bins; with no cells, the rows' variety."""
+
+    kind = Kind.SURVEY
+    cells: Tensor | None = None
+    length: Annotated[int, Field(ge=1, le=2**24)] = 1
+
+
+class Grow(TreeSum):
+    """The histograms of these `nodes`, which lie below these `splits`.
+
+    The trees so far have this `digest`: the first `known` values that the site has, and then `tail`.
+    """
+
+    kind = Kind.GROW
+    digest: bytes
+    known: Count
+    tail: Tensor
+    reaches: list[Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=2, max_length=2)]]
+    validating: bool
+    splits: Tensor
+    nodes: list[Count]
+
+
 class Norm(Request[Trained]):
     """The summed statistics that a paused gradient waits for."""
 
@@ -256,6 +309,14 @@ class Refit(Request[Body]):
     heads: Tensor | None = None
 
 
+class Judge(Request[Body]):
+    """Keep for a private sum how the model of this brief does on the validation rows."""
+
+    kind = Kind.JUDGE
+    params: Tensor
+    buffers: Tensor
+
+
 class Receipt(Body):
     accuracy: Share | None = None
     score: float | None = None  # the main one, of a task without classes
@@ -286,8 +347,11 @@ _ALL = (
     Gradient,
     Step,
     Norm,
+    Survey,
+    Grow,
     Tally,
     Refit,
+    Judge,
     Finish,
 )
 REQUESTS: dict[Kind, type[Request[Any]]] = {request.kind: request for request in _ALL}

@@ -25,6 +25,8 @@ VARIANTS = [
     ("wola", "method.objective.target=robust"),
     ("stratify", "method.loop.selection=weighted"),
     ("stratify", "model.name=resnet18"),
+    ("auto", "model.name=trees"),
+    ("auto", "model.name=auto"),
 ]
 
 
@@ -47,8 +49,12 @@ def table() -> str:
     when |= {line: ["A job with no test set"] for line in untested}
     for name, key in VARIANTS:
         lines = learnt(name, key)
-        for line in (line for line in lines if line not in by_preset[name] + untested):
-            when.setdefault(line, []).append(f"`{key}`" if name == "fedcm" else f"`{name}` with `{key}`")
+        for line in (
+            line for line in lines if line not in by_preset.get(name, by_preset["summed"]) + untested
+        ):
+            when.setdefault(line, []).append(
+                f"`{key}`" if name in ("fedcm", "auto") else f"`{name}` with `{key}`"
+            )
     rows = [f"| The server | {line} | {', '.join(cases)} |" for line, cases in when.items()]
     rows += [f"| Each site | {line} | Every method |" for line in disclosures.to_sites()]
     return "\n".join(["| Who learns | What | Under |", "|---|---|---|", *rows, "", ""])

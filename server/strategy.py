@@ -42,13 +42,17 @@ class JobStrategy(Strategy):
     def rounds_left(self) -> int:
         """Exact for a budget in rounds, and an estimate for one in passes."""
         plan, state = self.run.plan, self.run.state
+        if self.run.progress >= 1:
+            return 0
         if plan.passes is None:
             return max(0, (plan.rounds or 0) - state.round)
         samples = plan.method.loop.round_samples(plan.facts, plan.train, plan.cohort_size)
         return max(0, math.ceil((plan.passes * self.run.rows - state.seen) / samples))
 
     def summary(self) -> None:
-        logging.getLogger("flwr").info("\t└──> %s, job %s", self.run.plan.method.name, self.run.job.hash)
+        logging.getLogger("flwr").info(
+            "\t└──> %s, job %s", self.run.plan.method.name, self.run.counted.job.hash
+        )
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

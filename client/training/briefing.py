@@ -15,7 +15,7 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import settle
 from unskew.models.build import build_model
-from unskew.models.flat import FlatModel, pick_device
+from unskew.models.flat import FlatModel, flattened, pick_device
 from unskew.models.size import TO_TRAIN
 from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
@@ -36,6 +36,7 @@ class Briefing:
     model: FlatModel
     fresh: tuple[Tensor, Tensor]  # the vectors of the model as it was built
     copy: ModelCopy  # of the global model, which summed steps move
+    trial: bool = False  # whether `auto` only tries this model
 
     @classmethod
     def build(
@@ -58,7 +59,7 @@ class Briefing:
             dtype=schema.dtype,
             copies=TO_TRAIN,
         )
-        model = FlatModel(module, pick_device(policy.device), plan.train.mixed_precision)
+        model = flattened(module, pick_device(policy.device), plan.train.mixed_precision)
         on_cpu = model.device.type == "cpu"
         model.channels_last = on_cpu and job.model.name == "cnn" and isinstance(plan.method.loop, Summed)
         params, buffers = (vector.cpu() for vector in model.read())

@@ -254,10 +254,10 @@ class Worker:
             self.model.write_buffers(request.buffers)
             self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
         rng = streams(self.plan.seed, *purpose)
-        trainer = Trainer(self.model, self.samples, self.plan.train, self._loss_for(request.prior), rng)
+        trainer = Trainer(self.model, self.samples, self.plan.train, self.loss_for(request.prior), rng)
         return trainer, params.to(self.model.device, torch.float32)
 
-    def _loss_for(self, prior: list[float] | None) -> RowLoss:
+    def loss_for(self, prior: list[float] | None) -> RowLoss:
         if not isinstance(plain := self._task.loss(), Loss):
             return plain
         if self._loss is None or self._loss[0] != prior:

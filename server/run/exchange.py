@@ -19,6 +19,7 @@ from unskew.job import Job
 from unskew.kits.kit import Kit
 from unskew.privacy.coordinator import Contribute, Coordinator, SumFailed
 from unskew.privacy.fixed_point import Format, Words
+from unskew.privacy.handshake import RELEASE
 from unskew.privacy.roster import OTHER_SECRETS
 from unskew.protos.messages import request
 from unskew.protos.payload import Payload
@@ -37,7 +38,7 @@ QUIET_SECONDS = 2.0  # a shorter wait is not worth a look at who is absent
 LONG_SECONDS = 20.0  # a longer one is worth naming who is still at work
 
 DirectCalls = Mapping[str, Callable[[Kind, Payload], Payload]]  # by site; a failure is a BadMessage
-_FREQUENT = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT})
+_FREQUENT = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT, Kind.GROW})
 
 
 class Again(Exception):
@@ -78,6 +79,7 @@ class GridExchange:
         self.deadline, self.patience = job.federation.deadline, min(RETURN_SECONDS, job.federation.deadline)
         self.least = 3  # replies to wait for whatever the quorum: the census's need, and then the method's
         self.sums = Coordinator(kit, run_id, job.hash, self._ask_sum, self.reject)
+        self.stage = ""  # as `requests.stage_of`
         self.news: dict[str, int] = {}  # for the sites to show; sent with the progress, and not accounted
         self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
         self._sites: list[str] = []
@@ -138,7 +140,8 @@ class GridExchange:
             self.accounts.bytes_up += reply.nbytes
             return read(site, requests[site].read_reply(reply))
 
-        if self._direct_calls and kind in _FREQUENT:
+        is_release = next(iter(payloads.values())).values.get("step") == RELEASE  # one follows every step
+        if self._direct_calls and (kind in _FREQUENT or is_release):
             return self._ask_directly(self._direct_calls, kind, payloads, checked)
         return self._ask_by_message(kind, payloads, checked, few)
 
@@ -308,7 +311,7 @@ class GridExchange:
     def private_mean(
         self, purpose: str, weights: Mapping[str, float], length: int
     ) -> tuple[np.ndarray, Sequence[str]]:
-        return self.sums.masked_mean(purpose, weights, length)
+        return self.sums.masked_mean(self.stage + purpose, weights, length)
 
     def agree_keys(self) -> int:
         return self.sums.agree_keys(set(self._sites) - self._refused - self.accounts.late_now)
@@ -316,7 +319,7 @@ class GridExchange:
     def masked_step(
         self, purpose: str, sites: Sequence[str], form: Format, contribute: Contribute
     ) -> tuple[Words, Sequence[str]]:
-        return self.sums.masked_step(purpose, sites, form, contribute)
+        return self.sums.masked_step(self.stage + purpose, sites, form, contribute)
 
     def ask_all(self, sites: Collection[str], request: Request[Reply]) -> dict[str, Reply]:
         """The replies of those that answer one request."""

@@ -8,7 +8,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -125,6 +125,26 @@ class RunFolder:
         self.mark |= facts
         write_json(self.path / MARK, self.mark)
 
+    @contextmanager
+    def of_trial(self, model: str) -> Iterator[RunFolder]:
+        """A folder among the checkpoints, in which `auto` tries a model."""
+        path = self.checkpoints / f"trial-{model}"
+        path.mkdir(parents=True, exist_ok=True)
+        mark = (
+            read_json(path / MARK)
+            if (path / MARK).exists()
+            else {key: self.mark[key] for key in ("format", "edition")}
+        )
+        with closing(RunFolder(path, self._job, mark)) as folder:
+            yield folder
+
+    def take_over(self, trial: RunFolder) -> None:
+        """Go on from where a trial ended."""
+        write_atomically(self.path / "metrics.jsonl", (trial.path / "metrics.jsonl").read_bytes())
+        write_atomically(
+            self.checkpoints / checkpoint.LATEST, (trial.checkpoints / checkpoint.LATEST).read_bytes()
+        )
+
     def check_model(self, n_params: int, n_buffers: int, fixed: Mapping[str, Tensor]) -> None:
         """A checkpoint holds only what trains, and the model's code and starting weights may have changed."""
         model = {"params": n_params, "buffers": n_buffers, "fixed": checkpoint.checksum(fixed)}
@@ -136,7 +156,7 @@ class RunFolder:
             )
         self.note(built=model)
 
-    def write_job(self, plan: Plan) -> None:
+    def write_job(self, plan: Plan, model: str) -> None:
         """The job that repeats this run: the user's, filled in, not the one that a simulation made of it."""
         settled = {"method": plan.method.model_dump(mode="json"), "train": plan.train.model_dump(mode="json")}
         if self.has_checkpoint and not _holds(settled, self.mark.get("settled", {})):
@@ -145,7 +165,8 @@ class RunFolder:
                 f" its {MARK}). Resume it with the version that began it, or choose another --out."
             )
         self.note(settled=settled)
-        write_atomically(self.path / "job.toml", tomli_w.dumps(filled_in(self._job, plan)))
+        job = self._job.with_model(model) if self._job.model.name == "auto" else self._job
+        write_atomically(self.path / "job.toml", tomli_w.dumps(filled_in(job, plan)))
 
     def load(self) -> tuple[State, dict[str, Any]] | None:
         """The last checkpoint's state, and what was saved beside it. Cuts the metrics back to it."""

@@ -24,7 +24,8 @@ from unskew.server.run.exchange import Again, GridExchange
 from unskew.server.run.folder import RunFolder
 from unskew.server.run.refit import refitted
 from unskew.server.run.scoring import Scorer
-from unskew.server.run.setup import Environment, set_up
+from unskew.server.run.selection import choose_model
+from unskew.server.run.setup import Environment, Pick, count, set_up
 from unskew.server.run.study import Ending
 from unskew.server.transport.presence import Presence
 from unskew.strategies.rounds.noised import CHARGED
@@ -61,8 +62,14 @@ class Run:
         # No later process could open a simulation's census, so it is taken anew at each start.
         kept: MutableMapping[str, bytes] = {} if env.in_process else FolderStore(folder.checkpoints)
         env.grid.limit_replies(MAX_CENSUS_REPLY)
-        self.setup = setup = set_up(job, env, self.exchange, folder, kept)
-        self.job = setup.job
+        self.counted = count(job, env, self.exchange, folder, kept)
+        self.begin(choose_model(self) if job.model.name == "auto" else None)
+
+    def begin(self, pick: Pick | None) -> None:
+        """Build the model, and brief the sites for it."""
+        env, self.pick = self.env, pick
+        self.setup = setup = set_up(self.counted, pick, env, self.exchange, self.folder)
+        self.job = job = setup.job
         self.plan, self.model, self.members, self.schema = (
             setup.plan,
             setup.model,
@@ -72,12 +79,12 @@ class Run:
         test = None if setup.test is None else self.schema.encode(setup.test)
         roster = setup.census.sites if job.holds_back else []
         self.score = Scorer(self.exchange, self.model, task_of(self.schema), test, roster, job.guarantee)
-        self.rounds = rounds_for(self.plan, self.members.profiles, env.attack)
+        self.rounds = rounds_for(self.plan, self.members.profiles, env.attack, self.schema)
         self.rows = (
             self.plan.facts.rows * env.honest_share * (1 - job.data.validation * self.plan.method.refit)
         )
         self._clock, self._idle = time.monotonic(), 0
-        env.grid.limit_replies(self.plan.most_reply_bytes())
+        env.grid.limit_replies(self.rounds.most_reply_bytes())
         self.state = self._start()
         self.state.shapes, self.state.names = self.model.shapes, self.model.names
         self.exchange.least = self.plan.least_sites()
@@ -89,7 +96,8 @@ class Run:
             members.pass_over(self.presence.present(), for_good=self.env.in_process)
         if saved:
             members.restore(saved[1]["members"])
-            log.info("Resuming after round %s.", f"{saved[0].round:,}")
+            if not saved[0].values.get("finished"):
+                log.info("Resuming after round %s.", f"{saved[0].round:,}")
         if self.setup.fresh or not saved:
             self.with_retries(members.found)
         elif "final" not in saved[0].values:
@@ -104,24 +112,25 @@ class Run:
 
     def _announce(self) -> None:
         plan, sites = self.plan, sorted(self.members.profiles, key=natural_key)
-        self.folder.write_job(plan)
+        self.folder.write_job(plan, self.job.model.name)
         warnings = [*plan.warnings, *self.rounds.warnings(self.schema.classes)]
         self.folder.note(
             method=plan.method.name,
             task=self.schema.task,
-            job_hash=self.job.hash,
+            job_hash=self.counted.job.hash,
             sites=sites,
             classes=self.schema.classes,
             counts=self.schema.counts,
             reasons=plan.reasons,
             warnings=warnings,
-            disclosed=[] if plan.method.loop.is_reference else disclosures.to_server(self.job, plan),
+            disclosed=[] if plan.method.loop.is_reference else disclosures.to_server(self.counted.job, plan),
         )
         budget = f"{plan.passes:g} passes" if plan.passes else f"{plan.rounds:,} rounds"
         shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows"
         shape += f", {self.schema.task}" if self.schema.target else f", {plan.facts.n_classes} classes"
-        log.info("Training %s with %s for %s: %s.", self.job.model.name, plan.method.name, budget, shape)
-        for reason in plan.reasons:
+        verb = "Trying" if self.pick and not self.pick.reasons else "Training"
+        log.info("%s %s with %s for %s: %s.", verb, self.job.model.name, plan.method.name, budget, shape)
+        for reason in plan.reasons if verb == "Training" else ():
             log.info("auto: %s", reason)
         for warning in warnings:
             log.warning("%s", warning)
@@ -140,6 +149,8 @@ class Run:
     @property
     def progress(self) -> float:
         """The share of the budget that is spent."""
+        if self.state.values.get("finished"):  # stopped early
+            return 1.0
         if self.plan.passes is not None:
             return min(1.0, self.state.seen / (self.plan.passes * self.rows))
         done = max(self.state.round, self.state.values.get(CHARGED, 0))
@@ -179,7 +190,8 @@ class Run:
         )
         line = {"round": state.round, "sites": sorted(outcome.samples), **outcome.notes}
         try:
-            if state.round % self.plan.evaluate_every == 0 or self.progress >= 1:
+            due = state.round % self.plan.evaluate_every == 0 or self.progress >= 1
+            if due and not (self.pick and self.pick.trial):
                 state.values["scores"] = scores = self.with_retries(partial(self.scores, str(state.round)))
                 state.values["scored"] = state.round
                 line |= {key: scores[key] for key in _IN_METRICS if scores.get(key) is not None}

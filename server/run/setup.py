@@ -20,9 +20,9 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import check_cohort, settle
 from unskew.kits.kit import Kit
-from unskew.models.flat import FlatModel, pick_device
+from unskew.models.flat import FlatModel, flattened, pick_device
 from unskew.models.size import TO_SIMULATE, TO_TRAIN
-from unskew.protos.requests import Brief, Hello
+from unskew.protos.requests import Brief, Hello, stage_of
 from unskew.server.run.census import Census, take_census
 from unskew.server.run.exchange import Again, DirectCalls, GridExchange
 from unskew.server.run.folder import RunFolder
@@ -63,7 +63,7 @@ class Environment:
 
 @dataclass(frozen=True)
 class Setup:
-    job: Job  # with the edition that the sites were told
+    job: Job  # with the edition that the sites were told, and the model that `auto` has taken
     test: RawData | None
     census: Census
     plan: Plan
@@ -72,9 +72,31 @@ class Setup:
     fresh: bool  # whether the census was taken just now
 
 
-def set_up(
+@dataclass(frozen=True)
+class Counted:
+    """What all the models of a run have in common."""
+
+    job: Job  # as the sites were told it
+    test: RawData | None
+    census: Census
+    hello: Hello
+    links: dict[str, Any]
+    kept: MutableMapping[str, bytes]
+    fresh: bool
+
+
+@dataclass(frozen=True)
+class Pick:
+    """What the model `auto` stands for."""
+
+    model: str
+    trial: bool = False  # whether the validation rows stay out of training
+    reasons: tuple[str, ...] = ()  # none while it is only being tried
+
+
+def count(
     job: Job, env: Environment, exchange: GridExchange, folder: RunFolder, kept: MutableMapping[str, bytes]
-) -> Setup:
+) -> Counted:
     """`kept` holds the census for later starts."""
     fresh, test = "census" not in kept, env.test
     if fresh:
@@ -89,18 +111,26 @@ def set_up(
     edition = vars(job.edition) if job.data.rules > 1 or job.needs_newer() else None
     hello = Hello(run=folder.mark["id"], job=job.to_wire(), edition=edition)
     census = _count(job, exchange, sites, hello, kept) if fresh else _recall(kept["census"])
-    schema = census.schema
-    _set_terms(env.grid, job, rules_matter=not _is_arrays(job, schema))
+    _set_terms(env.grid, job, rules_matter=not _is_arrays(job, census.schema))
+    return Counted(job, test, census, hello, _links(job, env, folder, fresh), kept, fresh)
+
+
+def set_up(
+    counted: Counted, pick: Pick | None, env: Environment, exchange: GridExchange, folder: RunFolder
+) -> Setup:
+    job = counted.job.with_model(pick.model, trial=pick.trial) if pick else counted.job
+    census, schema, kept = counted.census, counted.census.schema, counted.kept
     device, copies = pick_device(env.device), TO_SIMULATE if env.in_process else TO_TRAIN
-    model = FlatModel(starting_model(job, schema, device, copies, env.warned), device)
+    model = flattened(starting_model(job, schema, device, copies, env.warned), device)
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
-    plan = _plan(job, census, model, _links(job, env, folder, fresh))
+    plan = _plan(job, census, model, counted.links)
+    plan = replace(plan, reasons=(*pick.reasons, *plan.reasons)) if pick else plan
     if plan.sync_batchnorm and not env.long_lived:
         raise InputError(
             "BatchNorm across sites needs a process that lives between messages, which Flower's runtime does"
             ' not give. Use `unskew serve`, or model.norm = "group".'
         )
-    if fresh:
+    if "census" not in kept:
         kept["census"] = json.dumps(
             {"schema": schema.to_json(), "sites": census.sites, "rows": census.rows}
         ).encode()
@@ -110,8 +140,12 @@ def set_up(
         schema=schema.to_json(),
         facts=plan.facts.to_json(),
         fixed=safetensors.torch.save(fixed) if fixed else b"",
+        model=pick.model if pick else None,
+        trial=(pick and pick.trial) or None,
     )
-    return Setup(job, test, census, plan, model, Members(exchange, plan, census, hello, brief, kept), fresh)
+    exchange.stage = stage_of(job.model.name, trial=bool(brief.trial))
+    members = Members(exchange, plan, census, counted.hello, brief, kept)
+    return Setup(job, counted.test, census, plan, model, members, counted.fresh)
 
 
 def _set_terms(grid: SiteGrid, job: Job, *, rules_matter: bool) -> None:

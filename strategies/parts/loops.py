@@ -196,6 +196,58 @@ def rows_in_step(size: int, share: float, slices: int) -> int:
     return max(math.ceil(size * share - 1e-9), slices)
 
 
+class Boosting(Loop):
+    """Each round grows a tree for each output, a level at a time, from masked sums of histograms."""
+
+    name: str = "boosting"
+    depth: int = Field(6, ge=1, le=10, description="Levels of splits in a tree. Each takes two exchanges.")
+    patience: int = Field(
+        15,
+        ge=0,
+        description="Stop when this many rounds have not helped the validation rows, and keep the best."
+        " With 0, all rows train for the whole budget.",
+    )
+    l2: float = Field(
+        0.5, gt=0, le=1e6, description="Shrinks leaves as if this many least nodes had no gradient."
+    )
+    slots = frozenset()
+    maskable = True
+    masks_unasked = True
+
+    def defaults(self, facts: Facts) -> dict[str, Any]:
+        return {}
+
+    def paced(self, facts: Facts, train: Train, passes: float | None, rounds: int | None) -> Pace:
+        """A round is a pass. Fewer trees must be stronger."""
+        rounds = math.ceil(passes) if passes else rounds or default_trees(facts.rows)
+        rate = round(min(0.6, 0.13 * (110 / rounds) ** 0.7), 3)
+        return Pace(None, rounds, {"lr": train.given().get("lr", rate)})
+
+    def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
+        return facts.rows
+
+    def rows_in_view(self, facts: Facts, train: Train, cohort: int, masked: bool) -> None:
+        return None
+
+    def discloses(self) -> tuple[str, ...]:
+        return (
+            "for trees: the count of each category, and of each number in the ranges that find its bins",
+            "for trees: sums of rounded gradients by node, column and bin, which can show the bins of a row"
+            " that is unlike all others in its node; and the validation rows' loss in each round",
+        )
+
+
+def default_trees(rows: int) -> int:
+    """The most rounds. Many rows leave little noise to average out, so fewer, stronger trees will do."""
+    return max(45, min(110, round(110 * math.sqrt(50_000 / rows))))
+
+
+class ReferenceBoosting(Boosting):
+    """What pooled and alone are for trees."""
+
+    is_reference = True
+
+
 class Pooled(Minibatch):
     """A reference: all the honest sites' data in one place."""
 
@@ -332,6 +384,7 @@ LOOPS = Slot[Loop](
     Minibatch,
     Summed,
     Noised,
+    Boosting,
     Stratified,
     StratifiedRelay,
     Strata,

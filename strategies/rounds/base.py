@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from unskew.base.rng import stream
+from unskew.data.schema import Schema
 from unskew.strategies.plan import Plan
 from unskew.strategies.robust.defence import Defence
 from unskew.strategies.robust.rules import GeometricMedian
@@ -25,9 +26,16 @@ class Rounds(ABC):
 
     unused: ClassVar[tuple[str, ...]] = ("epochs", "momentum")  # [train] keys that mean nothing in this loop
 
-    def __init__(self, plan: Plan, members: Mapping[str, Profile], attack: AttackHook | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        members: Mapping[str, Profile],
+        attack: AttackHook | None = None,
+        schema: Schema | None = None,
+    ) -> None:
         """`members` is live: sites that join later appear in it."""
         self.plan, self.method, self.train, self.members = plan, plan.method, plan.train, members
+        self.schema = schema
         self.aggregator = Aggregator(plan.method, plan.seed, plan.train.momentum, attack)
         self.uplink, self._robust_prior = uplink_for(plan), "counts" in plan.method.objective_needs()
 
@@ -43,6 +51,9 @@ class Rounds(ABC):
             for key in self.unused
             if getattr(self.train, key) != getattr(Train(), key) and not loop.is_reference
         ]
+
+    def most_reply_bytes(self) -> int:
+        return self.plan.most_reply_bytes()
 
     def rng(self, purpose: str, *keys: int | str) -> np.random.Generator:
         return stream(self.plan.seed, purpose, *keys)

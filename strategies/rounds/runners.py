@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from unskew.data.schema import Schema
 from unskew.strategies.parts import loops
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.aggregate import AttackHook
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.batches import MinibatchRounds
+from unskew.strategies.rounds.boosting import BoostingRounds
 from unskew.strategies.rounds.epochs import ParallelRounds, RelayRounds
 from unskew.strategies.rounds.gradients import GradientRounds
 from unskew.strategies.rounds.noised import NoisedRounds
@@ -24,6 +26,8 @@ RUNNERS: dict[type[loops.Loop], type[Rounds]] = {
     loops.Minibatch: MinibatchRounds,
     loops.Summed: SummedRounds,
     loops.Noised: NoisedRounds,
+    loops.Boosting: BoostingRounds,
+    loops.ReferenceBoosting: BoostingRounds,
     loops.Pooled: MinibatchRounds,
     loops.Alone: MinibatchRounds,
     loops.Stratified: StratifyRounds,
@@ -32,5 +36,7 @@ RUNNERS: dict[type[loops.Loop], type[Rounds]] = {
 }
 
 
-def rounds_for(plan: Plan, members: Mapping[str, Profile], attack: AttackHook | None = None) -> Rounds:
-    return RUNNERS[type(plan.method.loop)](plan, members, attack)
+def rounds_for(
+    plan: Plan, members: Mapping[str, Profile], attack: AttackHook | None = None, schema: Schema | None = None
+) -> Rounds:
+    return RUNNERS[type(plan.method.loop)](plan, members, attack, schema)

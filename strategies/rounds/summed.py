@@ -126,7 +126,7 @@ class SummedRounds(Rounds):
         def contribute(form: Format, rosters: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | None]]:
             if self._held(list(rosters)) < least and len(sites) < len(exchange.sites()):
                 raise SumFailed(purpose, f"the sites that are left hold under {least} rows", tuple(sites))
-            return self._ask(state, exchange, rosters, form, _contribution)
+            return self._ask(state, exchange, rosters, form, contribution_of)
 
         for form in self._formats(state, sizes, len(sites)):
             words, roster = exchange.masked_step(purpose, sites, form, partial(contribute, form))
@@ -155,7 +155,7 @@ class SummedRounds(Rounds):
         yield Format(sizes, [0.0] * len(sizes), bits)
 
 
-def _contribution(site: str, reply: Trained) -> bytes:
+def contribution_of(site: str, reply: Trained) -> bytes:
     if reply.contribution is None:
         raise BadMessage("it sent no part of the masked sum")
     return reply.contribution

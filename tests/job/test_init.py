@@ -62,11 +62,11 @@ def test_files_with_no_header_become_sites_with_named_columns(tmp_path):
     assert [column.name for column in schema_of(tmp_path / "named.toml")[0].columns] == ["size"]
 
 
-def test_a_small_image_folder_gets_a_cnn_and_few_sites(tmp_path):
+def test_a_small_image_folder_gets_the_model_auto_and_few_sites(tmp_path):
     command([str(image_folder(tmp_path / "pets", {"cat": (9, 9, 9), "dog": (99, 9, 9)}))], out=tmp_path)
     schema, sites = schema_of(tmp_path / "job.toml")
     assert (Job.load(tmp_path / "job.toml").model.name, schema.classes, len(sites)) == (
-        "cnn",
+        "auto",
         ("cat", "dog"),
         3,
     )

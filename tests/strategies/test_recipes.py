@@ -149,7 +149,8 @@ def runs_or_is_refused(lab, keys):
     return True
 
 
-@pytest.mark.parametrize("loop", [name for name in AXES["loop"] if name != "noised"])  # see tests/dp
+# tests/dp and tests/trees have the other two.
+@pytest.mark.parametrize("loop", [name for name in AXES["loop"] if name not in ("noised", "boosting")])
 def test_each_loop_runs_with_a_part_in_every_slot_that_it_accepts(lab, loop):
     shaping = [name for name, part in SLOTS["objective"].members.items() if not issubclass(part, Replacement)]
     keys = {"loop": loop, "objective": shaping}

@@ -12,6 +12,9 @@ from unskew.data.raw import RawData, mixed
 
 Raw = TypeVar("Raw", bound=RawData)
 
+BUCKETS = 16
+
+_FEW_CASES = 200
 _COPIES = 8  # identical rows that stay together; more than that is a common case, not a duplicate
 _SLACK = 0.03  # how far a class's held rows may stray from their due number, if that is more than one row
 
@@ -60,3 +63,25 @@ def _balanced(wanted: NDArray[np.bool_], pinned: NDArray[np.bool_], share: float
         choices.append(choice)
         held += choice
     return choices
+
+
+def content_keys(raw: RawData) -> NDArray[np.uint64]:
+    """What keeps a group, or the copies of a row, together."""
+    groups = raw.groups()
+    return raw.fingerprints() if groups is None else groups
+
+
+def by_content(keys: NDArray[np.uint64], share: float, seed: int) -> NDArray[np.bool_]:
+    """About `share` of the rows. Each goes by its own key alone, so it doesn't matter which site holds it."""
+    return mixed(keys ^ np.uint64(seed_for(seed, "by content"))) < share * 2.0**64
+
+
+def buckets(keys: NDArray[np.uint64]) -> NDArray[np.intp]:
+    return (mixed(keys) % np.uint64(BUCKETS)).astype(np.intp)
+
+
+def is_repetitive(counts: NDArray[np.int64]) -> bool:
+    """Whether rows with these counts by bucket are copies of so few that `by_content` hides whole cases."""
+    mean = max(float(counts.mean()), 1.0)
+    copies = float(counts.var(ddof=1)) / mean  # 1 for rows that all differ
+    return copies > max(_COPIES, mean * BUCKETS / _FEW_CASES)

@@ -12,16 +12,18 @@ from unskew.data.names import name_key
 from unskew.dp.charges import CENSUS, CHARGES
 from unskew.job import private
 from unskew.job.job import Job
+from unskew.job.models import possible_methods, tries_models
 from unskew.job.tasks import DISCLOSED, calibration_rows
+from unskew.models.spec import BUILT_IN
 from unskew.strategies import auto
 from unskew.strategies.auto.private import pace
-from unskew.strategies.parts.loops import LEAST_ROWS, Summed
-from unskew.strategies.plan import Plan
+from unskew.strategies.parts.loops import LEAST_ROWS, Boosting, Summed
 from unskew.tasks.measures import MEASURES
 
 if TYPE_CHECKING:
     from unskew.data.raw import RawData
     from unskew.data.tables.table import Table
+    from unskew.strategies.plan import Plan
 
 _LAYER_STATISTICS = "with BatchNorm, each site's mean and variance at every such layer, in every step"
 _UNLESS = (
@@ -43,7 +45,10 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
     if rows is not None and rows < LEAST_ROWS:
         readable = f"The server sees {whose} of about {counted(max(1, round(rows)), 'row')}"
     keys = auto.small_step_keys(job.method, job.train) if job.method.name == "auto" else []
-    if isinstance(loop, Summed):
+    if isinstance(loop, Boosting):
+        if why_unmasked:
+            yield f"No masks, since {why_unmasked}: the server may read rows from a site's own histograms."
+    elif isinstance(loop, Summed):
         if why_unmasked:
             yield f"No masks, since {why_unmasked}: the server sees each site's own gradient."
         if readable:
@@ -64,7 +69,9 @@ def to_server(job: Job, plan: Plan | None = None) -> list[str]:
     """Given no settled `plan`, the worst case over all that the job leaves open."""
     if job.guarantee:
         return _under_noise(job, plan)
-    methods = [plan.method] if plan else auto.candidates(job.method, job.train, job.edition.auto)
+    methods = ([plan.method] if plan else []) + (
+        possible_methods(job) if tries_models(job) or not plan else []
+    )
     masked = plan.secure if plan else job.secure
     left_open = job.privacy.secure_aggregation is None and (job.train.sites_per_round or 3) >= 3
     by_default = plan is None and left_open and methods[0].loop.masks_unasked
@@ -97,6 +104,10 @@ def to_server(job: Job, plan: Plan | None = None) -> list[str]:
             lines.append(
                 f"to calibrate the final model, the pooled loss of {rows} rows under up to 300 rescalings"
             )
+    if tries_models(job):
+        lines.append(
+            "for the model auto: all this for each model that it tries, and its loss on 16 sets of rows"
+        )
     return list(dict.fromkeys([*lines, *_of_held_back_rows(job)]))
 
 
@@ -133,7 +144,7 @@ def _under_noise(job: Job, plan: Plan | None) -> list[str]:
 
 def _may_have_batchnorm(job: Job) -> bool:
     model = job.model
-    return model.norm == "batch" if model.name in ("linear", "mlp", "cnn") else model.norm != "group"
+    return model.norm == "batch" if model.name in BUILT_IN else model.norm != "group"
 
 
 def _columns(job: Job, raw: RawData | None) -> str:

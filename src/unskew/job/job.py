@@ -13,12 +13,14 @@ import tomli_w
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
 from unskew.base.folders import RESULT, read_json
+from unskew.base.rng import seed_for
 from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
 from unskew.dp.budget import Guarantee
 from unskew.errors import InputError
 from unskew.job import private
 from unskew.job.mistakes import describe
+from unskew.job.models import check_model
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.release import NEWEST, Edition, newer_than_release, spelt_out
 from unskew.job.sections import Federation, Privacy
@@ -106,6 +108,7 @@ class Job(Settings):
         if self.rounds == 0 and not self.method.refit:
             raise ValueError("rounds = 0 trains nothing; raise it, or set method.refit = true.")
         check_task(self.data, self.method, self.simulation)
+        check_model(self)
         if self.privacy.blind_server:
             for key in ("classes", "relabel", "test"):
                 if getattr(self.data, key):
@@ -127,6 +130,17 @@ class Job(Settings):
 
     def with_overrides(self, overrides: Sequence[str]) -> Job:
         return Job.from_table(overridden(self.to_table(), overrides), self.folder).under(self.edition)
+
+    def with_model(self, name: str, *, trial: bool = False) -> Job:
+        """With the model that `auto` stands for.
+
+        A trial has a seed of its own: from the same weights, its first sum of gradients and the run's would
+        differ by just the validation rows.
+        """
+        table = self.to_table()
+        named = self._checked(table | {"model": table["model"] | {"name": name}}, f"auto has taken {name}")
+        seed = {"seed": seed_for(self.seed, "trial")} if trial else {}
+        return self.model_copy(update={"model": named.model, **seed})
 
     @property
     def edition(self) -> Edition:

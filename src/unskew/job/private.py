@@ -29,7 +29,6 @@ _KEYS = {
 _TASKS = ("classification",)
 _MODELS = {
     "trees": "its bins and histograms have no charge",
-    "auto": "choosing a model takes scores that have no charge",
 }
 
 

@@ -12,9 +12,10 @@ from unskew.job import private
 from unskew.job.disclosures import exposure
 from unskew.job.job import Job
 from unskew.strategies import auto
+from unskew.strategies.auto import trees
 from unskew.strategies.auto.private import choose as choose_private
 from unskew.strategies.method import Method
-from unskew.strategies.parts.loops import Alone, StratifiedRelay, Summed, default_passes
+from unskew.strategies.parts.loops import Alone, Boosting, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
 from unskew.strategies.parts.optimizers import AdamW
 from unskew.strategies.plan import Plan
@@ -32,14 +33,17 @@ def settle(job: Job, facts: Facts) -> Plan:
     secure = False if job.method.loop.is_reference else job.privacy.secure_aggregation
     case = auto.Case(job.method, job.train, facts, passes, job.rounds, secure)
     choice = auto.Choice(job.method, PRESETS[job.method.name].train)
-    if job.method.name == "auto":
+    if job.model.name == "trees":
+        case = replace(case, passes=job.passes)
+        choice = trees.choose(case)
+    elif job.method.name == "auto":
         choice = auto.choose(case, job.edition.auto)
     method, train, budget = choice.method, case.settled(choice), case.budget(choice)
-    if train.optimizer == "adamw" and not method.loop.steps_at_sites:
+    if train.optimizer == "adamw" and "optimizer" in method.loop.slots and not method.loop.steps_at_sites:
         method = _with_adamw(job, method, train)
     plan = Plan(method, train, facts, job.seed, *budget, secure=case.masks(choice), reasons=choice.reasons)
     _check(plan)
-    scores = SCORES_PER_RUN
+    scores = 4 if isinstance(method.loop, Boosting) else SCORES_PER_RUN  # it has its validation rows
     if job.data.holdout > 0 and not job.has_test:  # each score then takes four exchanges
         scores = 5 if facts.sites > 16 or isinstance(method.loop, Summed) else scores
     every = job.evaluate_every or max(1, math.ceil(case.round_count(choice) / scores))

@@ -32,7 +32,7 @@ from unskew.job.task_guess import task_keys
 log = logging.getLogger(__name__)
 
 _LIKELY_LABELS = (*LABEL_NAMES, "outcome", "diagnosis", "species", "result", "survived", "churn")
-_MODELS = "linear, mlp, cnn, resnet18, module:factory"
+_MODELS = "or linear, mlp, trees, cnn, resnet18, module:factory"
 _ROWS_FOR_TEN_SITES = 50
 _WIDTH = 100
 
@@ -80,7 +80,7 @@ def starter_job(
         _key("source", paths[0]) if len(paths) == 1 else _list_key("source", paths, "one for each site"),
         *_data_keys(sites, schema, spec, guessed),
         "\n[model]",
-        _key("name", "cnn" if sites[0].kind == "images" else "mlp", _MODELS),
+        _key("name", "auto", _MODELS),
         "\n[method]",
         _hint("name", "fedavg", "`unskew methods` lists them, and when each helps"),
         *(_simulation_keys(sites[0], schema) if len(sites) == 1 else ()),

@@ -16,6 +16,7 @@ from unskew.models.factory import call_factory
 from unskew.models.first_run import HEAD, first_run, placement
 from unskew.models.size import TO_PREDICT, Allowance
 from unskew.models.spec import ModelSpec
+from unskew.models.trees import Trees
 
 __all__ = ["build_model", "last_linear", "placement"]
 
@@ -68,9 +69,11 @@ def _construct(
         from unskew.models.zoo import classifier  # torchvision takes seconds to import
 
         return classifier(spec.name, shape, n_classes, spec.norm)
-    if spec.name == "cnn":
+    if spec.name == "trees":
+        return Trees(shape, n_classes)
+    if (name := builtin.usual(shape) if spec.name == "auto" else spec.name) == "cnn":
         return builtin.cnn(shape, n_classes, spec.norm)
-    return builtin.mlp(shape, n_classes) if spec.name == "mlp" else builtin.linear(shape, n_classes)
+    return builtin.mlp(shape, n_classes) if name == "mlp" else builtin.linear(shape, n_classes)
 
 
 def _freeze_backbone(model: nn.Module, name: str) -> None:

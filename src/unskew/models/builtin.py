@@ -42,6 +42,11 @@ def cnn(input_shape: tuple[int, ...], n_classes: int, norm: str) -> nn.Sequentia
     return nn.Sequential(*layers, *head)
 
 
+def usual(input_shape: tuple[int, ...]) -> str:
+    """What `auto` takes where it tries nothing."""
+    return "cnn" if len(input_shape) == 3 and min(input_shape[1:]) >= _SMALLEST_SIDE else "mlp"
+
+
 def image_shape(model_name: str, input_shape: tuple[int, ...]) -> tuple[int, int, int]:
     """(channels, height, width), or a refusal when the data is not images."""
     if len(input_shape) != 3:

@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from unskew.errors import BadMessage, InputError
 from unskew.models.build import placement
 from unskew.models.size import room_for
+from unskew.models.trees import Trees
 
 
 class Loss(Protocol):
@@ -145,6 +146,26 @@ class FlatModel:
         finally:
             for layer in resting:
                 layer.training = True
+
+
+class FlatTrees(FlatModel):
+    """The vector grows with the trees."""
+
+    module: Trees
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        return self.module.forest.detach(), self.read_buffers()
+
+    def write(self, params: Tensor, buffers: Tensor | None = None) -> nn.Module:
+        self.module.take(params)
+        return self.module
+
+    def fixed(self) -> dict[str, Tensor]:
+        return {}
+
+
+def flattened(module: nn.Module, device: torch.device, mixed_precision: bool = False) -> FlatModel:
+    return FlatTrees(module) if isinstance(module, Trees) else FlatModel(module, device, mixed_precision)
 
 
 def _joined(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

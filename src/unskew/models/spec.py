@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from unskew.base.settings import Settings, suggestion
 
-BUILT_IN = ("linear", "mlp", "cnn")
+BUILT_IN = ("linear", "mlp", "cnn", "trees", "auto")
 PRETRAINED = "pretrained"
 
 # One member of each torchvision family, keyed by how the family's names begin. Importing torchvision
@@ -43,7 +43,9 @@ class ModelSpec(Settings):
     name: str = Field(
         default="mlp",
         max_length=200,
-        description="linear, mlp (two hidden layers of 200), cnn, a torchvision classifier such as "
+        description="linear, mlp (two hidden layers of 200), cnn, trees (gradient-boosted), "
+        "auto (tries linear, mlp and trees on validation rows; cnn for images), "
+        "a torchvision classifier such as "
         'resnet18, or "module:factory", which is called as factory(input_shape, n_classes).',
     )
     norm: Literal["none", "group", "batch"] = Field(
@@ -95,7 +97,7 @@ class ModelSpec(Settings):
             raise ValueError(
                 f'{self.name} brings its own normalisation; remove `norm`, or set it to "group".'
             )
-        if self.norm != "none" and not (self.name == "cnn" or self.is_torchvision):
+        if self.norm != "none" and not (self.name in ("cnn", "auto") or self.is_torchvision):
             raise ValueError(
                 f"`norm` applies to cnn and torchvision's models, not to {self.name}; remove it."
             )

@@ -120,6 +120,11 @@ class Format:
                 start += size
 
 
+def whole_numbers(length: int) -> Format:
+    """For integers, which a site puts straight into the first `length` of `Words.wide`."""
+    return Format([length], [0.0], WIDTHS[-1])
+
+
 def _checksum(whole: NDArray[np.int64] | NDArray[np.int16], place: slice) -> int:
     """Linear, so that the sites' checksums add up to that of their true total, and say nothing more."""
     weights = np.arange(place.start + 1, place.stop + 1, dtype=np.int64)

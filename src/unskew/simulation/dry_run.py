@@ -18,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 
 from unskew.base.rng import stream
+from unskew.census.stages import plain_schema
 from unskew.client.site import Site
 from unskew.data.raw import RawData
 from unskew.data.read import read_data, read_test
@@ -25,12 +26,14 @@ from unskew.dp.budget import Budget
 from unskew.dp.census import TooSmall
 from unskew.errors import InputError, RunError
 from unskew.job import Job, disclosures
+from unskew.job.models import tries_models
 from unskew.job.private import cautions
 from unskew.job.settle import filled_in
 from unskew.kits.kit import Kit
 from unskew.protos import requests
 from unskew.server.run.folder import run_folder
 from unskew.server.run.loop import Run
+from unskew.server.run.selection import candidates
 from unskew.server.serve import check_deployable, run_job
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
@@ -51,7 +54,8 @@ class StandIn(Site):
 
     def brief(self, request: requests.Brief) -> requests.Claims:
         whole = self.rows
-        if "classes" not in self.job.method.needs() and not self.job.method.tolerate:
+        needs_all = self.job.method.tolerate or self.job.model.name == "trees"  # whose nodes follow the rows
+        if "classes" not in self.job.method.needs() and not needs_all:
             self.rows = replace(whole, train=_handful(whole.train), held=_handful(whole.held))
         claims, self.rows_held = super().brief(request), len(whole.train)
         share = len(self.worker.samples) / len(self.rows.train)
@@ -82,6 +86,22 @@ def dry_run_for_sites(
 
 
 def _estimate(dealt: Dealt, device: str) -> dict[str, Any]:
+    """For the model `auto`: every trial, and then the dearest network once more."""
+    job = dealt.job
+    schema = plain_schema(list(dealt.sites.values()), job.data) if tries_models(job) else None
+    names = candidates(job, schema)[0] if schema else []
+    if len(names) < 2:
+        return _estimate_one(dealt, device)
+    each = {name: _estimate_one(replace(dealt, job=job.with_model(name)), device) for name in names}
+    runs, costs = [*each.values(), each["mlp"]], ("exchanges", "bytes", "bytes_up", "bytes_down")
+    found = each["mlp"] | {key: sum(run[key] for run in runs) for key in costs}
+    found |= {key: max(run[key] for run in runs) for key in ("memory", "memory_server", "memory_site")}
+    found["trials"] = {name: {key: run[key] for key in ("rounds", *costs)} for name, run in each.items()}
+    found["reasons"] = ["At most: every trial, and then the mlp.", *each["mlp"]["reasons"]]
+    return found | {"server_learns": disclosures.to_server(job)}
+
+
+def _estimate_one(dealt: Dealt, device: str) -> dict[str, Any]:
     stage = Simulation.dealt_to(dealt, device, role=StandIn)
     try:
         return _rehearsed(stage, dealt)

@@ -27,6 +27,7 @@ from unskew.models.build import build_model
 from unskew.models.factory import described, local_sources
 from unskew.models.spec import ModelSpec
 from unskew.models.state import fill, misfit, write_state
+from unskew.models.trees import Trees
 from unskew.tasks import task_of
 from unskew.tasks.survival import Survival
 from unskew.tasks.task import Task, all_outputs
@@ -187,7 +188,7 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
     state = read_weights(folder, card)
     shape, width = schema.input_shape, task_of(schema).width
     model = build_model(spec, shape, width, 0, allow=allow, folder=folder / CODE, dtype=schema.dtype)
-    if problem := misfit(model, state):
+    if problem := model.take_state(state) if isinstance(model, Trees) else misfit(model, state):
         raise InputError(
             f"{folder / WEIGHTS} does not fit the model {spec.name}: {problem}. "
             "Use the code and files that the run was trained with."

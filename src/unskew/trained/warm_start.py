@@ -125,7 +125,10 @@ def _earlier_run(folder: Path, spec: ModelSpec) -> card.Card:
             f"model.weights: {folder} is a blind server's folder, without class names or preprocessing; "
             "give a site's folder."
         )
-    if not (was.is_factory or spec.is_factory) and (was.name, was.norm) != (spec.name, spec.norm):
+    if not (was.is_factory or spec.is_factory or spec.name == "auto") and (was.name, was.norm) != (
+        spec.name,
+        spec.norm,
+    ):
         norm = f' and model.norm = "{was.norm}"' if was.name == "cnn" or was.norm != spec.norm else ""
         raise InputError(f'model.weights: {folder} holds another model; set model.name = "{was.name}"{norm}.')
     return earlier

@@ -1,0 +1,114 @@
+"""A site's answers to the requests from which trees grow. Losing what it keeps costs one more download."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+
+import numpy as np
+import torch
+from torch import nn
+
+from unskew.client.training.briefing import Briefing
+from unskew.client.training.worker import MaskMaker, Unbriefed, Worker
+from unskew.data.holdout import by_content, content_keys
+from unskew.data.raw import RawData
+from unskew.errors import BadMessage
+from unskew.privacy.fixed_point import whole_numbers
+from unskew.protos import requests
+from unskew.protos.census_pb2 import Contribution
+from unskew.strategies.parts.loops import Boosting
+from unskew.strategies.rounds.boosting import booster_for
+from unskew.strategies.rounds.downlink import digest_of
+from unskew.trees.columns import columns_of
+from unskew.trees.forest import SPLIT, Forest
+from unskew.trees.queries import Counts, Level, Query, Variety
+from unskew.trees.search import GRID
+from unskew.trees.sums import Draw, SiteSums
+
+
+class Grower:
+    def __init__(
+        self,
+        briefing: Briefing,
+        raw: RawData,
+        worker: Worker,
+        store: MutableMapping[str, bytes],
+        masks: MaskMaker,
+    ) -> None:
+        """`raw` are the worker's rows, as they were read."""
+        job, samples = briefing.job, worker.samples
+        if not isinstance(briefing.plan.method.loop, Boosting):
+            raise BadMessage("the server asked for trees, which are no part of the job")
+        self._briefing, self._store, self._masks, self._rows = briefing, store, masks, len(samples)
+        validates = by_content(content_keys(raw), job.data.validation, job.seed)
+        columns, loss = columns_of(briefing.schema), worker.loss_for(None)
+        self._sums = SiteSums(samples.take, samples.y, raw.fingerprints(), validates, columns, loss, job.seed)
+        self._held: tuple[Forest, bytes] | None = None
+
+    def survey(self, request: requests.Survey) -> requests.Trained:
+        if (cells := request.cells) is None:
+            return self._reply(request, Variety())
+        _expect(cells.dtype == torch.int64 and cells.shape[1:] == (2,))
+        _expect(bool(((cells >= 0) & (cells < GRID)).all()))
+        inputs = sum(column.width for column in columns_of(self._briefing.schema))
+        return self._reply(request, Counts(cells.numpy(), request.length, inputs))
+
+    def grow(self, request: requests.Grow) -> requests.Trained:
+        forest, splits, nodes = self._forest(request), request.splits, request.nodes
+        shapes = [(forest.grown, 2**level - 1, SPLIT) for level in range(forest.depth)]
+        _expect(
+            splits.dtype == torch.float32 and splits.shape in shapes and len(request.reaches) == forest.grown
+        )
+        _expect(
+            len(set(nodes)) == len(nodes) and max(nodes, default=0) < forest.grown * (splits.shape[1] + 1)
+        )
+        draw = Draw(tuple(map(tuple, request.reaches)), request.validating)
+        return self._reply(request, Level(forest, draw, splits.numpy(), np.array(nodes, np.int64)))
+
+    def _forest(self, request: requests.Grow) -> Forest:
+        if self._held and self._held[1] == request.digest:
+            return self._held[0]
+        _expect(request.tail.dtype == torch.float32 and request.tail.ndim == 1)
+        stored = (
+            self._store.get("model", b"")[: 4 * request.known] + request.tail.numpy().astype("<f4").tobytes()
+        )
+        vector = torch.from_numpy(np.frombuffer(stored, "<f4", len(stored) // 4).astype(np.float32))
+        if digest_of(vector) != request.digest:
+            raise Unbriefed
+        loop, has_start = (
+            self._briefing.plan.method.loop,
+            self._held and len(self._held[0].vector) == request.known,
+        )
+        forest = self._held[0].with_values(request.tail) if self._held and has_start else Forest.read(vector)
+        _expect(
+            isinstance(loop, Boosting)
+            and (forest.depth, len(forest.start)) == (loop.depth, self._briefing.task.width)
+        )
+        self._store["model"], self._held = stored, (forest, request.digest)
+        return forest
+
+    def _reply(self, request: requests.TreeSum, query: Query) -> requests.Trained:
+        _expect((request.roster is not None) == self._briefing.plan.secure)
+        if request.roster is None:
+            return requests.Trained(sums=torch.from_numpy(query.answer(self._sums)))
+        masks = self._masks(request.purpose, request.roster, request.terms())
+        if isinstance(masks, Contribution):
+            return requests.Trained(contribution=masks.SerializeToString())
+        words = (form := whole_numbers(query.size)).zeros()
+        words.wide[: query.size] = query.answer(self._sums).view(np.uint64)
+        masks.mask_gradient(words)
+        return requests.Trained(contribution=Contribution(masked=form.pack(words)).SerializeToString())
+
+    def alone(self) -> nn.Module:
+        """The trees of this site's rows alone."""
+        plan = self._briefing.plan
+        booster = booster_for(plan, self._briefing.schema, self._rows)
+        forest, course = booster.begin(total := lambda query: query.answer(self._sums))
+        while not course.finished:
+            forest, course = booster.round(forest, course, total, len(forest) + 1 == plan.rounds)
+        return self._briefing.model.write(forest.vector)
+
+
+def _expect(fits: bool) -> None:
+    if not fits:
+        raise BadMessage("the server asked for a sum that is no part of growing these trees")

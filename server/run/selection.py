@@ -1,0 +1,118 @@
+"""The model `auto`: it tries what the job allows, and goes by the validation rows.
+
+Each trial is a run of its own, in a folder of its own, so it resumes like one.
+"""
+
+from __future__ import annotations
+
+import copy
+import logging
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from unskew.base.wording import joined
+from unskew.data.schema import Schema
+from unskew.errors import InputError
+from unskew.job import Job
+from unskew.job.models import CHOICES, why_no_trees, why_no_trials
+from unskew.models.builtin import usual
+from unskew.privacy.coordinator import SumFailed
+from unskew.protos.requests import Judge
+from unskew.server.run.setup import Pick
+from unskew.strategies.rounds.boosting import trees_a_round
+from unskew.tasks.verdict import LENGTH, Verdict, favourite
+from unskew.trained.card import read_card
+from unskew.trees.columns import columns_of
+
+if TYPE_CHECKING:
+    from unskew.server.run.loop import Run
+
+log = logging.getLogger(__name__)
+
+MOST_HISTOGRAMS = 2000  # columns times trees in a round; more would make the trial of trees long and costly
+
+
+def candidates(job: Job, schema: Schema) -> tuple[list[str], tuple[str, ...]]:
+    """The models to choose among, the simplest first; and why there are no others."""
+    if job.model.weights and Path(job.model.weights).is_dir():
+        if (name := read_card(Path(job.model.weights)).model.name) not in CHOICES:
+            raise InputError(
+                f'model.weights: {job.model.weights} holds another model; set model.name = "{name}".'
+            )
+        return [name], (f"The model is {name}, as in the run that model.weights names.",)
+    if (name := usual(schema.input_shape)) == "cnn":
+        return [name], ("The model is cnn, since the data is images.",)
+    if why := why_no_trials(job):
+        name = (
+            "linear" if job.privacy.epsilon and schema.kind == "table" else name
+        )  # noise drowns many weights
+        return [name], (f"The model is {name}. No other is tried, since {why}.",)
+    histograms = len(columns_of(schema)) * trees_a_round(schema)
+    too_wide = f"a node would take {histograms:,} histograms" if histograms > MOST_HISTOGRAMS else None
+    if why := why_no_trees(job) or too_wide:
+        return ["linear", "mlp"], (f"Trees are not tried, since {why}.",)
+    return ["linear", "mlp", "trees"], ()
+
+
+def choose_model(run: Run) -> Pick:
+    names, notes = candidates(run.counted.job, run.counted.census.schema)
+    if len(names) == 1:
+        return Pick(names[0], reasons=notes)
+    verdicts: dict[str, Verdict] = {}
+    for name in names:
+        if (verdict := _tried(run, name)) and verdict.is_repetitive:
+            why = (
+                f"The model is {names[-1]}: the rows are copies of too few cases to keep any for validation."
+            )
+            return Pick(names[-1], reasons=(why, *notes))
+        if verdict and verdict.rows > 0:
+            verdicts[name] = verdict
+    if not verdicts:
+        return Pick(
+            names[0], reasons=(f"The model is {names[0]}: no validation rows could judge the trials.",)
+        )
+    name = favourite(verdicts)
+    run.folder.note(trials={name: round(verdict.loss, 6) for name, verdict in verdicts.items()})
+    if name == "trees" and not run.folder.has_checkpoint:  # trees keep the same rows back anyway
+        with run.folder.of_trial(name) as trial:
+            run.folder.take_over(trial)
+    return Pick(name, reasons=(_reason(name, verdicts), *notes))
+
+
+def _reason(name: str, verdicts: dict[str, Verdict]) -> str:
+    losses = joined([f"{verdict.loss:.4g} for {own}" for own, verdict in verdicts.items()])
+    is_least = verdicts[name].loss == min(verdict.loss for verdict in verdicts.values())
+    tie = "" if is_least else " It is the simplest, and within a standard error of the best."
+    return f"The model is {name}: on {verdicts[name].rows:,} validation rows the loss is {losses}.{tie}"
+
+
+def _tried(run: Run, name: str) -> Verdict | None:
+    with run.folder.of_trial(name) as folder:
+        if "verdict" not in folder.mark:
+            trial = copy.copy(run)  # with the same sites and accounts
+            trial.folder = folder
+            trial.begin(Pick(name, trial=name != "trees"))
+            trial.train(lambda line: None)
+            trial.save()
+            sums = trial.with_retries(partial(_judged, trial))
+            trial.save()
+            folder.note(verdict=sums, spent=trial.totals())
+        elif not run.folder.has_checkpoint:
+            run.accounts.restore(folder.mark["spent"])
+        return Verdict(folder.mark["verdict"]) if folder.mark["verdict"] else None
+
+
+def _judged(trial: Run) -> list[int] | None:
+    exchange, name = trial.exchange, trial.job.model.name
+    trial.members.wait_for_quorum()
+    request = Judge(params=trial.plan.method.optimizer.output(trial.state), buffers=trial.state.buffers)
+    try:
+        total, _ = exchange.private_sum(
+            f"verdict/{name}", list(exchange.ask_all(exchange.sites(), request)), LENGTH
+        )
+    except SumFailed as error:
+        log.warning("The trial of %s does not count. %s", name, error)
+        return None
+    exchange.end()
+    return [int(value) for value in total]

@@ -1,0 +1,1 @@
+"""Gradient-boosted trees that need nothing but sums over rows."""

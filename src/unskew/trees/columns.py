@@ -1,0 +1,29 @@
+"""A model's inputs as trees see them: numbers with their gaps, and whole categorical columns."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from unskew.data.schema import NumberColumn, Schema
+
+
+class Column(NamedTuple):
+    """Some of the inputs: a number, followed by a flag if it has gaps; or a flag for each category."""
+
+    is_number: bool
+    flags: int
+
+    @property
+    def width(self) -> int:
+        return self.is_number + self.flags
+
+
+def columns_of(schema: Schema) -> list[Column]:
+    """Each input of an array or an image is a number of its own."""
+    if not schema.columns:
+        return [Column(True, 0)] * math.prod(schema.input_shape)
+    return [
+        Column(is_number := isinstance(column, NumberColumn), column.width - is_number)
+        for column in schema.columns
+    ]
