@@ -1,7 +1,6 @@
 """A site under `privacy.epsilon`. Every request comes here, and one that `ANSWERS` does not list is refused.
 
 Nothing that the rest of the site works out is passed on: each reply is built here, from what is public and
-from unskew.tasks.loss import Loss
 from what `Door` has charged. `dp/charges.py` lists the charges.
 """
 
