@@ -146,9 +146,10 @@ class PrivateAnswers:
             site.usable(site.rows.held), self._guarantee.unit, self.door.secret.branch("held")
         )
         counts = torch.zeros(len(held), dtype=torch.bool).index_fill_(0, torch.from_numpy(chosen), True)
-        tally = np.zeros(scores.tally_length(site.briefing.task))
+        tallier = scores.tallier(site.briefing.task)
+        tally = np.zeros(tallier.length)
         for rows, logits in logits_in_batches(module, held):
-            tally += scores.tally(logits[counts[rows]], held.y[rows][counts[rows]])
+            tally += tallier.tally(logits[counts[rows]], held.y[rows][counts[rows]])
         np.save(buffer := io.BytesIO(), tally)
         model = hashlib.sha256(
             request.params.numpy().tobytes() + request.buffers.numpy().tobytes()

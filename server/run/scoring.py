@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from unskew.data.samples import Samples
-from unskew.dp import scores as noisy
 from unskew.dp.budget import Guarantee
 from unskew.dp.noise import opened
+from unskew.dp.scores import tallier
 from unskew.models.flat import FlatModel
 from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Tally
@@ -77,11 +77,15 @@ class Scorer:
         return self._task.unscored() | found | {"scored_on": where}
 
     def _with_noise(self, guarantee: Guarantee, request: Tally, sites: list[str]) -> dict[str, Any]:
-        sites, length = list(self._exchange.ask_all(sites, request)), noisy.tally_length(self._task)
-        total, roster = self._exchange.private_sum(f"scores/{request.mark}", sites, length)
-        found = noisy.scores(*opened(total, "scores", guarantee, len(roster)), self._task)
-        where = "the sites' held-back rows, with noise"
-        return found | {"scored_on": where if "rows" in found else f"nothing: too few of {where}"}
+        sites, tally = list(self._exchange.ask_all(sites, request)), tallier(self._task)
+        total, roster = self._exchange.private_sum(f"scores/{request.mark}", sites, tally.length)
+        found = tally.scores(*opened(total, "scores", guarantee, len(roster)))
+        where = (
+            "the sites' held-back rows, with noise"
+            if found
+            else "nothing: too few held-back rows for the noise"
+        )
+        return self._task.unscored() | found | {"scored_on": where}
 
     def _by_class(self, purpose: str) -> dict[str, Any]:
         with self._exchange.whole(purpose, self._roster):

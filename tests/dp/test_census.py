@@ -3,20 +3,26 @@
 import json
 
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from support.private_runs import staged, table_job
 
 from unskew import simulate
 from unskew.data.read import read_data
+from unskew.data.targets.multi_label import Flags
+from unskew.data.targets.regression import Quantity
 from unskew.dp import scores, sums, units
 from unskew.dp.budget import Guarantee
 from unskew.dp.door import Door
 from unskew.dp.noise import GRAIN, Secret, step_value
 from unskew.errors import InputError
+from unskew.job.sections import Privacy
 from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Kind
 from unskew.tasks.classification import Classification
+from unskew.tasks.multi_label import MultiLabel
+from unskew.tasks.regression import Regression
 
 ODD = (1e15, "-9,999.5", "Mr Smith's room", "p-odd", "rare disease")
 
@@ -62,7 +68,16 @@ def test_no_row_adds_more_than_one_to_any_sum(columns):
         for part in (sums.magnitudes(row), sums.moments(row, [(0, 5)] * columns))
     ]
     logits = torch.tensor(rng.choice([0, 1, -1e30, 1e30, np.nan, np.inf], (200, 1, 1 + columns)))
-    lengths += [np.linalg.norm(scores.tally(row, torch.tensor([1]))) for row in logits]
+    flags = torch.tensor(rng.choice([0, 1, np.nan], (1, 1 + columns)))
+    labels = Flags(
+        labels=[*"abcdefgh"][: 1 + columns], positives=[1] * (1 + columns), known=[9] * (1 + columns)
+    )
+    for task, y in (
+        (Classification([*"abcdefgh"][: 1 + columns]), torch.tensor([1])),
+        (Regression(Quantity(mean=0, std=1)), torch.tensor([[-1e9]])),
+        (MultiLabel(labels), flags),
+    ):
+        lengths += [np.linalg.norm(scores.tallier(task).tally(row[:, : task.width], y)) for row in logits]
     assert 0.99 < max(lengths) <= 1 + 1e-12
 
 
@@ -156,13 +171,35 @@ def test_without_noise_the_scores_are_the_usual_ones(classes):
     torch.manual_seed(0)
     labels, task = torch.randint(classes, (5000,)), Classification([*"abcd"][:classes])
     logits = torch.randn(5000, classes).double() + torch.eye(classes)[labels]
+    tallier = scores.tallier(task)
     ours, usual = (
-        scores.scores(scores.tally(logits, labels), 0, task),
+        tallier.scores(tallier.tally(logits, labels), 0),
         task.scores(task.tally_batch(logits, labels)),
     )
     for key in ours.keys() - {"confusion"}:
         assert ours[key] == pytest.approx(usual[key], abs=0.004), key
     assert classes > 2 or ours["confusion"] == usual["confusion"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "score", "reach"),
+    [
+        (["data.task=regression", "data.label=dose"], "rmse", 0.1),
+        (["data.task=regression", "data.label=dose", "data.bounds={dose=[-2, 10]}"], "r2", 0.1),
+        (["data.label=['old', 'high']"], "micro_f1", 0.05),
+    ],
+)
+def test_other_tasks_score_about_as_they_do_without_noise(tmp_path, keys, score, reach):
+    job = table_job(tmp_path, *keys, "rounds=30", rows=1500)
+    for path in tmp_path.glob("*.csv") if score == "micro_f1" else ():
+        flags = {"old": pl.col("age") > 60, "high": pl.col("dose") > 4}
+        pl.read_csv(path).with_columns(**{k: flag.cast(int) for k, flag in flags.items()}).write_csv(path)
+    noisy = simulate(job, tmp_path / "noisy", report=score == "rmse")
+    plain = simulate(job.model_copy(update={"privacy": Privacy()}), tmp_path / "plain", report=False)
+    assert (
+        noisy[score] == pytest.approx(plain[score], abs=reach)
+        and "moments" in noisy["privacy"]["census_noise"]
+    )
 
 
 def test_a_blind_server_gets_no_name(tmp_path):

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
+from unskew.data.labels import Labels
+from unskew.data.limits import MAX_MAGNITUDE
 from unskew.data.names import class_key, missing_numbers, name_key
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import GAPS, Values
 from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.table import Table
+
+log = logging.getLogger(__name__)
 
 _THOUSANDS = {".": r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$", ",": r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"}
 
@@ -20,12 +25,14 @@ def cell_by_cell(table: Table) -> Table:
     """A cell is a plain number, a gap, or else a word. 1,234 is over a thousand, but for `data.decimal`."""
     own = table.stored.take(table.rows)
     values = {name: _values(own.text[name], table.spec) for name in own.values}
-    return replace(
-        table,
-        stored=Columns(own.text, values, own.lines, own.unit, {}, table.stored.warned),
-        rows=slice(None),
-        private={},
-    )
+    stored = Columns(own.text, values, own.lines, own.unit, {}, table.stored.warned)
+    table = replace(table, stored=stored, rows=slice(None), private={})
+    if table.spec.task_name != "regression" or not table.label:
+        return table
+    targets = _values(own.text[table.label], table.spec)
+    if not (usable := np.abs(targets) < MAX_MAGNITUDE).all():
+        log.warning("Leaving out %d rows whose target is not a plain number.", (~usable).sum())
+    return replace(table, targets=Labels.numbers(targets[:, None])).take(usable)
 
 
 def _values(column: pl.Series, spec: DataSpec) -> Values:

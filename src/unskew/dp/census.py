@@ -19,6 +19,9 @@ from unskew.data.names import class_key, missing_numbers, name_key, nearest_name
 from unskew.data.raw import RawData
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.spec import DataSpec
+from unskew.data.targets import TARGETS
+from unskew.data.targets.regression import Quantity
+from unskew.data.targets.target import Target
 from unskew.dp import layout, sums
 from unskew.dp.budget import Guarantee
 from unskew.dp.door import Door
@@ -61,7 +64,7 @@ def survey(
     if "layout" not in earlier:
         raise BadMessage("the census has had no first stage")
     agreed = _checked(earlier["layout"], spec, door.guarantee)
-    if Form.of(raw).essence != agreed.form.essence:
+    if Form.of(raw, spec).essence != agreed.form.essence:
         raise Unfit("its data is of another kind or shape than the other sites', or has another label")
     if raw.kind == "table" and (lacking := _lacking(cast("Table", raw), agreed)):
         raise Unfit(f"it lacks the column {listed(lacking)}; add it with empty cells, or use data.ignore")
@@ -71,8 +74,8 @@ def survey(
         if raw.kind == "table":
             values = layout.column_values(cast("Table", raw), list(agreed.ranges))
         else:
-            values = layout.channel_values(raw, secret)
-        return sums.moments(values, list(agreed.ranges.values())).ravel()
+            values = layout.channel_values(raw, secret) if agreed.ranges else np.zeros((len(raw), 0))
+        return sums.moments(np.hstack([layout.target_values(raw, spec), values]), agreed.measured).ravel()
 
     def numbers(vocabulary: Sequence[str]) -> list[int]:
         if list(vocabulary) != [word]:
@@ -81,7 +84,7 @@ def survey(
         counts = door.share("counts", asked, sites, lambda _: _counts(raw, agreed.classes)).tolist()
         return [
             *counts,
-            *(door.share(_scaling(agreed), asked, sites, moments).tolist() if agreed.ranges else ()),
+            *(door.share(_scaling(agreed), asked, sites, moments).tolist() if agreed.measured else ()),
         ]
 
     return Survey([word], numbers)
@@ -92,14 +95,16 @@ def _lacking(table: Table, agreed: Layout) -> list[str]:
 
 
 def _scaling(agreed: Layout) -> str:
-    return "pixels" if agreed.form.bytes else "moments"
+    return "pixels" if agreed.form.bytes and not agreed.targets else "moments"
 
 
 def _counts(raw: RawData, classes: Sequence[str]) -> sums.Floats:
     """The rows of each class, and last those of any other."""
     places, counts = {class_key(name): i for i, name in enumerate(classes)}, np.zeros(len(classes) + 1)
     for name, rows in raw.class_counts().items():
-        counts[places.get(class_key(name), -1)] += rows
+        if class_key(name) in places:
+            counts[places[class_key(name)]] += rows
+    counts[-1] = len(raw) - counts.sum()
     return counts
 
 
@@ -110,12 +115,14 @@ def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee) -> Layout:
             f"no site has the {6 * guarantee.noise('classes'):,.0f} or so {guarantee.unit}s of a"
             f" {'second ' * len(agreed.classes)}class that it takes to name one. List them in data.classes"
         )
+    if len(agreed.targets) < agreed.form.targets:
+        raise TooSmall("the target's range does not stand out. Give it in data.bounds")
     if len(agreed.classes) > MAX_CLASSES:
         raise spoilt("there are too many classes")
     if agreed.form.kind == "table":
         columns = [*agreed.ranges, *agreed.categories, *agreed.left_out]
         for key in ("categorical", "numeric", "bounds"):
-            for name in set(getattr(spec, key)) - {"*", *spec.ignore}:
+            for name in set(getattr(spec, key)) - {"*", *spec.ignore, *spec.target_columns}:
                 if name_key(name) not in map(name_key, columns):
                     raise Unfit(
                         f"data.{key} names {name!r}, which no site uses; {nearest_name(name, columns)}"
@@ -129,24 +136,28 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, guarantee: Guarantee,
     """The schema, the same at every site. Its counts are noisy, and count units."""
     agreed, tally = _checked(tallies["layout"], spec, guarantee), tallies["totals"]
     form, cells, sites = agreed.form, len(agreed.classes) + 1, len(tally.roster)
-    if len(tally.totals) != cells + 3 * len(agreed.ranges):
+    if len(tally.totals) != cells + 3 * len(agreed.measured):
         raise spoilt("it has the wrong number of totals")
     counts, noise = opened(tally.totals[:cells], "counts", guarantee, sites)
     # A count within the noise would pass for a very rare class, which training would then lift.
     known = dict(
         zip(agreed.classes, counts.clip(max(noise, 1), MAX_ROWS / cells).round().tolist(), strict=False)
     )
-    units = sum(known.values()) + (counts[-1] if counts[-1] > 3 * noise else 0)
+    others = min(max(counts[-1], noise, 1), MAX_ROWS) if counts[-1] > 3 * noise or not known else 0
+    units = sum(known.values()) + others
     noisy, noise = opened(tally.totals[cells:], _scaling(agreed), guarantee, sites)
-    found = sums.estimates(noisy.reshape(-1, 3), list(agreed.ranges.values()), units, noise)
-    fields: dict[str, Any] = _classes(agreed, tallies["layout"], hidden=blind and not spec.classes)
-    fields["counts"] = tuple(int(known[name]) for name in fields["classes"])
-    fields["charged"] = (*agreed.charged, "counts", *[_scaling(agreed)] * bool(agreed.ranges))
+    found = sums.estimates(noisy.reshape(-1, 3), agreed.measured, units, noise)
+    of_targets, found = found[: len(agreed.targets)], found[len(agreed.targets) :]
+    fields: dict[str, Any] = _classes(agreed, tallies["layout"], hidden=blind and spec.finds_classes)
+    fields["counts"] = tuple(int(known[name]) for name in fields["classes"]) or (round(units),)
+    if not spec.has_classes:
+        fields["target"] = _target(spec, of_targets, round(units), noise)
+    fields["charged"] = (*agreed.charged, "counts", *[_scaling(agreed)] * bool(agreed.measured))
     if form.kind == "table":
         columns = _columns(agreed, dict(zip(agreed.ranges, found, strict=True)), spec)
         if (width := sum(column.width for column in columns)) > MAX_FEATURES:
             raise Unfit(f"the columns come to more than {MAX_FEATURES:,} inputs; list some in data.ignore")
-        fields |= {"columns": columns, "left_out": agreed.left_out, "label": spec.label or form.label}
+        fields |= {"columns": columns, "left_out": agreed.left_out, "label": spec.label_column or form.label}
         return Schema(kind="table", input_shape=(width,), **fields)
     return Schema(
         kind=form.kind,
@@ -158,6 +169,16 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, guarantee: Guarantee,
         dtype=form.dtype,
         **fields,
     )
+
+
+def _target(spec: DataSpec, found: Sequence[sums.Estimate], units: int, noise: float) -> Target:
+    if spec.task_name == "regression":
+        return Quantity(mean=found[0].mean, std=found[0].std)
+    known = [max(2, round(units * (1 - each.gaps))) for each in found]
+    positives = [
+        round(min(max(each.mean * n, noise, 1), n - 1)) for each, n in zip(found, known, strict=True)
+    ]
+    return TARGETS[spec.task_name].concluded([*positives, *known], max(known, default=units), spec)
 
 
 def _classes(agreed: Layout, tally: Tally, *, hidden: bool) -> dict[str, Any]:

@@ -30,6 +30,6 @@ CHARGES = CENSUS | {
     # As many as the plan has steps, on a Poisson sample. They get what the census leaves.
     "step": Charge("the sum of the clipped gradients of a random sample of the training rows, in each step"),
     # Once. Only held-back rows are in it, and they are in no other release, so it has the whole budget again.
-    "scores": Charge("the final model's hits, misses and loss on the held-back rows", saved_by="data.test"),
+    "scores": Charge("the final model's hits, errors and loss on the held-back rows", saved_by="data.test"),
 }
 NAMES_DELTA = 0.1  # the part of δ that is the chance of releasing a name that one unit alone has

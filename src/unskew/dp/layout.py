@@ -23,6 +23,7 @@ from unskew.data.names import best_spelling, class_key, name_key, tidy_value
 from unskew.data.raw import REASONS, RawData
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
+from unskew.data.targets.multi_label import MAX_LABELS
 from unskew.dp import sums
 from unskew.dp.budget import Guarantee
 from unskew.dp.door import Door
@@ -33,6 +34,7 @@ from unskew.privacy.survey import Survey, Tally
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table
 
+TARGET = "\0target"  # in place of a column's name
 _MOST_RANGES = 64  # an array with more channels gets one range for all
 
 
@@ -47,14 +49,23 @@ class Form(BaseModel):
     scaled: bool
     bytes: bool
     depth: Literal[8, 16] | None
+    targets: int = Field(
+        ge=0, le=MAX_LABELS
+    )  # how many numbers of a row's target the census takes moments of
 
     @classmethod
-    def of(cls, raw: RawData) -> Form:
+    def of(cls, raw: RawData, spec: DataSpec) -> Form:
         scaled = raw.kind in ("arrays", "images") and not raw.dtype
         stored = getattr(getattr(raw, "x", None), "dtype", np.uint16 if raw.depth == 16 else np.uint8)
         is_bytes, label = scaled and len(raw.shape) == 3 and stored == np.uint8, getattr(raw, "label", None)
         return cls(
-            shape=raw.shape, label=label, dtype=raw.dtype, scaled=scaled, bytes=is_bytes, depth=raw.depth
+            shape=raw.shape,
+            label=label,
+            dtype=raw.dtype,
+            scaled=scaled,
+            bytes=is_bytes,
+            depth=raw.depth,
+            targets=target_values(raw, spec).shape[1],
         )
 
     @property
@@ -63,7 +74,7 @@ class Form(BaseModel):
 
     @property
     def essence(self) -> object:
-        return self.shape, name_key(self.label or ""), self.dtype, self.scaled
+        return self.shape, name_key(self.label or ""), self.dtype, self.scaled, self.targets
 
 
 @dataclass(frozen=True)
@@ -103,7 +114,8 @@ class Outline:
         channels = 0 if self.spec.bounds_of("*") else max(scaled, default=0)
         if len(columns) > MAX_COLUMNS:
             raise spoilt("there are more columns than any site may have")
-        return columns + [f"#{channel}" for channel in range(channels if channels <= _MOST_RANGES else 1)]
+        target = [TARGET] * (self.spec.task_name == "regression" and not target_bounds(self.spec))
+        return [*target, *columns, *(f"#{n}" for n in range(channels if channels <= _MOST_RANGES else 1))]
 
     @cached_property
     def worded(self) -> list[str]:
@@ -127,7 +139,7 @@ def set_aside(name: str, spec: DataSpec, categories: Sequence[str] = ("a", "b"))
 
 def survey(raw: RawData, spec: DataSpec, door: Door, roster: bytes, sites: int) -> Survey:
     """`raw` has one row for each unit. The words do not depend on the roster."""
-    words = [f"form:{Form.of(raw).model_dump_json()}"]
+    words = [f"form:{Form.of(raw, spec).model_dump_json()}"]
     if raw.kind == "table":
         words += [f"column:{name}" for name in cast("Table", raw).features]
     own = Outline(tuple(words), spec)
@@ -143,7 +155,9 @@ def survey(raw: RawData, spec: DataSpec, door: Door, roster: bytes, sites: int) 
         if not (slots := outline.unbounded):
             return votes
         asked = roster + json.dumps(slots).encode()
-        steps = door.share("ranges", asked, sites, lambda s: sums.magnitudes(_slotted(raw, slots, s)).ravel())
+        steps = door.share(
+            "ranges", asked, sites, lambda s: sums.magnitudes(_slotted(raw, spec, slots, s)).ravel()
+        )
         return [*votes, *steps.tolist()]
 
     return Survey(words, numbers)
@@ -173,16 +187,27 @@ def _category_weights(table: Table, keys: Sequence[str]) -> dict[str, float]:
     return weights
 
 
-def _slotted(raw: RawData, slots: Sequence[str], secret: Secret) -> sums.Floats:
-    if raw.kind == "table":
-        return column_values(cast("Table", raw), slots)
+def _slotted(raw: RawData, spec: DataSpec, slots: Sequence[str], secret: Secret) -> sums.Floats:
     values = np.full((len(raw), len(slots)), np.nan)
-    if Form.of(raw).scaled and (places := [i for i, slot in enumerate(slots) if slot.startswith("#")]):
+    if raw.kind == "table":
+        values = column_values(cast("Table", raw), slots)
+    elif Form.of(raw, spec).scaled and (places := [i for i, slot in enumerate(slots) if slot[0] == "#"]):
         own = channel_values(raw, secret)
         if own.shape[1] > len(places):
             own = np.take_along_axis(own, _below(secret, "channel", len(raw), own.shape[1])[:, None], 1)
         values[:, places[: own.shape[1]]] = own
+    if slots[0] == TARGET:
+        values[:, :1] = target_values(raw, spec)
     return values
+
+
+def target_values(raw: RawData, spec: DataSpec) -> sums.Floats:
+    has_moments = spec.task_name in ("regression", "multi-label") and raw.target_values is not None
+    return np.asarray(raw.target_values, float) if has_moments else np.zeros((len(raw), 0))
+
+
+def target_bounds(spec: DataSpec) -> sums.Range | None:
+    return spec.bounds_of(spec.label_column or "y")
 
 
 def column_values(table: Table, keys: Sequence[str]) -> sums.Floats:
@@ -197,7 +222,7 @@ def channel_values(raw: RawData, secret: Secret) -> sums.Floats:
     """[rows, channels]: each row's values at one place, drawn at random."""
     import torch
 
-    form, channels = Form.of(raw), raw.shape[0]
+    form, channels = Form.of(raw, DataSpec()), raw.shape[0]
     plain = {"mean": (0.0,) * channels, "std": (1.0,) * channels, "depth": form.depth}
     inputs = raw.inputs(Schema(kind=form.kind, classes=("a", "b"), input_shape=form.shape, **plain))
     places = torch.from_numpy(_below(secret, "place", len(raw), int(np.prod(raw.shape[1:]))))
@@ -218,10 +243,16 @@ class Layout:
 
     form: Form
     classes: tuple[str, ...]
+    targets: tuple[sums.Range, ...]
     ranges: dict[str, sums.Range]  # of a table's columns of numbers, or of an array's channels
     categories: dict[str, tuple[str, ...]]
     left_out: dict[str, str]
     charged: tuple[str, ...]
+
+    @property
+    def measured(self) -> list[sums.Range]:
+        """The ranges of all that the second stage takes moments of."""
+        return [*self.targets, *self.ranges.values()]
 
     @classmethod
     def of(cls, tally: Tally, spec: DataSpec, guarantee: Guarantee) -> Layout:
@@ -235,12 +266,16 @@ class Layout:
         asked = {"classes": spec.finds_classes, "categories": outline.worded, "ranges": slots}
         charged = tuple(name for name, is_asked in asked.items() if is_asked)
         classes = tuple(map(tidy_value, spec.classes or ())) or _merged(outline.having("class:"))
+        targets = [
+            (target_bounds(spec) or found.get(TARGET)) if spec.task_name == "regression" else (0.0, 1.0)
+        ]
+        head = form, classes if spec.has_classes else (), tuple(filter(None, targets * form.targets))
         if form.shape:
             known = (0.0, 255.0) if form.bytes else spec.bounds_of("*")
             names = [f"#{channel}" for channel in range(form.shape[0] * form.scaled)]
             ranges = {name: known or found.get(name, found.get("#0")) or (-1.0, 1.0) for name in names}
-            return cls(form, classes, ranges, {}, {}, charged)
-        return cls(form, classes, *_columns(outline, votes, found, sites), charged)
+            return cls(*head, ranges, {}, {}, charged)
+        return cls(*head, *_columns(outline, votes, found, sites), charged)
 
 
 def _columns(

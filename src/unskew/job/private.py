@@ -26,7 +26,7 @@ _KEYS = {
     " missing group decimal encoding sheet raw image_size augment bounds",
     "model": "name norm weights freeze",
 }
-_TASKS = ("classification",)
+_TASKS = ("classification", "regression", "multi-label")
 _MODELS = {
     "trees": "its bins and histograms have no charge",
 }
