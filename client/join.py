@@ -25,6 +25,7 @@ from unskew.job import Job, disclosures
 from unskew.job.job import job_hash
 from unskew.job.release import Edition
 from unskew.kits.kit import Kit
+from unskew.models.features import KEPT
 from unskew.protos import requests
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.payload import Body
@@ -56,7 +57,7 @@ class JoinedSite(Site):
     def __init__(self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch) -> None:
         super().__init__(kit, self._read, FolderStore(out / "state", expendable=("model", "held")), policy)
         self._data, self._out, self._watch = data, out, watch
-        self._finished = False
+        self._finished, self._features = False, self.store
         self._announced: str | None = None  # the job that the operator was shown
         self._digest = b""
         self._early: dict[int, RawData] = {}  # what was read while it waited, by the rules for reading
@@ -128,7 +129,14 @@ class JoinedSite(Site):
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
         schema, module, job = self.final_schema(request), self.module(request), self.briefing.job
-        save_model(self._out, module, job.model, schema, job.data, source_folder=self.policy.folder)
+        save_model(
+            self._out,
+            self.briefing.model.whole,
+            job.model,
+            schema,
+            job.data,
+            source_folder=self.policy.folder,
+        )
         result = {"format": FORMAT, "site": self.name, "task": schema.task, "classes": schema.classes}
         told = {"method", "rounds"} | (set() if schema.target else {"accuracy", "balanced_accuracy"})
         if found := read_study(request.study):
@@ -136,7 +144,9 @@ class JoinedSite(Site):
             result |= {key: score for key, score in found.scores.items() if key in (*KEYS, "threshold")}
         here = task_of(schema).score(module, self.held) if len(self.rows.held) else None
         write_json(self._out / RESULT, result | request.model_dump(include=told) | {"here": here})
-        self._finished = True
+        self._finished, self._features = True, None
+        for key in [key for key in self.store if key.startswith(KEPT)]:
+            del self.store[key]
         return super().finish(request)
 
 

@@ -23,6 +23,8 @@ from unskew.job.job import job_hash
 from unskew.job.mistakes import describe
 from unskew.job.models import possible_methods
 from unskew.job.overrides import read_table
+from unskew.models.extras import require_extras
+from unskew.models.spec import is_allowed
 
 if TYPE_CHECKING:
     from unskew.data.raw import RawData
@@ -57,7 +59,10 @@ class Rules(Settings):
     )
     colluders: int = Field(1, ge=0, description="The least `privacy.colluders` that a job may have.")
     never: Texts = Field((), description="Columns that no job may use.")
-    allow: Texts = Field((), description="Code that a job may run, as `--allow` names it.")
+    allow: Texts = Field(
+        (),
+        description="Code that a job may run and pretrained models that it may fetch, as `--allow` names it.",
+    )
     approve: bool = Field(True, description="A standing site runs a job only after `unskew approve`.")
     ledger: Text = Field(
         "spent.json", description="Where the site records what it has spent, from this file."
@@ -103,13 +108,10 @@ class Policy:
                 " Ask its operator for the job file, read `unskew explain` on it, and pass that hash.",
                 public="it has not accepted this job",
             )
-        job = Job.from_wire(wire)
-        if job.model.is_factory and job.model.name not in self.allow:
-            raise (Refusal if self.file else InputError)(
-                f"The job's model is code, {job.model.name}. Once you have read your copy of it, start again"
-                f" with --allow {job.model.name}, or list it under `allow` in the policy.",
-                public="it does not allow the model's code (`allow`)",
-            )
+        job = Job.from_wire(wire, self.folder)
+        if names := [name for name in job.model.to_allow if not is_allowed(name, self.allow)]:
+            raise self._not_allowed(names, is_code=names[0] in job.model.code)
+        require_extras(job.model)
         if "counts" in job.method.needs() and not self.share_counts:
             raise InputError(
                 "The job has each site send its class counts in clear. To agree, start again with"
@@ -118,6 +120,18 @@ class Policy:
             )
         self.check_job(job)
         return job
+
+    def _not_allowed(self, names: list[str], *, is_code: bool) -> InputError:
+        flags = " ".join(f"--allow {name}" for name in names)
+        what = (
+            f"is code, {names[0]}. Once you have read your copy of it"
+            if is_code
+            else f"is pretrained, {names[0]}. If this site may fetch it, or has a copy (NAME=FOLDER)"
+        )
+        return (Refusal if self.file else InputError)(
+            f"The job's model {what}, start again with {flags}, or list it under `allow` in the policy.",
+            public="it does not allow the model" + ("'s code (`allow`)" if is_code else " (`allow`)"),
+        )
 
     def check_job(self, job: Job) -> None:
         for rule, problem in self.objections(job):
@@ -223,7 +237,10 @@ class Policy:
 
     def check_data(self, job: Job, raw: RawData) -> None:
         """A job uses every column that it does not set aside, and the other sites vote on which are IDs."""
-        if raw.kind == "table":
+        if raw.kind == "table" and job.data.text:  # it reads only the columns that it names, or a label
+            if (label := cast("Table", raw).label) and self._is_barred(label):
+                raise self.refusal("never", f"the job would take {listed([label])} for the label")
+        elif raw.kind == "table":
             aside = {name_key(name) for name in (*job.data.ignore, job.data.group or "")}
             names = cast("Table", raw).names
             if used := [name for name in names if self._is_barred(name) and name_key(name) not in aside]:

@@ -47,7 +47,7 @@ class NodeConfig(Settings):
     out: Path = Field(description="It is the folder that gets one folder for each run.")
     device: str = Field("auto", description="Where to train.")
     accept: str | None = Field(None, description="Run only the job with this hash.")
-    allow: str = Field("", description="The module:factory models that may be built, with commas between.")
+    allow: str = Field("", description="Code and pretrained models that a job may use, with commas between.")
     min_sites: int | None = Field(None, ge=1, description="The fewest sites in a private sum. Default: 3.")
     policy: Path | None = Field(None, description="The file of this site's standing rules.")
     share_counts: bool = Field(False, description="Agree to a job that sends class counts in clear.")

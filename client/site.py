@@ -64,6 +64,7 @@ def refusal(error: BadMessage) -> RunError:
 class Site:
     mistake: InputError | None = None  # its bad input, of which the server has heard only the public part
     secret: bytes | None = None  # for a private job's noise. A simulation sets it; a real site draws its own
+    _features: MutableMapping[str, bytes] | None = None  # keeps a frozen backbone's, across restarts
 
     def __init__(
         self,
@@ -260,13 +261,16 @@ class Site:
         share = self.job.data.validation if self.briefing.plan.validates else 0.0
         return hold_back(self.usable(self.rows.train), share, self.job.seed, "refit")
 
+    def encode(self, rows: RawData) -> Samples:
+        return self.briefing.model.encode(self.briefing.schema, rows, self._features)
+
     @cached_property
     def worker(self) -> Worker:
         stage = requests.stage_of(self.briefing.job.model.name, trial=self.briefing.trial)
         return Worker(
             self.name,
             self.briefing,
-            self.briefing.schema.encode(self._fitting[0]),
+            self.encode(self._fitting[0]),
             lambda purpose, vector: self._hold(stage + purpose, vector),
             lambda purpose, roster, asked: self.party.step_masks(stage + purpose, roster, asked),
         )
@@ -283,7 +287,7 @@ class Site:
 
     @cached_property
     def held(self) -> Samples:
-        return self.briefing.schema.encode(self.usable(self.rows.held))
+        return self.encode(self.usable(self.rows.held))
 
     def module(
         self, request: requests.Tally | requests.Refit | requests.Judge | requests.Finish
@@ -307,7 +311,7 @@ class Site:
             return study.report_sums(briefing, schema, module, self.held)
         match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
             case "validation":
-                rows, share = schema.encode(self._fitting[1]), job.data.validation
+                rows, share = self.encode(self._fitting[1]), job.data.validation
             case "held-back":
                 rows, share = self.held, study.held_share(briefing)
             case "training":
@@ -336,7 +340,7 @@ class Site:
                 "refit/moments", refit.moments(self.module(request), self.worker.samples, weights).numpy()
             )
         else:
-            rows = self.briefing.schema.encode(self._fitting[1])
+            rows = self.encode(self._fitting[1])
             self._hold("refit/trials", refit.trials(self.module(request), rows, weights, heads).numpy())
         return Body()
 

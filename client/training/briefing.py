@@ -15,7 +15,8 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import settle
 from unskew.models.build import build_model
-from unskew.models.flat import FlatModel, flattened, pick_device
+from unskew.models.features import flat_model
+from unskew.models.flat import FlatModel, pick_device
 from unskew.models.size import TO_TRAIN
 from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
@@ -59,14 +60,15 @@ class Briefing:
             dtype=schema.dtype,
             copies=TO_TRAIN,
         )
-        model = flattened(module, pick_device(policy.device), plan.train.mixed_precision)
+        options = {"mixed_precision": plan.train.mixed_precision, "as_released": not job.needs_newer()}
+        model = flat_model(module, job.model, schema, pick_device(policy.device), **options)
         on_cpu = model.device.type == "cpu"
         model.channels_last = on_cpu and job.model.name == "cnn" and isinstance(plan.method.loop, Summed)
         params, buffers = (vector.cpu() for vector in model.read())
         if (len(params), len(buffers)) != (plan.facts.n_params, plan.facts.n_buffers):
             raise InputError(
                 f"{job.model.name} has {len(params):,} trainable weights here and {plan.facts.n_params:,} at"
-                " the server. Use the same model code, and the same version of torchvision.",
+                " the server. Use the same model code, and the same versions of its libraries.",
                 public="its model differs from the server's",
             )
         model.write_fixed(safetensors.torch.load(fixed) if (fixed := store["fixed"]) else {})

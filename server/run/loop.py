@@ -76,7 +76,7 @@ class Run:
             setup.members,
             setup.census.schema,
         )
-        test = None if setup.test is None else self.schema.encode(setup.test)
+        test = None if setup.test is None else self.model.encode(self.schema, setup.test)
         roster = setup.census.sites if job.holds_back else []
         self.score = Scorer(self.exchange, self.model, task_of(self.schema), test, roster, job.guarantee)
         self.rounds = rounds_for(self.plan, self.members.profiles, env.attack, self.schema)
@@ -325,8 +325,11 @@ class Run:
         return self.plan.budget.summary(steps, scored=self.job.holds_back)
 
     def write_model(self) -> None:
-        job, module = self.job, self.model.write(self.state.params, self.state.buffers)
-        save_model(self.folder.path, module, job.model, self.schema, job.data, source_folder=job.folder)
+        job = self.job
+        self.model.write(self.state.params, self.state.buffers)
+        save_model(
+            self.folder.path, self.model.whole, job.model, self.schema, job.data, source_folder=job.folder
+        )
 
     def close(self, result: dict[str, Any]) -> dict[str, Any]:
         result |= self.totals()

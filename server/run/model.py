@@ -17,7 +17,10 @@ from unskew.data.spec import BUILT_IN
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.models.build import build_model
+from unskew.models.extras import require_extras
 from unskew.models.factory import OtherWidth, imported_factory
+from unskew.models.hub.files import locate
+from unskew.models.hub.network import HubModel
 from unskew.models.size import TO_TRAIN
 from unskew.models.trial import try_model
 from unskew.tasks import task_of
@@ -34,6 +37,8 @@ def starting_model(
         if warning not in warned:
             log.warning("%s", warning)
     module = _built(job, schema, copies, job.seed)
+    if isinstance(module, HubModel):
+        log.info("The SHA-256 of %s, which every site must match, is %s.", job.model.name, module.sha256)
     load_start(module, job.model, partial(_built, job, schema, 0, job.seed + 1))
     return module
 
@@ -46,6 +51,9 @@ def try_early(job: Job, test: RawData | None, device: torch.device) -> list[str]
     if job.model.is_factory:
         with imported_factory(job.model.name, [job.model.name], job.folder):
             pass
+    require_extras(job.model)
+    if job.model.hub:
+        locate(job.model, job.model.to_allow, job.folder)
     if (schema := _foreseen(job, test)) is None:
         return []
     try:
@@ -79,7 +87,7 @@ def _foreseen(job: Job, test: RawData | None) -> Schema | None:
 
 
 def _built(job: Job, schema: Schema, copies: int, seed: int) -> nn.Module:
-    shape, width, allow = schema.input_shape, task_of(schema).width, [job.model.name]
+    shape, width, allow = schema.input_shape, task_of(schema).width, job.model.to_allow
     return build_model(
         job.model, shape, width, seed, allow=allow, folder=job.folder, dtype=schema.dtype, copies=copies
     )

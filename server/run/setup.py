@@ -20,7 +20,9 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import check_cohort, settle
 from unskew.kits.kit import Kit
-from unskew.models.flat import FlatModel, flattened, pick_device
+from unskew.models.features import flat_model
+from unskew.models.flat import FlatModel, pick_device
+from unskew.models.hub.network import PROBED
 from unskew.models.size import TO_SIMULATE, TO_TRAIN
 from unskew.protos.requests import Brief, Hello, stage_of
 from unskew.server.run.census import Census, take_census
@@ -121,7 +123,8 @@ def set_up(
     job = counted.job.with_model(pick.model, trial=pick.trial) if pick else counted.job
     census, schema, kept = counted.census, counted.census.schema, counted.kept
     device, copies = pick_device(env.device), TO_SIMULATE if env.in_process else TO_TRAIN
-    model = flattened(starting_model(job, schema, device, copies, env.warned), device)
+    module = starting_model(job, schema, device, copies, env.warned)
+    model = flat_model(module, job.model, schema, device, as_released=not job.needs_newer())
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
     plan = _plan(job, census, model, counted.links)
     plan = replace(plan, reasons=(*pick.reasons, *plan.reasons)) if pick else plan
@@ -135,7 +138,9 @@ def set_up(
             {"schema": schema.to_json(), "sites": census.sites, "rows": census.rows}
         ).encode()
     fixed = {name: tensor.cpu().contiguous().clone() for name, tensor in model.fixed().items()}
-    folder.check_model(plan.facts.n_params, plan.facts.n_buffers, fixed)
+    folder.check_model(
+        plan.facts.n_params, plan.facts.n_buffers, {k: t for k, t in fixed.items() if k != PROBED}
+    )
     brief = Brief(
         schema=schema.to_json(),
         facts=plan.facts.to_json(),

@@ -115,6 +115,11 @@ class Muon(Optimizer):
     )
     beta: float = Field(0.6, ge=0, lt=1, description="Decay of the Nesterov momentum.")
     weight_decay: float = Field(0.5, ge=0, description="A step shrinks each matrix by this times the rate.")
+    backbone: float | None = Field(
+        None,
+        ge=0,
+        description="For fine-tuning: layers before the last take this share of the rate, and don't shrink.",
+    )
 
     def direction(self, state: State, cohort: Cohort) -> torch.Tensor:
         state.values["muon steps"] = count = state.values.get("muon steps", 0) + 1
@@ -122,18 +127,26 @@ class Muon(Optimizer):
         velocity = state.vector("velocity").mul_(self.beta).add_(cohort.delta)
         model = state.params if state.origin is None else state.origin
         vectors = (velocity, cohort.delta, model, out := torch.empty_like(velocity))
-        gain = 0.2 * _lone_layer_gain(state.shapes)
+        rates = self._rates(state.shapes)
         pieces = zip(state.shapes, *(vector.split(sizes) for vector in vectors), strict=True)
         for i, (shape, momentum, delta, weights, step) in enumerate(pieces):
+            gain, decay = rates[i]
             if len(shape) > 1 and len(delta):
                 ahead = delta.add(momentum, alpha=self.beta).view(shape[0], -1)
                 torch.mul(orthogonalised(ahead).reshape(-1), gain * max(ahead.shape) ** 0.5, out=step)
-                step.add_(weights, alpha=self.weight_decay)
+                step.add_(weights, alpha=decay)
             else:
                 square = state.tensors.setdefault(f"square/{i}", torch.zeros_like(delta))
                 spread = (square.lerp_(delta.square(), 1 - 0.95) / (1 - 0.95**count)).sqrt_().add_(1e-8)
                 torch.div(momentum * (gain * (1 - self.beta) / (1 - self.beta**count)), spread, out=step)
         return out
+
+    def _rates(self, shapes: Sequence[tuple[int, ...]]) -> list[tuple[float, float]]:
+        """Each tensor's gain and decay. Over a backbone, the last layer moves as if it were alone."""
+        matrices = [i for i, shape in enumerate(shapes) if len(shape) > 1]
+        first = matrices[-1] if matrices and self.backbone is not None else 0
+        own = (0.2 * _lone_layer_gain(shapes[first:]), self.weight_decay)
+        return [(0.2 * (self.backbone or 0.0), 0.0)] * first + [own] * (len(shapes) - first)
 
 
 def _lone_layer_gain(shapes: Sequence[tuple[int, ...]]) -> float:

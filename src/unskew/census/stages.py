@@ -229,6 +229,8 @@ def _columns(
     rows: int,
     spec: DataSpec,
 ) -> dict[str, Any]:
+    if spec.text:
+        return {"text": spec.text, "input_shape": (1,)}
     found: dict[str, NumberColumn | CategoryColumn | str] = {}
     for name, column in zip(layout.numbers, moments, strict=True):
         found[name] = _number_column(name, column, rows, spec, layout)
@@ -243,7 +245,7 @@ def _columns(
         reasons = listed(f"{name} ({why})" for name, why in left_out.items())
         raise InputError(
             f"No column is left to learn from{': ' if reasons else ''}{reasons}. Check the sites' headers, "
-            "or name columns in data.numeric or data.categorical.",
+            "or name columns in data.numeric, data.categorical or data.text.",
             public="the sites have no usable column in common",
         )
     if (width := sum(column.width for column in used)) > MAX_FEATURES:

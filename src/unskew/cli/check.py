@@ -18,7 +18,11 @@ def command(
     ] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODULE:FACTORY", help="Let the job build this model from code."),
+        typer.Option(
+            metavar="NAME",
+            help="Let the job run this code (module:function) or use this pretrained model (hf:NAME, "
+            "timm:NAME; add =FOLDER for your own copy). Repeatable.",
+        ),
     ] = None,
     device: DeviceOption = "auto",
     policy_file: PolicyOption = None,

@@ -36,6 +36,9 @@ def command(
     columns: Annotated[
         str | None, typer.Option(metavar="A,B,C", help="Names for the columns of a table with no header.")
     ] = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Learn from this column of free text, and no other.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="The job file to write; - prints it.")] = Path("job.toml"),
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
@@ -50,7 +53,7 @@ def command(
         if not force:
             raise InputError(f"{out} already exists. Choose another --out, or pass --force to replace it.")
     names = [name.strip() for name in columns.split(",")] if columns else None
-    starter = starter_job(data, out.parent, label=label, columns=names, task=task, time=time)
+    starter = starter_job(data, out.parent, label=label, columns=names, task=task, time=time, text=text)
     if printing:
         print(starter.text, end="")
         return

@@ -21,13 +21,15 @@ _NAME = "the data"
 
 def from_memory(data: Any, spec: DataSpec, *, labelled: bool = False) -> RawData:
     """Take a DataFrame (polars or pandas), a dict of columns, one dict or a list of them for rows, a list of
-    image paths, or an array or tensor whose first axis counts the samples.
+    image paths or, with `data.text`, of texts, or an array or tensor whose first axis counts the samples.
 
     A table's labels are in its label column, if `labelled`. An array has none, unless `data.columns` names
     its columns, which makes it a table.
     """
     if hasattr(data, "detach"):
         data = data.detach().cpu()
+    if spec.text and not (isinstance(data, Mapping) or hasattr(data, "columns")):
+        data = [row if isinstance(row, Mapping) else {spec.text: row} for row in data]
     if isinstance(data, Sequence) and data and all(isinstance(item, str | Path) for item in data):
         from unskew.data.images import image_files
 

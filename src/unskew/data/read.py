@@ -70,6 +70,11 @@ def is_table(path: Path) -> bool:
 
 
 def _read_path(path: Path, spec: DataSpec, labelled: bool) -> RawData:
+    if spec.text and not is_table(path):
+        raise InputError(
+            f"data.text names a column, and {path} is not a table. Put the texts in one, such as a CSV file.",
+            public="data.text is set, and its data is not a table",
+        )
     if path.suffix.lower() in _ARRAY_SUFFIXES and not path.is_dir():
         return read_arrays(path, spec, labelled=labelled)
     if spec.raw:

@@ -130,6 +130,19 @@ class Picked(Inputs):
         return replace(self, whole=Dense(fetched), rows=torch.arange(len(fetched)))
 
 
+@dataclass(frozen=True, eq=False)
+class Texts(Inputs):
+    """A column of text, which waits for the model's tokeniser."""
+
+    texts: list[str]
+
+    def fetch(self, indices: Tensor) -> Tensor:
+        raise TypeError("Texts make no batch; encode the rows with the model, which tokenises them.")
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        return replace(self, texts=[text for part in (self, *others) for text in part.texts])
+
+
 def _fits(n_bytes: int, device: torch.device) -> bool:
     """Data may take half of an accelerator's free memory; the model needs the rest."""
     return device.type != "cuda" or n_bytes <= torch.cuda.mem_get_info(device)[0] // 2

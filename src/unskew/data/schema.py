@@ -44,6 +44,7 @@ _ADDED_LATER = (
     "target",
     "calibration",
     "charged",
+    "text",
 )
 
 
@@ -131,6 +132,7 @@ class Schema(_Frozen):
     classes_per_site: Annotated[float, Field(ge=1, le=MAX_CLASSES)] | None = None  # in effect, on average
     input_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=8)
     label: Name | None = None
+    text: Name | None = None  # the one column that a text model reads
     columns: tuple[Column, ...] = Field((), max_length=MAX_COLUMNS)
     left_out: dict[Name, Name] = Field(default_factory=dict)
     mean: tuple[float, ...] = ()
@@ -148,7 +150,7 @@ class Schema(_Frozen):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         n_classes = len(self.classes)
-        has_columns = self.kind == "table" and not self.is_blind
+        has_columns = self.kind == "table" and not (self.is_blind or self.text)
         numbers = [column for column in self.columns if isinstance(column, NumberColumn)]
         dates = {name_key(column.name) for column in numbers if column.date}
         checks = {

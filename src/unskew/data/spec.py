@@ -82,6 +82,10 @@ class DataSpec(Settings):
         description="Tables: for survival, the column that says how long a row was followed. `label` is "
         "then the event: 1 happened, 0 censored.",
     )
+    text: Text | None = Field(
+        None,
+        description="Tables: the column of text that an `hf:` model reads. No other column is then an input.",
+    )
     columns: Texts | None = Field(
         None, min_length=2, max_length=MAX_COLUMNS, description="Tables: names for a file with no header."
     )
@@ -191,6 +195,8 @@ class DataSpec(Settings):
         others = {name_key(name) for name in (*self.categorical, *self.numeric)}
         if twice := [name for name in self.dates if name_key(name) in others]:
             raise ValueError(f"{twice[0]!r} is in `dates`; take it out of `categorical` and `numeric`")
+        if self.text and name_key(self.text) in set(map(name_key, (*self.ignore, *self.target_columns))):
+            raise ValueError(f"{self.text!r} is the text; it can't be the label or be in `ignore` too")
         return self
 
     @model_validator(mode="after")

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from unskew.strategies.plan import Plan
 
 _LAYER_STATISTICS = "with BatchNorm, each site's mean and variance at every such layer, in every step"
+_FETCHED = "from huggingface.co unless it has a copy, only with --allow; weights and settings, never code"
 _UNLESS = (
     "each site's own gradients instead, if the server starts with fewer than three sites or a quorum under 3;"
     " the site is warned first, and privacy.secure_aggregation = true rules it out"
@@ -39,6 +40,8 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
         if job.privacy.epsilon is not None:
             yield f"{job.method.name} is a reference with no noise: privacy.epsilon does not cover it."
         return
+    if job.model.train_embeddings:
+        yield "With model.train_embeddings, the updates show the server which words the texts hold."
     rows = loop.rows_in_view(plan.facts, plan.train, plan.cohort_size, plan.secure)
     whose = "sums of gradients" if plan.secure else "each site's own gradients"
     readable = None
@@ -92,6 +95,9 @@ def to_server(job: Job, plan: Plan | None = None) -> list[str]:
         lines.append("each site's updates, from which its mix of labels can be estimated")
     if job.data.classes or any("size" in method.needs() for method in methods):
         lines.append("each site's number of training rows")
+    if job.model.train_embeddings:
+        whose = "the sites' texts hold" if masked or by_default else "each site's texts hold"
+        lines.append(f"which words {whose} in each round, and their lengths, from the embeddings' updates")
     for method in methods:
         parts = [part for _, part in method.parts() if job.data.has_classes or not part.needs_classes]
         lines += [line for part in parts for line in part.discloses()]
@@ -144,6 +150,8 @@ def _under_noise(job: Job, plan: Plan | None) -> list[str]:
 
 def _may_have_batchnorm(job: Job) -> bool:
     model = job.model
+    if model.hub or model.lora:  # its statistics are frozen
+        return False
     return model.norm == "batch" if model.name in BUILT_IN else model.norm != "group"
 
 
@@ -158,6 +166,8 @@ def _columns(job: Job, raw: RawData | None) -> str:
         if targets
         else "the column named label, or else the last"
     )
+    if data.text:
+        return f"of a table, {label}, and the text in {listed([data.text])}; no other column"
     unused = [*data.ignore, *filter(None, [data.group])]
     less = f" but {listed(unused, len(unused))}" if unused else ""
     named = [name for name in data.columns or () if name not in (*targets, *unused)]
@@ -177,6 +187,9 @@ def _own_columns(job: Job, table: Table) -> str:
 
         home = [name for name, role in table.roles.items() if role in REASONS]
     used = [name for name in table.names if name in table.features and name not in home]
+    if job.data.text:
+        used, labels = [table.find(job.data.text) or ""], map(table.find, job.data.target_columns)
+        home = list(set(table.names) - {table.label, *labels})
     read = [name for name in table.names if name not in used and name_key(name) not in _aside(job, home)]
     unused = [name for name in table.names if name not in (*used, *read)]
     return (
@@ -257,15 +270,15 @@ def page(job: Job, raw: RawData | None = None) -> str:
         recipe, budget = "DP-SGD on summed steps", "the steps below"
     elif method.name == "auto":
         recipe = "worst case; the census decides"
-    code = (
-        f"your copy of {job.model.name}, only with --allow" if job.model.is_factory else "none beside unskew"
-    )
+    names = job.model.code
+    code = f"your copy of {joined(names)}, only with --allow" if names else "none beside unskew"
     lines = [
         f"Job hash: {job.hash}",
         f"Method:   {method.name} ({recipe})",
         f"Model:    {job.model.name}, for {budget}",
         f"Data:     {_columns(job, raw)}",
         f"Code run at a site: {code}",
+        *[f"Fetched by a site: {job.model.name}, {_FETCHED}"] * bool(job.model.hub),
         "",
         "No row leaves a site; sums over its rows do.",
         "The server learns:",

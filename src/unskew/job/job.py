@@ -26,7 +26,7 @@ from unskew.job.release import NEWEST, Edition, newer_than_release, spelt_out
 from unskew.job.sections import Federation, Privacy
 from unskew.job.simulation import SimulationSpec
 from unskew.job.tasks import check_task
-from unskew.models.spec import ModelSpec
+from unskew.models.spec import TEXT_MODEL, ModelSpec
 from unskew.strategies.method import SLOTS, Method
 from unskew.strategies.train import Train
 
@@ -85,13 +85,31 @@ class Job(Settings):
         folder = Path(base or ".").absolute()
         job = job.model_copy(update={"data": job.data.anchored(folder), "model": job.model.anchored(folder)})
         job._folder = folder
-        return job
+        return job._placed(folder / "code" if (folder / "model.json").is_file() else folder, source)
 
     @classmethod
-    def from_wire(cls, text: str) -> Job:
+    def from_wire(cls, text: str, folder: Path | None = None) -> Job:
+        """`folder` is where the site keeps its code."""
         if len(text) > MAX_JOB_BYTES:
             raise InputError("The server's job is over the 1 MB limit; ask its operator to shorten it.")
-        return cls._checked(parse(text, "The server's job"), "The server's job")
+        return cls._checked(parse(text, "The server's job"), "The server's job")._placed(
+            folder or Path(), "The server's job"
+        )
+
+    def _placed(self, folder: Path, source: str) -> Job:
+        """With what the model's name means in `folder`, and the checks that depend on that."""
+        data = self.data
+        model = self.model.placed(folder, data.image_size if "image_size" in data.model_fields_set else None)
+        problems = {
+            f'data.text needs a text model, such as model.name = "{TEXT_MODEL}".': data.text
+            and model.hub != "hf",
+            "model.train_embeddings is for a text model; remove it, or set data.text.": model.train_embeddings
+            and not data.text,
+            f"{model.name} prepares its own input; remove data.raw.": model.hub and data.raw,
+        }
+        for problem in filter(problems.get, problems):
+            raise InputError(f"{source}: {problem}")
+        return self.model_copy(update={"model": model})
 
     @classmethod
     def _checked(cls, table: Mapping[str, Any], source: str) -> Job:

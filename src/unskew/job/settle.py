@@ -11,8 +11,10 @@ from unskew.errors import InputError
 from unskew.job import private
 from unskew.job.disclosures import exposure
 from unskew.job.job import Job
+from unskew.models.spec import PRETRAINED, ModelSpec
 from unskew.strategies import auto
 from unskew.strategies.auto import trees
+from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, HEAD, FineTuning
 from unskew.strategies.auto.private import choose as choose_private
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone, Boosting, StratifiedRelay, Summed, default_passes
@@ -29,7 +31,9 @@ SCORES_PER_RUN = 50
 def settle(job: Job, facts: Facts) -> Plan:
     if job.guarantee:
         return _private(job, job.guarantee, facts)
-    passes = job.passes if job.passes or job.rounds is not None else default_passes(facts.rows)
+    tuning = _fine_tuning(job.model)
+    usual_passes = tuning.passes if tuning else default_passes
+    passes = job.passes if job.passes or job.rounds is not None else usual_passes(facts.rows)
     secure = False if job.method.loop.is_reference else job.privacy.secure_aggregation
     case = auto.Case(job.method, job.train, facts, passes, job.rounds, secure)
     choice = auto.Choice(job.method, PRESETS[job.method.name].train)
@@ -42,6 +46,7 @@ def settle(job: Job, facts: Facts) -> Plan:
     if train.optimizer == "adamw" and "optimizer" in method.loop.slots and not method.loop.steps_at_sites:
         method = _with_adamw(job, method, train)
     plan = Plan(method, train, facts, job.seed, *budget, secure=case.masks(choice), reasons=choice.reasons)
+    plan = _gentler(job, plan)
     _check(plan)
     scores = 4 if isinstance(method.loop, Boosting) else SCORES_PER_RUN  # it has its validation rows
     if job.data.holdout > 0 and not job.has_test:  # each score then takes four exchanges
@@ -63,8 +68,23 @@ def _private(job: Job, guarantee: Guarantee, facts: Facts) -> Plan:
     if job.holds_back:  # the held-back rows' budget is for the final model
         every = budget.steps + 1
     plan = Plan(method, train, facts, job.seed, None, budget.steps, every, case.masks(choice), choice.reasons)
-    plan = replace(plan, budget=budget)
+    plan = _gentler(job, replace(plan, budget=budget))
     return replace(plan, warnings=tuple(private.warnings(plan, case.why_unmasked)))
+
+
+def _fine_tuning(model: ModelSpec) -> FineTuning | None:
+    if model.lora or not model.hub:
+        return ADAPTERS if model.lora else None
+    return BACKBONE if model.freeze == "none" else HEAD
+
+
+def _gentler(job: Job, plan: Plan) -> Plan:
+    """With rates that suit pretrained weights."""
+    if tuning := _fine_tuning(job.model):
+        return tuning.apply(plan, job.train)
+    # Sites are not told of torchvision's weights, so only what the server alone uses may depend on them.
+    is_pretrained = job.model.weights == PRETRAINED and job.model.freeze == "none"
+    return replace(plan, method=BACKBONE.method(plan.method)) if is_pretrained else plan
 
 
 def _with_adamw(job: Job, method: Method, train: Train) -> Method:
@@ -119,6 +139,8 @@ def filled_in(job: Job, plan: Plan) -> dict[str, Any]:
     budget = {"passes": plan.passes, "rounds": plan.rounds, "evaluate_every": plan.evaluate_every}
     whole = job.model_copy(update={"method": plan.method, "train": plan.train, **budget})
     table = whole.model_dump(mode="json", exclude_none=True)
+    if job.model.hub and not job.model.image_side:  # left out, it is the model's own
+        del table["data"]["image_size"]
     if plan.secure or plan.method.loop.masks_unasked:
         table["privacy"]["secure_aggregation"] = plan.secure
     # Alone, each site sizes the defaults for its own rows, so there is no one value to write.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 import tomli_w
 from pydantic import ValidationError
 
@@ -28,6 +29,7 @@ from unskew.data.tables.tidying import LABEL_NAMES, could_be_label, named_cells
 from unskew.errors import InputError
 from unskew.job.mistakes import describe
 from unskew.job.task_guess import task_keys
+from unskew.models.spec import TEXT_MODEL
 
 log = logging.getLogger(__name__)
 
@@ -52,14 +54,17 @@ def starter_job(
     columns: Sequence[str] | None,
     task: str | None = None,
     time: str | None = None,
+    text: str | None = None,
 ) -> Starter:
     """A job to be saved in `folder`. The data is read and surveyed just as a run would do it."""
     try:
         spec = DataSpec.model_validate({"label": label, "columns": columns})
     except ValidationError:
         raise InputError("--columns needs a name of its own for each column, with commas between.") from None
+    if text and label and name_key(text) == name_key(label):
+        raise InputError("--text and --label name the same column.")
     told = {key: value for key, value in {"label": label, "task": task, "time": time}.items() if value}
-    sites, schema, spec, guessed = _survey(sources, spec, told)
+    sites, schema, spec, guessed = _survey(sources, spec.model_copy(update={"text": text}), told)
     if (label or columns or time) and sites[0].kind != "table":
         raise InputError(f"--label, --time and --columns are for tables, and {sources[0]} is not one.")
     for site in sites:
@@ -80,7 +85,7 @@ def starter_job(
         _key("source", paths[0]) if len(paths) == 1 else _list_key("source", paths, "one for each site"),
         *_data_keys(sites, schema, spec, guessed),
         "\n[model]",
-        _key("name", "auto", _MODELS),
+        *_model_keys(sites[0], spec),
         "\n[method]",
         _hint("name", "fedavg", "`unskew methods` lists them, and when each helps"),
         *(_simulation_keys(sites[0], schema) if len(sites) == 1 else ()),
@@ -104,6 +109,9 @@ def _survey(
             sites = [read_data(source, spec, allow=[source]) for source in sources]
             if dates := [name for name in _dates(sites, spec) if name not in spec.dates]:
                 spec = spec.model_copy(update={"dates": (*spec.dates, *dates)})
+                continue
+            if text := _only_text(sites[0]):
+                spec = spec.model_copy(update={"text": text})
                 continue
             return sites, _schema(sites, spec), spec, guessed
         except Unsettled as error:
@@ -149,6 +157,25 @@ def _dates(sites: Sequence[RawData], spec: DataSpec) -> Iterator[str]:
             yield from [name] * all(holds_dates(cells, spec, numbers=is_named) for cells in filled)
 
 
+def _only_text(site: RawData) -> str | None:
+    """The longest column of free text, in a table that has nothing else to learn from."""
+    if not isinstance(site, Table) or site.spec.dates or not set(site.roles.values()) <= {"text", "id"}:
+        return None
+    words = {name: _spaces(site.stored.text[name]) for name in site.roles}
+    texts = [name for name in words if site.roles[name] == "text" or words[name] >= 2 * len(site)]
+    return max(texts, key=words.__getitem__, default=None)
+
+
+def _model_keys(site: RawData, spec: DataSpec) -> Iterator[str]:
+    if spec.text:
+        yield _key("name", TEXT_MODEL, "a text encoder on the Hugging Face Hub, or its folder")
+        yield _key("freeze", "backbone", "train only a last layer; or, in its place, lora = 8")
+        return
+    yield _key("name", "auto", _MODELS)
+    if site.kind == "images":
+        yield "# For a pretrained one, name timm:resnet18.a1_in1k and freeze its backbone."
+
+
 def _with_gaps(spec: DataSpec, missing: dict[str, list[str]]) -> dict[str, Sequence[str]]:
     return {**spec.missing, **{name: sorted({*spec.missing_in(name), *new}) for name, new in missing.items()}}
 
@@ -173,12 +200,27 @@ def _likely_label(path: Path, spec: DataSpec) -> str | None:
         if could_be_label(cells[name]):
             log.info("Taking the column %r for the label; --label chooses another.", printable(name))
             return name
+    if beside := _beside_text(cells):
+        log.info("Taking the column %r for the label; --label chooses another.", printable(beside))
+        return beside
     likely = [column.name for column in cells if could_be_label(column)] or cells.columns
     if not cells.height:
         return None  # reading it says that there are no rows
     raise InputError(
         f"Which column of {path} is to be predicted? Pass its name as --label, such as {listed(likely, 12)}."
     )
+
+
+def _beside_text(cells: pl.DataFrame) -> str | None:
+    """Of two columns, the one that repeats, however many values it has, if the other holds sentences."""
+    repeating = [column.name for column in cells if 5 * column.n_unique() <= cells.height]
+    if cells.width != 2 or len(repeating) != 1:
+        return None
+    return repeating[0] if _spaces(cells.drop(repeating).to_series()) >= 2 * cells.height else None
+
+
+def _spaces(cells: pl.Series) -> float:
+    return float(cells.cast(pl.String).str.count_matches(" ").sum())
 
 
 def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
@@ -207,6 +249,11 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) 
         yield _list_key("dates", dates, "each gives its moment, day of the year, weekday and hour")
     if "date_order" in guessed:
         yield _key("date_order", spec.date_order, guessed["date_order"])
+    if spec.text:
+        yield _key("text", spec.text, "the model reads this column and no other; the text stays at its site")
+        return
+    if texts := [name for name, why in schema.left_out.items() if why == REASONS["text"]]:
+        yield f"# To learn from free text (data.text), run init again with --text {_value(texts[0])}."
     unused = {name: why for name, why in schema.left_out.items() if why in REASONS.values()}
     if unused := unused | {name: guessed[f"ignore {name}"] for name in spec.ignore}:
         yield "ignore = ["

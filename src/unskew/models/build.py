@@ -12,8 +12,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from unskew.base.rng import seed_for
 from unskew.errors import InputError
 from unskew.models import builtin
+from unskew.models.adapters import add_adapters
+from unskew.models.extras import require_extras
 from unskew.models.factory import call_factory
-from unskew.models.first_run import HEAD, first_run, placement
+from unskew.models.first_run import HEAD, first_run, made_up_batch, placement
+from unskew.models.hub.files import locate
+from unskew.models.hub.loading import open_model
 from unskew.models.size import TO_PREDICT, Allowance
 from unskew.models.spec import ModelSpec
 from unskew.models.trees import Trees
@@ -35,18 +39,19 @@ def build_model(
     """A model from [n, *input_shape] to logits [n, n_classes], in training mode.
 
     Its weights depend on `seed` alone, and torch's global generator is left as it was. `spec.weights` is
-    not read. A module:factory is built only if `allow` names it, and is looked for in `folder` first.
+    not read. A module:factory or a hub model is built only if `allow` names it, and is looked for in
+    `folder` first.
     `dtype` is the schema's. A model is refused unless it fits in memory with `copies` of what it trains.
     """
     shape = tuple(input_shape)
+    require_extras(spec)
     allowance = Allowance(spec, shape, copies)
     with torch.random.fork_rng(devices=[]), allowance.building():
         torch.default_generator.manual_seed(seed_for(seed, "model"))
         model = _construct(spec, shape, n_classes, allow, folder)
         if spec.is_factory:
             first_run(model, spec.name, shape, n_classes, dtype)
-    if spec.freeze == "backbone":
-        _freeze_backbone(model, spec.name)
+        _choose_what_trains(model, spec, shape)
     for layer in model.modules():
         if isinstance(layer, _BatchNorm) and _is_frozen(layer, spec):
             layer.train = _StayInEval(layer)  # type: ignore[method-assign,assignment]
@@ -63,6 +68,8 @@ def last_linear(model: nn.Module) -> nn.Linear | None:
 def _construct(
     spec: ModelSpec, shape: tuple[int, ...], n_classes: int, allow: Sequence[str], folder: Path | None
 ) -> nn.Module:
+    if spec.hub:
+        return open_model(spec, locate(spec, allow, folder), shape, n_classes)
     if spec.is_factory:
         return call_factory(spec.name, shape, n_classes, allow, folder)
     if spec.is_torchvision:
@@ -76,18 +83,26 @@ def _construct(
     return builtin.mlp(shape, n_classes) if name == "mlp" else builtin.linear(shape, n_classes)
 
 
-def _freeze_backbone(model: nn.Module, name: str) -> None:
-    head = last_linear(model)
-    if head is None:
-        raise InputError(f"model.freeze trains only the last linear layer, and {name} has none; remove it.")
+def _choose_what_trains(model: nn.Module, spec: ModelSpec, shape: tuple[int, ...]) -> None:
+    if spec.hub and len(shape) == 1 and not spec.train_embeddings:
+        for layer in model.modules():
+            if isinstance(layer, nn.Embedding):
+                layer.requires_grad_(False)
+    if spec.freeze == "none" and not spec.lora:
+        return
+    if (head := last_linear(model)) is None:
+        what = "lora trains adapters and" if spec.lora else "freeze trains only"
+        raise InputError(f"model.{what} the last linear layer, and {spec.name} has none; remove it.")
     model.requires_grad_(False)
+    if spec.lora:
+        add_adapters(model, head, spec.lora, made_up_batch(model, shape))
     head.requires_grad_(True)
 
 
 def _is_frozen(layer: _BatchNorm, spec: ModelSpec) -> bool:
     if layer.affine:
         return not any(parameter.requires_grad for parameter in layer.parameters())
-    return spec.freeze == "backbone"
+    return spec.freeze == "backbone" or bool(spec.lora)
 
 
 class _StayInEval:

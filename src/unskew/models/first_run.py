@@ -15,7 +15,7 @@ from unskew.errors import InputError
 from unskew.models.factory import OtherWidth, described, refusal
 
 HEAD = "_unskew_head"  # on a user's model: the name of the linear layer that ran last
-_INPUT = "_unskew_input"  # and the type that it takes, if that is not its weights'
+INPUT = "_unskew_input"  # and the type that it takes, if that is not its weights'
 
 RAW_HINT = "If it takes arrays as they are stored, such as signals or token ids, set data.raw = true"
 
@@ -23,7 +23,12 @@ RAW_HINT = "If it takes arrays as they are stored, such as signals or token ids,
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where, and in which type, the model takes its input."""
     first = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
-    return first.device, getattr(model, _INPUT, first.dtype)
+    return first.device, getattr(model, INPUT, first.dtype)
+
+
+def made_up_batch(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    device, dtype = placement(model)
+    return torch.ones((2, *shape), device=device, dtype=dtype)
 
 
 def first_run(model: nn.Module, name: str, shape: tuple[int, ...], width: int, dtype: str | None) -> None:
@@ -40,7 +45,7 @@ def first_run(model: nn.Module, name: str, shape: tuple[int, ...], width: int, d
         for hook in hooks:
             hook.remove()
         if batch.dtype != placement(model)[1]:
-            setattr(model, _INPUT, batch.dtype)
+            setattr(model, INPUT, batch.dtype)
         buffers = [buffer.clone() for buffer in model.buffers()]
         _mend_single_rows(model, batch, outputs)
         for buffer, before in zip(model.buffers(), buffers, strict=False):

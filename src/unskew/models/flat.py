@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from unskew.errors import BadMessage, InputError
 from unskew.models.build import placement
+from unskew.models.hub.network import HubModel, encoded
 from unskew.models.size import room_for
 from unskew.models.trees import Trees
+
+if TYPE_CHECKING:
+    from unskew.data.raw import RawData
+    from unskew.data.samples import Samples
+    from unskew.data.schema import Schema
 
 
 class Loss(Protocol):
@@ -46,6 +52,7 @@ class FlatModel:
     ) -> None:
         self.device = device or torch.device("cpu")
         self.module = module.to(self.device).train()
+        self.whole = self.module  # the model to save, of which `module` may be only the part that trains
         self.trainable = [param for param in module.parameters() if param.requires_grad]
         if not self.trainable:
             raise InputError("The model has no weights that train; check model.name and model.freeze.")
@@ -71,6 +78,10 @@ class FlatModel:
         index = self.device.index
         return torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
 
+    def encode(self, schema: Schema, raw: RawData, kept: MutableMapping[str, bytes] | None = None) -> Samples:
+        """The rows as `module` takes them. What is dear to work out again may be left in `kept`."""
+        return encoded(self.whole, schema, raw)
+
     def read(self) -> tuple[Tensor, Tensor]:
         return _joined(self.trainable, self.device), self.read_buffers()
 
@@ -93,14 +104,18 @@ class FlatModel:
             buffer.data.copy_(view if buffer.is_floating_point() else view.round())
 
     def fixed(self) -> dict[str, Tensor]:
-        """What is in neither vector, by its name in the state_dict."""
+        """What is in neither vector, by its name in the state_dict. Of a hub model, only its seal."""
+        if isinstance(self.whole, HubModel):
+            return self.whole.seal()
         moving = {id(tensor) for tensor in (*self.trainable, *self.buffers)}
-        state = self.module.state_dict(keep_vars=True)
+        state = self.whole.state_dict(keep_vars=True)
         return {
             name: t.detach() for name, t in state.items() if isinstance(t, Tensor) and id(t) not in moving
         }
 
     def write_fixed(self, tensors: Mapping[str, Tensor]) -> None:
+        if isinstance(self.whole, HubModel):
+            return self.whole.check_seal(tensors)
         own = self.fixed()
         if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in tensors.items()}:
             raise BadMessage("the server's model has other frozen weights than this site's")

@@ -28,7 +28,7 @@ class Allowance:
     def building(self) -> Iterator[None]:
         """Layers declare a weight before they fill it, and until then it costs nothing."""
         sizes: dict[int, int] = {}
-        all_train = not self._spec.is_factory and self._spec.freeze == "none"
+        all_train = ":" not in self._spec.name and self._spec.freeze == "none" and not self._spec.lora
         total = 0
 
         def count(_layer: nn.Module, _name: str, weight: nn.Parameter | None) -> None:
@@ -58,7 +58,9 @@ class Allowance:
         if len(self._shape) == 3 and not spec.is_torchvision:
             cnn = ['set model.name = "cnn"'] if spec.name in ("linear", "mlp") else remedies
             remedies = ["lower data.image_size", *cnn]
-        remedies += ['set model.freeze = "backbone"'] if spec.weights and spec.freeze == "none" else []
+        remedies += (
+            ['set model.freeze = "backbone"'] if (spec.weights or spec.hub) and spec.freeze == "none" else []
+        )
         amount = f"at least {size(needed)}" if needed > self._free else "more"
         return InputError(
             f"The model {spec.name} is too large for this machine: {size(self._free)} of memory is free, and "

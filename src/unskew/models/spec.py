@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from unskew.base.settings import Settings, suggestion
 
 BUILT_IN = ("linear", "mlp", "cnn", "trees", "auto")
 PRETRAINED = "pretrained"
+HUBS = ("hf", "timm")
+TEXT_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"  # small, and good at English when frozen
+ADDED_LATER = ("lora", "train_embeddings")  # than release 0.1, which refuses a key that it does not know
 
 # One member of each torchvision family, keyed by how the family's names begin. Importing torchvision
 # takes seconds, so a job's check stops at the family; the exact name is checked when the model is built.
@@ -37,16 +41,23 @@ _FAMILIES = {
 }
 
 
+def is_allowed(name: str, allow: Sequence[str]) -> bool:
+    """A hub model may also be allowed as NAME=FOLDER, which says where this machine has it."""
+    entries = [allow] if isinstance(allow, str) else allow
+    return any(entry == name or entry.startswith(f"{name}=") for entry in entries)
+
+
 class ModelSpec(Settings):
     """Which network to train, and what it starts from."""
 
     name: str = Field(
         default="mlp",
-        max_length=200,
+        max_length=400,
         description="linear, mlp (two hidden layers of 200), cnn, trees (gradient-boosted), "
         "auto (tries linear, mlp and trees on validation rows; cnn for images), "
         "a torchvision classifier such as "
-        'resnet18, or "module:factory", which is called as factory(input_shape, n_classes).',
+        'resnet18, a pretrained "hf:NAME" (transformers) or "timm:NAME" from the Hugging Face Hub or a '
+        'folder, or "module:factory", which is called as factory(input_shape, n_classes).',
     )
     norm: Literal["none", "group", "batch"] = Field(
         default="none",
@@ -62,14 +73,46 @@ class ModelSpec(Settings):
     freeze: Literal["none", "backbone"] = Field(
         default="none", description='"backbone" trains only the last linear layer.'
     )
+    lora: int | None = Field(
+        None, ge=1, le=1024, description="Train only adapters of this rank, and the last linear layer."
+    )
+    train_embeddings: bool = Field(
+        False,
+        description="Train a text model's embedding tables too. Their gradients show the server which words "
+        "the sites' texts hold.",
+    )
+
+    _is_module: bool = PrivateAttr(False)  # whether there is an hf.py or timm.py that the name means
+    _image_side: int | None = PrivateAttr(None)
+
+    @property
+    def hub(self) -> str | None:
+        """One of HUBS, for a pretrained model of that library."""
+        prefix, colon, _ = self.name.partition(":")
+        return prefix if colon and prefix in HUBS and not self._is_module else None
+
+    @property
+    def image_side(self) -> int | None:
+        """`data.image_size`, if the job gives it."""
+        return self._image_side
+
+    @property
+    def code(self) -> tuple[str, ...]:
+        """The user's functions, each as module:name."""
+        return (self.name,) * self.is_factory
+
+    @property
+    def to_allow(self) -> tuple[str, ...]:
+        """What a site runs or fetches only if its operator has allowed that name."""
+        return (*[self.name] * bool(self.hub), *self.code)
 
     @property
     def is_factory(self) -> bool:
-        return ":" in self.name
+        return ":" in self.name and not self.hub
 
     @property
     def is_torchvision(self) -> bool:
-        return not self.is_factory and self.name not in BUILT_IN
+        return ":" not in self.name and self.name not in BUILT_IN
 
     def anchored(self, base: Path) -> Self:
         """With a relative `weights` path made to start at `base`."""
@@ -77,11 +120,25 @@ class ModelSpec(Settings):
             return self
         return self.model_copy(update={"weights": str(base.absolute() / Path(self.weights).expanduser())})
 
+    def placed(self, folder: Path, image_side: int | None = None) -> Self:
+        """As it reads in `folder`, where a module's name wins over a hub's."""
+        module, _, function = self.name.partition(":")
+        files = (folder / f"{module}.py", folder / module / "__init__.py") if module in HUBS else ()
+        spec = self.model_copy()
+        spec._is_module = function.isidentifier() and any(file.is_file() for file in files)
+        spec._image_side = image_side if spec.hub else None
+        return spec
+
     @field_validator("name")
     @classmethod
     def _known_name(cls, name: str) -> str:
-        if ":" in name:
-            module, _, factory = name.partition(":")
+        module, colon, factory = name.partition(":")
+        if colon and module in HUBS:
+            if not (factory.strip() and factory.isprintable()) or "=" in factory:
+                raise ValueError(
+                    f"{name!r} needs a name on the Hugging Face Hub, or a folder, after the colon."
+                )
+        elif colon:
             if module.endswith(".py") or not all(p.isidentifier() for p in (*module.split("."), factory)):
                 raise ValueError(
                     f"{name!r} is not of the form module:factory; "
@@ -101,7 +158,14 @@ class ModelSpec(Settings):
             raise ValueError(
                 f"`norm` applies to cnn and torchvision's models, not to {self.name}; remove it."
             )
-        if self.weights == PRETRAINED and not self.is_torchvision:
+        if self.lora and (self.freeze != "none" or self.train_embeddings):
+            other = "train_embeddings" if self.train_embeddings else "freeze"
+            raise ValueError(
+                f"`lora` already says what trains: adapters and the last layer; remove `{other}`."
+            )
+        if self.train_embeddings and self.freeze != "none":
+            raise ValueError("`freeze` keeps the embeddings as they are; remove it or `train_embeddings`.")
+        if self.weights == PRETRAINED and not (self.is_torchvision or self.hub):
             raise ValueError(
                 f"there are no pretrained weights for {self.name}; name a torchvision model such as "
                 "resnet18, or give `weights` a run folder or a safetensors file."

@@ -66,7 +66,7 @@ def _node_config(context: Context) -> dict[str, Any]:
         "data": str(folders.data / file),
         "out": folders.path / name,
         "device": config.device,
-        "allow": model.name if model.is_factory else "",
+        "allow": ",".join(model.to_allow),
         "min-sites": 1,
         "share-counts": True,
     }

@@ -51,7 +51,7 @@ def simulate_processes(
         env = listening(served, folders.server_kit(), "127.0.0.1:0", out, device)
         assert isinstance(env.grid, GrpcGrid)
         flags = [f"--server=127.0.0.1:{env.grid.port}", "--proxy=", f"--device={device}", "--no-alone"]
-        flags += ["--share-counts", "--min-sites=1", *[f"--allow={job.model.name}"] * job.model.is_factory]
+        flags += ["--share-counts", "--min-sites=1", *(f"--allow={name}" for name in served.model.to_allow)]
         sites = {name: _start(stack, folders, name, file, flags) for name, file in files.items()}
         env = replace(env, barred=lambda: _none_lost(sites, folders.path), publish=leave_report)
         result = run_job(served, env, folder, to_the_end(watch))

@@ -201,7 +201,11 @@ class Simulation:
         """Every site's own model on the rows that score the others. The folder gets the largest site's."""
         sites, task = [self.sites[name] for name in run.members.profiles], task_of(run.schema)
         test = self.env.test
-        rows = Samples.concat([site.held for site in sites]) if test is None else run.schema.encode(test)
+        rows = (
+            Samples.concat([site.held for site in sites])
+            if test is None
+            else run.model.encode(run.schema, test)
+        )
         start, tallies = (run.state.params, run.state.buffers), {}
         passes = run.plan.passes or default_passes(run.plan.facts.rows)
         for site in sorted(sites, key=lambda site: len(site.rows.train)):
@@ -258,7 +262,9 @@ def _cast(
     job: Job, dealt: Dealt, rows: Mapping[str, Rows], device: str, honest: type[Site]
 ) -> tuple[Kit, dict[str, Site]]:
     server_kit, kits = kits_in_memory(list(rows), job.seed)
-    policy = Policy(allow=(job.model.name,), folder=job.folder, min_sites=1, share_counts=True, device=device)
+    policy = Policy(
+        allow=job.model.to_allow, folder=job.folder, min_sites=1, share_counts=True, device=device
+    )
     sites, shared = dict[str, Site](), dict[str, Any]()
     for name, own in rows.items():
         role = Attacker if name in dealt.attackers else honest

@@ -8,12 +8,15 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tomli_w
 
 from unskew.base.text import listed
+from unskew.data.images.rows import Images
+from unskew.data.raw import RawData
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.models.factory import local_sources
@@ -21,6 +24,7 @@ from unskew.simulation.deal import Dealt, deal
 
 log = logging.getLogger(__name__)
 
+HUB_IMAGE_SIDE = 256
 FORMAT = 1
 JOB, INDEX = "job.toml", "split.json"
 
@@ -50,11 +54,11 @@ def write_split(job: Job, out: Path, *, dealt: Dealt | None = None, force: bool 
 
 
 def _write_all(job: Job, dealt: Dealt, folder: Path) -> dict[str, str]:
-    sites = {name: raw.save(folder, name).name for name, raw in dealt.sites.items()}
-    test = None if dealt.test is None else dealt.test.save(folder, "test").name
+    sites = {name: _sharp(job, raw).save(folder, name).name for name, raw in dealt.sites.items()}
+    test = None if dealt.test is None else _sharp(job, dealt.test).save(folder, "test").name
     (folder / JOB).write_text(tomli_w.dumps(_served_job(dealt, test)), encoding="utf-8")
-    if job.model.is_factory:
-        for source in local_sources(job.model.name, job.folder):
+    for name in job.model.code:
+        for source in local_sources(name, job.folder):
             (folder / source).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(job.folder / source, folder / source)
     index = {
@@ -69,12 +73,22 @@ def _write_all(job: Job, dealt: Dealt, folder: Path) -> dict[str, str]:
     return sites
 
 
+def _sharp(job: Job, raw: RawData) -> RawData:
+    """Image files are saved as arrays, and a hub model would have read them at more than the default size."""
+    is_shrunk = isinstance(raw, Images) and job.model.hub and not job.model.image_side
+    return replace(cast(Images, raw), side=HUB_IMAGE_SIDE) if is_shrunk else raw
+
+
 def _served_job(dealt: Dealt, test: str | None) -> dict[str, Any]:
     """The user's own keys, so that `serve --set method.name=...` still gets that method's defaults."""
     table = dealt.job.to_table()
     table.pop("simulation", None)
     saved = next(iter(dealt.sites.values())).saved_spec(dealt.job.data)
     table["data"] = saved.model_dump(mode="json", exclude_defaults=True, exclude={"source", "test"})
+    if (model := dealt.job.model).hub:
+        if (path := dealt.job.folder / model.name.partition(":")[2]).is_dir():
+            table["model"]["name"] = f"{model.hub}:{path.resolve()}"
+        table["data"] |= {"image_size": model.image_side} if model.image_side else {}
     if test:
         table["data"]["test"] = test
     table.setdefault("federation", {})["sites"] = len(dealt.sites)

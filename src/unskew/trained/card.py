@@ -17,7 +17,7 @@ from unskew.base.text import printable
 from unskew.data.schema import Schema
 from unskew.data.spec import NEWEST_RULES, DataSpec
 from unskew.errors import InputError
-from unskew.models.spec import ModelSpec
+from unskew.models.spec import ADDED_LATER, ModelSpec
 from unskew.models.state import read_state
 
 FORMAT = 2
@@ -42,7 +42,9 @@ def write_card(folder: Path, model: ModelSpec, data: DataSpec, schema: Schema) -
     content = {
         "format": FORMAT if data.rules > 1 else 1,  # 0.1 must not read files by its rules for a later model
         "unskew": __version__,
-        "model": model.model_dump(exclude={"weights"}),
+        "model": model.model_dump(
+            exclude={"weights", *(key for key in ADDED_LATER if not getattr(model, key))}
+        ),
         "data": reading,
         "rules": data.rules,
         "schema": json.loads(schema.calibrated(None).to_json()),
@@ -56,7 +58,7 @@ def read_card(folder: Path) -> Card:
     content = _content(folder)
     try:
         return Card(
-            ModelSpec.model_validate(content["model"]),
+            ModelSpec.model_validate(content["model"]).placed(folder / CODE),
             DataSpec.model_validate(content["data"]).under(content.get("rules", 1)),
             Schema.from_json(json.dumps({**content["schema"], "calibration": content.get("calibration")})),
             str(content["weights_sha256"]),

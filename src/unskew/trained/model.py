@@ -23,8 +23,11 @@ from unskew.data.schema import Calibration, Schema
 from unskew.data.spec import DataSpec
 from unskew.data.targets.multi_label import Flags
 from unskew.errors import InputError, UnskewError
+from unskew.models.adapters import merged
 from unskew.models.build import build_model
 from unskew.models.factory import described, local_sources
+from unskew.models.hub.loading import reopen, save_files
+from unskew.models.hub.network import HubModel, encoded
 from unskew.models.spec import ModelSpec
 from unskew.models.state import fill, misfit, write_state
 from unskew.models.trees import Trees
@@ -131,14 +134,15 @@ class TrainedModel:
         """Write an ONNX file that holds the preprocessing too. Returns the names of its outputs."""
         from unskew.trained.export import export_onnx  # onnx is slow to import
 
-        return export_onnx(self.module, self.schema, Path(path))
+        schema = self.module.as_exported(self.schema) if isinstance(self.module, HubModel) else self.schema
+        return export_onnx(self.module, schema, Path(path))
 
     def read(self, data: Any) -> RawData:
         """Every row of `data`, without its labels."""
         return read_input(data, self.reading, self.allow, labelled=False)
 
     def _encode(self, raw: RawData) -> Samples:
-        samples = self.schema.encode(raw)
+        samples = encoded(self.module, self.schema, raw)
         # Without labels, because the warnings about those are for sites in training.
         for warning in self.schema.warnings(replace(raw, targets=None)):
             log.warning("%s", warning)
@@ -167,9 +171,13 @@ def save_model(
 ) -> None:
     """Write the weights, a module:factory's files from `source_folder`, and last the card that names them."""
     folder.mkdir(parents=True, exist_ok=True)
-    write_state(folder / WEIGHTS, model)
-    if spec.is_factory and source_folder is not None:
-        for source in local_sources(spec.name, source_folder):
+    with merged(model):
+        if isinstance(model, HubModel):
+            save_files(model, folder, schema.classes)
+        else:
+            write_state(folder / WEIGHTS, model)
+    if source_folder is not None:
+        for source in {file for name in spec.code for file in local_sources(name, source_folder)}:
             (folder / CODE / source).parent.mkdir(parents=True, exist_ok=True)
             write_atomically(folder / CODE / source, (source_folder / source).read_bytes())
     write_card(folder, spec, data, schema)
@@ -179,7 +187,7 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
     """The model in a server's or a site's run folder. A module:factory is run only if `allow` names it."""
     folder = Path(folder)
     card = read_card(folder)
-    spec, schema = card.model, card.schema
+    spec, schema = card.model.model_copy(update={"lora": None}), card.schema  # adapters are stored merged
     if schema.is_blind:
         raise InputError(
             f"{folder} is a blind server's folder: it has the weights, but no class names or preprocessing. "
@@ -187,6 +195,10 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
         )
     state = read_weights(folder, card)
     shape, width = schema.input_shape, task_of(schema).width
+    if spec.hub:
+        return TrainedModel(
+            reopen(spec, folder, shape, width, state), schema, reading_keys(card.data, schema), allow
+        )
     model = build_model(spec, shape, width, 0, allow=allow, folder=folder / CODE, dtype=schema.dtype)
     if problem := model.take_state(state) if isinstance(model, Trees) else misfit(model, state):
         raise InputError(

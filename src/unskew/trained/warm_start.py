@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from unskew.base.text import listed
 from unskew.errors import InputError
+from unskew.models.adapters import merged
 from unskew.models.build import last_linear
+from unskew.models.hub.loading import load_head, reopen
+from unskew.models.hub.network import HubModel
 from unskew.models.spec import PRETRAINED, ModelSpec
 from unskew.models.state import fill, misfit, read_state
 from unskew.trained import card
@@ -30,11 +33,43 @@ def load_start(model: nn.Module, spec: ModelSpec, reseeded: Callable[[], nn.Modu
 
     `reseeded` builds it from another seed, which shows what a factory leaves to chance.
     """
-    if spec.weights is None:
-        if spec.freeze == "backbone":
-            _warn_of_random_layers(model, reseeded() if spec.is_factory and reseeded else None)
+    with merged(model):
+        if isinstance(model, HubModel):
+            _go_on_from_run(model, spec)
+        elif spec.weights is not None:
+            _load(model, spec, _starting_state(spec, spec.weights))
+        elif spec.freeze == "backbone" or spec.lora:
+            other = reseeded() if spec.is_factory and reseeded else None
+            with merged(other or nn.Identity()):
+                _warn_of_random_layers(model, other, "lora" if spec.lora else "freeze")
+
+
+def _go_on_from_run(model: HubModel, spec: ModelSpec) -> None:
+    """Only weights that train reach the sites, so the earlier run's frozen ones must be the same as ours."""
+    if spec.weights in (None, PRETRAINED):
         return
-    state = _starting_state(spec, spec.weights)
+    if not (folder := _existing(str(spec.weights))).is_dir():
+        raise InputError(f"model.weights: {spec.name} brings its own; give a run folder, or remove the key.")
+    saved, width = _earlier_run(folder, spec), model.head.out_features
+    earlier = reopen(
+        saved.model, folder, saved.schema.input_shape, width, state := card.read_weights(folder, saved)
+    )
+    theirs = earlier.net.state_dict()
+    for name, own in model.net.state_dict(keep_vars=True).items():
+        if (
+            name not in theirs
+            or theirs[name].shape != own.shape
+            or not (own.requires_grad or own.equal(theirs[name]))
+        ):
+            raise InputError(
+                f"model.weights: {folder} has another backbone than {spec.name}, and frozen weights never"
+                f' travel. Set model.name = "{spec.hub}:{folder}" too; each site then uses its own copy.'
+            )
+    fill(model.net, theirs)
+    load_head(model, state)
+
+
+def _load(model: nn.Module, spec: ModelSpec, state: dict[str, Tensor]) -> None:
     if spec.is_torchvision:
         state = {name: tensor for name, tensor in state.items() if not name.startswith(_AUXILIARY)}
         state = _without_statistics(state, spec) if spec.norm == "group" else state
@@ -70,13 +105,13 @@ def starting_schema(spec: ModelSpec, schema: Schema) -> Schema:
     return schema.with_scaling(*expected_scaling(spec.name))
 
 
-def _warn_of_random_layers(model: nn.Module, other: nn.Module | None) -> None:
+def _warn_of_random_layers(model: nn.Module, other: nn.Module | None, key: str) -> None:
     """A factory may load weights of its own, and `linear` has no backbone."""
     frozen = {name: p for name, p in model.named_parameters() if not p.requires_grad and p.ndim > 1}
     others = dict(other.named_parameters()) if other is not None else {}
     if random := [name for name, p in frozen.items() if name not in others or not p.equal(others[name])]:
         part = "the backbone" if len(random) == len(frozen) else f"part of the backbone ({listed(random, 3)})"
-        log.warning("model.freeze is set and model.weights is not, so %s stays random.", part)
+        log.warning("model.%s is set and model.weights is not, so %s stays random.", key, part)
 
 
 def starting_rules(spec: ModelSpec) -> int | None:
@@ -125,10 +160,10 @@ def _earlier_run(folder: Path, spec: ModelSpec) -> card.Card:
             f"model.weights: {folder} is a blind server's folder, without class names or preprocessing; "
             "give a site's folder."
         )
-    if not (was.is_factory or spec.is_factory or spec.name == "auto") and (was.name, was.norm) != (
-        spec.name,
-        spec.norm,
-    ):
+    may_be_alike = was.hub == spec.hub and (
+        was.hub or was.is_factory or spec.is_factory or spec.name == "auto"
+    )
+    if not may_be_alike and (was.name, was.norm) != (spec.name, spec.norm):
         norm = f' and model.norm = "{was.norm}"' if was.name == "cnn" or was.norm != spec.norm else ""
         raise InputError(f'model.weights: {folder} holds another model; set model.name = "{was.name}"{norm}.')
     return earlier

@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -33,14 +35,26 @@ def decode(path: str, shape: Shape, rules: int = NEWEST_RULES) -> NDArray[Any]:
 
     They are bytes, or float32 if the file has more than 8 bits a channel. Rules 1 keep only the top 8.
     """
+    with _opened(path) as image:
+        deep = _deep_pixels(image, path) if rules > 1 else None
+        return _bytes(image, shape) if deep is None else _fitted(deep, shape)
+
+
+def photograph(path: str) -> Image.Image:
+    """In colour and 8 bits, at its own size, for a pretrained model's own preprocessing."""
+    with _opened(path) as image:
+        return _plain(image, 3)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     try:
         with Image.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise ValueError(f"it has more than {MAX_IMAGE_PIXELS:,} pixels")
             if image.format == "TIFF" and getattr(image, "is_animated", False):
                 log.warning("Only the first page of a TIFF is used; give a stack of pages as an array.")
-            deep = _deep_pixels(image, path) if rules > 1 else None
-            return _bytes(image, shape) if deep is None else _fitted(deep, shape)
+            yield image
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(
             f"Can't read the image {printable(path, 400)}: {printable(str(error))}. Replace or remove it.",
@@ -50,6 +64,11 @@ def decode(path: str, shape: Shape, rules: int = NEWEST_RULES) -> NDArray[Any]:
 
 def _bytes(image: Image.Image, shape: Shape) -> NDArray[np.uint8]:
     channels, height, width = shape
+    image = _plain(image, channels).resize((width, height), Image.Resampling.BILINEAR)
+    return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
+
+
+def _plain(image: Image.Image, channels: int) -> Image.Image:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
@@ -57,8 +76,7 @@ def _bytes(image: Image.Image, shape: Shape) -> NDArray[np.uint8]:
         raise ValueError("its pixels are floating-point numbers of no known range; save it with 8 or 16 bits")
     elif channels != 4 and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert(MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
-    return np.ascontiguousarray(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
+    return image.convert(MODES[channels])
 
 
 def _deep_pixels(image: ImageFile.ImageFile, path: str) -> NDArray[Any] | None:

@@ -167,8 +167,10 @@ class Table(RawData):
     def inputs(self, schema: Schema) -> Inputs:
         import torch
 
-        from unskew.data.samples import Sparse
+        from unskew.data.samples import Sparse, Texts
 
+        if schema.text:
+            return Texts(self._texts(schema.text))
         self.require([column.name for column in schema.columns])
         if self.label and schema.label and name_key(self.label) != name_key(schema.label):
             raise InputError(
@@ -188,6 +190,8 @@ class Table(RawData):
 
     def fingerprints(self) -> NDArray[np.uint64]:
         total = np.zeros(len(self), np.uint64)
+        if self.spec.text:
+            total += np.array([fingerprint(text.encode()) for text in self._texts(self.spec.text)], np.uint64)
         for name in self.stored.values.keys() - self.private.keys():
             total += mixed(self._hashed(name) ^ np.uint64(fingerprint(name_key(name).encode())))
         return total
@@ -221,6 +225,11 @@ class Table(RawData):
     @property
     def _dates(self) -> list[str]:
         return [own for name in self.spec.dates if (own := self.find(name)) and own in self.stored.values]
+
+    def _texts(self, name: str) -> list[str]:
+        """Without the apostrophe that keeps a spreadsheet from taking a cell for a formula."""
+        cells = self.stored.text[self._own(name)][self.rows].cast(pl.String).fill_null("")
+        return cells.str.replace(r"^'(\s*[=@+-])", "${1}").str.strip_chars().to_list()
 
     def _own(self, name: str) -> str:
         if own := self.find(name):

@@ -62,6 +62,9 @@ def table_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Ta
             text, lines = _without(text, lines, lacking)
 
     unused = {name_key(name) for name in (*spec.ignore, spec.group, label, *spec.target_columns) if name}
+    if spec.text:  # nothing about the other columns is then worked out, or shared
+        _column(text, spec.text, "text", source)
+        unused = set(map(name_key, text.columns))
     features = pl.DataFrame([column for column in text if name_key(column.name) not in unused])
     parsed = _parsed(features, spec, lambda row: f"{source}, {grid.unit} {lines[row]}", grid.usual_mark)
     private = _private(text, parsed, spec) if labelled and not trained_columns(spec) else {}
@@ -243,7 +246,7 @@ def _label_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str:
             f"{listed(text.columns[::-1], 12)}.",
             public="the job needs data.label",
         )
-    unused = {name_key(name) for name in (*spec.ignore, spec.group) if name}
+    unused = {name_key(name) for name in (*spec.ignore, spec.group, spec.text) if name}
     names = [name for name in text.columns if name_key(name) not in unused]
     named = [name for key in LABEL_NAMES for name in names if name_key(name) == key]
     for name in named[:1] + names[-1:]:

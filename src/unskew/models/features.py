@@ -1,0 +1,112 @@
+"""When only the last layer trains, each row goes through the rest of the model once."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import MutableMapping
+from dataclasses import replace
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from unskew.data.raw import RawData
+from unskew.data.samples import Dense, Samples
+from unskew.data.schema import Schema
+from unskew.models.build import last_linear
+from unskew.models.first_run import made_up_batch, placement
+from unskew.models.flat import FlatModel, flattened
+from unskew.models.size import room_for
+from unskew.models.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+KEPT = "features-"  # how their keys in a site's store begin
+_NEWS_EVERY = 30.0  # seconds
+
+
+class HeadModel(FlatModel):
+    """`module` is the last layer alone, and `encode` gives its inputs. `whole` shares its weights."""
+
+    def __init__(self, whole: nn.Module, head: nn.Linear, device: torch.device, as_released: bool) -> None:
+        # The second form takes FlatModel's fast path, which rounds differently.
+        super().__init__(head if as_released else nn.Sequential(nn.Flatten(), head), device)
+        self.whole, self._head = whole.to(device), head
+
+    def encode(self, schema: Schema, raw: RawData, kept: MutableMapping[str, bytes] | None = None) -> Samples:
+        samples = super().encode(schema, raw)
+        if kept is None or not len(samples):
+            return replace(samples, inputs=Dense(self._features(samples)))
+        if (key := KEPT + raw.digest()[:32]) not in kept:
+            kept[key] = safetensors.torch.save({"x": self._features(samples)})
+        return replace(samples, inputs=Dense(safetensors.torch.load(kept[key])["x"]))
+
+    def _features(self, samples: Samples) -> Tensor:
+        (device, dtype), said = placement(self.whole), time.monotonic()
+        features = torch.empty(len(samples), self._head.in_features, dtype=self._head.weight.dtype)
+        if not len(samples):
+            return features
+        row, caught = samples.take(torch.zeros(1, dtype=torch.long)), list[Tensor]()
+        batches = torch.arange(len(samples)).split(max(1, min(256, 2**20 // row.numel())))
+        self.whole.eval()
+        with torch.no_grad(), self._head.register_forward_pre_hook(lambda _, args: caught.append(args[0])):
+            for rows, x in zip(batches, samples.batches(batches), strict=True):
+                with room_for(x):
+                    self.whole(x.to(device, dtype))
+                features[rows] = caught.pop().cpu()
+                if time.monotonic() - said > _NEWS_EVERY:
+                    log.info(
+                        "The frozen backbone has read %s of %s rows.",
+                        f"{rows[-1] + 1:,}",
+                        f"{len(samples):,}",
+                    )
+                    said = time.monotonic()
+        self.module.train()
+        return features
+
+
+def flat_model(
+    module: nn.Module,
+    spec: ModelSpec,
+    schema: Schema,
+    device: torch.device,
+    *,
+    mixed_precision: bool = False,
+    as_released: bool = False,
+) -> FlatModel:
+    """A HeadModel where that computes the same. With `as_released`, only where unskew 0.1 would agree."""
+    model, head, is_frozen = (
+        flattened(module, device, mixed_precision),
+        last_linear(module),
+        spec.freeze != "none",
+    )
+    if head is None or head is module or model.is_dense or model.buffers or schema.augment:
+        return model
+    if set(model.trainable) != set(head.parameters()) or (as_released and not is_frozen):
+        return model
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        drawn = model.generator.get_state()
+        if not _ends_in(head, module, made_up_batch(module, schema.input_shape)):
+            return model
+        has_dropout = not model.generator.get_state().equal(drawn)
+    return (
+        model
+        if has_dropout and (as_released or not is_frozen)
+        else HeadModel(module, head, device, as_released)
+    )
+
+
+def _ends_in(head: nn.Linear, module: nn.Module, batch: Tensor) -> bool:
+    """Whether the model's outputs are those of one call of `head`, on inputs that no trained weight moves."""
+    calls: list[tuple[Tensor, object]] = []
+    note = head.register_forward_hook(lambda _, args, outputs: calls.append((args[0], outputs.grad_fn)))
+    with torch.enable_grad(), note:
+        try:
+            outputs = module(batch)
+        except Exception:  # it may refuse made-up rows and still take real ones
+            return False
+    if len(calls) != 1 or type(head) is not nn.Linear:
+        return False
+    inputs, last_step = calls[0]
+    return outputs.grad_fn is last_step and inputs.ndim == 2 and not inputs.requires_grad

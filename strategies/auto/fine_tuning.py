@@ -1,0 +1,56 @@
+"""Rates and budgets for a model that starts from pretrained weights, which ordinary steps would ruin."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+from unskew.strategies.method import Method
+from unskew.strategies.parts.loops import LEAST_ROWS, default_passes
+from unskew.strategies.parts.optimizers import Muon
+from unskew.strategies.plan import Plan
+from unskew.strategies.train import Train
+
+FEWEST_PASSES = 4
+MICRO_BATCH = 32  # a step keeps every layer's output for each of these rows
+MUON_SHARE = (
+    1 / 3
+)  # of its usual rate; pretrained features nearly separate the classes, and long steps overfit
+
+
+@dataclass(frozen=True)
+class FineTuning:
+    """With no `backbone`, only a last layer trains. That is a linear model, on features that cost nothing."""
+
+    backbone: float | None = None  # Muon's rate for the other weights, as a share of the last layer's
+    rates: dict[str, float] = field(default_factory=dict)  # the most, by `train.optimizer`
+
+    def passes(self, rows: int) -> float:
+        """Few, where each is dear and adds little; but enough for a hundred large steps."""
+        enough = max(FEWEST_PASSES, math.ceil(1000 * LEAST_ROWS / rows) / 10)
+        return min(default_passes(rows), enough if self.backbone else math.inf)
+
+    def method(self, method: Method) -> Method:
+        if not (self.backbone and isinstance(muon := method.optimizer, Muon) and muon.backbone is None):
+            return method
+        return method.model_copy(update={"optimizer": muon.model_copy(update={"backbone": self.backbone})})
+
+    def train(self, settled: Train, given: Train, method: Method) -> Train:
+        keys: dict[str, float] = {"micro_batch": MICRO_BATCH} if self.backbone else {}
+        if isinstance(method.optimizer, Muon):
+            keys["lr"] = float(f"{settled.lr * MUON_SHARE:.3g}")
+        elif self.rates:
+            keys["lr"] = min(settled.lr, self.rates[settled.optimizer])
+        return settled.model_copy(update={key: keys[key] for key in keys.keys() - given.given().keys()})
+
+    def apply(self, plan: Plan, given: Train) -> Plan:
+        method, train = self.method(plan.method), self.train(plan.train, given, plan.method)
+        why = f"The model is pretrained, so the rate is {train.lr:g}"
+        if isinstance(method.optimizer, Muon) and method.optimizer.backbone not in (None, 1):
+            why += f", and {method.optimizer.backbone:g} of that before the last layer"
+        return replace(plan, method=method, train=train, reasons=plan.reasons and (*plan.reasons, f"{why}."))
+
+
+HEAD = FineTuning()
+ADAPTERS = FineTuning(1.0, {"sgd": 0.05, "adamw": 0.001})
+BACKBONE = FineTuning(0.05, {"sgd": 0.003, "adamw": 0.0001})
