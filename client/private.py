@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import logging
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from unskew.base.text import listed
 from unskew.census.stages import STAGES
 from unskew.client.training.rows import Rows
 from unskew.client.training.worker import Unbriefed
@@ -24,8 +26,7 @@ from unskew.dp.door import Door, Spent
 from unskew.dp.noise import Secret
 from unskew.dp.steps import StepFormat
 from unskew.errors import BadMessage, InputError
-from unskew.privacy.handshake import CONTRIBUTE, Agreement, masks_with, parse, read_plan
-from unskew.privacy.step_masks import StepMasks
+from unskew.privacy.handshake import CONTRIBUTE, masks_with, parse, read_plan
 from unskew.privacy.survey import Survey
 from unskew.protos import census_pb2 as pb
 from unskew.protos import requests
@@ -37,6 +38,9 @@ from unskew.tasks.task import logits_in_batches
 
 if TYPE_CHECKING:
     from unskew.client.site import Site
+
+
+log = logging.getLogger(__name__)
 
 
 class Answer(NamedTuple):
@@ -71,6 +75,27 @@ def discreetly(error: InputError) -> None:
         error.public = _UNFIT
 
 
+class Company(NamedTuple):
+    """Whose noise a site's own is added to. By default, nobody's.
+
+    An answer may be repeated only in the same company. If the others drew their noise anew while this site
+    did not, the server could average theirs away.
+    """
+
+    identity: bytes = b""
+    sites: int = 1
+    kind: pb.Kind.ValueType | None = None
+
+    @classmethod
+    def of(cls, sent: bytes) -> Company:
+        plan = read_plan((roster := parse(pb.Roster, sent)).plan)
+        tags = sorted(parse(pb.Statement, hello.statement).noise_tag.hex() for hello in roster.hellos)
+        sites = masks_with(len(plan.roster))
+        # In a large roster, each attempt gives a site other neighbours.
+        identity = f"{plan.roster} {tags}".encode() if sites == len(plan.roster) else plan.digest
+        return cls(hashlib.sha256(identity).digest(), sites, plan.invitation.kind)
+
+
 class PrivateAnswers:
     def __init__(self, site: Site, guarantee: Guarantee) -> None:
         self._site, self._guarantee = site, guarantee
@@ -102,29 +127,33 @@ class PrivateAnswers:
         if self._site.store.get("fixed", request.fixed) != request.fixed:
             raise BadMessage("the server has changed the frozen weights")
         self._site.brief(request)
+        if left_out := self._site.briefing.schema.left_out:
+            log.info("Left out: %s.", listed(f"{name} ({why})" for name, why in left_out.items()))
         return requests.Claims()
 
     def _finish(self, request: requests.Finish) -> requests.Receipt:
-        self._site.finish(request)
+        try:
+            self._site.finish(request)
+        except (ArithmeticError, ValueError, RuntimeError):  # a crafted model may fail on just one row
+            log.exception("The final model could not be scored or saved.")
         return requests.Receipt()
 
     def _sum(self, request: requests.SumStep) -> requests.SumPart:
-        """The party checks the plan's signatures before it asks for any numbers."""
-        plan = read_plan(parse(pb.Roster, request.body).plan) if request.step == CONTRIBUTE else None
-        if plan and plan.invitation.kind not in (pb.ENCRYPTED_SUM, pb.MASKED_SUM):
+        """The party checks the roster's signatures before it asks for any numbers."""
+        company = Company.of(request.body) if request.step == CONTRIBUTE else Company()
+        if company.kind not in (None, pb.ENCRYPTED_SUM, pb.MASKED_SUM):
             raise BadMessage("a weighted mean would let the server scale the noise down")
         return requests.SumPart(
-            body=self._site.party.answer(request.step, request.body, partial(self._part, plan))
+            body=self._site.party.answer(request.step, request.body, partial(self._part, company))
         )
 
-    def _part(self, plan: Agreement | None, purpose: str) -> Survey | np.ndarray:
-        site, (family, _, stage) = self._site, purpose.partition("/")
-        roster, sites = (plan.names, masks_with(len(plan.roster))) if plan else (b"", 1)
+    def _part(self, company: Company, purpose: str) -> Survey | np.ndarray:
+        site, (family, _, stage), (roster, sites, kind) = self._site, purpose.partition("/"), company
         if family == "census" and stage in STAGES:
             return census.survey(
                 stage, site.surveyed(), site.job.data, site.tallies(), self.door, roster, sites
             )
-        if family != "scores" or plan is None or plan.invitation.kind != pb.MASKED_SUM:
+        if family != "scores" or kind != pb.MASKED_SUM:
             raise BadMessage("this sum has no charge, so privacy.epsilon rules it out")
         label, _, tally = site.store.get("held", b"").partition(b"\n")
         if label[:64] != self._label(purpose):
@@ -151,9 +180,7 @@ class PrivateAnswers:
         for rows, logits in logits_in_batches(module, held):
             tally += tallier.tally(logits[counts[rows]], held.y[rows][counts[rows]])
         np.save(buffer := io.BytesIO(), tally)
-        model = hashlib.sha256(
-            request.params.numpy().tobytes() + request.buffers.numpy().tobytes()
-        ).hexdigest()
+        model = _digest(request.params, request.buffers).hex()
         site.store["held"] = (
             self._label(f"scores/{request.mark}") + model.encode() + b"\n" + buffer.getvalue()
         )
@@ -167,31 +194,38 @@ class PrivateAnswers:
             raise BadMessage("the server asked for something that is no part of the job")
         if (params := briefing.copy.rebuilt(request)) is None:
             raise Unbriefed
-        layout = StepFormat.of(budget, len(params), plan.facts.rows, plan.facts.sites)
-        asked = hashlib.sha256(f"{request.round} {budget} {layout} ".encode() + request.digest).digest()
-        masks, roster, sites = None, b"", 1
+        layout, masks = StepFormat.of(budget, len(params), plan.facts.rows, plan.facts.sites), None
+        company = Company() if request.roster is None else Company.of(request.roster)
+        # The masks follow from it too, so they cancel only among sites that all count this as one request.
+        asked = _digest(
+            f"{request.round} {budget} {layout}".encode(), request.digest, request.buffers, company.identity
+        )
         if request.roster is not None:
-            found = self._site.party.step_masks(f"step/{request.round}", request.roster, asked, repeats=True)
-            if not isinstance(found, StepMasks):
-                return Trained(contribution=found.SerializeToString())
-            signed = read_plan(parse(pb.Roster, request.roster).plan)
-            masks, roster, sites = found, signed.names, masks_with(len(signed.roster))
+            masks = self._site.party.step_masks(f"step/{request.round}", request.roster, asked, repeats=True)
+        if isinstance(masks, pb.Contribution):
+            return Trained(contribution=masks.SerializeToString())
+        briefing.model.write_buffers(request.buffers)
         try:
-            words = layout.words(
-                door.step(budget, asked + roster, sites, partial(self._gradients, params, budget.rate))
-            )
+            steps = door.step(budget, asked, company.sites, partial(self._gradients, params, budget.rate))
         except Spent:
             return Trained(steps=budget.steps)
+        words = layout.words(steps)
         if masks:
             masks.mask_gradient(words)
         part = pb.Contribution(masked=layout.form.pack(words))
         return Trained(contribution=part.SerializeToString(), steps=door.count("step"))
 
     def _gradients(self, params: torch.Tensor, rate: float, secret: Secret) -> np.ndarray:
-        clipper, briefing = self._clipper, self._site.briefing
-        briefing.model.write_buffers(briefing.fresh[1])
-        rows, owners = clipping.poisson_sample(len(clipper.samples), self._owners, rate, secret)
-        return clipper.total(params, rows, owners, secret).numpy()
+        rows, owners = clipping.poisson_sample(len(self._clipper.samples), self._owners, rate, secret)
+        return self._clipper.total(params, rows, owners, secret).numpy()
+
+    def spent(self) -> dict[str, Any]:
+        """For the site's own result."""
+        plan = self._site.briefing.plan
+        assert plan.budget is not None
+        return {"masked": plan.secure} | plan.budget.summary(
+            self.door.count("step"), scored=self._site.job.holds_back
+        )
 
     @cached_property
     def _owners(self) -> np.ndarray | None:
@@ -212,3 +246,10 @@ class PrivateAnswers:
         return clipping.Clipper(
             model, self._site.worker.samples, loss, plan.train.clip, plan.train.micro_batch or 256
         )
+
+
+def _digest(*parts: bytes | torch.Tensor) -> bytes:
+    each = (
+        hashlib.sha256(part if isinstance(part, bytes) else part.numpy().tobytes()).digest() for part in parts
+    )
+    return hashlib.sha256(b"".join(each)).digest()

@@ -175,7 +175,8 @@ class Site:
     @cached_property
     def party(self) -> Party:
         run, wire = self.greeting["run"], self.greeting["job"]
-        return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites)
+        tag = self.private.door.secret.branch("tag").key if self.private else b""
+        return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites, tag)
 
     def sum(self, request: requests.SumStep) -> requests.SumPart:
         return requests.SumPart(body=self.party.answer(request.step, request.body, self._source))
@@ -229,7 +230,8 @@ class Site:
             self._next_model(request)
         self.store["fixed"] = request.fixed
         self.store["brief"] = brief
-        for warning in self.briefing.schema.warnings(self.rows.train):
+        # Under noise, rare names are missing by design, and a fault in looking for them would be seen.
+        for warning in () if self.private else self.briefing.schema.warnings(self.rows.train):
             log.warning("%s", warning)
         return requests.Claims(**self.worker.profile())
 
@@ -258,7 +260,7 @@ class Site:
         """The rows to train on, and those that judge a refit or a trial."""
         if self.briefing.trial:
             return validation_split(self.rows.train, self.job.data.validation, self.job.seed)
-        share = self.job.data.validation if self.briefing.plan.validates else 0.0
+        share = self.job.data.validation if self.briefing.plan.validates and not self.private else 0.0
         return hold_back(self.usable(self.rows.train), share, self.job.seed, "refit")
 
     def encode(self, rows: RawData) -> Samples:

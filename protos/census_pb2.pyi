@@ -127,10 +127,13 @@ class Statement(_message.Message):
     INVITATION_FIELD_NUMBER: _builtins.int
     PUBLIC_KEY_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    NOISE_TAG_FIELD_NUMBER: _builtins.int
     public_key: _builtins.bytes
     """X25519, fresh for this attempt"""
     fingerprint: _builtins.bytes
     """of the kit's secrets"""
+    noise_tag: _builtins.bytes
+    """in a private job: changes whenever the site would draw its noise anew"""
     @_builtins.property
     def invitation(self) -> Global___Invitation:
         """with the site's own run id and job hash"""
@@ -141,10 +144,11 @@ class Statement(_message.Message):
         invitation: Global___Invitation | None = ...,
         public_key: _builtins.bytes = ...,
         fingerprint: _builtins.bytes = ...,
+        noise_tag: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["invitation", b"invitation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "invitation", b"invitation", "public_key", b"public_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "invitation", b"invitation", "noise_tag", b"noise_tag", "public_key", b"public_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -147,6 +147,20 @@ def test_a_retry_with_another_roster_is_charged_and_the_run_ends_that_much_soone
     assert result["accuracy"] > 0.6
 
 
+def test_a_repeat_is_charged_if_another_site_has_drawn_its_noise_anew(tmp_path):
+    with staged(table_job(tmp_path)) as scene:
+        run, other = scene.run, scene.sites["s1"]
+        for afresh, charged in [(False, 1), (False, 1), (True, 2)]:
+            if afresh:  # as with a new --out; its noise could otherwise be averaged away
+                del other.store["privacy"], other.private, other.party
+                other.secret = b"another"
+                run.exchange.sums._keys.clear()
+            run.exchange.begin(scene.sites)
+            run.rounds._downlink.forget()
+            run.rounds.run(copy.deepcopy(run.state), run.exchange, 0.0)
+            assert scene.sites["s0"].private.door.count("step") == charged
+
+
 def test_a_sum_that_wraps_is_not_noticed_or_asked_again(tmp_path, monkeypatch):
     monkeypatch.setattr(StepFormat, "of", lambda budget, size, *_: StepFormat(size, narrow=True))
     with staged(array_job(tmp_path, alike(3, rows=4000), "privacy.epsilon=400")) as scene:

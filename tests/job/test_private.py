@@ -24,6 +24,7 @@ def private(*keys):
         (["method.name=summed", "method.objective=calibrated"], "other rows"),
         (["train.clip=0"], "train.clip"),
         (["model.name=cnn", "model.norm=batch"], "BatchNorm"),
+        (["model.name=trees"], "the model trees"),
         (["data.time=days", "data.label=died"], "the task survival"),
         (["data.dates=seen"], "data.dates"),
         (["privacy.unit=group"], "needs data.group"),
@@ -81,6 +82,12 @@ def test_a_dry_run_shows_the_noise_and_warns(tmp_path, keys, warning):
     found = dry_run(table_job(tmp_path, *keys), "cpu")
     assert found["privacy"]["steps"] == found["rounds"] == 6 and found["privacy"]["noise"] > 0
     assert warning in " ".join(found["warnings"]) if warning else not found["warnings"]
+
+
+def test_the_model_auto_is_chosen_without_trials(tmp_path):
+    assert (
+        simulate(table_job(tmp_path, "model.name=auto"), tmp_path / "run", report=False)["model"] == "linear"
+    )
 
 
 def test_a_batch_size_becomes_a_rate(tmp_path):

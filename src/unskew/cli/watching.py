@@ -116,6 +116,8 @@ def summarise(result: Mapping[str, Any], out: Path) -> None:
     if len(by_site := site_scores(result)) > 1:
         worst, score = next(iter(by_site.items()))
         say(f"Worst site: {printable(worst)}, {measures_of(result)[0].shown(score)}")
+    if "epsilon" in (spent := result.get("privacy", {})):
+        say(f"Privacy spent: ε = {spent['epsilon']:g} and δ = {spent['delta']:g} for each {spent['unit']}")
     if result["rejected"]:
         say("Rejected: " + listed(f"{site} ({count:,})" for site, count in result["rejected"].items()))
     cost = f"{size(result['bytes_up'])} up, {size(result['bytes_down'])} down, {result['seconds']:,.1f} s"

@@ -50,12 +50,19 @@ class Party:
     """
 
     def __init__(
-        self, kit: Kit, run_id: str, job_hash: str, store: MutableMapping[str, bytes], min_sites: int = 3
+        self,
+        kit: Kit,
+        run_id: str,
+        job_hash: str,
+        store: MutableMapping[str, bytes],
+        min_sites: int = 3,
+        noise_tag: bytes = b"",
     ) -> None:
         self._kit = kit
         self._run_id = run_id
         self._job_hash = job_hash
         self._min_sites = min_sites
+        self._noise_tag = noise_tag
         self._history = SumHistory(store, run_id)
         # A cache for the run's key, by neighbour: that key, the hash of the checked hello, and their secret.
         self._agreed: dict[str, tuple[bytes, bytes, bytes]] = {}
@@ -128,7 +135,10 @@ class Party:
             self._history.keep_attempt(attempt)
         public_key = X25519PrivateKey.from_private_bytes(attempt.private_key).public_key().public_bytes_raw()
         statement = pb.Statement(
-            invitation=invitation, public_key=public_key, fingerprint=self._kit.fingerprint
+            invitation=invitation,
+            public_key=public_key,
+            fingerprint=self._kit.fingerprint,
+            noise_tag=self._noise_tag,
         )
         greeting.hello.CopyFrom(sign_hello(self._kit, statement))
         return greeting
@@ -257,7 +267,8 @@ class Party:
             raise BadMessage("a hello in the roster is from the wrong site or kit")
         if name != self._kit.name:
             return shared_secret(private_key, statement.public_key)
-        if statement.public_key != private_key.public_key().public_bytes_raw():
+        own_key = private_key.public_key().public_bytes_raw()
+        if (statement.public_key, statement.noise_tag) != (own_key, self._noise_tag):
             raise BadMessage("this site's own hello in the roster is not the one it sent")
         return b""
 
