@@ -340,3 +340,13 @@ def test_init_uses_text_that_is_all_there_is_and_offers_it_otherwise(home, tmp_p
             "hf",
             "backbone",
         )
+
+
+@pytest.mark.parametrize("keys", [FROZEN, pytest.param(LORA, marks=pytest.mark.slow)])
+def test_a_text_model_trains_under_differential_privacy(home, tmp_path, keys):
+    data = {"source": [f"{topic}.csv" for topic in hub_models.TOPICS], "test": "test.csv", "text": "text"}
+    table = {"data": data | {"label": "topic"}, "model": {"name": "hf:bert", **keys}, "rounds": 30}
+    result = unskew.simulate(
+        unskew.Job.from_table(table | {"privacy": {"epsilon": 100}}, home), tmp_path / "run", report=False
+    )
+    assert result["accuracy"] > 0.7 and list(result["privacy"]["census_noise"]) == ["classes", "counts"]

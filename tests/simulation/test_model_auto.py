@@ -98,6 +98,7 @@ def test_a_blind_server_chooses_between_networks(tmp_path):
     ("settings", "shape", "names", "why"),
     [
         ([], (3, 32, 32), ["cnn"], "images"),
+        (["privacy.epsilon=3"], (3, 32, 32), ["scattering"], "noise"),
         ([], (5000,), ["linear", "mlp"], "5,000 histograms"),
         (["method.tolerate=1"], (9,), ["mlp"], "a site that lies"),
         (["method.max_bytes=1e6"], (9,), ["mlp"], "method.max_bytes"),

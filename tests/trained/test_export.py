@@ -51,7 +51,11 @@ def test_onnx_runtime_agrees_with_predict_on_raw_columns(clinic, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["cnn", *(pytest.param(name, marks=pytest.mark.slow) for name in ("resnet18", "convnext_tiny"))]
+    "name",
+    [
+        "cnn",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("scattering", "resnet18", "convnext_tiny")),
+    ],
 )
 def test_onnx_runtime_agrees_with_predict_on_pixels(pictures, tmp_path, name):
     keys = {"name": name, "norm": "group"} if name == "cnn" else {"name": name, "freeze": "backbone"}

@@ -127,7 +127,7 @@ def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee) -> Layout:
                     raise Unfit(
                         f"data.{key} names {name!r}, which no site uses; {nearest_name(name, columns)}"
                     )
-        if not (agreed.ranges or agreed.categories):
+        if not (agreed.ranges or agreed.categories or spec.text):
             raise TooSmall("no column's range or categories stand out. Give ranges in data.bounds")
     return agreed
 
@@ -153,6 +153,10 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, guarantee: Guarantee,
     if not spec.has_classes:
         fields["target"] = _target(spec, of_targets, round(units), noise)
     fields["charged"] = (*agreed.charged, "counts", *[_scaling(agreed)] * bool(agreed.measured))
+    if spec.text:
+        return Schema(
+            kind="table", text=spec.text, input_shape=(1,), label=spec.label_column or form.label, **fields
+        )
     if form.kind == "table":
         columns = _columns(agreed, dict(zip(agreed.ranges, found, strict=True)), spec)
         if (width := sum(column.width for column in columns)) > MAX_FEATURES:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from unskew.job.job import Job
 
 
-CHOICES = ("linear", "mlp", "cnn", "trees")  # what `auto` may become
+CHOICES = ("linear", "mlp", "cnn", "scattering", "trees")  # what `auto` may become
 
 
 def check_model(job: Job) -> None:

@@ -18,6 +18,7 @@ from unskew.models.factory import call_factory
 from unskew.models.first_run import HEAD, first_run, made_up_batch, placement
 from unskew.models.hub.files import locate
 from unskew.models.hub.loading import open_model
+from unskew.models.scattering import scattering
 from unskew.models.size import TO_PREDICT, Allowance
 from unskew.models.spec import ModelSpec
 from unskew.models.trees import Trees
@@ -76,6 +77,8 @@ def _construct(
         from unskew.models.zoo import classifier  # torchvision takes seconds to import
 
         return classifier(spec.name, shape, n_classes, spec.norm)
+    if spec.name == "scattering":
+        return scattering(shape, n_classes)
     if spec.name == "trees":
         return Trees(shape, n_classes)
     if (name := builtin.usual(shape) if spec.name == "auto" else spec.name) == "cnn":

@@ -11,7 +11,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from unskew.base.settings import Settings, suggestion
 
-BUILT_IN = ("linear", "mlp", "cnn", "trees", "auto")
+BUILT_IN = ("linear", "mlp", "cnn", "scattering", "trees", "auto")
 PRETRAINED = "pretrained"
 HUBS = ("hf", "timm")
 TEXT_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"  # small, and good at English when frozen
@@ -53,7 +53,8 @@ class ModelSpec(Settings):
     name: str = Field(
         default="mlp",
         max_length=400,
-        description="linear, mlp (two hidden layers of 200), cnn, trees (gradient-boosted), "
+        description="linear, mlp (two hidden layers of 200), cnn, "
+        "scattering (a linear layer on fixed image features), trees (gradient-boosted), "
         "auto (tries linear, mlp and trees on validation rows; cnn for images), "
         "a torchvision classifier such as "
         'resnet18, a pretrained "hf:NAME" (transformers) or "timm:NAME" from the Hugging Face Hub or a '
