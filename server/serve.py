@@ -98,7 +98,12 @@ def check_deployable(job: Job) -> None:
 
 def check_start(job: Job, kit: Kit, device: str) -> None:
     check_deployable(job)
-    check_cohort(job, job.federation.sites or len(kit.sites()))
+    if not (sites := job.federation.sites or len(kit.sites())):
+        raise InputError(
+            "The server's kit lists no sites. Add some with `unskew provision`, and copy the new sites.json "
+            "into the kit."
+        )
+    check_cohort(job, sites)
     pick_device(device)
     if warning := kit.expiry_warning():
         log.warning("%s", warning)

@@ -18,7 +18,7 @@ from unskew.errors import Stopped, UnskewError
 
 COMMANDS = (
     *("init", "simulate", "compare", "methods", "split"),  # on one machine
-    *("provision", "serve", "join", "check", "explain"),  # a federation
+    *("provision", "enrol", "serve", "join", "check", "explain"),  # a federation
     *("predict", "evaluate", "export", "report"),  # a finished run
 )
 _BAD_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)

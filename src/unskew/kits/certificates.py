@@ -30,7 +30,7 @@ _USAGE: dict[Role, x509.ObjectIdentifier] = {
     "site": ExtendedKeyUsageOID.CLIENT_AUTH,
     "operator": ExtendedKeyUsageOID.CLIENT_AUTH,
 }
-_UNREADABLE = (
+UNREADABLE = (
     ValueError,
     TypeError,
     UnsupportedAlgorithm,
@@ -69,9 +69,9 @@ class Authority:
 
     @classmethod
     def create(cls) -> Authority:
-        key = ec.generate_private_key(ec.SECP256R1())
+        key = new_key()
         subject = _subject(f"unskew authority {secrets.token_hex(6)}")
-        builder = _builder(subject, subject, key, _AUTHORITY_DAYS, signs_certificates=True)
+        builder = _builder(subject, subject, key.public_key(), _AUTHORITY_DAYS, signs_certificates=True)
         return cls(builder.sign(key, hashes.SHA256()), key)
 
     @classmethod
@@ -86,12 +86,18 @@ class Authority:
         return self.certificate.public_bytes(serialization.Encoding.PEM)
 
     def issue(self, role: Role, name: str, days: float, hosts: Sequence[str] = ()) -> tuple[bytes, bytes]:
-        """A new certificate and its key, as PEM.
+        """A new certificate and its key, as PEM."""
+        key = new_key()
+        return self.certify(key.public_key(), role, name, days, hosts), dump_key(key)
+
+    def certify(
+        self, key: ec.EllipticCurvePublicKey, role: Role, name: str, days: float, hosts: Sequence[str] = ()
+    ) -> bytes:
+        """A certificate for this key, as PEM.
 
         The name goes in a URI, which has no length limit. The common name has spaces in it, so that no
         TLS library can take a site's name for a host name.
         """
-        key = ec.generate_private_key(ec.SECP256R1())
         uri = x509.UniformResourceIdentifier(f"unskew://{role}/{quote(name, safe='')}")
         issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
         certificate = (
@@ -101,7 +107,19 @@ class Authority:
             .add_extension(issuer_id, critical=False)
             .sign(self.key, hashes.SHA256())
         )
-        return certificate.public_bytes(serialization.Encoding.PEM), dump_key(key)
+        return certificate.public_bytes(serialization.Encoding.PEM)
+
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def dump_public_key(key: ec.EllipticCurvePublicKey) -> str:
+    return key.public_bytes(serialization.Encoding.X962, serialization.PublicFormat.CompressedPoint).hex()
+
+
+def load_public_key(text: str) -> ec.EllipticCurvePublicKey:
+    return ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), bytes.fromhex(text))
 
 
 def dump_key(key: ec.EllipticCurvePrivateKey) -> bytes:
@@ -113,7 +131,7 @@ def dump_key(key: ec.EllipticCurvePrivateKey) -> bytes:
 def load_key(pem: bytes) -> ec.EllipticCurvePrivateKey:
     try:
         key = serialization.load_pem_private_key(pem, password=None)
-    except _UNREADABLE:
+    except UNREADABLE:
         key = None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise ValueError("the key cannot be read")
@@ -128,7 +146,7 @@ def identify(cert_pem: bytes, ca_pem: bytes) -> Identity:
         return _identify(cert_pem, ca_pem)
     except BadMessage:
         raise
-    except _UNREADABLE:
+    except UNREADABLE:
         raise BadMessage("the certificate cannot be read") from None
 
 
@@ -180,7 +198,7 @@ def _host_name(host: str) -> x509.GeneralName:
 def _builder(
     subject: x509.Name,
     issuer: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
+    key: ec.EllipticCurvePublicKey,
     days: float,
     *,
     signs_certificates: bool = False,
@@ -199,10 +217,10 @@ def _builder(
     )
     constraints = x509.BasicConstraints(signs_certificates, 0 if signs_certificates else None)
     return (
-        x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
+        x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
         .not_valid_before(now - _CLOCK_SLACK)
         .not_valid_after(now + timedelta(days=days))
         .add_extension(constraints, critical=True)
         .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )

@@ -17,8 +17,9 @@ MANIFEST = "kit.json"
 REGISTER = "sites.json"
 CA, CERT, KEY = "ca.pem", "cert.pem", "key.pem"
 GROUP_SECRET, CKKS_SECRET, CKKS_PARAMETERS = "group.secret", "ckks.secret", "ckks.parameters"
+REQUEST, REQUEST_KEY = "request.pem", "request.key"  # from `enrol`, until the grant is installed
 
-_PRIVATE = (KEY, GROUP_SECRET, CKKS_SECRET)
+_PRIVATE = (KEY, REQUEST_KEY, GROUP_SECRET, CKKS_SECRET)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,18 @@ def read_file(folder: Path, name: str) -> bytes:
         raise damaged(folder, f"{name} is missing") from None
     except OSError as error:
         raise unreadable(folder / name, error) from None
+
+
+def read_received(path: Path, most: int, what: str) -> bytes:
+    """A file that came from another party, and so may be anything."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(most + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from None
+    if len(content) > most:
+        raise InputError(f"{path} is too large to be a {what}.")
+    return content
 
 
 def unreadable(path: Path, error: OSError) -> InputError:

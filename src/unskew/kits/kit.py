@@ -19,7 +19,7 @@ from unskew.kits.folder import Register
 log = logging.getLogger(__name__)
 
 _WARN_AHEAD = timedelta(days=30)
-_RENEW = "Ask whoever provisioned it for a new one (`unskew provision --renew`)."
+_RENEW = "Ask whoever provisioned it for a new one (`unskew provision --renew`), or run `unskew enrol` again."
 _MOST_PARAMETER_BYTES = 1024  # the parameters take about 100 bytes, and any key tens of thousands
 
 
@@ -101,11 +101,27 @@ def load_kit(path: str | Path, role: Role) -> Kit:
     return Kit(name, role, ca, cert, key, ckks, group_secret, fingerprint, path.absolute(), register)
 
 
+def write_kit(path: Path, kit: Kit, **notes: str) -> None:
+    files = {folder.CA: kit.ca_pem, folder.CERT: kit.cert_pem, folder.KEY: kit.key_pem}
+    if kit.role == "site":
+        files |= {folder.GROUP_SECRET: kit.group_secret, folder.CKKS_SECRET: kit.ckks}
+    elif kit.role == "server":
+        files[folder.CKKS_PARAMETERS] = kit.ckks
+    folder.write_files(path, files)
+    manifest = {"role": kit.role, "name": kit.name, "fingerprint": kit.fingerprint.hex(), **notes}
+    folder.write_json(path, folder.MANIFEST, manifest)
+
+
 def _check_is_kit(path: Path, role: Role) -> None:
     if (path / folder.MANIFEST).exists():
         return
     if not path.exists():
         raise InputError(f"There is no kit at {path}. `unskew provision` makes the kits.")
+    if (path / folder.REQUEST_KEY).exists():
+        raise InputError(
+            f"The kit {path} still needs its grant. Send its {folder.REQUEST} to the provisioner, and then "
+            f"run `unskew enrol NAME --grant FILE --out {path}`."
+        )
     if any((path / name / folder.MANIFEST).exists() for name in ("server", "authority")):
         inner = path / ("server" if role == "server" else role.upper())
         raise InputError(f"{path} holds several kits. Give one of them: --kit {inner}")
