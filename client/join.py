@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from unskew.client.policy import Policy
 from unskew.client.site import Site
 from unskew.client.study import read_study
 from unskew.client.training.rows import Rows
-from unskew.client.transport.connection import run_site
+from unskew.client.transport.connection import Via, run_site
 from unskew.data.raw import RawData
 from unskew.data.read import check_source, read_data
 from unskew.dp.door import receipt_in
@@ -164,26 +165,36 @@ def join(
     watch: Watch = lambda line: None,
 ) -> dict[str, Any]:
     """Take part until the job is done. Returns the site's result, with `alone` its own model's scores too."""
-    with claimed(out, MARK, {"site": kit.name}, ["site"], lambda: _stub(out)) as mark:
-        if mark["site"] != kit.name:
-            raise InputError(f"{out} is the folder of the site {mark['site']}. Give each site its own --out.")
+    with own_folder(out, kit):
         if (out / RESULT).exists():
             log.info("%s already holds the finished run. For another job, choose another --out.", out)
             return read_site_result(out)
         if warning := kit.expiry_warning():
             log.warning("%s", warning)
         site = JoinedSite(kit, data, out, policy, watch)
-        _take_part(site, kit, server, proxy, out)
+        take_part(site, kit, server, proxy, out)
         if not (out / RESULT).exists():
             raise RunError("The run ended without this site, which has no model. Ask for a copy of the run.")
         result = read_site_result(out)
-        if alone and result["here"]:
-            log.info("The model is saved. Training one on this site's rows alone, to compare.")
-            result["alone"] = site.briefing.task.score(
-                train_alone(site, site.briefing.fresh, None, Train()), site.held
-            )
-            write_json(out / RESULT, result)
+        if alone:
+            compare_alone(site, result, out)
         return result
+
+
+def compare_alone(site: JoinedSite, result: dict[str, Any], out: Path) -> None:
+    if result["here"]:
+        log.info("The model is saved. Training one on this site's rows alone, to compare.")
+        own = train_alone(site, site.briefing.fresh, None, Train())
+        result["alone"] = site.briefing.task.score(own, site.held)
+        write_json(out / RESULT, result)
+
+
+@contextmanager
+def own_folder(out: Path, kit: Kit, mark: str = MARK) -> Iterator[None]:
+    with claimed(out, mark, {"site": kit.name}, ["site"], lambda: _stub(out)) as found:
+        if (owner := found["site"]) != kit.name:
+            raise InputError(f"{out} is the folder of the site {owner}. Give each site its own --out.")
+        yield
 
 
 def _stub(out: Path) -> list[str]:
@@ -191,7 +202,9 @@ def _stub(out: Path) -> list[str]:
     return [] if (out / "audit.jsonl").exists() else ["state"]
 
 
-def _take_part(site: JoinedSite, kit: Kit, server: str, proxy: str | None, out: Path) -> None:
+def take_part(
+    site: JoinedSite, kit: Kit, server: str, proxy: str | None, out: Path, via: Via | None = None
+) -> None:
     app, audit = site_app(lambda _: site), out / "audit.jsonl"
     try:
         run_site(
@@ -203,6 +216,7 @@ def _take_part(site: JoinedSite, kit: Kit, server: str, proxy: str | None, out: 
             on_job=site.on_job,
             after_reply=site.after_reply,
             on_idle=site.look_ahead,
+            via=via,
         )
     except _Finished:
         pass

@@ -16,7 +16,7 @@ from unskew.base.text import listed, printable
 from unskew.base.wording import counted
 from unskew.client.ledger import Entry, Ledger, Unreadable, total
 from unskew.data.names import name_key
-from unskew.data.spec import Text, Texts
+from unskew.data.spec import DataSpec, Text, Texts
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import job_hash
@@ -28,6 +28,7 @@ from unskew.models.spec import is_allowed
 
 if TYPE_CHECKING:
     from unskew.data.raw import RawData
+    from unskew.data.schema import Schema
     from unskew.data.tables.table import Table
     from unskew.strategies.plan import Plan
 
@@ -245,6 +246,13 @@ class Policy:
             names = cast("Table", raw).names
             if used := [name for name in names if self._is_barred(name) and name_key(name) not in aside]:
                 raise self.refusal("never", f"the job would use {listed(used)}; list that in data.ignore")
+
+    def check_model(self, schema: Schema, reading: DataSpec) -> None:
+        """A finished model uses the columns that it was trained on, and those that `reading` names."""
+        named = [getattr(reading, key, None) or () for key in _USING_COLUMNS if key != "group"]
+        names = [name for each in named for name in ([each] if isinstance(each, str) else each)]
+        if used := [name for name in (*names, *(c.name for c in schema.columns)) if self._is_barred(name)]:
+            raise self.refusal("never", f"the model uses {listed(used)}")
 
     def check_sites(self, sites: int) -> None:
         """On the server's word. Each private sum is held to `min_sites` by its signed roster."""

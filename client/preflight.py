@@ -21,7 +21,7 @@ from unskew.client.transport.diagnosis import check_server, open_tunnel, shown_c
 from unskew.client.transport.route import Route
 from unskew.data.labels import Labels
 from unskew.data.raw import RawData
-from unskew.data.read import read_data
+from unskew.data.read import check_source, read_data
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.errors import UnskewError
@@ -81,6 +81,14 @@ def _findings(kit: Kit, route: Route, data: str, policy: Policy) -> Iterator[Fin
     welcome = yield from _reach(kit, route)
     yield Finding("versions", "ok", f"{__version__} here, {printable(welcome.version)} at the server")
     yield clock_finding(time.time() - welcome.unix_time)
+    if not welcome.job:  # a standing server between jobs
+        with _checking("data"):
+            check_source(data)
+        yield Finding("data", "ok", "it is there; whether it fits a job shows once one is submitted")
+        yield from (
+            Finding(c, "skipped", "the server has no job to train now") for c in ("job", "policy", "model")
+        )
+        return
     with _checking("job"):
         job = Job.from_wire(welcome.job)
         job = job.under(Edition(reading=welcome.reading))

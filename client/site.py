@@ -176,7 +176,13 @@ class Site:
     def party(self) -> Party:
         run, wire = self.greeting["run"], self.greeting["job"]
         tag = self.private.door.secret.branch("tag").key if self.private else b""
-        return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites, tag)
+        return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites, tag, self.on_roster)
+
+    def on_roster(self, roster: tuple[str, ...]) -> None:
+        """Called before this site's part of each private sum, and may raise."""
+
+    def validate(self, request: requests.Validate) -> requests.Validated:
+        raise BadMessage("only a standing site scores a finished model")
 
     def sum(self, request: requests.SumStep) -> requests.SumPart:
         return requests.SumPart(body=self.party.answer(request.step, request.body, self._source))

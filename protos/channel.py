@@ -16,6 +16,7 @@ SERVICE = "unskew.transport.Federation"
 SITES, OPERATORS = "unskew.standing.Sites", "unskew.standing.Operators"
 PROTOCOL = 1
 REFUSED, WRONG_VERSION = grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.FAILED_PRECONDITION
+BAD_INPUT = grpc.StatusCode.INVALID_ARGUMENT
 
 # A body of up to WHOLE bytes is one frame, which is quickest. A larger one goes in smaller chunks,
 # since between them Python, gRPC and TLS hold about ten copies of a frame for each busy site.

@@ -43,6 +43,7 @@ class Kind(StrEnum):
     REFIT = "evaluate.refit"
     JUDGE = "evaluate.judge"
     FINISH = "query.finish"
+    VALIDATE = "evaluate.validate"
 
 
 Reply = TypeVar("Reply", bound=Body)
@@ -335,7 +336,21 @@ class Finish(Request[Receipt]):
     buffers: Tensor
 
 
+class Validated(Body):
+    scores: dict[str, float] | None = None  # the site's own, if its operator has agreed to that
+
+
+class Validate(Request[Validated]):
+    """Score a finished model on all the site's rows, and keep the tally for a private sum."""
+
+    kind, reply = Kind.VALIDATE, Validated
+    purpose: ClassVar[str] = "validation"  # of that sum
+    run: str
+    files: bytes  # the model's, as `trained.parcel` packs them
+
+
 _ALL = (
+    Validate,
     Ping,
     Hello,
     SumStep,

@@ -29,6 +29,8 @@ _FORKS = multiprocessing.get_context("forkserver")
 _PRELOAD = [
     *(f"unskew.cli.{module.name}" for module in pkgutil.iter_modules(cli.__path__)),
     *("unskew.client.join", "unskew.server.serve", "unskew.simulation.run", "unskew.kits.provision"),
+    *("unskew.client.standing.stay", "unskew.server.standing.stay", "unskew.comparison.served"),
+    *("unskew.client.operator.remote", "unskew.client.operator.submission"),
     *(
         "unskew.reports.page",
         "unskew.reports.run_page",

@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +23,24 @@ from unskew.server.run.loop import Run, Watch
 from unskew.server.run.model import try_early
 from unskew.server.run.setup import Environment, Publish
 from unskew.server.transport.grid import Outcome
-from unskew.server.transport.grpc_grid import GrpcGrid
+from unskew.server.transport.grpc_grid import GrpcGrid, HubGrid
 
 log = logging.getLogger(__name__)
 
 
 def run_job(
-    job: Job, env: Environment, folder: RunFolder, play: Callable[[Run], dict[str, Any]]
+    job: Job,
+    env: Environment,
+    folder: RunFolder,
+    play: Callable[[Run], dict[str, Any]],
+    check: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
-    """Set the run up and `play` it. However it ends, the sites hear whether to wait for a restart."""
+    """Set the run up and `play` it. However it ends, the sites hear whether to wait for a restart.
+
+    `check` is called wherever the run can end, and may raise. By default it does so after a signal.
+    """
     try:
-        with deferred_signals() as check_stop:
+        with nullcontext(check) if check else deferred_signals() as check_stop:
             return play(Run(job, env, folder, check_stop))
     except OSError as error:
         env.grid.close("paused")
@@ -58,21 +67,25 @@ def _parting(error: UnskewError, folder: RunFolder) -> tuple[Outcome, str]:
     return "failed", error.public or "the server's job does not fit the data"
 
 
-def listening(job: Job, kit: Kit, listen: str, out: Path, device: str) -> Environment:
-    """The environment of sites that dial in."""
+def dialled_in(
+    job: Job, kit: Kit, device: str, grid_for: Callable[..., HubGrid]
+) -> tuple[Environment, HubGrid]:
+    """The environment of sites that dial in. The Grid opens once the job has passed the server's checks."""
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
     warned = try_early(job, test, pick_device(device))
     breaches: deque[tuple[str, str]] = deque(maxlen=1000)
-    grid = GrpcGrid(
-        kit,
-        listen,
-        job_text=job.to_wire(),
-        spool=out / ".spool",
-        on_reject=lambda site, reason: breaches.append((site, reason)),
-        needs=job.needs_newer(),
-    )
-    log.info("Listening on %s:%d for job %s.", listen.rpartition(":")[0] or "0.0.0.0", grid.port, job.hash)
-    return Environment(grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches, warned=warned)
+    grid = grid_for(on_reject=lambda site, reason: breaches.append((site, reason)), needs=job.needs_newer())
+    return Environment(
+        grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches, warned=warned
+    ), grid
+
+
+def listening(job: Job, kit: Kit, listen: str, out: Path, device: str, key: str = "") -> Environment:
+    """The same, on a port that this run has to itself. With a `key`, standing sites can join it too."""
+    own = partial(GrpcGrid, kit, listen, job_text=job.to_wire(), spool=out / ".spool", key=key)
+    env, grid = dialled_in(job, kit, device, own)
+    log.info("Listening on %s for job %s.", grid.hub.address, job.hash)
+    return env
 
 
 def to_the_end(watch: Watch) -> Callable[[Run], dict[str, Any]]:
@@ -124,5 +137,7 @@ def serve(
     with run_folder(out, job, "serve") as folder:
         if (result := finished(folder)) is not None:
             return result
-        env = replace(listening(folder.job, kit, listen, out, device), publish=publish)
+        env = replace(
+            listening(folder.job, kit, listen, out, device, folder.mark["id"][:12]), publish=publish
+        )
         return run_job(folder.job, env, folder, to_the_end(watch))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
+from unskew.base.files import append_line
 from unskew.errors import RunError
 
 FORMAT = 1
@@ -31,19 +31,8 @@ class Audit:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         entry = {"format": FORMAT, "time": now, "job": self.job, "kind": kind, "bytes": size}
         try:
-            _append(self._path, json.dumps(entry | {"sha256": digest.hexdigest()}).encode())
+            append_line(self._path, json.dumps(entry | {"sha256": digest.hexdigest()}).encode())
         except OSError as error:
             raise RunError(
                 f"Cannot write {self._path}: {error.strerror}. The site sends nothing that it cannot record."
             ) from None
-
-
-def _append(path: Path, line: bytes) -> None:
-    if not path.parent.is_dir():
-        path.parent.mkdir(parents=True)
-    with path.open("ab+") as file:
-        if file.tell():
-            file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":  # a full disk cut the last line short
-                line = b"\n" + line
-        file.write(line + b"\n")

@@ -11,7 +11,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import grpc
 from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.app.constants import DEFAULT_TTL
 from flwr.clientapp import ClientApp
@@ -39,6 +41,13 @@ IDLE_SECONDS = 10.0  # sites that are started together all have their first requ
 OnIdle = Callable[[pb.Welcome | None], None]
 
 
+class Via(NamedTuple):
+    """How a standing site joins a run: over the connection that it has, and by the offer's key."""
+
+    channel: grpc.Channel
+    key: str
+
+
 def run_site(
     app: ClientApp,
     kit: Kit,
@@ -49,6 +58,7 @@ def run_site(
     on_job: Callable[[str], str],
     after_reply: Callable[[], None] = lambda: None,
     on_idle: OnIdle = lambda welcome: None,
+    via: Via | None = None,
 ) -> None:
     """Serve until the job is done. The app and the callbacks run on this thread.
 
@@ -62,15 +72,15 @@ def run_site(
     """
     claim_identity()
     route = Route.choose(server, proxy)
-    site, waiting = _Site(app, kit, Audit(audit), on_job, after_reply, on_idle), _Waiting()
+    site, waiting = _Site(app, kit, Audit(audit), on_job, after_reply, on_idle, via), Waiting()
     lonely = time.monotonic() + IDLE_SECONDS
     while True:
         started, connections = time.monotonic(), site.connections
         ended = site.serve(route)
-        if ended.goodbye is not None and _is_done(ended.goodbye, route):
+        if ended.goodbye is not None and is_done(ended.goodbye, route):
             return
         if site.connections == connections:
-            waiting.say(_obstacle(route, kit, ended, met_before=connections > 0))
+            waiting.say(obstacle(route, kit, ended, met_before=bool(connections or via)))
             if not connections and time.monotonic() > lonely:
                 lonely = math.inf
                 on_idle(None)
@@ -80,7 +90,7 @@ def run_site(
         waiting.pause()
 
 
-def _is_done(goodbye: pb.Goodbye, route: Route) -> bool:
+def is_done(goodbye: pb.Goodbye, route: Route) -> bool:
     reason = printable(goodbye.reason, 2000).rstrip(".")
     if goodbye.cause == pb.Goodbye.FAILED:
         raise RunError(f"The run failed: {reason or 'the server gave no reason'}.")
@@ -94,7 +104,7 @@ def _is_done(goodbye: pb.Goodbye, route: Route) -> bool:
     return goodbye.cause == pb.Goodbye.DONE
 
 
-def _obstacle(route: Route, kit: Kit, ended: Ended, *, met_before: bool) -> str:
+def obstacle(route: Route, kit: Kit, ended: Ended, *, met_before: bool) -> str:
     try:
         examine(route, kit)
     except Unreachable as error:
@@ -106,7 +116,7 @@ def _obstacle(route: Route, kit: Kit, ended: Ended, *, met_before: bool) -> str:
     return f"Cannot open a stream to {route} ({ended})."
 
 
-class _Waiting:
+class Waiting:
     """Back-off that says what it waits for: once, again when that changes, and then each minute."""
 
     def __init__(self) -> None:
@@ -118,10 +128,10 @@ class _Waiting:
         if hurry:  # a link that fails as soon as it opens keeps backing off
             self._pause = FIRST_PAUSE
 
-    def say(self, obstacle: str) -> None:
-        if obstacle != self._said or time.monotonic() - self._said_at > REMINDER_SECONDS:
-            log.warning("%s Trying again until it answers.", obstacle)
-            self._said, self._said_at = obstacle, time.monotonic()
+    def say(self, cause: str) -> None:
+        if cause != self._said or time.monotonic() - self._said_at > REMINDER_SECONDS:
+            log.warning("%s Trying again until it answers.", cause)
+            self._said, self._said_at = cause, time.monotonic()
 
     def pause(self) -> None:
         # Jitter keeps the sites from all dialling a restarted server at once.
@@ -147,17 +157,19 @@ class _Site:
         on_job: Callable[[str], str],
         after_reply: Callable[[], None],
         on_idle: OnIdle,
+        via: Via | None,
     ) -> None:
-        self._app, self._kit, self._audit = app, kit, audit
+        self._app, self._kit, self._audit, self._via = app, kit, audit, via
         self._on_job, self._after_reply, self._on_idle = on_job, after_reply, on_idle
         self._context = new_context(kit.name)
-        self._hello = hello(secrets.token_bytes(16))
+        self._hello = hello(secrets.token_bytes(16), via.key if via else "")
         self._last: _Reply | None = None  # kept so that a lost link costs no training
         self.connections = 0
 
     def serve(self, route: Route) -> Ended:
         """One connection, from dialling to its end."""
-        stream = Stream(route.channel(self._kit), self._hello)
+        channel = self._via.channel if self._via else route.channel(self._kit)
+        stream = Stream(channel, self._hello, shared=self._via is not None)
         interrupted = False
         try:
             self._join(stream)

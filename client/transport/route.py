@@ -36,6 +36,9 @@ class Route:
         """A connection of its own, which trusts the federation's authority and no other."""
         # gRPC's own choice of proxy is off: it would let NO_PROXY overrule --proxy, and log a bad URL.
         options = [*link_options(), ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        # A standing site keeps its channel, and gRPC would let up to two minutes pass between dials.
+        options += [("grpc.initial_reconnect_backoff_ms", 200), ("grpc.max_reconnect_backoff_ms", 2000)]
+        options.append(("grpc.dns_min_time_between_resolutions_ms", 2000))
         if self.proxy:
             options += [
                 (key, str(self.server)) for key in ("grpc.http_connect_server", "grpc.default_authority")

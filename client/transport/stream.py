@@ -36,7 +36,7 @@ class Ended(Exception):
         self.goodbye = goodbye
 
 
-def _ending(error: grpc.RpcError) -> Ended:
+def ending(error: grpc.RpcError) -> Ended:
     details = details_of(error)
     if error.code() in (REFUSED, WRONG_VERSION):
         return Ended(pb.Goodbye(cause=pb.Goodbye.REFUSED, reason=details))
@@ -44,10 +44,12 @@ def _ending(error: grpc.RpcError) -> Ended:
 
 
 class Stream:
-    """Every method that waits raises Ended once the stream is over, and lets signal handlers run."""
+    """Every method that waits raises Ended once the stream is over, and lets signal handlers run.
 
-    def __init__(self, channel: grpc.Channel, hello: pb.Hello) -> None:
-        self._channel = channel
+    Closing it closes the channel too, unless that is `shared`.
+    """
+
+    def __init__(self, channel: grpc.Channel, hello: pb.Hello, *, shared: bool = False) -> None:
         self._changed = threading.Event()
         self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._queued = self._sent = 0
@@ -57,6 +59,7 @@ class Stream:
         self._ended: Ended | None = None
         join: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Join")
         self._call = join(self._outgoing(hello))
+        self._hang_up: Callable[[], object] = self._call.cancel if shared else channel.close
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -93,7 +96,7 @@ class Stream:
             if linger:
                 self._reader.join(PARTING_SECONDS)  # the server ends the stream when it has read it all
         finally:
-            self._channel.close()
+            self._hang_up()
             self._reader.join()
 
     def _until(self, condition: Callable[[], bool]) -> None:
@@ -122,7 +125,7 @@ class Stream:
                     break
                 self._take(frame)
         except grpc.RpcError as error:
-            ended = _ending(error)
+            ended = ending(error)
         except BadMessage as error:
             ended = _fatal(f"the server sent something that this site cannot read ({error})")
         except (MemoryError, RuntimeError):  # torch raises the second when it cannot allocate

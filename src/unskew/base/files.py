@@ -44,3 +44,14 @@ def _sync(folder: Path) -> None:
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     with replacing(path, mode) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def append_line(path: Path, line: bytes) -> None:
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True)
+    with path.open("ab+") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read(1) != b"\n":  # a full disk cut the last line short
+                line = b"\n" + line
+        file.write(line + b"\n")

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import itertools
 import signal
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,8 +44,20 @@ def command(
     ] = False,
     score: Annotated[bool, typer.Option(help="Tell the server the model's main score at this site.")] = True,
     alone: Annotated[
-        bool, typer.Option(help="At the end, train a model on this site alone, to compare.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            "--alone/--no-alone",
+            help="At the end, train a model on this site alone, to compare. Default: unless it stays.",
+            show_default=False,
+        ),
+    ] = None,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Take part in job after job, each in a folder under --out.")
+    ] = False,
+    share_scores: Annotated[
+        bool,
+        typer.Option("--share-scores", help="With --stay: tell how a submitted, finished model scores here."),
+    ] = False,
 ) -> None:
     """Run one site. It only dials out."""
     from unskew.data.spec import BUILT_IN, factory_of
@@ -62,11 +75,24 @@ def command(
     from unskew.models.flat import pick_device
 
     pick_device(device)
-    out = out or _unfinished_folder(site_kit.name)
     policy = Policy(accept, tuple(allow or ()), share_counts=share_counts, share_score=score, device=device)
-    policy = policy.under(policy_file, min_sites)
+    if stay:
+        from unskew.client.standing import stay as standing
+
+        folder, rules = (
+            out or Path("runs", f"standing-{site_kit.name}"),
+            partial(policy.under, policy_file, min_sites),
+        )
+        standing.stay(
+            standing.Terms(
+                site_kit, server, data, folder, rules, proxy, bool(alone), share_scores, progress_display
+            )
+        )
+    if share_scores:
+        raise InputError("--share-scores is for a standing site; add --stay.")
+    out, policy = out or _unfinished_folder(site_kit.name), policy.under(policy_file, min_sites)
     with progress_display() as watch:
-        result = join(site_kit, server, data, out, policy, proxy=proxy, alone=alone, watch=watch)
+        result = join(site_kit, server, data, out, policy, proxy=proxy, alone=alone is not False, watch=watch)
     _summarise(result, out)
 
 

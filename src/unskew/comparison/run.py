@@ -65,8 +65,8 @@ def compare(
         for note in design.notes:
             log.info("%s", note)
         findings = _study(design, Pool(out, jobs or default_workers(), device, paths), tune)
-        _check_any_finished([ending for found in findings.values() for ending in found.endings])
-        summary = _summary(design, findings)
+        check_any_finished([ending for found in findings.values() for ending in found.endings])
+        summary = summary_of(design, findings)
         write_json(out / "compare.json", summary)
         leave_report(out)
     return summary
@@ -116,12 +116,12 @@ def _at_rate(job: Job, lr: float | None) -> Job:
     return job if lr is None else job.with_overrides([f"train.lr={lr!r}"])
 
 
-def _check_any_finished(endings: Sequence[Ending]) -> None:
+def check_any_finished(endings: Sequence[Ending]) -> None:
     if not any(ending.result for ending in endings):
         raise (InputError if endings[0].bad_input else RunError)(f"No run finished. {endings[0].error}")
 
 
-def _summary(design: Design, findings: Mapping[Cell, Finding]) -> dict[str, Any]:
+def summary_of(design: Design, findings: Mapping[Cell, Finding]) -> dict[str, Any]:
     sweep, baseline = design.sweep, design.baseline
     rows = {
         value: {

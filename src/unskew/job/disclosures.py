@@ -270,14 +270,12 @@ def page(job: Job, raw: RawData | None = None) -> str:
         recipe, budget = "DP-SGD on summed steps", "the steps below"
     elif method.name == "auto":
         recipe = "worst case; the census decides"
-    names = job.model.code
-    code = f"your copy of {joined(names)}, only with --allow" if names else "none beside unskew"
     lines = [
         f"Job hash: {job.hash}",
         f"Method:   {method.name} ({recipe})",
         f"Model:    {job.model.name}, for {budget}",
         f"Data:     {_columns(job, raw)}",
-        f"Code run at a site: {code}",
+        f"Code run at a site: {_code(job)}",
         *[f"Fetched by a site: {job.model.name}, {_FETCHED}"] * bool(job.model.hub),
         "",
         "No row leaves a site; sums over its rows do.",
@@ -294,3 +292,27 @@ def page(job: Job, raw: RawData | None = None) -> str:
         f"To run this job and no other: unskew join --accept {job.hash} ...",
     ]
     return "\n".join(lines)
+
+
+def evaluation_page(job: Job, hash_: str) -> str:
+    """The same, for scoring a finished model at a standing site."""
+    lines = [
+        f"Job hash: {hash_}",
+        f"Scores a finished {job.model.name} on all of this site's rows, and trains nothing.",
+        "Data:     the label, and the columns that the model was trained on",
+        f"Code run at a site: {_code(job)}",
+        "",
+        "The server learns:",
+        "  - the sites' pooled confusion matrix or errors, and score histograms, as one masked sum",
+        "  - this site's own scores only with `approve --share-scores`; beside the pooled ones, those also",
+        "    tell it about the other sites together",
+        "",
+        "No row leaves a site. Whoever submits the job chooses the model, and so what its errors show of the",
+        "pooled rows. A masked sum is not differential privacy.",
+    ]
+    return "\n".join(lines)
+
+
+def _code(job: Job) -> str:
+    names = job.model.code
+    return f"your copy of {joined(names)}, only with --allow" if names else "none beside unskew"

@@ -256,3 +256,8 @@ def _homes() -> dict[str, str]:
 
 def job_hash(wire: str) -> str:
     return hashlib.sha256(wire.encode()).hexdigest()[:32]
+
+
+def offer_hash(wire: str, model: str) -> str:
+    """What a site's operator approves: a job, or with a finished `model`'s digest the scoring of that."""
+    return job_hash(f"evaluate {model}\n{wire}" if model else wire)

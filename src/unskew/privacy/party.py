@@ -57,12 +57,13 @@ class Party:
         store: MutableMapping[str, bytes],
         min_sites: int = 3,
         noise_tag: bytes = b"",
+        on_roster: Callable[[tuple[str, ...]], None] = lambda roster: None,
     ) -> None:
         self._kit = kit
         self._run_id = run_id
         self._job_hash = job_hash
-        self._min_sites = min_sites
         self._noise_tag = noise_tag
+        self._min_sites, self._on_roster = min_sites, on_roster
         self._history = SumHistory(store, run_id)
         # A cache for the run's key, by neighbour: that key, the hash of the checked hello, and their secret.
         self._agreed: dict[str, tuple[bytes, bytes, bytes]] = {}
@@ -236,6 +237,7 @@ class Party:
                 f"the roster has {len(plan.roster)} sites, and this site needs {self._min_sites}"
             )
         self._check_same_roster(plan)
+        self._on_roster(plan.roster)
 
     def _check_same_roster(self, plan: Agreement) -> None:
         if self._history.settled_roster(plan.invitation.purpose) not in (b"", plan.names):

@@ -130,6 +130,12 @@ class TrainedModel:
         with _running():
             return {**self.task.score(self.module, samples), "classes": list(self.classes)}
 
+    def tally(self, raw: RawData) -> NDArray[np.int64]:
+        """The sums behind `evaluate`, which add up across sites."""
+        samples = self._encode(raw)
+        with _running():
+            return self.task.tally(self.module, samples)
+
     def export(self, path: str | os.PathLike[str]) -> list[str]:
         """Write an ONNX file that holds the preprocessing too. Returns the names of its outputs."""
         from unskew.trained.export import export_onnx  # onnx is slow to import
@@ -177,10 +183,14 @@ def save_model(
         else:
             write_state(folder / WEIGHTS, model)
     if source_folder is not None:
-        for source in {file for name in spec.code for file in local_sources(name, source_folder)}:
-            (folder / CODE / source).parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / CODE / source, (source_folder / source).read_bytes())
+        copy_code(spec, source_folder, folder)
     write_card(folder, spec, data, schema)
+
+
+def copy_code(spec: ModelSpec, source_folder: Path, folder: Path) -> None:
+    for source in {file for name in spec.code for file in local_sources(name, source_folder)}:
+        (folder / CODE / source).parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / CODE / source, (source_folder / source).read_bytes())
 
 
 def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedModel:

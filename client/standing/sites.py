@@ -1,0 +1,133 @@
+"""A standing site within one run: that of `unskew join`, held to what was agreed, or one that scores."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unskew.base.folders import FORMAT, RESULT, read_json, write_json
+from unskew.client.join import JoinedSite, Watch
+from unskew.client.policy import Policy
+from unskew.client.standing.review import Review
+from unskew.client.standing.rosters import Roster
+from unskew.data.read import read_data
+from unskew.errors import BadMessage, InputError
+from unskew.job.job import offer_hash
+from unskew.kits.kit import Kit
+from unskew.privacy.survey import Survey
+from unskew.protos import requests
+from unskew.protos.parcels import MODEL
+from unskew.protos.payload import Body
+from unskew.protos.requests import Kind
+from unskew.protos.standing_pb2 import Offer
+from unskew.protos.transport_pb2 import Welcome
+from unskew.tasks.measures import KEYS
+from unskew.trained import parcel
+from unskew.trained.card import read_card
+from unskew.trained.inputs import reading_keys
+from unskew.trained.model import copy_code, load
+
+log = logging.getLogger(__name__)
+
+
+class StandingSite(JoinedSite):
+    def __init__(
+        self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch, offer: Offer, review: Review
+    ) -> None:
+        super().__init__(kit, data, out, policy, watch)
+        self._offer, self._review, self._agreed = offer, review, policy
+        self._cleared: Roster = ()
+        self._finished = (out / RESULT).exists()
+
+    def on_job(self, wire: str) -> str:
+        self._check_offered(wire)
+        return super().on_job(wire)
+
+    def _check_offered(self, wire: str) -> None:
+        if wire != self._offer.job:
+            problem = "the server's job is not the one that it offered"
+            raise InputError(f"Refused, since {problem}.", public=problem)
+
+    def look_ahead(self, welcome: Welcome | None) -> None:
+        """A job may wait for days, and is to get the data as it is then."""
+
+    def on_roster(self, roster: Roster) -> None:
+        if roster != self._cleared:
+            self._review.clear(self._offer, self._agreed, roster)
+            self._cleared = roster
+
+    def answer(self, request: requests.Request[Any]) -> Body:
+        self._review.check(self._offer, self._agreed)
+        if request.kind not in self._expected():
+            raise BadMessage("the request is no part of the job that was approved")
+        return super().answer(request)
+
+    def _expected(self) -> set[Kind]:
+        return {Kind.FINISH, Kind.PING} if self._finished else set(Kind) - {Kind.VALIDATE}
+
+    def after_reply(self) -> None:
+        """It stays for the goodbye, since a server that is killed before then asks for the receipt again."""
+        if self.mistake:
+            raise self.mistake
+
+
+class Validator(StandingSite):
+    """Scores a finished model on all its rows. The scores stay in its folder, unless it `shares` them."""
+
+    def __init__(self, *arguments: Any, shares: bool) -> None:
+        super().__init__(*arguments)
+        self.policy = replace(self.policy, min_sites=max(2, self.policy.min_sites))
+        self._shares = shares
+
+    def on_job(self, wire: str) -> str:
+        self._check_offered(wire)
+        return offer_hash(wire, self._offer.model)
+
+    @cached_property
+    def private(self) -> None:
+        """The site has refused any scoring that promises noise."""
+
+    def _expected(self) -> set[Kind]:
+        return {Kind.VALIDATE, Kind.SUM, Kind.PING}
+
+    def _source(self, purpose: str) -> Survey | np.ndarray:
+        if purpose != requests.Validate.purpose:
+            raise BadMessage("that sum is no part of scoring a model")
+        return super()._source(purpose)
+
+    def validate(self, request: requests.Validate) -> requests.Validated:
+        if parcel.digest(request.files) != self._offer.model:
+            raise BadMessage("the model is not the one that was offered")
+        greeting = json.dumps({"run": request.run, "job": self._offer.job}).encode()
+        if self.store.setdefault("hello", greeting) != greeting:
+            raise InputError(f"{self._out} holds another run.", public="its folder holds another run")
+        if not (self._out / RESULT).exists():  # a second tally, of changed rows, could be subtracted
+            self._score(request.files)
+        here = read_json(self._out / RESULT, ["here"])["here"]
+        told = {key: float(f"{here[key]:.4g}") for key in KEYS if here.get(key) is not None}
+        return requests.Validated(scores=told if self._shares else None)
+
+    def _score(self, files: bytes) -> None:
+        job, folder = self.policy.admit(self._offer.job), self._out / MODEL
+        parcel.unpack(files, folder)
+        if (card := read_card(folder)).model.name != job.model.name:
+            raise InputError(
+                "The model is not the job's.", public="the model is not the one that the job names"
+            )
+        reading = reading_keys(job.data.under(card.data.rules), card.schema)
+        self.policy.check_model(card.schema, reading)
+        copy_code(job.model, self.policy.folder, folder)
+        model = load(folder, self.policy.allow)
+        tally = model.tally(read_data(self._data, reading, allow=[self._data]))
+        self._hold(requests.Validate.purpose, tally)
+        head = {"format": FORMAT, "site": self.name, "task": card.schema.task, "classes": card.schema.classes}
+        write_json(
+            self._out / RESULT,
+            head | {"model": self._offer.model, "here": model.task.scores(tally)},
+        )

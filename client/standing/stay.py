@@ -1,0 +1,151 @@
+"""`unskew join --stay`."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from unskew.base.folders import RESULT, read_json
+from unskew.client.join import Watch, compare_alone, own_folder, take_part
+from unskew.client.policy import Policy
+from unskew.client.standing.approvals import MARK, Approval
+from unskew.client.standing.review import HeldUp, Review
+from unskew.client.standing.sites import StandingSite, Validator
+from unskew.client.transport.audit import Audit
+from unskew.client.transport.connection import Via
+from unskew.client.transport.route import Route
+from unskew.client.transport.standby import Standby
+from unskew.data.read import check_source
+from unskew.errors import RunError, Stopped, UnskewError
+from unskew.kits.kit import Kit
+from unskew.protos.parcels import folder_of
+from unskew.protos.standing_pb2 import Offer
+from unskew.tasks.measures import main_score
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.25  # between looks at the policy and the approvals
+CLOSING_SECONDS = 5.0  # for the news that a failed run is closed
+DISK_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The flags of `join --stay`. `policy()` reads the policy file afresh."""
+
+    kit: Kit
+    server: str
+    data: str
+    out: Path
+    policy: Callable[[], Policy]
+    proxy: str | None = None
+    alone: bool = False
+    share_scores: bool = False  # of finished models that it is asked to score
+    display: Callable[[], AbstractContextManager[Watch]] = lambda: nullcontext(lambda line: None)
+
+
+def stay(terms: Terms) -> NoReturn:
+    """Take part in job after job, each in a folder of its own, until a signal comes or the kit is refused."""
+    kit, out, route = terms.kit, terms.out, Route.choose(terms.server, terms.proxy)
+    terms.policy()
+    check_source(terms.data)
+    if warning := kit.expiry_warning():
+        log.warning("%s", warning)
+    with own_folder(out, kit, MARK):
+        review, news = Review(kit, terms.policy, out), threading.Event()
+        with closing(Standby(route, kit, Audit(out / "audit.jsonl"), news)) as standby:
+            _Stay(terms, review, standby, news).run()
+
+
+class _Stay:
+    def __init__(self, terms: Terms, review: Review, standby: Standby, news: threading.Event) -> None:
+        self._terms, self._review, self._standby, self._news = terms, review, standby, news
+        self._judged, self._over = threading.Event(), threading.Event()
+
+    def run(self) -> NoReturn:
+        judging = threading.Thread(target=self._keep_judging, daemon=True)
+        judging.start()
+        try:
+            while self._standby.fatal is None:
+                if (due := self._review.due()) is None:
+                    self._judged.wait(LOOK_SECONDS)
+                    self._judged.clear()
+                else:
+                    self._attend(*due)
+                    gc.collect()  # or a run's model and rows, held in cycles, would stay for several jobs
+            raise self._standby.fatal
+        finally:
+            self._over.set()
+            self._news.set()
+            judging.join(CLOSING_SECONDS)
+
+    def _keep_judging(self) -> None:
+        while not self._over.is_set():
+            try:
+                if (offers := self._standby.offers) is not None:
+                    self._standby.say(self._review.judge(offers))
+            except (OSError, UnskewError) as error:
+                log.warning("Cannot answer the server's offers: %s", error)
+            except Exception as error:  # with this thread gone, the site would be deaf and seem well
+                log.error("Cannot judge the server's offers", exc_info=error)
+            self._judged.set()
+            self._news.wait(LOOK_SECONDS)
+            self._news.clear()
+
+    def _attend(self, offer: Offer, policy: Policy, approval: Approval | None) -> None:
+        """Until the run ends, or the site leaves it."""
+        key = offer.key
+        try:
+            self._take_part(offer, policy, approval)
+            self._wait_until_closed(key, 0.5)
+        except HeldUp:
+            log.info("Job %s: this site has stepped out of the run.", key)
+        except Stopped:
+            raise
+        except OSError as error:
+            log.warning("Job %s: cannot write %s: %s. Trying again.", key, error.filename, error.strerror)
+            self._review.note(key, obstacle="it cannot write to its disk")
+            self._wait_until_closed(key, DISK_SECONDS)
+            self._review.note(key)
+        except UnskewError as error:
+            log.warning("Job %s: %s", key, error)
+            if isinstance(error, RunError):  # most often the server's own news that the run has failed
+                self._wait_until_closed(key, CLOSING_SECONDS)
+            if not isinstance(error, RunError) or self._review.is_open(key):
+                self._review.note(key, withdrawal=error.public or "it met an error (its log has the details)")
+        except Exception as error:
+            log.error("Job %s met an error", key, exc_info=error)
+            self._review.note(key, withdrawal=f"it met a {type(error).__name__} (its log has the details)")
+        self._news.set()
+
+    def _take_part(self, offer: Offer, policy: Policy, approval: Approval | None) -> None:
+        terms, folder = self._terms, folder_of(self._terms.out, offer.key)
+        with own_folder(folder, terms.kit), terms.display() as watch:
+            if warning := terms.kit.expiry_warning():
+                log.warning("%s", warning)
+            was_done = (folder / RESULT).exists()
+            shares = terms.share_scores or bool(approval and approval.share_scores)
+            parts = (terms.kit, terms.data, folder, policy, watch, offer, self._review)
+            site = Validator(*parts, shares=shares) if offer.model else StandingSite(*parts)
+            take_part(
+                site, terms.kit, terms.server, terms.proxy, folder, Via(self._standby.channel, offer.key)
+            )
+            if not was_done and (folder / RESULT).exists():
+                result = read_json(folder / RESULT)
+                score = main_score(result["here"] or {})
+                log.info("Job %s is done%s. It is in %s.", offer.key, score and f": {score} here", folder)
+                if terms.alone and not offer.model:
+                    compare_alone(site, result, folder)
+
+    def _wait_until_closed(self, key: str, seconds: float) -> None:
+        self._news.set()
+        end = time.monotonic() + seconds
+        while self._review.is_open(key) and time.monotonic() < end and self._standby.fatal is None:
+            time.sleep(0.02)

@@ -1,0 +1,74 @@
+"""Scoring a finished model on the sites' rows. The server sees a masked sum, and what sites choose to add."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from unskew.base.folders import FORMAT, RESULT, claimed, write_json
+from unskew.base.text import listed
+from unskew.errors import BadMessage, RunError
+from unskew.kits.kit import Kit
+from unskew.privacy.coordinator import SumFailed
+from unskew.privacy.encoding import MAX_CENSUS_REPLY
+from unskew.protos.requests import Validate, Validated
+from unskew.server.run.accounts import Accounts
+from unskew.server.run.exchange import Again, GridExchange
+from unskew.server.standing.turn import Turn
+from unskew.server.transport.grpc_grid import HubGrid
+from unskew.server.transport.presence import Presence
+from unskew.tasks import task_of
+from unskew.tasks.measures import KEYS
+from unskew.tasks.task import Task
+from unskew.trained import parcel
+from unskew.trained.card import read_card
+
+MARK = "evaluation.json"
+
+
+def evaluate(turn: Turn, grid: HubGrid, kit: Kit, model: Path, out: Path) -> dict[str, Any]:
+    """Returns the result, which is also in `out`. A restart asks again, and gets the same answers."""
+    schema, files, accounts = read_card(model).schema, parcel.packed(model), Accounts()
+    task = task_of(schema)
+    grid.limit_replies(max(MAX_CENSUS_REPLY, 16 * task.tally_length))
+    with claimed(out, MARK, {"id": secrets.token_hex(16), "model": parcel.digest(files)}, ["id"]) as mark:
+        exchange = GridExchange(turn.job, kit, mark["id"], Presence(grid, turn.check, turn.barred), accounts)
+        while True:
+            try:
+                found = _ask(exchange, task, Validate(run=mark["id"], files=files), turn.sites)
+                break
+            except Again:
+                continue
+        head = {"format": FORMAT, "task": schema.task, "model": mark["model"], "classes": schema.classes}
+        write_json(out / RESULT, result := head | found | accounts.totals())
+        return result
+
+
+def _ask(exchange: GridExchange, task: Task, request: Validate, sites: Sequence[str]) -> dict[str, Any]:
+    own = dict(exchange.ask(dict.fromkeys(sites, request), _own_scores))
+    if not own:
+        raise RunError(f"No site could score the model. {exchange.accounts.explain()}.")
+    told = {site: scores for site, scores in own.items() if scores is not None}
+    # The pooled scores, less those of all the others, would be the scores of the one that keeps its own.
+    roster = sorted(told if len(own) - len(told) == 1 else own)
+    pooled = _pooled(exchange, task, roster)
+    return task.unscored() | pooled | {"sites": sorted(own), "by_site": told}
+
+
+def _own_scores(site: str, reply: Validated) -> Mapping[str, float] | None:
+    if reply.scores is not None and not reply.scores.keys() <= {*KEYS, "rows"}:
+        raise BadMessage("its scores have unknown names")
+    return reply.scores
+
+
+def _pooled(exchange: GridExchange, task: Task, roster: Sequence[str]) -> dict[str, Any]:
+    if len(roster) < 2:
+        return {"scored_on": "nothing: too few sites for a private sum, so each has only its own scores"}
+    try:
+        with exchange.whole(Validate.purpose, roster):
+            total, _ = exchange.private_sum(Validate.purpose, roster, task.tally_length)
+    except SumFailed as error:
+        return {"scored_on": f"nothing, so each site has only its own scores. {error}"}
+    return task.scores(total) | {"scored_on": f"all the rows of {listed(roster)}"}

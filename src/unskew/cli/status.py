@@ -1,0 +1,44 @@
+"""`unskew status`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+
+from unskew.base.text import printable
+from unskew.cli.operating import KitOption, ProxyOption, ServerOption, progress, remote, waits
+
+LAST_ENDED = 10
+
+
+def command(
+    kit: KitOption,
+    server: ServerOption,
+    id_: Annotated[str | None, typer.Argument(metavar="[ID]", help="Show only this job.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with `sites` and `jobs`.")] = False,
+    proxy: ProxyOption = None,
+) -> None:
+    """Show a standing server's sites and jobs, and whom a job waits for."""
+    report = remote(kit, server, proxy).status(id_ or "")
+    print(json.dumps(report, indent=1) if as_json else "\n".join(_lines(report)))
+
+
+def _lines(report: Mapping[str, Any]) -> list[str]:
+    lines, jobs = ["Sites"], report["jobs"]
+    width = max((len(site["name"]) for site in report["sites"]), default=0)
+    for site in report["sites"]:
+        state = f"in job {site['job']}" if site["job"] else "standing by" if site["connected"] else "away"
+        lines.append(printable(f"  {site['name']:<{width}}  {state}"))
+    hidden = [job for job in jobs if job["ended"]][:-LAST_ENDED]
+    lines.append("Jobs" if jobs else "No job has been submitted.")
+    lines += [f"  {len(hidden):,} earlier ones are listed by --json"] * bool(hidden)
+    for job in (job for job in jobs if job not in hidden):
+        lines.append(
+            printable(f"  {job['id']}  {job['state']:<9}  {job['title']}, from {job['operator']}", 400)
+        )
+        details = (progress(job), printable(job["reason"], 2000), *waits(job))
+        lines += [f"      {line}" for line in details if line]
+    return lines

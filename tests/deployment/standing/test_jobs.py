@@ -1,0 +1,190 @@
+"""A standing server and standing sites, used through the commands."""
+
+import json
+import re
+import signal
+
+import numpy as np
+import pytest
+from rig import until
+from support.puppets import SITES
+
+import unskew
+
+slow = pytest.mark.slow
+QUICK = ("method.name=fedavg", "rounds=2")
+ENDLESS = ("method.name=fedavg", "rounds=1000000")
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def waiting_at(rig, site):
+    """What `approve` lists, once it lists something."""
+    return until(lambda: "To approve" in (said := rig.run("approve", "--out", site)) and said, rig.logs)
+
+
+def held_for(rig, id_, site, cause):
+    job = rig.when(id_, lambda job: cause in job["waits_for"].get(site, ""))
+    assert job["state"] == "waiting", job
+    return job
+
+
+def test_from_submission_to_model_and_on_to_the_next_job(standing):
+    rig = standing()
+    parties = [rig.stand(), rig.site("site-0"), rig.site("site-1"), rig.join("site-2", "--stay")]
+    first, second, third = rig.submit(*QUICK), rig.enqueue(*QUICK), rig.enqueue(*QUICK)
+
+    # With no policy, a site sends nothing of a job until its operator has approved that one.
+    held_for(rig, first, "site-2", "yet to approve")
+    rig.succeed(shown := rig.operate("status"))
+    assert "waits for site-2: its operator has yet to approve the job" in shown.log
+    assert re.search(f"{second} +queued", shown.log) and not (rig.folder / "site-2" / first).exists()
+    hash_ = rig.status(first)["hashes"][0]
+    assert hash_ in rig.run("explain", rig.data / "job.toml", *(f"--set={key}" for key in QUICK))
+    assert f"Job {first}, from ann\nJob hash: {hash_}" in waiting_at(rig, "site-2")
+    assert rig.command("approve", "0" * 32, "--out", "site-2").wait() == 2
+    rig.run("approve", hash_, "--out", "site-2")
+    assert rig.ended(first)["scores"]["accuracy"] == rig.result(f"jobs/{first}")["accuracy"]
+
+    held_for(rig, second, "site-2", "yet to approve")
+    assert rig.operate("fetch", second, "--out", "early").wait() == 2 and not (rig.folder / "early").exists()
+    rig.succeed(rig.operate("cancel", second))
+    rig.run("approve", third, "--refuse", "--out", "site-2")
+    assert "site-2 will not take part: its operator has refused" in rig.ended(third, "failed")["reason"]
+
+    rig.succeed(rig.operate("fetch", first, "--out", "fetched"))
+    rig.simulate(*QUICK)
+    assert rig.gap("fetched", "simulated") == rig.gap(f"site-2/{first}", "simulated") == 0
+    assert (rig.folder / "fetched/report.html").exists() and not (rig.folder / "fetched/checkpoint").exists()
+    rig.succeed(shown := rig.operate("status", "--json"))
+    report = json.loads(shown.log)
+    assert [job["state"] for job in report["jobs"]] == ["done", "cancelled", "failed"]
+    assert [(site["name"], site["connected"]) for site in report["sites"]] == [(site, True) for site in SITES]
+    done = [line for line in lines(rig.folder / "jobs/audit.jsonl") if "job" in line]
+    assert [(line["operator"], line["action"], line["job"]) for line in done] == [
+        *(("ann", "submit", id_) for id_ in (first, second, third)),
+        *(("ann", "cancel", second), ("ann", "fetch", first)),
+    ]
+    assert [party.stop(signal.SIGTERM) for party in parties] == [130] * 4
+    assert not any("Traceback" in party.log for party in parties)
+
+
+@slow
+def test_a_running_job_shows_its_pace_and_ends_when_cancelled_or_refused(standing):
+    rig = standing()
+    server, sites = rig.stand(), [rig.site(site) for site in SITES]
+    cancelled, refused, last = (
+        rig.enqueue(*ENDLESS, "evaluate_every=2"),
+        rig.enqueue(*ENDLESS),
+        rig.enqueue(*QUICK),
+    )
+    job = rig.when(cancelled, lambda job: job.get("seconds_left") and job["scores"])
+    assert job["state"] == "running" and job["slowest"] in SITES and 0 < job["scores"]["accuracy"] <= 1
+    sites[1].stop()
+    rig.when(cancelled, lambda job: job["waits_for"] == {"site-1": "it is not connected"})
+    sites[1] = rig.site("site-1")
+    rig.remote.cancel(cancelled)
+    rig.when(refused, lambda job: job.get("round"))
+    rig.policy("site-0", masked=True)
+    assert "site-0 will not take part: its policy's rule `masked`" in rig.ended(refused, "failed")["reason"]
+    rig.ended(last, "failed")
+    rig.policy("site-0")
+    follower = rig.operate("submit", rig.data / "job.toml", *(f"--set={key}" for key in QUICK), "--wait")
+    assert follower.wait() == 0 and "is done: accuracy" in follower.log, rig.logs()
+    assert all(party.alive and "Traceback" not in party.log for party in (server, *sites))
+
+
+@slow
+def test_each_job_reads_the_file_afresh_and_a_bad_one_fails_only_that_job(standing):
+    rig = standing()
+    parties = [rig.stand(), *map(rig.site, SITES)]
+    rig.ended(first := rig.enqueue(*QUICK))
+    file = rig.file_of("site-1")
+    arrays = dict(np.load(file))
+    file.write_text("not arrays")
+    assert "site-1" in rig.ended(rig.enqueue(*QUICK), "failed")["reason"]
+    np.savez(file, **{key: value[:-10] if key in "xy" else value for key, value in arrays.items()})
+    rig.ended(third := rig.enqueue(*QUICK))
+    before, after = (
+        json.loads((rig.folder / "jobs" / id_ / "run.json").read_text()) for id_ in (first, third)
+    )
+    assert sum(before["counts"]) - sum(after["counts"]) == 10
+    assert all(party.alive for party in parties)
+
+
+@slow
+def test_weights_and_a_test_set_travel_and_a_comparison_is_one_job(standing):
+    rig = standing()
+    rig.stand(), [rig.site(site) for site in SITES]
+    rig.simulate(*QUICK, out="earlier")
+    warm = (*QUICK, f"model.weights={rig.folder / 'earlier'}")
+    rig.ended(id_ := rig.submit(*warm))
+    rig.simulate(*warm)
+    assert rig.gap(f"jobs/{id_}", "simulated") == 0
+    assert rig.result(f"jobs/{id_}")["accuracy"] == rig.result("simulated")["accuracy"]
+    assert not (rig.folder / "jobs/queue" / id_ / "inputs").exists()
+
+    id_ = rig.submit("rounds=2", more=("--methods", "fedavg,scaffold,fedavg:lr=1e30", "--seeds", "2"))
+    assert "fedavg:lr=1e30" in rig.ended(id_)["reason"]
+    rig.succeed(rig.operate("fetch", id_, "--out", "compared"))
+    methods = json.loads((rig.folder / "compared/compare.json").read_text())["methods"]
+    assert methods["fedavg"]["accuracy"][0] == rig.result("earlier")["accuracy"]
+    assert None not in methods["scaffold"]["accuracy"] and (rig.folder / "compared/report.html").exists()
+    assert (rig.folder / "site-0" / id_ / methods["scaffold"]["runs"][1] / "model.json").exists()
+
+
+@slow
+def test_a_finished_model_is_scored_and_a_site_s_own_scores_stay_with_it(standing):
+    rig = standing()
+    rig.stand(), rig.site("site-0"), rig.site("site-1"), rig.site("site-2", approve=True)
+    rig.simulate(*QUICK, out="model")
+    model, files = unskew.load(rig.folder / "model"), [dict(np.load(rig.file_of(site))) for site in SITES]
+    pooled = model.evaluate(*(np.concatenate([file[key] for file in files]) for key in "xy"))
+    own = model.evaluate(rig.file_of("site-2"))
+
+    def scored(*flags, sites=()):
+        id_ = rig.submit(more=("--evaluate", "model", *sites))
+        assert "trains nothing" in waiting_at(rig, "site-2")
+        rig.run("approve", id_, "--out", "site-2", *flags)
+        rig.ended(id_)
+        assert rig.result(f"site-2/{id_}")["here"]["confusion"] == own["confusion"]
+        return rig.result(f"jobs/{id_}")
+
+    result = scored()
+    assert result["confusion"] == pooled["confusion"] and result["by_site"] == {}
+    result = scored("--share-scores")
+    assert result["confusion"] == pooled["confusion"] and list(result["by_site"]) == ["site-2"]
+    assert result["by_site"]["site-2"]["accuracy"] == pytest.approx(own["accuracy"], abs=1e-4)
+    result = scored(sites=("--sites", "site-2"))
+    assert result["accuracy"] is None and result["by_site"] == {} and "confusion" not in result
+
+
+@slow
+def test_one_job_commands_and_standing_ones_work_together(standing):
+    rig = standing()
+    sites = [rig.site("site-0"), rig.site("site-1")]
+    rig.succeed(rig.serve(*QUICK), rig.join("site-2", "--out", "once"))
+    rig.stand()
+    flags = ["--kit", rig.kits / "site-2", "--server", rig.address, "--data", rig.file_of("site-2")]
+    assert "the server has no job" in rig.run("check", *flags)
+    visitor = rig.join("site-2", "--out", "again")
+    rig.ended(id_ := rig.enqueue(*QUICK))
+    rig.succeed(visitor)
+    assert rig.gap("run", f"jobs/{id_}") == rig.gap("once", "again") == 0 and all(
+        site.alive for site in sites
+    )
+
+
+@slow
+def test_the_ledger_holds_from_job_to_job(standing):
+    rig, classes = standing(), json.dumps([str(digit) for digit in range(10)])
+    private = ("privacy.epsilon=2", f"data.classes={classes}", "rounds=2", "train={}")
+    rig.stand(), rig.site("site-0", epsilon=3.0, approve=True), rig.site("site-1"), rig.site("site-2")
+    first, second, plain = rig.enqueue(*private), rig.enqueue(*private), rig.enqueue(*QUICK)
+    assert "This job costs ε = 2, and leaves ε = 1" in waiting_at(rig, "site-0")
+    rig.run("approve", first, "--out", "site-0")
+    rig.ended(first)
+    assert "would bring the total epsilon to 4" in rig.ended(second, "failed")["reason"]
+    assert "the job has no privacy.epsilon" in rig.ended(plain, "failed")["reason"]

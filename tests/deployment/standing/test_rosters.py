@@ -1,0 +1,166 @@
+"""No total is formed that, beside an earlier job's, gives a site away without the approval that it takes."""
+
+import pytest
+from rig import until
+from support.puppets import SITES
+
+from unskew.client.policy import Policy
+from unskew.client.standing.approvals import MARK, Approvals
+from unskew.client.standing.review import HeldUp, Review
+from unskew.client.standing.rosters import Exposure, Rosters
+from unskew.errors import InputError
+from unskew.job import Job
+from unskew.kits.provision import kits_in_memory
+from unskew.protos.standing_pb2 import Offer, Stance
+
+QUICK = ("method.name=fedavg", "rounds=1")
+ABC, ABCD = tuple("abc"), tuple("abcd")
+
+
+@pytest.fixture(scope="module")
+def kits():
+    return kits_in_memory("abcdef", 0)[1]
+
+
+class Judge:
+    """A site that needs no approval by its policy, and has summed with a, b and c if it is one of them."""
+
+    def __init__(self, kit, folder, earlier=ABC):
+        (out := folder / kit.name).mkdir(exist_ok=True)
+        (out / MARK).touch()
+        (file := out / "policy.toml").write_text("approve = false")
+        self.policy, self.approvals = Policy().under(file), Approvals(out)
+        if kit.name in earlier:
+            Rosters(out).remember(earlier, "0001")
+        self.review = Review(kit, lambda: self.policy, out)
+
+    def stance(self, offer):
+        return self.review.judge([offer])[0]
+
+    def approve(self):
+        self.approvals.answer(self.approvals.waiting(), refuse=False, share_scores=False)
+
+
+def offer(sites, key="0002", **job):
+    return Offer(key=key, job=Job.from_table(job).to_wire(), sites=sites, open=True)
+
+
+def test_only_the_newcomer_s_own_signature_for_this_job_lets_the_others_go_on(kits, tmp_path):
+    a, d, asked = Judge(kits["a"], tmp_path), Judge(kits["d"], tmp_path), offer(ABCD)
+    stance = a.stance(asked)
+    assert "needs the consent of d" in stance.reason and not a.approvals.waiting()
+    asked.exposures.extend(stance.exposures)
+    assert d.stance(asked).verdict == Stance.HELD_UP and not d.stance(asked).consents
+    assert "would expose this site" in d.approvals.waiting()[0].warnings[0]
+
+    exposure, stranger = Exposure(ABC, ABCD), kits_in_memory("d", 0)[1]["d"]
+    forged = exposure.consent(kits["b"], asked)
+    forged.certificate = kits["d"].cert_pem
+    others = [offer(ABCD, "0003"), offer(ABCD, seed=1)]
+    asked.consents.extend([forged, exposure.consent(kits["b"], asked), exposure.consent(stranger, asked)])
+    asked.consents.extend(exposure.consent(kits["d"], other) for other in others)
+    assert a.stance(asked).verdict == Stance.HELD_UP
+
+    d.approve()
+    asked.consents.extend(d.stance(asked).consents)
+    assert a.stance(asked).verdict == d.stance(asked).verdict == Stance.AGREES
+    a.review.clear(asked, a.policy, ABCD)
+    restarted = Judge(kits["a"], tmp_path, earlier=())
+    assert restarted.stance(offer(ABCD, "0003")).verdict == Stance.AGREES
+    assert "exposes d" in restarted.stance(offer(ABC, "0004")).reason
+
+
+@pytest.mark.parametrize("announced", [ABCD, ()])
+def test_the_roster_of_the_sum_counts_and_not_the_one_announced(kits, tmp_path, announced):
+    a, asked = Judge(kits["a"], tmp_path, ABCD), offer(announced)
+    assert a.stance(asked).verdict == Stance.AGREES
+    with pytest.raises(HeldUp):
+        a.review.clear(asked, a.policy, ABC)
+    assert "exposes d" in a.stance(asked).reason
+    a.approve()
+    a.stance(asked)
+    a.review.clear(asked, a.policy, ABC)
+    with pytest.raises(HeldUp):
+        a.review.clear(asked, a.policy, tuple("abd"))
+
+
+@pytest.mark.parametrize(
+    ("sites", "job", "agrees"),
+    [
+        ("abc", {}, True),
+        ("abcde", {}, False),
+        ("abd", {}, False),
+        ("abcdef", {}, True),
+        ("abcd", {"data": {"classes": ["x", "y"]}, "privacy": {"epsilon": 1.0}}, True),
+    ],
+)
+def test_which_rosters_expose_a_site(kits, tmp_path, sites, job, agrees):
+    assert (Judge(kits["a"], tmp_path).stance(offer(sites, **job)).verdict == Stance.AGREES) == agrees
+
+
+def test_an_approval_holds_for_one_job_with_one_text(kits, tmp_path):
+    a = Judge(kits["a"], tmp_path)
+    a.policy = Policy()
+    assert a.stance(offer(ABC)).verdict == Stance.UNAPPROVED
+    a.approve()
+    assert a.stance(offer(ABC)).verdict == Stance.AGREES
+    scoring = offer(ABC)
+    scoring.model = "0" * 32
+    for other in offer(ABC, seed=1), offer(ABC, "0003"), scoring:
+        assert a.stance(other).verdict == Stance.UNAPPROVED
+
+
+def test_a_damaged_memory_is_no_fresh_start(tmp_path):
+    Rosters(tmp_path).remember(ABC, "0001")
+    (tmp_path / "rosters.json").write_text('{"format": 1}')
+    with pytest.raises(InputError, match="damaged"):
+        Rosters(tmp_path)
+
+
+def sums_sent(rig, site, id_):
+    audit = rig.folder / site / id_ / "audit.jsonl"
+    return audit.read_text().count("query.sum") if audit.exists() else 0
+
+
+@pytest.mark.slow
+def test_a_site_joins_and_later_stays_away(standing):
+    rig, three = standing(4), ("--sites", ",".join(SITES))
+    rig.stand(), [rig.site(site) for site in SITES]
+    newcomer = rig.site("site-3")
+    rig.ended(rig.submit(*QUICK, more=three))
+    assert not (rig.folder / "site-3" / "approvals").exists()
+
+    id_ = rig.enqueue(*QUICK)
+    job = rig.when(id_, lambda job: "exposes site-3" in job["waits_for"].get("site-3", ""))
+    newcomer.says("This job would expose this site")
+    assert job["state"] == "waiting" and not any(sums_sent(rig, site, id_) for site in (*SITES, "site-3"))
+    assert "WARNING: This job would expose this site" in rig.run("approve", "--out", "site-3")
+    rig.run("approve", job["hashes"][0], "--out", "site-3")
+    assert len(rig.ended(id_)["sites"]) == 4
+    rig.ended(rig.enqueue(*QUICK))
+
+    newcomer.stop()
+    id_ = rig.enqueue(*QUICK, "federation.sites=3")
+    rig.when(id_, lambda job: all("exposes site-3" in job["waits_for"].get(site, "") for site in SITES))
+    for site in SITES:
+        assert rig.status(id_)["state"] == "waiting" and not sums_sent(rig, site, id_)
+        rig.run("approve", id_, "--out", site)
+    assert rig.ended(id_)["sites"] == list(SITES)
+
+
+@pytest.mark.slow
+def test_a_site_that_drops_out_of_a_run_is_not_exposed_unasked(standing):
+    rig, masked = standing(4), ("method.name=summed", "federation.quorum=3", "federation.deadline=5")
+    rig.stand(), [rig.site(site) for site in SITES]
+    leaver = rig.site("site-3")
+    rig.ended(rig.enqueue(*QUICK))
+    id_ = rig.enqueue(*masked, "rounds=100000")
+    rig.when(id_, lambda job: job.get("round"))
+    leaver.stop()
+    held = rig.when(id_, lambda job: all("exposes site-3" in job["waits_for"].get(s, "") for s in SITES))
+    assert held["state"] == "waiting" and all(
+        len(line["sites"]) in (0, 4) for line in rig.metrics(f"jobs/{id_}")
+    )
+    for site in SITES:
+        rig.run("approve", id_, "--out", site)
+    until(lambda: rig.metrics(f"jobs/{id_}")[-1]["sites"] == list(SITES), rig.logs)
