@@ -51,6 +51,8 @@ def settle(job: Job, facts: Facts) -> Plan:
     scores = 4 if isinstance(method.loop, Boosting) else SCORES_PER_RUN  # it has its validation rows
     if job.data.holdout > 0 and not job.has_test:  # each score then takes four exchanges
         scores = 5 if facts.sites > 16 or isinstance(method.loop, Summed) else scores
+    if tuning and tuning.backbone:  # each score takes the scored rows through the whole model
+        scores = 5
     every = job.evaluate_every or max(1, math.ceil(case.round_count(choice) / scores))
     return replace(plan, evaluate_every=every, warnings=tuple(exposure(job, plan, case.why_unmasked)))
 
