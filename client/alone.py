@@ -23,7 +23,7 @@ def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, 
         model,
         samples,
         train.over(defaults),
-        site.briefing.task.loss(),
+        site.briefing.task.training_loss(),
         lambda name: stream(seed, "alone", name, site.name),
     )
     model.write(*start)

@@ -143,9 +143,12 @@ class JoinedSite(Site):
         if found := read_study(request.study):
             write_json(self._out / STUDY, found.model_dump(mode="json"))
             result |= {key: score for key, score in found.scores.items() if key in (*KEYS, "threshold")}
+            result |= {"metrics": found.metrics} if found.metrics else {}
         if self.private:
             result["privacy"] = self.private.spent()
-        here = task_of(schema).score(module, self.held) if len(self.rows.held) else None
+        here = (
+            task_of(schema, self.briefing.task.own).score(module, self.held) if len(self.rows.held) else None
+        )
         write_json(self._out / RESULT, result | request.model_dump(include=told) | {"here": here})
         self._finished, self._features = True, None
         for key in [key for key in self.store if key.startswith(KEPT)]:

@@ -36,6 +36,7 @@ from unskew.models.trial import try_model
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, details_of, hello
 from unskew.tasks import task_of
+from unskew.tasks.own import OwnCode
 
 CHECKS = ("proxy", "connection", "certificate", "versions", "clock", "job", "policy", "data", "model")
 _TIMEOUT = 30.0
@@ -118,6 +119,7 @@ def _model_findings(
     build = partial(build, dtype=schema.dtype, copies=TO_TRAIN)
     warnings, verdict = [], "can be built here"
     with _checking("model"):
+        OwnCode.of(spec, allow, Path())
         try:
             if spec.is_factory and job.rounds != 0:
                 warnings, verdict = try_model(build, spec.name, schema, width, device), "trains here"

@@ -241,10 +241,15 @@ class PrivateAnswers:
         briefing = self._site.briefing
         plan, model = briefing.plan, briefing.model
         prior = torch.tensor(plan.facts.prior, device=model.device)
-        loss = briefing.task.loss()
+        loss = briefing.task.training_loss()
         loss = site_loss(plan.method.objective, prior, prior, loss) if isinstance(loss, Loss) else loss
         return clipping.Clipper(
-            model, self._site.worker.samples, loss, plan.train.clip, plan.train.micro_batch or 256
+            model,
+            self._site.worker.samples,
+            loss,
+            plan.train.clip,
+            plan.train.micro_batch or 256,
+            by_row=not briefing.task.own.loss,
         )
 
 

@@ -307,14 +307,19 @@ class Site:
             self._hold(f"{request.study}/final", self._studied(request))
             return requests.Held(study=True)
         task = self.briefing.task
-        vector = task.tally(self.module(request), self.held)
+        vector, own = task.tallies(self.module(request), self.held)
         purpose = f"{'hits' if request.short else 'scores'}/{request.mark}"
-        self._hold(purpose, task.short_tally(vector) if request.short else vector[: task.routine_length])
+        self._hold(
+            purpose,
+            task.short_tally(vector) if request.short else np.append(vector[: task.routine_length], own),
+        )
         return requests.Held()
 
     def _studied(self, request: requests.Tally) -> np.ndarray:
         briefing, job, plan = self.briefing, self.job, self.briefing.plan
         schema, module = study.calibrated(briefing, request.calibration), self.module(request)
+        if schema.task == "custom":
+            raise BadMessage("the server asked for sums that are no part of a custom task")
         if request.study == "report":
             return study.report_sums(briefing, schema, module, self.held)
         match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
@@ -362,7 +367,9 @@ class Site:
         if not (self.policy.share_score and len(self.rows.held)) or self.private:
             return requests.Receipt()
         schema = self.final_schema(request)
-        score = task_of(schema).score(self.module(request), self.held)[MEASURES[schema.task][0].key]
+        score = task_of(schema, self.briefing.task.own).score(self.module(request), self.held)[
+            MEASURES[schema.task][0].key
+        ]
         if schema.target is None:
             return requests.Receipt(accuracy=round(score, 3))
         return requests.Receipt(score=None if score is None else float(f"{score:.3g}"))

@@ -23,6 +23,7 @@ from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.downlink import ModelCopy
 from unskew.strategies.state import Facts
 from unskew.tasks import task_of
+from unskew.tasks.own import OwnCode
 from unskew.tasks.task import Task
 
 
@@ -48,8 +49,9 @@ class Briefing:
         store: MutableMapping[str, bytes],
         policy: Policy,
     ) -> Briefing:
-        plan, task = settle(job, Facts.from_json(facts)), task_of(schema)
+        plan = settle(job, Facts.from_json(facts))
         policy.check_plan(plan)
+        task = task_of(schema, OwnCode.of(job.model, policy.allow, policy.folder))
         module = build_model(
             job.model,
             schema.input_shape,

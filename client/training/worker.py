@@ -258,7 +258,7 @@ class Worker:
         return trainer, params.to(self.model.device, torch.float32)
 
     def loss_for(self, prior: list[float] | None) -> RowLoss:
-        if not isinstance(plain := self._task.loss(), Loss):
+        if not isinstance(plain := self._task.training_loss(), Loss):
             return plain
         if self._loss is None or self._loss[0] != prior:
             shares = torch.tensor(prior or self.plan.facts.prior, device=self.model.device)

@@ -36,6 +36,7 @@ from unskew.strategies.rounds.uplink import (
 from unskew.strategies.state import Outcome, State
 from unskew.tasks import task_of
 from unskew.tasks.measures import KEYS, by_site
+from unskew.tasks.own import OwnCode
 from unskew.tasks.study import Study
 from unskew.trained.card import STUDY
 from unskew.trained.model import save_model
@@ -47,7 +48,9 @@ Watch = Callable[[dict[str, Any]], None]  # gets each line of the metrics
 
 MOST_IDLE = 100  # rounds in a row that change nothing
 MOST_UNSAVED = 250  # rounds; sites remember the rosters of two such stretches of private sums
-_IN_METRICS = tuple(key for key in KEYS if key != "brier")  # which only the calibrated model has
+_IN_METRICS = tuple(
+    key for key in (*KEYS, "metrics") if key != "brier"
+)  # which only the calibrated model has
 
 
 class Run:
@@ -78,7 +81,8 @@ class Run:
         )
         test = None if setup.test is None else self.model.encode(self.schema, setup.test)
         roster = setup.census.sites if job.holds_back else []
-        self.score = Scorer(self.exchange, self.model, task_of(self.schema), test, roster, job.guarantee)
+        self.task = task_of(self.schema, OwnCode.of(job.model, job.model.to_allow, job.folder))
+        self.score = Scorer(self.exchange, self.model, self.task, test, roster, job.guarantee)
         self.rounds = rounds_for(self.plan, self.members.profiles, env.attack, self.schema)
         self.rows = (
             self.plan.facts.rows * env.honest_share * (1 - job.data.validation * self.plan.method.refit)

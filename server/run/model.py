@@ -24,6 +24,7 @@ from unskew.models.hub.network import HubModel
 from unskew.models.size import TO_TRAIN
 from unskew.models.trial import try_model
 from unskew.tasks import task_of
+from unskew.tasks.own import OwnCode
 from unskew.trained.warm_start import load_start
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def try_early(job: Job, test: RawData | None, device: torch.device) -> list[str]
         with imported_factory(job.model.name, [job.model.name], job.folder):
             pass
     require_extras(job.model)
+    OwnCode.of(job.model, job.model.to_allow, job.folder)
     if job.model.hub:
         locate(job.model, job.model.to_allow, job.folder)
     if (schema := _foreseen(job, test)) is None:

@@ -88,8 +88,13 @@ class Scorer:
         return self._task.unscored() | found | {"scored_on": where}
 
     def _by_class(self, purpose: str) -> dict[str, Any]:
+        task, length = self._task, self._task.routine_length
         with self._exchange.whole(purpose, self._roster):
-            vector, _ = self._exchange.private_sum(purpose, self._roster, self._task.routine_length)
+            vector, _ = self._exchange.private_sum(purpose, self._roster, length + task.own.tally_length)
         if vector.min() < 0:
             raise SumFailed(purpose, "a count is negative, and the masks hide whose")
-        return self._task.scores(vector) | {"scored_on": "the sites' held-back rows"}
+        return (
+            task.scores(vector[:length])
+            | task.own.scores(vector[length:])
+            | {"scored_on": "the sites' held-back rows"}
+        )

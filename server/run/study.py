@@ -58,6 +58,8 @@ class Ending:
     def study(self, schema: Schema, scores: dict[str, Any]) -> tuple[dict[str, Any], Study]:
         """The last evaluation's `scores`, anew for the calibrated schema if that can be done."""
         task, total = task_of(schema), None
+        if schema.task == "custom":  # there is nothing to draw of outputs whose meaning is unknown
+            return scores, Study.of(schema, scores)
         if self.test is not None:
             module = self.model.write(self.state.params, self.state.buffers)
             total = study_tally(schema, module, self.test, len(self.test))

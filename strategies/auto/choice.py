@@ -13,6 +13,7 @@ from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 
 DEFAULT_BYTES = 250e9
+ALIGNED = "Sites hold most classes, so an aligned loss makes their gradients comparable, at one row each."
 IMBALANCED = 2.0  # commonest class over rarest
 LEARNABLE = 30  # rows of a class; fewer are no reason to lift the rare classes further
 COVERED = 0.62  # of the federation's classes, at the average site
@@ -147,7 +148,7 @@ def robust(case: Case, parts: Mapping[str, Any]) -> Choice:
         why = "The rule compares the sites' gradients, so a site with unusual rows counts for less."
         method = with_parts(case.method, {"loop": "gradient", **parts})
     elif (facts.classes_per_site or 0) >= COVERED * _effective_classes(facts):
-        why = "Sites hold most classes, so an aligned loss makes their gradients comparable, at one row each."
+        why = ALIGNED
         method = with_parts(case.method, {**aligned(facts.n_classes), **parts})
     else:
         why = "Sites lack classes, so gradients are compared among the holders of each class."

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from unskew.base.files import replacing
 from unskew.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ DataArgument = Annotated[
 ]
 AllowOption = Annotated[
     list[str] | None,
-    typer.Option(metavar="MODULE:FACTORY", help="Let this Python code, which builds the model, run."),
+    typer.Option(metavar="MODULE:NAME", help="Let this Python code run: the model, or a loss or metric."),
 ]
 DecimalOption = Annotated[
     str | None,
@@ -65,6 +66,12 @@ def command(
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy an input column, such as an ID. Repeatable."),
     ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE.npz", help="Write the answers as the array `outputs`, in the CSV's place."
+        ),
+    ] = None,
     allow: AllowOption = None,
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
@@ -75,6 +82,10 @@ def command(
     from unskew.tasks.task import Asked
     from unskew.trained.csv_output import prediction_lines
 
+    if out and (out.suffix != ".npz" or out.resolve() == Path(data).resolve()):
+        raise InputError(
+            "--out takes the name of an .npz file other than the data. For CSV, redirect the output."
+        )
     asked, model = Asked(proba, _times(at)), load_model(run, allow, decimal, date_order, threshold)
     if proba and not model.task.gives_probabilities:
         raise InputError(f"--proba is for classes and labels, and this model is for {model.schema.task}.")
@@ -84,8 +95,17 @@ def command(
     if raw.ids is not None:
         kept.insert(0, ("path", raw.ids))
     answers = model.answers(raw)
+    if out:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as scratch, scratch.open("wb") as file:
+            np.savez(file, outputs=answers.astype(np.float32))
+        return
     print_lines(
-        prediction_lines(kept, task.columns(answers, asked), np.asarray(np.isnan(answers).any(axis=1)))
+        prediction_lines(
+            kept,
+            task.columns(answers, asked),
+            np.asarray(np.isnan(answers).reshape(len(answers), -1).any(axis=1)),
+        )
     )
 
 

@@ -16,7 +16,7 @@ from unskew.base.text import listed, printable
 from unskew.base.wording import clock, counted, percent, size
 from unskew.cli.options import say, table
 from unskew.reports.board import tensorboard
-from unskew.tasks.measures import main_score, measures_of, site_scores
+from unskew.tasks.measures import main_score, measures_of, own_metrics, site_scores
 
 PLAIN_SECONDS = 5.0
 MOST_CLASSES = 30
@@ -112,7 +112,8 @@ def summarise(result: Mapping[str, Any], out: Path) -> None:
         shown = recall if len(recall) <= MOST_CLASSES else sorted(recall, key=lambda item: item[1])[:10]
         title = None if shown is recall else f"The 10 weakest of {len(recall)} classes"
         table(["class", "recall"], [(name, percent(share)) for name, share in shown], title)
-    say(f"{result['method']}: {_scores(result)}, on {result['scored_on']}")
+    own = "".join(f", {name} {mean}" for name, mean in own_metrics(result).items())
+    say(f"{result['method']}: {_scores(result)}{own}, on {result['scored_on']}")
     if len(by_site := site_scores(result)) > 1:
         worst, score = next(iter(by_site.items()))
         say(f"Worst site: {printable(worst)}, {measures_of(result)[0].shown(score)}")

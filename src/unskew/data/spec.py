@@ -67,9 +67,10 @@ class DataSpec(Settings):
     relabel: dict[str, Text] = Field(
         default_factory=dict, description='New names for labels; `"*"` stands for all that are not listed.'
     )
-    task: Literal["classification", "regression", "survival", "multi-label"] | None = Field(
+    task: Literal["classification", "regression", "survival", "multi-label", "custom"] | None = Field(
         None,
-        description="What is predicted: classification, regression, survival or multi-label. Default: "
+        description="What is predicted: classification, regression, survival, multi-label, or custom "
+        "for `model.loss` on targets of any shape. Default: "
         "survival if `time` is given, multi-label if `label` is a list, else classification.",
     )
     label: Text | tuple[Text, ...] | None = Field(
@@ -204,14 +205,14 @@ class DataSpec(Settings):
         task, is_list = self.task_name, isinstance(self.label, tuple)
         if self.label == () or len(set(map(name_key, self.target_columns))) < len(self.target_columns):
             raise ValueError("`label` and `time` must name at least one column, and each only once")
-        if is_list and task != "multi-label":
+        if is_list and task not in ("multi-label", "custom"):
             raise ValueError(f"a list in `label` means multi-label; for {task}, name one column")
         if self.time is not None and not (task == "survival" and self.label):
             raise ValueError("`time` is for survival, and needs `label`, the column that has 1 for an event")
         if self.classes and (task in ("regression", "survival") or (task == "multi-label" and self.label)):
             raise ValueError(f"{task} has no classes; remove `classes`")
-        if self.relabel and task == "regression":
-            raise ValueError("regression has no classes; remove `relabel`")
+        if self.relabel and task in ("regression", "custom"):
+            raise ValueError(f"{task} has no classes; remove `relabel`")
         return self
 
     @property

@@ -17,6 +17,7 @@ from torch import Tensor
 from unskew.dp.sums import Floats
 from unskew.tasks.classification import Classification
 from unskew.tasks.multi_label import MultiLabel
+from unskew.tasks.own import RowFunction
 from unskew.tasks.regression import Regression
 from unskew.tasks.task import Task
 
@@ -147,6 +148,56 @@ class OfLabels(Tallier[MultiLabel]):
         }
 
 
+class OfOwn(Tallier[Task]):
+    """The rows, and the job's own functions of each, cut off at ±MOST_LOSS. They see one row at a time."""
+
+    @property
+    def _functions(self) -> list[RowFunction]:
+        own = self.task.own
+        return [*own.metrics.values(), *([own.loss] if own.loss and self.task.name == "custom" else [])]
+
+    @property
+    def length(self) -> int:
+        return 1 + len(self._functions)
+
+    def tally(self, outputs: Tensor, targets: Tensor) -> Floats:
+        total = torch.zeros(self.length, dtype=torch.float64)
+        for row, target in zip(*self.task.in_own_terms(outputs, targets), strict=True):
+            values = torch.cat([function(row[None], target[None]) for function in self._functions]).double()
+            total += torch.cat([values.new_ones(1), _cut(values.nan_to_num(0.0) / MOST_LOSS)])
+        return (total / math.sqrt(self.length)).numpy()
+
+    def scores(self, noisy: Floats, noise: float) -> dict[str, Any]:
+        if noisy[0] < 10 * noise:
+            return {}
+        means = (MOST_LOSS * (noisy[1:] / noisy[0]).clip(-1, 1)).tolist()
+        found: dict[str, Any] = {"metrics": dict(zip(self.task.own.metrics, means, strict=False))}
+        if self.task.name == "custom":
+            found |= {"loss": means[-1], "rows": round(noisy[0] * math.sqrt(self.length))}
+        return found
+
+
+@dataclass(frozen=True)
+class Both(Tallier[Task]):
+    """Each takes half of a row's squared length."""
+
+    first: Tallier[Any]
+    second: Tallier[Any]
+
+    @property
+    def length(self) -> int:
+        return self.first.length + self.second.length
+
+    def tally(self, outputs: Tensor, targets: Tensor) -> Floats:
+        return np.append(self.first.tally(outputs, targets), self.second.tally(outputs, targets)) / math.sqrt(
+            2
+        )
+
+    def scores(self, noisy: Floats, noise: float) -> dict[str, Any]:
+        (first, second), noise = np.split(noisy * math.sqrt(2), [self.first.length]), noise * math.sqrt(2)
+        return self.first.scores(first, noise) | self.second.scores(second, noise)
+
+
 _TALLIERS: dict[str, type[Tallier[Any]]] = {
     "classification": OfClasses,
     "regression": OfNumbers,
@@ -155,7 +206,10 @@ _TALLIERS: dict[str, type[Tallier[Any]]] = {
 
 
 def tallier(task: Task) -> Tallier[Any]:
-    return _TALLIERS[task.name](task)
+    if task.name == "custom":
+        return OfOwn(task)
+    usual = _TALLIERS[task.name](task)
+    return Both(task, usual, OfOwn(task)) if task.own.metrics else usual
 
 
 def _cut(values: Tensor) -> Tensor:

@@ -121,8 +121,11 @@ def _of_held_back_rows(job: Job) -> Iterator[str]:
     if job.holds_back:
         disclosed, main = DISCLOSED[job.data.task_name], MEASURES[job.data.task_name][0].title
         yield disclosed.scores
-        yield f"once, for the report, of the held-back rows pooled: {disclosed.report}"
-        if not job.privacy.blind_server:
+        if job.model.metrics:
+            yield f"their pooled {joined(list(job.model.metrics))}, as the job's own code computes it"
+        if disclosed.report:
+            yield f"once, for the report, of the held-back rows pooled: {disclosed.report}"
+        if disclosed.report and not job.privacy.blind_server:
             yield "once, for the report, their pooled loss with each column of a table shuffled in turn"
         yield f"each site's {main} on its held-back rows, unless it declines with `join --no-score`"
 

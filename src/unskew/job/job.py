@@ -98,13 +98,19 @@ class Job(Settings):
 
     def _placed(self, folder: Path, source: str) -> Job:
         """With what the model's name means in `folder`, and the checks that depend on that."""
-        data = self.data
-        model = self.model.placed(folder, data.image_size if "image_size" in data.model_fields_set else None)
+        data, task, objective = self.data, self.data.task_name, self.method.objective
+        side = data.image_size if "image_size" in data.model_fields_set else None
+        model = self.model.placed(folder, side, any_outputs=data.task == "custom")
         problems = {
             f'data.text needs a text model, such as model.name = "{TEXT_MODEL}".': data.text
             and model.hub != "hf",
             "model.train_embeddings is for a text model; remove it, or set data.text.": model.train_embeddings
             and not data.text,
+            'data.task = "custom" needs model.loss, such as "net:loss".': task == "custom" and not model.loss,
+            'survival needs its usual loss; remove model.loss, or set data.task = "custom".': model.loss
+            and task == "survival",
+            "model.loss replaces the cross-entropy, which the method's objective changes; use a method"
+            " without one, such as auto or fedavg.": model.loss and objective,
             f"{model.name} prepares its own input; remove data.raw.": model.hub and data.raw,
         }
         for problem in filter(problems.get, problems):

@@ -49,6 +49,7 @@ def against_trees(job: Job) -> Iterator[tuple[str, str]]:
         "method.max_bytes": (method.max_bytes, "their bytes are known only once they have grown"),
         "train.sites_per_round": (job.train.sites_per_round, "every site is in every sum"),
         "model.weights": (model.weights, "they always start afresh"),
+        "model.loss": (model.loss, "they grow by the second derivative of the task's own loss"),
         "model.lora": (model.lora, "they have no layers to adapt"),
         "model.freeze": (model.freeze != "none", "they have no backbone"),
     }
@@ -61,8 +62,8 @@ def why_no_trials(job: Job) -> str | None:
         return "trials would spend privacy.epsilon"
     if job.model.weights or job.model.freeze != "none":
         return "the job starts from model.weights" if job.model.weights else "the job sets model.freeze"
-    if job.model.lora:
-        return "the job sets model.lora"
+    if job.model.lora or job.model.loss:
+        return f"the job sets model.{'lora' if job.model.lora else 'loss'}"
     if job.method.tolerate or not job.method.defence.is_mean:
         return "a site that lies could bend the sum of the validation rows' losses"
     if job.method.max_bytes:

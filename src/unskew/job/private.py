@@ -24,9 +24,9 @@ _BLURRED = 0.08  # see `blur`; from here on, accuracy is well below what the dat
 _KEYS = {
     "data": "task source test holdout validation classes relabel label columns ignore categorical numeric"
     " missing group decimal encoding sheet raw image_size augment bounds text",
-    "model": "name norm weights freeze lora train_embeddings",
+    "model": "name norm weights freeze loss metrics lora train_embeddings",
 }
-_TASKS = ("classification", "regression", "multi-label")
+_TASKS = ("classification", "regression", "multi-label", "custom")
 _MODELS = {
     "trees": "its bins and histograms have no charge",
 }

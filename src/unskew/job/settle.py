@@ -14,6 +14,7 @@ from unskew.job.job import Job
 from unskew.models.spec import PRETRAINED, ModelSpec
 from unskew.strategies import auto
 from unskew.strategies.auto import trees
+from unskew.strategies.auto.choice import ALIGNED, balancing
 from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, HEAD, FineTuning
 from unskew.strategies.auto.private import choose as choose_private
 from unskew.strategies.method import Method
@@ -46,7 +47,7 @@ def settle(job: Job, facts: Facts) -> Plan:
     if train.optimizer == "adamw" and "optimizer" in method.loop.slots and not method.loop.steps_at_sites:
         method = _with_adamw(job, method, train)
     plan = Plan(method, train, facts, job.seed, *budget, secure=case.masks(choice), reasons=choice.reasons)
-    plan = _gentler(job, plan)
+    plan = _gentler(job, _with_own_loss(job, plan))
     _check(plan)
     scores = 4 if isinstance(method.loop, Boosting) else SCORES_PER_RUN  # it has its validation rows
     if job.data.holdout > 0 and not job.has_test:  # each score then takes four exchanges
@@ -70,8 +71,16 @@ def _private(job: Job, guarantee: Guarantee, facts: Facts) -> Plan:
     if job.holds_back:  # the held-back rows' budget is for the final model
         every = budget.steps + 1
     plan = Plan(method, train, facts, job.seed, None, budget.steps, every, case.masks(choice), choice.reasons)
-    plan = _gentler(job, replace(plan, budget=budget))
+    plan = _gentler(job, _with_own_loss(job, replace(plan, budget=budget)))
     return replace(plan, warnings=tuple(private.warnings(plan, case.why_unmasked)))
+
+
+def _with_own_loss(job: Job, plan: Plan) -> Plan:
+    """It is minimised as it is, so auto's changes to the cross-entropy are taken back."""
+    if not (job.model.loss and plan.method.objective):
+        return plan
+    reasons = [reason for reason in plan.reasons if reason not in (*balancing(plan.facts)[1], ALIGNED)]
+    return replace(plan, method=plan.method.model_copy(update={"objective": ()}), reasons=tuple(reasons))
 
 
 def _fine_tuning(model: ModelSpec) -> FineTuning | None:

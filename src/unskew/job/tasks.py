@@ -38,7 +38,7 @@ def calibration_rows(
     data: DataSpec, method: Method, *, validates: bool, holds_back: bool
 ) -> Literal["validation", "held-back", "training"] | None:
     """Unlearnt rows are best. A test set is never used, nor a sum that liars can bend."""
-    if method.tolerate or not method.defence.is_mean or data.task_name == "regression":
+    if method.tolerate or not method.defence.is_mean or data.task_name in ("regression", "custom"):
         return None
     return "validation" if validates else "held-back" if holds_back else "training"
 
@@ -68,6 +68,7 @@ DISCLOSED = {
         "pooled counts of the held-back rows by event, 96 bands of risk and 64 of time; many are 0 or 1",
         "the same counts once more",
     ),
+    "custom": Disclosed("the number of rows", "the held-back rows' pooled loss", ""),
     "multi-label": Disclosed(
         "the pooled count of each label",
         "for each label, the pooled confusion matrix and score histograms of the held-back rows",

@@ -51,7 +51,7 @@ def build_model(
         torch.default_generator.manual_seed(seed_for(seed, "model"))
         model = _construct(spec, shape, n_classes, allow, folder)
         if spec.is_factory:
-            first_run(model, spec.name, shape, n_classes, dtype)
+            first_run(model, spec.name, shape, None if spec.any_outputs else n_classes, dtype)
         _choose_what_trains(model, spec, shape)
     for layer in model.modules():
         if isinstance(layer, _BatchNorm) and _is_frozen(layer, spec):

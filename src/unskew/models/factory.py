@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -36,29 +37,34 @@ def call_factory(
 
 
 @contextmanager
-def imported_factory(name: str, allow: Sequence[str], folder: Path | None) -> Iterator[Callable[..., object]]:
+def imported_factory(
+    name: str,
+    allow: Sequence[str],
+    folder: Path | None,
+    role: str = "model",
+    takes: str = "input_shape, n_classes",
+) -> Iterator[Callable[..., object]]:
     """From `folder` if its module is there, and else from the import path."""
     if name not in ([allow] if isinstance(allow, str) else allow):
-        message = f"The model {name} is Python code, which runs only if you allow it: add --allow {name}."
-        raise InputError(message, public=f"the model {name} is not allowed here (--allow {name})")
+        message = f"The {role} {name} is Python code, which runs only if you allow it: add --allow {name}."
+        raise InputError(message, public=f"the {role} {name} is not allowed here (--allow {name})")
     module_name, _, function = name.partition(":")
+    refuse = partial(refusal, role=role)
     with _importing_from(folder, local_sources(name, folder)):
         try:
             module = importlib.import_module(module_name)
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
                 place = f"put {module_name.replace('.', '/')}.py in {folder}, or " if folder else ""
-                raise refusal(name, f"has no module {module_name}; {place}install it") from error
-            raise refusal(name, f"could not be imported: {described(error)}") from error
+                raise refuse(name, f"has no module {module_name}; {place}install it") from error
+            raise refuse(name, f"could not be imported: {described(error)}") from error
         if not callable(factory := getattr(module, function, None)):
-            raise refusal(
-                name, f"names no function: define {function}(input_shape, n_classes) in {module_name}"
-            )
+            raise refuse(name, f"names no function: define {function}({takes}) in {module_name}")
         yield factory
 
 
-def refusal(name: str, problem: str, kind: type[InputError] = InputError) -> InputError:
-    return kind(f"The model {name} {problem}.", public=f"the model {name} could not be built here")
+def refusal(name: str, problem: str, kind: type[InputError] = InputError, role: str = "model") -> InputError:
+    return kind(f"The {role} {name} {problem}.", public=f"the {role} {name} could not be built here")
 
 
 def described(error: BaseException) -> str:

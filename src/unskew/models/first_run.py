@@ -31,8 +31,10 @@ def made_up_batch(model: nn.Module, shape: tuple[int, ...]) -> Tensor:
     return torch.ones((2, *shape), device=device, dtype=dtype)
 
 
-def first_run(model: nn.Module, name: str, shape: tuple[int, ...], width: int, dtype: str | None) -> None:
-    """`dtype` is the samples' own under `data.raw`."""
+def first_run(
+    model: nn.Module, name: str, shape: tuple[int, ...], width: int | None, dtype: str | None
+) -> None:
+    """`dtype` is the samples' own under `data.raw`. With no `width`, outputs may have any shape."""
     hooks = [
         layer.register_forward_hook(lambda *_, path=path: setattr(model, HEAD, path))
         for path, layer in model.named_modules()
@@ -55,10 +57,15 @@ def first_run(model: nn.Module, name: str, shape: tuple[int, ...], width: int, d
         raise refusal(name, "has no parameter to train; leave requires_grad on for at least one")
 
 
-def misshapen(outputs: object, rows: int, width: int) -> str | None:
+def misshapen(outputs: object, rows: int, width: int | None) -> str | None:
     if not isinstance(outputs, Tensor):
         kind = "tuple" if isinstance(outputs, tuple) else type(outputs).__name__
         return f"gives {kind}; its forward must return one tensor of logits"
+    if width is None:
+        is_by_row = outputs.shape[:1] == (rows,)
+        return (
+            None if is_by_row else f"gives shape {list(outputs.shape)}, whose first axis must count the rows"
+        )
     if outputs.shape != (rows, width):
         wanted = f"{[rows, width]}, a logit per class"
         return f"gives shape {list(outputs.shape)} for {counted(rows, 'row')}; it must give {wanted}"
@@ -112,9 +119,10 @@ def _mend_single_rows(model: nn.Module, batch: Tensor, outputs: Tensor) -> None:
     """Every run meets a batch of one sooner or later. A copy of the row will do if rows don't interact."""
     with suppress(Exception):
         alone = model(batch[:1].clone())
-        if alone.numel() == outputs.shape[1]:
-            if alone.ndim != 2 or len(alone) != 1:
-                model.forward = _SingleRows(model.forward, needs_company=False)
+        if alone.shape == outputs[:1].shape:
+            return
+        if outputs.ndim == 2 and alone.numel() == outputs.shape[1]:
+            model.forward = _SingleRows(model.forward, needs_company=False)
             return
     with suppress(Exception):
         other = torch.cat([batch[:1], torch.where(batch[:1] == 0, 1, 0).to(batch.dtype)])

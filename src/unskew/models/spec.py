@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
@@ -15,7 +15,12 @@ BUILT_IN = ("linear", "mlp", "cnn", "scattering", "trees", "auto")
 PRETRAINED = "pretrained"
 HUBS = ("hf", "timm")
 TEXT_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"  # small, and good at English when frozen
-ADDED_LATER = ("lora", "train_embeddings")  # than release 0.1, which refuses a key that it does not know
+ADDED_LATER = (
+    "lora",
+    "train_embeddings",
+    "loss",
+    "metrics",
+)  # than release 0.1, which refuses a key that it does not know
 
 # One member of each torchvision family, keyed by how the family's names begin. Importing torchvision
 # takes seconds, so a job's check stops at the family; the exact name is checked when the model is built.
@@ -39,6 +44,11 @@ _FAMILIES = {
     "vit": "vit_b_16",
     "wide_resnet": "wide_resnet50_2",
 }
+
+
+def _names_code(name: str) -> bool:
+    module, _, function = name.partition(":")
+    return not module.endswith(".py") and all(part.isidentifier() for part in (*module.split("."), function))
 
 
 def is_allowed(name: str, allow: Sequence[str]) -> bool:
@@ -82,9 +92,21 @@ class ModelSpec(Settings):
         description="Train a text model's embedding tables too. Their gradients show the server which words "
         "the sites' texts hold.",
     )
+    loss: str | None = Field(
+        None,
+        max_length=200,
+        description='Your own, as "module:function". It is called as loss(outputs, targets), and returns one '
+        "value for each row.",
+    )
+    metrics: dict[Annotated[str, Field(max_length=50)], Annotated[str, Field(max_length=200)]] = Field(
+        default_factory=dict,
+        max_length=20,
+        description="Functions like `loss`, by name. The mean of each over the scored rows is reported.",
+    )
 
     _is_module: bool = PrivateAttr(False)  # whether there is an hf.py or timm.py that the name means
     _image_side: int | None = PrivateAttr(None)
+    _any_outputs: bool = PrivateAttr(False)
 
     @property
     def hub(self) -> str | None:
@@ -98,9 +120,15 @@ class ModelSpec(Settings):
         return self._image_side
 
     @property
+    def any_outputs(self) -> bool:
+        """Whether the task is custom, so that a row's outputs may have any shape."""
+        return self._any_outputs
+
+    @property
     def code(self) -> tuple[str, ...]:
         """The user's functions, each as module:name."""
-        return (self.name,) * self.is_factory
+        names = (self.name if self.is_factory else None, self.loss, *self.metrics.values())
+        return tuple(dict.fromkeys(filter(None, names)))
 
     @property
     def to_allow(self) -> tuple[str, ...]:
@@ -121,13 +149,14 @@ class ModelSpec(Settings):
             return self
         return self.model_copy(update={"weights": str(base.absolute() / Path(self.weights).expanduser())})
 
-    def placed(self, folder: Path, image_side: int | None = None) -> Self:
+    def placed(self, folder: Path, image_side: int | None = None, *, any_outputs: bool = False) -> Self:
         """As it reads in `folder`, where a module's name wins over a hub's."""
         module, _, function = self.name.partition(":")
         files = (folder / f"{module}.py", folder / module / "__init__.py") if module in HUBS else ()
         spec = self.model_copy()
         spec._is_module = function.isidentifier() and any(file.is_file() for file in files)
         spec._image_side = image_side if spec.hub else None
+        spec._any_outputs = any_outputs
         return spec
 
     @field_validator("name")
@@ -140,7 +169,7 @@ class ModelSpec(Settings):
                     f"{name!r} needs a name on the Hugging Face Hub, or a folder, after the colon."
                 )
         elif colon:
-            if module.endswith(".py") or not all(p.isidentifier() for p in (*module.split("."), factory)):
+            if not _names_code(name):
                 raise ValueError(
                     f"{name!r} is not of the form module:factory; "
                     'for the function build in net.py beside the job, write "net:build".'
@@ -148,6 +177,18 @@ class ModelSpec(Settings):
         elif name not in BUILT_IN and not (re.fullmatch(r"\w+", name) and name.startswith(tuple(_FAMILIES))):
             raise ValueError(f"unknown model {name!r}; {suggestion(name, (*BUILT_IN, *_FAMILIES.values()))}")
         return name
+
+    @model_validator(mode="after")
+    def _functions(self) -> Self:
+        for name in (*self.metrics.values(), *[self.loss] * (self.loss is not None)):
+            if not _names_code(name or ""):
+                raise ValueError(
+                    f"{name!r} is not of the form module:function; "
+                    'for the function dice in net.py beside the job, write "net:dice".'
+                )
+        if not all(name.strip() and name.isprintable() for name in self.metrics):
+            raise ValueError("each of `metrics` needs a name that can be printed.")
+        return self
 
     @model_validator(mode="after")
     def _keys_fit_the_model(self) -> Self:

@@ -118,7 +118,7 @@ class _Trial:
 
     def _forward(self, x: Tensor) -> Tensor:
         outputs: Tensor = self.model.module(x.clone())
-        if problem := misshapen(outputs, len(x), self.width):
+        if problem := misshapen(outputs, len(x), None if self.schema.task == "custom" else self.width):
             raise InputError(problem)
         return outputs
 

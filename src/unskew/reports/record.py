@@ -20,7 +20,7 @@ from unskew.trained.result import read_result
 MOST_SPANS = 240
 PLACEHOLDER = 8  # characters shown
 ROLES = ("sites", "late", "rejected")  # the keys of a round that list sites
-_ACCOUNTS = {"round", "progress", "passes", "bytes_up", "bytes_down", "seconds", *KEYS}
+_ACCOUNTS = {"round", "progress", "passes", "bytes_up", "bytes_down", "seconds", "metrics", *KEYS}
 
 
 @dataclass

@@ -15,7 +15,7 @@ from unskew.reports import curves, grids
 from unskew.reports.canvas import Pen
 from unskew.reports.outcome import sentences
 from unskew.reports.record import ROLES, Record
-from unskew.tasks.measures import judged_by, measures_of, site_scores, task_in
+from unskew.tasks.measures import judged_by, measures_of, own_metrics, site_scores, task_in
 
 MANY_CLASSES = 30
 _MODES = {
@@ -73,6 +73,7 @@ def _tiles(record: Record) -> dict[str, str]:
             m.title: scores.get(m.key) is not None and m.shown(scores[m.key])
             for m in measures_of(record.mark)
         },
+        **own_metrics(scores),
         "rounds": sent and f"{last.get('rounds', last.get('round')):,}",
         "passes": f"{last['passes']:.3g}",
         "sent by the sites": sent and size(last["bytes_up"]),

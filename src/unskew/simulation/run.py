@@ -42,7 +42,6 @@ from unskew.simulation.frames import Frames
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone, default_passes
 from unskew.strategies.parts.objectives import Aligned
-from unskew.tasks import task_of
 from unskew.tasks.measures import MEASURES, by_site
 
 log = logging.getLogger(__name__)
@@ -199,23 +198,27 @@ class Simulation:
 
     def each_alone(self, run: Run) -> dict[str, Any]:
         """Every site's own model on the rows that score the others. The folder gets the largest site's."""
-        sites, task = [self.sites[name] for name in run.members.profiles], task_of(run.schema)
+        sites, task = [self.sites[name] for name in run.members.profiles], run.task
         test = self.env.test
         rows = (
             Samples.concat([site.held for site in sites])
             if test is None
             else run.model.encode(run.schema, test)
         )
-        start, tallies = (run.state.params, run.state.buffers), {}
+        start, tallies, metrics = (run.state.params, run.state.buffers), {}, {}
         passes = run.plan.passes or default_passes(run.plan.facts.rows)
         for site in sorted(sites, key=lambda site: len(site.rows.train)):
             run.presence.check_stop()
-            tallies[site.name] = task.tally(train_alone(site, start, passes, self.job.train), rows)
+            tallies[site.name], metrics[site.name] = task.tallies(
+                train_alone(site, start, passes, self.job.train), rows
+            )
         run.state.params, run.state.buffers = sites[0].briefing.model.read()  # the sites share one model
         run.write_model()
         where = "all held-back rows" if test is None else "the test set"
         own = {name: task.scores(vector) for name, vector in tallies.items()}
-        scores = task.scores(np.sum(list(tallies.values()), 0))
+        scores = task.scores(np.sum(list(tallies.values()), 0)) | task.own.scores(
+            np.sum(list(metrics.values()), 0)
+        )
         scores |= _means(own.values(), task.name) if run.schema.target else {"accuracy_interval": None}
         main = MEASURES[task.name][0].key
         result = run.result(scores) | {

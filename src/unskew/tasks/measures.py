@@ -69,6 +69,7 @@ MEASURES: dict[str, tuple[Measure, ...]] = {  # the first is the task's main sco
         Measure("macro_f1", "macro-F1", "The same for each label by itself, then averaged."),
         Measure("auc", "AUC", f"{AUC.meaning[:-1]}, averaged over the labels."),
     ),
+    "custom": (LOSS,),
 }
 KEYS = tuple(dict.fromkeys([*(m.key for own in MEASURES.values() for m in own), LOSS.key]))
 
@@ -108,3 +109,8 @@ def by_site(task: str, scores: Mapping[str, float | None]) -> dict[str, dict[str
 def compared(task: str) -> tuple[Measure, ...]:
     """The scores in a comparison's table."""
     return (ACCURACY, BALANCED) if task == "classification" else MEASURES[task]
+
+
+def own_metrics(scores: Mapping[str, Any]) -> dict[str, str]:
+    """The job's own that have a value, as they are written."""
+    return {name: amount(mean) for name, mean in scores.get("metrics", {}).items() if mean is not None}

@@ -68,6 +68,9 @@ class MultiLabel(Task):
     def loss(self) -> RowLoss:
         return LabelLoss(self._base)
 
+    def in_own_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs + self._base.to(outputs), targets
+
     def shifts(self) -> tuple[Tensor, Tensor]:
         return torch.ones_like(self._base), torch.linspace(-2, 2, 9, dtype=torch.float64)
 

@@ -47,6 +47,9 @@ class Regression(Task):
     def loss(self) -> RowLoss:
         return SquaredError()
 
+    def in_own_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return self.answers(outputs), self.answers(targets)
+
     @property
     def tally_length(self) -> int:
         return sum(_SECTIONS)

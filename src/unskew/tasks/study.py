@@ -38,6 +38,7 @@ class Study(BaseModel):
     scored_on: Text
     rows: int = 0
     scores: Scores
+    metrics: Scores = Field(default_factory=dict)  # the job's own
     trivial: Scores = Field(default_factory=dict)
     tables: dict[Text, Table] = Field(default_factory=dict, max_length=10)
     importance: dict[Text, float] = Field(default_factory=dict, max_length=MOST_COLUMNS)
@@ -48,6 +49,7 @@ class Study(BaseModel):
         """Without the summed `study_tally`, it has only the scores."""
         keys = [*(measure.key for measure in MEASURES[schema.task]), "threshold"]
         fields: dict[str, Any] = {"scores": {key: scores[key] for key in keys if key in scores}}
+        fields["metrics"] = scores.get("metrics", {})
         if total is not None and scores.get("rows"):
             task = task_of(schema)
             tally, (usual, *shuffled) = total[: task.tally_length], numbers(total[task.tally_length :])

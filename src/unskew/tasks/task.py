@@ -17,6 +17,7 @@ from unskew.data.schema import Calibration
 from unskew.models.build import placement
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.measures import MEASURES
+from unskew.tasks.own import OwnCode, OwnLoss
 from unskew.tasks.sums import MAX_LOSS, Table
 
 _MILLION = 10**6
@@ -51,12 +52,13 @@ class Output(NamedTuple):
     name: str
     value: str
     dtype: type = np.float32
-    shape: tuple[int, ...] = ()
+    shape: tuple[int, ...] | None = ()  # None: as the model gives it
 
 
 @dataclass(frozen=True)
 class Task(ABC):
     calibration: Calibration | None = field(default=None, kw_only=True)
+    own: OwnCode = field(default_factory=OwnCode, kw_only=True)
 
     name: ClassVar[str]
     gives_probabilities: ClassVar[bool] = False  # whether `answers` are
@@ -70,6 +72,14 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self) -> RowLoss: ...
+
+    def training_loss(self) -> RowLoss:
+        """The job's own, if it has one. The scores' `loss` stays the task's."""
+        return OwnLoss(self.own.loss, self.in_own_terms) if self.own.loss else self.loss()
+
+    def in_own_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """As the job's own loss and metrics get them."""
+        return outputs, targets
 
     def start(self) -> Tensor:
         """The outputs [width] of the trivial predictor, which ignores the inputs."""
@@ -125,13 +135,20 @@ class Task(ABC):
         return {}
 
     def tally(self, model: nn.Module, samples: Samples) -> NDArray[np.int64]:
-        total = np.zeros(self.tally_length, dtype=np.int64)
+        return self.tallies(model, samples)[0]
+
+    def tallies(self, model: nn.Module, samples: Samples) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The task's, and that of the job's own metrics."""
+        total, own = np.zeros(self.tally_length, np.int64), np.zeros(self.own.tally_length, np.int64)
         for indices, outputs in logits_in_batches(model, samples):
-            total += self.tally_batch(outputs, samples.y[indices])
-        return total
+            total += self.tally_batch(outputs, targets := samples.y[indices])
+            if self.own.metrics:
+                own += self.own.tally_batch(*self.in_own_terms(outputs, targets))
+        return total, own
 
     def score(self, model: nn.Module, samples: Samples) -> dict[str, Any]:
-        return self.scores(self.tally(model, samples))
+        total, own = self.tallies(model, samples)
+        return self.scores(total) | self.own.scores(own)
 
     # Predicting
 

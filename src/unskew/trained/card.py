@@ -57,9 +57,12 @@ def write_card(folder: Path, model: ModelSpec, data: DataSpec, schema: Schema) -
 def read_card(folder: Path) -> Card:
     content = _content(folder)
     try:
+        data = DataSpec.model_validate(content["data"]).under(content.get("rules", 1))
         return Card(
-            ModelSpec.model_validate(content["model"]).placed(folder / CODE),
-            DataSpec.model_validate(content["data"]).under(content.get("rules", 1)),
+            ModelSpec.model_validate(content["model"]).placed(
+                folder / CODE, any_outputs=data.task == "custom"
+            ),
+            data,
             Schema.from_json(json.dumps({**content["schema"], "calibration": content.get("calibration")})),
             str(content["weights_sha256"]),
         )

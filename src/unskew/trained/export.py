@@ -56,10 +56,15 @@ def _surround(graph: onnx.GraphProto, schema: Schema) -> None:
     )
     while taken & {output.name + suffix for output in tail}:
         suffix += "_"
+    own = [side.dim_value or None for side in graph.output[0].type.tensor_type.shape.dim[1:]]
     for output in tail:
         name = after.op("Identity", output.value, output=output.name + suffix)
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(output.dtype))
-        outputs.append(helper.make_tensor_value_info(name, kind, [BATCH, *output.shape]))
+        outputs.append(
+            helper.make_tensor_value_info(
+                name, kind, [BATCH, *(own if output.shape is None else output.shape)]
+            )
+        )
     nodes = [*before.nodes, *graph.node, *after.nodes]
     for field in ("node", "input", "output", "value_info", "metadata_props"):
         graph.ClearField(field)

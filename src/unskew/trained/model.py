@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from unskew.models.spec import ModelSpec
 from unskew.models.state import fill, misfit, write_state
 from unskew.models.trees import Trees
 from unskew.tasks import task_of
+from unskew.tasks.own import OwnCode
 from unskew.tasks.survival import Survival
 from unskew.tasks.task import Task, all_outputs
 from unskew.trained.card import CARD, CODE, WEIGHTS, read_card, read_weights, write_card
@@ -53,6 +55,7 @@ class TrainedModel:
     schema: Schema
     reading: DataSpec
     allow: Sequence[str] = ()
+    own: Callable[[], OwnCode] = OwnCode  # only `evaluate` imports the job's loss and metrics
 
     def __repr__(self) -> str:
         answer = self.schema.task if self.schema.target else listed(self.classes)
@@ -126,9 +129,9 @@ class TrainedModel:
             raw = labelled_with(self.read(data), labels, self.reading)
         if raw.targets is None:
             raise InputError(f"{raw.name} comes without labels; call evaluate(data, labels).")
-        samples = self._encode(raw)
+        samples, task = self._encode(raw), task_of(self.schema, self.own())
         with _running():
-            return {**self.task.score(self.module, samples), "classes": list(self.classes)}
+            return {**task.score(self.module, samples), "classes": list(self.classes)}
 
     def tally(self, raw: RawData) -> NDArray[np.int64]:
         """The sums behind `evaluate`, which add up across sites."""
@@ -205,9 +208,10 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
         )
     state = read_weights(folder, card)
     shape, width = schema.input_shape, task_of(schema).width
+    own = partial(OwnCode.of, spec, allow, folder / CODE)
     if spec.hub:
         return TrainedModel(
-            reopen(spec, folder, shape, width, state), schema, reading_keys(card.data, schema), allow
+            reopen(spec, folder, shape, width, state), schema, reading_keys(card.data, schema), allow, own
         )
     model = build_model(spec, shape, width, 0, allow=allow, folder=folder / CODE, dtype=schema.dtype)
     if problem := model.take_state(state) if isinstance(model, Trees) else misfit(model, state):
@@ -220,4 +224,4 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
             f"{folder / CARD} is damaged: its calibration does not fit. Copy the run folder again."
         )
     fill(model, state)
-    return TrainedModel(model.eval(), schema, reading_keys(card.data, schema), allow)
+    return TrainedModel(model.eval(), schema, reading_keys(card.data, schema), allow, own)

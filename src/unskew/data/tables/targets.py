@@ -35,11 +35,12 @@ def read_targets(
         return f"{source}, {grid.unit} {lines[row]}"
 
     kind, columns = TARGETS[spec.task_name], []
+    time = names[0] if spec.task_name == "survival" else None
     for position, name in enumerate(names):
         is_flag = kind.is_flag(position)
         values = _flags(text[name], spec) if is_flag else _numbers(text, name, spec, where, grid.usual_mark)
-        if len(wrong := np.flatnonzero(np.isinf(values) | ((values < 0) & (len(names) > 1)))):
-            wanted = "1 or 0" if is_flag else "times from 0 up" if len(names) > 1 else "numbers"
+        if len(wrong := np.flatnonzero(np.isinf(values) | ((values < 0) & (name == time)))):
+            wanted = "1 or 0" if is_flag else "times from 0 up" if name == time else "numbers"
             remedy = "rename such values with data.relabel" if is_flag else "list it in data.missing"
             raise InputError(
                 f"{where(wrong[0])}: for {spec.task_name}, column {printable(name)!r} must hold {wanted}, "

@@ -6,10 +6,16 @@ from typing import Annotated
 
 from pydantic import Field
 
+from unskew.data.targets.custom import Anything
 from unskew.data.targets.multi_label import Flags
 from unskew.data.targets.regression import Quantity
 from unskew.data.targets.survival import EventTime
 from unskew.data.targets.target import Target
 
-AnyTarget = Annotated[Quantity | EventTime | Flags, Field(discriminator="task")]
-TARGETS: dict[str, type[Target]] = {"regression": Quantity, "survival": EventTime, "multi-label": Flags}
+AnyTarget = Annotated[Quantity | EventTime | Flags | Anything, Field(discriminator="task")]
+TARGETS: dict[str, type[Target]] = {
+    "regression": Quantity,
+    "survival": EventTime,
+    "multi-label": Flags,
+    "custom": Anything,
+}

@@ -1,0 +1,99 @@
+"""The job's own loss and metrics. Like a model's code, they run only if the operator allowed them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unskew.errors import InputError
+from unskew.models.factory import described, imported_factory
+from unskew.models.spec import ModelSpec
+from unskew.tasks.loss import RowLoss
+from unskew.tasks.sums import WORDS, numbers, ratio, summed
+
+Terms = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # as `Task.in_own_terms`
+
+
+class Failed(InputError, RuntimeError):
+    """A RuntimeError too, since that is how callers find out that vmap can't run a function."""
+
+
+@dataclass(frozen=True)
+class RowFunction:
+    """function(outputs, targets) -> one value for each row. `role` is loss or metric."""
+
+    role: str
+    name: str
+    function: Callable[..., Any]
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        is_whole = not targets.is_floating_point() and targets.dtype != torch.bool
+        try:
+            # Copies, or a function that works in place would change the rows for good.
+            found = self.function(
+                outputs.float().clone(), (targets.long() if is_whole else targets.float()).clone()
+            )
+            values = torch.as_tensor(found)
+        except (Exception, SystemExit) as error:
+            given = f"outputs of shape {list(outputs.shape)} and targets of shape {list(targets.shape)}"
+            raise self.failure(f"failed on {given}: {described(error)}") from error
+        if values.shape not in ((len(outputs),), (len(outputs), 1)):
+            raise self.failure(
+                f"gives shape {list(values.shape)}, not one value for each row, {[len(outputs)]}."
+                ' Use reduction="none", and average over all axes but the first'
+            )
+        return values.reshape(-1).float()
+
+    def failure(self, problem: str) -> Failed:
+        return Failed(
+            f"The {self.role} {self.name} {problem}.", public=f"the {self.role} {self.name} failed here"
+        )
+
+
+@dataclass(frozen=True)
+class OwnLoss(RowLoss):
+    function: RowFunction
+    terms: Terms
+
+    def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        losses = self.function(*self.terms(outputs, y))
+        if outputs.requires_grad and torch.is_grad_enabled() and not losses.requires_grad:
+            raise self.function.failure("passes no gradient to the model; look for argmax, detach or NumPy")
+        return losses.to(outputs.dtype)
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    loss: RowFunction | None = None
+    metrics: Mapping[str, RowFunction] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: ModelSpec, allow: Sequence[str], folder: Path | None) -> OwnCode:
+        def imported(role: str, name: str) -> RowFunction:
+            with imported_factory(name, allow, folder, role, "outputs, targets") as function:
+                return RowFunction(role, name, function)
+
+        metrics = {key: imported("metric", name) for key, name in sorted(spec.metrics.items())}
+        return cls(imported("loss", spec.loss) if spec.loss else None, metrics)
+
+    @property
+    def tally_length(self) -> int:
+        return 2 * WORDS * len(self.metrics)
+
+    def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
+        """Each metric's sum, and the number of rows for which it is finite."""
+        with torch.no_grad():
+            found = [metric(outputs, targets) for metric in self.metrics.values()]
+        columns = [part for own in found for part in (own.nan_to_num(0.0, 0.0, 0.0), own.isfinite())]
+        return summed(*columns).numpy() if columns else np.zeros(0, np.int64)
+
+    def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
+        means = [ratio(total, rows) for total, rows in numbers(tally).reshape(-1, 2)]
+        return {"metrics": dict(zip(self.metrics, means, strict=True))} if self.metrics else {}
