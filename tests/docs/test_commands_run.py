@@ -82,3 +82,13 @@ def test_the_readme_federation(tmp_path):
 
     assert accuracy(tmp_path / "runs/server") > 0.9
     assert one_model(tmp_path / "runs", ["server", "site-0", "site-1", "site-2"])
+
+
+@pytest.mark.slow
+def test_the_text_walk_through(tmp_path):
+    run(shell_blocks(ROOT / "docs" / "walkthrough-text.md"), tmp_path)
+
+    assert accuracy(tmp_path / "runs/server") > 0.9
+    assert one_model(tmp_path / "runs", ["server", "north", "south", "west"])
+    assert [row["prediction"] for row in rows(tmp_path / "predictions.csv")] == ["card", "loan", "app"]
+    assert not list((tmp_path / "runs/north/state").glob("features-*"))
