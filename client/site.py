@@ -34,13 +34,14 @@ from unskew.data.schema import Schema
 from unskew.dp import census as private_census
 from unskew.dp.door import receipt_in
 from unskew.dp.units import fitted
-from unskew.errors import BadMessage, InputError, RunError, Stopped
+from unskew.errors import BadMessage, InputError, RunError, Stopped, UnskewError
 from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.job.models import CHOICES, tries_models
 from unskew.job.release import Edition
 from unskew.job.tasks import calibration_rows
 from unskew.kits.kit import Kit
+from unskew.models.device import fault_of
 from unskew.privacy.party import Party
 from unskew.privacy.survey import Survey, Tally
 from unskew.protos import requests
@@ -62,7 +63,7 @@ def refusal(error: BadMessage) -> RunError:
 
 
 class Site:
-    mistake: InputError | None = None  # its bad input, of which the server has heard only the public part
+    mistake: UnskewError | None = None  # what ends it, of which the server has heard only the public part
     secret: bytes | None = None  # for a private job's noise. A simulation sets it; a real site draws its own
     _features: MutableMapping[str, bytes] | None = None  # keeps a frozen backbone's, across restarts
 
@@ -85,6 +86,13 @@ class Site:
             self.mistake = error
             if self.__dict__.get("private"):
                 discreetly(error)
+            raise
+        except RuntimeError as error:
+            # After most of CUDA's errors the process can never use the GPU again, and a new one can.
+            if "briefing" in self._shared and (problem := fault_of(str(self.briefing.model.device))):
+                message = f"The GPU no longer works ({problem}). Run the same command, or add --device cpu."
+                self.mistake = RunError(message, public="its GPU has failed")
+                raise self.mistake from error
             raise
 
     def handle_directly(self, kind: Kind, payload: Payload) -> Payload:

@@ -6,9 +6,10 @@ on the way forward, once on the way back. Only one of the two threads ever runs.
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -21,11 +22,30 @@ from torch.overrides import TorchFunctionMode
 from unskew.errors import BadMessage
 from unskew.models.flat import FlatModel
 
+Event = Tensor | BaseException | None  # a site's part of a sum, or how the work ended
+Inbox = SimpleQueue[tuple[Callable[[], Event], SimpleQueue[Event]]]
+
 _current = threading.local()
 
 
 class _Abandoned(Exception):
     pass
+
+
+_idle: list[Inbox] = []  # each is a waiting thread's inbox
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _serve(inbox: Inbox) -> None:
+    """Threads are used again, because cuDNN keeps a cache for each and never frees it."""
+    while True:
+        work, events = inbox.get()
+        ending = work()
+        del work  # which holds a model and a batch
+        _idle.append(inbox)
+        events.put(ending)
+        del ending, events
 
 
 class SyncBatchNorm(TorchFunctionMode):
@@ -43,12 +63,18 @@ class SyncBatchNorm(TorchFunctionMode):
         self._model = model
         self.turn = 0
         self._totals: SimpleQueue[Tensor | None] = SimpleQueue()
-        self._events: SimpleQueue[Tensor | BaseException | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._work, self._is_paused = work, False
+        self._aside: tuple[Tensor, list[Tensor]] | None = None  # its generator's state, and its buffers
 
     def start(self) -> Tensor | None:
         """Run to the first pause. Returns this site's part of the sum, or None when the work is done."""
-        self._thread.start()
+        self._model.make_way()
+        try:
+            inbox = _idle.pop()
+        except IndexError:
+            threading.Thread(target=_serve, args=(inbox := Inbox(),), daemon=True).start()
+        inbox.put((self._run, self._events))
         return self._next()
 
     def resume(self, total: Tensor) -> Tensor | None:
@@ -57,36 +83,49 @@ class SyncBatchNorm(TorchFunctionMode):
         return self._next()
 
     def abandon(self) -> None:
-        self._totals.put(None)
-        self._thread.join()
+        if self._is_paused:
+            self._totals.put(None)
+            with suppress(Exception):
+                self._next()
 
     def _next(self) -> Tensor | None:
-        if isinstance(event := self._events.get(), BaseException):
+        event = self._events.get()
+        self._is_paused = isinstance(event, Tensor)
+        if isinstance(event, BaseException):
             raise event
         return event
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def _run(self) -> Event:
         _current.step = self
         try:
             with torch.autograd.set_multithreading_enabled(False):
-                work()
+                self._work()
         except BaseException as error:
-            self._events.put(error)
-        else:
-            self._events.put(None)
+            return error
+        finally:
+            del _current.step
+        return None
 
     def summed(self, own: Tensor) -> Tensor:
-        """Pause until the sum over all sites is in. Meanwhile other simulated sites may use the model."""
+        """Pause until the sum over all sites is in, on the CPU. Other simulated sites may use the model."""
         model = self._model
-        rng, buffers = model.generator.get_state(), model.read_buffers()
+        model.before_writing = self._set_aside
         self._events.put(own.cpu())
-        if (total := self._totals.get()) is None:
+        total = self._totals.get()
+        aside, self._aside = self._aside, None
+        if aside is None:
+            model.before_writing = None
+        if total is None:
             raise _Abandoned
         if total.shape != own.shape:
             raise BadMessage("the summed BatchNorm statistics are for another layer")
-        model.generator.set_state(rng)
-        model.write_buffers(buffers)
-        return total.to(own.device)
+        if aside:
+            model.restore_buffers(aside[1])
+            model.generator.set_state(aside[0])
+        return total
+
+    def _set_aside(self) -> None:
+        self._aside = self._model.generator.get_state(), self._model.copy_buffers()
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -111,7 +150,7 @@ class SyncBatchNorm(TorchFunctionMode):
         axes, shape = [0, *range(2, x.dim())], [1, -1, *[1] * (x.dim() - 2)]
         var, mean = (stat.double() for stat in torch.var_mean(x.detach().float(), axes, correction=0))
         total = self.summed(torch.cat([mean.new_ones(1), mean, var + mean**2]) * (x.numel() // x.shape[1]))
-        count, (mean, square) = float(total[0]), (total[1:] / total[0]).chunk(2)
+        count, (mean, square) = float(total[0]), (total[1:] / total[0]).to(x.device).chunk(2)
         var = (square - mean**2).clamp(min=0)
         if running_mean is not None and running_var is not None:
             running_mean.copy_(running_mean.double().lerp(mean, momentum))
@@ -146,6 +185,6 @@ class _Normalise(torch.autograd.Function):
         axes = [0, *range(2, slope.dim())]
         rows = len(slope) if ctx.step.own_mean else 1
         own = torch.cat([slope.sum(axes), (slope * normal).sum(axes)]).double()
-        total = ctx.step.summed(own * rows) / rows
+        total = ctx.step.summed(own * rows).to(own.device) / rows
         plain, along = (half.float().view(spread.shape) for half in (total / ctx.count).chunk(2))
         return (slope - plain - normal * along) / spread, None, None, None, None

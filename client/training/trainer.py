@@ -93,8 +93,10 @@ class Trainer:
         """
         pieces = slices or math.ceil(len(rows) / (self.train.micro_batch or len(rows)))
         more = torch.empty_like(out) if pieces > 1 else out
-        for i, piece in enumerate(rows.tensor_split(pieces) if pieces > 1 else [rows]):
-            x, y = self.samples.take(piece, self._augmenter()), self._labels(piece)
+        whole = rows.to(self.samples.inputs.device), self._labels(rows)  # one copy each, for all the pieces
+        parts = zip(*(part.tensor_split(pieces) for part in whole), strict=True) if pieces > 1 else [whole]
+        for i, (piece, y) in enumerate(parts):
+            x = self.samples.take(piece, self._augmenter())
             with self.model.batch_of(0 if slices else len(piece)):
                 self.model.gradient(params, x, y, self.loss, len(rows) if mean else 1, more if i else out)
             if i:

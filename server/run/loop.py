@@ -337,6 +337,14 @@ class Run:
 
     def close(self, result: dict[str, Any]) -> dict[str, Any]:
         result |= self.totals()
+        if shut_out := [
+            site for site, count in result["rejected"].items() if count > self.state.round / 2 > 0
+        ]:
+            log.warning(
+                "%s: rejected in most rounds, so the model has learnt little or nothing from the rows there."
+                " metrics.jsonl has the causes.",
+                listed(sorted(shut_out, key=natural_key)),
+            )
         self.env.grid.close("done")
         self.env.publish(self.folder.path, result)
         write_json(self.folder.path / RESULT, result)

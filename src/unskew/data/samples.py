@@ -26,6 +26,11 @@ class Inputs(ABC):
     @abstractmethod
     def joined(self, others: Sequence[Self]) -> Self: ...
 
+    @property
+    def device(self) -> torch.device:
+        """Where the rows are, and so where `fetch` wants its indices."""
+        return _CPU
+
     def to(self, device: torch.device) -> Self:
         return self
 
@@ -53,6 +58,10 @@ class Dense(Inputs):
     x: Tensor
     scaling: Scaling | None = None
 
+    @property
+    def device(self) -> torch.device:
+        return self.x.device
+
     def fetch(self, indices: Tensor) -> Tensor:
         batch = self.x.index_select(0, indices.to(self.x.device))
         return self.scaling(batch) if self.scaling else batch
@@ -79,6 +88,10 @@ class Sparse(Inputs):
     places: Tensor
     ones: Tensor
     width: int
+
+    @property
+    def device(self) -> torch.device:
+        return self.numbers.device
 
     def fetch(self, indices: Tensor) -> Tensor:
         indices = indices.to(self.numbers.device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from unskew.errors import BadMessage, InputError
 from unskew.models.build import placement
+from unskew.models.device import pick_device
 from unskew.models.hub.network import HubModel, encoded
 from unskew.models.size import room_for
 from unskew.models.trees import Trees
@@ -23,22 +24,13 @@ if TYPE_CHECKING:
     from unskew.data.samples import Samples
     from unskew.data.schema import Schema
 
+__all__ = ["FlatModel", "FlatTrees", "Loss", "pick_device"]
+
 
 class Loss(Protocol):
     def value(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
 
     def slope(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
-
-
-def pick_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f"--device {name} is not available on this machine; use auto or cpu.") from None
-    return device
 
 
 class FlatModel:
@@ -62,6 +54,7 @@ class FlatModel:
         self.shapes = [tuple(param.shape) for param in self.trainable]
         self.names = [name for name, param in module.named_parameters() if param.requires_grad]
         self.channels_last = False  # for images; faster on a CPU, but it rounds otherwise and breaks `view`
+        self.before_writing: Callable[[], None] | None = None  # called once, for a step that is paused
         self._input_dtype = placement(module)[1]
         self._autocast = mixed_precision and self.device.type == "cuda"
         self.is_dense = not self._autocast and _is_dense(module)
@@ -89,19 +82,34 @@ class FlatModel:
         return _joined(self.buffers, self.device)
 
     def write(self, params: Tensor, buffers: Tensor | None = None) -> nn.Module:
-        for param, view in zip(self.trainable, self.views(params), strict=True):
+        for param, view in zip(self.trainable, self.views(params.to(self.device)), strict=True):
             param.data.copy_(view)
         if buffers is not None:
             self.write_buffers(buffers)
         return self.module
 
     def write_buffers(self, buffers: Tensor) -> None:
+        self.make_way()
         own = self.buffers
-        pieces = buffers.split([buffer.numel() for buffer in own]) if own else ()
+        pieces = buffers.to(self.device).split([buffer.numel() for buffer in own]) if own else ()
         for (_, name), buffer, piece in zip(self._places, own, pieces, strict=True):
             view = piece.view(buffer.shape)
             view = view.clamp(min=0) if name == "running_var" else view
             buffer.data.copy_(view if buffer.is_floating_point() else view.round())
+
+    def copy_buffers(self) -> list[Tensor]:
+        """Exactly, and in one operation."""
+        return list(torch._foreach_mul(own, 1)) if (own := [buffer.data for buffer in self.buffers]) else []
+
+    def restore_buffers(self, copies: list[Tensor]) -> None:
+        self.make_way()
+        if copies:
+            torch._foreach_copy_([buffer.data for buffer in self.buffers], copies)
+
+    def make_way(self) -> None:
+        if paused := self.before_writing:
+            self.before_writing = None
+            paused()
 
     def fixed(self) -> dict[str, Tensor]:
         """What is in neither vector, by its name in the state_dict. Of a hub model, only its seal."""
@@ -143,7 +151,7 @@ class FlatModel:
         with room_for(x):
             with (
                 torch.enable_grad(),
-                torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast),
+                torch.autocast("cuda", torch.bfloat16) if self._autocast else nullcontext(),
             ):
                 value = loss.value(self.module(x.to(self._input_dtype)).float(), y, divisor)
             grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)

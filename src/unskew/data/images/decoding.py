@@ -89,7 +89,7 @@ def _deep_pixels(image: ImageFile.ImageFile, path: str) -> NDArray[Any] | None:
         # Pillow turns a TIFF whose white is zero the right way round only at 8 bits.
         is_negative = image.mode != "I" and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
         values = _upright(image).astype(np.float32)
-        return (65_535 - values if is_negative else values) / 257
+        return np.asarray((65_535 - values if is_negative else values) / 257)
     layout = _layout(image.tile[0].args) if image.tile and image.format in ("PNG", "TIFF") else ""
     if not _DEEP_COLOUR.fullmatch(layout):
         return None

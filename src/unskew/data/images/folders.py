@@ -59,7 +59,7 @@ def read_images(root: Path, spec: DataSpec, *, labelled: bool) -> Images:
     return image_files(str(root), paths, read_labels(names, codes, spec, str(root)), spec)
 
 
-def _check_none_lost(root: Path, files: list[Place], places: list[Place]) -> None:
+def _check_none_lost(root: Path, files: Collection[Place], places: list[Place]) -> None:
     """A folder of nothing but unreadable images would be a class that is missing."""
     found = {place[0] for place in places}
     unread = [place for place in files if len(place) > 1 and place[-1].lower().endswith(_UNREAD)]
