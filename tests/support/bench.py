@@ -8,6 +8,7 @@ from unskew import Job
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.worker import Worker
 from unskew.data.samples import Dense, Samples
+from unskew.data.schema import Schema
 from unskew.errors import BadMessage
 from unskew.models.flat import FlatModel
 from unskew.protos.payload import Payload
@@ -102,8 +103,10 @@ def working(method, module, data, *, train=None, counts=None):
     counts = counts or tuple(torch.bincount(torch.cat([y for _, y in data.values()])).tolist())
     facts = Facts(len(data), sum(counts), len(counts), counts, len(params), len(buffers), bool(model.norms))
     plan = _plan(method, train, facts)
+    classes = tuple(map(str, range(len(counts))))
+    schema = Schema(kind="array", classes=classes, input_shape=(1,))
     briefing = Briefing(
-        Job.from_table({}), None, Classification(counts), plan, model, (params, buffers), None
+        Job.from_table({}), schema, Classification(classes, counts), plan, model, (params, buffers), None
     )
     workers = {
         site: Worker(site, briefing, Samples(Dense(x), y), None, None) for site, (x, y) in data.items()
