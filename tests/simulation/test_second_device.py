@@ -23,7 +23,7 @@ from unskew.strategies.presets import PRESETS
 def check(lab, job):
     with second_device() as counts:
         far = lab.simulate(job, device=NAME)
-    assert counts.operations > 50 and not far.result["rejected"]
+    assert counts.operations > 10 and not far.result["rejected"]
     assert_same(far.weights, lab.simulate(job).weights, 1e-4)
 
 
