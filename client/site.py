@@ -49,6 +49,7 @@ from unskew.protos.messages import excuse
 from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Kind
 from unskew.strategies.refit import class_weights
+from unskew.strategies.rounds.boosting import trivial_outputs
 from unskew.tasks import task_of
 from unskew.tasks.measures import MEASURES
 from unskew.tasks.verdict import validation_split, verdict_sums
@@ -346,9 +347,8 @@ class Site:
             raise BadMessage("the server asked for a trial, which is no part of the job")
         rows, briefing = self.rows.train, self.briefing
         validation = validation_split(rows, self.job.data.validation, self.job.seed)[1]
-        sums = verdict_sums(
-            self.module(request), self.worker.loss_for(None), briefing.schema, rows, validation
-        )
+        loss, start = self.worker.loss_for(None), trivial_outputs(briefing.plan, briefing.schema)
+        sums = verdict_sums(self.module(request), loss, start, briefing.schema, rows, validation)
         self._hold(f"verdict/{briefing.job.model.name}", sums)
         return Body()
 

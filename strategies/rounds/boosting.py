@@ -17,7 +17,7 @@ from unskew.privacy.coordinator import SumFailed
 from unskew.privacy.fixed_point import whole_numbers
 from unskew.protos.requests import Grow, Survey, Trained, TreeSum
 from unskew.strategies.parts.loops import Boosting
-from unskew.strategies.parts.objectives import site_loss
+from unskew.strategies.parts.objectives import Balanced, site_loss
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.downlink import digest_of
@@ -48,19 +48,23 @@ def most_cells(schema: Schema, depth: int) -> int:
     return int(trees_a_round(schema) * len(columns_of(schema)) * MOST_BINS * max(1, 2 ** (depth - 2)))
 
 
+def trivial_outputs(plan: Plan, schema: Schema) -> torch.Tensor:
+    """The best outputs for a model that ignores its inputs, under the method's lift for rare classes."""
+    task, prior = task_of(schema), torch.tensor(plan.facts.prior)
+    lifts = [part for part in plan.method.objective if isinstance(part, Balanced)]
+    shift = site_loss(lifts, prior, prior, Loss()).shift
+    return task.start() if shift is None else task.start() - shift
+
+
 def booster_for(plan: Plan, schema: Schema, rows: int) -> Booster:
-    loop, task = plan.method.loop, task_of(schema)
+    loop = plan.method.loop
     assert isinstance(loop, Boosting)
     if most_cells(schema, loop.depth) > MOST_CELLS:
         sizes = f"{len(columns_of(schema)):,} columns and {trees_a_round(schema):,} outputs"
         problem = f"{sizes} are too many for trees of depth {loop.depth}"
         raise InputError(f"{problem}; lower method.loop.depth, or choose another model.name.", public=problem)
-    start, prior = task.start(), torch.tensor(plan.facts.prior)
-    if isinstance(loss := task.loss(), Loss):
-        shift = site_loss(plan.method.objective, prior, prior, loss).shift
-        start = start if shift is None else start - shift
     settings = loop.depth, plan.train.lr, loop.l2, loop.patience
-    return Booster(columns_of(schema), rows, start, trees_a_round(schema), *settings)
+    return Booster(columns_of(schema), rows, trivial_outputs(plan, schema), trees_a_round(schema), *settings)
 
 
 class BoostingRounds(Rounds):

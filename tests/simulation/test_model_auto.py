@@ -116,7 +116,7 @@ def test_it_keeps_to_what_the_job_allows(settings, shape, names, why):
 
 def test_the_simplest_wins_a_tie():
     def verdict(losses):
-        return Verdict([round(1e7 * loss) for loss in losses] + [10] * 16 + [100] * 16)
+        return Verdict([10] * 16 + [100] * 16 + [round(1e7 * loss) for loss in [*losses + 1, *losses]])
 
     base, jitter = np.linspace(0.2, 0.8, 16), np.tile([0.1, -0.1], 8)
     assert favourite({"linear": verdict(base), "trees": verdict(base + jitter - 0.02)}) == "linear"

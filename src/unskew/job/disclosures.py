@@ -112,7 +112,7 @@ def to_server(job: Job, plan: Plan | None = None) -> list[str]:
             )
     if tries_models(job):
         lines.append(
-            "for the model auto: all this for each model that it tries, and its loss on 16 sets of rows"
+            "for the model auto: all this for each model it tries, and its loss on 16 sets of validation rows"
         )
     return list(dict.fromkeys([*lines, *_of_held_back_rows(job)]))
 

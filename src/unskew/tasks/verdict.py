@@ -7,21 +7,22 @@ differences shows how much of the gap between them is chance.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from unskew.data.holdout import BUCKETS, buckets, by_content, content_keys, is_repetitive
 from unskew.data.raw import RawData
 from unskew.data.schema import Schema
+from unskew.tasks import task_of
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.sums import MAX_LOSS
 from unskew.tasks.task import logits_in_batches
 
-LENGTH = 3 * BUCKETS
+SCALES = (1.0, 0.7, 0.5, 0.3)  # of the outputs. Calibration will mend a model that is only too sure
+LENGTH = (2 + len(SCALES)) * BUCKETS
 _UNIT = 1e-6
 
 
@@ -33,41 +34,39 @@ def validation_split(rows: RawData, share: float, seed: int) -> tuple[RawData, R
 
 
 def verdict_sums(
-    model: nn.Module, loss: RowLoss, schema: Schema, rows: RawData, validation: RawData
+    model: nn.Module, loss: RowLoss, start: Tensor, schema: Schema, rows: RawData, validation: RawData
 ) -> NDArray[np.int64]:
-    """By bucket: the validation rows' loss, their number, and the number of all `rows`."""
+    """By bucket: the number of validation rows and of all `rows`, and the former's loss at each scale.
+
+    A scale draws the outputs toward `start`, those of the trivial predictor.
+    """
     samples, places = schema.encode(validation), buckets(content_keys(validation))
-    losses = np.zeros(BUCKETS, np.int64)
+    scales = SCALES if task_of(schema).shifts() else [1.0] * len(SCALES)
+    losses = np.zeros((len(SCALES), BUCKETS), np.int64)
     for some, outputs in logits_in_batches(model, samples):
-        own = loss.rows(outputs, samples.y[some]).nan_to_num(MAX_LOSS).clamp(-MAX_LOSS, MAX_LOSS)
-        np.add.at(losses, places[some.numpy()], (own / _UNIT).round().long().numpy())
+        for sums, scale in zip(losses, scales, strict=True):
+            own = loss.rows(start + scale * (outputs - start), samples.y[some])
+            own = own.nan_to_num(MAX_LOSS).clamp(-MAX_LOSS, MAX_LOSS)
+            np.add.at(sums, places[some.numpy()], (own / _UNIT).round().long().numpy())
     counts = (np.bincount(own, minlength=BUCKETS) for own in (places, buckets(rows.fingerprints())))
-    return np.concatenate([losses, *counts])
+    return np.concatenate([*counts, *losses])
 
 
-@dataclass(frozen=True)
 class Verdict:
-    sums: list[int]
-
-    def _part(self, index: int) -> NDArray[np.int64]:
-        return np.array(self.sums[index * BUCKETS : (index + 1) * BUCKETS])
-
-    @property
-    def rows(self) -> int:
-        return int(self._part(1).sum())
-
-    @property
-    def loss(self) -> float:
-        return float(self._part(0).sum() * _UNIT / max(self.rows, 1))
+    def __init__(self, sums: Sequence[int]) -> None:
+        self._counts, self._all_counts, *losses = np.reshape(sums, (-1, BUCKETS))
+        self._losses = min(losses, key=np.sum) * _UNIT
+        self.rows = int(self._counts.sum())
+        self.loss = float(self._losses.sum() / max(self.rows, 1))
 
     @property
     def is_repetitive(self) -> bool:
-        return is_repetitive(self._part(2))
+        return is_repetitive(self._all_counts)
 
     def error_against(self, other: Verdict) -> float:
         """The standard error of the difference between the two mean losses."""
-        counts = np.minimum(self._part(1), other._part(1)).clip(min=0)
-        ours, theirs = (own._part(0) * _UNIT / own._part(1).clip(min=1) for own in (self, other))
+        counts = np.minimum(self._counts, other._counts).clip(min=0)
+        ours, theirs = (own._losses / own._counts.clip(min=1) for own in (self, other))
         if (used := np.count_nonzero(counts)) < 2:
             return math.inf
         strays = counts * (ours - theirs - np.average(ours - theirs, weights=counts))
