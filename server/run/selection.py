@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+FEWEST_ROWS = 10  # of validation; fewer would choose by chance
 MOST_HISTOGRAMS = 2000  # columns times trees in a round; more would make the trial of trees long and costly
 
 
@@ -68,11 +69,13 @@ def choose_model(run: Run) -> Pick:
                 f"The model is {names[-1]}: the rows are copies of too few cases to keep any for validation."
             )
             return Pick(names[-1], reasons=(why, *notes))
-        if verdict and verdict.rows > 0:
+        if verdict and verdict.rows < FEWEST_ROWS:
+            break
+        if verdict:
             verdicts[name] = verdict
     if not verdicts:
         return Pick(
-            names[0], reasons=(f"The model is {names[0]}: no validation rows could judge the trials.",)
+            names[0], reasons=(f"The model is {names[0]}: too few validation rows could judge a trial.",)
         )
     name = favourite(verdicts)
     run.folder.note(trials={name: round(verdict.loss, 6) for name, verdict in verdicts.items()})
@@ -85,7 +88,7 @@ def choose_model(run: Run) -> Pick:
 def _reason(name: str, verdicts: dict[str, Verdict]) -> str:
     losses = joined([f"{verdict.loss:.4g} for {own}" for own, verdict in verdicts.items()])
     is_least = verdicts[name].loss == min(verdict.loss for verdict in verdicts.values())
-    tie = "" if is_least else " It is the simplest, and within a standard error of the best."
+    tie = "" if is_least else " It is the simplest, and the gap may be chance."
     return f"The model is {name}: on {verdicts[name].rows:,} validation rows the loss is {losses}.{tie}"
 
 

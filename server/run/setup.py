@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Collection, MutableMapping
 from dataclasses import dataclass, field, replace
@@ -126,7 +127,8 @@ def set_up(
     module = starting_model(job, schema, device, copies, env.warned)
     model = flat_model(module, job.model, schema, device, as_released=not job.needs_newer())
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
-    plan = _plan(job, census, model, counted.links)
+    rows = math.ceil(census.rows * (1 - job.data.validation)) if pick and pick.trial else census.rows
+    plan = _plan(job, replace(census, rows=rows), model, counted.links)
     plan = replace(plan, reasons=(*pick.reasons, *plan.reasons)) if pick else plan
     if plan.sync_batchnorm and not env.long_lived:
         raise InputError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from unskew.base.text import listed
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, InputError
 from unskew.privacy.coordinator import SumFailed
@@ -33,6 +35,8 @@ from unskew.trees.columns import columns_of
 from unskew.trees.forest import Forest
 from unskew.trees.queries import Counts, Level, Query
 from unskew.trees.sums import Ints
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -91,6 +95,7 @@ class BoostingRounds(Rounds):
         try:
             if "course" not in state.values:  # kept at once, so that a failed round does not count again
                 _keep(state, *self._booster.begin(sums.total))
+                self._warn_of_bare_outputs(state.values["course"]["open"])
             forest, course = Forest.read(state.params), Course(**state.values["course"])
             forest, course = self._booster.round(
                 forest, course, sums.total, state.round + 1 == self.plan.rounds
@@ -102,6 +107,15 @@ class BoostingRounds(Rounds):
         _keep(state, forest, course)
         sizes = {site: self.members[site].size for site in sums.roster}
         return Outcome(sizes, {"trees": len(forest) * forest.grown})
+
+    def _warn_of_bare_outputs(self, opened: Sequence[int]) -> None:
+        assert self.schema is not None
+        names = self.schema.classes if len(self.schema.classes) > 2 else ()
+        if bare := [output for output in range(self._booster.grown) if output not in opened]:
+            which = (
+                listed(names[at] for at in bare) if names else f"{len(bare)} of {self._booster.grown} outputs"
+            )
+            log.warning("No trees grow for %s: the rows are so few that histograms would show them.", which)
 
 
 def _keep(state: State, forest: Forest, course: Course) -> None:

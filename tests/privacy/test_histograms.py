@@ -1,11 +1,17 @@
 """What a curious server can read from the sums that grow trees."""
 
+import os
+import tomllib
+from pathlib import Path
+
 import polars as pl
 import pytest
 from sklearn.datasets import load_breast_cancer, load_diabetes
 from support.histogram_reader import opened_sums, rows_read
+from support.pages import ROOT
 from support.tree_jobs import job_for, simulated, thirds
 
+import unskew
 from unskew.trees import boosting, sums
 
 
@@ -42,3 +48,19 @@ def test_with_exact_gradients_and_small_nodes_every_attack_reads_rows(tmp_path, 
             monkeypatch.setattr(module, name, value)
     read = share_read(tmp_path, "amounts", rounds=30, method={"loop": {"name": "boosting", "patience": 0}})
     assert min(read.values()) > 0.01 and max(read.values()) > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("ADULT" not in os.environ, reason="set ADULT to the folder of adult.data and adult.test")
+def test_adult_is_learnt_alike_under_any_split_and_hardly_read(tmp_path):
+    folder = Path(os.environ["ADULT"])
+    job = unskew.Job.from_table(tomllib.loads((ROOT / "examples" / "adult.toml").read_text()), folder)
+    with opened_sums() as seen:
+        result = unskew.simulate(job, tmp_path / "even", report=False)
+    assert result["auc"] >= 0.924 and result["exchanges"] <= 1500
+    assert (
+        len(set().union(*rows_read(seen, tmp_path / "even", folder / "adult.data").values())) < 32_561 / 100
+    )
+    skewed = job.with_overrides(["simulation.sites=4", "simulation.split=dirichlet-unequal"])
+    unskew.simulate(skewed, tmp_path / "skewed", report=False)
+    assert len({(tmp_path / run / "model.safetensors").read_bytes() for run in ("even", "skewed")}) == 1

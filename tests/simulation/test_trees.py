@@ -144,3 +144,10 @@ def test_explain_declares_the_histograms_and_a_network_has_no_boosting():
     assert "sums of rounded gradients by node" in page and "very few samples" not in page
     with pytest.raises(InputError, match="grows trees"):
         Job.from_table({"method": {"loop": "boosting"}})
+
+
+def test_a_handful_of_rows_grows_no_tree_and_auto_knows_better(tmp_path, caplog):
+    for model, taken in ("trees", "trees"), ("auto", "linear"):
+        job = Job.from_table({"model": {"name": model}, "rounds": 3, "simulation": {"sites": 3}}, tmp_path)
+        assert unskew.simulate(job, tmp_path / model, data=TRAIN[:40], report=False)["model"] == taken
+    assert caplog.text.count("No trees grow for 1 of 1 outputs") == 1

@@ -24,6 +24,7 @@ from unskew.tasks.task import logits_in_batches
 SCALES = (1.0, 0.7, 0.5, 0.3)  # of the outputs. Calibration will mend a model that is only too sure
 LENGTH = (2 + len(SCALES)) * BUCKETS
 _UNIT = 1e-6
+_TRIFLE = 1e-3  # of a mean loss; a trivial predictor's is around a half
 
 
 def validation_split(rows: RawData, share: float, seed: int) -> tuple[RawData, RawData]:
@@ -77,4 +78,4 @@ def favourite(verdicts: Mapping[str, Verdict]) -> str:
     """The model of least loss; or the first, and simplest, if it is within a standard error of that."""
     simplest, best = next(iter(verdicts)), min(verdicts, key=lambda name: verdicts[name].loss)
     gap = verdicts[simplest].loss - verdicts[best].loss
-    return simplest if gap <= verdicts[simplest].error_against(verdicts[best]) else best
+    return simplest if gap <= max(_TRIFLE, verdicts[simplest].error_against(verdicts[best])) else best
