@@ -146,6 +146,7 @@ def test_explain_declares_the_histograms_and_a_network_has_no_boosting():
         Job.from_table({"method": {"loop": "boosting"}})
 
 
+@pytest.mark.slow
 def test_a_handful_of_rows_grows_no_tree_and_auto_knows_better(tmp_path, caplog):
     for model, taken in ("trees", "trees"), ("auto", "linear"):
         job = Job.from_table({"model": {"name": model}, "rounds": 3, "simulation": {"sites": 3}}, tmp_path)
