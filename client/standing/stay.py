@@ -72,6 +72,7 @@ class _Stay:
     def run(self) -> NoReturn:
         judging = threading.Thread(target=self._keep_judging, daemon=True)
         judging.start()
+        gc.freeze()  # so that collecting after each job does not go through all of torch
         try:
             while self._standby.fatal is None:
                 if (due := self._review.due()) is None:

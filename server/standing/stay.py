@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 from pathlib import Path
 from typing import NoReturn
@@ -37,6 +38,7 @@ def stay(kit: Kit, listen: str, out: Path, allowance: Allowance, device: str, pu
         hub.add_service(OPERATORS, Desk(runner, Audit(out / "audit.jsonl")).methods())
         runner.announce()  # before any site asks, or it would take the queue for empty
         hub.start()
+        gc.freeze()  # so that collecting after each job does not go through all of torch
         log.info("Listening on %s, with %d in the queue.", hub.address, len(queue.unfinished()))
         try:
             runner.run(stop)

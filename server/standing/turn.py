@@ -54,6 +54,7 @@ class Turn:
     def gather(self, grid: HubGrid, announce: Callable[[], None]) -> None:
         """Wait until the run's sites are settled, and each has agreed to it with just these others."""
         self.grid, presence = grid, Presence(grid, self.check, self.barred)
+        quiet = time.monotonic() + QUIET_SECONDS
         while not self.has_started:
             if (sites := self._lineup(grid)) != self.sites:
                 self.sites = sites
@@ -63,7 +64,8 @@ class Turn:
                 if not self._queue.update(self.id, sites=sites, running=self.key, started=started):
                     raise Cancelled
             else:
-                presence.say(f"Job {self.key} waits", missing)
+                if time.monotonic() > quiet:
+                    presence.say(f"Job {self.key} waits", missing)
                 presence.pause()
         grid.only = self.sites
 

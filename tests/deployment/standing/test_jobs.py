@@ -126,13 +126,16 @@ def test_weights_and_a_test_set_travel_and_a_comparison_is_one_job(standing):
     assert rig.result(f"jobs/{id_}")["accuracy"] == rig.result("simulated")["accuracy"]
     assert not (rig.folder / "jobs/queue" / id_ / "inputs").exists()
 
-    id_ = rig.submit("rounds=2", more=("--methods", "fedavg,scaffold,fedavg:lr=1e30", "--seeds", "2"))
-    assert "fedavg:lr=1e30" in rig.ended(id_)["reason"]
+    rig.policy("site-0", masked=True)
+    masked = "fedavg:privacy.secure_aggregation=true"
+    id_ = rig.submit("rounds=2", more=("--methods", f"scaffold,{masked}", "--seeds", "2"))
+    assert "Not ranked, for want of a score on every seed: scaffold" in rig.ended(id_)["reason"]
     rig.succeed(rig.operate("fetch", id_, "--out", "compared"))
     methods = json.loads((rig.folder / "compared/compare.json").read_text())["methods"]
-    assert methods["fedavg"]["accuracy"][0] == rig.result("earlier")["accuracy"]
-    assert None not in methods["scaffold"]["accuracy"] and (rig.folder / "compared/report.html").exists()
-    assert (rig.folder / "site-0" / id_ / methods["scaffold"]["runs"][1] / "model.json").exists()
+    assert methods[masked]["accuracy"][0] == pytest.approx(rig.result("earlier")["accuracy"], abs=0.005)
+    assert "rule `masked`" in methods["scaffold"]["errors"][0]
+    assert (rig.folder / "compared/report.html").exists()
+    assert (rig.folder / "site-0" / id_ / methods[masked]["runs"][1] / "model.json").exists()
 
 
 @slow
