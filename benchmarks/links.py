@@ -51,7 +51,7 @@ def _start_sites(job: Job, site: Callable[[str, str], None], *, linked: bool) ->
 
 def _site(name: str, address: str) -> None:
     kit = load_kit(Path("kits", name), "site")
-    join(kit, address, f"{name}.npz", Path(name), Policy(device="cpu"), proxy="", alone=False)
+    join(kit, address, f"{name}.npz", Path(name), Policy(device="cpu"), proxy="", alone=False, report=False)
 
 
 def _serve(job: Job, watch: Callable[[dict[str, Any]], None], *, linked: bool) -> None:

@@ -52,7 +52,7 @@ def _idle_site(name: str, address: str) -> None:
 
     Trainer.descend = descend
     kit = load_kit(KITS / name, "site")
-    join(kit, address, "rows.npz", Path(name), Policy(device="cpu"), proxy="", alone=False)
+    join(kit, address, "rows.npz", Path(name), Policy(device="cpu"), proxy="", alone=False, report=False)
 
 
 def ours(laps: Laps, sites: int, model: str) -> dict[str, float]:

@@ -1,16 +1,26 @@
-"""What a site would get without the federation."""
+"""What a site would get without the federation, and so what it gains."""
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from unskew.base.rng import seed_for, stream
 from unskew.client.site import Site
 from unskew.client.training.trainer import Trainer
+from unskew.data.samples import Samples
 from unskew.strategies.parts.loops import Alone, default_passes
 from unskew.strategies.parts.optimizers import Momentum
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
+from unskew.tasks.measures import MEASURES
+from unskew.tasks.study import thinned
+from unskew.tasks.task import Task
+
+_RESAMPLES, _FEWEST_BLOCKS, _BLOCKS = 200, 20, 100
 
 
 def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, train: Train) -> nn.Module:
@@ -29,3 +39,42 @@ def train_alone(site: Site, start: tuple[Tensor, Tensor], passes: float | None, 
     model.write(*start)
     model.generator.manual_seed(seed_for(seed, "alone", "dropout", site.name))
     return model.write(trainer.alone(start[0], passes or default_passes(len(samples))))
+
+
+class Tallied(NamedTuple):
+    """A model's tallies [blocks, length] of random blocks of rows, which are the same for every model."""
+
+    task: Task
+    blocks: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, task: Task, module: nn.Module, samples: Samples) -> Tallied:
+        blocks = thinned(len(samples), 1.0).tensor_split(min(len(samples), _BLOCKS))
+        return cls(task, np.stack([task.tally(module, samples.only(rows)) for rows in blocks]))
+
+
+def gain_intervals(*pair: Tallied) -> dict[str, float]:
+    """For each score, half the 95% interval of two models' difference, by a paired bootstrap of the blocks.
+
+    A score that too many resamples lack, as with a handful of events, is left out.
+    """
+    count = len(pair[0].blocks)
+    gaps: dict[str, list[float]] = {measure.key: [] for measure in MEASURES[pair[0].task.name]}
+    for drawn in stream(0, "gain").integers(count, size=(_RESAMPLES * (count >= _FEWEST_BLOCKS), count)):
+        ours, theirs = (task.scores(blocks[drawn].sum(0)) for task, blocks in pair)
+        for key, own in gaps.items():
+            if ours.get(key) is not None and theirs.get(key) is not None:
+                own.append(ours[key] - theirs[key])
+    return {key: 1.96 * float(np.std(own)) for key, own in gaps.items() if len(own) > 0.95 * _RESAMPLES}
+
+
+def beside_alone(site: Site, federated: Tallied, here: dict[str, Any]) -> dict[str, Any]:
+    """`alone` and `gain` of a site's result."""
+    task, module = site.briefing.task, train_alone(site, site.briefing.fresh, None, Train())
+    alone, gains = task.score(module, site.held), {}
+    reaches = gain_intervals(federated, Tallied.of(task, module, site.held))
+    for measure in MEASURES[task.name]:
+        if here.get(key := measure.key) is not None and alone.get(key) is not None:
+            mean, reach = measure.sign * (here[key] - alone[key]), reaches.get(key)
+            gains[key] = {"mean": mean, "interval": [mean - reach, mean + reach] if reach else None}
+    return {"alone": alone, "gain": gains}

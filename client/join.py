@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.base.store import FolderStore
 from unskew.base.wording import counted
-from unskew.client.alone import train_alone
+from unskew.client.alone import Tallied, beside_alone
 from unskew.client.app import site_app
 from unskew.client.policy import Policy
 from unskew.client.site import Site
@@ -31,9 +33,10 @@ from unskew.protos import requests
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
-from unskew.strategies.train import Train
+from unskew.reports.page import leave_report
 from unskew.tasks import task_of
 from unskew.tasks.measures import KEYS
+from unskew.tasks.task import Task
 from unskew.trained.card import STUDY
 from unskew.trained.model import save_model
 from unskew.trained.result import read_site_result
@@ -59,6 +62,7 @@ class JoinedSite(Site):
         super().__init__(kit, self._read, FolderStore(out / "state", expendable=("model", "held")), policy)
         self._data, self._out, self._watch = data, out, watch
         self._finished, self._features = False, self.store
+        self.final: Tallied | None = None  # the federation's model on the held-back rows
         self._announced: str | None = None  # the job that the operator was shown
         self._digest = b""
         self._early: dict[int, RawData] = {}  # what was read while it waited, by the rules for reading
@@ -144,16 +148,35 @@ class JoinedSite(Site):
             write_json(self._out / STUDY, found.model_dump(mode="json"))
             result |= {key: score for key, score in found.scores.items() if key in (*KEYS, "threshold")}
             result |= {"metrics": found.metrics} if found.metrics else {}
-        if self.private:
-            result["privacy"] = self.private.spent()
-        here = (
-            task_of(schema, self.briefing.task.own).score(module, self.held) if len(self.rows.held) else None
+        result |= (
+            request.model_dump(include=told)
+            | self._own_scores(task_of(schema, self.briefing.task.own), module)
+            | self._terms()
         )
-        write_json(self._out / RESULT, result | request.model_dump(include=told) | {"here": here})
+        write_json(self._out / RESULT, result)
         self._finished, self._features = True, None
         for key in [key for key in self.store if key.startswith(KEPT)]:
             del self.store[key]
         return super().finish(request)
+
+    def _own_scores(self, task: Task, module: nn.Module) -> dict[str, Any]:
+        if not len(self.rows.held):
+            return {"here": None}
+        self.final = Tallied.of(task, module, self.held)
+        trivial = task.trivial(self.final.blocks.sum(0))
+        return {"here": task.score(module, self.held), "trivial": trivial}
+
+    def _terms(self) -> dict[str, Any]:
+        """What the site's report says of the run, as the site itself has worked it out."""
+        job, plan, wire = self.job, self.briefing.plan, self.greeting["job"]
+        return {
+            "sites": plan.facts.sites,
+            "privacy": self.private.spent() if self.private else {"masked": plan.secure},
+            "warnings": plan.warnings,
+            "disclosed": disclosures.to_server(job, plan),
+            "job_hash": job_hash(wire),
+            "job": wire,
+        }
 
 
 def join(
@@ -165,6 +188,7 @@ def join(
     *,
     proxy: str | None = None,
     alone: bool = True,
+    report: bool = True,
     watch: Watch = lambda line: None,
 ) -> dict[str, Any]:
     """Take part until the job is done. Returns the site's result, with `alone` its own model's scores too."""
@@ -181,14 +205,15 @@ def join(
         result = read_site_result(out)
         if alone:
             compare_alone(site, result, out)
+        if report:
+            leave_report(out)
         return result
 
 
 def compare_alone(site: JoinedSite, result: dict[str, Any], out: Path) -> None:
-    if result["here"]:
+    if site.final:
         log.info("The model is saved. Training one on this site's rows alone, to compare.")
-        own = train_alone(site, site.briefing.fresh, None, Train())
-        result["alone"] = site.briefing.task.score(own, site.held)
+        result |= beside_alone(site, site.final, result["here"])
         write_json(out / RESULT, result)
 
 

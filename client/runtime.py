@@ -35,6 +35,7 @@ from unskew.protos.codec import encode
 from unskew.protos.messages import answer
 from unskew.protos.payload import Payload
 from unskew.protos.requests import Hello, Kind
+from unskew.reports.page import leave_report
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +100,7 @@ def _reply(config: NodeConfig, policy: Policy, message: Message, context: Contex
         reply = answer(_answering(respond), message, context)  # an error, too, is sent and so recorded
         _audit(folder, site, kind, reply)
     if kind == Kind.FINISH and not reply.has_error():
+        leave_report(folder)
         log.info("The model is in %s.", folder)
     return reply
 

@@ -182,7 +182,9 @@ class Rig:
     def join(self, site: str, *more: object, before: Callable[[], Any] = int) -> Party:
         """Flags in `more` take the place of the usual ones."""
         flags = ["--kit", self.kits / site, "--server", self.address, "--data", self.file_of(site)]
-        return self.command("join", *flags, "--out", site, "--device=cpu", "--no-alone", *more, before=before)
+        return self.command(
+            "join", *flags, "--out", site, "--device=cpu", "--no-alone", "--no-report", *more, before=before
+        )
 
     def file_of(self, site: str) -> Path:
         return next(self.data.glob(f"{site}.*"), self.data / "site-0.npz")

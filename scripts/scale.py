@@ -47,7 +47,7 @@ def host_sites(rig_kits: Path, server: str, files: dict[str, Path]) -> None:
 
     def run(site: str) -> None:
         kit, policy = load_kit(rig_kits / site, "site"), Policy(allow=("wide:build",), device="cpu")
-        join(kit, server, str(files[site]), Path(site), policy, proxy="", alone=False)
+        join(kit, server, str(files[site]), Path(site), policy, proxy="", alone=False, report=False)
 
     with ThreadPoolExecutor(len(files)) as pool:
         list(pool.map(run, files))

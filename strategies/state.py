@@ -50,11 +50,13 @@ class Facts:
     small_quorum: bool = False  # whether the server may go on with fewer sites than a masked sum needs
     long_lived: bool = True  # whether a site's process lasts from one message to the next
     convolves: bool = False  # whether a convolution trains
+    is_table: bool = False
     charged: tuple[str, ...] = ()  # the releases of a private census
 
     def to_json(self) -> dict[str, Any]:
         """Without the later facts at their defaults, which sites of release 0.1 do not know."""
         usual = [("small_quorum", False), ("long_lived", True), ("convolves", False), ("charged", ())]
+        usual += [("is_table", False)]
         return dict(item for item in vars(self).items() if item not in usual)
 
     @classmethod

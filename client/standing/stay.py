@@ -27,6 +27,7 @@ from unskew.errors import RunError, Stopped, UnskewError
 from unskew.kits.kit import Kit
 from unskew.protos.parcels import folder_of
 from unskew.protos.standing_pb2 import Offer
+from unskew.reports.page import leave_report
 from unskew.tasks.measures import main_score
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class Terms:
     alone: bool = False
     share_scores: bool = False  # of finished models that it is asked to score
     display: Callable[[], AbstractContextManager[Watch]] = lambda: nullcontext(lambda line: None)
+    report: bool = False
 
 
 def stay(terms: Terms) -> NoReturn:
@@ -144,6 +146,8 @@ class _Stay:
                 log.info("Job %s is done%s. It is in %s.", offer.key, score and f": {score} here", folder)
                 if terms.alone and not offer.model:
                     compare_alone(site, result, folder)
+                if terms.report and not offer.model:
+                    leave_report(folder)
 
     def _wait_until_closed(self, key: str, seconds: float) -> None:
         self._news.set()

@@ -112,9 +112,9 @@ def _imbalance(facts: Facts, least: int = 1) -> float:
     return max(counts) / min(counts) if counts else 1.0
 
 
-def _lift(facts: Facts) -> float:
-    """From a half at 10 to 1, to all at 100 to 1, where plain accuracy no longer notices the rare classes."""
-    return round(min(1.0, max(0.5, math.log10(_imbalance(facts, LEARNABLE)) / 2)), 2)
+def _lift(facts: Facts, full: float) -> float:
+    """At least a half, and all at `full` to 1, where plain accuracy no longer notices the rare classes."""
+    return round(min(1.0, max(0.5, math.log10(_imbalance(facts, LEARNABLE)) / math.log10(full))), 2)
 
 
 def _effective_classes(facts: Facts) -> float:
@@ -133,12 +133,12 @@ def seen(facts: Facts) -> str:
     return f"{text}; {facts.n_params:,} weights train."
 
 
-def balancing(facts: Facts) -> tuple[dict[str, Any], tuple[str, ...]]:
+def balancing(facts: Facts, full: float = 100) -> tuple[dict[str, Any], tuple[str, ...]]:
     """The parts that lift rare classes, if there are any, and the reason."""
     if _imbalance(facts) < IMBALANCED:
         return {}, ()
-    why = f"Rare classes get {_lift(facts):.0%} of the lift that balanced accuracy alone would ask for."
-    return {"objective": {"name": "balanced", "strength": _lift(facts)}}, (why,)
+    why = f"Rare classes get {_lift(facts, full):.0%} of the lift that balanced accuracy alone would ask for."
+    return {"objective": {"name": "balanced", "strength": _lift(facts, full)}}, (why,)
 
 
 def robust(case: Case, parts: Mapping[str, Any]) -> Choice:

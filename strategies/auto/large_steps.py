@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from unskew.strategies.auto.choice import Case, Choice, aligned, balancing, robust, with_parts
 from unskew.strategies.auto.small_steps import LOCAL
@@ -15,6 +16,8 @@ from unskew.strategies.state import Facts
 
 CONVOLUTION_ROUNDS, CHEAP_ROUND = 300, 1_000_000  # for networks of up to that many weights
 ROBUST_ROUNDS = 200
+TWO_CLASS_IMBALANCE = 20  # that gets the whole lift; it only sets a threshold, which the user can move
+AMPLE_ROWS, LEAST_RATE = 30_000, 0.35  # a table with fewer rows gets shorter steps, down to that share
 # A robust step has fewer rows than a summed one and weighs some double, so it learns wrong labels sooner.
 ROBUST_RATE, ROBUST_MOMENTUM = 0.3, 0.5
 
@@ -53,9 +56,13 @@ def _gains_from_more(facts: Facts) -> bool:
 
 
 def _summed(case: Case) -> Choice:
-    balance, notes = balancing(case.facts)
+    balance, notes = balancing(case.facts, TWO_CLASS_IMBALANCE if case.facts.n_classes == 2 else 100)
     longer = {"loop": {"name": "summed", "steps": CONVOLUTION_ROUNDS}} if _gains_from_more(case.facts) else {}
-    choice = Choice(with_parts(case.method, PRESETS["summed"].parts | balance | longer), {}, notes)
+    shorter, decay, why_held = _for_tables(case.facts)
+    notes += why_held
+    choice = Choice(
+        with_parts(case.method, PRESETS["summed"].parts | balance | longer | shorter), decay, notes
+    )
     rows = case.round_samples(choice)
     why = f"Each step sums the gradients of {rows:,.0f} rows across the sites, as pooled training would."
     if case.why_unmasked:
@@ -69,6 +76,19 @@ def _summed(case: Case) -> Choice:
             ' round. model.norm = "group" needs none.'
         )
     return choice
+
+
+def _for_tables(facts: Facts) -> tuple[dict[str, Any], dict[str, Any], tuple[str, ...]]:
+    """Parts, [train] keys and the reason. Muon overfits a small table, but many classes need its rate."""
+    if not facts.is_table or facts.rows >= AMPLE_ROWS:
+        return {}, {}, ()
+    rate = 1.0 if facts.n_classes > 2 else round(max(LEAST_RATE, math.sqrt(facts.rows / AMPLE_ROWS)), 2)
+    why = f"Against overfitting so small a table, weights decay{' and steps are shorter' * (rate < 1)}."
+    return (
+        {"optimizer": MUON | {"lr": rate}},
+        {"weight_decay": float(f"{min(0.01, 8 / facts.rows):.2g}")},
+        (why,),
+    )
 
 
 def _robust(case: Case) -> Choice:

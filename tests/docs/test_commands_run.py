@@ -37,6 +37,11 @@ def test_the_table_walk_through(tmp_path):
 
     assert accuracy(tmp_path / "runs/server") > 0.95
     assert one_model(tmp_path / "runs", ["trial", "server", "north", "south", "west"])
+    west = json.loads((tmp_path / "runs/west/result.json").read_text("utf-8"))
+    assert west["gain"]["auc"]["mean"] == west["here"]["auc"] - west["alone"]["auc"]
+    for site in ("north", "west"):
+        page = (tmp_path / "runs" / site / "report.html").read_text("utf-8")
+        assert all(words in page for words in ("gain over alone", "ROC curve", "Model card"))
     predictions, patients = rows(tmp_path / "predictions.csv"), rows(tmp_path / "new-patients.csv")
     assert list(predictions[0]) == ["patient_id", "prediction", "confidence"]
     truth = ["malignant"] * 4 + ["benign"]

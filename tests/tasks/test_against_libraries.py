@@ -55,7 +55,7 @@ def test_multi_label_leaves_unknown_labels_out():
     assert found["auc"] == pytest.approx(
         np.mean([metrics.roc_auc_score(a, p) for a, _, p in columns]), abs=1e-3
     )
-    assert task.thresholds[0] == 0.5 > task.thresholds[2] > y[:, 2].mean()
+    assert task.thresholds[0] == 0.35 > task.thresholds[2] > y[:, 2].mean()
 
 
 @pytest.mark.parametrize("classes", [2, 4])

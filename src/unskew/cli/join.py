@@ -58,6 +58,7 @@ def command(
         bool,
         typer.Option("--share-scores", help="With --stay: tell how a submitted, finished model scores here."),
     ] = False,
+    report: Annotated[bool, typer.Option(help="At the end, write this site's report.html.")] = True,
 ) -> None:
     """Run one site. It only dials out."""
     from unskew.data.spec import BUILT_IN, factory_of
@@ -85,14 +86,33 @@ def command(
         )
         standing.stay(
             standing.Terms(
-                site_kit, server, data, folder, rules, proxy, bool(alone), share_scores, progress_display
+                site_kit,
+                server,
+                data,
+                folder,
+                rules,
+                proxy,
+                bool(alone),
+                share_scores,
+                progress_display,
+                report,
             )
         )
     if share_scores:
         raise InputError("--share-scores is for a standing site; add --stay.")
     out, policy = out or _unfinished_folder(site_kit.name), policy.under(policy_file, min_sites)
     with progress_display() as watch:
-        result = join(site_kit, server, data, out, policy, proxy=proxy, alone=alone is not False, watch=watch)
+        result = join(
+            site_kit,
+            server,
+            data,
+            out,
+            policy,
+            proxy=proxy,
+            alone=alone is not False,
+            report=report,
+            watch=watch,
+        )
     _summarise(result, out)
 
 
@@ -116,4 +136,4 @@ def _summarise(result: dict[str, Any], out: Path) -> None:
     shown = [m for m in measures_of(result) if any(s and s.get(m.key) is not None for s in scored.values())]
     rows = [(name, *(m.shown(s.get(m.key)) for m in shown)) for name, s in scored.items() if s]
     table(["", *(m.title.removesuffix(" accuracy") for m in shown)], rows)
-    say(f"The model is in {out}")
+    say(f"The model is in {out}" + "; open its report.html" * (out / "report.html").exists())

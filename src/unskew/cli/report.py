@@ -9,7 +9,7 @@ from unskew.cli.options import say
 
 
 def command(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run or a comparison.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run, a site or a comparison.")],
     out: Annotated[Path | None, typer.Option(help="The file to write. Default: RUN/report.html.")] = None,
 ) -> None:
     """Write a run's report.html, also while the run goes on."""

@@ -100,8 +100,9 @@ def holdings(record: Record) -> Chart | None:
         return None
     classes = list(next(iter(held.values())))
     cells = [[counts[name] for name in classes] for counts in held.values()]
-    caption = "Rows dealt, with any held back. Shading is relative to the site's largest class."
-    return _counts("Who holds what", caption, _marked(list(held), record), classes, cells, ("", "class"))
+    kind = "class" if record.mark.get("classes", True) else "band of the target"
+    caption = f"Rows dealt, with any held back. Shading is relative to the site's largest {kind}."
+    return _counts("Who holds what", caption, _marked(list(held), record), classes, cells, ("", kind))
 
 
 def _marked(sites: Sequence[str], record: Record) -> list[str]:

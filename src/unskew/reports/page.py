@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from unskew import __version__
 from unskew.base.files import write_atomically
+from unskew.base.folders import RESULT
 from unskew.base.text import printable
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
 
 REPORT = "report.html"
+SITE = "site.json"  # marks a site's folder
 
 
 def write_report(folder: str | Path, out: Path | None = None) -> Path:
-    """Write the page of a run, finished or not, or of a comparison. Returns its path."""
+    """Write the page of a run, finished or not, of a site, or of a comparison. Returns its path."""
     folder = Path(folder)
     if (folder / "identity.json").exists() and not (folder / "compare.json").exists():
         raise InputError(
             f"The comparison in {folder} has not finished. Its runs can be reported singly: give a folder"
             f" in {folder / 'runs'}."
         )
-    if not any((folder / name).exists() for name in ("compare.json", "run.json")):
-        raise InputError(f"{folder} holds no run. Give the --out folder of simulate, serve or compare.")
+    if not any((folder / name).exists() for name in ("compare.json", "run.json", SITE)):
+        raise InputError(f"{folder} holds no run. Give the --out folder of simulate, serve, join or compare.")
+    if (folder / SITE).exists() and not (folder / RESULT).exists():
+        raise InputError(
+            f"The site in {folder} has no model yet. Its report comes when the run has finished."
+        )
     try:
         page = _page(folder)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -38,7 +45,7 @@ def write_report(folder: str | Path, out: Path | None = None) -> Path:
 
 
 def leave_report(folder: Path, result: Mapping[str, Any] | None = None) -> None:
-    """The page at the end of a run, whose `result` is not on disk yet, or of a comparison."""
+    """The page at the end of a run, whose `result` is not on disk yet, of a site or of a comparison."""
     try:
         write_atomically(folder / REPORT, _page(folder, result))
     except Exception as error:  # no page is worth a finished run
@@ -48,10 +55,12 @@ def leave_report(folder: Path, result: Mapping[str, Any] | None = None) -> None:
 def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
     import jinja2
 
-    from unskew.reports import comparison_page, run_page
+    from unskew.reports import comparison_page, run_page, site_page
 
     if (folder / "compare.json").exists():
         name, content = "comparison.html", comparison_page.content(folder)
+    elif (folder / SITE).exists():
+        name, content = "site.html", site_page.content(folder)
     else:
         name, content = "run.html", run_page.content(folder, result)
     templates = jinja2.Environment(
@@ -61,4 +70,11 @@ def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.filters["code"] = _with_code
     return templates.get_template(name).render(content, version=__version__).encode(errors="replace")
+
+
+def _with_code(text: str) -> str:
+    from markupsafe import Markup, escape
+
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))

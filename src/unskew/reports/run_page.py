@@ -13,6 +13,8 @@ from unskew.base.wording import duration, percent, size
 from unskew.job import disclosures
 from unskew.reports import curves, grids
 from unskew.reports.canvas import Pen
+from unskew.reports.findings import Findings
+from unskew.reports.model_card import model_card
 from unskew.reports.outcome import sentences
 from unskew.reports.record import ROLES, Record
 from unskew.tasks.measures import judged_by, measures_of, own_metrics, site_scores, task_in
@@ -36,13 +38,15 @@ def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, 
     main, judged = measures_of(mark)[0], judged_by(task_in(mark))
     pens = {judged.key: Pen(judged.title, "c1", (7, 3)), main.key: Pen(main.title)}
     series = [(pen, key, [record]) for key, pen in reversed(pens.items())]
-    costs = (curves.ROUNDS, curves.BYTES)
+    costs, found = (curves.ROUNDS, curves.BYTES), Findings.read(folder) if result else None
     return {
         "title": f"{mark.get('method', job['method']['name'])}: {folder.resolve().name}",
         "kind": _MODES.get(mark["mode"], "Run") + ("" if result else ", unfinished"),
         "sentences": sentences(record),
         "tiles": _tiles(record),
         "warnings": mark.get("warnings", ()),
+        "found": found,
+        "card": found and result and model_card(found, result, record.sites),
         "pens": [pen for pen, _, _ in series],
         "learning": [curves.learning(main, cost, series) for cost in costs],
         "recall": _recall(result.get("recall", {})) if result else [],

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unskew.base.folders import RESULT
 from unskew.errors import InputError, RunError
 from unskew.job import Job
 from unskew.job.settle import check_cohort
@@ -52,10 +53,13 @@ def simulate_processes(
         assert isinstance(env.grid, GrpcGrid)
         flags = [f"--server=127.0.0.1:{env.grid.port}", "--proxy=", f"--device={device}", "--no-alone"]
         flags += ["--share-counts", "--min-sites=1", *(f"--allow={name}" for name in served.model.to_allow)]
+        flags.append("--no-report")  # the processes end with the run, so this one writes their pages
         sites = {name: _start(stack, folders, name, file, flags) for name, file in files.items()}
         env = replace(env, barred=lambda: _none_lost(sites, folders.path), publish=leave_report)
         result = run_job(served, env, folder, to_the_end(watch))
         folders.clear()
+        for name in (name for name in sites if (folders.path / name / RESULT).exists()):
+            leave_report(folders.path / name)
         return result
 
 

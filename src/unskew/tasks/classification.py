@@ -11,7 +11,6 @@ training gave a rare class shows as a threshold below a half.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,13 +21,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unskew.tasks import binary
+from unskew.tasks.binary import wilson
 from unskew.tasks.loss import Loss
 from unskew.tasks.sums import MAX_LOSS, WORDS, Bins, Table, numbers, ratio, sections, summed, summed_by
 from unskew.tasks.task import Asked, Column, Graph, Output, Task
 
 MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each site at each evaluation
 _LOSS_UNIT = 1e-6
-_Z = 1.959963984540054  # 95%
 
 # A young model's margins lie near zero. At 100, a probability would long since have rounded to 1.
 _MARGINS = Bins(4096, 0.05, 100.0)
@@ -133,7 +132,7 @@ class Classification(Task):
         if self.width == 2:
             logits = torch.from_numpy(np.outer(_MARGINS.centres, (0, 1)))
             negatives, positives = margins.reshape(2, -1)
-            return binary.curves(negatives, positives, self.answers(logits)[:, 1].numpy())
+            return binary.curves(negatives, positives, self.answers(logits)[:, 1].numpy(), self.threshold)
         rows, confidence, hits = numbers(by_confidence).clip(min=0).reshape(-1, 3).T
         return {"calibration": binary.reliability(rows, confidence, hits)} if rows.any() else {}
 
@@ -211,16 +210,6 @@ def scores(vector: NDArray[np.int64] | Sequence[int], classes: Sequence[str]) ->
         "rows": int(rows),
         "non_finite": int(non_finite),
     }
-
-
-def wilson(hits: float, rows: float) -> list[float]:
-    """The 95% score interval of a proportion (Wilson 1927), which stays honest for few rows."""
-    if not rows:
-        return [0.0, 1.0]
-    centre = (hits + _Z**2 / 2) / (rows + _Z**2)
-    reach = _Z * math.sqrt(hits * (rows - hits) / rows + _Z**2 / 4) / (rows + _Z**2)
-    share = hits / rows
-    return [max(0.0, min(share, centre - reach)), min(1.0, max(share, centre + reach))]
 
 
 def _sections(n_classes: int) -> tuple[int, int, int, int]:

@@ -19,10 +19,10 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from unskew.data.targets.multi_label import Flags
 from unskew.tasks import binary
 from unskew.tasks.loss import RowLoss
-from unskew.tasks.sums import MAX_LOSS, WORDS, Bins, Floats, Table, numbers, ratio, sections, summed
+from unskew.tasks.sums import MAX_LOSS, WORDS, Bins, Floats, Table, numbers, ratio, sections, summed, table
 from unskew.tasks.task import Asked, Column, Graph, Output, Task
 
-RARE = 1 / 3  # a label with a lower rate gets a lower threshold
+HIGHEST_THRESHOLD = 0.35  # the best one for F1 is half of the F1 that it reaches
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class MultiLabel(Task):
         """At a half, a rare label would never be given. So it gets the root of its base rate's odds."""
         if self.calibration and self.calibration.threshold is not None:
             return np.full(self.width, self.calibration.threshold)
-        return np.where(self.target.rates < RARE, (self._base / 2).sigmoid().numpy().round(3), 0.5)
+        return (self._base / 2).sigmoid().clamp(max=HIGHEST_THRESHOLD).numpy().round(4)
 
     def loss(self) -> RowLoss:
         return LabelLoss(self._base)
@@ -129,17 +129,19 @@ class MultiLabel(Task):
         }
 
     def trivial(self, tally: NDArray[np.int64]) -> dict[str, float | None]:
-        """Of giving every row the labels that most rows have."""
-        always = self.target.rates >= 0.5
+        """Of giving every row each label's base rate."""
+        always = self.target.rates >= self.thresholds
         given = np.column_stack([~always, always])[:, None]
         return _both_f1(self._opened(tally)[1].sum(2, keepdims=True) * given) | {"auc": 0.5}
 
     def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
-        """Over all labels at once."""
+        """Curves over all labels at once, and each label's scores."""
         risks = self.answers(torch.from_numpy(self._bins.centres)[:, None]).numpy().T.ravel()
         order = risks.argsort()
         negatives, positives = self._opened(tally)[2].transpose(1, 0, 2).reshape(2, -1)[:, order]
-        return binary.curves(negatives, positives, risks[order])
+        each = list(self.scores(tally)["by_label"].values())
+        labels = table(**{key: np.array([own[key] for own in each], float) for key in each[0]})
+        return binary.curves(negatives, positives, risks[order]) | {"labels": labels}
 
     @property
     def names(self) -> dict[str, Any]:

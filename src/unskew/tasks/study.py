@@ -26,7 +26,7 @@ _AT_ONCE = 2**21  # input values
 
 Text = Annotated[str, Field(max_length=1000)]
 Scores = Annotated[dict[Text, float | None], Field(max_length=100)]
-Table = Annotated[dict[Text, Annotated[list[float], Field(max_length=1000)]], Field(max_length=10)]
+Table = Annotated[dict[Text, Annotated[list[float | None], Field(max_length=1000)]], Field(max_length=10)]
 
 
 class Study(BaseModel):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Floats = NDArray[np.float64]
-Table = dict[str, list[float]]  # columns by name
+Table = dict[str, list[float | None]]  # columns by name
 
 WORDS = 4  # for one number
 MAX_LOSS = 1000.0  # of one row; a row with a non-finite output counts as this
@@ -78,7 +78,7 @@ class Bins:
         return math.asinh(self.wide / self.fine)
 
     def _at(self, places: NDArray[Any]) -> Floats:
-        return self.fine * np.sinh((2 * places / self.count - 1) * self._reach)
+        return np.asarray(self.fine * np.sinh((2 * places / self.count - 1) * self._reach))
 
 
 def grouped(rows: Floats, most: int, *columns: Floats) -> list[Floats]:
@@ -91,4 +91,7 @@ def grouped(rows: Floats, most: int, *columns: Floats) -> list[Floats]:
 
 
 def table(**columns: NDArray[Any]) -> Table:
-    return {name: [float(f"{x:.6g}") for x in np.nan_to_num(own).tolist()] for name, own in columns.items()}
+    return {
+        name: [float(f"{x:.8g}") if math.isfinite(x) else None for x in own.tolist()]
+        for name, own in columns.items()
+    }
