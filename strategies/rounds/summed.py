@@ -132,7 +132,7 @@ class SummedRounds(Rounds):
             words, roster = exchange.masked_step(purpose, sites, form, partial(contribute, form))
             if (vector := form.decode(words)) is not None:
                 break
-            log.debug("The sum of round %d outgrew its scale; asking again in 64 bits.", state.round + 1)
+            log.debug("The sum of round %d outgrew its scale; asking again with more room.", state.round + 1)
         else:
             raise SumFailed(purpose, "its checksum is wrong, and the masks hide whose part is")
         pieces, earlier = torch.from_numpy(vector).split(sizes), state.values.get("peaks", [0.0] * len(sizes))
@@ -144,14 +144,15 @@ class SummedRounds(Rounds):
         return Cohort(list(roster), gradient, buffers), self._terms(state, roster)
 
     def _formats(self, state: State, sizes: Sequence[int], sites: int) -> Iterator[Format]:
-        """Narrow words, scaled by the earlier sums; then 64 bits, for a first round or a sum too large."""
+        """Narrow words, scaled by the earlier sums; then with more room; then 64 bits, as in round 1."""
         bits = 12 if sites <= 32 else 16  # each site's rounding adds noise
         if self.train.compression != "none" and (peaks := state.values.get("peaks")):
-            units = [
-                float(f"{max(peak, 1e-9) * HEADROOM / 2 ** (bits - 1):.3g}") * (size >= NARROW_FROM)
-                for size, peak in zip(sizes, peaks, strict=True)
-            ]
-            yield Format(sizes, [*units[:-1], 0.0], bits)
+            for width, room in ((bits, HEADROOM), (16, 16 * HEADROOM)):
+                units = [
+                    float(f"{max(peak, 1e-9) * room / 2 ** (width - 1):.3g}") * (size >= NARROW_FROM)
+                    for size, peak in zip(sizes, peaks, strict=True)
+                ]
+                yield Format(sizes, [*units[:-1], 0.0], width)
         yield Format(sizes, [0.0] * len(sizes), bits)
 
 
