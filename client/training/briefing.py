@@ -15,9 +15,9 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import settle
 from unskew.models.build import build_model
+from unskew.models.checks.size import TO_TRAIN
 from unskew.models.features import flat_model
 from unskew.models.flat import FlatModel, pick_device
-from unskew.models.size import TO_TRAIN
 from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.downlink import ModelCopy

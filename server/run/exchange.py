@@ -25,7 +25,7 @@ from unskew.protos.messages import request
 from unskew.protos.payload import Payload
 from unskew.protos.requests import UNBRIEFED, Kind, Ping, Reply, Request, SumStep
 from unskew.server.run.accounts import Accounts
-from unskew.server.run.pace import Pace
+from unskew.server.transport.pace import Pace
 from unskew.server.transport.presence import Presence
 
 log = logging.getLogger(__name__)

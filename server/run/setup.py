@@ -21,10 +21,10 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import check_cohort, settle
 from unskew.kits.kit import Kit
+from unskew.models.checks.size import TO_SIMULATE, TO_TRAIN
 from unskew.models.features import flat_model
 from unskew.models.flat import FlatModel, pick_device
 from unskew.models.hub.network import PROBED
-from unskew.models.size import TO_SIMULATE, TO_TRAIN
 from unskew.protos.requests import Brief, Hello, stage_of
 from unskew.server.run.census import Census, take_census
 from unskew.server.run.exchange import Again, DirectCalls, GridExchange

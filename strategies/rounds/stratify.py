@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from unskew.protos.requests import CYCLE, Draw, Reserve, Sequence, checked_served
+from unskew.strategies.parts.label_schedule import Pools, frequencies, longest_runs
 from unskew.strategies.parts.loops import Stratified, StratifiedRelay
 from unskew.strategies.rounds.batches import BatchRounds, BatchSum
 from unskew.strategies.rounds.exchange import Exchange
-from unskew.strategies.rounds.schedule import Pools, frequencies, longest_runs
 from unskew.strategies.state import Cohort, Outcome, State, Update
 
 Draws = dict[str, list[Draw]]

@@ -8,7 +8,8 @@ import pytest
 from unskew.client.site import Site
 from unskew.client.training.worker import Worker
 from unskew.client.transport import connection
-from unskew.server.run import exchange, pace
+from unskew.server.run import exchange
+from unskew.server.transport import pace
 
 SITES = ["site-0", "site-1", "site-2"]
 FEDAVG = ["method.name=fedavg", "rounds=4"]

@@ -18,7 +18,7 @@ from unskew.client.policy import Policy
 from unskew.client.site import Site
 from unskew.data.read import read_data
 from unskew.job import disclosures
-from unskew.job.starter import starter_job
+from unskew.job.init.starter import starter_job
 from unskew.models import extras
 from unskew.models.build import build_model
 from unskew.models.flat import FlatModel

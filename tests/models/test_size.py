@@ -10,8 +10,8 @@ import torch
 
 from unskew.errors import InputError
 from unskew.models.build import build_model
+from unskew.models.checks.size import TO_TRAIN
 from unskew.models.flat import FlatModel
-from unskew.models.size import TO_TRAIN
 from unskew.models.spec import ModelSpec
 from unskew.tasks.loss import Loss
 

@@ -15,7 +15,7 @@ import unskew
 from unskew import InputError, Job
 from unskew.cli import build_app
 from unskew.job import disclosures
-from unskew.job.starter import starter_job
+from unskew.job.init.starter import starter_job
 from unskew.simulation.deal import deal
 from unskew.simulation.write import write_split
 from unskew.tasks.measures import MEASURES

@@ -43,7 +43,7 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a commented job file for your data."""
-    from unskew.job.starter import starter_job
+    from unskew.job.init.starter import starter_job
 
     printing = str(out) == "-"
     out = out / "job.toml" if out.is_dir() else out

@@ -13,13 +13,13 @@ from unskew.base.rng import seed_for
 from unskew.errors import InputError
 from unskew.models import builtin
 from unskew.models.adapters import add_adapters
+from unskew.models.checks.first_run import HEAD, first_run, made_up_batch, placement
+from unskew.models.checks.size import TO_PREDICT, Allowance
 from unskew.models.extras import require_extras
 from unskew.models.factory import call_factory
-from unskew.models.first_run import HEAD, first_run, made_up_batch, placement
 from unskew.models.hub.files import locate
 from unskew.models.hub.loading import open_model
 from unskew.models.scattering import scattering
-from unskew.models.size import TO_PREDICT, Allowance
 from unskew.models.spec import ModelSpec
 from unskew.models.trees import Trees
 

@@ -15,9 +15,9 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Dense, Samples
 from unskew.data.schema import Schema
 from unskew.models.build import last_linear
-from unskew.models.first_run import made_up_batch, placement
+from unskew.models.checks.first_run import made_up_batch, placement
+from unskew.models.checks.size import room_for
 from unskew.models.flat import FlatModel, flattened
-from unskew.models.size import room_for
 from unskew.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from unskew.errors import BadMessage, InputError
 from unskew.models.build import placement
+from unskew.models.checks.size import room_for
 from unskew.models.device import pick_device
 from unskew.models.hub.network import HubModel, encoded
-from unskew.models.size import room_for
 from unskew.models.trees import Trees
 
 if TYPE_CHECKING:

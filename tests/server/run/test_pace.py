@@ -2,7 +2,7 @@
 
 import pytest
 
-from unskew.server.run.pace import Pace
+from unskew.server.transport.pace import Pace
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from torch import nn, tensor
 
 from unskew.protos.requests import Kind
 from unskew.strategies.parts.curricula import EasyFirst, loss_and_uncertainty, split_at_pivot
+from unskew.strategies.parts.label_schedule import longest_runs
 from unskew.strategies.parts.objectives import Aligned, Loss
 from unskew.strategies.parts.weightings import ByRarity
-from unskew.strategies.rounds.schedule import longest_runs
 from unskew.strategies.state import Facts, Profile
 
 COUNTS = {"0": (60, 30, 10), "1": (70, 30, 0), "2": (10, 15, 25)}

@@ -12,8 +12,8 @@ from torch import nn
 
 from unskew.models.builtin import cnn
 from unskew.protos.requests import Kind
+from unskew.strategies.parts.label_schedule import frequencies
 from unskew.strategies.parts.loops import Stratified
-from unskew.strategies.rounds.schedule import frequencies
 
 TOTALS = (28, 15, 7)  # of SKEWED
 

@@ -22,11 +22,11 @@ from unskew.base.text import listed, printable
 from unskew.data.names import name_key
 from unskew.data.schema import trained_columns
 from unskew.data.spec import DataSpec
-from unskew.data.tables.delimited import Grid, read_delimited
+from unskew.data.tables.formats.delimited import Grid, read_delimited
+from unskew.data.tables.formats.workbook import read_workbook
 from unskew.data.tables.rules import rules_of
 from unskew.data.tables.table import Table
 from unskew.data.tables.tidying import table_from
-from unskew.data.tables.workbook import read_workbook
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from unskew.data.names import class_key
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import GAPS, Values
 from unskew.data.tables.columns import Coded
-from unskew.data.tables.delimited import Grid
+from unskew.data.tables.formats.delimited import Grid
 from unskew.data.tables.rules import rules_of
 from unskew.data.targets import TARGETS
 from unskew.errors import InputError

@@ -24,7 +24,7 @@ from unskew.data.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Convention, Parse
 from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.date_parts import part_values, parts_of
 from unskew.data.tables.dates import read_dates
-from unskew.data.tables.delimited import Grid, check_width
+from unskew.data.tables.formats.delimited import Grid, check_width
 from unskew.data.tables.header import HEAD
 from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
 from unskew.data.tables.rules import rules_of

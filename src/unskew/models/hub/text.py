@@ -18,7 +18,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples, Texts
 from unskew.data.schema import Schema
 from unskew.errors import InputError
-from unskew.models.first_run import INPUT
+from unskew.models.checks.first_run import INPUT
 from unskew.models.hub import hf
 from unskew.models.hub.files import read_config, unusable
 from unskew.models.hub.network import HubModel

@@ -27,8 +27,8 @@ from unskew.data.tables.roles import SAMPLE
 from unskew.data.tables.table import Table
 from unskew.data.tables.tidying import LABEL_NAMES, could_be_label, named_cells
 from unskew.errors import InputError
+from unskew.job.init.task_guess import task_keys
 from unskew.job.mistakes import describe
-from unskew.job.task_guess import task_keys
 from unskew.models.spec import TEXT_MODEL
 
 log = logging.getLogger(__name__)

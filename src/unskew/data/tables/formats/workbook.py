@@ -17,7 +17,7 @@ from unskew.data.names import name_key, nearest_name
 from unskew.data.schema import trained_columns
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import EITHER, Unsettled, unambiguous
-from unskew.data.tables.delimited import Grid, check_width
+from unskew.data.tables.formats.delimited import Grid, check_width
 from unskew.data.tables.header import HEAD, find_header
 from unskew.errors import InputError
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from unskew.data.schema import Schema
 from unskew.errors import InputError
+from unskew.models.checks.first_run import RAW_HINT, misshapen, placement
 from unskew.models.factory import described, refusal
-from unskew.models.first_run import RAW_HINT, misshapen, placement
 from unskew.models.flat import FlatModel
 
 Step = Callable[[Tensor], Tensor]

@@ -1,0 +1,1 @@
+"""What `unskew init` works out from a data file."""
