@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import torch
 from support.lab import Lab, Ran, assert_same, merged
+from support.second_device import NAME, second_device
 
 import unskew
 from unskew.cli import evaluate, predict
@@ -224,3 +225,10 @@ def test_a_site_must_allow_each_function_and_is_told_of_them(home):
 def test_mistakes_are_named(home, changes, remedy):
     with pytest.raises(unskew.InputError, match=remedy):
         run(home, **changes | {"rounds": 1})
+
+
+def test_it_runs_on_a_second_device(home):
+    near = run(home, rounds=2)
+    with second_device():
+        far = unskew.simulate(near.job, home / "far", device=NAME, report=False)
+    assert far["loss"] == pytest.approx(near.result["loss"], abs=1e-4) and not far["rejected"]
