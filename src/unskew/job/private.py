@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 WEAK, FEEBLE = 8.0, 0.1  # ε above which it promises little, and below which little can be learnt
 _BLURRED = 0.08  # see `blur`; from here on, accuracy is well below what the data allows
 
+_LEAST = 1500  # units times ε; with less, even the census finds little
+
 _KEYS = {
     "data": "task source test holdout validation classes relabel label columns ignore categorical numeric"
     " missing group decimal encoding sheet raw image_size augment bounds text",
@@ -108,7 +110,7 @@ def warnings(plan: Plan, why_unmasked: str | None) -> Iterator[str]:
         yield f"privacy.delta should be well below one over the {facts.rows:,} {promise.unit}s; lower it."
     if why_unmasked:
         yield f"No masks, since {why_unmasked}: each site adds all of the noise, which costs accuracy."
-    if (short := max(blur(budget, facts) / _BLURRED, 3000 / (promise.epsilon * facts.rows))) > 1:
+    if (short := max(blur(budget, facts) / _BLURRED, _LEAST / (promise.epsilon * facts.rows))) > 1:
         smaller = ', or train fewer weights (model.name = "linear")' if facts.n_params > 10_000 else ""
         yield (
             f"The data is too small for this budget: noise will drown much of what about {facts.rows:,}"
