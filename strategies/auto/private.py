@@ -9,10 +9,12 @@ from unskew.dp.budget import Budget, Guarantee
 from unskew.strategies.auto.choice import Case, Choice, balancing, with_parts
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import LARGE_STEPS, Noised, Summed, muon_rate
+from unskew.strategies.parts.optimizers import Muon, Optimizer
 from unskew.strategies.presets import PRESETS
 from unskew.strategies.state import Facts
 
 CLIP = 1.0  # most rows' gradients are longer, so each counts alike; Muon does not mind the scale
+_CLEAR = 0.012  # up to this `blur`, the full rate serves best
 BYTES = 2.6  # for each weight, site and round, both ways
 
 
@@ -32,7 +34,9 @@ def choose(case: Case, guarantee: Guarantee) -> tuple[Choice, Budget]:
     if method.name == "auto":
         balance, notes = balancing(facts)
         method = with_parts(method, PRESETS["summed"].parts | balance)
-    method = method.model_copy(update={"loop": Noised(rate=budget.rate)})
+    method = method.model_copy(
+        update={"loop": Noised(rate=budget.rate), "optimizer": _steadier(method.optimizer)}
+    )
     batch = max(1, round(budget.rate * facts.rows))
     train = LARGE_STEPS | {"clip": CLIP, "batch_size": batch, "lr": _rate(budget, facts)}
     adds = "all of it" if case.why_unmasked else "its share under its mask"
@@ -62,4 +66,12 @@ def blur(budget: Budget, facts: Facts) -> float:
 
 
 def _rate(budget: Budget, facts: Facts) -> float:
-    return float(f"{muon_rate(budget.steps) * 1.3:.3g}")
+    """Muon's steps are as long on noise as on signal, so they shorten as the noise takes over."""
+    caution = min(1.0, max(0.3, math.sqrt(_CLEAR / blur(budget, facts))))
+    return float(f"{muon_rate(budget.steps) * 1.7 * caution:.3g}")
+
+
+def _steadier(optimizer: Optimizer) -> Optimizer:
+    """A longer memory averages more noise away, and noise leaves nothing for weight decay to prevent."""
+    keys = {"beta": 0.8, "weight_decay": 0.0} if isinstance(optimizer, Muon) else {}
+    return optimizer.model_copy(update={key: keys[key] for key in keys.keys() - optimizer.model_fields_set})
