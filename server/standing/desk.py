@@ -129,6 +129,8 @@ class Desk:
 
     def _check_sites(self, record: Record, work: Work) -> None:
         known = invited(record.model_copy(update={"only": ()}), self._runner.hub)
+        if not known:
+            raise InputError("The server knows of no site yet. Provision some, and let them join.")
         if unknown := sorted(set(record.only) - known):
             raise InputError(
                 f"--sites: {listed(unknown)} is not among the sites, {listed(sorted(known), 30)}."

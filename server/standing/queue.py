@@ -143,4 +143,4 @@ def _read(home: Path) -> Record:
     except (InputError, ValidationError, OSError) as error:
         log.warning("%s", error if isinstance(error, InputError) else f"{home / RECORD} cannot be read.")
         reason = "Its record on the server cannot be read. Submit it again."
-        return Record(id=home.name, operator="", submitted="", ending="failed", reason=reason)
+        return Record(id=home.name, operator="", submitted="", ending="failed", ended=now(), reason=reason)

@@ -117,9 +117,7 @@ class Runner:
             if (work := self._works.get(id_)) is None:  # cancelled just now
                 return
         record = self.queue[id_]
-        if record.operator in self.hub.kit.revoked() and not record.started:
-            self.queue.end(id_, "cancelled", f"{record.operator}, who submitted it, was revoked.")
-        elif isinstance(work, UnskewError):
+        if isinstance(work, UnskewError):
             self.queue.end(id_, "failed", str(work))
         elif runs := self._open_runs(record, work):
             name, key = next(iter(runs.items()))

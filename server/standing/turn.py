@@ -56,11 +56,14 @@ class Turn:
         self.grid, presence = grid, Presence(grid, self.check, self.barred)
         quiet = time.monotonic() + QUIET_SECONDS
         while not self.has_started:
+            if (record := self._queue[self.id]).operator in self._hub.kit.revoked() and not record.started:
+                self._queue.end(self.id, "cancelled", f"{record.operator}, who submitted it, was revoked.")
+            self.check()
             if (sites := self._lineup(grid)) != self.sites:
                 self.sites = sites
                 announce()
             if not (missing := self._awaited(grid)) and sites:
-                started = self._queue[self.id].started or now()
+                started = record.started or now()
                 if not self._queue.update(self.id, sites=sites, running=self.key, started=started):
                     raise Cancelled
             else:

@@ -77,7 +77,7 @@ class Allowance:
                 raise InputError(f"A comparison has at most {MOST_RUNS} runs; give fewer methods or seeds.")
             work = Work(comparison.runs, f"compare {', '.join(record.methods)}", comparison=comparison)
         else:
-            work = Work({"": job}, f"{job.model.name} by {job.method.name}")
+            work = Work({"": job}, f"model {job.model.name}, method {job.method.name}")
         for own in work.runs.values():  # a method's own keys may name anything
             check_deployable(own)
             self._check_code(own)

@@ -8,7 +8,7 @@ import grpc
 import pytest
 import tomli_w
 from standing_rig import OPERATOR, StandingRig
-from support.federation import PATIENCE
+from support.federation import PATIENCE, until
 
 from unskew import __version__
 from unskew.client.operator.remote import Remote
@@ -75,8 +75,11 @@ def files_of(rig):
 
 def test_a_site_a_revoked_operator_and_a_stranger_get_nothing(rig, tmp_path):
     server, revoked = load_kit(rig.kits / "server", "server"), load_kit(rig.kits / "bo", "operator")
-    assert Remote(revoked, rig.address, "").status()["jobs"]
+    theirs = Remote(revoked, rig.address, "").submit(submission(), {})
+    rig.when(theirs, lambda job: job["waits_for"])
     provision(rig.kits, revoke=["bo"])
+    assert "bo, who submitted it, was revoked" in rig.ended(theirs, "cancelled")["reason"]
+    until(lambda: not (rig.folder / "jobs/queue" / theirs / "inputs").exists())
     provision(tmp_path / "foreign", rig.host, ["a"], operators=[OPERATOR])
     stranger = dataclasses.replace(
         load_kit(tmp_path / "foreign" / OPERATOR, "operator"), ca_pem=server.ca_pem

@@ -10,6 +10,7 @@ from rig import until
 from support.puppets import SITES
 
 import unskew
+from unskew.server.standing.runner import MOST_CRASHES
 
 slow = pytest.mark.slow
 QUICK = ("method.name=fedavg", "rounds=2")
@@ -67,6 +68,7 @@ def test_from_submission_to_model_and_on_to_the_next_job(standing):
         *(("ann", "submit", id_) for id_ in (first, second, third)),
         *(("ann", "cancel", second), ("ann", "fetch", first)),
     ]
+    assert parties[1].log.count("Standing by") == 1
     assert [party.stop(signal.SIGTERM) for party in parties] == [130] * 4
     assert not any("Traceback" in party.log for party in parties)
 
@@ -191,3 +193,19 @@ def test_the_ledger_holds_from_job_to_job(standing):
     rig.ended(first)
     assert "would bring the total epsilon to 4" in rig.ended(second, "failed")["reason"]
     assert "the job has no privacy.epsilon" in rig.ended(plain, "failed")["reason"]
+
+
+@slow
+def test_neither_a_job_that_kills_the_server_nor_a_damaged_record_blocks_the_queue(standing):
+    rig = standing()
+    (rig.folder / "net.py").write_text("import os\nos._exit(9)\n")
+    server = rig.stand("--allow", "net:build")
+    damaged, deadly, last = rig.enqueue(*QUICK), rig.enqueue("model.name=net:build"), rig.enqueue(*QUICK)
+    server.stop()
+    (rig.folder / "jobs/queue" / damaged / "job.json").write_text("{")
+    for _ in range(MOST_CRASHES):
+        assert rig.stand("--allow", "net:build").wait() == 9
+    rig.stand("--allow", "net:build")
+    assert "The server died 20 times" in rig.ended(deadly, "failed")["reason"]
+    assert "cannot be read" in rig.ended(damaged, "failed")["reason"]
+    assert rig.when(last, lambda job: job["waits_for"])["state"] == "waiting"
