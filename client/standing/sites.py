@@ -28,6 +28,7 @@ from unskew.protos.requests import Kind
 from unskew.protos.standing_pb2 import Offer
 from unskew.protos.transport_pb2 import Welcome
 from unskew.tasks.measures import KEYS
+from unskew.tasks.own import metric_scores
 from unskew.trained import parcel
 from unskew.trained.card import read_card
 from unskew.trained.inputs import reading_keys
@@ -116,7 +117,8 @@ class Validator(StandingSite):
     def _score(self, files: bytes) -> None:
         job, folder = self.policy.admit(self._offer.job), self._out / MODEL
         parcel.unpack(files, folder)
-        if (card := read_card(folder)).model.name != job.model.name:
+        stored, named = (card := read_card(folder)).model, job.model
+        if (stored.name, stored.loss, stored.metrics) != (named.name, named.loss, named.metrics):
             raise InputError(
                 "The model is not the job's.", public="the model is not the one that the job names"
             )
@@ -124,10 +126,14 @@ class Validator(StandingSite):
         self.policy.check_model(card.schema, reading)
         copy_code(job.model, self.policy.folder, folder)
         model = load(folder, self.policy.allow)
-        tally = model.tally(read_data(self._data, reading, allow=[self._data]))
-        self._hold(requests.Validate.purpose, tally)
+        tally, own = model.tallies(read_data(self._data, reading, allow=[self._data]))
+        self._hold(requests.Validate.purpose, np.append(tally, own))
         head = {"format": FORMAT, "site": self.name, "task": card.schema.task, "classes": card.schema.classes}
         write_json(
             self._out / RESULT,
-            head | {"model": self._offer.model, "here": model.task.scores(tally)},
+            head
+            | {
+                "model": self._offer.model,
+                "here": model.task.scores(tally) | metric_scores(named.metrics, own),
+            },
         )

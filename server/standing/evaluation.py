@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.base.text import listed
@@ -21,6 +23,7 @@ from unskew.server.transport.grpc_grid import HubGrid
 from unskew.server.transport.presence import Presence
 from unskew.tasks import task_of
 from unskew.tasks.measures import KEYS
+from unskew.tasks.own import METRIC_WORDS, metric_scores
 from unskew.tasks.task import Task
 from unskew.trained import parcel
 from unskew.trained.card import read_card
@@ -37,7 +40,7 @@ def evaluate(turn: Turn, grid: HubGrid, kit: Kit, model: Path, out: Path) -> dic
         exchange = GridExchange(turn.job, kit, mark["id"], Presence(grid, turn.check, turn.barred), accounts)
         while True:
             try:
-                found = _ask(exchange, task, Validate(run=mark["id"], files=files), turn.sites)
+                found = _ask(exchange, task, Validate(run=mark["id"], files=files), turn)
                 break
             except Again:
                 continue
@@ -46,14 +49,14 @@ def evaluate(turn: Turn, grid: HubGrid, kit: Kit, model: Path, out: Path) -> dic
         return result
 
 
-def _ask(exchange: GridExchange, task: Task, request: Validate, sites: Sequence[str]) -> dict[str, Any]:
-    own = dict(exchange.ask(dict.fromkeys(sites, request), _own_scores))
+def _ask(exchange: GridExchange, task: Task, request: Validate, turn: Turn) -> dict[str, Any]:
+    own = dict(exchange.ask(dict.fromkeys(turn.sites, request), _own_scores))
     if not own:
         raise RunError(f"No site could score the model. {exchange.accounts.explain()}.")
     told = {site: scores for site, scores in own.items() if scores is not None}
     # The pooled scores, less those of all the others, would be the scores of the one that keeps its own.
     roster = sorted(told if len(own) - len(told) == 1 else own)
-    pooled = _pooled(exchange, task, roster)
+    pooled = _pooled(exchange, task, turn.job.model.metrics, roster)
     return task.unscored() | pooled | {"sites": sorted(own), "by_site": told}
 
 
@@ -63,12 +66,19 @@ def _own_scores(site: str, reply: Validated) -> Mapping[str, float] | None:
     return reply.scores
 
 
-def _pooled(exchange: GridExchange, task: Task, roster: Sequence[str]) -> dict[str, Any]:
+def _pooled(
+    exchange: GridExchange, task: Task, metrics: Collection[str], roster: Sequence[str]
+) -> dict[str, Any]:
     if len(roster) < 2:
         return {"scored_on": "nothing: too few sites for a private sum, so each has only its own scores"}
     try:
         with exchange.whole(Validate.purpose, roster):
-            total, _ = exchange.private_sum(Validate.purpose, roster, task.tally_length)
+            total, _ = exchange.private_sum(
+                Validate.purpose, roster, task.tally_length + METRIC_WORDS * len(metrics)
+            )
     except SumFailed as error:
         return {"scored_on": f"nothing, so each site has only its own scores. {error}"}
-    return task.scores(total) | {"scored_on": f"all the rows of {listed(roster)}"}
+    usual, own = np.split(total, [task.tally_length])
+    return (
+        task.scores(usual) | metric_scores(metrics, own) | {"scored_on": f"all the rows of {listed(roster)}"}
+    )

@@ -17,6 +17,7 @@ import unskew
 from unskew.client.policy import Policy
 from unskew.client.site import Site
 from unskew.data.read import read_data
+from unskew.data.schema import Schema
 from unskew.job import disclosures
 from unskew.job.init.starter import starter_job
 from unskew.models import extras
@@ -350,3 +351,38 @@ def test_a_text_model_trains_under_differential_privacy(home, tmp_path, keys):
         unskew.Job.from_table(table | {"privacy": {"epsilon": 100}}, home), tmp_path / "run", report=False
     )
     assert result["accuracy"] > 0.7 and list(result["privacy"]["census_noise"]) == ["classes", "counts"]
+
+
+def test_a_schema_cannot_point_the_model_at_another_column(home):
+    table = read_data(home / "test.csv", text_job(home, {}).data)
+    with pytest.raises(unskew.InputError, match="another column"):
+        Schema(kind="table", classes=tuple(hub_models.TOPICS), input_shape=(1,), text="branch").encode(table)
+
+
+@pytest.mark.parametrize(
+    ("keys", "score", "least"),
+    [
+        ({"task": "regression", "label": "days"}, "r2", 0.6),
+        ({"label": ["card", "loan"]}, "auc", 0.9),
+        ({"label": "event", "time": "days"}, "c_index", 0.7),
+    ],
+)
+def test_text_serves_every_task_with_held_back_rows(home, tmp_path, keys, score, least):
+    topic, table = pl.col("topic"), pl.read_csv(hub_models.notes(tmp_path / "all.csv", 240))
+    days = topic.replace_strict({"card": 10, "loan": 50, "app": 90}) + pl.int_range(pl.len()) % 7
+    flags = {"card": topic == "card", "loan": topic == "loan", "event": days % 5 > 0}
+    table.with_columns(days=days, **{k: v.cast(int) for k, v in flags.items()}).write_csv(
+        tmp_path / "all.csv"
+    )
+    data = keys | {"source": str(tmp_path / "all.csv"), "test": None}
+
+    ran = run(text_job(home, FROZEN, data=data, rounds=40, simulation={"sites": 3}), tmp_path / "run")
+    assert ran.result[score] > least
+    assert len(unskew.load(ran.folder).predict(TEXTS)) == len(TEXTS)
+
+
+def test_a_file_of_nothing_but_texts_gets_a_prediction_for_each(home, tmp_path):
+    model = unskew.load(run(text_job(home, FROZEN), tmp_path / "run").folder)
+    texts = ["my card; pin; wallet is stolen, help", "the loan; rate; borrow", "app crash login screen"] * 2
+    pl.DataFrame({"text": texts}).write_csv(tmp_path / "new.csv")
+    np.testing.assert_allclose(model.predict_proba(tmp_path / "new.csv"), model.predict_proba(texts))

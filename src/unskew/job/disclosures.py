@@ -125,7 +125,7 @@ def _of_held_back_rows(job: Job) -> Iterator[str]:
             yield f"their pooled {joined(list(job.model.metrics))}, as the job's own code computes it"
         if disclosed.report:
             yield f"once, for the report, of the held-back rows pooled: {disclosed.report}"
-        if disclosed.report and not job.privacy.blind_server:
+        if disclosed.report and not (job.privacy.blind_server or job.data.text):
             yield "once, for the report, their pooled loss with each column of a table shuffled in turn"
         yield f"each site's {main} on its held-back rows, unless it declines with `join --no-score`"
 

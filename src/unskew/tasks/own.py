@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,8 @@ from unskew.tasks.loss import RowLoss
 from unskew.tasks.sums import WORDS, numbers, ratio, summed
 
 Terms = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # as `Task.in_own_terms`
+
+METRIC_WORDS = 2 * WORDS  # in a tally
 
 
 class Failed(InputError, RuntimeError):
@@ -85,7 +87,7 @@ class OwnCode:
 
     @property
     def tally_length(self) -> int:
-        return 2 * WORDS * len(self.metrics)
+        return METRIC_WORDS * len(self.metrics)
 
     def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
         """Each metric's sum, and the number of rows for which it is finite."""
@@ -95,5 +97,10 @@ class OwnCode:
         return summed(*columns).numpy() if columns else np.zeros(0, np.int64)
 
     def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
-        means = [ratio(total, rows) for total, rows in numbers(tally).reshape(-1, 2)]
-        return {"metrics": dict(zip(self.metrics, means, strict=True))} if self.metrics else {}
+        return metric_scores(self.metrics, tally)
+
+
+def metric_scores(names: Collection[str], tally: NDArray[np.int64]) -> dict[str, Any]:
+    """From summed tallies, which need none of the code."""
+    means = [ratio(total, rows) for total, rows in numbers(tally).reshape(-1, 2)]
+    return {"metrics": dict(zip(sorted(names), means, strict=True))} if names else {}

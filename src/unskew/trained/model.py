@@ -133,11 +133,11 @@ class TrainedModel:
         with _running():
             return {**task.score(self.module, samples), "classes": list(self.classes)}
 
-    def tally(self, raw: RawData) -> NDArray[np.int64]:
-        """The sums behind `evaluate`, which add up across sites."""
-        samples = self._encode(raw)
+    def tallies(self, raw: RawData) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The sums behind `evaluate`, which add up across sites: the task's, and the job's own metrics'."""
+        samples, task = self._encode(raw), task_of(self.schema, self.own())
         with _running():
-            return self.task.tally(self.module, samples)
+            return task.tallies(self.module, samples)
 
     def export(self, path: str | os.PathLike[str]) -> list[str]:
         """Write an ONNX file that holds the preprocessing too. Returns the names of its outputs."""

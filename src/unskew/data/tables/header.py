@@ -81,6 +81,8 @@ def _has_names(row: Row, spec: DataSpec) -> bool:
     keys = set(map(name_key, row))
     if spec.columns:
         return 2 * len(keys & set(map(name_key, spec.columns))) > len(keys)
+    if spec.text and name_key(spec.text) in keys:
+        return True
     return spec.label_column is not None and name_key(spec.label_column) in keys and len(keys) > len(row) / 2
 
 

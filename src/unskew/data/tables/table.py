@@ -170,6 +170,9 @@ class Table(RawData):
         from unskew.data.samples import Sparse, Texts
 
         if schema.text:
+            if name_key(schema.text) != name_key(self.spec.text or ""):  # the job was accepted; this was not
+                problem = "the model reads another column of text than data.text"
+                raise InputError(f"{self.name}: {problem}.", public=problem)
             return Texts(self._texts(schema.text))
         self.require([column.name for column in schema.columns])
         if self.label and schema.label and name_key(self.label) != name_key(schema.label):

@@ -54,7 +54,7 @@ def read_delimited(data: bytes, spec: DataSpec, source: str, *, labelled: bool) 
         data = data.replace(b"\r", b"\n")
     sample = [line.decode() for line in islice(io.BytesIO(data), 2 * HEAD)]
     known = set(trained_columns(spec))
-    separator, head = _head(data, _separators(sample, known), source)
+    separator, head = _head(data, _separators(sample, {name_key(spec.text)} if spec.text else known), source)
     check_width(max((len(row) for _, row in head), default=0), source)
     names, start = find_header([row for _, row in head], spec, source, labelled=labelled)
     if start == len(head):
