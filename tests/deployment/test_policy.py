@@ -40,6 +40,7 @@ def test_what_the_job_left_open_is_refused_once_it_is_known(rig, rules, settings
     assert not [kind for kind in sent(rig, "site-0") if kind.startswith("train")]
 
 
+@pytest.mark.slow
 def test_a_forbidden_column_must_be_set_aside(own_rig):
     rig = own_rig
     (rig.data / "job.toml").write_text('rounds = 2\n[data]\nlabel = "y"\n')

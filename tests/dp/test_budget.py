@@ -27,7 +27,10 @@ def test_the_noise_is_that_of_the_published_settings(epsilon, rate, steps, noise
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("epsilon", "charged"), [(3, ("classes", "counts", "pixels")), (1, TABLE)])
+@pytest.mark.parametrize(
+    ("epsilon", "charged"),
+    [pytest.param(3, ("classes", "counts", "pixels"), marks=pytest.mark.slow), (1, TABLE)],
+)
 def test_a_second_accountant_agrees_on_all_that_a_result_reports(epsilon, charged):
     accountant = pytest.importorskip("opacus.accountants").PRVAccountant()
     spent = Budget(Guarantee(epsilon, 1e-5), charged, 0.2, 100).summary()

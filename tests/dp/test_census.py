@@ -185,8 +185,13 @@ def test_without_noise_the_scores_are_the_usual_ones(classes):
     ("keys", "score", "reach"),
     [
         (["data.task=regression", "data.label=dose"], "rmse", 0.1),
-        (["data.task=regression", "data.label=dose", "data.bounds={dose=[-2, 10]}"], "r2", 0.1),
-        (["data.label=['old', 'high']"], "micro_f1", 0.05),
+        pytest.param(
+            ["data.task=regression", "data.label=dose", "data.bounds={dose=[-2, 10]}"],
+            "r2",
+            0.1,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(["data.label=['old', 'high']"], "micro_f1", 0.05, marks=pytest.mark.slow),
     ],
 )
 def test_other_tasks_score_about_as_they_do_without_noise(tmp_path, keys, score, reach):
