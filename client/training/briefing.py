@@ -16,7 +16,7 @@ from unskew.job import Job
 from unskew.job.settle import settle
 from unskew.models.build import build_model
 from unskew.models.checks.size import TO_TRAIN
-from unskew.models.features import flat_model
+from unskew.models.features import HeadModel, flat_model
 from unskew.models.flat import FlatModel, pick_device
 from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
@@ -64,6 +64,8 @@ class Briefing:
         )
         options = {"mixed_precision": plan.train.mixed_precision, "as_released": not job.needs_newer()}
         model = flat_model(module, job.model, schema, pick_device(policy.device), **options)
+        if isinstance(model, HeadModel) and job.guarantee and job.model.is_factory:
+            model.most_rows = 1  # or a backbone that mixes a batch's rows would let one row move many
         on_cpu = model.device.type == "cpu"
         model.channels_last = on_cpu and job.model.name == "cnn" and isinstance(plan.method.loop, Summed)
         params, buffers = (vector.cpu() for vector in model.read())

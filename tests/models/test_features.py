@@ -30,6 +30,13 @@ def dropping(shape, n):
 def squashed(shape, n):
     return nn.Sequential(*stem(), nn.Linear(144, n), nn.LogSoftmax(1))
 
+class Squeeze(nn.Module):
+    def forward(self, x):
+        return x.mean((2, 3), keepdim=True).squeeze()
+
+def squeezing(shape, n):
+    return nn.Sequential(*stem()[:-1], Squeeze(), nn.Linear(4, n))
+
 def clamped(shape, n):
     return nn.Sequential(*stem(), nn.Linear(144, n), nn.Hardtanh(-50, 50, inplace=True))
 """
@@ -89,3 +96,10 @@ def test_kept_features_serve_a_new_process_and_only_for_the_same_rows(lab):
     assert log.read_text() == ""
     assert not models[1].encode(schema, other, kept).inputs.x.equal(first.inputs.x)
     assert [key.startswith(KEPT) for key in kept] == [True, True]
+
+
+def test_a_private_job_shows_a_users_backbone_one_row_at_a_time(lab):
+    model, holdings = {"name": "frozen:squeezing", "freeze": "backbone"}, dict.fromkeys("abc", (40, 40, 40))
+    lab.run("auto", holdings, model=model, train=None, privacy={"epsilon": 8.0}, rounds=1)
+
+    assert (lab.folder / "rows.log").read_text().split().count("1") >= 360

@@ -143,7 +143,9 @@ def test_trained_embeddings_show_the_words_and_are_declared(home, tmp_path):
     assert "which words" not in disclosures.page(text_job(home, {}))
 
 
-@pytest.mark.parametrize(("keys", "data"), [(FROZEN, {}), (LORA, {"image_size": 48}), ({}, {})])
+@pytest.mark.parametrize(
+    ("keys", "data"), [(FROZEN, {}), (LORA, {"image_size": 48}), pytest.param({}, {}, marks=pytest.mark.slow)]
+)
 def test_a_timm_run_loads_in_timm_with_its_preprocessing(home, tmp_path, keys, data):
     import timm
 
@@ -160,7 +162,8 @@ def test_a_timm_run_loads_in_timm_with_its_preprocessing(home, tmp_path, keys, d
     before = load_file(home / "resnet/model.safetensors")
     assert ran.weights["bn1.running_mean"].equal(before["bn1.running_mean"])
     assert ran.weights["conv1.0.weight"].equal(before["conv1.0.weight"]) == (keys == FROZEN)
-    assert unskew.Job.load(tmp_path / "job.toml").model.image_side == data.get("image_size")
+    again = unskew.Job.load(tmp_path / "job.toml").model
+    assert (again.name, again.image_side) == (f"timm:{home / 'resnet'}", data.get("image_size"))
 
 
 def test_an_image_model_of_transformers_loads_there_and_reads_arrays_like_files(home, tmp_path):

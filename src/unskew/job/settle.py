@@ -150,6 +150,8 @@ def filled_in(job: Job, plan: Plan) -> dict[str, Any]:
     budget = {"passes": plan.passes, "rounds": plan.rounds, "evaluate_every": plan.evaluate_every}
     whole = job.model_copy(update={"method": plan.method, "train": plan.train, **budget})
     table = whole.model_dump(mode="json", exclude_none=True)
+    if job.model.hub:
+        table["model"]["name"] = job.model.name_from_anywhere(job.folder)
     if job.model.hub and not job.model.image_side:  # left out, it is the model's own
         del table["data"]["image_size"]
     if plan.secure or plan.method.loop.masks_unasked:

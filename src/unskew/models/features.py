@@ -29,6 +29,8 @@ _NEWS_EVERY = 30.0  # seconds
 class HeadModel(FlatModel):
     """`module` is the last layer alone, and `encode` gives its inputs. `whole` shares its weights."""
 
+    most_rows = 256  # that go through the backbone together
+
     def __init__(self, whole: nn.Module, head: nn.Linear, device: torch.device, as_released: bool) -> None:
         # The second form takes FlatModel's fast path, which rounds differently.
         super().__init__(head if as_released else nn.Sequential(nn.Flatten(), head), device)
@@ -48,13 +50,14 @@ class HeadModel(FlatModel):
         if not len(samples):
             return features
         row, caught = samples.take(torch.zeros(1, dtype=torch.long)), list[Tensor]()
-        batches = torch.arange(len(samples)).split(max(1, min(256, 2**20 // row.numel())))
+        batches = torch.arange(len(samples)).split(max(1, min(self.most_rows, 2**20 // row.numel())))
         self.whole.eval()
         with torch.no_grad(), self._head.register_forward_pre_hook(lambda _, args: caught.append(args[0])):
             for rows, x in zip(batches, samples.batches(batches), strict=True):
                 with room_for(x):
                     self.whole(x.to(device, dtype))
-                features[rows] = caught.pop().cpu()
+                # A model that can't take a single row has been given it twice.
+                features[rows] = caught.pop().reshape(-1, features.shape[1])[: len(rows)].cpu()
                 if time.monotonic() - said > _NEWS_EVERY:
                     log.info(
                         "The frozen backbone has read %s of %s rows.",
@@ -76,11 +79,8 @@ def flat_model(
     as_released: bool = False,
 ) -> FlatModel:
     """A HeadModel where that computes the same. With `as_released`, only where unskew 0.1 would agree."""
-    model, head, is_frozen = (
-        flattened(module, device, mixed_precision),
-        last_linear(module),
-        spec.freeze != "none",
-    )
+    model, head = flattened(module, device, mixed_precision), last_linear(module)
+    is_frozen = spec.freeze != "none"
     if head is None or head is module or model.is_dense or model.buffers or schema.augment:
         return model
     if set(model.trainable) != set(head.parameters()) or (as_released and not is_frozen):
@@ -90,11 +90,9 @@ def flat_model(
         if not _ends_in(head, module, made_up_batch(module, schema.input_shape)):
             return model
         has_dropout = not model.generator.get_state().equal(drawn)
-    return (
-        model
-        if has_dropout and (as_released or not is_frozen)
-        else HeadModel(module, head, device, as_released)
-    )
+    if has_dropout and (as_released or not is_frozen):
+        return model
+    return HeadModel(module, head, device, as_released)
 
 
 def _ends_in(head: nn.Linear, module: nn.Module, batch: Tensor) -> bool:

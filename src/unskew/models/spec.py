@@ -149,6 +149,11 @@ class ModelSpec(Settings):
             return self
         return self.model_copy(update={"weights": str(base.absolute() / Path(self.weights).expanduser())})
 
+    def name_from_anywhere(self, folder: Path) -> str:
+        """A hub model's name, with an absolute path if it means a folder there."""
+        path = folder / Path(self.name.partition(":")[2]).expanduser()
+        return f"{self.hub}:{path.resolve()}" if path.is_dir() else self.name
+
     def placed(self, folder: Path, image_side: int | None = None, *, any_outputs: bool = False) -> Self:
         """As it reads in `folder`, where a module's name wins over a hub's."""
         module, _, function = self.name.partition(":")

@@ -86,8 +86,7 @@ def _served_job(dealt: Dealt, test: str | None) -> dict[str, Any]:
     saved = next(iter(dealt.sites.values())).saved_spec(dealt.job.data)
     table["data"] = saved.model_dump(mode="json", exclude_defaults=True, exclude={"source", "test"})
     if (model := dealt.job.model).hub:
-        if (path := dealt.job.folder / model.name.partition(":")[2]).is_dir():
-            table["model"]["name"] = f"{model.hub}:{path.resolve()}"
+        table["model"]["name"] = model.name_from_anywhere(dealt.job.folder)
         table["data"] |= {"image_size": model.image_side} if model.image_side else {}
     if test:
         table["data"]["test"] = test

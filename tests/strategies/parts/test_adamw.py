@@ -43,7 +43,7 @@ def test_where_sites_send_gradients_it_is_pooled_adamw(lab):
     assert_same(again.weights, ran.weights, atol=0)
 
 
-@pytest.mark.parametrize("method", ["fedavg", "auto"])
+@pytest.mark.parametrize("method", ["fedavg", pytest.param("auto", marks=pytest.mark.slow)])
 def test_the_default_rate_trains_digits(tmp_path, method):
     table = {"data": {"source": "digits"}, "method": method, "train": {"optimizer": "adamw"}, "passes": 10}
     job = unskew.Job.from_table(table | {"simulation": {"sites": 3, "split": "iid"}})
