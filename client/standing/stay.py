@@ -18,7 +18,7 @@ from unskew.client.policy import Policy
 from unskew.client.standing.approvals import MARK, Approval
 from unskew.client.standing.review import HeldUp, Review
 from unskew.client.standing.sites import StandingSite, Validator
-from unskew.client.transport.audit import Audit
+from unskew.client.transport.audit import Audit, Unrecorded
 from unskew.client.transport.connection import Via
 from unskew.client.transport.route import Route
 from unskew.client.transport.standby import Standby
@@ -112,8 +112,8 @@ class _Stay:
             log.info("Job %s: this site has stepped out of the run.", key)
         except Stopped:
             raise
-        except OSError as error:
-            log.warning("Job %s: cannot write %s: %s. Trying again.", key, error.filename, error.strerror)
+        except (OSError, Unrecorded) as error:
+            log.warning("Job %s waits for this site's disk: %s", key, error)
             self._review.note(key, obstacle="it cannot write to its disk")
             self._wait_until_closed(key, DISK_SECONDS)
             self._review.note(key)

@@ -14,6 +14,10 @@ from unskew.errors import RunError
 FORMAT = 1
 
 
+class Unrecorded(RunError):
+    """The log cannot be written, so nothing was sent."""
+
+
 class Audit:
     """With no path, it records nothing. A reply that is sent again after a lost link gets a second line."""
 
@@ -33,6 +37,6 @@ class Audit:
         try:
             append_line(self._path, json.dumps(entry | {"sha256": digest.hexdigest()}).encode())
         except OSError as error:
-            raise RunError(
+            raise Unrecorded(
                 f"Cannot write {self._path}: {error.strerror}. The site sends nothing that it cannot record."
             ) from None

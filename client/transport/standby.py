@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import grpc
 from google.protobuf.message import DecodeError
 
-from unskew.client.transport.audit import Audit
+from unskew.client.transport.audit import Audit, Unrecorded
 from unskew.client.transport.connection import Waiting, is_done, obstacle
 from unskew.client.transport.route import Route
 from unskew.client.transport.stream import Ended, ending
@@ -106,6 +106,8 @@ class Standby:
                     " operator must upgrade it."
                 ) from None
             return ending(error)
+        except Unrecorded as error:
+            return Ended(None, str(error))
         except DecodeError:
             return Ended(None, "the server sent something that this site cannot read")
         finally:

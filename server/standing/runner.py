@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 MOST_CRASHES = 20  # of the server, at one place in one job
 FULL_DISK_SECONDS = 10.0
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Runner:
@@ -218,8 +219,11 @@ def _failure(action: Callable[[], None]) -> str:
         pass
     except Exception as error:
         for cause in (error, error.__cause__, error.__context__):
-            if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise _DiskFull(cause.strerror) from None
+            # safetensors gives no number, and `run_job` makes a RunError of that
+            if isinstance(cause, OSError) and (
+                cause.errno in _NO_ROOM if cause.errno else type(error) is RunError
+            ):
+                raise _DiskFull(cause.strerror or str(cause)) from None
         if isinstance(error, UnskewError):
             return str(error)
         log.error("The job met an error", exc_info=error)

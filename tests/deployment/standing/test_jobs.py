@@ -2,7 +2,9 @@
 
 import json
 import re
+import resource
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -209,3 +211,18 @@ def test_neither_a_job_that_kills_the_server_nor_a_damaged_record_blocks_the_que
     assert "The server died 20 times" in rig.ended(deadly, "failed")["reason"]
     assert "cannot be read" in rig.ended(damaged, "failed")["reason"]
     assert rig.when(last, lambda job: job["waits_for"])["state"] == "waiting"
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="sets another process's limits")
+def test_a_job_waits_out_a_full_disk_at_the_server_and_at_a_site(standing):
+    rig, unlimited = standing(), resource.RLIM_INFINITY
+    server, (site, *_) = rig.stand(), [rig.site(site) for site in SITES]
+    for party in server, site:  # too small for the model, and large enough for the logs
+        resource.prlimit(party.pid, resource.RLIMIT_FSIZE, (150_000, unlimited))
+    id_ = rig.enqueue(*QUICK, "model.name=mlp")
+    for name, party in ("server", server), ("site-0", site):
+        held_for(rig, id_, name, "cannot write to its disk")
+        resource.prlimit(party.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+    rig.ended(id_)
+    assert rig.gap(f"jobs/{id_}", f"site-0/{id_}") == 0
