@@ -258,6 +258,16 @@ def test_a_site_refuses_another_model_than_the_servers(home, tmp_path):
         check(edited(home, tmp_path / "eps", layer_norm_eps=1.0))
 
 
+def test_weights_may_come_in_shards(home, tmp_path):
+    folder = edited(home, tmp_path)
+    shard = (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    whole = built(home, "hf:bert", "hf:bert").state_dict()
+    torch.testing.assert_close(built(home, "hf:bert", f"hf:bert={folder}").state_dict(), whole)
+
+
 def test_no_code_or_pickle_in_a_models_folder_runs(home, tmp_path):
     remote = {"auto_map": {"AutoModel": "trap.Model", "AutoConfig": "trap.Config"}}
     folder, sprung = edited(home, tmp_path, **remote), tmp_path / "sprung"
@@ -267,6 +277,10 @@ def test_no_code_or_pickle_in_a_models_folder_runs(home, tmp_path):
     built(home, name, name)
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").rename(tmp_path / "weights")
+    with pytest.raises(unskew.InputError, match="a pickle can run code"):
+        built(home, name, name)
+    shards = dict.fromkeys(load_file(tmp_path / "weights"), "pytorch_model.bin")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
     with pytest.raises(unskew.InputError, match="a pickle can run code"):
         built(home, name, name)
     (tmp_path / "weights").rename(folder / "model.safetensors")

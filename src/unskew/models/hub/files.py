@@ -35,13 +35,20 @@ def locate(spec: ModelSpec, allow: Sequence[str], folder: Path | None) -> Path:
         if copies or source.startswith((".", "/", "~")) or source.count("/") > 1:
             raise unusable(name, f"is not in {path.absolute()}, which is no folder. {_own_copy(name)}")
         path = _fetched(spec, source)
-    if not any((path / file).is_file() for file in (WEIGHTS, f"{WEIGHTS}.index.json")):
+    if not ((path / WEIGHTS).is_file() or _has_safe_shards(name, path)):
         raise unusable(
             name,
             f"has no {WEIGHTS} in {path}. Other formats are never read, since a pickle can run code;"
             " convert the weights to safetensors",
         )
     return path
+
+
+def _has_safe_shards(name: str, folder: Path) -> bool:
+    """transformers unpickles any file in the index whose name does not end in .safetensors."""
+    index = folder / f"{WEIGHTS}.index.json"
+    shards = read_config(name, index).get("weight_map") if index.is_file() else None
+    return isinstance(shards, dict) and all(str(shard).endswith(".safetensors") for shard in shards.values())
 
 
 def read_config(name: str, path: Path) -> dict[str, Any]:
