@@ -84,6 +84,13 @@ def test_a_dry_run_shows_the_noise_and_warns(tmp_path, keys, warning):
     assert warning in " ".join(found["warnings"]) if warning else not found["warnings"]
 
 
+def test_a_dry_run_of_too_little_data_logs_no_other_budget_than_the_job_s(tmp_path, caplog):
+    caplog.set_level("INFO", "unskew")
+    dry_run(table_job(tmp_path, "privacy.epsilon=0.05"), "cpu")
+    assert "too small for privacy.epsilon" in caplog.text
+    assert "protects little" not in caplog.text and "adds noise of" not in caplog.text
+
+
 def test_the_model_auto_is_chosen_without_trials(tmp_path):
     assert (
         simulate(table_job(tmp_path, "model.name=auto"), tmp_path / "run", report=False)["model"] == "linear"

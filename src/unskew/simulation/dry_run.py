@@ -5,9 +5,11 @@ So the figures follow the real requests and replies, whatever the method, and no
 
 from __future__ import annotations
 
+import logging
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -115,10 +117,21 @@ def _estimate_one(dealt: Dealt, device: str) -> dict[str, Any]:
     rate, steps = pace(dealt.job.method, promise, dealt.job.passes, dealt.job.rounds)
     privacy = dealt.job.privacy.model_copy(update={"epsilon": ROOMY})
     roomy = dealt.job.model_copy(update={"privacy": privacy, "rounds": steps, "passes": None})
-    found = _estimate(replace(dealt, job=roomy), device)
+    with _unlogged():  # its budget and noise are not the job's
+        found = _estimate(replace(dealt, job=roomy), device)
     spent = Budget(promise, tuple(found["privacy"]["census_noise"]), rate, steps).summary()
     warnings = [f"The run would stop at its census. {fault}", *cautions(promise)]
     return found | {"privacy": found["privacy"] | spent, "reasons": [], "warnings": warnings}
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(level)
 
 
 def _rehearsed(stage: Simulation, dealt: Dealt) -> dict[str, Any]:
