@@ -17,7 +17,7 @@ COLUMNS = (
     "age workclass fnlwgt education education-num marital-status occupation relationship race sex"
     " capital-gain capital-loss hours-per-week native-country income"
 )
-EPSILONS = {"mlp": (0.3, 1, 3, 8), "scattering": (0.3, 1, 3, 8), "adult": (0.3, 1, 3, 8)}
+EPSILONS = {"mlp": (0.3, 1, 3), "scattering": (3,), "adult": (0.3, 1, 3, 8)}
 THREE_SEEDS = {"mlp": 3, "scattering": 3, "adult": 1}  # at this ε; the other points have one seed
 
 
@@ -62,7 +62,7 @@ def draw(found: dict[str, list[float]]) -> None:
     for case, own in found.items():
         axes = table if case == "adult" else images
         axes.plot(EPSILONS[case], own, "o-", label="mlp" if case == "adult" else case)
-        axes.set(xscale="log", xlabel="ε", xticks=EPSILONS[case], xticklabels=EPSILONS[case])
+        axes.set(xscale="log", xlabel="ε", xticks=EPSILONS["adult"], xticklabels=EPSILONS["adult"])
         axes.minorticks_off()
         axes.grid(True, alpha=0.3)
         axes.legend(loc="lower right")
