@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
-from unskew.base.text import listed
+from unskew.base.text import listed, printable
 from unskew.census.stages import STAGES
 from unskew.client.training.rows import Rows
 from unskew.client.training.worker import Unbriefed
@@ -127,8 +127,10 @@ class PrivateAnswers:
         if self._site.store.get("fixed", request.fixed) != request.fixed:
             raise BadMessage("the server has changed the frozen weights")
         self._site.brief(request)
-        if left_out := self._site.briefing.schema.left_out:
-            log.info("Left out: %s.", listed(f"{name} ({why})" for name, why in left_out.items()))
+        left_out = self._site.briefing.schema.left_out
+        for reason in dict.fromkeys(left_out.values()):
+            names = listed(name for name, why in left_out.items() if why == reason)
+            log.info("Left out, as %s: %s.", printable(reason), names)
         return requests.Claims()
 
     def _finish(self, request: requests.Finish) -> requests.Receipt:

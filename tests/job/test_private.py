@@ -4,6 +4,7 @@ import pytest
 from support.private_runs import table_job
 
 from unskew import simulate
+from unskew.dp.layout import TOO_FEW
 from unskew.errors import InputError
 from unskew.job import Job, disclosures
 from unskew.simulation.dry_run import dry_run
@@ -89,6 +90,12 @@ def test_a_dry_run_of_too_little_data_logs_no_other_budget_than_the_job_s(tmp_pa
     dry_run(table_job(tmp_path, "privacy.epsilon=0.05"), "cpu")
     assert "too small for privacy.epsilon" in caplog.text
     assert "protects little" not in caplog.text and "adds noise of" not in caplog.text
+
+
+def test_a_site_says_in_full_why_a_column_is_left_out(tmp_path, caplog):
+    caplog.set_level("INFO", "unskew")
+    dry_run(table_job(tmp_path, 'data.classes=["ill", "well"]', rows=40, sites=6), "cpu")
+    assert f"Left out, as {TOO_FEW}: ward." in caplog.messages
 
 
 def test_the_model_auto_is_chosen_without_trials(tmp_path):
