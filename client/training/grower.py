@@ -75,11 +75,11 @@ class Grower:
         vector = torch.from_numpy(np.frombuffer(stored, "<f4", len(stored) // 4).astype(np.float32))
         if digest_of(vector) != request.digest:
             raise Unbriefed
-        loop, has_start = (
-            self._briefing.plan.method.loop,
-            self._held and len(self._held[0].vector) == request.known,
-        )
-        forest = self._held[0].with_values(request.tail) if self._held and has_start else Forest.read(vector)
+        if self._held and len(self._held[0].vector) == request.known:
+            forest = self._held[0].with_values(request.tail)
+        else:
+            forest = Forest.read(vector)
+        loop = self._briefing.plan.method.loop
         _expect(
             isinstance(loop, Boosting)
             and (forest.depth, len(forest.start)) == (loop.depth, self._briefing.task.width)

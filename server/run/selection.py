@@ -47,9 +47,8 @@ def candidates(job: Job, schema: Schema) -> tuple[list[str], tuple[str, ...]]:
             return ["scattering"], ("The model is scattering, whose few weights bear noise best on images.",)
         return [name], ("The model is cnn, since the data is images.",)
     if why := why_no_trials(job):
-        name = (
-            "linear" if job.privacy.epsilon and schema.kind == "table" else name
-        )  # noise drowns many weights
+        if job.privacy.epsilon and schema.kind == "table":  # noise drowns many weights
+            name = "linear"
         return [name], (f"The model is {name}. No other is tried, since {why}.",)
     histograms = len(columns_of(schema)) * trees_a_round(schema)
     too_wide = f"a node would take {histograms:,} histograms" if histograms > MOST_HISTOGRAMS else None
