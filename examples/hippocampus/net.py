@@ -16,12 +16,13 @@ class UNet(nn.Module):
         self.up = nn.ModuleList(block(nn.ConvTranspose3d(b, a, 2, 2), a) for a, b in steps[:0:-1])
         self.mix = nn.ModuleList(block(nn.Conv3d(a, a, 3, 1, 1), a) for a, _ in steps[:0:-1])
         self.last = nn.ConvTranspose3d(width, n_classes, 2, 2)
+        nn.init.constant_(self.last.bias[:1], 1.0)  # most voxels are background
 
     def forward(self, x):
         skips = [x := layer(x) for layer in self.down][:-1]
         for up, mix in zip(self.up, self.mix, strict=True):
             x = mix(up(x) + skips.pop())
-        return self.last(x)
+        return 4 * self.last(x)  # a Dice loss needs sure voxels, which so few steps would not reach
 
 
 def overlap(shares, masks):
