@@ -57,6 +57,7 @@ from unskew.tasks.verdict import validation_split, verdict_sums
 log = logging.getLogger(__name__)
 
 _TRAINING = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT, Kind.STEP, Kind.NORM})
+_DECIDE_MASKS = ("sites", "small_quorum")  # facts; with others, a later model could be trained in clear
 
 
 def refusal(error: BadMessage) -> RunError:
@@ -253,7 +254,8 @@ class Site:
     def _next_model(self, request: requests.Brief) -> None:
         """While `auto` tries models, a brief may name another one."""
         before = self._stored("brief") if "brief" in self.store else request.payload().values
-        if not tries_models(self.job) or before["schema"] != request.schema_:
+        same = all(before["facts"].get(key) == request.facts.get(key) for key in _DECIDE_MASKS)
+        if not (tries_models(self.job) and same) or before["schema"] != request.schema_:
             raise BadMessage("the server has changed its brief")
         for cache in ("briefing", "_fitting", "worker", "grower"):
             self.__dict__.pop(cache, None)
