@@ -162,9 +162,17 @@ class JoinedSite(Site):
     def _own_scores(self, task: Task, module: nn.Module) -> dict[str, Any]:
         if not len(self.rows.held):
             return {"here": None}
-        self.final = Tallied.of(task, module, self.held)
-        trivial = task.trivial(self.final.blocks.sum(0))
-        return {"here": task.score(module, self.held), "trivial": trivial}
+        try:
+            final, here = Tallied.of(task, module, self.held), task.score(module, self.held)
+            trivial = task.trivial(final.blocks.sum(0))
+        except (ArithmeticError, ValueError, RuntimeError):
+            if not self.private:
+                raise
+            # A crafted model may fail on just one row, and the server would see that the site has not ended.
+            log.exception("The final model could not be scored.")
+            return {"here": None}
+        self.final = final
+        return {"here": here, "trivial": trivial}
 
     def _terms(self) -> dict[str, Any]:
         """What the site's report says of the run, as the site itself has worked it out."""

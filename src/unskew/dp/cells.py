@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import re
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
+from unskew.base.text import listed
 from unskew.data.labels import Labels
 from unskew.data.limits import MAX_MAGNITUDE
 from unskew.data.names import class_key, missing_numbers, name_key
@@ -18,13 +20,18 @@ from unskew.data.tables.table import Table
 
 log = logging.getLogger(__name__)
 
+_NAMELESS = re.compile(r"unnamed \d+")  # such a column is read only if some row has a value in it
 _THOUSANDS = {".": r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$", ",": r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"}
 
 
 def cell_by_cell(table: Table) -> Table:
     """A cell is a plain number, a gap, or else a word. 1,234 is over a thousand, but for `data.decimal`."""
     own = table.stored.take(table.rows)
-    values = {name: _values(own.text[name], table.spec) for name in own.values}
+    if nameless := [name for name in own.values if _NAMELESS.fullmatch(name)]:
+        log.warning(
+            "Leaving out %s: a private job uses only columns that the header names.", listed(nameless)
+        )
+    values = {name: _values(own.text[name], table.spec) for name in own.values if name not in nameless}
     stored = Columns(own.text, values, own.lines, own.unit, {}, table.stored.warned)
     table = replace(table, stored=stored, rows=slice(None), private={})
     if table.spec.task_name != "regression" or not table.label:

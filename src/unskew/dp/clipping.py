@@ -1,11 +1,13 @@
 """The sum of a Poisson sample's clipped gradients (DP-SGD, Abadi et al. 2016).
 
 Each row's gradient is cut to the length `clip`; with groups, so is the sum of each group's. One that is not
-finite counts as zero, since an error would tell a server that crafted the model about a single row.
+finite counts as zero, as does one on which the job's own loss fails, since an error would tell a server that
+crafted the model about a single row.
 """
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +25,9 @@ from unskew.dp.noise import Secret
 from unskew.dp.units import some_of_each
 from unskew.models.build import placement
 from unskew.models.flat import FlatModel, Loss
+from unskew.tasks.own import Failed
+
+log = logging.getLogger(__name__)
 
 MOST_OF_A_GROUP = 64  # rows in one step, drawn at random
 _SLACK = 0.999  # room for float32's rounding in the lengths and the sum
@@ -98,9 +103,11 @@ class Clipper:
         """The model is run on one row at a time, so even one that mixes a batch's rows cannot here."""
         size, carried = max(1, _MOST_VALUES // len(params)), torch.zeros_like(out)
         for start in range(0, len(x), size):
-            gradients = self._clipped(
-                self._gradients(params, x[start : start + size], y[start : start + size])
-            )
+            piece = params, x[start : start + size], y[start : start + size]
+            try:
+                gradients = self._clipped(self._gradients(*piece))
+            except Failed:
+                gradients = self._clipped(self._one_by_one(*piece))
             if groups is None:
                 out += gradients.sum(0)
                 continue
@@ -136,8 +143,11 @@ class Clipper:
     def _one_by_one(self, params: Tensor, x: Tensor, y: Tensor) -> Tensor:
         flat, gradients = params.detach().requires_grad_(), params.new_zeros(len(x), len(params))
         for out, row, target in zip(gradients, x, y, strict=True):
-            with torch.enable_grad():
-                out += torch.autograd.grad(self._row_loss(self.model.views(flat), row, target), flat)[0]
+            try:
+                with torch.enable_grad():
+                    out += torch.autograd.grad(self._row_loss(self.model.views(flat), row, target), flat)[0]
+            except Failed as error:
+                log.warning("A row counts as zero. %s", error)
         return gradients
 
     @cached_property

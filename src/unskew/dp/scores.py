@@ -5,6 +5,7 @@ A score is left out where the noise would drown it. Losses and errors are cut of
 
 from __future__ import annotations
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from torch import Tensor
 from unskew.dp.sums import Floats
 from unskew.tasks.classification import Classification
 from unskew.tasks.multi_label import MultiLabel
-from unskew.tasks.own import RowFunction
+from unskew.tasks.own import Failed, RowFunction
 from unskew.tasks.regression import Regression
 from unskew.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 MOST_LOSS = 5.0
 MOST_ERROR = 3.0  # in deviations of the target
@@ -163,7 +166,11 @@ class OfOwn(Tallier[Task]):
     def tally(self, outputs: Tensor, targets: Tensor) -> Floats:
         total = torch.zeros(self.length, dtype=torch.float64)
         for row, target in zip(*self.task.in_own_terms(outputs, targets), strict=True):
-            values = torch.cat([function(row[None], target[None]) for function in self._functions]).double()
+            try:
+                values = torch.cat([each(row[None], target[None]) for each in self._functions]).double()
+            except Failed as error:  # which would tell a server that crafted the model about this row
+                log.warning("A row is left out of the scores. %s", error)
+                continue
             total += torch.cat([values.new_ones(1), _cut(values.nan_to_num(0.0) / MOST_LOSS)])
         return (total / math.sqrt(self.length)).numpy()
 
