@@ -1,11 +1,14 @@
 """Large summed steps against one process with all the rows, and what they send."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 from support.lab import assert_same, distance
 from support.wiretap import Wiretap
 
+import unskew
 from unskew.client.training.rows import Sampler
 from unskew.models.flat import FlatModel
 from unskew.protos.requests import Kind, Step
@@ -184,3 +187,19 @@ def test_masked_stratify_trains_as_plain_stratify_and_sends_no_gradient(lab, mon
 def test_a_masked_stratified_batch_of_one_site_gets_company(lab):
     ran = lab.run("stratify", ONE_CLASS, privacy={"secure_aggregation": True}, train={"batch_size": 1})
     assert all(len(line["sites"]) == 3 for line in ran.metrics)
+
+
+def test_the_server_holds_no_vector_for_each_site(tmp_path):
+    def peak(sites):
+        peaks = []
+
+        def watch(line):
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            (tracemalloc.start if line["round"] == 2 else tracemalloc.stop)()
+
+        job = {"rounds": 4, "evaluate_every": 4, "data": {"source": "digits"}, "simulation": {"sites": sites}}
+        unskew.simulate(unskew.Job.from_table(job), tmp_path / str(sites), watch=watch, report=False)
+        return peaks[2]
+
+    one_upload = 55_210 * 1.5
+    assert peak(24) - peak(4) < 20 * one_upload / 2
