@@ -130,7 +130,7 @@ class PrivateAnswers:
         left_out = self._site.briefing.schema.left_out
         for reason in dict.fromkeys(left_out.values()):
             names = listed(name for name, why in left_out.items() if why == reason)
-            log.info("Left out, as %s: %s.", printable(reason), names)
+            log.warning("Left out, as %s: %s.", printable(reason), names)
         return requests.Claims()
 
     def _finish(self, request: requests.Finish) -> requests.Receipt:

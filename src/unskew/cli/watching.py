@@ -116,7 +116,8 @@ def summarise(result: Mapping[str, Any], out: Path) -> None:
     say(f"{result['method']}: {_scores(result)}{own}, on {result['scored_on']}")
     if len(by_site := site_scores(result)) > 1:
         worst, score = next(iter(by_site.items()))
-        say(f"Worst site: {printable(worst)}, {measures_of(result)[0].shown(score)}")
+        measure = measures_of(result)[0]
+        say(f"Worst site: {printable(worst)}, {measure.shown(score)} ({measure.title})")
     if "epsilon" in (spent := result.get("privacy", {})):
         say(f"Privacy spent: ε = {spent['epsilon']:g} and δ = {spent['delta']:g} for each {spent['unit']}")
     if result["rejected"]:

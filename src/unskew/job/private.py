@@ -75,7 +75,9 @@ def _obstacles(job: Job) -> Iterator[str]:
         yield f"the model {job.model.name}: {why}; use linear or mlp"
     for section, known in _KEYS.items():
         for key in _changed(getattr(job, section)):
-            if key not in known.split():
+            if (section, key) == ("data", "dates"):
+                yield "data.dates: their ranges have no charge; leave the dates out with --set 'data.dates=[]'"
+            elif key not in known.split():
                 yield f"{section}.{key}: what it sends has no charge; remove one of the two"
 
 
