@@ -9,7 +9,7 @@ from pydantic import Field
 
 from unskew.base.lazy import torch
 from unskew.base.settings import Part, Slot
-from unskew.strategies.parts.muon import orthogonalised
+from unskew.strategies.parts.newton_schulz import orthogonalised
 from unskew.strategies.parts.steppers import BETAS, adam_direction
 from unskew.strategies.state import Cohort, State
 

@@ -76,7 +76,7 @@ def _obstacles(job: Job) -> Iterator[str]:
     for section, known in _KEYS.items():
         for key in _changed(getattr(job, section)):
             if (section, key) == ("data", "dates"):
-                yield "data.dates: their ranges have no charge; leave the dates out with --set 'data.dates=[]'"
+                yield "data.dates: their ranges have no charge; leave them out with --set 'data.dates=[]'"
             elif key not in known.split():
                 yield f"{section}.{key}: what it sends has no charge; remove one of the two"
 

@@ -12,7 +12,7 @@ import unskew
 from unskew.client.training.rows import Sampler
 from unskew.models.flat import FlatModel
 from unskew.protos.requests import Kind, Step
-from unskew.strategies.parts.muon import orthogonalised
+from unskew.strategies.parts.newton_schulz import orthogonalised
 from unskew.strategies.parts.optimizers import Muon
 from unskew.strategies.rounds import summed
 from unskew.strategies.rounds.downlink import KEPT, Downlink, ModelCopy

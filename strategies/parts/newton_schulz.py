@@ -1,4 +1,4 @@
-"""The arithmetic of the Muon optimiser (Jordan et al. 2024): steps that move every direction alike."""
+"""Evening out a matrix's singular values, as the Muon optimiser does (Jordan et al. 2024)."""
 
 from __future__ import annotations
 
