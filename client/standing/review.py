@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from unskew.base.files import write_atomically
 from unskew.base.text import listed, printable
 from unskew.client.policy import Policy
 from unskew.client.standing.approvals import Approval, Approvals, Pending
@@ -22,6 +23,7 @@ from unskew.protos.standing_pb2 import Stance
 
 log = logging.getLogger(__name__)
 
+BEGUN = "begun"  # the folder with an empty file for each run that the site has entered
 MOST_EXPOSURES = 64  # of one offer, that the server can ask an operator to read
 Verdict = tuple[Stance.Verdict.ValueType, str]
 
@@ -125,7 +127,7 @@ class Review:
                 problem = "scoring a finished model adds no noise, so it cannot keep to privacy.epsilon"
                 raise InputError(f"It is refused, since {problem}.", public=problem)
             page = disclosures.evaluation_page(job, case.hash) if offer.model else disclosures.page(job)
-            if not (folder_of(self._out, offer.key) / "state").exists():  # or the run may have paid already
+            if not self._has_state(offer.key):  # or the run may have paid already
                 policy.check_budget(job)
                 page += policy.standing(job)
             case.page = "\n".join(line for line in page.splitlines() if "join --accept" not in line)
@@ -153,6 +155,8 @@ class Review:
     ) -> Verdict:
         if case.approval and case.approval.refused:
             return Stance.REFUSES, "its operator has refused the job"
+        if (self._out / BEGUN / case.offer.key).exists() and not self._has_state(case.offer.key):
+            return Stance.REFUSES, "it has begun a job with this id before, and no longer has its folder"
         if reason := case.withdrawal or case.refusal:
             return Stance.REFUSES, reason
         if policy is None:
@@ -180,6 +184,14 @@ class Review:
                     assert case.policy is not None
                     return case.offer, case.policy, case.approval
         return None
+
+    def begin(self, key: str) -> None:
+        """Once the run has its state. That is then all that the key, and its approval, can ever stand for."""
+        (self._out / BEGUN).mkdir(exist_ok=True)
+        write_atomically(self._out / BEGUN / key, "")
+
+    def _has_state(self, key: str) -> bool:
+        return (folder_of(self._out, key) / "state").exists()
 
     def is_open(self, key: str) -> bool:
         return (case := self._cases.get(key)) is not None and case.offer.open

@@ -44,6 +44,7 @@ class StandingSite(JoinedSite):
         super().__init__(kit, data, out, policy, watch)
         self._offer, self._review, self._agreed = offer, review, policy
         self._cleared: Roster = ()
+        review.begin(offer.key)
         self._finished = (out / RESULT).exists()
 
     def on_job(self, wire: str) -> str:

@@ -110,6 +110,15 @@ def test_an_approval_holds_for_one_job_with_one_text(kits, tmp_path):
         assert a.stance(other).verdict == Stance.UNAPPROVED
 
 
+def test_an_id_is_not_taken_twice_once_its_folder_is_deleted(kits, tmp_path):
+    a, state = Judge(kits["a"], tmp_path), tmp_path / "a/0001/state"
+    state.mkdir(parents=True)
+    a.review.begin("0001")
+    assert a.stance(offer(ABC, "0001")).verdict == Stance.AGREES
+    state.rmdir()
+    assert "this id before" in Judge(kits["a"], tmp_path).stance(offer(ABCD, "0001")).reason
+
+
 def test_a_damaged_memory_is_no_fresh_start(tmp_path):
     Rosters(tmp_path).remember(ABC, "0001")
     (tmp_path / "rosters.json").write_text('{"format": 1}')
