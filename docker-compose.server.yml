@@ -1,4 +1,4 @@
-# The server's machine: `docker compose -f docker-compose.server.yml up`. See docs/containers.md.
+# The server's machine, for one job: `docker compose -f docker-compose.server.yml up`. See docs/containers.md.
 #
 #   UNSKEW_KIT      the server's kit                            (./kits/server)
 #   UNSKEW_FOLDER   the folder with the job and its test data   (./job)
@@ -11,15 +11,7 @@ name: unskew-server
 
 services:
   server:
-    image: unskew:cpu
-    build: {context: ., dockerfile: docker/Dockerfile}
-    pull_policy: build
-    user: ${UNSKEW_USER:-1000:1000}
-    init: true
-    cap_drop: [ALL]
-    security_opt: [no-new-privileges:true]
-    restart: on-failure:10
-    stop_grace_period: 1m
+    extends: {file: docker/party.yml, service: machine}
     ports: ["${UNSKEW_PORT:-8443}:8443"]
     # A missing folder is an error here; left to itself, Docker would create an empty one that root owns.
     volumes:

@@ -1,4 +1,4 @@
-# A site's machine: `docker compose -f docker-compose.site.yml up`. See docs/containers.md.
+# A site's machine, for one job: `docker compose -f docker-compose.site.yml up`. See docs/containers.md.
 #
 #   UNSKEW_SERVER   the server's HOST:PORT
 #   UNSKEW_DATA     this site's file or image folder, inside UNSKEW_FOLDER
@@ -11,16 +11,12 @@ name: unskew-site
 
 services:
   site:
-    image: unskew:cpu
-    build: {context: ., dockerfile: docker/Dockerfile}
-    pull_policy: build
-    user: ${UNSKEW_USER:-1000:1000}
-    init: true
-    cap_drop: [ALL]
-    security_opt: [no-new-privileges:true]
-    restart: on-failure:10
-    healthcheck: {disable: true}
-    environment: [HTTPS_PROXY, NO_PROXY]
+    extends: {file: docker/party.yml, service: machine}
+    # A site opens no port to probe. It is unhealthy once bad input has stopped it.
+    healthcheck: {test: [CMD, test, "!", -e, /tmp/unskew-held]}
+    environment:
+      HTTPS_PROXY: ${HTTPS_PROXY:-${https_proxy:-}}
+      NO_PROXY: ${NO_PROXY:-${no_proxy:-}}
     # Where a module:factory model's file is looked for.
     working_dir: /node/data
     # A missing folder is an error here; left to itself, Docker would create an empty one that root owns.

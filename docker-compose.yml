@@ -22,6 +22,7 @@ x-party: &party
     OMP_NUM_THREADS: "1"
 
 # A job of fewer than ten sites leaves the last containers without a kit, and they end at once.
+# Docker may hand containers the host's proxy, which cannot reach the server from outside; hence --proxy "".
 x-site: &site
   <<: *party
   depends_on:
@@ -31,8 +32,8 @@ x-site: &site
     - >-
       test -d /node/kit || exit 0;
       cd /node/code &&
-      exec unskew join --kit /node/kit --server server:8443 --data /node/data/* --out "/node/runs/$$RUN"
-      $$(cat /node/options)
+      exec unskew join --kit /node/kit --server server:8443 --proxy "" --data /node/data/*
+      --out "/node/runs/$$RUN" $$(cat /node/options)
 
 x-every-volume: &every-volume
   - prepare:/volumes/prepare
@@ -48,14 +49,17 @@ x-every-volume: &every-volume
   - site-8:/volumes/site-8
   - site-9:/volumes/site-9
   - ./results:/results
-  - ${UNSKEW_FOLDER:-.}:/project:ro
+  - type: bind
+    source: ${UNSKEW_FOLDER:-.}
+    target: /project
+    read_only: true
+    bind: {create_host_path: false}
 
 services:
   # Docker creates volumes and ./results as root. This, the only step run as root, hands them over.
   folders:
     <<: *party
-    build: {context: ., dockerfile: docker/Dockerfile}
-    pull_policy: build
+    extends: {file: docker/party.yml, service: image}
     user: "0:0"
     cap_add: [CHOWN, DAC_OVERRIDE]
     network_mode: none

@@ -1,5 +1,6 @@
 # A site that trains on an NVIDIA GPU; needs the NVIDIA Container Toolkit.
 #   docker compose -f docker-compose.site.yml -f docker/site-gpu.yml up
+# It goes with docker-compose.standing-site.yml in the same way.
 services:
   site:
     image: unskew:cuda

@@ -1,72 +1,111 @@
-"""The Dockerfile's steps, run in a clean folder for each stage in place of a container."""
+"""The image, built by buildah, and the compose files' services run from it.
 
-import re
-import shlex
+UNSKEW_TEST_BASE names a base image, such as python:3.11-slim-bookworm, in place of the stand-in.
+"""
+
+import json
+import os
+import select
+import shutil
+import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from support.borrowed_venv import borrow_dependencies, environment, site_packages
-from support.dockerfile import copy, copy_build_context, image_defaults, stages, steps_of
+from support.compose_stack import config
+from support.dockerfile import REPO, copy, steps_of
+from support.image import Image, ImageStack
+from support.standing_stack import PRIVATE, enrol_three_sites, hand_over, run_job
+from support.wheels import run, wheels
 
 
-@pytest.mark.parametrize(("variant", "cpu_index"), [("cpu", True), ("cuda", False)])
-def test_the_variant_chooses_the_build_of_torch(variant, cpu_index):
-    first = next(rest for word, rest in steps_of("dependencies", variant) if "pip install" in rest)
-    assert "torch torchvision" in first
-    assert first.endswith("/whl/cpu") == cpu_index
+def slow(test):
+    return pytest.mark.slow(pytest.mark.timeout(3600)(test))
 
 
-def build(stage, root, context, built):
-    """Each stage is built at `root`, since a virtual environment holds its own path, then moved aside."""
-
-    def inside(text):
-        return re.sub(r"(?<![\w/])/(opt|build|wheels|node)\b", lambda match: f"{root}{match[0]}", text)
-
-    parent, steps = stages()[stage]
-    if parent in built:
-        copy(built[parent], root)
-    root.mkdir(exist_ok=True)
-    folder, path = root, inside(image_defaults()["environment"]["PATH"])
-    env = environment() | {"PATH": path.replace("$PATH", f"{Path(sys.executable).parent}:/usr/bin:/bin")}
-    for word, rest in steps:
-        if word == "WORKDIR":
-            folder = Path(inside(rest))
-            folder.mkdir(exist_ok=True)
-        elif word == "COPY":
-            *flags, source, target = shlex.split(rest)
-            origin = built[flags[0].removeprefix("--from=")] if flags else context
-            source = origin / source.lstrip("/")
-            copy(
-                source, folder / inside(target) / (source.name if target == "./" and source.is_file() else "")
-            )
-        elif word == "RUN" and not rest.startswith("useradd"):  # that one would change this machine
-            done = subprocess.run(
-                inside(rest), shell=True, cwd=folder, env=env, capture_output=True, text=True
-            )
-            assert done.returncode == 0, f"{rest}\n{done.stdout}{done.stderr}"
-            if "-m venv" in rest:
-                borrow_dependencies(root / "opt" / "venv", root.with_name("shelf"))
-    return root.rename(root.with_name(stage))
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    image = Image(tmp_path_factory.mktemp("image"))
+    try:
+        image.build(os.environ.get("UNSKEW_TEST_BASE") or image.stand_in_base(), wheels(tmp_path_factory))
+        yield image
+    finally:
+        shutil.rmtree(image.folder)
 
 
-@pytest.mark.slow
-def test_the_install_steps_give_a_working_command(tmp_path):
-    root, built = tmp_path / "image", {}
-    copy_build_context(tmp_path / "context")
-    for stage in stages():
-        built[stage] = build(stage, root, tmp_path / "context", built)
-    built["runtime"].rename(root)
+@pytest.fixture
+def stack(image, tmp_path):
+    stack = ImageStack(tmp_path / "docker", image)
+    yield stack
+    stack.down()
 
-    venv = root / "opt" / "venv"
-    assert (site_packages(venv) / "unskew" / "server" / "health.py").is_file()
-    assert "flwr" in (built["dependencies"] / "build" / "requirements.txt").read_text()
-    (tmp_path / "job.toml").write_text('[data]\nsource = "digits"\n[simulation]\nsites = 3\n')
-    for party in ("prepare", "server", "site-0", "site-1", "site-2"):
-        (tmp_path / "volumes" / party).mkdir(parents=True)
-    for command in (
-        [venv / "bin" / "python", root / "opt" / "prepare.py", "job.toml", "volumes", "run", ""],
-        [venv / "bin" / "unskew", "explain", "volumes/server/job/job.toml"],
-    ):
-        subprocess.run(command, cwd=tmp_path, env=environment(), check=True)
+
+@pytest.mark.parametrize(
+    ("variant", "asked"),
+    [
+        ("cpu", "install torch torchvision --index-url cpu-index"),
+        ("cuda", "install torch torchvision"),
+        ("gpu", ""),
+    ],
+)
+def test_the_variant_chooses_the_build_of_torch(variant, asked):
+    step = next(rest for word, rest in steps_of("dependencies") if "pip install" in rest)
+    env = {"VARIANT": variant, "TORCH_INDEX": "cpu-index"}
+    done = subprocess.run(
+        f'pip() {{ echo "$@"; }}; {step}', shell=True, env=env, capture_output=True, text=True
+    )
+    assert (done.stdout.strip(), done.returncode) == (asked, 0 if asked else 2)
+
+
+@slow
+def test_the_image_is_unprivileged_and_needs_no_compiler(image):
+    assert run(*image.command("id", "-u")).strip() == "1000"
+    assert run(*image.command("sh", "-c", "find /opt -writable ! -type l; command -v cc gcc; true")) == ""
+    asked = "from torch._native.common_utils import check_native_jit_disabled as off; print(off())"
+    assert run(*image.command("python", "-c", asked)).strip() == "True"
+
+
+@slow
+def test_a_standing_server_and_three_enrolled_sites_finish_jobs_as_an_unprivileged_user(stack, tmp_path):
+    project, sites = tmp_path / "project", {}
+    own = {"UNSKEW_SERVER": "localhost:8443", "UNSKEW_DATA": "our data.npz"}
+    for name, home in enrol_three_sites(project).items():
+        for folder in ("results", "policy"):
+            (home / folder).mkdir()
+        (home / "policy" / "policy.toml").write_text("masked = true\n")
+        sites[name] = config(home, "docker-compose.standing-site.yml", **own)["services"]["site"]
+    (project / "results").mkdir()
+    server = config(project, "docker-compose.standing-server.yml")["services"]["server"]
+    hand_over(project)
+    for name, service in {"server": server, **sites}.items():
+        stack.start(name, service)
+    stack.wait_until_healthy("server", server)
+
+    main = run_job(stack, project, sites, "/results")
+    run_job(stack, project, sites, "/results", PRIVATE)
+
+    result = json.loads((project / "results" / main / "result.json").read_text())
+    assert result["privacy"]["masked"] and result["accuracy"] > 0.9
+    models = [
+        home / "results" / main / "model.safetensors" for home in (project, *(project / n for n in sites))
+    ]
+    assert len({model.read_bytes() for model in models}) == 1
+    assert {model.stat().st_uid for model in models} == {1000}
+    assert all((project / name / "policy" / "spent.json").is_file() for name in sites)
+    capabilities = stack.execute(server, "grep", "CapEff", "/proc/self/status").stdout
+    assert int(capabilities.split()[1], 16) == 0
+
+
+@slow
+def test_compose_up_finishes_a_job_behind_a_proxy(stack, tmp_path):
+    copy(REPO / "examples", tmp_path / "project" / "examples")
+    three = "simulation.sites=3 simulation.classes_per_site=4"
+    services = config(tmp_path / "project", "docker-compose.yml", UNSKEW_SET=three)["services"]
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        for service in services.values():  # as Docker does, from ~/.docker/config.json
+            address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+            service["environment"] |= {"HTTPS_PROXY": address, "https_proxy": address}
+        assert set(stack.up(services).values()) == {0}
+        assert select.select([proxy], [], [], 0)[0] == []
+    result = tmp_path / "project" / "results" / "run" / "result.json"
+    assert json.loads(result.read_text())["accuracy"] > 0.9
+    assert result.stat().st_uid == 1000

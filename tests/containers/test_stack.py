@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.compose_stack import Stack, can_isolate, config, user_variable
 from support.dockerfile import REPO, copy
+from support.standing_stack import hand_over
 
 from unskew.job import Job
 from unskew.kits.kit import load_kit
@@ -144,9 +145,7 @@ def test_a_server_machine_and_three_site_machines(stack, project):
         (project / name / "results").mkdir()
         own = {"UNSKEW_SERVER": "localhost:8443", "UNSKEW_DATA": "our data.npz"}
         machines[name] = services(project / name, "docker-compose.site.yml", **own)["site"]
-    if can_isolate():  # the operator's own files, as they are when the operator is user 1000
-        for path in project.rglob("*"):
-            os.chown(path, 1000, 1000)
+    hand_over(project)
 
     assert set(stack.up(machines).values()) == {0}
     assert result(project / "results")["method"] == "fedavg"

@@ -1,16 +1,15 @@
 import json
 import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
+from support import wheels
 from support.borrowed_venv import borrow_dependencies, environment, site_packages
-from support.dockerfile import REPO, copy
+from support.compose_stack import can_isolate
+from support.wheels import MAIN_JOB, PACKAGES
 
-PACKAGES = ("server", "client", "strategies", "protos")
-JOB = 'passes = 5\n[data]\nsource = "digits"\n[method]\nname = "stratify"\n[simulation]\nsites = 3\n'
 WHERE = f"""
 import importlib.util, unskew
 print(unskew.__file__, *(name for name in {PACKAGES} if importlib.util.find_spec(name)))
@@ -18,17 +17,12 @@ print(unskew.__file__, *(name for name in {PACKAGES} if importlib.util.find_spec
 
 
 def run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, env=environment(), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return wheels.run(*command, cwd=cwd, env=environment())
 
 
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkout")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", "src", *PACKAGES):
-        copy(REPO / name, folder / name)
-    return folder
+    return wheels.copy_checkout(tmp_path_factory.mktemp("checkout"))
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +67,24 @@ def test_it_simulates_when_installed_outside_the_checkout(origin, request, tmp_p
     found = run(venv / "bin" / "python", "-c", WHERE, cwd=tmp_path)
     assert found.strip() == str(site_packages(venv) / "unskew" / "__init__.py")
 
-    (tmp_path / "job.toml").write_text(JOB)
-    run(venv / "bin" / "unskew", "simulate", "job.toml", "--out", "run", cwd=tmp_path)
-    assert json.loads((tmp_path / "run" / "result.json").read_text())["accuracy"] > 0.8
+    check_main_job(venv, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_it_installs_from_a_folder_of_wheels_and_simulates_with_no_network(tmp_path_factory, tmp_path):
+    venv, folder = tmp_path / "venv", wheels.wheels(tmp_path_factory)
+    offline = ["unshare", "--net"] if can_isolate() else []
+    try:
+        run(*offline, sys.executable, "-m", "venv", venv, cwd=tmp_path)
+        options = ["--no-compile", "--no-index", "--find-links", folder]
+        run(*offline, venv / "bin" / "pip", "install", *options, "unskew", cwd=tmp_path)
+        check_main_job(venv, tmp_path, offline)
+    finally:
+        shutil.rmtree(venv)
+
+
+def check_main_job(venv, folder, prefix=()):
+    run(*prefix, venv / "bin" / "unskew", "simulate", MAIN_JOB, "--out", "run", cwd=folder)
+    assert json.loads((folder / "run" / "result.json").read_text())["accuracy"] > 0.9
+    assert (folder / "run" / "report.html").is_file()

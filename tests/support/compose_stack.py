@@ -6,6 +6,7 @@ runs as the current user, with the paths in its command rewritten to the folders
 Either way the services share loopback, so their addresses are rewritten to one free port.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -19,7 +20,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support.dockerfile import REPO, image_defaults
+from support.dockerfile import REPO, copy, image_defaults
 
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64", "/dev", "/proc", "/sys")
 SOURCE = [REPO / name for name in ("src", "server", "client", "strategies", "protos")]
@@ -33,8 +34,10 @@ def program(name):
 
 def config(folder, *files, **variables):
     """The project as docker-compose understands it, with `folder` for the checkout."""
-    command = [program("docker-compose"), "--project-directory", folder]
-    command += [word for file in files for word in ("-f", REPO / file)]
+    if folder != REPO:
+        for path in (*REPO.glob("docker-compose*.yml"), *REPO.glob("docker/*.yml")):
+            copy(path, folder / path.relative_to(REPO))
+    command = [program("docker-compose"), *(word for file in files for word in ("-f", folder / file))]
     done = subprocess.run(
         [*command, "config", "--format", "json"],
         env={"PATH": PATH, **variables},
@@ -97,10 +100,12 @@ class Stack:
             self.processes[name] = subprocess.Popen(**self._launch(service, words), stdout=log, stderr=log)
         return self.processes[name]
 
+    def execute(self, service, *words):
+        """As `docker compose exec` does."""
+        return subprocess.run(**self._launch(service, words), capture_output=True, text=True)
+
     def wait_until_healthy(self, name, service):
-        while subprocess.run(
-            **self._launch(service, self.image["healthcheck"]), capture_output=True
-        ).returncode:
+        while self.execute(service, *self.image["healthcheck"]).returncode:
             assert self.processes[name].poll() is None, self.log(name)
             time.sleep(2)
 
@@ -112,18 +117,31 @@ class Stack:
 
     def down(self):
         for process in self.processes.values():
+            process.terminate()
+        for process in self.processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(30)
             process.kill()
             process.wait()
 
-    def _launch(self, service, words):
-        mounts = {target: (REPO / source, True) for target, source in self.image["files"].items()}
+    def _mounts(self, service):
+        mounts = {}
         for mount in service.get("volumes", []):
             source = self.volume(mount["source"]) if mount["type"] == "volume" else Path(mount["source"])
             if mount.get("bind", {}).get("create_host_path", True):
                 source.mkdir(parents=True, exist_ok=True)  # as Docker does, and as root when the test is
             mounts[mount["target"]] = (source, mount.get("read_only", False))
+        return mounts
+
+    def _environment(self, service):
         given = {key: value for key, value in service.get("environment", {}).items() if value is not None}
-        env = {**self.image["environment"], "OMP_NUM_THREADS": "1", **given, "PATH": PATH}
+        return {"OMP_NUM_THREADS": "1", **given}
+
+    def _launch(self, service, words):
+        mounts = {target: (REPO / source, True) for target, source in self.image["files"].items()}
+        mounts |= self._mounts(service)
+        env = self.image["environment"] | self._environment(service)
+        env |= {"PATH": PATH, "PYTHONPATH": str(REPO / "src")}
         words = [self._on_loopback(word) for word in words]
         home = service.get("working_dir", self.image["working_dir"])
         if can_isolate():
@@ -133,7 +151,7 @@ class Stack:
         mapped = functools.partial(targets.sub, lambda match: str(mounts[match[0]][0]))
         return {
             "args": [mapped(word) for word in words],
-            "env": {key: value if key == "PATH" else mapped(value) for key, value in env.items()},
+            "env": {key: value if key.endswith("PATH") else mapped(value) for key, value in env.items()},
             "cwd": mounts.get(home, mounts["/tmp"])[0],
         }
 

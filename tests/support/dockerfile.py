@@ -8,14 +8,14 @@ from pathlib import Path
 REPO = Path(__file__).parents[2]
 
 
-def stages(variant="cpu"):
+def stages():
     """{stage: (the stage or image it starts from, [(instruction, its arguments)])}, in order."""
     lines = (REPO / "docker" / "Dockerfile").read_text().replace("\\\n", " ").splitlines()
     found, steps = {}, []
     for line in filter(lambda line: line.strip() and not line.startswith("#"), lines):
         word, rest = line.split(maxsplit=1)
         if word == "FROM":
-            parent, _, name = rest.replace("${VARIANT}", variant).split()
+            parent, _, name = rest.split()
             steps = []
             found[name] = (parent, steps)
         else:
@@ -23,10 +23,10 @@ def stages(variant="cpu"):
     return found
 
 
-def steps_of(stage, variant="cpu"):
+def steps_of(stage):
     """A stage's instructions, those that it inherits first."""
-    parent, steps = stages(variant).get(stage, (None, []))
-    return [*steps_of(parent, variant), *steps] if parent else []
+    parent, steps = stages().get(stage, (None, []))
+    return [*steps_of(parent), *steps] if parent else []
 
 
 def image_defaults():

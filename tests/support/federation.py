@@ -25,11 +25,11 @@ from unskew.server.transport.grpc_grid import GrpcGrid
 PATIENCE = 60
 
 
-def until(condition, patience=PATIENCE):
+def until(condition, patience=PATIENCE, pause=0.01):
     end = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < end, "gave up waiting"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 

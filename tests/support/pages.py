@@ -24,13 +24,13 @@ def shell_blocks(page, section=None):
     return [code for language, code in FENCE.findall(text) if language in ("sh", "console")]
 
 
-def run(blocks, folder, patience=400):
+def run(blocks, folder, patience=400, programs=None):
     """Run the blocks in one shell, as printed but for the port. Returns all that they wrote."""
     assert blocks
     with socket.create_server(("127.0.0.1", 0)) as probe:
         script = "".join(blocks).replace("localhost:8443", f"localhost:{probe.getsockname()[1]}")
     environment = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
-    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment["PATH"] = f"{programs or Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     log = folder / "shell.log"
     with log.open("w") as output:
         shell = subprocess.Popen(
