@@ -91,7 +91,8 @@ class Site:
             raise
         except RuntimeError as error:
             # After most of CUDA's errors the process can never use the GPU again, and a new one can.
-            if "briefing" in self._shared and (problem := fault_of(str(self.briefing.model.device))):
+            briefing = self.__dict__.get("briefing")
+            if briefing and (problem := fault_of(str(briefing.model.device))):
                 message = f"The GPU no longer works ({problem}). Run the same command, or add --device cpu."
                 self.mistake = RunError(message, public="its GPU has failed")
                 raise self.mistake from error

@@ -50,7 +50,7 @@ class Facts:
     small_quorum: bool = False  # whether the server may go on with fewer sites than a masked sum needs
     long_lived: bool = True  # whether a site's process lasts from one message to the next
     convolves: bool = False  # whether a convolution trains
-    is_table: bool = False
+    is_table: bool = False  # columns and a built-in task, so that inputs and targets are all scaled
     charged: tuple[str, ...] = ()  # the releases of a private census
 
     def to_json(self) -> dict[str, Any]:

@@ -213,6 +213,7 @@ def _plan(job: Job, census: Census, model: FlatModel, links: dict[str, Any]) -> 
         can_refit = False
     if job.needs_newer():
         facts = replace(facts, convolves=any(len(shape) > 2 for shape in model.shapes))
-        facts = replace(facts, is_table=schema.kind == "table")
+        columns = schema.kind == "table" and not schema.text
+        facts = replace(facts, is_table=columns and schema.task != "custom")
     facts = replace(facts, charged=schema.charged or ())
     return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit, **links))

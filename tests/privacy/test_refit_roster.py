@@ -33,10 +33,13 @@ class Refit:
 
     def run(self, fails=lambda node, step: False):
         """`fails` is asked at each step of the refit. Returns the result's note on it."""
+        asked = {}  # what each site's next sum is of
 
         def before(node, message):
             kind = message.metadata.message_type
-            if kind == Kind.REFIT or (kind == Kind.SUM and (node, Kind.REFIT) in self.nodes.handled):
+            if kind != Kind.SUM:
+                asked[node] = kind
+            if asked[node] == Kind.REFIT:
                 step = Payload.from_records(message.content).values.get("step", kind)
                 self.released += [node] * (step == RELEASE)
                 return Error(APP_RAISED, "it failed") if fails(node, step) else None

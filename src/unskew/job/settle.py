@@ -149,12 +149,13 @@ def filled_in(job: Job, plan: Plan) -> dict[str, Any]:
     """The job with every default written out."""
     budget = {"passes": plan.passes, "rounds": plan.rounds, "evaluate_every": plan.evaluate_every}
     whole = job.model_copy(update={"method": plan.method, "train": plan.train, **budget})
+    if plan.secure or plan.method.loop.masks_unasked:
+        privacy = job.privacy.model_copy(update={"secure_aggregation": plan.secure})
+        whole = whole.model_copy(update={"privacy": privacy})
     table = whole.model_dump(mode="json", exclude_none=True)
     if job.model.hub:
         table["model"]["name"] = job.model.name_from_anywhere(job.folder)
     if job.model.hub and not job.model.image_side:  # left out, it is the model's own
         del table["data"]["image_size"]
-    if plan.secure or plan.method.loop.masks_unasked:
-        table["privacy"]["secure_aggregation"] = plan.secure
     # Alone, each site sizes the defaults for its own rows, so there is no one value to write.
     return table | {"train": job.train.given()} if isinstance(plan.method.loop, Alone) else table

@@ -52,7 +52,7 @@ def test_a_job_matches_its_simulation_through_a_crash_and_a_restart(tmp_path):
     (audit,) = tmp_path.glob("site-0/*/audit.jsonl")
     sent = [kind for node, kind in nodes.handled if node == first]
     assert [json.loads(line)["kind"] for line in audit.read_text().splitlines()] == sent
-    assert len(sent) == 11 + 3  # as docs/flower.md says
+    assert len(sent) == 15 + 3  # as docs/flower.md says
 
 
 def test_a_run_resumes_on_new_nodes_and_they_serve_the_next_run_too(tmp_path):
@@ -68,7 +68,8 @@ def test_a_run_resumes_on_new_nodes_and_they_serve_the_next_run_too(tmp_path):
         nodes.serve(server_app)
     nodes = nodes_of(deployment)
     nodes.serve(server_app)
-    assert "query.sum" not in {kind for _, kind in nodes.handled}
+    kinds = [kind for _, kind in nodes.handled]
+    assert "query.sum" not in kinds[: kinds.index("train.epochs")]  # no second census
     assert distance_from_simulation(deployment.job, tmp_path, tmp_path / "run") < 1e-6
     nodes.run_config |= {"out": str(tmp_path / "next"), "set": "rounds=1; method.name=fedavg"}
     nodes.serve(server_app)
