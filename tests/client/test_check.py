@@ -1,6 +1,7 @@
 """`unskew check` against a running server."""
 
 import logging
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -51,6 +52,13 @@ def test_a_site_with_one_class_passes_without_joining_or_displacing_its_running_
     assert federation.ask("a", Payload({"n": 1})).values == {"n": 1}
     assert not site.done()
     assert caplog.text.count("a joined") == 1
+
+
+def test_a_missing_file_fails_even_while_the_server_has_no_job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with closing(Federation(tmp_path, job_text="")) as federation:
+        code, statuses, output = check(federation)
+    assert (code, statuses["data"]) == (2, "FAILED") and "site.npz does not exist" in output
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,11 @@ def test_no_link_is_dead(page):
     assert [link for link in links(page) if not leads_somewhere(page, link)] == []
 
 
+@each_page
+def test_no_command_installs_a_package_of_this_name_from_an_index(page):
+    assert not re.findall(r"pip install ['\"]?unskew(?!-)", page.read_text("utf-8"))
+
+
 def test_the_readme_links_every_page():
     readme, *others = PAGES
     linked = {ROOT / link.partition("#")[0] for link in links(readme)}

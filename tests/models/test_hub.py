@@ -96,7 +96,7 @@ def assert_same_logits(model, data, logits):
     [(FROZEN, set()), (LORA, {"query", "value"}), ({}, {"query", "key", "value", "dense", "LayerNorm"})],
 )
 def test_text_at_one_class_sites_trains_what_the_job_says_and_loads_in_transformers(
-    home, tmp_path, keys, moved
+    home, tmp_path, keys, moved, caplog
 ):
     ran = run(text_job(home, keys), tmp_path)
 
@@ -109,6 +109,7 @@ def test_text_at_one_class_sites_trains_what_the_job_says_and_loads_in_transform
     assert model.evaluate(home / "test.csv")["loss"] == pytest.approx(ran.result["loss"], abs=1e-4)
     assert list(model.predict(TEXTS[:2])) == ["card", "loan"]
     assert_same_logits(model, TEXTS, plain_text_logits(tmp_path))
+    assert "says little" not in caplog.text
 
 
 def test_no_text_other_column_or_frozen_weight_travels(home, tmp_path, monkeypatch):

@@ -170,6 +170,7 @@ def flip_a_bit(path):
     [
         (shutil.rmtree, "There is no run folder"),
         (lambda run: (run / "model.json").unlink(), "no finished model"),
+        (lambda run: (run / "model.json").rename(run / "compare.json"), "give one of its runs"),
         (lambda run: (run / "model.safetensors").unlink(), "copy the whole run folder"),
         (lambda run: flip_a_bit(run / "model.safetensors"), "checksum"),
         (lambda run: (run / "model.json").write_text('{"format": 1, "mod'), "not JSON"),

@@ -85,6 +85,8 @@ def _folder_of(run: str, link: Remote, scratch: Path) -> Path:
     if Path(run).exists() or not is_id(run):
         return Path(run)
     link.fetch(run, scratch)
+    if (scratch / "compare.json").exists():
+        raise InputError(f"Job {run} is a comparison. Fetch it, and give --evaluate a folder in its runs/.")
     return scratch
 
 

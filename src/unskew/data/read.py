@@ -54,8 +54,10 @@ def read_test(spec: DataSpec, *, allow: Sequence[str] = ()) -> RawData | None:
 def check_source(source: str) -> None:
     """Refuse a site's data if no job could read it. Whether a table fits depends on the job's keys."""
     path = Path(source).expanduser()
-    if source in BUILT_IN or not path.exists():
+    if source in BUILT_IN or (factory_of(source) and not path.exists()):
         return
+    if not path.exists():
+        raise InputError(f"{source} does not exist. Give this site's table, .npz file or image folder.")
     if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
         raise InputError(f"{source} is one image. Give a folder with a folder of images for each class.")
     if path.is_file() and not path.stat().st_size:

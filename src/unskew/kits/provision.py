@@ -131,7 +131,10 @@ def _amended(
     sites = [*sites, *(name for name in asking if name not in (*known, *sites, *operators))]
     check_site_names([*sites, *operators], known=known)
     if both := sorted({*register.sites, *sites} & {*register.operators, *operators}):
-        raise InputError(f"{listed(both)} would name both a site and an operator. Choose another name.")
+        raise InputError(
+            f"{listed(both)} would name both a site and an operator, and a name keeps its role. Choose"
+            " another name, and --revoke one that got the wrong role: jobs wait for every site."
+        )
     if unknown := [name for name in revoke if name not in known]:
         others = f", and the operators {listed(register.operators, 30)}" if register.operators else ""
         raise InputError(

@@ -114,6 +114,8 @@ def _why_absent(folder: Path) -> str:
         return f"There is no run folder {folder}; give the --out folder of simulate, serve or join."
     if not folder.is_dir():
         return f"{folder} is a file; give the run folder, which holds {CARD} and {WEIGHTS}."
+    if (folder / "compare.json").exists():
+        return f"{folder} holds a comparison; give one of its runs, which are in {folder / 'runs'}."
     if (folder / "result.json").exists():
         return (
             f"The finished run in {folder} has no {CARD}; copy the whole folder, if the run made one model."

@@ -103,7 +103,7 @@ def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
         if extra := [name for name in table.features if name_key(name) not in known]:
             yield f"left out, as the model does not use it: {listed(extra)}."
     columns = [column for column in schema.file_columns if table.find(column.name)]
-    if not in_training and (empty := _empty_rows(table, [column.name for column in columns])):
+    if columns and not in_training and (empty := _empty_rows(table, [column.name for column in columns])):
         yield f"{table.stored.unit} {empty} has no value that the model uses, so its answer says little."
     numbers = [column.name for column in columns if isinstance(column, NumberColumn)]
     if limits := [f"{name} ({n:,})" for name in numbers if (n := table.convention(name).limits)]:
