@@ -86,3 +86,9 @@ def test_numbers_and_words_are_left_alone(text):
 
 def test_a_semicolon_cannot_start_a_new_cell():
     assert cell("a;=1") == '"a;=1"'
+
+
+@pytest.mark.parametrize("flag", ["--at=365", "--keep=id", "--threshold=0.2"])
+def test_an_npz_file_is_refused_with_what_only_the_csv_can_hold(clinic, tmp_path, flag):
+    with pytest.raises(InputError, match="cannot have --at, --keep or --threshold"):
+        output("predict", clinic.run, clinic.file, "--out", tmp_path / "answers.npz", flag)

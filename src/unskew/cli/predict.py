@@ -86,6 +86,11 @@ def command(
         raise InputError(
             "--out takes the name of an .npz file other than the data. For CSV, redirect the output."
         )
+    if out and (at is not None or keep or threshold is not None):
+        raise InputError(
+            "--out writes only the model's answers, so it cannot have --at, --keep or --threshold. For those,"
+            " leave it out and redirect the CSV."
+        )
     asked, model = Asked(proba, _times(at)), load_model(run, allow, decimal, date_order, threshold)
     if proba and not model.task.gives_probabilities:
         raise InputError(f"--proba is for classes and labels, and this model is for {model.schema.task}.")
