@@ -88,7 +88,7 @@ def test_a_dry_run_shows_the_noise_and_warns(tmp_path, keys, warning):
 def test_a_dry_run_of_too_little_data_logs_no_other_budget_than_the_job_s(tmp_path, caplog):
     caplog.set_level("INFO", "unskew")
     dry_run(table_job(tmp_path, "privacy.epsilon=0.05"), "cpu")
-    assert "too small for privacy.epsilon" in caplog.text
+    assert caplog.text.count("too small for privacy.epsilon") == 1
     assert "protects little" not in caplog.text and "adds noise of" not in caplog.text
 
 
@@ -115,3 +115,8 @@ def test_the_page_gives_the_guarantee_and_whom_it_trusts():
         assert words in page
     assert "each site's number of training rows" not in page
     assert "No differential privacy" in disclosures.page(private("method.name=pooled"))
+
+
+def test_the_page_speaks_of_batchnorm_only_for_a_model_that_may_have_it():
+    for name, may in (("auto", False), ("mlp", False), ("resnet18", True)):
+        assert ("BatchNorm" in disclosures.page(Job.from_table({"model": {"name": name}}))) == may

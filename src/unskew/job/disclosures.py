@@ -205,7 +205,7 @@ def _aside(job: Job, more: list[str]) -> set[str]:
     return {name_key(name) for name in (*job.data.ignore, job.data.group or "", *more)}
 
 
-def to_sites(task: str = "classification", *, noised: bool = False) -> list[str]:
+def to_sites(task: str = "classification", *, noised: bool = False, batch_norm: bool = True) -> list[str]:
     if noised:
         return [
             "the same noisy totals, with names; the global model of each round; and the final scores",
@@ -216,7 +216,8 @@ def to_sites(task: str = "classification", *, noised: bool = False) -> list[str]
         *["the pooled events and time at risk, in steps of 19% of the time"] * (task == "survival"),
         "the names of the other sites, the global model of each round, and the final scores",
         "the report's curves and tables over all scored rows, and which columns matter",
-        "where sites share a batch through BatchNorm, the batch's mean and variance at every such layer",
+        *["where sites share a batch through BatchNorm, the batch's mean and variance at every such layer"]
+        * batch_norm,
     ]
 
 
@@ -273,6 +274,7 @@ def page(job: Job, raw: RawData | None = None) -> str:
         recipe, budget = "DP-SGD on summed steps", "the steps below"
     elif method.name == "auto":
         recipe = "worst case; the census decides"
+    others = to_sites(job.data.task_name, noised=bool(job.guarantee), batch_norm=_may_have_batchnorm(job))
     lines = [
         f"Job hash: {job.hash}",
         f"Method:   {method.name} ({recipe})",
@@ -285,7 +287,7 @@ def page(job: Job, raw: RawData | None = None) -> str:
         "The server learns:",
         *(f"  - {line}" for line in to_server(job)),
         "The other sites learn:",
-        *(f"  - {line}" for line in to_sites(job.data.task_name, noised=bool(job.guarantee))),
+        *(f"  - {line}" for line in others),
         "",
         "What protects a row:",
         *(f"  - {line}" for line in _protection(job)),

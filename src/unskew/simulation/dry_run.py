@@ -26,13 +26,14 @@ from unskew.data.raw import RawData
 from unskew.data.read import read_data, read_test
 from unskew.dp.budget import Budget
 from unskew.dp.census import TooSmall
-from unskew.errors import InputError, RunError
+from unskew.errors import InputError
 from unskew.job import Job, disclosures
 from unskew.job.models import tries_models
 from unskew.job.private import cautions
 from unskew.job.settle import filled_in
 from unskew.kits.kit import Kit
 from unskew.protos import requests
+from unskew.protos.payload import Body
 from unskew.server.run.folder import run_folder
 from unskew.server.run.loop import Run
 from unskew.server.run.selection import candidates
@@ -41,6 +42,8 @@ from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
 from unskew.strategies.auto.private import pace
 from unskew.strategies.rounds.downlink import KEPT
+
+log = logging.getLogger(__name__)
 
 HANDFUL = 32  # rows
 ROOMY = 500.0  # an ε whose noise hides next to nothing
@@ -51,8 +54,18 @@ def _handful(rows: RawData) -> RawData:
     return rows.take(np.sort(stream(0, "rehearsal").permutation(len(rows))[:HANDFUL]))
 
 
+class _CensusStops(BaseException):
+    """Ends a rehearsal at the first site's TooSmall, which every site and the server would else log."""
+
+
 class StandIn(Site):
     """Takes part in the census with all its rows, claims them all, and then works on a handful."""
+
+    def answer(self, request: requests.Request[Any]) -> Body:
+        try:
+            return super().answer(request)
+        except TooSmall as fault:
+            raise _CensusStops(fault) from None
 
     def brief(self, request: requests.Brief) -> requests.Claims:
         whole = self.rows
@@ -107,11 +120,9 @@ def _estimate_one(dealt: Dealt, device: str) -> dict[str, Any]:
     stage = Simulation.dealt_to(dealt, device, role=StandIn)
     try:
         return _rehearsed(stage, dealt)
-    except RunError:
-        faults = (site.mistake for site in stage.sites.values() if isinstance(site.mistake, TooSmall))
-        if (fault := next(faults, None)) is None or (promise := dealt.job.guarantee) is None:
-            raise
-    if promise.epsilon >= ROOMY:
+    except _CensusStops as stop:
+        (fault,) = stop.args
+    if (promise := dealt.job.guarantee) is None or promise.epsilon >= ROOMY:
         raise fault
     # A private census that finds too little is what a dry run should warn of. A roomy one gives the costs.
     rate, steps = pace(dealt.job.method, promise, dealt.job.passes, dealt.job.rounds)
@@ -121,6 +132,7 @@ def _estimate_one(dealt: Dealt, device: str) -> dict[str, Any]:
         found = _estimate(replace(dealt, job=roomy), device)
     spent = Budget(promise, tuple(found["privacy"]["census_noise"]), rate, steps).summary()
     warnings = [f"The run would stop at its census. {fault}", *cautions(promise)]
+    log.warning("%s", warnings[0])
     return found | {"privacy": found["privacy"] | spent, "reasons": [], "warnings": warnings}
 
 
