@@ -62,20 +62,23 @@ def choose_model(run: Run) -> Pick:
     if len(names) == 1:
         return Pick(names[0], reasons=notes)
     verdicts: dict[str, Verdict] = {}
+    judges: list[str] = []
     for name in names:
-        if (verdict := _tried(run, name)) and verdict.is_repetitive:
+        verdict, judges = _tried(run, name, judges)
+        if verdict is None:
+            notes += (f"The trial of {name} does not count, since a site that had to judge it did not.",)
+        elif verdict.is_repetitive:
             why = (
                 f"The model is {names[-1]}: the rows are copies of too few cases to keep any for validation."
             )
             return Pick(names[-1], reasons=(why, *notes))
-        if verdict and verdict.rows < FEWEST_ROWS:
-            break
-        if verdict:
+        elif verdict.rows < FEWEST_ROWS:
+            why = f"The model is {names[0]}: too few validation rows could judge a trial."
+            return Pick(names[0], reasons=(why, *notes))
+        else:
             verdicts[name] = verdict
     if not verdicts:
-        return Pick(
-            names[0], reasons=(f"The model is {names[0]}: too few validation rows could judge a trial.",)
-        )
+        return Pick(names[0], reasons=(f"The model is {names[0]}, the simplest: no trial counts.", *notes))
     name = favourite(verdicts)
     run.folder.note(trials={name: round(verdict.loss, 6) for name, verdict in verdicts.items()})
     if name == "trees" and not run.folder.has_checkpoint:  # trees keep the same rows back anyway
@@ -91,32 +94,36 @@ def _reason(name: str, verdicts: dict[str, Verdict]) -> str:
     return f"The model is {name}: on {verdicts[name].rows:,} validation rows the loss is {losses}.{tie}"
 
 
-def _tried(run: Run, name: str) -> Verdict | None:
+def _tried(run: Run, name: str, judges: list[str]) -> tuple[Verdict | None, list[str]]:
+    """The verdict, and the `judges` from now on: the sites of the first verdict."""
     with run.folder.of_trial(name) as folder:
         if "verdict" not in folder.mark:
             trial = copy.copy(run)  # with the same sites and accounts
             trial.folder = folder
             trial.begin(Pick(name, trial=name != "trees"))
-            trial.train(lambda line: None)
+            trial.train(lambda line: run.env.watch_trial(line | {"trial": name}))
             trial.save()
-            sums = trial.with_retries(partial(_judged, trial))
+            sums, judges = trial.with_retries(partial(_judged, trial, judges))
+            trial.exchange.end()
             trial.save()
-            folder.note(verdict=sums, spent=trial.totals())
+            folder.note(verdict=sums, judges=judges, spent=trial.totals())
         elif not run.folder.has_checkpoint:
             run.accounts.restore(folder.mark["spent"])
-        return Verdict(folder.mark["verdict"]) if folder.mark["verdict"] else None
+        sums = folder.mark["verdict"]
+        return Verdict(sums) if sums else None, folder.mark.get("judges", judges)
 
 
-def _judged(trial: Run) -> list[int] | None:
+def _judged(trial: Run, judges: list[str]) -> tuple[list[int] | None, list[str]]:
+    """Losses over other sites would not compare, and two such totals would show a missing site's counts."""
     exchange, name = trial.exchange, trial.job.model.name
+    trial.presence.wait_for_return(judges, exchange.patience)
     trial.members.wait_for_quorum()
     request = Judge(params=trial.plan.method.optimizer.output(trial.state), buffers=trial.state.buffers)
+    asked = [site for site in exchange.sites() if site in judges or not judges]
     try:
-        total, _ = exchange.private_sum(
-            f"verdict/{name}", list(exchange.ask_all(exchange.sites(), request)), LENGTH
-        )
+        with exchange.whole(purpose := f"verdict/{name}", judges):
+            total, roster = exchange.private_sum(purpose, list(exchange.ask_all(asked, request)), LENGTH)
     except SumFailed as error:
         log.warning("The trial of %s does not count. %s", name, error)
-        return None
-    exchange.end()
-    return [int(value) for value in total]
+        return None, judges
+    return [int(value) for value in total], list(roster)

@@ -62,6 +62,9 @@ class Environment:
     breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
     warned: Collection[str] = ()  # of the model, before the sites joined
     publish: Publish = lambda folder, result: None
+    watch_trial: Callable[[dict[str, Any]], None] = lambda line: (
+        None
+    )  # its metrics, with the model as `trial`
 
 
 @dataclass(frozen=True)

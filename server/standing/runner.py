@@ -173,14 +173,15 @@ class Runner:
             terms = folder.job.federation.model_copy(update={"sites": None})  # they are chosen
             job = folder.job.model_copy(update={"federation": terms})
             env = replace(env, expected=lambda: turn.sites, barred=turn.barred, publish=self._publish)
+            env = replace(env, watch_trial=turn.hear)
             with self._counting_crashes(turn.id, path, last=True):
                 run_job(job, env, folder, to_the_end(turn.hear), turn.check)
 
     @contextmanager
     def _counting_crashes(self, id_: str, path: Path, *, last: bool = False) -> Iterator[None]:
         """A job that ends the process, as by using up the memory, would do so after every restart."""
-        metrics = path / "metrics.jsonl"
-        (count, before), place = self.queue[id_].crashes, metrics.stat().st_size if metrics.exists() else 0
+        count, before = self.queue[id_].crashes
+        place = sum(metrics.stat().st_size for metrics in path.rglob("metrics.jsonl"))  # with auto's trials'
         count = count if place <= before else 0
         if count >= MOST_CRASHES:
             raise RunError(

@@ -127,7 +127,9 @@ class Turn:
                 raise _refused(gone)
 
     def hear(self, line: Mapping[str, Any]) -> None:
-        """A round's line of the metrics."""
+        """A round's line of the metrics. Each of the model `auto`'s trials starts from nothing."""
+        if line.get("trial") != self._line.get("trial"):
+            self._first, self._scores = None, {}
         self._first = self._first or (time.monotonic(), line["progress"])
         self._line, self._scores = line, scores_in(line) or self._scores
 
@@ -150,6 +152,7 @@ class Turn:
             "state": "running" if self.has_started and not held else "waiting",
             "run": self.key,
             "waits_for": dict(sorted(self._awaited(self.grid).items())),
+            "trial": self._line.get("trial"),
             "round": self._line.get("round"),
             "progress": progress,
             "seconds_left": left,

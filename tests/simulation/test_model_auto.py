@@ -10,10 +10,12 @@ from support.tree_jobs import job_for, patients, simulated, thirds
 
 import unskew
 from unskew import Job
+from unskew.client.site import Site
 from unskew.client.training.grower import Grower
 from unskew.data.schema import Schema
-from unskew.errors import Stopped
+from unskew.errors import BadMessage, Stopped
 from unskew.job import disclosures
+from unskew.server.run import selection
 from unskew.server.run.selection import candidates
 from unskew.simulation.dry_run import dry_run
 from unskew.tasks.verdict import Verdict, favourite
@@ -127,3 +129,25 @@ def test_a_dry_run_counts_every_trial(run, tmp_path):
     estimate = dry_run(auto_job(tmp_path), "cpu")
     assert list(estimate["trials"]) == ["linear", "mlp", "trees"]
     assert run.result["exchanges"] < estimate["exchanges"] < 2 * run.result["exchanges"]
+
+
+def test_a_verdict_that_lacks_a_site_is_never_summed_and_the_run_says_so(tmp_path, monkeypatch):
+    judge, source, summed = Site.judge, Site._source, set()
+
+    def failing(self, request):
+        if (self.name, self.briefing.job.model.name) == ("site-3", "mlp"):
+            raise BadMessage("it is away")
+        return judge(self, request)
+
+    monkeypatch.setattr(Site, "judge", failing)
+    monkeypatch.setattr(Site, "_source", lambda self, purpose: summed.add(purpose) or source(self, purpose))
+    run = simulated(job_for(tmp_path, [patients(200, seed) for seed in range(4)], model="auto", rounds=2))
+    assert list(run.notes["trials"]) == ["linear", "trees"]
+    assert {purpose for purpose in summed if "verdict" in purpose} == {"verdict/linear", "verdict/trees"}
+    assert "The trial of mlp does not count" in run.notes["reasons"][1]
+
+
+def test_with_no_verdict_it_does_not_blame_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "_judged", lambda trial, judges: (None, judges))
+    run = simulated(auto_job(tmp_path, TRAIN[:300], rounds=1))
+    assert run.notes["reasons"][0] == "The model is linear, the simplest: no trial counts."

@@ -35,6 +35,7 @@ def progress(job: Mapping[str, Any]) -> str:
     parts = (
         [f"run {job['run'].partition('.')[2]} of {len(job['hashes'])}"] if "." in job.get("run", "") else []
     )
+    parts += [f"trying {job['trial']}"] if job.get("trial") else []
     parts += [f"{job['progress']:.0%}", f"round {job['round']:,}"] if job.get("round") else []
     parts.append(main_score(job["scores"]))
     parts += [f"{clock(job['seconds_left'])} left"] if job.get("seconds_left") is not None else []
