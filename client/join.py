@@ -26,6 +26,7 @@ from unskew.dp.door import receipt_in
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.job import Job, disclosures
 from unskew.job.job import job_hash
+from unskew.job.private import WARM
 from unskew.job.release import Edition
 from unskew.kits.kit import Kit
 from unskew.models.features import KEPT
@@ -142,7 +143,8 @@ class JoinedSite(Site):
             job.data,
             source_folder=self.policy.folder,
         )
-        result = {"format": FORMAT, "site": self.name, "task": schema.task, "classes": schema.classes}
+        result: dict[str, Any] = {"format": FORMAT, "site": self.name}
+        result |= {"task": schema.task, "classes": schema.classes}
         told = {"method", "rounds"} | (set() if schema.target else {"accuracy", "balanced_accuracy"})
         if found := read_study(request.study):
             write_json(self._out / STUDY, found.model_dump(mode="json"))
@@ -153,6 +155,10 @@ class JoinedSite(Site):
             | self._own_scores(task_of(schema, self.briefing.task.own), module)
             | self._terms()
         )
+        if request.warm and self.private:
+            result["privacy"] |= WARM
+        if request.warm and job.model.freeze == "none" and not job.model.lora:  # frozen weights came here too
+            result["head_start"] = True
         write_json(self._out / RESULT, result)
         self._finished, self._features = True, None
         for key in [key for key in self.store if key.startswith(KEPT)]:

@@ -37,7 +37,7 @@ from unskew.dp.units import fitted
 from unskew.errors import BadMessage, InputError, RunError, Stopped, UnskewError
 from unskew.job import Job
 from unskew.job.job import job_hash
-from unskew.job.models import CHOICES, tries_models
+from unskew.job.models import CHOICES, tries_models, why_no_trees, why_no_trials
 from unskew.job.release import Edition
 from unskew.job.tasks import calibration_rows
 from unskew.kits.kit import Kit
@@ -243,6 +243,8 @@ class Site:
         brief = json.dumps(request.payload().values).encode()
         if request.model not in (CHOICES if self.job.model.name == "auto" else (None,)):
             raise BadMessage("the server's model is not the job's")
+        if request.model == "trees" and (why := why_no_trials(self.job) or why_no_trees(self.job)):
+            raise BadMessage(f"the server asked for trees, which are no part of the job, since {why}")
         if self.store.get("brief", brief) != brief or request.trial:
             self._next_model(request)
         self.store["fixed"] = request.fixed
@@ -333,7 +335,7 @@ class Site:
         if schema.task == "custom":
             raise BadMessage("the server asked for sums that are no part of a custom task")
         if request.study == "report":
-            return study.report_sums(briefing, schema, module, self.held)
+            return study.report_sums(briefing, schema, self.rows.held, self.held)
         match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
             case "validation":
                 rows, share = self.encode(self._fitting[1]), job.data.validation

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from torch import nn
 
 from unskew.client.training.briefing import Briefing
+from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration, Schema
 from unskew.errors import BadMessage
@@ -43,9 +44,11 @@ def calibration_sums(
     return calibration.trials(task, model, samples.only(some))
 
 
-def report_sums(briefing: Briefing, schema: Schema, model: nn.Module, held: Samples) -> NDArray[np.int64]:
+def report_sums(briefing: Briefing, schema: Schema, raw: RawData, held: Samples) -> NDArray[np.int64]:
+    """Of the briefing's model as it was last written, on the held-back rows as read and as encoded."""
     if briefing.job.privacy.blind_server:  # it knows no columns, so it is not told which matter
         schema = schema.blinded().calibrated(schema.calibration)
+    model, held = briefing.model.on_columns(schema, raw, held)
     return study_tally(schema, model, held, briefing.plan.facts.rows * held_share(briefing))
 
 

@@ -332,6 +332,7 @@ class Finish(Request[Receipt]):
     accuracy: float | None = None
     balanced_accuracy: float | None = None
     study: str | None = None  # as in study.json
+    warm: bool | None = None  # whether the run began from `model.weights`, which a site's job leaves out
     params: Tensor
     buffers: Tensor
 

@@ -109,9 +109,14 @@ class Trainer:
         steps = math.ceil(passes * math.ceil(len(self.samples) / self.train.batch_size))
         params = start.to(self.model.device, copy=True)
         rates = (self.train.rate(step / steps) for step in range(steps))
-        self.descend(
-            params, itertools.islice(self.epochs(params, Curriculum(), math.ceil(passes)), steps), rates
-        )
+        batches = itertools.islice(self.epochs(params, Curriculum(), math.ceil(passes)), steps)
+        if self.train.micro_batch is None:
+            self.descend(params, batches, rates)
+            return params
+        step, grad = stepper(self.train, params), torch.empty_like(params)
+        for rows, lr in zip(batches, rates, strict=True):
+            self.gradient(params, rows, grad, mean=True)
+            step(grad, lr)
         return params
 
     def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

@@ -28,7 +28,7 @@ from unskew.server.run import checkpoint, metrics
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
 from unskew.trained.result import read_result
-from unskew.trained.warm_start import starting_rules
+from unskew.trained.warm_start import check_columns, starting_rules
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,7 @@ def default_folder(job: Job, mode: str) -> Path:
 @contextmanager
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
     """Go on with the folder's `job`: it has the edition with which the run began."""
+    check_columns(job.model, job.data)
     if (rules := starting_rules(job.model)) and rules != job.data.rules:
         log.info("This run reads files by the same rules as the run in model.weights.")
         job = job.under(replace(job.edition, reading=rules))

@@ -15,7 +15,7 @@ from unskew.base.folders import FORMAT, RESULT, write_json
 from unskew.base.store import FolderStore
 from unskew.base.text import listed, natural_key
 from unskew.errors import RunError, Stopped
-from unskew.job import Job, disclosures
+from unskew.job import Job, disclosures, private
 from unskew.privacy.coordinator import SumFailed
 from unskew.privacy.encoding import MAX_CENSUS_REPLY
 from unskew.protos.requests import Finish
@@ -300,7 +300,8 @@ class Run:
 
     def _study(self) -> None:
         values, roster = self.state.values, self.setup.census.sites
-        ending = Ending(self.job, self.plan, self.exchange, roster, self.model, self.state, self.score.test)
+        tests = self.score.test, self.setup.test
+        ending = Ending(self.job, self.plan, self.exchange, roster, self.model, self.state, *tests)
         self.members.refresh()
         self.exchange.begin(self.members.profiles.keys() & self.presence.present())
         schema = self.schema.calibrated(self.with_retries(partial(ending.calibration, self.schema)))
@@ -326,7 +327,8 @@ class Run:
     def spent(self, steps: int | None) -> dict[str, Any]:
         if self.plan.budget is None:
             return {}
-        return self.plan.budget.summary(steps, scored=self.job.holds_back)
+        spent = self.plan.budget.summary(steps, scored=self.job.holds_back)
+        return spent | (private.WARM if self.job.model.starts_warm else {})
 
     def write_model(self) -> None:
         job = self.job
@@ -356,6 +358,7 @@ class Run:
         }
         if study := self.state.values.get("study"):
             summary["study"] = json.dumps(study, separators=(",", ":"))
+        summary["warm"] = self.job.model.starts_warm or None
         final = Finish(**summary, params=self.state.params, buffers=self.state.buffers)
         receipts: dict[str, float | None] = {}
         self.with_retries(partial(self.members.hand_over, final, receipts))

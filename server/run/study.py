@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration, Schema
 from unskew.job import Job
@@ -23,12 +23,11 @@ from unskew.models.flat import FlatModel
 from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Tally
 from unskew.server.run.exchange import GridExchange
-from unskew.strategies.parts.objectives import site_loss
+from unskew.strategies.lift import without_lift
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
 from unskew.tasks import calibration, task_of
 from unskew.tasks.classification import Classification
-from unskew.tasks.loss import Loss
 from unskew.tasks.study import Study, study_length, study_tally
 
 log = logging.getLogger(__name__)
@@ -43,9 +42,10 @@ class Ending:
     model: FlatModel
     state: State
     test: Samples | None
+    raw_test: RawData | None
 
     def calibration(self, schema: Schema) -> Calibration | None:
-        job, plan, start = self.job, self.plan, _without_lift(self.plan, schema)
+        job, plan, start = self.job, self.plan, without_lift(self.plan, schema)
         source = calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back)
         task = task_of(schema.calibrated(start))
         if job.guarantee:  # these sums have no charge
@@ -60,9 +60,11 @@ class Ending:
         task, total = task_of(schema), None
         if schema.task == "custom":  # there is nothing to draw of outputs whose meaning is unknown
             return scores, Study.of(schema, scores)
-        if self.test is not None:
+        if self.test is not None and self.raw_test is not None:
             module = self.model.write(self.state.params, self.state.buffers)
-            total = study_tally(schema, module, self.test, len(self.test))
+            total = study_tally(
+                schema, *self.model.on_columns(schema, self.raw_test, self.test), len(self.test)
+            )
             scores = scores | task.score(module, self.test) if schema.calibration else scores
         elif self.job.holds_back and "non_finite" in scores:  # so the last evaluation had every site
             total = self._sum("report", schema.calibration, study_length(schema))
@@ -99,15 +101,3 @@ class Ending:
 
 def _is_even(schema: Schema) -> bool:
     return not schema.counts or max(schema.counts) < 2 * min(schema.counts)
-
-
-def _without_lift(plan: Plan, schema: Schema) -> Calibration | None:
-    """What undoes the favour that training showed to some classes, if it showed any."""
-    if schema.target or not schema.counts:
-        return None
-    shares = task_of(schema).start()
-    loss = site_loss(plan.method.objective, shares.exp() * plan.facts.rows, shares.exp(), Loss())
-    shift = shares * plan.method.loop.evens_classes + (0 if loss.shift is None else loss.shift)
-    shift = shift - (0 if loss.weight is None else loss.weight.clamp(min=1e-6).log())
-    shift = (shift - shift.max()).clamp(min=-50)
-    return Calibration(shift=tuple(torch.round(shift, decimals=6).tolist())) if shift.min() < -0.1 else None

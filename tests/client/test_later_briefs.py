@@ -22,3 +22,19 @@ def test_a_later_brief_cannot_take_the_masks_off(tmp_path):
             site.answer(brief.model_copy(update={"model": "linear", "facts": brief.facts | change}))
     site.answer(brief.model_copy(update={"model": "linear"}))
     assert site.briefing.plan.secure
+
+
+@pytest.mark.parametrize("key", ["train.lr=0.01", "method.max_bytes=1e9"])
+def test_trees_are_refused_where_the_jobs_page_does_not_declare_them(tmp_path, key):
+    job = table_job(tmp_path, rows=60).model_copy(update={"privacy": Privacy()})
+    with staged(job) as scene:
+        honest = scene.sites["s0"]
+    asked = {type(request): request for name, request, _ in scene.heard if name == "s0"}
+    site, wire = (
+        Site(honest._kit, honest._load, {}, honest.policy),
+        job.with_overrides(["model.name=auto", key]).to_wire(),
+    )
+    site.answer(asked[requests.Hello].model_copy(update={"job": wire}))
+    with pytest.raises(BadMessage, match="trees, which are no part of the job"):
+        site.answer(asked[requests.Brief].model_copy(update={"model": "trees"}))
+    assert "brief" not in site.store

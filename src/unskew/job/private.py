@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from unskew.base.settings import Settings
 from unskew.base.wording import joined
+from unskew.models.spec import PRETRAINED
 from unskew.strategies import auto
 from unskew.strategies.auto.private import blur
 from unskew.strategies.parts.loops import Noised, Summed
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 WEAK, FEEBLE = 8.0, 0.1  # ε above which it promises little, and below which little can be learnt
 _BLURRED = 0.08  # see `blur`; from here on, accuracy is well below what the data allows
+
+WARM = {"not_covered": "the starting weights or their preprocessing"}  # in a result's `privacy`
 
 _LEAST = 1500  # units times ε; with less, even the census finds little
 
@@ -103,11 +106,16 @@ def cautions(promise: Guarantee) -> Iterator[str]:
         yield f"privacy.delta = {promise.delta:g} may expose one {promise.unit} in {1 / promise.delta:,.0f}."
 
 
-def warnings(plan: Plan, why_unmasked: str | None) -> Iterator[str]:
+def warnings(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
     budget = plan.budget
     assert budget is not None
     promise, facts = budget.guarantee, plan.facts
     yield from cautions(promise)
+    if job.model.weights not in (None, PRETRAINED):
+        yield (
+            f"privacy.epsilon does not cover {WARM['not_covered']}: the model and model.json may give away"
+            " the rows that model.weights was trained on."
+        )
     if promise.delta * facts.rows >= 1 and promise.delta <= 1e-4:
         yield f"privacy.delta should be well below one over the {facts.rows:,} {promise.unit}s; lower it."
     if why_unmasked:

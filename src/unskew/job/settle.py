@@ -32,9 +32,8 @@ SCORES_PER_RUN = 50
 def settle(job: Job, facts: Facts) -> Plan:
     if job.guarantee:
         return _private(job, job.guarantee, facts)
-    tuning = _fine_tuning(job.model)
-    usual_passes = tuning.passes if tuning else default_passes
-    passes = job.passes if job.passes or job.rounds is not None else usual_passes(facts.rows)
+    tuning = fine_tuning(job.model)
+    passes = job.passes if job.passes or job.rounds is not None else usual_passes(job.model, facts.rows)
     secure = False if job.method.loop.is_reference else job.privacy.secure_aggregation
     case = auto.Case(job.method, job.train, facts, passes, job.rounds, secure)
     choice = auto.Choice(job.method, PRESETS[job.method.name].train)
@@ -72,7 +71,7 @@ def _private(job: Job, guarantee: Guarantee, facts: Facts) -> Plan:
         every = budget.steps + 1
     plan = Plan(method, train, facts, job.seed, None, budget.steps, every, case.masks(choice), choice.reasons)
     plan = _gentler(job, _with_own_loss(job, replace(plan, budget=budget)))
-    return replace(plan, warnings=tuple(private.warnings(plan, case.why_unmasked)))
+    return replace(plan, warnings=tuple(private.warnings(job, plan, case.why_unmasked)))
 
 
 def _with_own_loss(job: Job, plan: Plan) -> Plan:
@@ -83,15 +82,19 @@ def _with_own_loss(job: Job, plan: Plan) -> Plan:
     return replace(plan, method=plan.method.model_copy(update={"objective": ()}), reasons=tuple(reasons))
 
 
-def _fine_tuning(model: ModelSpec) -> FineTuning | None:
+def fine_tuning(model: ModelSpec) -> FineTuning | None:
     if model.lora or not model.hub:
         return ADAPTERS if model.lora else None
     return BACKBONE if model.freeze == "none" else HEAD
 
 
+def usual_passes(model: ModelSpec, rows: int) -> float:
+    return tuning.passes(rows) if (tuning := fine_tuning(model)) else default_passes(rows)
+
+
 def _gentler(job: Job, plan: Plan) -> Plan:
     """With rates that suit pretrained weights."""
-    if tuning := _fine_tuning(job.model):
+    if tuning := fine_tuning(job.model):
         return tuning.apply(plan, job.train)
     # Sites are not told of torchvision's weights, so only what the server alone uses may depend on them.
     is_pretrained = job.model.weights == PRETRAINED and job.model.freeze == "none"

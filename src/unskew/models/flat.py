@@ -75,6 +75,12 @@ class FlatModel:
         """The rows as `module` takes them. What is dear to work out again may be left in `kept`."""
         return encoded(self.whole, schema, raw)
 
+    def on_columns(self, schema: Schema, raw: RawData, samples: Samples) -> tuple[nn.Module, Samples]:
+        """`module` and the `samples` of `raw`, or their like whose inputs are the schema's columns."""
+        if self.whole is self.module or not schema.columns:
+            return self.module, samples
+        return self.whole, schema.encode(raw)
+
     def read(self) -> tuple[Tensor, Tensor]:
         return _joined(self.trainable, self.device), self.read_buffers()
 

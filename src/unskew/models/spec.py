@@ -115,6 +115,11 @@ class ModelSpec(Settings):
         return prefix if colon and prefix in HUBS and not self._is_module else None
 
     @property
+    def starts_warm(self) -> bool:
+        """Whether `weights` names any that the model does not bring itself."""
+        return self.weights is not None and not (self.hub and self.weights == PRETRAINED)
+
+    @property
     def image_side(self) -> int | None:
         """`data.image_size`, if the job gives it."""
         return self._image_side

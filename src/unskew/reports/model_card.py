@@ -98,6 +98,8 @@ def _privacy(result: Mapping[str, Any]) -> Iterator[str]:
         yield "No row left a site, but the server saw each site's updates, from which rows may be inferred."
     if epsilon := privacy.get("epsilon"):
         yield f"Differential privacy holds, with ε = {epsilon:.3g} and δ = {privacy['delta']:.3g}."
+        if uncovered := privacy.get("not_covered"):
+            yield f"ε does not cover {printable(uncovered)}, which may give away the rows they came from."
     else:
         yield "There is no differential privacy: the model may give away something of its training rows."
 

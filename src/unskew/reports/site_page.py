@@ -54,6 +54,9 @@ def _sentences(result: Mapping[str, Any]) -> Iterator[str]:
     if not (gain := result.get("gain", {}).get(judged.key)):
         return
     yield f"A model trained on this site's rows alone gets {judged.shown(result['alone'][judged.key])}."
+    if result.get("head_start"):
+        yield "The federation began from earlier weights and that model did not, so any gain may be theirs."
+        return
     low, high = gain["interval"] or (-1, 1)
     if low > 0 or high < 0:
         yield f"So this site {'gains by the federation' if low > 0 else 'does better alone'}, beyond chance."

@@ -25,7 +25,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.errors import InputError, RunError
 from unskew.job import Job
-from unskew.job.settle import check_cohort
+from unskew.job.settle import check_cohort, usual_passes
 from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
 from unskew.models.flat import pick_device
@@ -40,7 +40,7 @@ from unskew.simulation.attackers import Attacker, Forgery
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.frames import Frames
 from unskew.strategies.method import Method
-from unskew.strategies.parts.loops import Alone, default_passes
+from unskew.strategies.parts.loops import Alone
 from unskew.strategies.parts.objectives import Aligned
 from unskew.tasks.measures import MEASURES, by_site
 
@@ -206,7 +206,7 @@ class Simulation:
             else run.model.encode(run.schema, test)
         )
         start, tallies, metrics = (run.state.params, run.state.buffers), {}, {}
-        passes = run.plan.passes or default_passes(run.plan.facts.rows)
+        passes = run.plan.passes or usual_passes(run.job.model, run.plan.facts.rows)
         for site in sorted(sites, key=lambda site: len(site.rows.train)):
             run.presence.check_stop()
             tallies[site.name], metrics[site.name] = task.tallies(

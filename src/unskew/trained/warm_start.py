@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from unskew.base.text import listed
+from unskew.data.names import name_key
 from unskew.errors import InputError
 from unskew.models.adapters import merged
 from unskew.models.build import last_linear
@@ -21,6 +22,7 @@ from unskew.trained import card
 
 if TYPE_CHECKING:
     from unskew.data.schema import Schema
+    from unskew.data.spec import DataSpec
 
 log = logging.getLogger(__name__)
 
@@ -116,12 +118,24 @@ def _warn_of_random_layers(model: nn.Module, other: nn.Module | None, key: str) 
 
 def starting_rules(spec: ModelSpec) -> int | None:
     """The reading rules of the run that `spec.weights` goes on from. Its scaling holds only under those."""
-    if (
-        spec.weights in (None, PRETRAINED)
-        or not (folder := Path(str(spec.weights))).joinpath(card.CARD).is_file()
-    ):
-        return None
-    return card.read_card(folder).data.rules
+    return earlier.data.rules if (earlier := _starting_card(spec)) else None
+
+
+def check_columns(spec: ModelSpec, data: DataSpec) -> None:
+    """The run that `spec.weights` goes on from brings its columns, so the job must read them all."""
+    columns = earlier.schema.file_columns if (earlier := _starting_card(spec)) else ()
+    for key, names in (("data.ignore", data.ignore), ("data.group", [data.group or ""])):
+        if lost := [column.name for column in columns if name_key(column.name) in map(name_key, names)]:
+            raise InputError(
+                f"model.weights: the earlier run uses the column {listed(lost)}, which {key} leaves out."
+                f" Take it out of {key}, or remove model.weights to train afresh without it."
+            )
+
+
+def _starting_card(spec: ModelSpec) -> card.Card | None:
+    folder = Path(str(spec.weights))
+    is_run = spec.weights not in (None, PRETRAINED) and (folder / card.CARD).is_file()
+    return card.read_card(folder) if is_run else None
 
 
 def _starting_state(spec: ModelSpec, weights: str) -> dict[str, Tensor]:
