@@ -18,6 +18,7 @@ from unskew.client.standing.review import Review
 from unskew.client.standing.rosters import Roster
 from unskew.data.read import read_data
 from unskew.errors import BadMessage, InputError
+from unskew.job import Job
 from unskew.job.job import offer_hash
 from unskew.kits.kit import Kit
 from unskew.privacy.survey import Survey
@@ -49,7 +50,17 @@ class StandingSite(JoinedSite):
 
     def on_job(self, wire: str) -> str:
         self._check_offered(wire)
+        if self.policy.rules.never and "hello" not in self.store and Path(self._data).is_file():
+            self._check_columns(self.policy.admit(wire))
         return super().on_job(wire)
+
+    def _check_columns(self, job: Job) -> None:
+        """Before the site counts as joined, so that the run's sites are not settled with it among them."""
+        try:
+            raw = read_data(self._data, job.data, allow=[self._data])
+        except InputError:  # the run reads the file again, and knows how much of a fault it may tell
+            return
+        self.policy.check_data(job, raw)
 
     def _check_offered(self, wire: str) -> None:
         if wire != self._offer.job:

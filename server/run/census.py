@@ -26,12 +26,20 @@ class Census:
 
 
 def take_census(
-    exchange: GridExchange, sites: list[str], hello: Hello, sealed: MutableMapping[str, bytes]
+    exchange: GridExchange, sites: list[str], hello: Hello, sealed: MutableMapping[str, bytes], least: int = 1
 ) -> Census:
-    """`sealed` keeps each encrypted sum before any site sees it: a second sum could be differenced."""
+    """`sealed` keeps each encrypted sum before any site sees it: a second sum could be differenced.
+
+    No sum is begun with fewer than `least` sites, since the first charges a private job's whole budget.
+    """
     greeted = exchange.ask_all(sites, hello)
     if not greeted:
         raise RunError(f"No site can take part. {exchange.accounts.explain()}.")
+    if len(greeted) < least:
+        raise RunError(
+            f"The job needs {least} sites and {len(greeted)} can take part, so it stops before it spends"
+            f" their privacy budgets. {exchange.accounts.explain()}."
+        )
     if all(reply.schema_ for reply in greeted.values()):
         return _declared(exchange, greeted)
     sites = list(greeted)

@@ -175,9 +175,10 @@ def _count(
 ) -> Census:
     if job.needs_newer():  # a site of 0.1 would take the number for a part of the run's identity
         hello = hello.model_copy(update={"sites": len(sites)})
+    least = exchange.needed(job.federation.sites or len(sites)) if job.guarantee else 1
     while True:
         try:
-            census = take_census(exchange, sites, hello, kept)
+            census = take_census(exchange, sites, hello, kept, least)
         except Again:
             continue
         return replace(census, schema=starting_schema(job.model, census.schema))

@@ -197,6 +197,21 @@ def test_the_ledger_holds_from_job_to_job(standing):
     assert "the job has no privacy.epsilon" in rig.ended(plain, "failed")["reason"]
 
 
+def test_a_site_that_cannot_take_part_costs_the_others_no_budget(standing):
+    rig = standing()
+    (rig.data / "job.toml").write_text('[data]\nlabel = "y"\n[privacy]\nepsilon = 3.0\n')
+    for site in SITES:
+        rig.file_of(site).unlink()
+        (rig.data / f"{site}.csv").write_text("x,postcode,y\n" + "1,p,no\n2,q,yes\n" * 50)
+    rig.stand(), rig.site("site-0", epsilon=4.0), rig.site("site-1", epsilon=4.0)
+    rig.site("site-2", epsilon=4.0, never=["postcode"])
+    refused = rig.ended(rig.enqueue(), "failed")
+    assert "rule `never`" in refused["reason"] and not refused["started"]
+    rig.file_of("site-2").write_text("x,postcode\n1,p\n")
+    assert "site-2" in rig.ended(rig.enqueue('data.ignore=["postcode"]'), "failed")["reason"]
+    assert not any(json.loads(path.read_text())["runs"] for path in rig.folder.glob("policies/*/spent.json"))
+
+
 @slow
 def test_neither_a_job_that_kills_the_server_nor_a_damaged_record_blocks_the_queue(standing):
     rig = standing()
