@@ -14,7 +14,7 @@ import numpy as np
 from unskew.base.folders import FORMAT, RESULT, read_json, write_json
 from unskew.client.join import JoinedSite, Watch
 from unskew.client.policy import Policy
-from unskew.client.standing.review import Review
+from unskew.client.standing.review import HeldUp, Review
 from unskew.client.standing.rosters import Roster
 from unskew.data.read import read_data
 from unskew.errors import BadMessage, InputError
@@ -77,6 +77,8 @@ class StandingSite(JoinedSite):
 
     def answer(self, request: requests.Request[Any]) -> Body:
         self._review.check(self._offer, self._agreed)
+        if "hello" not in self.store and self._kit.is_replaced():  # while the job waited for other sites
+            raise HeldUp
         if request.kind not in self._expected():
             raise BadMessage("the request is no part of the job that was approved")
         return super().answer(request)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,8 +23,8 @@ from unskew.client.transport.connection import Via
 from unskew.client.transport.route import Route
 from unskew.client.transport.standby import Standby
 from unskew.data.read import check_source
-from unskew.errors import RunError, Stopped, UnskewError
-from unskew.kits.kit import Kit
+from unskew.errors import InputError, RunError, Stopped, UnskewError
+from unskew.kits.kit import Kit, load_kit
 from unskew.protos.parcels import folder_of
 from unskew.protos.standing_pb2 import Offer
 from unskew.reports.page import leave_report
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 0.25  # between looks at the policy and the approvals
 CLOSING_SECONDS = 5.0  # for the news that a failed run is closed
 DISK_SECONDS = 10.0
+KIT_SECONDS = 5.0  # between looks at the kit, while no job is due
 
 
 @dataclass(frozen=True)
@@ -55,15 +56,17 @@ class Terms:
 
 def stay(terms: Terms) -> NoReturn:
     """Take part in job after job, each in a folder of its own, until a signal comes or the kit is refused."""
-    kit, out, route = terms.kit, terms.out, Route.choose(terms.server, terms.proxy)
+    out, route = terms.out, Route.choose(terms.server, terms.proxy)
     terms.policy()
     check_source(terms.data)
-    if warning := kit.expiry_warning():
-        log.warning("%s", warning)
-    with own_folder(out, kit, MARK):
-        review, news = Review(kit, terms.policy, out), threading.Event()
-        with closing(Standby(route, kit, Audit(out / "audit.jsonl"), news)) as standby:
-            _Stay(terms, review, standby, news).run()
+    while True:
+        if warning := (kit := terms.kit).expiry_warning():
+            log.warning("%s", warning)
+        with own_folder(out, kit, MARK):
+            review, news = Review(kit, terms.policy, out), threading.Event()
+            with closing(Standby(route, kit, Audit(out / "audit.jsonl"), news)) as standby:
+                terms = replace(terms, kit=_Stay(terms, review, standby, news).run())
+        log.info("The kit has been replaced. This site uses the new one from now on.")
 
 
 class _Stay:
@@ -71,13 +74,25 @@ class _Stay:
         self._terms, self._review, self._standby, self._news = terms, review, standby, news
         self._judged, self._over = threading.Event(), threading.Event()
 
-    def run(self) -> NoReturn:
+    def run(self) -> Kit:
+        """Until the kit is replaced. Returns the new one."""
+        kit, looked = self._terms.kit, time.monotonic()
         judging = threading.Thread(target=self._keep_judging, daemon=True)
         judging.start()
         gc.freeze()  # so that collecting after each job does not go through all of torch
         try:
             while self._standby.fatal is None:
-                if (due := self._review.due()) is None:
+                if (due := self._review.due()) or time.monotonic() > looked + KIT_SECONDS:
+                    looked = time.monotonic()
+                    if kit.path and kit.is_replaced():
+                        try:
+                            return load_kit(kit.path, "site")
+                        except InputError as error:  # as while it is being copied
+                            log.warning("%s No job starts until that is mended.", error)
+                            if due:
+                                self._hold_up(due[0].key, "its kit cannot be read", KIT_SECONDS)
+                            continue
+                if due is None:
                     self._judged.wait(LOOK_SECONDS)
                     self._judged.clear()
                 else:
@@ -114,9 +129,7 @@ class _Stay:
             raise
         except (OSError, Unrecorded) as error:
             log.warning("Job %s waits for this site's disk: %s", key, error)
-            self._review.note(key, obstacle="it cannot write to its disk")
-            self._wait_until_closed(key, DISK_SECONDS)
-            self._review.note(key)
+            self._hold_up(key, "it cannot write to its disk", DISK_SECONDS)
         except UnskewError as error:
             log.warning("Job %s: %s", key, error)
             if isinstance(error, RunError):  # most often the server's own news that the run has failed
@@ -148,6 +161,11 @@ class _Stay:
                     compare_alone(site, result, folder)
                 if terms.report and not offer.model:
                     leave_report(folder)
+
+    def _hold_up(self, key: str, obstacle: str, seconds: float) -> None:
+        self._review.note(key, obstacle=obstacle)
+        self._wait_until_closed(key, seconds)
+        self._review.note(key)
 
     def _wait_until_closed(self, key: str, seconds: float) -> None:
         self._news.set()

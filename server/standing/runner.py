@@ -142,7 +142,9 @@ class Runner:
 
     def _play(self, id_: str, key: str, work: Work, name: str, stop: Callable[[], None]) -> None:
         log.info("Job %s: %s, from %s.", key, printable(work.title), self.queue[id_].operator)
-        if warning := self.hub.kit.expiry_warning():
+        if self.hub.kit.is_replaced():
+            log.warning("The server's kit has changed. Restart the server, which still uses the old one.")
+        elif warning := self.hub.kit.expiry_warning():
             log.warning("%s", warning)
         self.turn = turn = Turn(self.hub, self.queue, id_, key, work.runs[name], stop)
         offer = Offer(key=key, job=work.wires[name], model=work.model)

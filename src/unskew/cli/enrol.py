@@ -54,8 +54,11 @@ def _install(name: str, grant: Path, out: Path, fingerprint: str | None) -> None
     say(f"{out} is {WHOSE[done.kit.role]} kit for {name}, valid until {done.kit.identity.expires:%Y-%m-%d}.")
     print(f"Fingerprint of the federation: {federation_fingerprint(done.kit.ca_pem)}", flush=True)
     if done.new_secrets:
-        say("The sites' shared secrets are new. Restart this site with the others, between runs.")
+        say(
+            "The sites' shared secrets are new, so the other sites need theirs too. A standing site uses them"
+            " from its next job; restart any other, between runs."
+        )
     elif done.renewed:
-        say("Restart what uses the kit.")
+        say("A standing site takes it up by itself. Restart anything else that uses the kit.")
     elif fingerprint is None:
         say("Before you use the kit, have the provisioner read you theirs. If it differs, delete the kit.")

@@ -69,7 +69,10 @@ def command(
             barred, out, has_secrets=not (rotate or set(barred).isdisjoint(changes.register.sites))
         )
     if rotate:
-        say("Old and new site kits cannot share a sum: replace all of them together, between runs.")
+        say(
+            "Old and new site kits cannot share a sum: replace all of them together, between runs. A standing"
+            " site uses the kit in its --kit folder from its next job."
+        )
 
 
 def _items(options: list[str] | None) -> list[str]:

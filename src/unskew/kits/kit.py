@@ -73,6 +73,14 @@ class Kit:
             return None
         return f"The certificate of {printable(self.name)} expires on {expires:%Y-%m-%d}. {_RENEW}"
 
+    def is_replaced(self) -> bool:
+        """Whether its folder now has another certificate or other secrets, or cannot be read."""
+        try:
+            now = self if self.path is None else load_kit(self.path, self.role)
+        except InputError:
+            return True
+        return (now.cert_pem, now.fingerprint) != (self.cert_pem, self.fingerprint)
+
     def _current_register(self) -> Register:
         if self.path is not None and self.role == "server":
             try:

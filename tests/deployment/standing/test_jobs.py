@@ -12,6 +12,7 @@ from rig import until
 from support.puppets import SITES
 
 import unskew
+from unskew.kits.provision import provision
 from unskew.server.standing.runner import MOST_CRASHES
 
 slow = pytest.mark.slow
@@ -210,6 +211,27 @@ def test_a_site_that_cannot_take_part_costs_the_others_no_budget(standing):
     rig.file_of("site-2").write_text("x,postcode\n1,p\n")
     assert "site-2" in rig.ended(rig.enqueue('data.ignore=["postcode"]'), "failed")["reason"]
     assert not any(json.loads(path.read_text())["runs"] for path in rig.folder.glob("policies/*/spent.json"))
+
+
+@slow
+def test_a_job_uses_the_kits_on_disk_even_if_they_change_while_it_waits(standing):
+    rig = standing()
+    server, early = rig.stand(), [rig.site("site-0"), rig.site("site-1")]
+    id_ = rig.enqueue(*QUICK)
+    for site in early:
+        site.says("Connected to")
+    provision(rig.kits, rotate=True)
+    rig.site("site-2")  # which has only the new secrets
+    rig.ended(id_)
+    assert rig.metrics(f"jobs/{id_}")[-1]["sites"] == list(SITES)
+
+    provision(rig.kits, renew=True)
+    (manifest := rig.kits / "site-0/kit.json").rename(rig.folder / "aside")
+    held_for(rig, id_ := rig.enqueue(*QUICK), "site-0", "its kit cannot be read")
+    (rig.folder / "aside").rename(manifest)
+    rig.ended(id_)
+    assert [site.log.count("The kit has been replaced") for site in early] == [2, 2]
+    assert "Restart the server" in server.log and "Traceback" not in rig.logs()
 
 
 @slow
