@@ -141,7 +141,7 @@ class Policy:
     def objections(self, job: Job) -> Iterator[tuple[str, str]]:
         """Each rule of the file that the job's text breaks, and how."""
         rules = self.rules
-        if rules.masked and not _may_mask(job):
+        if rules.masked and not may_mask(job):
             yield (
                 "masked",
                 "the job would show this site's own updates; use auto, or privacy.secure_aggregation",
@@ -275,7 +275,7 @@ class Policy:
         return name_key(column) in map(name_key, self.rules.never)
 
 
-def _may_mask(job: Job) -> bool:
+def may_mask(job: Job) -> bool:
     if job.privacy.secure_aggregation is not None:
         return job.secure
     return all(method.loop.masks_unasked for method in possible_methods(job))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from unskew.base.files import write_atomically
 from unskew.base.text import listed, printable
-from unskew.client.policy import Policy
+from unskew.client.policy import Policy, may_mask
 from unskew.client.standing.approvals import Approval, Approvals, Pending
 from unskew.client.standing.rosters import Exposure, Roster, Rosters
 from unskew.errors import InputError
@@ -49,6 +49,14 @@ class _Case:
     consents: dict[Exposure, pb.Consent] = field(default_factory=dict)
     approval: Approval | None = None
     stance: Stance = field(default_factory=Stance)
+
+    @property
+    def drawn_from(self) -> Roster:
+        """The run's sites, if its job plans masked rounds over only some of them."""
+        sites = tuple(self.offer.sites) or max(self.asked, key=len, default=())  # a one-job server names none
+        if self.job is None or self.offer.model or not may_mask(self.job):
+            return ()
+        return sites if 3 <= (self.job.train.sites_per_round or 0) < len(sites) else ()
 
 
 class Review:
@@ -145,10 +153,15 @@ class Review:
         if case.job is None or case.job.guarantee:
             return [], []
         rosters = {*case.asked, *([tuple(offer.sites)] if name in offer.sites else [])}
-        known = {each for roster in rosters for each in self._rosters.exposures(roster, offer.key)}
+        known = {
+            each
+            for roster in rosters
+            for each in self._rosters.exposures(roster, offer.key, drawn=roster == case.drawn_from)
+        }
         told = (Exposure.of(each.earlier, each.now) for each in offer.exposures)
         own = [each for each in told if each.is_telling and name in each.newcomers][:MOST_EXPOSURES]
-        return sorted({*own, *(e for e in known if e.absent)}), sorted(e for e in known if e.newcomers)
+        own += [each for each in known if each.absent or not each.earlier]
+        return sorted(set(own)), sorted(e for e in known if e.newcomers)
 
     def _verdict(
         self, case: _Case, policy: Policy | None, own: list[Exposure], others: list[Exposure]
@@ -208,16 +221,21 @@ class Review:
         if case.stance.verdict != Stance.AGREES:
             raise HeldUp
 
-    def clear(self, offer: pb.Offer, policy: Policy, roster: Roster) -> None:
-        """Before the site's part of any sum. HeldUp unless all whom this very roster concerns have agreed."""
+    def clear(self, offer: pb.Offer, policy: Policy, roster: Roster, *, is_step: bool = False) -> None:
+        """Before the site's part of any sum. HeldUp unless all whom this very roster concerns have agreed.
+
+        A step over some of the sites, where the job plans that, counts as one over all that it draws from.
+        """
         with self._lock:
             self.check(offer, policy)
             case = self._cases[offer.key]
+            if is_step and set(roster) <= set(case.drawn_from):
+                roster = case.drawn_from
             case.asked.add(roster)
             self._judge(case, 0, case.policy)
             self.check(offer, policy)
             if case.job is not None and not case.job.guarantee:
-                self._rosters.remember(roster, offer.key)
+                self._rosters.remember(roster, offer.key, drawn=roster == case.drawn_from)
 
     def note(self, key: str, *, withdrawal: str = "", obstacle: str = "") -> None:
         """Why the site has left the run: for good, or for now."""

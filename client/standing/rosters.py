@@ -27,6 +27,8 @@ Roster = tuple[str, ...]
 
 
 class Exposure(NamedTuple):
+    """With no `earlier`, it is that of drawing some of the sites for each round, which exposes them all."""
+
     earlier: Roster
     now: Roster
 
@@ -44,12 +46,20 @@ class Exposure(NamedTuple):
 
     @property
     def is_telling(self) -> bool:
-        return 0 < len(set(self.earlier) ^ set(self.now)) <= MOST_EXPOSED
+        return not self.earlier or 0 < len(set(self.earlier) ^ set(self.now)) <= MOST_EXPOSED
 
     def message(self) -> pb.Exposure:
         return pb.Exposure(earlier=self.earlier, now=self.now)
 
     def told_to(self, site: str) -> str:
+        if not self.earlier:
+            return (
+                f"This job would expose any of {listed(self.now)}: it sums each round over only some of them"
+                " (train.sites_per_round). Whoever sees such a total beside a second, of this job or another,"
+                " may subtract them and learn one or two sites' gradients. The rounds' rosters are then"
+                " neither checked nor remembered. Approving covers later jobs over these same sites too."
+                " A job with privacy.epsilon exposes no site."
+            )
         exposed = [name if name != site else "this site" for name in (*self.newcomers, *self.absent)]
         return (
             f"This job would expose {joined(exposed)}. An earlier job was summed over {listed(self.earlier)},"
@@ -96,15 +106,19 @@ class Rosters:
         else:
             self._write(self._first, self._approved)
 
-    def exposures(self, roster: Sequence[str], key: str) -> list[Exposure]:
-        """Those that summing over this roster in the run `key` would add, beside other runs' rosters."""
+    def exposures(self, roster: Sequence[str], key: str, *, drawn: bool = False) -> list[Exposure]:
+        """Those that summing over this roster in the run `key` would add, beside other runs' rosters.
+
+        If it is `drawn`, each round is summed over a part of it.
+        """
         with self._lock:
-            pairs = (Exposure.of(earlier, roster) for earlier, run in self._first.items() if run != key)
+            pairs = [Exposure.of(earlier, roster) for earlier, run in self._first.items() if run != key]
+            pairs += [Exposure.of((), roster)] * drawn
             return [pair for pair in pairs if pair.is_telling and pair not in self._approved]
 
-    def remember(self, roster: Sequence[str], key: str) -> None:
+    def remember(self, roster: Sequence[str], key: str, *, drawn: bool = False) -> None:
         """Before the site's part of a sum leaves, and once all that it exposes has been approved."""
-        new, roster = self.exposures(roster, key), tuple(sorted(roster))
+        new, roster = self.exposures(roster, key, drawn=drawn), tuple(sorted(roster))
         with self._lock:
             if new or roster not in self._first:
                 first, approved = {roster: key} | self._first, self._approved.union(new)

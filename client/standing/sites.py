@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +38,8 @@ from unskew.trained.model import copy_code, load
 
 log = logging.getLogger(__name__)
 
+_STEP = re.compile(r"(step|update)/\d+$")  # the purpose of a round of training's sum
+
 
 class StandingSite(JoinedSite):
     def __init__(
@@ -44,7 +47,7 @@ class StandingSite(JoinedSite):
     ) -> None:
         super().__init__(kit, data, out, policy, watch)
         self._offer, self._review, self._agreed = offer, review, policy
-        self._cleared: Roster = ()
+        self._cleared: tuple[Roster, bool] | None = None
         review.begin(offer.key)
         self._finished = (out / RESULT).exists()
 
@@ -71,9 +74,10 @@ class StandingSite(JoinedSite):
         """A job may wait for days, and is to get the data as it is then."""
 
     def on_roster(self, roster: Roster) -> None:
-        if roster != self._cleared:
-            self._review.clear(self._offer, self._agreed, roster)
-            self._cleared = roster
+        is_step = bool(_STEP.search(self.party.purpose))
+        if (roster, is_step) != self._cleared:
+            self._review.clear(self._offer, self._agreed, roster, is_step=is_step)
+            self._cleared = roster, is_step
 
     def answer(self, request: requests.Request[Any]) -> Body:
         self._review.check(self._offer, self._agreed)

@@ -64,6 +64,7 @@ class Party:
         self._job_hash = job_hash
         self._noise_tag = noise_tag
         self._min_sites, self._on_roster = min_sites, on_roster
+        self.purpose = ""  # of the sum whose roster `on_roster` was last given
         self._history = SumHistory(store, run_id)
         # A cache for the run's key, by neighbour: that key, the hash of the checked hello, and their secret.
         self._agreed: dict[str, tuple[bytes, bytes, bytes]] = {}
@@ -237,6 +238,7 @@ class Party:
                 f"the roster has {len(plan.roster)} sites, and this site needs {self._min_sites}"
             )
         self._check_same_roster(plan)
+        self.purpose = plan.invitation.purpose
         self._on_roster(plan.roster)
 
     def _check_same_roster(self, plan: Agreement) -> None:

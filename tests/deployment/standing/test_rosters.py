@@ -98,6 +98,31 @@ def test_which_rosters_expose_a_site(kits, tmp_path, sites, job, agrees):
     assert (Judge(kits["a"], tmp_path).stance(offer(sites, **job)).verdict == Stance.AGREES) == agrees
 
 
+def test_drawing_sites_for_each_round_is_one_exposure_that_every_site_approves(kits, tmp_path):
+    judges, drawing = [Judge(kits[name], tmp_path, ABCD) for name in ABCD], {"train": {"sites_per_round": 3}}
+    a, asked = judges[0], offer(ABCD, **drawing)
+    for judge in judges:
+        assert a.stance(asked).verdict == judge.stance(asked).verdict == Stance.HELD_UP
+        (warning,) = judge.approvals.waiting()[0].warnings
+        assert "train.sites_per_round" in warning
+        judge.approve()
+        asked.consents.extend(judge.stance(asked).consents)
+    assert a.stance(asked).verdict == Stance.AGREES
+    for roster in "abc", "abd", "acd":
+        a.review.clear(asked, a.policy, tuple(roster), is_step=True)
+    later = Judge(kits["a"], tmp_path, earlier=())
+    for each in offer(ABCD, "0003"), offer(ABCD, "0004", **drawing):
+        assert later.stance(each).verdict == Stance.AGREES
+
+    for roster, is_step in ("abc", False), ("abce", True):  # as of the scores; and with a stranger
+        again = Judge(kits["a"], tmp_path, earlier=())
+        assert again.stance(asked).verdict == Stance.AGREES
+        with pytest.raises(HeldUp):
+            again.review.clear(asked, again.policy, tuple(roster), is_step=is_step)
+    unmasked = offer(ABCD, "0005", method={"name": "fedavg"}, **drawing)
+    assert judges[1].stance(unmasked).verdict == Stance.AGREES
+
+
 def test_an_approval_holds_for_one_job_with_one_text(kits, tmp_path):
     a = Judge(kits["a"], tmp_path)
     a.policy = Policy()
@@ -173,3 +198,20 @@ def test_a_site_that_drops_out_of_a_run_is_not_exposed_unasked(standing):
     for site in SITES:
         rig.run("approve", id_, "--out", site)
     until(lambda: rig.metrics(f"jobs/{id_}")[-1]["sites"] == list(SITES), rig.logs)
+
+
+@pytest.mark.slow
+def test_a_job_that_draws_its_sites_asks_once_and_burdens_no_later_job(standing):
+    rig, sites = standing(4), (*SITES, "site-3")
+    rig.stand(), [rig.site(site) for site in sites]
+    rig.ended(rig.enqueue(*QUICK))
+    drawing = ("rounds=6", "train.sites_per_round=3", "privacy.secure_aggregation=true")
+    id_ = rig.enqueue("method.name=summed", *drawing)
+    rig.when(id_, lambda job: all("exposes" in job["waits_for"].get(site, "") for site in sites))
+    for site in sites:
+        assert not sums_sent(rig, site, id_)
+        assert "train.sites_per_round" in rig.run("approve", id_, "--out", site)
+    rig.ended(id_)
+    assert len({tuple(line["sites"]) for line in rig.metrics(f"jobs/{id_}")}) > 1
+    rig.ended(rig.enqueue("method.name=fedavg", *drawing))
+    rig.ended(rig.enqueue(*QUICK))
