@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -68,15 +68,15 @@ def _parting(error: UnskewError, folder: RunFolder) -> tuple[Outcome, str]:
 
 
 def dialled_in(
-    job: Job, kit: Kit, device: str, grid_for: Callable[..., HubGrid]
+    job: Job, kit: Kit, device: str, grid_for: Callable[..., HubGrid], allow: Sequence[str] = ()
 ) -> tuple[Environment, HubGrid]:
     """The environment of sites that dial in. The Grid opens once the job has passed the server's checks."""
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
-    warned = try_early(job, test, pick_device(device))
+    warned = try_early(job, test, pick_device(device), allow)
     breaches: deque[tuple[str, str]] = deque(maxlen=1000)
     grid = grid_for(on_reject=lambda site, reason: breaches.append((site, reason)), needs=job.needs_newer())
     return Environment(
-        grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches, warned=warned
+        grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches, warned=warned, allow=allow
     ), grid
 
 

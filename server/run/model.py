@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -31,20 +31,28 @@ log = logging.getLogger(__name__)
 
 
 def starting_model(
-    job: Job, schema: Schema, device: torch.device, copies: int, warned: Collection[str]
+    job: Job,
+    schema: Schema,
+    device: torch.device,
+    copies: int,
+    warned: Collection[str],
+    allow: Sequence[str] = (),
 ) -> nn.Module:
-    """`copies` is as for `build_model`. Warnings in `warned` were given already."""
+    """`copies` is as for `build_model`. Warnings in `warned` were given already.
+
+    `allow` may give a folder for a hub's model, as NAME=FOLDER.
+    """
     for warning in _tried(job, schema, device, copies):
         if warning not in warned:
             log.warning("%s", warning)
-    module = _built(job, schema, copies, job.seed)
+    module = _built(job, schema, copies, job.seed, allow)
     if isinstance(module, HubModel):
         log.info("The SHA-256 of %s, which every site must match, is %s.", job.model.name, module.sha256)
-    load_start(module, job.model, partial(_built, job, schema, 0, job.seed + 1))
+    load_start(module, job.model, partial(_built, job, schema, 0, job.seed + 1, allow))
     return module
 
 
-def try_early(job: Job, test: RawData | None, device: torch.device) -> list[str]:
+def try_early(job: Job, test: RawData | None, device: torch.device, allow: Sequence[str] = ()) -> list[str]:
     """Before any site has joined, as far as the job and the test set tell. Returns the warnings it logs.
 
     A fault that may come from a wrong guess at the sites' data is only a warning.
@@ -55,13 +63,13 @@ def try_early(job: Job, test: RawData | None, device: torch.device) -> list[str]
     require_extras(job.model)
     OwnCode.of(job.model, job.model.to_allow, job.folder)
     if job.model.hub:
-        locate(job.model, job.model.to_allow, job.folder)
+        locate(job.model, (*allow, *job.model.to_allow), job.folder)
     if (schema := _foreseen(job, test)) is None:
         return []
     try:
         warnings = _tried(job, schema, device, TO_TRAIN)
         if not job.model.is_factory:
-            _built(job, schema, TO_TRAIN, job.seed)
+            _built(job, schema, TO_TRAIN, job.seed, allow)
     except InputError as error:
         knows_shape = test is not None and (
             test.kind != "images" or "image_size" in job.data.model_fields_set
@@ -88,8 +96,8 @@ def _foreseen(job: Job, test: RawData | None) -> Schema | None:
     return Schema(kind=Layout(shape).kind, classes=classes, input_shape=shape, dtype=dtype)
 
 
-def _built(job: Job, schema: Schema, copies: int, seed: int) -> nn.Module:
-    shape, width, allow = schema.input_shape, task_of(schema).width, job.model.to_allow
+def _built(job: Job, schema: Schema, copies: int, seed: int, allow: Sequence[str] = ()) -> nn.Module:
+    shape, width, allow = schema.input_shape, task_of(schema).width, (*allow, *job.model.to_allow)
     return build_model(
         job.model, shape, width, seed, allow=allow, folder=job.folder, dtype=schema.dtype, copies=copies
     )

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,7 @@ class Environment:
     honest_share: float = 1.0  # of the rows
     breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
     warned: Collection[str] = ()  # of the model, before the sites joined
+    allow: Sequence[str] = ()  # a standing server's `--allow`, which may say where it has a hub's model
     publish: Publish = lambda folder, result: None
     watch_trial: Callable[[dict[str, Any]], None] = lambda line: (
         None
@@ -127,7 +128,7 @@ def set_up(
     job = counted.job.with_model(pick.model, trial=pick.trial) if pick else counted.job
     census, schema, kept = counted.census, counted.census.schema, counted.kept
     device, copies = pick_device(env.device), TO_SIMULATE if env.in_process else TO_TRAIN
-    module = starting_model(job, schema, device, copies, env.warned)
+    module = starting_model(job, schema, device, copies, env.warned, env.allow)
     model = flat_model(module, job.model, schema, device, as_released=not job.needs_newer())
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
     rows = math.ceil(census.rows * (1 - job.data.validation)) if pick and pick.trial else census.rows

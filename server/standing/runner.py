@@ -168,7 +168,8 @@ class Runner:
         kit, path = self.hub.kit, folder_of(self.out, turn.key)
         with run_folder(path, turn.job, "serve") as folder:
             with self._counting_crashes(turn.id, path):
-                env, grid = dialled_in(folder.job, kit, self._device, partial(HubGrid, self.hub, offer))
+                grid_for = partial(HubGrid, self.hub, offer)
+                env, grid = dialled_in(folder.job, kit, self._device, grid_for, self.allowance.code)
                 turn.grid = grid
             turn.gather(grid, self.announce)
             check_cohort(folder.job, len(turn.sites))

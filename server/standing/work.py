@@ -13,7 +13,7 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import offer_hash
 from unskew.job.overrides import MAX_JOB_BYTES, parse
-from unskew.models.spec import PRETRAINED
+from unskew.models.spec import PRETRAINED, is_allowed
 from unskew.protos.parcels import MODEL, is_plain
 from unskew.server.serve import check_deployable
 from unskew.server.standing.queue import Record
@@ -106,7 +106,7 @@ class Allowance:
         if (test := job.data.test) and factory_of(test):
             named.add(test)
             allowed |= {DataSpec(test=entry).anchored(self.folder).test or "" for entry in allowed if entry}
-        if barred := sorted(named - allowed):
+        if barred := sorted(name for name in named if not is_allowed(name, list(allowed))):
             name = printable(barred[0].removeprefix(f"{self.folder}/").replace(".py:", ":"))
             raise InputError(
                 f"The job names {name}, which the server does not allow. Its operator can start it with"

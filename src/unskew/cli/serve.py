@@ -38,7 +38,9 @@ def command(
     allow: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="With --stay: code (MODULE:FACTORY) or a hub's model that jobs may name."
+            metavar="NAME",
+            help="With --stay: code (MODULE:FACTORY) or a hub's model that jobs may name; add =FOLDER for "
+            "the server's own copy of such a model.",
         ),
     ] = None,
     allow_path: Annotated[

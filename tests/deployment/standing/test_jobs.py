@@ -1,6 +1,7 @@
 """A standing server and standing sites, used through the commands."""
 
 import json
+import os
 import re
 import resource
 import signal
@@ -9,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 from rig import until
+from support import hub_models
 from support.puppets import SITES
 
 import unskew
@@ -22,6 +24,10 @@ ENDLESS = ("method.name=fedavg", "rounds=1000000")
 
 def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def offline():
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def waiting_at(rig, site):
@@ -232,6 +238,22 @@ def test_a_job_uses_the_kits_on_disk_even_if_they_change_while_it_waits(standing
     rig.ended(id_)
     assert [site.log.count("The kit has been replaced") for site in early] == [2, 2]
     assert "Restart the server" in server.log and "Traceback" not in rig.logs()
+
+
+@slow
+def test_a_server_without_the_hub_uses_its_own_copy_of_a_model(standing):
+    rig = standing()
+    allow = f"hf:acme/enc={hub_models.tiny_bert(rig.folder / 'copy')}"
+    (rig.data / "job.toml").write_text('[data]\ntext = "text"\nlabel = "topic"\n')
+    flags = ["--kit", rig.kits / "server", "--listen", rig.address, "--out", "jobs", "--device=cpu"]
+    rig.command("serve", "--stay", *flags, "--allow", allow, before=offline).says("Listening on")
+    for seed, site in enumerate(SITES):
+        rig.file_of(site).unlink()
+        hub_models.notes(rig.data / f"{site}.csv", 30, seed)
+        rig.site(site, "--allow", allow)
+    with pytest.raises(unskew.errors.InputError, match="does not allow"):
+        rig.enqueue("model.name=hf:acme/en")
+    rig.ended(rig.enqueue(*QUICK, "model.name=hf:acme/enc"))
 
 
 @slow
