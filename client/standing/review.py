@@ -152,7 +152,10 @@ class Review:
         offer, name = case.offer, self._kit.name
         if case.job is None or case.job.guarantee:
             return [], []
-        rosters = {*case.asked, *([tuple(offer.sites)] if name in offer.sites else [])}
+        # Scoring goes on without a sum where the sites are too few for one.
+        fewest = max(2, case.policy.min_sites) if offer.model and case.policy else 1
+        is_summed = name in offer.sites and len(offer.sites) >= fewest
+        rosters = {*case.asked, *[tuple(offer.sites)] * is_summed}
         known = {
             each
             for roster in rosters

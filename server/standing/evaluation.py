@@ -55,8 +55,18 @@ def _ask(exchange: GridExchange, task: Task, request: Validate, turn: Turn) -> d
         raise RunError(f"No site could score the model. {exchange.accounts.explain()}.")
     told = {site: scores for site, scores in own.items() if scores is not None}
     # The pooled scores, less those of all the others, would be the scores of the one that keeps its own.
-    roster = sorted(told if len(own) - len(told) == 1 else own)
+    keepers = own.keys() - told.keys()
+    roster = sorted(told if len(keepers) == 1 else own)
     pooled = _pooled(exchange, task, turn.job.model.metrics, roster)
+    if len(keepers) == 1 and told:
+        why = f"{listed(keepers)} alone keeps its scores, and is left out, or subtraction would show them"
+        if len(roster) < 3 and not pooled.keys() - {"scored_on"}:
+            pooled["scored_on"] = (
+                f"nothing: {why}. That leaves too few sites for a private sum. For pooled scores, have it"
+                " share its own too (--share-scores), or have another site keep its own"
+            )
+        else:
+            pooled["scored_on"] = f"{pooled['scored_on'].rstrip('.')}; {why}"
     return task.unscored() | pooled | {"sites": sorted(own), "by_site": told}
 
 

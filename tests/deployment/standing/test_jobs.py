@@ -176,6 +176,21 @@ def test_a_finished_model_is_scored_and_a_site_s_own_scores_stay_with_it(standin
 
 
 @slow
+def test_scoring_says_why_one_site_that_keeps_its_scores_leaves_no_pooled_ones(standing):
+    rig = standing()
+    (
+        rig.stand(),
+        rig.site("site-0", "--share-scores"),
+        rig.site("site-1", "--share-scores"),
+        rig.site("site-2"),
+    )
+    rig.ended(trained := rig.enqueue(*QUICK))
+    reason = rig.ended(rig.submit(more=("--evaluate", trained)))["reason"]
+    assert "site-2 alone keeps its scores" in reason and "--min-sites" not in reason
+    rig.ended(rig.submit(more=("--evaluate", trained, "--sites", "site-2")))
+
+
+@slow
 def test_one_job_commands_and_standing_ones_work_together(standing):
     rig = standing()
     sites = [rig.site("site-0"), rig.site("site-1")]

@@ -123,6 +123,13 @@ def test_drawing_sites_for_each_round_is_one_exposure_that_every_site_approves(k
     assert judges[1].stance(unmasked).verdict == Stance.AGREES
 
 
+@pytest.mark.parametrize(("sites", "agrees"), [("a", True), ("ab", True), ("abd", False)])
+def test_scoring_at_too_few_sites_for_a_sum_exposes_none(kits, tmp_path, sites, agrees):
+    scoring = offer(sites)
+    scoring.model = "0" * 32
+    assert (Judge(kits["a"], tmp_path).stance(scoring).verdict == Stance.AGREES) == agrees
+
+
 def test_an_approval_holds_for_one_job_with_one_text(kits, tmp_path):
     a = Judge(kits["a"], tmp_path)
     a.policy = Policy()
