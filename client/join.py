@@ -59,6 +59,8 @@ class _DiskFailed(BaseException):
 class JoinedSite(Site):
     """A site with a folder: it keeps its state there, and in the end the model and its own scores."""
 
+    stays = False
+
     def __init__(self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch) -> None:
         super().__init__(kit, self._read, FolderStore(out / "state", expendable=("model", "held")), policy)
         self._data, self._out, self._watch = data, out, watch
@@ -102,7 +104,8 @@ class JoinedSite(Site):
         if self._announced != wire:
             log.info(
                 "This site is about to take part in:\n%s",
-                disclosures.page(job) + self.policy.standing(job, receipt_in(self.store)),
+                disclosures.page(job, standing=self.stays)
+                + self.policy.standing(job, receipt_in(self.store)),
             )
             self._announced = wire
         return job_hash(wire)

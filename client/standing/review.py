@@ -134,12 +134,15 @@ class Review:
             if offer.model and job.privacy.epsilon is not None:
                 problem = "scoring a finished model adds no noise, so it cannot keep to privacy.epsilon"
                 raise InputError(f"It is refused, since {problem}.", public=problem)
-            page = disclosures.evaluation_page(job, case.hash) if offer.model else disclosures.page(job)
+            page = (
+                disclosures.evaluation_page(job, case.hash)
+                if offer.model
+                else disclosures.page(job, standing=True)
+            )
             if not self._has_state(offer.key):  # or the run may have paid already
                 policy.check_budget(job)
                 page += policy.standing(job)
-            case.page = "\n".join(line for line in page.splitlines() if "join --accept" not in line)
-            case.refusal = ""
+            case.page, case.refusal = page, ""
         except InputError as error:
             log.warning("Job %s: %s", offer.key, error)
             case.job, case.refusal = (

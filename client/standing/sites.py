@@ -42,6 +42,8 @@ _STEP = re.compile(r"(step|update)/\d+$")  # the purpose of a round of training'
 
 
 class StandingSite(JoinedSite):
+    stays = True
+
     def __init__(
         self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch, offer: Offer, review: Review
     ) -> None:

@@ -264,7 +264,7 @@ def _trust(job: Job) -> list[str]:
     ]
 
 
-def page(job: Job, raw: RawData | None = None) -> str:
+def page(job: Job, raw: RawData | None = None, *, standing: bool = False) -> str:
     """One page for whoever must approve the job. With a site's own data, it names the columns."""
     method = job.method
     recipe = ", ".join(f"{slot} {part.name}" for slot, part in method.parts())
@@ -293,8 +293,7 @@ def page(job: Job, raw: RawData | None = None) -> str:
         *(f"  - {line}" for line in _protection(job)),
         "Whom this site must trust:",
         *(f"  - {line}" for line in _trust(job)),
-        "",
-        f"To run this job and no other: unskew join --accept {job.hash} ...",
+        *([] if standing else ["", f"To run this job and no other: unskew join --accept {job.hash} ..."]),
     ]
     return "\n".join(lines)
 

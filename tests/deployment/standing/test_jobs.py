@@ -77,7 +77,7 @@ def test_from_submission_to_model_and_on_to_the_next_job(standing):
         *(("ann", "submit", id_) for id_ in (first, second, third)),
         *(("ann", "cancel", second), ("ann", "fetch", first)),
     ]
-    assert parties[1].log.count("Standing by") == 1
+    assert parties[1].log.count("Standing by") == 1 and "--accept" not in parties[1].log
     assert [party.stop(signal.SIGTERM) for party in parties] == [130] * 4
     assert not any("Traceback" in party.log for party in parties)
 
