@@ -14,6 +14,8 @@ services:
   site:
     extends: {file: docker-compose.site.yml, service: site}
     restart: unless-stopped
+    # What is downloaded outlives the container.
+    environment: {HF_HOME: /results/.cache/huggingface}
     volumes:
       - type: bind
         source: ${UNSKEW_POLICY:-./policy}

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from support.compose_stack import config, program
@@ -63,6 +64,15 @@ def test_only_a_standing_party_has_a_restart_policy_and_each_is_supervised(name)
     service = machine(name)
     assert service.get("restart") == ("unless-stopped" if "--stay" in service["command"] else None)
     assert image_defaults()["files"][service["entrypoint"][-1]] == "docker/supervise.py"
+
+
+def test_a_standing_server_works_in_a_folder_that_it_need_not_be_given_and_keeps_its_downloads():
+    server = machine("standing-server")
+    (mount,) = (mount for mount in server["volumes"] if mount["target"] == server["working_dir"])
+    assert mount["read_only"] and Path(mount["source"]).is_dir()
+    for service in server, machine("standing-site"):
+        assert service["environment"]["HF_HOME"].startswith("/results/")
+    assert "HTTPS_PROXY" in machine("standing-site")["environment"]
 
 
 def test_the_example_env_has_every_variable_and_its_values_are_accepted(tmp_path):
