@@ -1,11 +1,13 @@
 """The U-Net of examples/hippocampus, trained on the pooled volumes in plain PyTorch.
 
-    python benchmarks/segmentation.py FOLDER [--epochs 100] [--rates 0.001,0.003,0.01]
+    python benchmarks/segmentation.py FOLDER [--epochs 100] [--rates 0.0003,0.001,0.003]
 
 FOLDER is that example after its prepare.py. Adam's rate is chosen on a fifth of the training volumes.
+It warms up, since long first steps leave a Dice loss in a poor minimum.
 """
 
 import argparse
+import math
 import runpy
 from pathlib import Path
 
@@ -24,13 +26,13 @@ def dice_after_training(net, train, scored, rate, epochs):
     torch.manual_seed(0)
     (x, y), model = train, net["UNet"](train[0].shape[1:], 3)
     optimizer = torch.optim.Adam(model.parameters(), rate)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, epochs * math.ceil(len(x) / BATCH))
     for _ in range(epochs):
         for rows in torch.randperm(len(x)).split(BATCH):
             optimizer.zero_grad()
             net["loss"](model(x[rows]), y[rows]).mean().backward()
             optimizer.step()
-        schedule.step()
+            schedule.step()
     with torch.no_grad():
         return net["dice"](model.eval()(scored[0]), scored[1]).mean().item()
 
@@ -39,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--epochs", type=int, default=100)
-    parser.add_argument("--rates", default="0.001,0.003,0.01")
+    parser.add_argument("--rates", default="0.0003,0.001,0.003")
     args = parser.parse_args()
     net = runpy.run_path(str(args.folder / "net.py"))
     train, test = volumes(args.folder, "north", "south", "west"), volumes(args.folder, "test")
