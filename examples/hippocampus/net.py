@@ -1,4 +1,4 @@
-"""A small 3-D U-Net, a Dice loss and the Dice score."""
+"""A small 3-D U-Net, a Dice loss and the Dice score. Logits are stretched, to grow sure in few steps."""
 
 import torch
 from torch import nn
@@ -15,14 +15,14 @@ class UNet(nn.Module):
         self.down = nn.ModuleList(block(nn.Conv3d(a, b, 3, 2, 1), b) for a, b in steps)
         self.up = nn.ModuleList(block(nn.ConvTranspose3d(b, a, 2, 2), a) for a, b in steps[:0:-1])
         self.mix = nn.ModuleList(block(nn.Conv3d(a, a, 3, 1, 1), a) for a, _ in steps[:0:-1])
-        self.last = nn.ConvTranspose3d(width, n_classes, 2, 2)
+        self.last = nn.Conv3d(width, n_classes, 1)
         nn.init.constant_(self.last.bias[:1], 1.0)  # most voxels are background
 
     def forward(self, x):
         skips = [x := layer(x) for layer in self.down][:-1]
         for up, mix in zip(self.up, self.mix, strict=True):
             x = mix(up(x) + skips.pop())
-        return 4 * self.last(x)  # a Dice loss needs sure voxels, which so few steps would not reach
+        return nn.functional.interpolate(4 * self.last(x), scale_factor=2, mode="trilinear")
 
 
 def overlap(shares, masks):

@@ -117,3 +117,11 @@ def test_alone_scores_each_sites_own_model(lab):
     assert own["a"] < 0.5 < own["b"] < 0.8 < own["c"]
     assert result["accuracy"] == pytest.approx(np.mean(list(own.values())))
     assert (result["bytes_up"], result["passes"]) == (0, 5)
+
+
+def test_sites_that_share_a_file_are_told_only_once_that_their_labels_are_their_own(lab, caplog):
+    rows = [f"{i % 7},{'abcdef'[i % 6]}" for i in range(120)]
+    (lab.folder / "rows.csv").write_text("\n".join(["x,label", *rows]))
+    split = {"sites": 3, "split": "classes", "classes_per_site": 2}
+    simulate(lab, {"source": "rows.csv"}, simulation=split)
+    assert caplog.text.count("no other site has any of the labels") == 1

@@ -23,6 +23,7 @@ from unskew.data.tables.table import Table
 _ENOUGH = 10  # values needed to say anything about their spread
 _FAR = 4  # standard deviations; a network carries its trend on past the dates that it has seen
 _WHOLE_FILE = "all rows"
+_PARTICULARS = re.compile(r"(?<=[ (])-?\d[\d.,e+-]*|(?<=labels here) \(.*")
 
 
 def review(schema: Schema, raw: RawData) -> list[str]:
@@ -43,10 +44,10 @@ def review(schema: Schema, raw: RawData) -> list[str]:
 
 
 def _not_yet_given(table: Table, warnings: list[str]) -> list[str]:
-    """Simulated sites share a file, and their warnings would differ only in the figures."""
+    """Simulated sites share a file, and their warnings would differ only in the figures or labels."""
     fresh = []
     for warning in warnings:
-        if (gist := re.sub(r"(?<=[ (])-?\d[\d.,e+-]*", "", warning)) not in table.stored.warned:
+        if (gist := _PARTICULARS.sub("", warning)) not in table.stored.warned:
             fresh.append((gist, warning))
     table.stored.warned.update(gist for gist, _ in fresh)
     return [warning for _, warning in fresh]
