@@ -92,6 +92,7 @@ class Policy:
     device: str = "auto"
     rules: Rules = field(default_factory=Rules)
     file: Path | None = None  # of the rules
+    asks: bool = False  # whether a job with a `doubt` waits for `unskew approve`, and so is not refused
 
     def under(self, file: Path | None, min_sites: int | None = None) -> Policy:
         """With the rules of a policy file. Where it and `--min-sites` both speak, the stricter holds."""
@@ -151,9 +152,12 @@ class Policy:
             used = [name for name in ([named] if isinstance(named, str) else named) if self._is_barred(name)]
             if used and not (key == "group" and name_key(used[0]) == name_key(rules.group or "")):
                 yield "never", f"data.{key} names the column {listed(used)}"
-        if job.data.columns and (rules.never or rules.group) and self.accept is None:
-            problem = "data.columns could give any column another name; accept this very job with --accept"
-            yield "never" if rules.never else "group", problem
+        if self.doubt(job) and not self.asks:
+            yield (
+                "never" if rules.never else "group",
+                "data.columns could give any column another name; accept this very job with --accept, or at"
+                " a standing site with `approve`",
+            )
         if (promise := job.guarantee) is None:
             if rules.epsilon is not None:
                 yield "epsilon", "the job has no privacy.epsilon, or its method adds no noise"
@@ -165,6 +169,16 @@ class Policy:
             )
         if rules.group and Entry.of(job, "").cost(rules.group).epsilon == math.inf:
             yield "group", f'the job needs privacy.unit = "group" and data.group = {listed([rules.group])}'
+
+    def doubt(self, job: Job) -> str:
+        """What only a person can check of the job, unless one has accepted it."""
+        if not (job.data.columns and (self.rules.never or self.rules.group)) or self.accept is not None:
+            return ""
+        return (
+            "data.columns could give any column another name, and so get round this site's rule"
+            f" `{'never' if self.rules.never else 'group'}`. Approve only if these are your file's columns,"
+            f" in order: {listed(job.data.columns, len(job.data.columns))}."
+        )
 
     def check_budget(self, job: Job, receipt: str | None = None) -> None:
         """Whether the ledger has room for the job. The run with this `receipt` may have paid already."""
@@ -258,6 +272,14 @@ class Policy:
         """On the server's word. Each private sum is held to `min_sites` by its signed roster."""
         if sites < (fewest := self.rules.min_sites or 0):
             raise self.refusal("min_sites", f"the job has {sites} sites, and this one needs {fewest}")
+
+    def check_census(self, job: Job, sites: int) -> None:
+        """On the server's word too, since a private job is charged before the first roster is signed."""
+        is_certain = job.guarantee or not job.data.classes or "totals" in job.method.needs()
+        if is_certain and sites < self.min_sites:
+            problem = f"the job has {counted(sites, 'site')}, and its private sums need {self.min_sites}"
+            problem += "; two are enough when both pass `join --min-sites 2`" * (sites == 2)
+            raise InputError(f"Refused, since {problem}.", public=problem)
 
     def check_plan(self, plan: Plan) -> None:
         """What the job left open is now settled, and every request of training is held to this plan."""

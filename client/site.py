@@ -172,6 +172,8 @@ class Site:
             raise BadMessage("the server has changed its job")
         self.greeting = greeting
         self.policy.check_budget(self.job, receipt_in(self.store))
+        if sites is not None and self.job.guarantee:
+            self.policy.check_census(self.job, sites)
 
     def hello(self, request: requests.Hello) -> requests.Description:
         job, train = self.job, self.rows.train

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-from unskew.base.text import printable
-from unskew.errors import BadMessage
+from unskew.base.text import listed, printable
+from unskew.errors import BadMessage, InputError
 from unskew.protos.channel import WHOLE
 from unskew.protos.standing_pb2 import Piece
 
@@ -36,6 +36,14 @@ def is_key(text: str) -> bool:
 
 def id_of(key: str) -> str:
     return key.partition(".")[0]
+
+
+def whole_id(name: str, ids: Iterable[str]) -> str:
+    """The id that a job's number stands for. Any other name comes back as it is."""
+    found = sorted({id_ for id_ in ids if name.isdigit() and id_.partition("-")[0] == name.zfill(4)})
+    if len(found) > 1:
+        raise InputError(f"Several jobs have the number {name}: {listed(found)}. Give the whole id.")
+    return found[0] if found else name
 
 
 def folder_of(out: Path, key: str) -> Path:

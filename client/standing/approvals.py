@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from unskew.base.folders import FORMAT, read_json, write_json
 from unskew.base.text import listed, printable
 from unskew.errors import InputError
-from unskew.protos.parcels import id_of
+from unskew.protos.parcels import id_of, whole_id
 
 MARK = "standing.json"
 OFFERS, APPROVALS = "offers", "approvals"
@@ -90,10 +90,11 @@ class Approvals:
         return given is not None and (given.refused or set(pending.exposures) <= set(given.exposures))
 
     def named(self, name: str) -> list[Pending]:
-        """A hash names the first run that has it, preferring one that waits. An id names all its runs."""
+        """A hash names the first run that has it, preferring one that waits; an id or number, all."""
         name, waiting, offered = name.strip().lower(), self.waiting(), self.offered()
         if by_hash := [pending for pending in (*waiting, *offered) if pending.hash == name]:
             return by_hash[:1]
+        name = whole_id(name, (id_of(pending.key) for pending in offered))
         if by_id := [pending for pending in offered if name in (pending.key, id_of(pending.key))]:
             return by_id
         known = f"These wait: {listed(p.hash for p in waiting)}" if waiting else "None waits at the moment"

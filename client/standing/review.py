@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import shlex
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from unskew.base.files import write_atomically
@@ -40,8 +41,10 @@ class _Case:
     hash: str
     policy: Policy | None = None  # by which `job` and `refusal` were found
     charged: int = 0  # when the ledger had last changed by then
+    sites: int = 0  # how many the offer named then
     job: Job | None = None
     page: str = ""
+    doubt: str = ""
     refusal: str = ""
     withdrawal: str = ""
     obstacle: str = ""
@@ -93,7 +96,8 @@ class Review:
 
     def _judge(self, case: _Case, place: int, policy: Policy | None) -> Pending | None:
         offer, before = case.offer, case.stance
-        if policy is not None and (policy, _last_charge(policy)) != (case.policy, case.charged):
+        judged = case.policy, case.charged, case.sites
+        if policy is not None and (policy, _last_charge(policy), len(offer.sites)) != judged:
             self._admit(case, policy)
         case.approval = self._approvals.approval(offer.key, case.hash)
         own, others = self._exposures(case)
@@ -109,10 +113,13 @@ class Review:
         unapproved = [each for each in own if not self._is_approved(case, each)]
         waits, warnings = (
             bool(unapproved) or verdict == Stance.UNAPPROVED,
-            [e.told_to(self._kit.name) for e in own],
+            [*filter(None, [case.doubt]), *(e.told_to(self._kit.name) for e in own)],
         )
         if waits and reason != before.reason:
-            log.info("Job %s waits for `unskew approve %s`.", offer.key, case.hash)
+            out = shlex.quote(str(self._out.absolute()))
+            log.info("Job %s waits for `unskew approve %s --out %s`.", offer.key, case.hash, out)
+            if case.doubt:
+                log.warning("Job %s: %s", offer.key, case.doubt)
             for each in unapproved:
                 log.warning("Job %s: %s", offer.key, each.told_to(self._kit.name))
         return Pending(
@@ -129,13 +136,18 @@ class Review:
 
     def _admit(self, case: _Case, policy: Policy) -> None:
         offer, case.policy, case.charged = case.offer, policy, _last_charge(policy)
+        case.sites, policy = len(offer.sites), replace(policy, asks=True)
         try:
             case.job = job = policy.admit(offer.job)
+            case.doubt = policy.doubt(job)
+            if case.sites and not offer.model:
+                policy.check_sites(case.sites)
+                policy.check_census(job, case.sites)
             if offer.model and job.privacy.epsilon is not None:
                 problem = "scoring a finished model adds no noise, so it cannot keep to privacy.epsilon"
                 raise InputError(f"It is refused, since {problem}.", public=problem)
             page = (
-                disclosures.evaluation_page(job, case.hash)
+                disclosures.evaluation_page(job, case.hash, offer.sites, max(2, policy.min_sites))
                 if offer.model
                 else disclosures.page(job, standing=True)
             )
@@ -144,7 +156,8 @@ class Review:
                 page += policy.standing(job)
             case.page, case.refusal = page, ""
         except InputError as error:
-            log.warning("Job %s: %s", offer.key, error)
+            if self._is_invited(offer):
+                log.warning("Job %s: %s", offer.key, error)
             case.job, case.refusal = (
                 None,
                 error.public or "it cannot read the job; it may need a newer unskew",
@@ -180,7 +193,7 @@ class Review:
             return Stance.REFUSES, reason
         if policy is None:
             return Stance.HELD_UP, "its policy file cannot be read"
-        if policy.rules.approve and not case.approval and policy.accept != case.hash:
+        if (policy.rules.approve or case.doubt) and not case.approval and policy.accept != case.hash:
             return Stance.UNAPPROVED, "its operator has yet to approve the job"
         if unapproved := [each for each in own if not self._is_approved(case, each)]:
             exposed = sorted({site for each in unapproved for site in (*each.newcomers, *each.absent)})

@@ -15,6 +15,7 @@ import numpy as np
 from unskew.base.folders import FORMAT, RESULT, read_json, write_json
 from unskew.client.join import JoinedSite, Watch
 from unskew.client.policy import Policy
+from unskew.client.private import discreetly
 from unskew.client.standing.review import HeldUp, Review
 from unskew.client.standing.rosters import Roster
 from unskew.data.read import read_data
@@ -47,7 +48,7 @@ class StandingSite(JoinedSite):
     def __init__(
         self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch, offer: Offer, review: Review
     ) -> None:
-        super().__init__(kit, data, out, policy, watch)
+        super().__init__(kit, data, out, replace(policy, asks=True), watch)
         self._offer, self._review, self._agreed = offer, review, policy
         self._cleared: tuple[Roster, bool] | None = None
         review.begin(offer.key)
@@ -73,7 +74,16 @@ class StandingSite(JoinedSite):
             raise InputError(f"Refused, since {problem}.", public=problem)
 
     def look_ahead(self, welcome: Welcome | None) -> None:
-        """A job may wait for days, and is to get the data as it is then."""
+        """Only to find a fault early: a job may wait for days, and is to get the data as it is then."""
+        if welcome is None or self._offer.model:
+            return
+        try:
+            super().look_ahead(welcome)
+        except InputError as error:
+            if self.policy.admit(self._offer.job).guarantee:
+                discreetly(error)
+            raise
+        self._early.clear()
 
     def on_roster(self, roster: Roster) -> None:
         is_step = bool(_STEP.search(self.party.purpose))

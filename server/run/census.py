@@ -33,6 +33,9 @@ def take_census(
     No sum is begun with fewer than `least` sites, since the first charges a private job's whole budget.
     """
     greeted = exchange.ask_all(sites, hello)
+    while 1 < least <= len(greeted) < len(sites):  # a site that needs more must hear so before it is charged
+        sites = list(greeted)
+        greeted = exchange.ask_all(sites, hello.model_copy(update={"sites": len(sites)}))
     if not greeted:
         raise RunError(f"No site can take part. {exchange.accounts.explain()}.")
     if len(greeted) < least:

@@ -21,7 +21,7 @@ from unskew.job.settle import check_cohort
 from unskew.kits.certificates import identify
 from unskew.protos import standing_pb2 as pb
 from unskew.protos.channel import BAD_INPUT, REFUSED
-from unskew.protos.parcels import pieces, unpack
+from unskew.protos.parcels import pieces, unpack, whole_id
 from unskew.server.standing.audit import Audit
 from unskew.server.standing.queue import Record, now
 from unskew.server.standing.runner import Runner
@@ -94,7 +94,8 @@ class Desk:
 
     def _named(self, raw: bytes) -> Record:
         """An id is only ever looked up. Paths are made from the record's own."""
-        if (id_ := pb.JobId.FromString(raw).id) not in self._queue:
+        id_ = whole_id(pb.JobId.FromString(raw).id, (record.id for record in self._queue.all()))
+        if id_ not in self._queue:
             raise InputError(f"There is no job '{printable(id_, 60)}'. `unskew status` lists the jobs.")
         return self._queue[id_]
 

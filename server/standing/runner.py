@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from unskew.base.folders import RESULT, read_json
-from unskew.base.text import printable
+from unskew.base.text import listed, printable
 from unskew.errors import RunError, Stopped, UnskewError
 from unskew.job.settle import check_cohort
 from unskew.protos.parcels import MODEL, folder_of
@@ -137,7 +137,7 @@ class Runner:
             self.queue.end(record.id, "failed", record.errors[record.id])
         else:
             result = read_json(self.out / record.id / RESULT)
-            reason = f"Scored on {result['scored_on'].rstrip('.')}." if work.model else ""
+            reason = _scored(record.id, result) if work.model else ""
             self.queue.end(record.id, "done", reason, scores=scores_in(result))
 
     def _play(self, id_: str, key: str, work: Work, name: str, stop: Callable[[], None]) -> None:
@@ -207,6 +207,15 @@ class Runner:
         elif record.ending is None and record.started:
             shown["state"] = "running"
         return shown
+
+
+def _scored(id_: str, result: Mapping[str, Any]) -> str:
+    if not (rows := result["scored_on"].rstrip(".")).startswith("nothing"):
+        return f"Scored on {rows}."
+    return (
+        f"Scored at {listed(result['sites'])}; a site's scores are in its own {id_}/{RESULT}."
+        f" No scores are pooled{rows.removeprefix('nothing')}."
+    )
 
 
 class _DiskFull(Exception):

@@ -148,10 +148,12 @@ class Turn:
             left = round(
                 (time.monotonic() - self._first[0]) * (1 - progress) / (progress - self._first[1]), 1
             )
+        is_over = self.grid is not None and self.grid.is_closed  # the sites have been let go
         return {
             "state": "running" if self.has_started and not held else "waiting",
             "run": self.key,
-            "waits_for": dict(sorted(self._awaited(self.grid).items())),
+            "waits_for": {} if is_over else dict(sorted(self._awaited(self.grid).items())),
+            "finishing": self.has_started and (is_over or (progress >= 1 and not self._line.get("trial"))),
             "trial": self._line.get("trial"),
             "round": self._line.get("round"),
             "progress": progress,

@@ -30,7 +30,7 @@ class Comparison(Protocol):
         """By the names of their folders."""
 
     def conclude(self, folder: Path, errors: Mapping[str, str]) -> str:
-        """Write what the runs in the folder show, and return the verdict. `errors` is by name too."""
+        """Write what the runs in the folder show, and return the verdict with the `errors`, by name too."""
 
 
 Compare = Callable[[Job, Sequence[str], int], Comparison]  # gets the job, the methods and how many seeds

@@ -56,6 +56,10 @@ class HubGrid(SiteGrid):
     def needs(self) -> str:
         return self._needs
 
+    @property
+    def is_closed(self) -> bool:
+        return self._goodbye is not None
+
     def limit_replies(self, n_bytes: int) -> None:
         """Refuse, from its header alone, a reply of more than this much content plus room for framing."""
         self._mailbox.reply_limit = n_bytes + WHOLE

@@ -79,5 +79,5 @@ def test_explain_names_a_disclosure_only_when_the_job_makes_it(said, job, quiete
         else loud.with_overrides([f"method.{quieter}"])
     )
     assert said in disclosures.page(loud)
-    assert said not in disclosures.page(quiet)
+    assert said not in re.sub("Keys set: .*", "", disclosures.page(quiet))
     assert f"--accept {loud.hash}" in disclosures.page(loud)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,9 @@ def command(
     out: Annotated[Path, typer.Option(help="The --out of this site's `unskew join --stay`.")],
     name: Annotated[
         str | None,
-        typer.Argument(metavar="[HASH]", help="The hash to approve, or a job's id for all of its runs."),
+        typer.Argument(
+            metavar="[HASH]", help="The hash to approve, or a job's id or number for all of its runs."
+        ),
     ] = None,
     refuse: Annotated[
         bool, typer.Option("--refuse", help="Refuse it instead, even if it is running.")
@@ -28,8 +31,9 @@ def command(
 ) -> None:
     """At a standing site: list the jobs that wait for approval, or approve one."""
     from unskew.client.standing.approvals import Approvals
+    from unskew.protos.parcels import id_of
 
-    approvals = Approvals(out)
+    approvals, flag = Approvals(out), f"--out {shlex.quote(str(out))}"
     if name is None:
         if refuse or share_scores:
             raise InputError("Give the job's hash too. `unskew approve --out DIR` lists the jobs that wait.")
@@ -39,7 +43,9 @@ def command(
                 *(f"WARNING: {text}" for text in run.warnings),
                 f"To approve: unskew approve {run.hash}",
             ]
-            print("\n".join(printable(line, 100_000) for line in lines), f"--out {out}\n")
+            print("\n".join(printable(line, 100_000) for line in lines), f"{flag}\n")
+        for id_ in dict.fromkeys(id_of(run.key) for run in waiting if run.key != id_of(run.key)):
+            print(f"Job {id_} is a comparison. To approve all its runs: unskew approve {id_} {flag}")
         if not waiting:
             say("No job waits for approval.")
         return

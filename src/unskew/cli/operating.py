@@ -15,7 +15,9 @@ from unskew.tasks.measures import main_score
 if TYPE_CHECKING:
     from unskew.client.operator.remote import Remote
 
-IdArgument = Annotated[str, typer.Argument(metavar="ID", help="The job's id.", show_default=False)]
+IdArgument = Annotated[
+    str, typer.Argument(metavar="ID", help="The job's id, or its number.", show_default=False)
+]
 KitOption = Annotated[Path, typer.Option(envvar="UNSKEW_KIT", help="An operator's kit.")]
 ServerOption = Annotated[
     str, typer.Option(metavar="HOST:PORT", envvar="UNSKEW_SERVER", help="Where `unskew serve --stay` runs.")
@@ -35,10 +37,11 @@ def progress(job: Mapping[str, Any]) -> str:
     parts = (
         [f"run {job['run'].partition('.')[2]} of {len(job['hashes'])}"] if "." in job.get("run", "") else []
     )
+    parts += ["finishing"] if job.get("finishing") else []
     parts += [f"trying {job['trial']}"] if job.get("trial") else []
     parts += [f"{job['progress']:.0%}", f"round {job['round']:,}"] if job.get("round") else []
     parts.append(main_score(job["scores"]))
-    parts += [f"{clock(job['seconds_left'])} left"] if job.get("seconds_left") is not None else []
+    parts += [f"{clock(job['seconds_left'])} left"] if job.get("seconds_left") else []
     parts += [f"slowest: {job['slowest']}"] if job["slowest"] and job["state"] == "running" else []
     return printable(", ".join(filter(None, parts)))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from unskew.base.files import write_atomically
 from unskew.base.folders import RESULT, write_json
+from unskew.base.wording import joined
 from unskew.comparison.design import Design
 from unskew.comparison.entries import entries_of
 from unskew.comparison.pool import Ending
@@ -42,7 +43,12 @@ class ServedComparison:
         write_atomically(folder / "job.toml", self._design.job.to_toml())
         write_json(folder / "compare.json", summary)
         leave_report(folder)
-        return str(summary["verdict"])
+        failed: dict[str, list[str]] = {}  # the methods, by cause
+        for label, names in self._names.items():
+            for cause in dict.fromkeys(errors[name] for name in names if name in errors):
+                failed.setdefault(cause, []).append(label)
+        causes = (f"With {joined(labels)}: {cause}" for cause, labels in failed.items())
+        return " ".join([summary["verdict"], *causes])
 
 
 def _ending(folder: Path, run: str, error: str) -> Ending:

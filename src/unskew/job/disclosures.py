@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from unskew.base.text import listed, printable
 from unskew.base.wording import counted, joined
@@ -13,6 +14,7 @@ from unskew.dp.charges import CENSUS, CHARGES
 from unskew.job import private
 from unskew.job.job import Job
 from unskew.job.models import possible_methods, tries_models
+from unskew.job.overrides import parse
 from unskew.job.tasks import DISCLOSED, calibration_rows
 from unskew.models.spec import BUILT_IN
 from unskew.strategies import auto
@@ -280,6 +282,7 @@ def page(job: Job, raw: RawData | None = None, *, standing: bool = False) -> str
         f"Method:   {method.name} ({recipe})",
         f"Model:    {job.model.name}, for {budget}",
         f"Data:     {_columns(job, raw)}",
+        f"Keys set: {', '.join(_keys(parse(job.to_wire(), 'The job'))) or 'none'}",
         f"Code run at a site: {_code(job)}",
         *[f"Fetched by a site: {job.model.name}, {_FETCHED}"] * bool(job.model.hub),
         "",
@@ -298,8 +301,21 @@ def page(job: Job, raw: RawData | None = None, *, standing: bool = False) -> str
     return "\n".join(lines)
 
 
-def evaluation_page(job: Job, hash_: str) -> str:
-    """The same, for scoring a finished model at a standing site."""
+def _keys(table: Mapping[str, Any], section: str = "") -> Iterator[str]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _keys(value, f"{section}{key}.")
+        else:
+            yield printable(f"{section}{key} = {json.dumps(value, ensure_ascii=False)}", 120)
+
+
+def evaluation_page(job: Job, hash_: str, sites: Sequence[str], fewest: int) -> str:
+    """The same, for scoring a finished model at a standing site that joins sums of `fewest` sites or more."""
+    pooled = "the sites' pooled confusion matrix or errors, and score histograms"
+    if 0 < len(sites) < fewest:  # on the server's word, so the page still says what more sites would mean
+        pooled = f"nothing pooled while the job asks only {listed(sites)}; with {fewest} or more, {pooled}"
+    else:
+        pooled += ", as one masked sum"
     lines = [
         f"Job hash: {hash_}",
         f"Scores a finished {job.model.name} on all of this site's rows, and trains nothing.",
@@ -307,7 +323,7 @@ def evaluation_page(job: Job, hash_: str) -> str:
         f"Code run at a site: {_code(job)}",
         "",
         "The server learns:",
-        "  - the sites' pooled confusion matrix or errors, and score histograms, as one masked sum",
+        f"  - {pooled}",
         "  - this site's own scores only if `approve` or `join` is given --share-scores; beside the pooled",
         "    ones, those also tell it about the other sites together",
         "",
