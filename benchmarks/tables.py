@@ -2,17 +2,20 @@
 
     python benchmarks/tables.py JOB ... [--seeds 3]
 
-scikit-learn runs at its defaults, on the same training rows and inputs, and is scored on the same rows.
+scikit-learn runs at its defaults, on the same training rows and inputs, and is scored on the same rows. The
+gap is in balanced accuracy, from the better of the two, with a 95% interval over the seeds.
 """
 
 import argparse
 import logging
 import tempfile
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import torch
+from scipy import stats
 from sklearn import metrics
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
@@ -50,7 +53,11 @@ def row(path: Path, seeds: int) -> str:
     shown = [f"{a:.1%}, {b:.1%}" + ("" if np.isnan(c) else f", {c:.3f}") for a, b, c in np.mean(scores, 0)]
     exchanges = np.mean([result["exchanges"] for result in results])
     sent = np.mean([result["bytes_up"] + result["bytes_down"] for result in results]) / 1e6
-    models = ", ".join(result["model"] for result in results)
+    models = ", ".join(f"{name} {n}" for name, n in Counter(r["model"] for r in results).most_common())
+    ours, *theirs = 100 * np.array(scores)[:, :, 1].T
+    gaps = ours - max(theirs, key=np.mean)
+    half = stats.t.ppf(0.975, seeds - 1) * stats.sem(gaps)
+    shown.append(f"{gaps.mean():+.1f} ± {half:.1f}")
     cells = [path.stem, f"{results[0]['rows']:,}", models, *shown, f"{exchanges:,.0f}", f"{sent:.0f}"]
     return f"| {' | '.join(cells)} |"
 
@@ -62,8 +69,8 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    print("| Table | Scored rows | Taken | `auto` | Logistic regression | Pooled trees | Exchanges | MB |")
-    print("|---" * 8 + "|")
+    print("| Table | Scored | Taken | `auto` | Logistic regression | Pooled trees | Gap | Exchanges | MB |")
+    print("|---" * 9 + "|")
     for path in arguments.jobs:
         print(row(path, arguments.seeds), flush=True)
 
