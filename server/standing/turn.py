@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -145,9 +146,8 @@ class Turn:
         held = any(site in self.sites and said.verdict < Stance.AGREES for site, said in stances)
         progress, left = self._line.get("progress", 0.0), None
         if self._first and progress > self._first[1]:
-            left = round(
-                (time.monotonic() - self._first[0]) * (1 - progress) / (progress - self._first[1]), 1
-            )
+            since, start = self._first
+            left = math.ceil((time.monotonic() - since) * (1 - progress) / (progress - start))
         is_over = self.grid is not None and self.grid.is_closed  # the sites have been let go
         return {
             "state": "running" if self.has_started and not held else "waiting",
