@@ -2,8 +2,6 @@
 
 import io
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.fuzzing import finds_nothing
 
 from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
@@ -160,8 +159,4 @@ def test_a_damaged_frame_raises_nothing_but_bad_message(frame, changes):
 
 @pytest.mark.slow
 def test_a_short_fuzzing_run_finds_nothing(tmp_path):
-    pytest.importorskip("atheris")
-    command = [sys.executable, FUZZER, tmp_path / "corpus", "-runs=100000", "-seed=1"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
-    assert "Done 100000 runs" in result.stderr
+    finds_nothing(FUZZER, tmp_path, 100_000, tmp_path / "corpus")

@@ -5,6 +5,7 @@ Payload, a RecordDict or an Error. It runs in the puppet's own process, in the r
 """
 
 import logging
+import math
 import os
 import resource
 import signal
@@ -26,6 +27,7 @@ from unskew.errors import RunError
 from unskew.kits.kit import load_kit
 from unskew.protos.payload import Payload
 from unskew.protos.requests import UNBRIEFED, Kind
+from unskew.server.run import folder
 
 SITES = ["site-0", "site-1", "site-2"]
 
@@ -108,6 +110,7 @@ def held_at(rig, settings, round=3, site="site-2", others=SITES):
 
 def die_past(n_bytes):
     """Have the kernel kill this process in the first write that makes a file longer."""
+    folder.LEAST_PAUSE, folder.SAVING_SHARE = 0, math.inf  # or a quick run ends before a save is due
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, n_bytes))
