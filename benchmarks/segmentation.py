@@ -1,6 +1,6 @@
 """The U-Net of examples/hippocampus, trained on the pooled volumes in plain PyTorch.
 
-    python benchmarks/segmentation.py FOLDER [--epochs 100] [--rates 0.001,0.003,0.01]
+    python benchmarks/segmentation.py FOLDER [--epochs 100] [--rates 0.0003,0.001,0.003]
 
 FOLDER is that example after its prepare.py. Adam's rate is chosen on a fifth of the training volumes.
 It warms up, since long first steps leave a Dice loss in a poor minimum.
@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--epochs", type=int, default=100)
-    parser.add_argument("--rates", default="0.001,0.003,0.01")
+    parser.add_argument("--rates", default="0.0003,0.001,0.003")
     args = parser.parse_args()
     net = runpy.run_path(str(args.folder / "net.py"))
     train, test = volumes(args.folder, "north", "south", "west"), volumes(args.folder, "test")
