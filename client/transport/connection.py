@@ -208,7 +208,12 @@ class _Site:
             self._last = self._reply(request)
         if not stream.moved_on:
             self._audit.record(self._last.kind, self._last.body.pieces())
-            stream.send(frames(self._last.body, request.id))
+            try:
+                stream.send(frames(self._last.body, request.id))
+            except Ended as ended:
+                if ended.goodbye and ended.goodbye.cause == pb.Goodbye.FAILED:
+                    self._after_reply()  # a refusal can end the run before gRPC reports it sent
+                raise
             self._after_reply()
 
     def _reply(self, request: Request) -> _Reply:
