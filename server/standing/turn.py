@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from unskew.base.forecast import Forecast
 from unskew.base.text import listed
 from unskew.errors import RunError
 from unskew.job import Job
@@ -46,7 +47,7 @@ class Turn:
         self._hub, self._queue, self._stop = hub, queue, stop
         self._line: Mapping[str, Any] = {}
         self._scores: dict[str, float] = {}
-        self._first: tuple[float, float] | None = None  # a resumed run starts part of the way
+        self._forecast = Forecast()
 
     @property
     def has_started(self) -> bool:
@@ -130,8 +131,8 @@ class Turn:
     def hear(self, line: Mapping[str, Any]) -> None:
         """A round's line of the metrics. Each of the model `auto`'s trials starts from nothing."""
         if line.get("trial") != self._line.get("trial"):
-            self._first, self._scores = None, {}
-        self._first = self._first or (time.monotonic(), line["progress"])
+            self._forecast, self._scores = Forecast(), {}
+        self._forecast.hear(line["progress"])
         self._line, self._scores = line, scores_in(line) or self._scores
 
     def slowest(self) -> str | None:
@@ -144,10 +145,8 @@ class Turn:
     def describe(self) -> dict[str, Any]:
         stances = self._hub.board.stances(self.key).items()
         held = any(site in self.sites and said.verdict < Stance.AGREES for site, said in stances)
-        progress, left = self._line.get("progress", 0.0), None
-        if self._first and progress > self._first[1]:
-            since, start = self._first
-            left = math.ceil((time.monotonic() - since) * (1 - progress) / (progress - start))
+        progress = self._line.get("progress", 0.0)
+        left = self._forecast.seconds_left(progress)
         is_over = self.grid is not None and self.grid.is_closed  # the sites have been let go
         return {
             "state": "running" if self.has_started and not held else "waiting",
@@ -157,7 +156,7 @@ class Turn:
             "trial": self._line.get("trial"),
             "round": self._line.get("round"),
             "progress": progress,
-            "seconds_left": left,
+            "seconds_left": None if left is None else math.ceil(left),
             "scores": self._scores,
             "slowest": self.slowest(),
         }

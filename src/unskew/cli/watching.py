@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from unskew.base.forecast import Forecast
 from unskew.base.text import listed, printable
 from unskew.base.wording import clock, counted, percent, size
 from unskew.cli.options import say, table
@@ -29,21 +30,20 @@ TensorBoardOption = Annotated[
 
 class _Status:
     def __init__(self) -> None:
-        self._first: tuple[float, float] | None = None  # a resumed run starts part of the way
+        self._forecast = Forecast()
         self._score = ""
 
     def hear(self, line: Mapping[str, Any]) -> None:
-        self._first = self._first or (time.monotonic(), line["progress"])
+        self._forecast.hear(line["progress"])
         if score := main_score(line):
             self._score = f", {score}"
 
     def text(self, line: Mapping[str, Any]) -> str:
         """The most wanted comes first, since a narrow terminal cuts the end."""
-        assert self._first is not None
-        (since, start), progress = self._first, line["progress"]
+        left = self._forecast.seconds_left(line["progress"])
         text = f"round {line['round']:,}"
-        if start < progress < 1:
-            text += f", {clock((time.monotonic() - since) * (1 - progress) / (progress - start))} left"
+        if left is not None and line["progress"] < 1:
+            text += f", {clock(left)} left"
         if "connected" in line:
             text += f", {counted(line['connected'], 'site')} connected"
         text += self._score
