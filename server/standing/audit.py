@@ -15,7 +15,7 @@ FORMAT = 1
 QUIET_SECONDS = 60.0  # `submit --wait` asks every second, and a refused caller may go on trying
 
 
-class Audit:
+class OperatorLog:
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
         self._recent: dict[str, float] = {}

@@ -18,7 +18,7 @@ from unskew.privacy.encoding import MAX_CENSUS_REPLY
 from unskew.protos.requests import Validate, Validated
 from unskew.server.run.accounts import Accounts
 from unskew.server.run.exchange import Again, GridExchange
-from unskew.server.standing.turn import Turn
+from unskew.server.standing.active_run import ActiveRun
 from unskew.server.transport.grpc_grid import HubGrid
 from unskew.server.transport.presence import Presence
 from unskew.tasks import task_of
@@ -31,16 +31,18 @@ from unskew.trained.card import read_card
 MARK = "evaluation.json"
 
 
-def evaluate(turn: Turn, grid: HubGrid, kit: Kit, model: Path, out: Path) -> dict[str, Any]:
+def evaluate(active: ActiveRun, grid: HubGrid, kit: Kit, model: Path, out: Path) -> dict[str, Any]:
     """Returns the result, which is also in `out`. A restart asks again, and gets the same answers."""
     schema, files, accounts = read_card(model).schema, parcel.packed(model), Accounts()
     task = task_of(schema)
     grid.limit_replies(max(MAX_CENSUS_REPLY, 16 * task.tally_length))
     with claimed(out, MARK, {"id": secrets.token_hex(16), "model": parcel.digest(files)}, ["id"]) as mark:
-        exchange = GridExchange(turn.job, kit, mark["id"], Presence(grid, turn.check, turn.barred), accounts)
+        exchange = GridExchange(
+            active.job, kit, mark["id"], Presence(grid, active.check, active.barred), accounts
+        )
         while True:
             try:
-                found = _ask(exchange, task, Validate(run=mark["id"], files=files), turn)
+                found = _ask(exchange, task, Validate(run=mark["id"], files=files), active)
                 break
             except Again:
                 continue
@@ -49,15 +51,15 @@ def evaluate(turn: Turn, grid: HubGrid, kit: Kit, model: Path, out: Path) -> dic
         return result
 
 
-def _ask(exchange: GridExchange, task: Task, request: Validate, turn: Turn) -> dict[str, Any]:
-    own = dict(exchange.ask(dict.fromkeys(turn.sites, request), _own_scores))
+def _ask(exchange: GridExchange, task: Task, request: Validate, active: ActiveRun) -> dict[str, Any]:
+    own = dict(exchange.ask(dict.fromkeys(active.sites, request), _own_scores))
     if not own:
         raise RunError(f"No site could score the model. {exchange.accounts.explain()}.")
     told = {site: scores for site, scores in own.items() if scores is not None}
     # The pooled scores, less those of all the others, would be the scores of the one that keeps its own.
     keepers = own.keys() - told.keys()
     roster = sorted(told if len(keepers) == 1 else own)
-    pooled = _pooled(exchange, task, turn.job.model.metrics, roster)
+    pooled = _pooled(exchange, task, active.job.model.metrics, roster)
     if len(keepers) == 1 and told:
         why = f"{listed(keepers)} alone keeps its scores, and is left out, or subtraction would show them"
         if len(roster) < 3 and not pooled.keys() - {"scored_on"}:

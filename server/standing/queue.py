@@ -29,7 +29,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-class Record(BaseModel):
+class QueuedJob(BaseModel):
     """What was submitted, and what has come of it."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
@@ -71,17 +71,17 @@ class Queue:
         for record in self._records.values():
             self.tidy(record.id)
 
-    def __getitem__(self, id_: str) -> Record:
+    def __getitem__(self, id_: str) -> QueuedJob:
         return self._records[id_]
 
     def __contains__(self, id_: str) -> bool:
         return id_ in self._records
 
-    def all(self) -> list[Record]:
+    def all(self) -> list[QueuedJob]:
         with self._lock:
             return list(self._records.values())
 
-    def unfinished(self) -> list[Record]:
+    def unfinished(self) -> list[QueuedJob]:
         return [record for record in self.all() if record.ending is None]
 
     def inputs(self, id_: str) -> Path:
@@ -98,7 +98,7 @@ class Queue:
             shutil.rmtree(home, ignore_errors=True)
 
     @contextmanager
-    def adding(self, record: Record, inputs: Path) -> Iterator[Record]:
+    def adding(self, record: QueuedJob, inputs: Path) -> Iterator[QueuedJob]:
         """Yields the record with its id. The job is queued once the block has passed."""
         with self._lock:
             # The random part keeps two servers' jobs apart in a site's folder.
@@ -136,11 +136,11 @@ def _serial(id_: str) -> int:
     return int(head) if (head := id_.partition("-")[0]).isdigit() else 0
 
 
-def _read(home: Path) -> Record:
+def _read(home: Path) -> QueuedJob:
     """One damaged record must not keep the server from its other jobs."""
     try:
-        return Record.model_validate(read_json(home / RECORD) | {"id": home.name})
+        return QueuedJob.model_validate(read_json(home / RECORD) | {"id": home.name})
     except (InputError, ValidationError, OSError) as error:
         log.warning("%s", error if isinstance(error, InputError) else f"{home / RECORD} cannot be read.")
         reason = "Its record on the server cannot be read. Submit it again."
-        return Record(id=home.name, operator="", submitted="", ending="failed", ended=now(), reason=reason)
+        return QueuedJob(id=home.name, operator="", submitted="", ending="failed", ended=now(), reason=reason)

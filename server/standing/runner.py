@@ -23,9 +23,9 @@ from unskew.protos.standing_pb2 import Offer
 from unskew.server.run.folder import run_folder
 from unskew.server.run.setup import Publish
 from unskew.server.serve import dialled_in, run_job, to_the_end
+from unskew.server.standing.active_run import ActiveRun, Cancelled, invited, scores_in
 from unskew.server.standing.evaluation import evaluate
-from unskew.server.standing.queue import Queue, Record
-from unskew.server.standing.turn import Cancelled, Turn, invited, scores_in
+from unskew.server.standing.queue import Queue, QueuedJob
 from unskew.server.standing.work import MOST_RUNS, Allowance, Work
 from unskew.server.transport.grpc_grid import HubGrid
 from unskew.server.transport.hub import Hub
@@ -42,7 +42,7 @@ class Runner:
         self, hub: Hub, queue: Queue, allowance: Allowance, out: Path, device: str, publish: Publish
     ) -> None:
         self.hub, self.queue, self.allowance, self.out = hub, queue, allowance, out
-        self.turn: Turn | None = None
+        self.active: ActiveRun | None = None
         self.obstacle = ""  # what keeps the server itself from going on
         self._device, self._publish = device, publish
         self._works: dict[str, Work | UnskewError] = {}  # of the unfinished jobs
@@ -60,7 +60,7 @@ class Runner:
             self.hub.board.post(offers)
         self._news.set()
 
-    def _checked(self, record: Record) -> Work | UnskewError:
+    def _checked(self, record: QueuedJob) -> Work | UnskewError:
         try:
             return self.allowance.work(record, self.queue.inputs(record.id))
         except UnskewError as error:
@@ -68,19 +68,19 @@ class Runner:
         except Exception as error:  # or this job would keep the server from starting
             return RunError(f"It cannot be read back: {type(error).__name__}: {printable(str(error))}")
 
-    def _offers(self, record: Record) -> Iterator[Offer]:
+    def _offers(self, record: QueuedJob) -> Iterator[Offer]:
         if not isinstance(work := self._works[record.id], Work):
             return
         for name, key in self._open_runs(record, work).items():
             is_settled = record.sites or work.runs[name].federation.sites is None
             sites = sorted(invited(record, self.hub)) if is_settled else []
-            if (turn := self.turn) is not None and turn.key == key and turn.sites:
-                sites = list(turn.sites)
+            if (active := self.active) is not None and active.key == key and active.sites:
+                sites = list(active.sites)
             yield Offer(
                 key=key, job=work.wires[name], model=work.model, operator=record.operator, sites=sites
             )
 
-    def _open_runs(self, record: Record, work: Work) -> dict[str, str]:
+    def _open_runs(self, record: QueuedJob, work: Work) -> dict[str, str]:
         """The keys of those that have not ended, by name."""
         keys = {name: f"{record.id}.{name}".rstrip(".") for name in work.runs}
         ended = {key for key in keys.values() if (folder_of(self.out, key) / RESULT).exists()}
@@ -98,7 +98,7 @@ class Runner:
                 self._take(records[0].id, stop)
             except (OSError, _DiskFull) as error:
                 self._wait_for_room(error, stop)
-            self.turn = None
+            self.active = None
             self.announce()
             self.queue.tidy(records[0].id)
             gc.collect()  # or a run's model and rows, held in cycles, would stay for several jobs
@@ -124,12 +124,12 @@ class Runner:
             name, key = next(iter(runs.items()))
             if error := _failure(partial(self._play, id_, key, work, name, stop)):
                 self.queue.update(id_, errors=self.queue[id_].errors | {key: error})
-            elif self.turn is not None:
-                self.queue.update(id_, slowest=self.turn.slowest())
+            elif self.active is not None:
+                self.queue.update(id_, slowest=self.active.slowest())
         elif error := _failure(partial(self._conclude, record, work)):
             self.queue.end(id_, "failed", error)
 
-    def _conclude(self, record: Record, work: Work) -> None:
+    def _conclude(self, record: QueuedJob, work: Work) -> None:
         if work.comparison is not None:
             errors = {key.partition(".")[2]: error for key, error in record.errors.items()}
             self.queue.end(record.id, "done", work.comparison.conclude(self.out / record.id, errors))
@@ -146,39 +146,39 @@ class Runner:
             log.warning("The server's kit has changed. Restart the server, which still uses the old one.")
         elif warning := self.hub.kit.expiry_warning():
             log.warning("%s", warning)
-        self.turn = turn = Turn(self.hub, self.queue, id_, key, work.runs[name], stop)
+        self.active = active = ActiveRun(self.hub, self.queue, id_, key, work.runs[name], stop)
         offer = Offer(key=key, job=work.wires[name], model=work.model)
         try:
             if work.model:
                 grid = HubGrid(self.hub, offer)
-                turn.gather(grid, self.announce)
-                evaluate(turn, grid, self.hub.kit, self.queue.inputs(id_) / MODEL, folder_of(self.out, key))
+                active.gather(grid, self.announce)
+                evaluate(active, grid, self.hub.kit, self.queue.inputs(id_) / MODEL, folder_of(self.out, key))
                 grid.close("done")
             else:
-                self._train(turn, offer)
+                self._train(active, offer)
         except UnskewError as error:  # the sites never hear the server's paths
-            if turn.grid is not None and isinstance(error, RunError):
-                turn.grid.close("failed", str(error))
+            if active.grid is not None and isinstance(error, RunError):
+                active.grid.close("failed", str(error))
             raise
         finally:
-            if turn.grid is not None:
-                turn.grid.close("paused")
+            if active.grid is not None:
+                active.grid.close("paused")
 
-    def _train(self, turn: Turn, offer: Offer) -> None:
-        kit, path = self.hub.kit, folder_of(self.out, turn.key)
-        with run_folder(path, turn.job, "serve") as folder:
-            with self._counting_crashes(turn.id, path):
+    def _train(self, active: ActiveRun, offer: Offer) -> None:
+        kit, path = self.hub.kit, folder_of(self.out, active.key)
+        with run_folder(path, active.job, "serve") as folder:
+            with self._counting_crashes(active.id, path):
                 grid_for = partial(HubGrid, self.hub, offer)
                 env, grid = dialled_in(folder.job, kit, self._device, grid_for, self.allowance.code)
-                turn.grid = grid
-            turn.gather(grid, self.announce)
-            check_cohort(folder.job, len(turn.sites))
+                active.grid = grid
+            active.gather(grid, self.announce)
+            check_cohort(folder.job, len(active.sites))
             terms = folder.job.federation.model_copy(update={"sites": None})  # they are chosen
             job = folder.job.model_copy(update={"federation": terms})
-            env = replace(env, expected=lambda: turn.sites, barred=turn.barred, publish=self._publish)
-            env = replace(env, watch_trial=turn.hear)
-            with self._counting_crashes(turn.id, path, last=True):
-                run_job(job, env, folder, to_the_end(turn.hear), turn.check)
+            env = replace(env, expected=lambda: active.sites, barred=active.barred, publish=self._publish)
+            env = replace(env, watch_trial=active.hear)
+            with self._counting_crashes(active.id, path, last=True):
+                run_job(job, env, folder, to_the_end(active.hear), active.check)
 
     @contextmanager
     def _counting_crashes(self, id_: str, path: Path, *, last: bool = False) -> Iterator[None]:
@@ -196,12 +196,12 @@ class Runner:
         finally:
             self.queue.update(id_, crashes=(0, 0) if last else (count, max(place, before)))
 
-    def describe(self, record: Record) -> Mapping[str, Any]:
+    def describe(self, record: QueuedJob) -> Mapping[str, Any]:
         """A job, as `status` shows it. From any thread."""
         shown = record.model_dump(exclude={"format", "job", "only", "running", "errors", "crashes", "ending"})
         shown = {"id": record.id, "state": record.ending or "queued", "waits_for": {}} | shown
-        if record.ending is None and (turn := self.turn) is not None and turn.id == record.id:
-            shown |= turn.describe()
+        if record.ending is None and (active := self.active) is not None and active.id == record.id:
+            shown |= active.describe()
             if self.obstacle:
                 shown |= {"state": "waiting", "waits_for": {"server": self.obstacle}}
         elif record.ending is None and record.started:

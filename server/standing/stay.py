@@ -15,8 +15,8 @@ from unskew.protos.channel import OPERATORS
 from unskew.protos.transport_pb2 import Goodbye
 from unskew.server.run.interrupt import deferred_signals
 from unskew.server.run.setup import Publish
-from unskew.server.standing.audit import Audit
-from unskew.server.standing.desk import Desk
+from unskew.server.standing.audit import OperatorLog
+from unskew.server.standing.operators import OperatorService
 from unskew.server.standing.queue import Queue
 from unskew.server.standing.runner import Runner
 from unskew.server.standing.work import Allowance
@@ -35,7 +35,7 @@ def stay(kit: Kit, listen: str, out: Path, allowance: Allowance, device: str, pu
     with claimed(out, MARK, {}, stub=lambda: (".spool",)), deferred_signals() as stop:
         hub, queue = Hub(kit, listen, out / ".spool"), Queue(out / "queue")
         runner = Runner(hub, queue, allowance, out, device, publish)
-        hub.add_service(OPERATORS, Desk(runner, Audit(out / "audit.jsonl")).methods())
+        hub.add_service(OPERATORS, OperatorService(runner, OperatorLog(out / "audit.jsonl")).methods())
         runner.announce()  # before any site asks, or it would take the queue for empty
         hub.start()
         gc.freeze()  # so that collecting after each job does not go through all of torch

@@ -16,7 +16,7 @@ from unskew.job.overrides import MAX_JOB_BYTES, parse
 from unskew.models.spec import PRETRAINED, is_allowed
 from unskew.protos.parcels import MODEL, is_plain
 from unskew.server.serve import check_deployable
-from unskew.server.standing.queue import Record
+from unskew.server.standing.queue import QueuedJob
 from unskew.trained import parcel
 from unskew.trained.card import read_card
 
@@ -64,7 +64,7 @@ class Allowance:
     upload: int = DEFAULT_UPLOAD  # MB of files with one job
     folder: Path = field(default_factory=Path.cwd)  # where code is looked for; never among a job's files
 
-    def work(self, record: Record, inputs: Path) -> Work:
+    def work(self, record: QueuedJob, inputs: Path) -> Work:
         """Checked when the job is submitted, and again by each later start of the server."""
         job = self._job(record, inputs)
         if record.evaluate:
@@ -84,7 +84,7 @@ class Allowance:
             self._check_paths(own, inputs)
         return work
 
-    def _job(self, record: Record, inputs: Path) -> Job:
+    def _job(self, record: QueuedJob, inputs: Path) -> Job:
         if len(record.job) > MAX_JOB_BYTES:
             raise InputError("The job is over the 1 MB limit for a job file.")
         table = parse(record.job, "The job")
@@ -140,7 +140,7 @@ def _with_colons(value: Any) -> Iterator[str]:
         yield value
 
 
-def _evaluation(job: Job, record: Record, model: Path) -> Work:
+def _evaluation(job: Job, record: QueuedJob, model: Path) -> Work:
     """The server only passes the model on, so it needs neither its code nor leave to run that."""
     if record.methods:
         raise InputError("Give --methods or --evaluate, not both.")

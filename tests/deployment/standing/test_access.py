@@ -23,7 +23,7 @@ from unskew.protos.channel import OPERATORS
 from unskew.protos.parcels import unpack
 from unskew.protos.transport_pb2 import Goodbye
 from unskew.server.health import probe_certificate
-from unskew.server.standing.queue import Queue, Record
+from unskew.server.standing.queue import Queue, QueuedJob
 from unskew.server.transport.hub import Hub
 from unskew.trained import parcel
 
@@ -37,7 +37,10 @@ def rig(tmp_path_factory):
         provision(rig.kits, rig.host, ["a", "b", "c"], operators=[OPERATOR, "bo", "cy"])
         (jobs := rig.folder / "jobs").mkdir()
         (jobs / "server.json").write_text('{"format": 1}')
-        queue, record = Queue(jobs / "queue"), Record(id="", operator=OPERATOR, submitted="", ending="done")
+        queue, record = (
+            Queue(jobs / "queue"),
+            QueuedJob(id="", operator=OPERATOR, submitted="", ending="done"),
+        )
         with queue.staging() as inputs, queue.adding(record, inputs) as record:
             rig.done = record.id
         (jobs / rig.done).mkdir()

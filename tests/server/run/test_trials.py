@@ -8,18 +8,18 @@ from support.tree_jobs import job_for, patients, thirds
 from unskew.cli.operating import progress
 from unskew.server.run.folder import run_folder
 from unskew.server.serve import run_job, to_the_end
+from unskew.server.standing.active_run import ActiveRun
 from unskew.server.standing.runner import MOST_CRASHES, Runner
-from unskew.server.standing.turn import Turn
 from unskew.simulation.run import Simulation
 
 
 def test_status_follows_each_trial_from_its_own_start(tmp_path):
     stage = Simulation.of(job_for(tmp_path, thirds(patients(300)), model="auto", rounds=3), "cpu")
-    turn, shown = Turn(MagicMock(), MagicMock(), "id", "id", stage.job, lambda: None), []
+    active, shown = ActiveRun(MagicMock(), MagicMock(), "id", "id", stage.job, lambda: None), []
 
     def hear(line):
-        turn.hear(line)
-        shown.append(progress(turn.describe()))
+        active.hear(line)
+        shown.append(progress(active.describe()))
 
     with run_folder(tmp_path / "run", stage.job, "simulate") as folder:
         run_job(stage.job, replace(stage.env, watch_trial=hear), folder, to_the_end(hear))

@@ -1,4 +1,4 @@
-"""One run's turn at the hub: gathering its sites, noticing when it cannot go on, and saying how it stands."""
+"""The run that has the hub: gathering its sites, noticing when it cannot go on, and saying how it stands."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from unskew.errors import RunError
 from unskew.job import Job
 from unskew.protos.standing_pb2 import Stance
 from unskew.server.run.exchange import QUIET_SECONDS
-from unskew.server.standing.queue import Queue, Record, now
+from unskew.server.standing.queue import Queue, QueuedJob, now
 from unskew.server.transport.grpc_grid import HubGrid
 from unskew.server.transport.hub import Hub
 from unskew.server.transport.presence import Presence
@@ -29,13 +29,13 @@ def scores_in(figures: Mapping[str, Any]) -> dict[str, float]:
     return {key: figures[key] for key in KEYS if figures.get(key) is not None}
 
 
-def invited(record: Record, hub: Hub) -> set[str]:
+def invited(record: QueuedJob, hub: Hub) -> set[str]:
     """A site that is here counts, though the server's list may not have it yet."""
     everyone = record.sites or record.only or {*hub.kit.sites(), *hub.board.present()}
     return set(everyone) - hub.kit.revoked()
 
 
-class Turn:
+class ActiveRun:
     """`describe` may be called from any thread."""
 
     def __init__(

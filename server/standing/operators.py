@@ -22,10 +22,10 @@ from unskew.kits.certificates import identify
 from unskew.protos import standing_pb2 as pb
 from unskew.protos.channel import BAD_INPUT, REFUSED
 from unskew.protos.parcels import pieces, unpack, whole_id
-from unskew.server.standing.audit import Audit
-from unskew.server.standing.queue import Record, now
+from unskew.server.standing.active_run import invited
+from unskew.server.standing.audit import OperatorLog
+from unskew.server.standing.queue import QueuedJob, now
 from unskew.server.standing.runner import Runner
-from unskew.server.standing.turn import invited
 from unskew.server.standing.work import Work
 from unskew.server.transport.hub import certificate_of, peer_of, refuse
 
@@ -60,8 +60,8 @@ class _Caller:
             yield piece
 
 
-class Desk:
-    def __init__(self, runner: Runner, audit: Audit) -> None:
+class OperatorService:
+    def __init__(self, runner: Runner, audit: OperatorLog) -> None:
         self._runner, self._queue, self._audit = runner, runner.queue, audit
 
     def methods(self) -> dict[str, grpc.RpcMethodHandler[Any, Any]]:
@@ -92,7 +92,7 @@ class Desk:
             self._audit.record_once(caller.name, caller.address, action, refused=reason)
         refuse(context, f"to {action} for {printable(caller.name) or 'a stranger'}", reason, code)
 
-    def _named(self, raw: bytes) -> Record:
+    def _named(self, raw: bytes) -> QueuedJob:
         """An id is only ever looked up. Paths are made from the record's own."""
         id_ = whole_id(pb.JobId.FromString(raw).id, (record.id for record in self._queue.all()))
         if id_ not in self._queue:
@@ -105,7 +105,7 @@ class Desk:
             asked = next(arriving, pb.Piece()).submission
             self._check_submission(asked)
             unpack(arriving, inputs, asked.size)
-            record = Record(id="", operator=caller.name, submitted=now(), job=asked.job)
+            record = QueuedJob(id="", operator=caller.name, submitted=now(), job=asked.job)
             record = record.model_copy(update=_terms(asked))
             work = self._runner.allowance.work(record, inputs)
             self._check_sites(record, work)
@@ -128,7 +128,7 @@ class Desk:
         if len(self._queue.unfinished()) >= MOST_QUEUED:
             raise InputError(f"The queue holds {MOST_QUEUED:,} jobs already. Wait, or cancel some.")
 
-    def _check_sites(self, record: Record, work: Work) -> None:
+    def _check_sites(self, record: QueuedJob, work: Work) -> None:
         known = invited(record.model_copy(update={"only": ()}), self._runner.hub)
         if not known:
             raise InputError("The server knows of no site yet. Provision some, and let them join.")
@@ -152,7 +152,7 @@ class Desk:
         report = {"format": FORMAT, "sites": self._sites(), "jobs": jobs}
         return pb.Report(json=json.dumps(report)).SerializeToString()
 
-    def _described(self, records: list[Record]) -> list[Mapping[str, Any]]:
+    def _described(self, records: list[QueuedJob]) -> list[Mapping[str, Any]]:
         """All that have not ended, and as many of the latest others as fit in one answer."""
         jobs, room = [], STATUS_BYTES
         for record in reversed(records):
@@ -162,11 +162,11 @@ class Desk:
         return jobs[::-1]
 
     def _sites(self) -> list[dict[str, Any]]:
-        hub, turn = self._runner.hub, self._runner.turn
-        joined = set(turn.grid.names().values()) if turn and turn.grid else set()
+        hub, active = self._runner.hub, self._runner.active
+        joined = set(active.grid.names().values()) if active and active.grid else set()
         here = (hub.board.present() | joined) - hub.kit.revoked()
         return [
-            {"name": name, "connected": name in here, "job": turn.id if turn and name in joined else None}
+            {"name": name, "connected": name in here, "job": active.id if active and name in joined else None}
             for name in sorted(here.union(hub.kit.sites()), key=natural_key)
         ]
 
@@ -177,7 +177,8 @@ class Desk:
                 self._queue.end(record.id, "cancelled", f"{caller.name} cancelled it.")
             if (ending := self._queue[record.id].ending) != "cancelled":
                 raise InputError(f"Job {record.id} has ended already ({ending}).")
-        if (turn := self._runner.turn) is None or turn.id != record.id:  # or the runner does, when it stops
+        active = self._runner.active
+        if active is None or active.id != record.id:  # or the runner does, when it stops
             self._queue.tidy(record.id)
         self._runner.announce()
         return b""
