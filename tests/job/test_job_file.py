@@ -138,3 +138,10 @@ def test_a_servers_job_is_checked_too():
     for text in ("#" * (MAX_JOB_BYTES + 1), "passes = ", "pases = 1"):
         with pytest.raises(InputError, match="The server's job"):
             Job.from_wire(text)
+
+
+def test_title_and_purpose_reach_the_sites_and_are_part_of_what_they_approve():
+    job = Job.from_table({"title": "Aspirin", "purpose": "Does it help?\nWe ask."})
+    seen = Job.from_wire(job.to_wire())
+    assert (seen.title, seen.purpose) == (job.title, job.purpose)
+    assert job.with_overrides(["purpose=Another"]).hash != job.hash

@@ -45,6 +45,10 @@ OPERATIONAL = ("federation", "evaluate_every")  # may change between restarts of
 class Job(Settings):
     """One training run. Make one with `Job.load(path)` or `Job.from_table({...})`."""
 
+    title: str = Field("", max_length=200, description="The study's name, shown to whoever approves it.")
+    purpose: str = Field(
+        "", max_length=4000, description="Why it is run, in a few plain sentences for whoever approves it."
+    )
     seed: int = Field(0, ge=0, lt=2**63, description="Every random choice derives from it.")
     passes: float | None = Field(
         None,

@@ -79,6 +79,8 @@ def starter_job(
     lines = [
         f"# {summary}: {schema.target.describe() if schema.target else listed(counts, 10)}.",
         "# Try it with `unskew simulate`; the same file runs across machines with `unskew serve`.",
+        _hint("title", "My study", "shown to whoever approves the job at a site"),
+        _hint("purpose", "Why it is run, in a few plain sentences"),
         _key("seed", 0),
         _hint("passes", 20, "the budget; by default, one that suits the data's size"),
         "\n[data]",
