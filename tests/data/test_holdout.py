@@ -75,3 +75,12 @@ def test_column_order_and_spelling_do_not_change_the_holdout(tmp_path):
     assert (
         hold_back(one, 0.2, 0, "test")[1].lines.tolist() == hold_back(other, 0.2, 0, "test")[1].lines.tolist()
     )
+
+
+def test_people_are_numbered_without_gaps(tmp_path):
+    cells = {"who": list("bbacca"), "x": range(6), "y": [0, 1] * 3}
+    raw = table(tmp_path, "visits", DataSpec(group="who"), **cells)
+    people = raw.people()
+    assert sorted(people) == [0, 0, 1, 1, 2, 2] and list(people[[0, 2, 3]]) == list(people[[1, 5, 4]])
+    assert sorted(raw.take([0, 1, 4]).people()) in ([0, 0, 1], [0, 1, 1])
+    assert list(table(tmp_path, "plain", x=range(4), y=[0, 1] * 2).people()) == [0, 1, 2, 3]

@@ -154,8 +154,13 @@ class RawData(ABC):
         return None
 
     def groups(self) -> NDArray[np.uint64] | None:
-        """A hash of each row's `data.group`, if the job names one."""
+        """A hash of whose each row is, the same in every job; None if each row is a person."""
         return None
+
+    def people(self) -> NDArray[np.intp]:
+        """Each row's person, numbered from 0 with no gaps."""
+        groups = self.groups()
+        return np.arange(len(self)) if groups is None else np.unique(groups, return_inverse=True)[1]
 
     def column(self, name: str) -> NDArray[np.str_]:
         raise InputError(f"{self.name} is not a table, so it has no column {name!r}.")
