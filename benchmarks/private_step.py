@@ -23,7 +23,7 @@ from unskew.dp.door import Door
 from unskew.dp.steps import StepFormat
 from unskew.models.builtin import mlp
 from unskew.models.flat import FlatModel
-from unskew.privacy.fixed_point import Format
+from unskew.secagg.fixed_point import Format
 from unskew.strategies.train import Train
 from unskew.tasks.loss import Loss
 

@@ -25,8 +25,8 @@ from unskew.data.read import check_source, read_data
 from unskew.dp.door import receipt_in
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.job import Job, disclosures
+from unskew.job.epsilon import WARM
 from unskew.job.job import job_hash
-from unskew.job.private import WARM
 from unskew.job.release import Edition
 from unskew.kits.kit import Kit
 from unskew.models.features import KEPT

@@ -26,12 +26,12 @@ from unskew.dp.door import Door, Spent
 from unskew.dp.noise import Secret
 from unskew.dp.steps import StepFormat
 from unskew.errors import BadMessage, InputError
-from unskew.privacy.handshake import CONTRIBUTE, masks_with, parse, read_plan
-from unskew.privacy.survey import Survey
 from unskew.protos import census_pb2 as pb
 from unskew.protos import requests
 from unskew.protos.payload import Body
 from unskew.protos.requests import Kind, Trained
+from unskew.secagg.handshake import CONTRIBUTE, masks_with, parse, read_plan
+from unskew.secagg.survey import Survey
 from unskew.strategies.parts.objectives import site_loss
 from unskew.tasks.loss import Loss
 from unskew.tasks.task import logits_in_batches
@@ -173,7 +173,7 @@ class PrivateAnswers:
             )
         site = self._site
         held, module = site.held, site.module(request)
-        chosen = units.spokesmen(
+        chosen = units.one_row_each(
             site.usable(site.rows.held), self._guarantee.unit, self.door.secret.branch("held")
         )
         counts = torch.zeros(len(held), dtype=torch.bool).index_fill_(0, torch.from_numpy(chosen), True)

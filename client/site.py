@@ -42,12 +42,12 @@ from unskew.job.release import Edition
 from unskew.job.tasks import calibration_rows
 from unskew.kits.kit import Kit
 from unskew.models.device import fault_of
-from unskew.privacy.party import Party
-from unskew.privacy.survey import Survey, Tally
 from unskew.protos import requests
 from unskew.protos.messages import excuse
 from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Kind
+from unskew.secagg.party import Party
+from unskew.secagg.survey import Survey, Tally
 from unskew.strategies.refit import class_weights
 from unskew.strategies.rounds.boosting import trivial_outputs
 from unskew.tasks import task_of

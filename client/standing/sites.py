@@ -23,13 +23,13 @@ from unskew.errors import BadMessage, InputError
 from unskew.job import Job
 from unskew.job.job import offer_hash
 from unskew.kits.kit import Kit
-from unskew.privacy.survey import Survey
 from unskew.protos import requests
 from unskew.protos.parcels import MODEL
 from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
 from unskew.protos.standing_pb2 import Offer
 from unskew.protos.transport_pb2 import Welcome
+from unskew.secagg.survey import Survey
 from unskew.tasks.measures import KEYS
 from unskew.tasks.own import metric_scores
 from unskew.trained import parcel

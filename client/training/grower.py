@@ -13,9 +13,9 @@ from unskew.client.training.worker import MaskMaker, Unbriefed, Worker
 from unskew.data.holdout import by_content, content_keys
 from unskew.data.raw import RawData
 from unskew.errors import BadMessage
-from unskew.privacy.fixed_point import whole_numbers
 from unskew.protos import requests
 from unskew.protos.census_pb2 import Contribution
+from unskew.secagg.fixed_point import whole_numbers
 from unskew.strategies.parts.loops import Boosting
 from unskew.strategies.rounds.boosting import booster_for
 from unskew.strategies.rounds.downlink import digest_of

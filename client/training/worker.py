@@ -18,11 +18,11 @@ from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
 from unskew.data.samples import Samples
 from unskew.errors import BadMessage
-from unskew.privacy.fixed_point import Format
-from unskew.privacy.step_masks import StepMasks
 from unskew.protos import requests
 from unskew.protos.census_pb2 import Contribution
 from unskew.protos.requests import ANY_CLASS, MAX_LOSS, Draw, Served, Trained, Training
+from unskew.secagg.fixed_point import Format
+from unskew.secagg.step_masks import StepMasks
 from unskew.strategies.parts.corrections import Steer
 from unskew.strategies.parts.criterion import Criterion, Visit
 from unskew.strategies.parts.curricula import Curriculum

@@ -9,8 +9,8 @@ import time
 from unskew import Job
 from unskew.census.stages import STAGES, conclude, plain_schema, survey
 from unskew.kits.provision import kits_in_memory
-from unskew.privacy.coordinator import Coordinator
-from unskew.privacy.party import Party
+from unskew.secagg.coordinator import Coordinator
+from unskew.secagg.party import Party
 from unskew.simulation.deal import deal
 
 

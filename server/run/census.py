@@ -11,8 +11,8 @@ from unskew.census.stages import STAGES
 from unskew.data.limits import MAX_ROWS
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, RunError
-from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Description, Hello, Totals, within
+from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.exchange import GridExchange
 
 log = logging.getLogger(__name__)

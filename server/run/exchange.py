@@ -17,13 +17,13 @@ from unskew.base.text import listed
 from unskew.errors import BadMessage
 from unskew.job import Job
 from unskew.kits.kit import Kit
-from unskew.privacy.coordinator import Contribute, Coordinator, SumFailed
-from unskew.privacy.fixed_point import Format, Words
-from unskew.privacy.handshake import RELEASE
-from unskew.privacy.roster import OTHER_SECRETS
 from unskew.protos.messages import request
 from unskew.protos.payload import Payload
 from unskew.protos.requests import UNBRIEFED, Kind, Ping, Reply, Request, SumStep
+from unskew.secagg.coordinator import Contribute, Coordinator, SumFailed
+from unskew.secagg.fixed_point import Format, Words
+from unskew.secagg.handshake import RELEASE
+from unskew.secagg.roster import OTHER_SECRETS
 from unskew.server.run.accounts import Accounts
 from unskew.server.transport.pace import Pace
 from unskew.server.transport.presence import Presence

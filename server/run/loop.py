@@ -15,10 +15,11 @@ from unskew.base.folders import FORMAT, RESULT, write_json
 from unskew.base.store import FolderStore
 from unskew.base.text import listed, natural_key
 from unskew.errors import RunError, Stopped
-from unskew.job import Job, disclosures, private
-from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.encoding import MAX_CENSUS_REPLY
+from unskew.job import Job, disclosures
+from unskew.job.epsilon import WARM
 from unskew.protos.requests import Finish
+from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.encoding import MAX_CENSUS_REPLY
 from unskew.server.run.accounts import Accounts
 from unskew.server.run.exchange import Again, GridExchange
 from unskew.server.run.folder import RunFolder
@@ -328,7 +329,7 @@ class Run:
         if self.plan.budget is None:
             return {}
         spent = self.plan.budget.summary(steps, scored=self.job.holds_back)
-        return spent | (private.WARM if self.job.model.starts_warm else {})
+        return spent | (WARM if self.job.model.starts_warm else {})
 
     def write_model(self) -> None:
         job = self.job

@@ -12,8 +12,8 @@ from typing import Any
 from unskew.base.text import listed
 from unskew.census.stages import STAGES
 from unskew.errors import BadMessage, RunError
-from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Brief, Claims, Finish, Hello, within
+from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.census import Census
 from unskew.server.run.exchange import GridExchange
 from unskew.strategies.plan import Plan

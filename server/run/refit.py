@@ -13,8 +13,8 @@ from unskew.base.text import listed
 from unskew.errors import InputError
 from unskew.models.build import last_linear
 from unskew.models.flat import FlatModel
-from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Refit
+from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.exchange import GridExchange
 from unskew.strategies import refit
 

@@ -13,8 +13,8 @@ from unskew.dp.budget import Guarantee
 from unskew.dp.noise import opened
 from unskew.dp.scores import tallier
 from unskew.models.flat import FlatModel
-from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Tally
+from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.exchange import GridExchange
 from unskew.tasks.task import Task
 

@@ -17,8 +17,8 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.models import CHOICES, why_no_trees, why_no_trials
 from unskew.models.builtin import usual
-from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Judge
+from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.setup import Pick
 from unskew.strategies.rounds.boosting import trees_a_round
 from unskew.tasks.verdict import LENGTH, Verdict, favourite

@@ -20,8 +20,8 @@ from unskew.data.schema import Calibration, Schema
 from unskew.job import Job
 from unskew.job.tasks import calibration_rows
 from unskew.models.flat import FlatModel
-from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Tally
+from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.exchange import GridExchange
 from unskew.strategies.lift import without_lift
 from unskew.strategies.plan import Plan

@@ -13,9 +13,9 @@ from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.base.text import listed
 from unskew.errors import BadMessage, RunError
 from unskew.kits.kit import Kit
-from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.encoding import MAX_CENSUS_REPLY
 from unskew.protos.requests import Validate, Validated
+from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.encoding import MAX_CENSUS_REPLY
 from unskew.server.run.accounts import Accounts
 from unskew.server.run.exchange import Again, GridExchange
 from unskew.server.standing.active_run import ActiveRun

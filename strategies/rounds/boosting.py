@@ -15,9 +15,9 @@ import torch
 from unskew.base.text import listed
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, InputError
-from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.fixed_point import whole_numbers
 from unskew.protos.requests import Grow, Survey, Trained, TreeSum
+from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.fixed_point import whole_numbers
 from unskew.strategies.parts.loops import Boosting
 from unskew.strategies.parts.objectives import Balanced, site_loss
 from unskew.strategies.plan import Plan

@@ -7,9 +7,9 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from unskew.privacy.coordinator import Contribute
-from unskew.privacy.fixed_point import Format, Words
 from unskew.protos.requests import Reply, Request
+from unskew.secagg.coordinator import Contribute
+from unskew.secagg.fixed_point import Format, Words
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from unskew.dp.budget import Budget
 from unskew.dp.noise import step_value
 from unskew.dp.steps import StepFormat
 from unskew.errors import BadMessage
-from unskew.privacy.fixed_point import Words
-from unskew.privacy.handshake import masks_with, parse
 from unskew.protos.census_pb2 import Contribution
 from unskew.protos.requests import Step, Trained, within
+from unskew.secagg.fixed_point import Words
+from unskew.secagg.handshake import masks_with, parse
 from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.rounds.summed import SummedRounds
 from unskew.strategies.state import Cohort, Outcome, State

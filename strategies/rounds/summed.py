@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 
 from unskew.errors import BadMessage
-from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.fixed_point import Format
 from unskew.protos.requests import Step, Trained
+from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.fixed_point import Format
 from unskew.strategies.parts.loops import LEAST_ROWS, rows_in_step
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.downlink import Downlink

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from unskew.base.rng import stream
 from unskew.errors import BadMessage, RunError
-from unskew.privacy.encoding import OutOfRange
-from unskew.privacy.fixed_point import Format
-from unskew.privacy.step_masks import StepMasks
 from unskew.protos.census_pb2 import Contribution
 from unskew.protos.requests import Trained, within
+from unskew.secagg.encoding import OutOfRange
+from unskew.secagg.fixed_point import Format
+from unskew.secagg.step_masks import StepMasks
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.state import State, Update

@@ -12,7 +12,7 @@ from unskew.data.read import read_data
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.errors import BadMessage, InputError, RunError
-from unskew.privacy.survey import plain_tally
+from unskew.secagg.survey import plain_tally
 
 SPEC = DataSpec()
 

@@ -11,9 +11,9 @@ from support.puppets import SITES, When, puppet
 
 from unskew.census import stages as census
 from unskew.kits import ckks_keys
-from unskew.privacy import ckks
 from unskew.protos import census_pb2 as pb
 from unskew.protos.payload import Payload
+from unskew.secagg import ckks
 
 pytestmark = pytest.mark.slow
 FEDAVG = ["method.name=fedavg", "rounds=2"]

@@ -18,8 +18,8 @@ from unskew.dp.door import Door
 from unskew.dp.noise import GRAIN, Secret, step_value
 from unskew.errors import InputError
 from unskew.job.sections import Privacy
-from unskew.privacy.coordinator import SumFailed
 from unskew.protos.requests import Kind
+from unskew.secagg.coordinator import SumFailed
 from unskew.tasks.classification import Classification
 from unskew.tasks.multi_label import MultiLabel
 from unskew.tasks.regression import Regression

@@ -16,10 +16,10 @@ from unskew.dp.charges import CHARGES
 from unskew.dp.noise import Secret, step_value
 from unskew.dp.steps import StepFormat
 from unskew.errors import BadMessage, RunError
-from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.handshake import masks_with
 from unskew.protos import requests
 from unskew.protos.requests import Kind
+from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.handshake import masks_with
 from unskew.strategies.rounds.noised import CHARGED
 
 UNMASKED = "privacy.secure_aggregation=false"

@@ -18,8 +18,8 @@ import numpy as np
 with atheris.instrument_imports(include=["unskew"]):
     from unskew.errors import BadMessage
     from unskew.kits import ckks_keys
-    from unskew.privacy import ckks
     from unskew.protos.census_pb2 import Block
+    from unskew.secagg import ckks
 
 SECRET = ckks_keys.new_secret()
 PARAMETERS = ckks_keys.parameters_of(SECRET)

@@ -10,12 +10,12 @@ from support.flower_nodes import Nodes
 
 from unskew.client.runtime import app as client_app
 from unskew.errors import RunError
-from unskew.privacy.handshake import CONTRIBUTE, RELEASE
 from unskew.protos.messages import APP_RAISED
 from unskew.protos.payload import Payload
 from unskew.protos.requests import Kind
 from unskew.reports.outcome import sentences
 from unskew.reports.record import Record
+from unskew.secagg.handshake import CONTRIBUTE, RELEASE
 from unskew.server.app import app as server_app
 from unskew.server.transport.runtime_grid import SLOWEST_POLL
 

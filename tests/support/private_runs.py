@@ -15,9 +15,9 @@ from unskew.dp.door import Door
 from unskew.dp.noise import step_value
 from unskew.dp.steps import StepFormat
 from unskew.job import Job
-from unskew.privacy.handshake import parse
 from unskew.protos.census_pb2 import Contribution
 from unskew.protos.requests import Step
+from unskew.secagg.handshake import parse
 from unskew.server.run.folder import run_folder
 from unskew.server.run.loop import Run
 from unskew.simulation.run import Simulation

@@ -2,9 +2,9 @@
 
 from unskew.errors import UnskewError
 from unskew.kits.provision import kits_in_memory
-from unskew.privacy.coordinator import Coordinator
-from unskew.privacy.party import Party
-from unskew.privacy.survey import Survey
+from unskew.secagg.coordinator import Coordinator
+from unskew.secagg.party import Party
+from unskew.secagg.survey import Survey
 
 
 def counting(counts, bits=64):

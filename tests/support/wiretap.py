@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from unskew.client.site import Site
-from unskew.privacy.fixed_point import Format
-from unskew.privacy.masks import Mask
 from unskew.protos import census_pb2 as pb
 from unskew.protos.requests import Kind
+from unskew.secagg.fixed_point import Format
+from unskew.secagg.masks import Mask
 
 
 class Wiretap:

@@ -19,7 +19,7 @@ from unskew.data.raw import REASONS, RawData, fingerprint
 from unskew.data.schema import DTYPES
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError, RunError
-from unskew.privacy.survey import Survey, Tally
+from unskew.secagg.survey import Survey, Tally
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table

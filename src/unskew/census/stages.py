@@ -27,7 +27,7 @@ from unskew.data.spec import DataSpec
 from unskew.data.tables.date_parts import parts_of
 from unskew.data.targets import TARGETS
 from unskew.errors import InputError
-from unskew.privacy.survey import MAX_WORDS, Survey, Tally, plain_tally
+from unskew.secagg.survey import MAX_WORDS, Survey, Tally, plain_tally
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table

@@ -27,9 +27,9 @@ from unskew.dp.budget import Guarantee
 from unskew.dp.door import Door
 from unskew.dp.layout import Form, Layout
 from unskew.dp.noise import Secret, opened
-from unskew.dp.units import spokesmen
+from unskew.dp.units import one_row_each
 from unskew.errors import BadMessage, InputError
-from unskew.privacy.survey import Survey, Tally
+from unskew.secagg.survey import Survey, Tally
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table
@@ -58,7 +58,7 @@ def survey(
 ) -> Survey:
     """This site's part in one stage, for a sum over this `roster` in which it masks with `sites` - 1."""
     if door.guarantee.unit == "group":
-        raw = raw.take(spokesmen(raw, "group", door.secret.branch("census")))
+        raw = raw.take(one_row_each(raw, "group", door.secret.branch("census")))
     if stage == "layout":
         return layout.survey(raw, spec, door, roster, sites)
     if "layout" not in earlier:

@@ -29,7 +29,7 @@ from unskew.dp.budget import Guarantee
 from unskew.dp.door import Door
 from unskew.dp.noise import Secret, opened
 from unskew.dp.units import only_numbers
-from unskew.privacy.survey import Survey, Tally
+from unskew.secagg.survey import Survey, Tally
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table

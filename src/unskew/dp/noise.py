@@ -19,8 +19,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from unskew.dp.budget import Guarantee
-from unskew.privacy.handshake import masks_with
-from unskew.privacy.masks import Mask, derive_key
+from unskew.secagg.handshake import masks_with
+from unskew.secagg.masks import Mask, derive_key
 
 GRAIN = 3.0
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from unskew.dp.budget import Budget
 from unskew.dp.noise import step_value
-from unskew.privacy.fixed_point import Format, Words
+from unskew.secagg.fixed_point import Format, Words
 
 _NARROW_FROM = 8192  # weights; in a smaller model, one may well have much of the gradient's length
 _LARGEST_SHARE = 0.25  # of the clip: what the mean gradient of one weight of a larger model stays below

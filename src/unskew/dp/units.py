@@ -51,7 +51,7 @@ def some_of_each(owners: NDArray[np.intp], most: int, secret: Secret) -> NDArray
     return order[np.arange(len(order)) - np.searchsorted(ranked, ranked) < most]
 
 
-def spokesmen(raw: RawData, unit: str, secret: Secret) -> NDArray[np.intp]:
+def one_row_each(raw: RawData, unit: str, secret: Secret) -> NDArray[np.intp]:
     """One row for each unit. In the census and the scores, it stands for its group."""
     owners = owners_of(raw) if unit == "group" else None
     return np.arange(len(raw)) if owners is None else some_of_each(owners, 1, secret)

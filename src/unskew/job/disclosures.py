@@ -11,14 +11,14 @@ from unskew.base.text import listed, printable
 from unskew.base.wording import counted, joined
 from unskew.data.names import name_key
 from unskew.dp.charges import CENSUS, CHARGES
-from unskew.job import private
+from unskew.job.epsilon import cautions
 from unskew.job.job import Job
 from unskew.job.models import possible_methods, tries_models
 from unskew.job.overrides import parse
 from unskew.job.tasks import DISCLOSED, calibration_rows
 from unskew.models.spec import BUILT_IN
 from unskew.strategies import auto
-from unskew.strategies.auto.private import pace
+from unskew.strategies.auto.dp_sgd import pace
 from unskew.strategies.parts.loops import LEAST_ROWS, Boosting, Summed
 from unskew.tasks.measures import MEASURES
 
@@ -251,7 +251,7 @@ def _protection(job: Job) -> list[str]:
             * (promise.unit == "row")
         ),
         f"Training takes {plan}. It does not hide what is true of many rows.",
-        *(f"Warning: {caution}" for caution in private.cautions(promise)),
+        *(f"Warning: {caution}" for caution in cautions(promise)),
     ]
 
 

@@ -18,7 +18,7 @@ from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
 from unskew.dp.budget import Guarantee
 from unskew.errors import InputError
-from unskew.job import private
+from unskew.job import epsilon
 from unskew.job.mistakes import describe
 from unskew.job.models import check_model
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
@@ -130,7 +130,7 @@ class Job(Settings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        private.check(self)
+        epsilon.check(self)
         if self.passes is not None and self.rounds is not None:
             raise ValueError("give `passes` or `rounds`, not both.")
         if self.rounds == 0 and not self.method.refit:

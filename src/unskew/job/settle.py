@@ -8,15 +8,15 @@ from typing import Any
 
 from unskew.dp.budget import Guarantee
 from unskew.errors import InputError
-from unskew.job import private
+from unskew.job import epsilon
 from unskew.job.disclosures import exposure
 from unskew.job.job import Job
 from unskew.models.spec import PRETRAINED, ModelSpec
 from unskew.strategies import auto
 from unskew.strategies.auto import trees
 from unskew.strategies.auto.choice import ALIGNED, balancing
+from unskew.strategies.auto.dp_sgd import choose as choose_private
 from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, HEAD, FineTuning
-from unskew.strategies.auto.private import choose as choose_private
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone, Boosting, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
@@ -71,7 +71,7 @@ def _private(job: Job, guarantee: Guarantee, facts: Facts) -> Plan:
         every = budget.steps + 1
     plan = Plan(method, train, facts, job.seed, None, budget.steps, every, case.masks(choice), choice.reasons)
     plan = _gentler(job, _with_own_loss(job, replace(plan, budget=budget)))
-    return replace(plan, warnings=tuple(private.warnings(job, plan, case.why_unmasked)))
+    return replace(plan, warnings=tuple(epsilon.warnings(job, plan, case.why_unmasked)))
 
 
 def _with_own_loss(job: Job, plan: Plan) -> Plan:

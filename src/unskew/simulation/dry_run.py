@@ -28,8 +28,8 @@ from unskew.dp.budget import Budget
 from unskew.dp.census import TooSmall
 from unskew.errors import InputError
 from unskew.job import Job, disclosures
+from unskew.job.epsilon import cautions
 from unskew.job.models import tries_models
-from unskew.job.private import cautions
 from unskew.job.settle import filled_in
 from unskew.kits.kit import Kit
 from unskew.protos import requests
@@ -40,7 +40,7 @@ from unskew.server.run.selection import candidates
 from unskew.server.serve import check_deployable, run_job
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
-from unskew.strategies.auto.private import pace
+from unskew.strategies.auto.dp_sgd import pace
 from unskew.strategies.rounds.downlink import KEPT
 
 log = logging.getLogger(__name__)

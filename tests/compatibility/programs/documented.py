@@ -15,8 +15,8 @@ from unskew import Job
 from unskew.comparison import compare
 from unskew.data.census import STAGES, conclude, plain_schema, survey
 from unskew.kits.provision import kits_in_memory
-from unskew.privacy.coordinator import Coordinator
-from unskew.privacy.party import Party
+from unskew.secagg.coordinator import Coordinator
+from unskew.secagg.party import Party
 from unskew.server.local_grid import LocalGrid
 from unskew.server.strategy import job_strategy
 from unskew.simulation.deal import deal

@@ -15,7 +15,7 @@ from unskew.census.stages import STAGES, conclude, local_schema, plain_schema, s
 from unskew.data.read import read_data
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.privacy.survey import plain_tally
+from unskew.secagg.survey import plain_tally
 
 SPEC = DataSpec(label="y")
 RELEASED = SPEC.under(1)

@@ -18,9 +18,10 @@ from unskew.base.text import listed
 from unskew.errors import BadMessage, InputError
 from unskew.kits import ckks_keys
 from unskew.kits.kit import Kit
-from unskew.privacy import ckks, encoding
-from unskew.privacy.fixed_point import Format, Words
-from unskew.privacy.handshake import (
+from unskew.protos import census_pb2 as pb
+from unskew.secagg import ckks, encoding
+from unskew.secagg.fixed_point import Format, Words
+from unskew.secagg.handshake import (
     CONTRIBUTE,
     FORMAT,
     HELLO,
@@ -32,13 +33,12 @@ from unskew.privacy.handshake import (
     read_plan,
     verify_hello,
 )
-from unskew.privacy.masks import shared_secret
-from unskew.privacy.roster import Candidates, Participant, SumFailed
-from unskew.privacy.sealed import sealed_plan
-from unskew.privacy.survey import MAX_WORDS
-from unskew.privacy.tokens import check_tokens
-from unskew.privacy.totals import EncryptedTotal, MaskedTotal
-from unskew.protos import census_pb2 as pb
+from unskew.secagg.masks import shared_secret
+from unskew.secagg.roster import Candidates, Participant, SumFailed
+from unskew.secagg.sealed import sealed_plan
+from unskew.secagg.survey import MAX_WORDS
+from unskew.secagg.tokens import check_tokens
+from unskew.secagg.totals import EncryptedTotal, MaskedTotal
 
 __all__ = ["Coordinator", "SumFailed"]
 

@@ -14,10 +14,10 @@ from unskew.errors import BadMessage, InputError
 from unskew.kits import ckks_keys
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
-from unskew.privacy import ckks
-from unskew.privacy.coordinator import Coordinator, SumFailed
-from unskew.privacy.survey import MAX_WORD_BYTES, Survey, plain_tally
 from unskew.protos import census_pb2 as pb
+from unskew.secagg import ckks
+from unskew.secagg.coordinator import Coordinator, SumFailed
+from unskew.secagg.survey import MAX_WORD_BYTES, Survey, plain_tally
 
 COUNTS = {
     "a": {"melanoma": 123_456_789, "naevus": 987_654_321},
@@ -200,9 +200,9 @@ import sys
 sys.modules["tenseal"] = None
 from unskew import InputError
 from unskew.kits.kit import load_kit
-from unskew.privacy.coordinator import Coordinator
-from unskew.privacy.party import Party
-from unskew.privacy.survey import Survey
+from unskew.secagg.coordinator import Coordinator
+from unskew.secagg.party import Party
+from unskew.secagg.survey import Survey
 from unskew.protos.census_pb2 import ENCRYPTED_SUM, Invitation
 
 hello = Invitation(format=1, run_id="r", job_hash="j", purpose="p", kind=ENCRYPTED_SUM).SerializeToString()

@@ -10,13 +10,13 @@ from support.private_sums import Federation
 from support.wiretap import Wiretap, opened
 
 from unskew import RunError
-from unskew.privacy import fixed_point
-from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.fixed_point import Format
-from unskew.privacy.masks import Mask
 from unskew.protos import census_pb2 as pb
 from unskew.protos.payload import Payload
 from unskew.protos.requests import Kind
+from unskew.secagg import fixed_point
+from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.fixed_point import Format
+from unskew.secagg.masks import Mask
 from unskew.strategies.rounds.downlink import digest_of
 
 FORM = Format([5, 2], [0.01, 0.0], 12)

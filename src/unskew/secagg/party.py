@@ -15,8 +15,9 @@ from unskew.base.text import listed, printable
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.kits import ckks_keys
 from unskew.kits.kit import Kit
-from unskew.privacy import ckks, encoding, tokens
-from unskew.privacy.handshake import (
+from unskew.protos import census_pb2 as pb
+from unskew.secagg import ckks, encoding, tokens
+from unskew.secagg.handshake import (
     CONTRIBUTE,
     FORMAT,
     HELLO,
@@ -30,12 +31,11 @@ from unskew.privacy.handshake import (
     sign_hello,
     verify_hello,
 )
-from unskew.privacy.history import SumHistory, settled_record
-from unskew.privacy.masks import Mask, derive_key, pad_key, shared_secret
-from unskew.privacy.sealed import open_sealed, sealed_plan
-from unskew.privacy.step_masks import StepMasks
-from unskew.privacy.survey import Survey, Tally
-from unskew.protos import census_pb2 as pb
+from unskew.secagg.history import SumHistory, settled_record
+from unskew.secagg.masks import Mask, derive_key, pad_key, shared_secret
+from unskew.secagg.sealed import open_sealed, sealed_plan
+from unskew.secagg.step_masks import StepMasks
+from unskew.secagg.survey import Survey, Tally
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from unskew.privacy import fixed_point
-from unskew.privacy.fixed_point import Words
-from unskew.privacy.masks import Mask
+from unskew.secagg import fixed_point
+from unskew.secagg.fixed_point import Words
+from unskew.secagg.masks import Mask
 
 
 @dataclass

@@ -10,8 +10,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from unskew.base.text import printable
 from unskew.errors import BadMessage, InputError
-from unskew.privacy.masks import derive_key
-from unskew.privacy.survey import MAX_WORD_BYTES, MAX_WORDS
+from unskew.secagg.masks import derive_key
+from unskew.secagg.survey import MAX_WORD_BYTES, MAX_WORDS
 
 _TAG = 16
 _PADDING = 128  # so all words of up to 126 bytes look alike

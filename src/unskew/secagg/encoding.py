@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unskew.errors import BadMessage
-from unskew.privacy.ckks import MAX_BLOCK_BYTES, SLOTS
-from unskew.privacy.masks import Mask
-from unskew.privacy.survey import MAX_WORD_BYTES, MAX_WORDS
 from unskew.protos.census_pb2 import Ciphertexts
+from unskew.secagg.ckks import MAX_BLOCK_BYTES, SLOTS
+from unskew.secagg.masks import Mask
+from unskew.secagg.survey import MAX_WORD_BYTES, MAX_WORDS
 
 SPARE = 8
 MAX_BLOCKS = 2048

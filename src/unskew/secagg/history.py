@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import TypeVar
 
 from unskew.errors import BadMessage, InputError, RunError
-from unskew.privacy.handshake import FORMAT, parse, read_names
-from unskew.privacy.survey import Tally
 from unskew.protos import census_pb2 as pb
+from unskew.secagg.handshake import FORMAT, parse, read_names
+from unskew.secagg.survey import Tally
 
 REMEMBERED_ROUNDS = 509
 """How far back a purpose such as "update/7" can be repeated. Prime, so every tenth round uses all slots."""

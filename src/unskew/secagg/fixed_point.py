@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unskew.errors import BadMessage
-from unskew.privacy import encoding
-from unskew.privacy.masks import Mask
+from unskew.secagg import encoding
+from unskew.secagg.masks import Mask
 
 WIDTHS = (12, 16)  # bits of a narrow word
 _STRETCH = 2**15

@@ -9,12 +9,12 @@ import numpy as np
 
 from unskew.errors import BadMessage
 from unskew.kits.kit import Kit
-from unskew.privacy import encoding
-from unskew.privacy.ckks import Adder
-from unskew.privacy.fixed_point import Format, Words
-from unskew.privacy.isolation import ChildAdder
-from unskew.privacy.masks import KEY_BYTES, Mask
 from unskew.protos import census_pb2 as pb
+from unskew.secagg import encoding
+from unskew.secagg.ckks import Adder
+from unskew.secagg.fixed_point import Format, Words
+from unskew.secagg.isolation import ChildAdder
+from unskew.secagg.masks import KEY_BYTES, Mask
 
 
 class MaskedTotal:

@@ -19,9 +19,9 @@ from google.protobuf.message import DecodeError, Message
 from unskew.errors import BadMessage
 from unskew.kits.certificates import identify, identify_site
 from unskew.kits.kit import Kit
-from unskew.privacy.ckks import MAX_SITES
-from unskew.privacy.tokens import check_tokens
 from unskew.protos import census_pb2 as pb
+from unskew.secagg.ckks import MAX_SITES
+from unskew.secagg.tokens import check_tokens
 
 FORMAT = 1
 HELLO, CONTRIBUTE, OPEN, RELEASE = "hello", "contribute", "open", "release"

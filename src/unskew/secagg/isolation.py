@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import IO
 
 from unskew.errors import BadMessage, RunError
-from unskew.privacy.ckks import Adder
 from unskew.protos.census_pb2 import Ciphertexts
+from unskew.secagg.ckks import Adder
 
 _PATIENCE = 300  # seconds; the largest contribution takes about one
 

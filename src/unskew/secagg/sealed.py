@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from unskew.privacy import ckks, encoding, tokens
-from unskew.privacy.handshake import Agreement, parse, read_plan
-from unskew.privacy.history import settled_record
-from unskew.privacy.survey import Tally
 from unskew.protos import census_pb2 as pb
+from unskew.secagg import ckks, encoding, tokens
+from unskew.secagg.handshake import Agreement, parse, read_plan
+from unskew.secagg.history import settled_record
+from unskew.secagg.survey import Tally
 
 
 @lru_cache(maxsize=1)

@@ -7,9 +7,9 @@ import pytest
 from support.private_sums import Federation, counting
 
 from unskew.errors import InputError, RunError
-from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.history import REMEMBERED_ROUNDS
 from unskew.protos import census_pb2 as pb
+from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.history import REMEMBERED_ROUNDS
 
 VALUES = {"a": 1, "b": 10, "c": 100, "d": 1000}
 

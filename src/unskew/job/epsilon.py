@@ -10,7 +10,7 @@ from unskew.base.settings import Settings
 from unskew.base.wording import joined
 from unskew.models.spec import PRETRAINED
 from unskew.strategies import auto
-from unskew.strategies.auto.private import blur
+from unskew.strategies.auto.dp_sgd import blur
 from unskew.strategies.parts.loops import Noised, Summed
 from unskew.strategies.parts.objectives import Balanced, Focal
 

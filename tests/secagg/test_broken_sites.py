@@ -13,11 +13,11 @@ from unskew.errors import BadMessage, RunError
 from unskew.kits import ckks_keys
 from unskew.kits.folder import Register
 from unskew.kits.provision import kits_in_memory
-from unskew.privacy import ckks
-from unskew.privacy.coordinator import SumFailed
-from unskew.privacy.isolation import ChildAdder
-from unskew.privacy.survey import Survey
 from unskew.protos import census_pb2 as pb
+from unskew.secagg import ckks
+from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.isolation import ChildAdder
+from unskew.secagg.survey import Survey
 
 
 @pytest.fixture
