@@ -20,7 +20,7 @@ from unskew.base.text import listed, printable
 from unskew.census.stages import STAGES
 from unskew.client.training.rows import Rows
 from unskew.client.training.worker import Unbriefed
-from unskew.dp import census, clipping, scores, units
+from unskew.dp import census, clipping, units
 from unskew.dp.budget import Guarantee
 from unskew.dp.door import Door, Spent
 from unskew.dp.noise import Secret
@@ -177,7 +177,7 @@ class PrivateAnswers:
             site.usable(site.rows.held), self._guarantee.unit, self.door.secret.branch("held")
         )
         counts = torch.zeros(len(held), dtype=torch.bool).index_fill_(0, torch.from_numpy(chosen), True)
-        tallier = scores.tallier(site.briefing.task)
+        tallier = site.briefing.task.bounded_tally()
         tally = np.zeros(tallier.length)
         for rows, logits in logits_in_batches(module, held):
             tally += tallier.tally(logits[counts[rows]], held.y[rows][counts[rows]])

@@ -11,7 +11,6 @@ from torch import Tensor
 from unskew.data.samples import Samples
 from unskew.dp.budget import Guarantee
 from unskew.dp.noise import opened
-from unskew.dp.scores import tallier
 from unskew.models.flat import FlatModel
 from unskew.protos.requests import Tally
 from unskew.secagg.coordinator import SumFailed
@@ -77,7 +76,7 @@ class Scorer:
         return self._task.unscored() | found | {"scored_on": where}
 
     def _with_noise(self, guarantee: Guarantee, request: Tally, sites: list[str]) -> dict[str, Any]:
-        sites, tally = list(self._exchange.ask_all(sites, request)), tallier(self._task)
+        sites, tally = list(self._exchange.ask_all(sites, request)), self._task.bounded_tally()
         total, roster = self._exchange.private_sum(f"scores/{request.mark}", sites, tally.length)
         found = tally.scores(*opened(total, "scores", guarantee, len(roster)))
         where = (

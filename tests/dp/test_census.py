@@ -12,7 +12,7 @@ from unskew import simulate
 from unskew.data.read import read_data
 from unskew.data.targets.multi_label import Flags
 from unskew.data.targets.regression import Quantity
-from unskew.dp import scores, sums, units
+from unskew.dp import sums, units
 from unskew.dp.budget import Guarantee
 from unskew.dp.door import Door
 from unskew.dp.noise import GRAIN, Secret, step_value
@@ -77,7 +77,7 @@ def test_no_row_adds_more_than_one_to_any_sum(columns):
         (Regression(Quantity(mean=0, std=1)), torch.tensor([[-1e9]])),
         (MultiLabel(labels), flags),
     ):
-        lengths += [np.linalg.norm(scores.tallier(task).tally(row[:, : task.width], y)) for row in logits]
+        lengths += [np.linalg.norm(task.bounded_tally().tally(row[:, : task.width], y)) for row in logits]
     assert 0.99 < max(lengths) <= 1 + 1e-12
 
 
@@ -171,7 +171,7 @@ def test_without_noise_the_scores_are_the_usual_ones(classes):
     torch.manual_seed(0)
     labels, task = torch.randint(classes, (5000,)), Classification([*"abcd"][:classes])
     logits = torch.randn(5000, classes).double() + torch.eye(classes)[labels]
-    tallier = scores.tallier(task)
+    tallier = task.bounded_tally()
     ours, usual = (
         tallier.scores(tallier.tally(logits, labels), 0),
         task.scores(task.tally_batch(logits, labels)),

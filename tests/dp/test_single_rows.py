@@ -12,7 +12,7 @@ from unskew.data.read import read_data
 from unskew.data.samples import Dense, Samples
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
-from unskew.dp import clipping, layout, scores, units
+from unskew.dp import clipping, layout, units
 from unskew.dp.budget import Guarantee
 from unskew.dp.door import Door
 from unskew.dp.noise import Secret
@@ -57,7 +57,7 @@ def test_a_row_on_which_the_jobs_metric_fails_is_left_out():
     schema = Schema(kind="array", classes=("a", "b"), input_shape=(1,))
     task = task_of(schema, OwnCode(None, {"strict": RowFunction("metric", "strict", strict)}))
     outputs, y = torch.tensor([[1.0, 0.0], [torch.nan, 0.0]]), torch.tensor([1, 0])
-    tally = scores.OfOwn(task).tally
+    tally = task.own.bounded(task.in_own_terms).tally
     assert tally(outputs, y).all() and np.array_equal(tally(outputs, y), tally(outputs[:1], y[:1]))
 
 

@@ -15,7 +15,6 @@ from unskew.cli import evaluate, predict
 from unskew.client.policy import Policy
 from unskew.data.schema import Schema
 from unskew.data.targets.custom import Anything
-from unskew.dp.scores import tallier
 from unskew.job import disclosures
 from unskew.models.build import build_model
 from unskew.tasks import task_of
@@ -157,7 +156,7 @@ def test_a_row_moves_a_private_tally_by_at_most_one_whatever_the_metric():
         torch.tensor([0, 0, 2]),
     )
     for schema in schemas:
-        tally = tallier(task_of(schema, OwnCode(wild, {"one": wild, "two": wild}))).tally
+        tally = task_of(schema, OwnCode(wild, {"one": wild, "two": wild})).bounded_tally().tally
         for rows in (1, 2, 3):
             change = tally(outputs[:rows], labels[:rows]) - tally(outputs[: rows - 1], labels[: rows - 1])
             assert 0.4 < np.linalg.norm(change) <= 1 + 1e-9

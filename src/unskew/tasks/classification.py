@@ -11,6 +11,7 @@ training gave a rare class shows as a threshold below a half.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +23,20 @@ from torch import Tensor
 
 from unskew.tasks import binary
 from unskew.tasks.binary import wilson
+from unskew.tasks.bounded import MOST_LOSS, BoundedTally, share
 from unskew.tasks.loss import Loss
-from unskew.tasks.sums import MAX_LOSS, WORDS, Bins, Table, numbers, ratio, sections, summed, summed_by
+from unskew.tasks.sums import (
+    MAX_LOSS,
+    WORDS,
+    Bins,
+    Floats,
+    Table,
+    numbers,
+    ratio,
+    sections,
+    summed,
+    summed_by,
+)
 from unskew.tasks.task import Asked, Column, Graph, Output, Task
 
 MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each site at each evaluation
@@ -33,6 +46,10 @@ _LOSS_UNIT = 1e-6
 _MARGINS = Bins(4096, 0.05, 100.0)
 _CONFIDENCES = 50
 _FOR_REPORT = (WORDS, 3 * _CONFIDENCES * WORDS)
+
+# Of a bounded tally.
+_BINS, _WIDE = 16, 8.0  # few, since an empty bin has as much noise as a full one
+_CELL, _LOSS = 0.97, 0.24  # how much of a row's length each part takes
 
 
 @dataclass(frozen=True)
@@ -137,6 +154,52 @@ class Classification(Task):
         return {"calibration": binary.reliability(rows, confidence, hits)} if rows.any() else {}
 
     @property
+    def _cells(self) -> int:
+        return _BINS if self.width == 2 else 2
+
+    def _bounded(self) -> BoundedTally:
+        """The hits and misses of each class, or for two their rows by the model's margin; and the loss."""
+        return BoundedTally(self.width * self._cells + 1, self._bounded_batch, self._noisy_scores)
+
+    def _bounded_batch(self, outputs: Tensor, targets: Tensor) -> Floats:
+        log_p = outputs.double().log_softmax(1)
+        losses = (-log_p.gather(1, targets[:, None])).nan_to_num(MOST_LOSS).clamp(0, MOST_LOSS)
+        cell = ((log_p.argmax(1) == targets) & ~log_p.isnan().any(1)).long()
+        if self.width == 2:
+            position = (log_p[:, 1] - log_p[:, 0]).nan_to_num(0.0).asinh() / math.asinh(_WIDE)
+            cell = ((position + 1) * _BINS / 2).clamp(0, _BINS - 1).long()
+        counts = (targets * self._cells + cell).bincount(minlength=self.width * self._cells)
+        return torch.cat([_CELL * counts.double(), _LOSS * losses.sum()[None] / MOST_LOSS]).numpy()
+
+    def _noisy_scores(self, noisy: Floats, noise: float) -> dict[str, Any]:
+        """The interval allows for the noise and for the number of rows."""
+        classes, cells = self.classes, noisy[:-1].reshape(self.width, -1) / _CELL
+        misses, hits = cells.reshape(len(classes), 2, -1).sum(2).T
+        if len(classes) == 2:
+            misses[0], hits[0] = hits[0], misses[0]
+        support, rows, blur = hits + misses, float(cells.sum()), noise / _CELL * math.sqrt(cells.shape[1])
+        if rows < 3 * blur * math.sqrt(len(classes)):
+            return {}
+        recall = {c: share(hit / n) for c, hit, n in zip(classes, hits, support, strict=True) if n > 3 * blur}
+        right = share(hits.sum() / rows)
+        noisy_part = len(classes) * blur**2 / 2 * (right**2 + (1 - right) ** 2) / rows**2
+        reach = 1.96 * math.sqrt(right * (1 - right) / rows + noisy_part)
+        found = {
+            "accuracy": right,
+            "accuracy_interval": [share(right - reach), share(right + reach)],
+            "balanced_accuracy": sum(recall.values()) / len(recall) if recall else None,
+            "recall": recall,
+            "loss": MOST_LOSS * share(noisy[-1] / _LOSS / rows),
+            "confusion": None,
+            "rows": round(rows),
+        }
+        if len(classes) == 2:
+            matrix = np.array([[hits[0], misses[0]], [misses[1], hits[1]]])
+            found["confusion"] = matrix.clip(0).round().astype(int).tolist()
+            found["auc"] = _noisy_auc(*cells) if len(recall) == 2 else None
+        return found
+
+    @property
     def names(self) -> dict[str, Sequence[Any]]:
         return {"classes": self.classes}
 
@@ -210,6 +273,11 @@ def scores(vector: NDArray[np.int64] | Sequence[int], classes: Sequence[str]) ->
         "rows": int(rows),
         "non_finite": int(non_finite),
     }
+
+
+def _noisy_auc(negatives: Floats, positives: Floats) -> float:
+    """Counts below zero stay as they are, since cutting them off would pull the result towards a half."""
+    return share(positives @ (negatives.cumsum() - negatives / 2) / (negatives.sum() * positives.sum()))
 
 
 def _sections(n_classes: int) -> tuple[int, int, int, int]:

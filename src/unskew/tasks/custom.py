@@ -13,6 +13,7 @@ from torch import Tensor
 
 from unskew.data.targets.custom import Anything
 from unskew.errors import InputError
+from unskew.tasks.bounded import BoundedTally
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.own import OwnLoss
 from unskew.tasks.sums import MAX_LOSS, WORDS, numbers, ratio, summed
@@ -60,6 +61,9 @@ class Custom(Task):
     def short_scores(self, tally: NDArray[np.int64]) -> dict[str, Any] | None:
         found = super().short_scores(tally)
         return found and found | {"loss": found["loss"] - MAX_LOSS}
+
+    def bounded_tally(self) -> BoundedTally:
+        return self.own.bounded(self.in_own_terms, self.own.loss)
 
     def predictions(self, answers: NDArray[np.float64]) -> NDArray[Any]:
         return answers

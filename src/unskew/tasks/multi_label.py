@@ -6,6 +6,7 @@ the rows without and with it.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from unskew.data.targets.multi_label import Flags
 from unskew.tasks import binary
+from unskew.tasks.bounded import MOST_LOSS, BoundedTally, cut, share
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.sums import MAX_LOSS, WORDS, Bins, Floats, Table, numbers, ratio, sections, summed, table
 from unskew.tasks.task import Asked, Column, Graph, Output, Task
@@ -142,6 +144,29 @@ class MultiLabel(Task):
         each = list(self.scores(tally)["by_label"].values())
         labels = table(**{key: np.array([own[key] for own in each], float) for key in each[0]})
         return binary.curves(negatives, positives, risks[order]) | {"labels": labels}
+
+    def _bounded(self) -> BoundedTally:
+        """The rows, their loss, and for each label its hits, and its misses and false alarms together."""
+        return BoundedTally(2 + 2 * self.width, self._bounded_batch, self._noisy_scores)
+
+    def _bounded_batch(self, outputs: Tensor, targets: Tensor) -> Floats:
+        given = self.answers(outputs) >= torch.from_numpy(self.thresholds)
+        loss = cut(self.loss().rows(outputs, targets).double() / (MOST_LOSS * self.width))
+        hits, faults = given & (targets == 1), (given != (targets == 1)) & ~targets.isnan()
+        rows = torch.cat([torch.ones_like(loss)[:, None], loss[:, None], hits, faults], 1)
+        return (rows.sum(0) / math.sqrt(2 + self.width)).numpy()
+
+    def _noisy_scores(self, noisy: Floats, noise: float) -> dict[str, Any]:
+        (rows, loss), (hits, faults), width = noisy[:2], noisy[2:].reshape(2, -1), self.width
+        if (whole := 2 * hits + faults).sum() < 10 * noise * math.sqrt(width) or rows < 3 * noise:
+            return {}
+        each = [share(2 * hit / n) for hit, n in zip(hits, whole, strict=True) if n > 7 * noise]
+        return {
+            "micro_f1": share(2 * hits.sum() / whole.sum()),
+            "macro_f1": sum(each) / width if len(each) == width else None,
+            "loss": MOST_LOSS * width * share(loss / rows),
+            "rows": round(rows * math.sqrt(2 + width)),
+        }
 
     @property
     def names(self) -> dict[str, Any]:

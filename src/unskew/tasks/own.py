@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,8 +17,11 @@ from torch import Tensor
 from unskew.errors import InputError
 from unskew.models.factory import described, imported_factory
 from unskew.models.spec import ModelSpec
+from unskew.tasks.bounded import MOST_LOSS, BoundedTally, cut
 from unskew.tasks.loss import RowLoss
-from unskew.tasks.sums import WORDS, numbers, ratio, summed
+from unskew.tasks.sums import WORDS, Floats, numbers, ratio, summed
+
+log = logging.getLogger(__name__)
 
 Terms = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # as `Task.in_own_terms`
 
@@ -98,6 +103,31 @@ class OwnCode:
 
     def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
         return metric_scores(self.metrics, tally)
+
+    def bounded(self, terms: Terms, loss: RowFunction | None = None) -> BoundedTally:
+        """The rows, their metrics and this `loss`, cut off at ±MOST_LOSS. Each sees one row at a time."""
+        functions = [*self.metrics.values(), *([loss] if loss else [])]
+        length = 1 + len(functions)
+
+        def tally(outputs: Tensor, targets: Tensor) -> Floats:
+            total = torch.zeros(length, dtype=torch.float64)
+            for row, target in zip(*terms(outputs, targets), strict=True):
+                try:
+                    values = torch.cat([each(row[None], target[None]) for each in functions]).double()
+                except Failed as error:  # which would tell a server that crafted the model about this row
+                    log.warning("A row is left out of the scores. %s", error)
+                    continue
+                total += torch.cat([values.new_ones(1), cut(values.nan_to_num(0.0) / MOST_LOSS)])
+            return (total / math.sqrt(length)).numpy()
+
+        def scores(noisy: Floats, noise: float) -> dict[str, Any]:
+            if noisy[0] < 10 * noise:
+                return {}
+            means = (MOST_LOSS * (noisy[1:] / noisy[0]).clip(-1, 1)).tolist()
+            of_loss = {"loss": means[-1], "rows": round(noisy[0] * math.sqrt(length))} if loss else {}
+            return {"metrics": dict(zip(self.metrics, means, strict=False))} | of_loss
+
+        return BoundedTally(length, tally, scores)
 
 
 def metric_scores(names: Collection[str], tally: NDArray[np.int64]) -> dict[str, Any]:

@@ -16,14 +16,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unskew.data.targets.regression import Quantity
+from unskew.tasks.bounded import BoundedTally, cut, share
 from unskew.tasks.loss import RowLoss
-from unskew.tasks.sums import WORDS, Bins, Table, grouped, numbers, ratio, sections, summed, summed_by, table
+from unskew.tasks.sums import (
+    WORDS,
+    Bins,
+    Floats,
+    Table,
+    grouped,
+    numbers,
+    ratio,
+    sections,
+    summed,
+    summed_by,
+    table,
+)
 from unskew.tasks.task import Asked, Column, Graph, Output, Task
 
 _PREDICTED, _ERRORS = Bins(48, 0.3, 10.0), Bins(96, 0.02, 20.0)
 _SECTIONS = (7 * WORDS, _PREDICTED.count * 4 * WORDS, _ERRORS.count)
 _LOST = 1000.0  # the error of a row whose output is not finite
 _BARS = 24
+_MOST_ERROR = 3.0  # in a bounded tally
 
 
 class SquaredError(RowLoss):
@@ -110,6 +124,28 @@ class Regression(Task):
                 rows=rows, predicted=mean + std * predicted, mean=std * error, sd=std * spread
             ),
             "errors": table(low=std * edges[:-1], high=std * edges[1:], share=shares),
+        }
+
+    def _bounded(self) -> BoundedTally:
+        """The rows, their errors and squared errors, and their targets and squared targets."""
+        return BoundedTally(5, self._bounded_batch, self._noisy_scores)
+
+    def _bounded_batch(self, outputs: Tensor, targets: Tensor) -> Floats:
+        y, error = (cut(own[:, 0].double() / _MOST_ERROR) for own in (targets, outputs - targets))
+        return (torch.stack([torch.ones_like(y), error.abs(), error**2, y, y**2]).sum(1) / 5**0.5).numpy()
+
+    def _noisy_scores(self, noisy: Floats, noise: float) -> dict[str, Any]:
+        if noisy[0] < 10 * noise:
+            return {}
+        size, square, mean, spread = (noisy[1:] / noisy[0]).tolist()
+        size, square, spread = share(size), share(square), spread - mean**2
+        unit = _MOST_ERROR * self.target.std
+        return {
+            "rmse": unit * math.sqrt(square),
+            "mae": unit * size,
+            "r2": 1 - square / spread if spread > 3 * noise / noisy[0] else None,
+            "loss": square * _MOST_ERROR**2 / 2,
+            "rows": round(noisy[0] * 5**0.5),
         }
 
     def answers(self, outputs: Tensor) -> Tensor:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration
+from unskew.errors import InputError
 from unskew.models.build import placement
+from unskew.tasks.bounded import BoundedTally
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.measures import MEASURES
 from unskew.tasks.own import OwnCode, OwnLoss
@@ -133,6 +135,14 @@ class Task(ABC):
     def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
         """What the report draws, from a whole tally."""
         return {}
+
+    def bounded_tally(self) -> BoundedTally:
+        """What is summed in place of the tallies under differential privacy."""
+        usual = self._bounded()
+        return usual.beside(self.own.bounded(self.in_own_terms)) if self.own.metrics else usual
+
+    def _bounded(self) -> BoundedTally:
+        raise InputError(f"The scores of {self.name} have no bound, so privacy.epsilon rules them out.")
 
     def tally(self, model: nn.Module, samples: Samples) -> NDArray[np.int64]:
         return self.tallies(model, samples)[0]
