@@ -81,3 +81,13 @@ def test_explain_names_a_disclosure_only_when_the_job_makes_it(said, job, quiete
     assert said in disclosures.page(loud)
     assert said not in re.sub("Keys set: .*", "", disclosures.page(quiet))
     assert f"--accept {loud.hash}" in disclosures.page(loud)
+
+
+@pytest.mark.parametrize("insists", [False, True])
+def test_the_page_of_a_two_site_job_is_true_for_two_sites(insists):
+    job = Job.from_table({"privacy": {"secure_aggregation": True} if insists else {}})
+    five, two = (disclosures.page(job.with_overrides([f"federation.sites={n}"])) for n in (5, 2))
+    assert "no single update" in five and "the other subtracts" not in five
+    assert "the other subtracts" in two
+    assert ("no single update" in two) == insists != ("each site's updates" in two)
+    assert "no single update" not in disclosures.page(job, sites=1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from unskew.base.text import listed, printable
 from unskew.base.wording import counted, joined
@@ -70,16 +70,24 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
         yield f"{readable}, and rows can be read from them.{better}"
 
 
-def to_server(job: Job, plan: Plan | None = None) -> list[str]:
-    """Given no settled `plan`, the worst case over all that the job leaves open."""
+def masks(job: Job, sites: int = 0) -> bool:
+    """Whether masks are to hide each site's updates from the server. `sites` is 0 if that is not known."""
+    if job.privacy.secure_aggregation is not None:
+        return job.secure and sites != 1
+    return min(sites or 3, job.train.sites_per_round or 3) >= 3 and (
+        bool(job.guarantee) or possible_methods(job)[0].loop.masks_unasked
+    )
+
+
+def to_server(job: Job, plan: Plan | None = None, *, sites: int = 0) -> list[str]:
+    """Given no settled `plan`, the worst case over all that the job leaves open, among that many `sites`."""
     if job.guarantee:
-        return _under_noise(job, plan)
+        return _under_noise(job, plan, sites)
     methods = ([plan.method] if plan else []) + (
         possible_methods(job) if tries_models(job) or not plan else []
     )
-    masked = plan.secure if plan else job.secure
-    left_open = job.privacy.secure_aggregation is None and (job.train.sites_per_round or 3) >= 3
-    by_default = plan is None and left_open and methods[0].loop.masks_unasked
+    masked = plan.secure if plan else job.secure and sites != 1
+    by_default = plan is None and not masked and masks(job, sites)
     if job.privacy.blind_server:
         lines = [
             "the pooled count of each class by placeholder, and the input's shape; no names or statistics"
@@ -132,7 +140,7 @@ def _of_held_back_rows(job: Job) -> Iterator[str]:
         yield f"each site's {main} on its held-back rows, unless it declines with `join --no-score`"
 
 
-def _under_noise(job: Job, plan: Plan | None) -> list[str]:
+def _under_noise(job: Job, plan: Plan | None, sites: int) -> list[str]:
     names = (
         plan.facts.charged
         if plan
@@ -145,8 +153,8 @@ def _under_noise(job: Job, plan: Plan | None) -> list[str]:
     if {"classes", "categories"} & set(names):
         lines.append("which sites have released which of those names, as tokens that any site's kit can read")
     lines.append(f"with noise, {CHARGES['step'].what}")
-    if not (plan.secure if plan else job.secure):
-        case = "" if plan or job.privacy.secure_aggregation is False else ", if the run cannot have masks"
+    if not (plan.secure if plan else job.secure and sites != 1):
+        case = "" if plan or not masks(job, sites) else ", if the run cannot have masks"
         lines.append(f"each site's own part of that sum, with all of the noise{case}")
     if job.holds_back:
         lines.append(f"with noise, {CHARGES['scores'].what}")
@@ -182,7 +190,25 @@ def _columns(job: Job, raw: RawData | None) -> str:
     return f"of a table, {label}, and {used}; {unused_kinds} are left out"
 
 
+class Columns(NamedTuple):
+    """What a job does with each column of one site's table."""
+
+    outcome: list[str]
+    used: list[str]
+    doubtful: list[str]  # they look like IDs, dates or free text here, and the other sites have a vote
+    unused: list[str]
+
+
 def _own_columns(job: Job, table: Table) -> str:
+    outcome, used, *_ = columns_of(job, table)
+    unused = [name for name in table.names if name not in (*outcome, *used)]
+    return (
+        f"the label {listed(outcome, len(outcome))}, and the columns {listed(used, len(used)) or '(none)'}"
+        f"\nNot used: {listed(unused, len(unused)) or 'no column'}"
+    )
+
+
+def columns_of(job: Job, table: Table) -> Columns:
     if job.guarantee:
         from unskew.dp.layout import set_aside
 
@@ -196,11 +222,8 @@ def _own_columns(job: Job, table: Table) -> str:
         used, labels = [table.find(job.data.text) or ""], map(table.find, job.data.target_columns)
         home = list(set(table.names) - {table.label, *labels})
     read = [name for name in table.names if name not in used and name_key(name) not in _aside(job, home)]
-    unused = [name for name in table.names if name not in (*used, *read)]
-    return (
-        f"the label {listed(read, len(read))}, and the columns {listed(used, len(used)) or '(none)'}"
-        f"\nNot used: {listed(unused, len(unused)) or 'no column'}"
-    )
+    doubtful = [] if job.data.text or job.guarantee else [name for name in table.names if name in home]
+    return Columns(read, used, doubtful, [n for n in table.names if n not in (*read, *used, *doubtful)])
 
 
 def _aside(job: Job, more: list[str]) -> set[str]:
@@ -266,9 +289,9 @@ def _trust(job: Job) -> list[str]:
     ]
 
 
-def page(job: Job, raw: RawData | None = None, *, standing: bool = False) -> str:
-    """One page for whoever must approve the job. With a site's own data, it names the columns."""
-    method = job.method
+def page(job: Job, raw: RawData | None = None, *, standing: bool = False, sites: int = 0) -> str:
+    """All that a job discloses among that many `sites`. With a site's own data, it names the columns."""
+    method, sites = job.method, sites or job.federation.sites or 0
     recipe = ", ".join(f"{slot} {part.name}" for slot, part in method.parts())
     passes = f"{job.passes:g} passes" if job.passes else "the default number of passes"
     budget = passes if job.rounds is None else f"{job.rounds:,} rounds"
@@ -277,6 +300,8 @@ def page(job: Job, raw: RawData | None = None, *, standing: bool = False) -> str
     elif method.name == "auto":
         recipe = "worst case; the census decides"
     others = to_sites(job.data.task_name, noised=bool(job.guarantee), batch_norm=_may_have_batchnorm(job))
+    if sites == 2:
+        others.append("with two sites, this site's own totals and updates: the other subtracts its part")
     lines = [
         f"Job hash: {job.hash}",
         f"Method:   {method.name} ({recipe})",
@@ -288,7 +313,8 @@ def page(job: Job, raw: RawData | None = None, *, standing: bool = False) -> str
         "",
         "No row leaves a site; sums over its rows do.",
         "The server learns:",
-        *(f"  - {line}" for line in to_server(job)),
+        *(f"  - {line}" for line in to_server(job, sites=sites)),
+        *["  - with one site, every pooled figure is that site's own"] * (sites == 1),
         "The other sites learn:",
         *(f"  - {line}" for line in others),
         "",
