@@ -29,7 +29,7 @@ _RECORDS: dict[pb.Record.Kind.ValueType, type[Any]] = {
 
 
 @dataclass
-class Body:
+class Encoded:
     """An encoded message that still refers to its tensors, so any number of sites can share them."""
 
     manifest: bytes = b""
@@ -62,9 +62,9 @@ def _length(part: bytes | Tensor) -> int:
     return len(part) if isinstance(part, bytes) else part.nbytes
 
 
-def encode(content: RecordDict | Error) -> Body:
+def encode(content: RecordDict | Error) -> Encoded:
     """ValueError if the content holds something that the wire cannot."""
-    body, manifest = Body(), pb.Manifest()
+    body, manifest = Encoded(), pb.Manifest()
     if isinstance(content, Error):
         manifest.failure.CopyFrom(pb.Failure(code=content.code, reason=printable(content.reason or "", 2000)))
     else:

@@ -10,12 +10,12 @@ from google.protobuf.message import DecodeError
 from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import CHUNK, WHOLE
-from unskew.protos.codec import Body
+from unskew.protos.codec import Encoded
 
 _DATA_TAG = pb.Frame.DATA_FIELD_NUMBER << 3 | 2
 
 
-def frames(body: Body, id_: str, message_type: str = "", group_id: str = "") -> Iterator[bytes]:
+def frames(body: Encoded, id_: str, message_type: str = "", group_id: str = "") -> Iterator[bytes]:
     """Serialised Frames; the first carries the header, so a small message is one frame."""
     header = pb.Header(
         id=id_, message_type=message_type, group_id=group_id, size=body.size, manifest_size=len(body.manifest)

@@ -50,14 +50,14 @@ def trial_width(n_classes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class HeadChoice:
     head: int  # 0 is the trained one
     scale: float
     before: float
     after: float
 
 
-def judge(trials: Tensor, n_classes: int) -> Verdict | None:
+def judge(trials: Tensor, n_classes: int) -> HeadChoice | None:
     """The head with the best balanced accuracy, and the scale that calibrates it. None without any rows."""
     hits, losses, rows = trials.split([n_classes, len(SCALES), n_classes], 1)
     if not bool((present := rows[0] > 1e-6).any()):
@@ -65,4 +65,4 @@ def judge(trials: Tensor, n_classes: int) -> Verdict | None:
     balanced = (hits[:, present] / rows[:, present]).mean(1)
     best = 1 + int(balanced[1:].argmax())
     keep = best if balanced[best] > balanced[0] + 1e-6 else 0
-    return Verdict(keep, float(SCALES[losses[best].argmin()]), float(balanced[0]), float(balanced[best]))
+    return HeadChoice(keep, float(SCALES[losses[best].argmin()]), float(balanced[0]), float(balanced[best]))

@@ -28,7 +28,7 @@ from unskew.errors import BadMessage, InputError, RunError, Stopped
 from unskew.kits.kit import Kit
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import hello
-from unskew.protos.codec import Body, decode, encode
+from unskew.protos.codec import Encoded, decode, encode
 from unskew.protos.frames import frames
 from unskew.protos.messages import APP_RAISED, RUN_ID, SERVER_NODE, answer, claim_identity, new_context
 
@@ -145,7 +145,7 @@ class Waiting:
 class _Reply:
     id: str
     kind: str
-    body: Body
+    body: Encoded
 
 
 class _Site:

@@ -25,7 +25,7 @@ from unskew.secagg.fixed_point import Format, Words
 from unskew.secagg.handshake import RELEASE
 from unskew.secagg.roster import OTHER_SECRETS
 from unskew.server.run.accounts import Accounts
-from unskew.server.transport.pace import Pace
+from unskew.server.transport.pace import Stragglers
 from unskew.server.transport.presence import Presence
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class GridExchange:
         self.news: dict[str, int] = {}  # for the sites to show; sent with the progress, and not accounted
         self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
         self._sites: list[str] = []
-        self._pace = Pace()
+        self._pace = Stragglers()
         self._refused: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._regroupings = 0

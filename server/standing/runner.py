@@ -26,7 +26,7 @@ from unskew.server.serve import dialled_in, run_job, to_the_end
 from unskew.server.standing.active_run import ActiveRun, Cancelled, invited, scores_in
 from unskew.server.standing.evaluation import evaluate
 from unskew.server.standing.queue import Queue, QueuedJob
-from unskew.server.standing.work import MOST_RUNS, Allowance, Work
+from unskew.server.standing.work import MOST_RUNS, Permissions, Work
 from unskew.server.transport.grpc_grid import HubGrid
 from unskew.server.transport.hub import Hub
 
@@ -39,7 +39,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 class Runner:
     def __init__(
-        self, hub: Hub, queue: Queue, allowance: Allowance, out: Path, device: str, publish: Publish
+        self, hub: Hub, queue: Queue, allowance: Permissions, out: Path, device: str, publish: Publish
     ) -> None:
         self.hub, self.queue, self.allowance, self.out = hub, queue, allowance, out
         self.active: ActiveRun | None = None

@@ -19,7 +19,7 @@ from unskew.server.standing.audit import OperatorLog
 from unskew.server.standing.operators import OperatorService
 from unskew.server.standing.queue import Queue
 from unskew.server.standing.runner import Runner
-from unskew.server.standing.work import Allowance
+from unskew.server.standing.work import Permissions
 from unskew.server.transport.hub import Hub
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 MARK = "server.json"
 
 
-def stay(kit: Kit, listen: str, out: Path, allowance: Allowance, device: str, publish: Publish) -> NoReturn:
+def stay(kit: Kit, listen: str, out: Path, allowance: Permissions, device: str, publish: Publish) -> NoReturn:
     """Run submitted jobs into `out`/ID, until a signal comes. The same call carries on from any moment."""
     pick_device(device)
     if warning := kit.expiry_warning():

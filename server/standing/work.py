@@ -55,7 +55,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Allowance:
+class Permissions:
     """What the server's own operator lets submitted jobs use."""
 
     compare: Compare

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from flwr.app import Error, Message, RecordDict
 
 from unskew.errors import BadMessage, RunError
-from unskew.protos.codec import Body, decode, encode
+from unskew.protos.codec import Encoded, decode, encode
 from unskew.protos.frames import Arrival
 from unskew.protos.messages import MALFORMED
 from unskew.server.transport.spool import Spool
@@ -27,7 +27,7 @@ Result = Arrival | BadMessage | OSError
 @dataclass
 class Request:
     message: Message  # without its content, which `body` holds
-    body: Body | None  # None once settled or withdrawn
+    body: Encoded | None  # None once settled or withdrawn
     result: Result | None = None
     posted: float = field(default_factory=time.monotonic)
     seconds: float | None = None  # until it was settled

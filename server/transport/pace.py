@@ -15,7 +15,7 @@ LEAST_ROUNDS = 2  # in a row; a site's first may be spent warming up
 LEAST_SECONDS = 3.0  # lost to it in those rounds
 
 
-class Pace:
+class Stragglers:
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)  # of this round
         self._streaks: dict[str, tuple[int, float, float]] = {}  # rounds, its seconds, and the others'

@@ -26,7 +26,7 @@ class Steer:
 
 
 @dataclass(frozen=True)
-class Turn:
+class SiteRound:
     """One site's part in a round."""
 
     site: str
@@ -36,7 +36,6 @@ class Turn:
 
 class Correction(Part):
     exclusive: ClassVar[bool] = False  # it remembers updates, which another such correction would distort
-    plain_steps: ClassVar[bool] = False  # it takes an update for a sum of steps without momentum
     needs_gradient: ClassVar[bool] = False  # the cohort's delta / (lr * steps)
     needs_single_updates: ClassVar[bool] = False
     needs_loss: ClassVar[bool] = False  # each site's mean loss after training
@@ -50,7 +49,7 @@ class Correction(Part):
         """On the server: where the sites start from, if not at the global model `params`."""
         return params
 
-    def steer(self, state: State, turn: Turn) -> Steer | None:
+    def steer(self, state: State, turn: SiteRound) -> Steer | None:
         """On the server, before the round."""
         return None
 
@@ -107,9 +106,9 @@ class Controls(Correction):
     """
 
     name: str = "controls"
-    exclusive = plain_steps = needs_gradient = needs_single_updates = True
+    exclusive = needs_gradient = needs_single_updates = True
 
-    def steer(self, state: State, turn: Turn) -> Steer:
+    def steer(self, state: State, turn: SiteRound) -> Steer:
         return Steer(1.0, self._shift(state, turn.site))
 
     def _shift(self, state: State, site: str) -> torch.Tensor:
@@ -138,9 +137,9 @@ class SharedMomentum(Correction):
     adaptive: bool = Field(
         False, description="Raise alpha with the imbalance and the last cohort's rarity scores (FedWCM)."
     )
-    exclusive = plain_steps = needs_gradient = True
+    exclusive = needs_gradient = True
 
-    def steer(self, state: State, turn: Turn) -> Steer:
+    def steer(self, state: State, turn: SiteRound) -> Steer:
         return Steer(state.values.get("alpha", self.alpha), state.vector("shared-momentum"))
 
     def advance(
@@ -166,12 +165,12 @@ class Dynamic(Correction):
 
     name: str = "dynamic"
     alpha: float = Field(0.01, gt=0, le=1e6, description="The strength of the pull at a site of mean size.")
-    exclusive = plain_steps = needs_single_updates = bypasses_rule = True
+    exclusive = needs_single_updates = bypasses_rule = True
 
     def start(self, state: State, params: torch.Tensor) -> torch.Tensor:
         return params - state.vector("drift")
 
-    def steer(self, state: State, turn: Turn) -> Steer:
+    def steer(self, state: State, turn: SiteRound) -> Steer:
         own = state.tensors.get(f"drift/{turn.site}")
         pull = min(self.alpha / turn.size, 1 / turn.lr)  # a tiny site would overshoot
         return Steer(pull, torch.zeros_like(state.params) if own is None else own)

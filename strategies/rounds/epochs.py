@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unskew.errors import BadMessage
 from unskew.protos.requests import Epochs, Trained, within
-from unskew.strategies.parts.corrections import Turn
+from unskew.strategies.parts.corrections import SiteRound
 from unskew.strategies.parts.curricula import EasyFirst
 from unskew.strategies.parts.optimizers import Adam
 from unskew.strategies.parts.weightings import ByRarity
@@ -80,7 +80,7 @@ class ParallelRounds(Rounds):
         common: dict[str, Any] = self.broadcast(state) | {"params": self.narrowed(start), "warm": warm}
         for site in sites:
             factor = self.method.weighting.rate_factor(self.members[site], facts, self.train)
-            turn = Turn(site, lr * factor, self.members[site].size * facts.sites / facts.rows)
+            turn = SiteRound(site, lr * factor, self.members[site].size * facts.sites / facts.rows)
             steers = {
                 part.name: (steer.gain, self.narrowed(steer.shift))
                 for part in self.method.corrections

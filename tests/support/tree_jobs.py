@@ -13,7 +13,7 @@ import unskew
 from unskew.data.holdout import by_content
 from unskew.data.raw import mixed
 from unskew.trees.boosting import Booster
-from unskew.trees.columns import Column
+from unskew.trees.columns import InputGroup
 from unskew.trees.sums import SiteSums
 
 WARDS = [f"ward {letter}" for letter in "abcdefgh"]
@@ -86,13 +86,13 @@ def site_sums(x, y, columns=None, keys=None):
     """For regression on the inputs `x`, which by default are all plain numbers."""
     x, y = torch.tensor(x, dtype=torch.float32), torch.tensor(y, dtype=torch.float64).view(len(x), -1)
     keys = mixed(np.arange(1, len(x) + 1, dtype=np.uint64)) if keys is None else keys
-    columns = columns or [Column(True, 0)] * x.shape[1]
+    columns = columns or [InputGroup(True, 0)] * x.shape[1]
     return SiteSums(x.__getitem__, y, keys, by_content(keys, 0.1, 0), columns, SquaredError(), 0)
 
 
 def boosted(x, y, columns=None, keys=None, rounds=30, depth=3, patience=5):
     """The forest, and how many rounds it took."""
-    columns, site = columns or [Column(True, 0)] * x.shape[1], site_sums(x, y, columns, keys)
+    columns, site = columns or [InputGroup(True, 0)] * x.shape[1], site_sums(x, y, columns, keys)
     booster = Booster(columns, len(x), torch.zeros(1), 1, depth, 0.3, 0.5, patience)
     (forest, course), taken = booster.begin(total := lambda query: query.answer(site)), 0
     while not course.finished:

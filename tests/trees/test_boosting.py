@@ -9,7 +9,7 @@ from unskew.data.raw import mixed
 from unskew.errors import BadMessage
 from unskew.trees.bins import MOST_BINS, Bins
 from unskew.trees.boosting import Booster
-from unskew.trees.columns import Column
+from unskew.trees.columns import InputGroup
 from unskew.trees.forest import SPLIT, Forest
 from unskew.trees.queries import Level
 from unskew.trees.splits import Splitter
@@ -105,7 +105,10 @@ def test_the_split_is_the_best_of_all_that_a_search_tries(seed):
 
 def test_histograms_that_no_rows_could_have_are_refused():
     x, y, _ = noisy(500)
-    site, booster = site_sums(x, y), Booster([Column(True, 0)] * 3, 500, torch.zeros(1), 1, 2, 0.3, 0.5, 5)
+    site, booster = (
+        site_sums(x, y),
+        Booster([InputGroup(True, 0)] * 3, 500, torch.zeros(1), 1, 2, 0.3, 0.5, 5),
+    )
     forest, course = booster.begin(lambda query: query.answer(site))
     with pytest.raises(BadMessage, match="no rows could have"):
         booster.round(forest, course, lambda query: query.answer(site) + (np.arange(query.size) == 0), False)

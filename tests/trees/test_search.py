@@ -5,7 +5,7 @@ from support.tree_jobs import site_sums
 
 from unskew.errors import BadMessage
 from unskew.trees.bins import MOST_BINS
-from unskew.trees.columns import Column
+from unskew.trees.columns import InputGroup
 from unskew.trees.search import LEAST_IN_BIN, find_bins
 
 RNG = np.random.default_rng(0)
@@ -26,7 +26,7 @@ def binned(x, columns=None):
         told.append(site.counts(cells, length))
         return told[-1]
 
-    bins = find_bins(columns or [Column(True, 0)] * x.shape[1], len(x), count)
+    bins = find_bins(columns or [InputGroup(True, 0)] * x.shape[1], len(x), count)
     return bins, bins.codes(torch.tensor(x, dtype=torch.float32)).numpy(), told
 
 
@@ -54,7 +54,7 @@ def test_an_edge_lies_midway_between_two_values():
 def test_gaps_have_a_bin_if_they_are_enough(gaps, own_bin):
     absent = np.arange(400) < gaps
     x = np.stack([np.where(absent, 0, RNG.normal(size=400)), absent], 1)
-    _, codes, _ = binned(x, [Column(True, 1)])
+    _, codes, _ = binned(x, [InputGroup(True, 1)])
     assert len(set(codes[absent, 0])) == 1 and (codes[0, 0] not in codes[~absent, 0]) == own_bin
 
 
@@ -63,7 +63,7 @@ def test_gaps_have_a_bin_if_they_are_enough(gaps, own_bin):
 )
 def test_rare_categories_share_a_bin_and_too_few_join_the_commonest(counts, bins):
     categories = np.repeat(np.arange(4), counts)
-    _, codes, _ = binned(np.eye(4)[categories], [Column(False, 4)])
+    _, codes, _ = binned(np.eye(4)[categories], [InputGroup(False, 4)])
     assert (codes[:, 0] == np.array(bins)[categories]).all()
 
 

@@ -110,7 +110,7 @@ def _stay(
     from unskew.comparison.served import ServedComparison
     from unskew.reports.page import leave_report
     from unskew.server.standing.stay import stay
-    from unskew.server.standing.work import DEFAULT_UPLOAD, Allowance
+    from unskew.server.standing.work import DEFAULT_UPLOAD, Permissions
 
-    allowance = Allowance(ServedComparison, code, paths, DEFAULT_UPLOAD if upload is None else upload)
+    allowance = Permissions(ServedComparison, code, paths, DEFAULT_UPLOAD if upload is None else upload)
     stay(server_kit, listen, out, allowance, device, leave_report)

@@ -25,15 +25,15 @@ _NOTES = {
 
 
 @dataclass(frozen=True)
-class Cost:
+class CostAxis:
     name: str
     of: Callable[[Mapping[str, Any]], float]  # from a line of the metrics
     shown: Callable[[float], str]
     caption: str = ""
 
 
-ROUNDS = Cost("rounds", lambda line: line["round"], lambda count: f"{count:,.0f}")
-BYTES = Cost(
+ROUNDS = CostAxis("rounds", lambda line: line["round"], lambda count: f"{count:,.0f}")
+BYTES = CostAxis(
     "bytes sent", lambda line: line["bytes_up"] + line["bytes_down"], size, "Both ways, the census included."
 )
 
@@ -56,7 +56,7 @@ def within_scores(low: float, high: float, measure: Measure) -> tuple[float, flo
     return max(low - margin, -0.008), min(high + margin, 1.008)
 
 
-def _cost_axis(axes: Axes, cost: Cost, log: bool = False) -> None:
+def _cost_axis(axes: Axes, cost: CostAxis, log: bool = False) -> None:
     if log:
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(numticks=7))
@@ -70,7 +70,7 @@ def _cost_axis(axes: Axes, cost: Cost, log: bool = False) -> None:
 
 def learning(
     measure: Measure,
-    cost: Cost,
+    cost: CostAxis,
     series: Sequence[tuple[Pen, str, Sequence[Record]]],
     levels: Sequence[tuple[Pen, float]] = (),
 ) -> Chart | None:
@@ -93,7 +93,7 @@ def learning(
         return drawing.chart(cost.caption)
 
 
-def _aligned(runs: Sequence[Record], cost: Cost, metric: str) -> tuple[Any, Any] | None:
+def _aligned(runs: Sequence[Record], cost: CostAxis, metric: str) -> tuple[Any, Any] | None:
     """The first run's costs [n], and every run's scores at those costs [runs, n]."""
     points = [[(cost.of(line), line[metric]) for line in _scored(run) if metric in line] for run in runs]
     curves = [np.array(own).T for own in points if own and own[0][0] > 0]

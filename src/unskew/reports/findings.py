@@ -26,7 +26,7 @@ MOST_IMPORTANT = 15
 _GROUPS = {1: ["all rows"], 2: ["lower risk", "higher risk"], 3: ["low risk", "middle risk", "high risk"]}
 
 
-class Grid(NamedTuple):
+class TextTable(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     marked: str | None = None  # the first cell of the row that stands out
@@ -37,7 +37,7 @@ class Section(NamedTuple):
     title: str
     lead: str = ""
     charts: Sequence[Chart] = ()
-    table: Grid | None = None
+    table: TextTable | None = None
     pens: Sequence[Pen] = ()
 
 
@@ -58,7 +58,7 @@ class Findings:
         own = self.study.tables.items()
         return {name: {key: np.array(cells, float) for key, cells in table.items()} for name, table in own}
 
-    def scores(self) -> Grid | None:
+    def scores(self) -> TextTable | None:
         study = self.study
         rows = [
             [m.heading, m.shown(study.scores[m.key]), m.shown(study.trivial.get(m.key)), m.meaning]
@@ -70,7 +70,11 @@ class Findings:
             for name, text in own_metrics(dict(study)).items()
         ]
         note = "The trivial predictor ignores the inputs, and gives every row what is usual in training."
-        return Grid(["", "this model", "trivial predictor", "what it is"], rows, note=note) if rows else None
+        return (
+            TextTable(["", "this model", "trivial predictor", "what it is"], rows, note=note)
+            if rows
+            else None
+        )
 
     def sections(self) -> Iterator[Section]:
         if "ranking" in self.tables:
@@ -123,7 +127,7 @@ def _share(top: float, bottom: float) -> str:
     return percent(top / bottom if bottom > 0 else None)
 
 
-def _thresholds(counts: Columns, negatives: float, positives: float, own: int | None) -> Grid:
+def _thresholds(counts: Columns, negatives: float, positives: float, own: int | None) -> TextTable:
     rows = []
     for place, (at, false, true) in enumerate(
         zip(counts["at"], counts["false"], counts["true"], strict=True)
@@ -138,10 +142,10 @@ def _thresholds(counts: Columns, negatives: float, positives: float, own: int | 
         " flagged rows that are positive. NPV: the share of the others that are negative."
     )
     marked = next((row[0] for row in rows if row[0].endswith(")")), None)
-    return Grid(["threshold", "flagged", "sensitivity", "specificity", "PPV", "NPV"], rows, marked, note)
+    return TextTable(["threshold", "flagged", "sensitivity", "specificity", "PPV", "NPV"], rows, marked, note)
 
 
-def _labels(names: Sequence[str], columns: Columns) -> Grid:
+def _labels(names: Sequence[str], columns: Columns) -> TextTable:
     forms = {
         "rows": ",.0f",
         "threshold": ".3g",
@@ -156,7 +160,9 @@ def _labels(names: Sequence[str], columns: Columns) -> Grid:
 
     rows = [[printable(name), *cells(place)] for place, name in enumerate(names)]
     note = "A rare label has a lower threshold, or it would never be given."
-    return Grid(["label", "rows with it", "threshold", "precision", "recall", "F1", "AUC"], rows, note=note)
+    return TextTable(
+        ["label", "rows with it", "threshold", "precision", "recall", "F1", "AUC"], rows, note=note
+    )
 
 
 def _by_risk(groups: Sequence[Columns], time: str) -> Section:
@@ -173,6 +179,6 @@ def _by_risk(groups: Sequence[Columns], time: str) -> Section:
 
     headers = ["group", "rows", "events", *(f"at {amount(moment)}" for moment in moments)]
     note = "The share still without the event, and in brackets the rows that were followed about that long."
-    table = Grid(headers, [row(*pair) for pair in zip(pens, groups, strict=True)], note=note)
+    table = TextTable(headers, [row(*pair) for pair in zip(pens, groups, strict=True)], note=note)
     chart = charts.survival(list(zip(pens, groups, strict=True)), time)
     return Section("Who has the event, and when", charts=[chart], table=table, pens=pens)

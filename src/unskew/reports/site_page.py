@@ -10,7 +10,7 @@ from unskew.base.text import printable
 from unskew.base.wording import counted
 from unskew.job import disclosures
 from unskew.reports import grids
-from unskew.reports.findings import Findings, Grid
+from unskew.reports.findings import Findings, TextTable
 from unskew.reports.model_card import model_card
 from unskew.tasks.measures import AUC, Measure, judged_by, measures_of, own_metrics, task_in
 from unskew.trained.result import read_site_result
@@ -64,7 +64,7 @@ def _sentences(result: Mapping[str, Any]) -> Iterator[str]:
         yield "On these rows, any difference could be chance."
 
 
-def _own(result: Mapping[str, Any]) -> Grid | None:
+def _own(result: Mapping[str, Any]) -> TextTable | None:
     if not result["here"]:
         return None
     measures = [m for m in measures_of(result) if result["here"].get(m.key) is not None]
@@ -86,7 +86,7 @@ def _own(result: Mapping[str, Any]) -> Grid | None:
         "“Here” is this site's held-back rows. A gain above zero favours the federation, whichever way the"
         " score runs; its interval comes from resampling those rows."
     )
-    return Grid(["", *columns], rows, note=note)
+    return TextTable(["", *columns], rows, note=note)
 
 
 def _gain(gain: Mapping[str, Any] | None, measure: Measure) -> str:

@@ -28,7 +28,7 @@ from unskew.tasks.loss import Loss
 from unskew.tasks.sums import (
     MAX_LOSS,
     WORDS,
-    Bins,
+    AsinhBins,
     Floats,
     Table,
     numbers,
@@ -43,7 +43,7 @@ MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each si
 _LOSS_UNIT = 1e-6
 
 # A young model's margins lie near zero. At 100, a probability would long since have rounded to 1.
-_MARGINS = Bins(4096, 0.05, 100.0)
+_MARGINS = AsinhBins(4096, 0.05, 100.0)
 _CONFIDENCES = 50
 _FOR_REPORT = (WORDS, 3 * _CONFIDENCES * WORDS)
 

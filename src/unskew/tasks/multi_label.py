@@ -21,7 +21,18 @@ from unskew.data.targets.multi_label import Flags
 from unskew.tasks import binary
 from unskew.tasks.bounded import MOST_LOSS, BoundedTally, cut, share
 from unskew.tasks.loss import RowLoss
-from unskew.tasks.sums import MAX_LOSS, WORDS, Bins, Floats, Table, numbers, ratio, sections, summed, table
+from unskew.tasks.sums import (
+    MAX_LOSS,
+    WORDS,
+    AsinhBins,
+    Floats,
+    Table,
+    numbers,
+    ratio,
+    sections,
+    summed,
+    table,
+)
 from unskew.tasks.task import Asked, Column, Graph, Output, Task
 
 HIGHEST_THRESHOLD = 0.35  # the best one for F1 is half of the F1 that it reaches
@@ -77,8 +88,8 @@ class MultiLabel(Task):
         return torch.ones_like(self._base), torch.linspace(-2, 2, 9, dtype=torch.float64)
 
     @property
-    def _bins(self) -> Bins:
-        return Bins(min(256, 2**15 // self.width), 0.1, 20.0)
+    def _bins(self) -> AsinhBins:
+        return AsinhBins(min(256, 2**15 // self.width), 0.1, 20.0)
 
     @property
     def _sections(self) -> tuple[int, int, int]:

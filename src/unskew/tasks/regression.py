@@ -20,7 +20,7 @@ from unskew.tasks.bounded import BoundedTally, cut, share
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.sums import (
     WORDS,
-    Bins,
+    AsinhBins,
     Floats,
     Table,
     grouped,
@@ -33,7 +33,7 @@ from unskew.tasks.sums import (
 )
 from unskew.tasks.task import Asked, Column, Graph, Output, Task
 
-_PREDICTED, _ERRORS = Bins(48, 0.3, 10.0), Bins(96, 0.02, 20.0)
+_PREDICTED, _ERRORS = AsinhBins(48, 0.3, 10.0), AsinhBins(96, 0.02, 20.0)
 _SECTIONS = (7 * WORDS, _PREDICTED.count * 4 * WORDS, _ERRORS.count)
 _LOST = 1000.0  # the error of a row whose output is not finite
 _BARS = 24

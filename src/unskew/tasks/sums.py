@@ -54,7 +54,7 @@ def ratio(top: float, bottom: float) -> float | None:
 
 
 @dataclass(frozen=True)
-class Bins:
+class AsinhBins:
     """Even in asinh(value / fine): narrow near zero, and of constant relative width out to `wide`."""
 
     count: int

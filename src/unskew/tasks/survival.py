@@ -24,7 +24,7 @@ from unskew.tasks.loss import RowLoss
 from unskew.tasks.sums import (
     MAX_LOSS,
     WORDS,
-    Bins,
+    AsinhBins,
     Floats,
     Table,
     grouped,
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 MOST_EXPECTED = 5.0  # events of one row; beyond it the loss is linear, so no row's gradient is larger
 TIME_BINS = 64
-RISKS = Bins(96, 0.5, 10.0)
+RISKS = AsinhBins(96, 0.5, 10.0)
 
 _SECTIONS = (3 * WORDS, 2 * RISKS.count * TIME_BINS)
 _MOST_PAIRS = 10**9  # that are compared one by one

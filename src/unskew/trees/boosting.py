@@ -12,7 +12,7 @@ from torch import Tensor
 from unskew.data.holdout import is_repetitive
 from unskew.errors import BadMessage
 from unskew.trees import sums
-from unskew.trees.columns import Column
+from unskew.trees.columns import InputGroup
 from unskew.trees.forest import SPLIT, Forest, packed_splits
 from unskew.trees.queries import Counts, Level, Query, Variety
 from unskew.trees.search import find_bins
@@ -42,7 +42,7 @@ class Course:
 
 @dataclass(frozen=True)
 class Booster:
-    columns: Sequence[Column]
+    columns: Sequence[InputGroup]
     rows: int
     start: Tensor  # the outputs before any tree
     grown: int

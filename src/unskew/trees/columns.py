@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unskew.data.schema import NumberColumn, Schema
 
 
-class Column(NamedTuple):
+class InputGroup(NamedTuple):
     """Some of the inputs: a number, followed by a flag if it has gaps; or a flag for each category."""
 
     is_number: bool
@@ -19,11 +19,11 @@ class Column(NamedTuple):
         return self.is_number + self.flags
 
 
-def columns_of(schema: Schema) -> list[Column]:
+def columns_of(schema: Schema) -> list[InputGroup]:
     """Each input of an array or an image is a number of its own."""
     if not schema.columns:
-        return [Column(True, 0)] * math.prod(schema.input_shape)
+        return [InputGroup(True, 0)] * math.prod(schema.input_shape)
     return [
-        Column(is_number := isinstance(column, NumberColumn), column.width - is_number)
+        InputGroup(is_number := isinstance(column, NumberColumn), column.width - is_number)
         for column in schema.columns
     ]

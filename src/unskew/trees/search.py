@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from unskew.trees.bins import MOST_BINS, Bins
-from unskew.trees.columns import Column
+from unskew.trees.columns import InputGroup
 
 LEAST_IN_BIN = 20  # rows. The server could follow a lone row of a bin through every tree
 BINS_PER_ROOT = 0.7  # a number has at most this many bins times the root of the rows: 16 for 500 rows
@@ -33,7 +33,7 @@ def grid_points(values: NDArray[np.float32]) -> NDArray[np.int32]:
     return np.asarray(places.clip(0, GRID - 1), np.int32)
 
 
-def find_bins(columns: Sequence[Column], rows: int, count: Count) -> Bins:
+def find_bins(columns: Sequence[InputGroup], rows: int, count: Count) -> Bins:
     starts = np.cumsum([0, *(column.width for column in columns)])
     most = min(MOST_BINS - 1, max(8, round(BINS_PER_ROOT * math.sqrt(rows))))  # and one for gaps
     cells, raised = _cells(columns, count, most)
@@ -52,7 +52,7 @@ def find_bins(columns: Sequence[Column], rows: int, count: Count) -> Bins:
     return Bins(*map(torch.from_numpy, (starts, edges, marks)))
 
 
-def _cells(columns: Sequence[Column], count: Count, most: int) -> tuple[dict[int, Ints], Ints]:
+def _cells(columns: Sequence[InputGroup], count: Count, most: int) -> tuple[dict[int, Ints], Ints]:
     """For each number its cells [k, 3] (first point, length, rows) in order; and the flags' counts."""
     cells = {at: np.array([[0, GRID, 1]]) for at, column in enumerate(columns) if column.is_number}
     asked, raised = {at: np.ones(1, bool) for at in cells}, np.zeros(0, np.int64)

@@ -20,7 +20,7 @@ from unskew.data.holdout import BUCKETS, buckets
 from unskew.data.raw import mixed
 from unskew.errors import BadMessage
 from unskew.trees.bins import MOST_BINS
-from unskew.trees.columns import Column
+from unskew.trees.columns import InputGroup
 from unskew.trees.forest import Forest, unpacked_splits
 from unskew.trees.search import GRID, grid_points
 
@@ -35,7 +35,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 
-class RowLoss(Protocol):
+class CurvedLoss(Protocol):
     def rows(self, outputs: Tensor, y: Tensor, /) -> Tensor: ...
 
     def slope(self, outputs: Tensor, y: Tensor, divisor: int, /) -> Tensor: ...
@@ -58,8 +58,8 @@ class SiteSums:
         y: Tensor,
         keys: NDArray[np.uint64],
         validates: NDArray[np.bool_],
-        columns: Sequence[Column],
-        loss: RowLoss,
+        columns: Sequence[InputGroup],
+        loss: CurvedLoss,
         seed: int,
     ) -> None:
         """`inputs` gives the rows at some indices. `keys` hash their content."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from unskew.server.transport.pace import Pace
+from unskew.server.transport.pace import Stragglers
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from unskew.server.transport.pace import Pace
 )
 def test_only_sites_that_keep_the_others_waiting_are_named_and_only_once(caplog, rounds, named):
     caplog.set_level("INFO", "unskew")
-    pace = Pace()
+    pace = Stragglers()
     for seconds in rounds:
         for site, own in zip("abcde", seconds, strict=False):
             pace.note(site, own)

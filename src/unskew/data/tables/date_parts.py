@@ -21,7 +21,7 @@ PERIODS = {"day of year": 365.25, "weekday": 7.0, "hour": 24.0}  # each counts f
 EPOCH_WEEKDAY = 3
 
 
-class Part(NamedTuple):
+class DatePart(NamedTuple):
     cycle: str
     wave: str | None
 
@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
 
 PARTS = {
-    f"{cycle}, {wave}" if wave else cycle: Part(cycle, wave)
+    f"{cycle}, {wave}" if wave else cycle: DatePart(cycle, wave)
     for cycle in PERIODS
     for wave in (None, "sin", "cos")
 }

@@ -1,6 +1,6 @@
 """Encrypted against plain counts: do they give the same totals, and what does the encryption cost?
 
-python examples/papers/census.py examples/papers/fedwcm.toml
+python benchmarks/census.py examples/papers/fedwcm.toml
 """
 
 import sys
