@@ -19,6 +19,8 @@ from unskew.server.transport.hub import Hub
 from unskew.server.transport.presence import Presence
 from unskew.tasks.measures import KEYS
 
+MOST_POINTS = 100  # of the curve that `status` gives
+
 
 class Cancelled(RunError):
     def __init__(self) -> None:
@@ -48,6 +50,7 @@ class ActiveRun:
         self._line: Mapping[str, Any] = {}
         self._scores: dict[str, float] = {}
         self._forecast = Forecast()
+        self._curve: list[dict[str, float]] = []
 
     @property
     def has_started(self) -> bool:
@@ -131,9 +134,11 @@ class ActiveRun:
     def hear(self, line: Mapping[str, Any]) -> None:
         """A round's line of the metrics. Each of the model `auto`'s trials starts from nothing."""
         if line.get("trial") != self._line.get("trial"):
-            self._forecast, self._scores = Forecast(), {}
+            self._forecast, self._scores, self._curve = Forecast(), {}, []
         self._forecast.hear(line["progress"])
         self._line, self._scores = line, scores_in(line) or self._scores
+        if scores := scores_in(line):
+            self._curve = _thinned([*self._curve, {"round": line["round"], **scores}])
 
     def slowest(self) -> str | None:
         grid = self.grid
@@ -158,8 +163,16 @@ class ActiveRun:
             "progress": progress,
             "seconds_left": None if left is None else math.ceil(left),
             "scores": self._scores,
+            "curve": self._curve,
             "slowest": self.slowest(),
         }
+
+
+def _thinned(curve: list[dict[str, float]]) -> list[dict[str, float]]:
+    """A full one loses the inner point whose neighbours are closest, so that the rest stay evenly spread."""
+    if len(curve) > MOST_POINTS:
+        del curve[min(range(1, len(curve) - 1), key=lambda i: curve[i + 1]["round"] - curve[i - 1]["round"])]
+    return curve
 
 
 def _refused(refusals: Mapping[str, str]) -> RunError:

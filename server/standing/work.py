@@ -75,9 +75,10 @@ class Permissions:
             comparison = self.compare(job, record.methods, record.seeds)
             if len(comparison.runs) > MOST_RUNS:
                 raise InputError(f"A comparison has at most {MOST_RUNS} runs; give fewer methods or seeds.")
-            work = Work(comparison.runs, f"compare {', '.join(record.methods)}", comparison=comparison)
+            title = job.title or f"compare {', '.join(record.methods)}"
+            work = Work(comparison.runs, title, comparison=comparison)
         else:
-            work = Work({"": job}, f"model {job.model.name}, method {job.method.name}")
+            work = Work({"": job}, job.title or f"model {job.model.name}, method {job.method.name}")
         for own in work.runs.values():  # a method's own keys may name anything
             check_deployable(own)
             self._check_code(own)
@@ -147,4 +148,4 @@ def _evaluation(job: Job, record: QueuedJob, model: Path) -> Work:
     card = read_card(model)
     if card.schema.is_blind or card.model.name != job.model.name:
         raise InputError("--evaluate needs a model with its preprocessing, and a job that names that model.")
-    return Work({"": job}, f"evaluate {job.model.name}", parcel.digest(parcel.packed(model)))
+    return Work({"": job}, job.title or f"evaluate {job.model.name}", parcel.digest(parcel.packed(model)))

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from unskew.base.text import printable
-from unskew.cli.operating import KitOption, ProxyOption, ServerOption, progress, remote, waits
+from unskew.cli.operating import KitOption, ProxyOption, ServerOption, remote
+from unskew.client.operator.status import progress, site_state, waits
 
 LAST_ENDED = 10
 
@@ -30,8 +31,7 @@ def _lines(report: Mapping[str, Any]) -> list[str]:
     lines, jobs = ["Sites"], report["jobs"]
     width = max((len(site["name"]) for site in report["sites"]), default=0)
     for site in report["sites"]:
-        state = f"in job {site['job']}" if site["job"] else "standing by" if site["connected"] else "away"
-        lines.append(printable(f"  {site['name']:<{width}}  {state}"))
+        lines.append(printable(f"  {site['name']:<{width}}  {site_state(site)}"))
     hidden = [job for job in jobs if job["ended"]][:-LAST_ENDED]
     lines.append("Jobs" if jobs else "No job has been submitted.")
     lines += [f"  {len(hidden):,} earlier ones are listed by --json"] * bool(hidden)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unskew.base.text import printable
-from unskew.cli.operating import KitOption, ProxyOption, ServerOption, progress, remote, waits
+from unskew.cli.operating import KitOption, ProxyOption, ServerOption, remote
 from unskew.cli.options import SetOption, say
+from unskew.client.operator.status import progress, waits
 from unskew.errors import InputError, RunError, Stopped
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def command(
         raise InputError("--seeds goes with --methods, and --evaluate with neither.")
 
     from unskew.client.operator.submission import evaluation, training
+    from unskew.comparison.entries import labels_of
     from unskew.job import Job
 
     job = (
@@ -67,16 +69,10 @@ def command(
         with tempfile.TemporaryDirectory() as scratch:
             id_ = link.submit(*evaluation(_folder_of(evaluate, link, Path(scratch)), job, asked))
     else:
-        id_ = link.submit(*training(job, _labels(methods), seeds, asked))
+        id_ = link.submit(*training(job, labels_of(methods or ()), seeds, asked))
     print(id_, flush=True)
     if wait:
         _follow(link, id_)
-
-
-def _labels(methods: list[str] | None) -> list[str]:
-    from unskew.comparison.entries import entries_of
-
-    return [entry.label for entry in entries_of(methods, ())] if methods else []
 
 
 def _folder_of(run: str, link: Remote, scratch: Path) -> Path:

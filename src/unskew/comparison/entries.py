@@ -87,6 +87,11 @@ def entries_of(methods: str | Iterable[str], yardsticks: Iterable[str]) -> list[
     return sorted(entries, key=lambda entry: entry.yardstick)
 
 
+def labels_of(methods: str | Sequence[str]) -> list[str]:
+    """As a standing server takes them; none for a job that compares nothing."""
+    return [entry.label for entry in entries_of(methods, ())] if methods else []
+
+
 @dataclass(frozen=True)
 class Sweep:
     key: str

@@ -64,6 +64,11 @@ def _read_text(path: Path) -> str:
         ) from None
     if len(raw) > MAX_JOB_BYTES:
         raise InputError(f"{path} is over the 1 MB limit for a job file. Is it the data? Try `unskew init`.")
+    return text_of(raw)
+
+
+def text_of(raw: bytes) -> str:
+    """A job file's."""
     return _decoded(raw).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

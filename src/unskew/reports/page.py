@@ -70,11 +70,11 @@ def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["code"] = _with_code
+    templates.filters["code"] = with_code
     return templates.get_template(name).render(content, version=__version__).encode(errors="replace")
 
 
-def _with_code(text: str) -> str:
+def with_code(text: str) -> str:
     from markupsafe import Markup, escape
 
     return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(text))))
