@@ -15,6 +15,8 @@ services:
       args: {VARIANT: cuda}
   prepare:
     image: unskew:cuda
+  results:
+    image: unskew:cuda
   server: *gpu
   site-0: *gpu
   site-1: *gpu

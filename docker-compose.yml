@@ -35,6 +35,20 @@ x-site: &site
       exec unskew join --kit /node/kit --server server:8443 --proxy "" --data /node/data/*
       --out "/node/runs/$$RUN" $$(cat /node/options)
 
+x-root: &root
+  <<: *party
+  user: "0:0"
+  cap_add: [CHOWN, DAC_OVERRIDE, FOWNER]
+  network_mode: none
+  entrypoint: [sh, -ec]
+
+x-project: &project
+  type: bind
+  source: ${UNSKEW_FOLDER:-.}
+  target: /project
+  read_only: true
+  bind: {create_host_path: false}
+
 x-every-volume: &every-volume
   - prepare:/volumes/prepare
   - server:/volumes/server
@@ -49,30 +63,25 @@ x-every-volume: &every-volume
   - site-8:/volumes/site-8
   - site-9:/volumes/site-9
   - ./results:/results
-  - type: bind
-    source: ${UNSKEW_FOLDER:-.}
-    target: /project
-    read_only: true
-    bind: {create_host_path: false}
+  - *project
 
 services:
-  # Docker creates volumes and ./results as root. This, the only step run as root, hands them over.
+  # Docker creates volumes and ./results as root. This step hands them over.
   folders:
-    <<: *party
+    <<: *root
     extends: {file: docker/party.yml, service: image}
-    user: "0:0"
-    cap_add: [CHOWN, DAC_OVERRIDE]
-    network_mode: none
     environment:
       <<: *environment
       OWNER: ${UNSKEW_USER:-1000:1000}
     volumes: *every-volume
-    entrypoint: [sh, -ec]
     command:
       - >-
+        test ! -e "/results/$$RUN/result.json" ||
+        { echo "results/$$RUN holds a finished run. Name a new one with UNSKEW_RUN."; exit 2; };
         mkdir -p "/results/$$RUN";
-        find /results "/results/$$RUN" -maxdepth 0 -user 0 -exec chown "$$OWNER" {} +;
-        chown -R "$$OWNER" /volumes/*
+        find /results -maxdepth 0 -user 0 -exec chown --reference=/project {} +;
+        chown -R "$$OWNER" /volumes/* "/results/$$RUN";
+        chmod go= /volumes/* "/results/$$RUN"
 
   # Splits the data, provisions the kits, and puts each party's share in that party's volume.
   prepare:
@@ -100,6 +109,17 @@ services:
       - server:/node
       - ./results/${UNSKEW_RUN:-${UNSKEW_METHOD:-run}}:/results
     command: [serve, /node/job/job.toml, --kit, /node/kit, --listen, "0.0.0.0:8443", --out, /results]
+
+  # Only their owner can read the results. Unless UNSKEW_USER names one, that is the owner of UNSKEW_FOLDER.
+  results:
+    <<: *root
+    depends_on:
+      server: {condition: service_completed_successfully}
+    environment:
+      <<: *environment
+      OWNER: ${UNSKEW_USER:-}
+    volumes: [./results:/results, *project]
+    command: ['test -n "$$OWNER" || chown -R --reference=/project "/results/$$RUN"']
 
   site-0: {<<: *site, volumes: ["site-0:/node"]}
   site-1: {<<: *site, volumes: ["site-1:/node"]}

@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from unskew.base.files import write_atomically
+from unskew.base.files import FILE_MODE, write_atomically
 from unskew.data.names import name_key
 from unskew.job import Job
 
@@ -104,7 +104,8 @@ class Ledger:
 
     def charge(self, entry: Entry, check: Callable[[list[Entry]], None]) -> None:
         """Add the entry unless it is there. `check` gets the ledger as it would be, and may raise."""
-        with _reporting("written"), FileLock(self.path.with_name(f".{self.path.name}.lock")):
+        lock = FileLock(self.path.with_name(f".{self.path.name}.lock"), mode=FILE_MODE)
+        with _reporting("written"), lock:
             runs = self.entries()
             if is_new := all(run.receipt != entry.receipt for run in runs):
                 runs.append(entry)

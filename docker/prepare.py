@@ -6,6 +6,7 @@ The authority stays in this step's volume, so that the next `up` keeps the kits 
 
 import hashlib
 import logging
+import os
 import shlex
 import shutil
 import sys
@@ -99,6 +100,7 @@ def fill_server(volume: Path, kit: Path, split: Path, job: Job) -> None:
 
 
 if __name__ == "__main__":
+    os.umask(0o077)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("unskew").setLevel(logging.INFO)
     job_file, volumes, run, keys = sys.argv[1:]
@@ -109,6 +111,8 @@ if __name__ == "__main__":
         sys.exit(InputError.exit_code)
     try:
         prepare(Path(job_file), Path(volumes), Path(run), overrides)
-    except UnskewError as error:
+    except (UnskewError, PermissionError) as error:
         log.error("%s", error)
-        sys.exit(error.exit_code)
+        if "Permission denied" in str(error):
+            log.error("Run the stack as the owner of the job's files: UNSKEW_USER=$(id -u):$(id -g).")
+        sys.exit(getattr(error, "exit_code", InputError.exit_code))

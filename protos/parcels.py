@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
+from unskew.base.files import make_folder, owner_only
 from unskew.base.text import listed, printable
 from unskew.errors import BadMessage, InputError
 from unskew.protos.channel import WHOLE
@@ -94,7 +95,7 @@ def _created(folder: Path, name: str) -> IO[bytes]:
     if not is_plain(name):
         raise BadMessage(f"'{printable(name)}' is not a plain relative path")
     try:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        return (folder / name).open("xb")
+        make_folder((folder / name).parent)
+        return open(folder / name, "xb", opener=owner_only)
     except (FileExistsError, NotADirectoryError):
         raise BadMessage(f"'{printable(name)}' clashes with an earlier file") from None

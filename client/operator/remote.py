@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from unskew.base.files import make_folder, move_file
 from unskew.base.folders import RESULT, claimed
 from unskew.base.text import printable
 from unskew.client.transport.diagnosis import examine
@@ -68,15 +69,14 @@ class Remote:
             if mark["job"] != id_:
                 raise InputError(f"{out} holds the job {printable(str(mark['job']))}. Choose another --out.")
             shutil.rmtree(partial := out / ".partial", ignore_errors=True)
-            partial.mkdir()
+            make_folder(partial)
             try:
                 with self._channel() as channel:
                     arriving = channel.unary_stream(f"/{OPERATORS}/Fetch")(_named(id_))
                     unpack(map(pb.Piece.FromString, arriving), partial, math.inf)
                 for path in sorted(partial.rglob("*"), key=lambda path: path.name == RESULT):
                     if path.is_file():
-                        (target := out / path.relative_to(partial)).parent.mkdir(parents=True, exist_ok=True)
-                        path.replace(target)
+                        move_file(path, out / path.relative_to(partial))
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from unskew.base.files import make_folder
 from unskew.base.folders import FORMAT, read_json, write_json
 from unskew.base.text import listed, printable
 from unskew.errors import InputError
@@ -64,7 +65,7 @@ class Approvals:
         """In place of all that were shown before."""
         if offered == self._shown:
             return
-        (folder := self._out / OFFERS).mkdir(exist_ok=True)
+        folder = make_folder(self._out / OFFERS)
         for pending in (each for each in offered if each not in (self._shown or ())):
             write_json(folder / f"{pending.key}.json", pending.model_dump())
         for path in set(folder.glob("*.json")) - {folder / f"{pending.key}.json" for pending in offered}:
@@ -101,7 +102,7 @@ class Approvals:
         raise InputError(f"No job offered here has the hash or id '{printable(name)}'. {known}.")
 
     def answer(self, runs: Iterable[Pending], *, refuse: bool, share_scores: bool) -> None:
-        (folder := self._out / APPROVALS).mkdir(exist_ok=True)
+        folder = make_folder(self._out / APPROVALS)
         for run in runs:
             before = self.approval(run.key, run.hash)
             approval = Approval(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed, printable
 from unskew.client.policy import Policy, may_mask
 from unskew.client.standing.approvals import Approval, Approvals, Pending
@@ -219,7 +219,7 @@ class Review:
 
     def begin(self, key: str) -> None:
         """Once the run has its state. That is then all that the key, and its approval, can ever stand for."""
-        (self._out / BEGUN).mkdir(exist_ok=True)
+        make_folder(self._out / BEGUN)
         write_atomically(self._out / BEGUN / key, "")
 
     def _has_state(self, key: str) -> bool:

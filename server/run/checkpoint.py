@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from unskew.base.files import replacing
+from unskew.base.files import make_folder, replacing
 from unskew.errors import InputError
 from unskew.strategies.state import State
 
@@ -42,7 +42,7 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
     text = json.dumps(saved | {"metrics": checkpoint.metrics, "beside": checkpoint.beside}).encode()
     tensors = state.tensors | {"params": state.params, "buffers": state.buffers}
     tensors["json"] = torch.frombuffer(bytearray(text), dtype=torch.uint8)
-    folder.mkdir(exist_ok=True)
+    make_folder(folder)
     with replacing(folder / LATEST, keep=folder / PREVIOUS) as scratch:
         try:
             safetensors.torch.save_file(tensors, scratch, {"crc32": checksum(tensors)})

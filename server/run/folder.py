@@ -16,7 +16,7 @@ from typing import IO, Any
 import tomli_w
 from torch import Tensor
 
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.base.folders import RESULT, claimed, read_json, write_json
 from unskew.errors import InputError
 from unskew.job import Job
@@ -130,7 +130,7 @@ class RunFolder:
     def of_trial(self, model: str) -> Iterator[RunFolder]:
         """A folder among the checkpoints, in which `auto` tries a model."""
         path = self.checkpoints / f"trial-{model}"
-        path.mkdir(parents=True, exist_ok=True)
+        make_folder(path)
         mark = (
             read_json(path / MARK)
             if (path / MARK).exists()

@@ -7,14 +7,14 @@ import logging
 from pathlib import Path
 from typing import IO
 
-from unskew.base.files import replacing
+from unskew.base.files import owner_only, replacing
 
 log = logging.getLogger(__name__)
 
 
 def reopened(path: Path, rounds: int, length: int) -> IO[bytes]:
     """For appending after these `rounds`, which took `length` bytes. Damaged lines are dropped."""
-    with path.open("a+b") as file:
+    with open(path, "a+b", opener=owner_only) as file:
         file.truncate(min(length, size := file.tell()))
         file.seek(0)
         is_whole = size >= length and all(_is_sound(line, rounds) for line in file)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from unskew.base.files import make_folder
 from unskew.errors import InputError
 from unskew.protos.frames import Arrival
 from unskew.protos.transport_pb2 import Header
@@ -24,7 +25,7 @@ class Spool:
         self._held = 0
         self._lock = threading.Lock()
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_folder(folder)
             for leftover in folder.glob(f"*{_SUFFIX}"):  # from a server that was killed
                 leftover.unlink()
         except OSError as error:

@@ -9,6 +9,7 @@ from support.compose_stack import config, program
 from support.dockerfile import REPO, image_defaults
 
 SITE = {"UNSKEW_SERVER": "fl.example.org:8443", "UNSKEW_DATA": "our patients.csv"}
+STEPS = {"folders", "prepare", "results"}
 MACHINES = ("server", "site", "standing-server", "standing-site")
 FILES = ("docker-compose.yml", *(f"docker-compose.{name}.yml" for name in MACHINES))
 
@@ -24,19 +25,17 @@ def machine(name):
 
 def test_no_two_parties_share_a_mount():
     stack = services("docker-compose.yml")
-    parties = [service for name, service in stack.items() if name not in ("folders", "prepare")]
+    parties = [service for name, service in stack.items() if name not in STEPS]
     sources = [mount["source"] for party in parties for mount in party["volumes"]]
     assert len(parties) == 11
-    assert sorted(sources) == sorted(
-        [*(stack.keys() - {"folders", "prepare"}), str(REPO / "results" / "run")]
-    )
+    assert sorted(sources) == sorted([*(stack.keys() - STEPS), str(REPO / "results" / "run")])
 
 
-def test_only_the_step_that_hands_over_folders_is_root_and_only_a_server_machine_opens_a_port():
+def test_only_the_steps_that_hand_over_folders_are_root_and_only_a_server_machine_opens_a_port():
     stack = services("docker-compose.yml")
-    folders = stack.pop("folders")
+    steps = [stack.pop(name) for name in ("folders", "results")]
     stack |= {f"{name}'s machine": machine(name) for name in MACHINES}
-    assert (folders["user"], folders["network_mode"]) == ("0:0", "none")
+    assert {(step["user"], step["network_mode"]) for step in steps} == {("0:0", "none")}
     assert {service["user"] for service in stack.values()} == {image_defaults()["user"]}
     assert not image_defaults()["user"].startswith(("0", "root"))
     assert [name for name in stack if "ports" in stack[name]] == [
@@ -98,7 +97,7 @@ def test_a_gpu_override_builds_the_cuda_image_and_reaches_every_party(files):
     assert stack.keys() == services(files[0], **SITE).keys()
     assert {service["image"] for service in stack.values()} == {"unskew:cuda"}
     assert [s["build"]["args"]["VARIANT"] for s in stack.values() if "build" in s] == ["cuda"]
-    for name in stack.keys() - {"folders", "prepare"}:
+    for name in stack.keys() - STEPS:
         assert stack[name]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 

@@ -37,6 +37,8 @@ def stack(tmp_path):
 @pytest.fixture
 def project(tmp_path):
     (tmp_path / "project").mkdir()
+    if can_isolate():
+        os.chown(tmp_path / "project", 1000, 1000)
     return tmp_path / "project"
 
 
@@ -61,13 +63,16 @@ def test_up_trains_the_job_and_method_that_the_variables_name(stack, project):
         "UNSKEW_METHOD": "stratify",
         "UNSKEW_SET": "simulation.sites=3 seed=1",
     }
+    if can_isolate():
+        os.chown(project, 1001, 1001)
     codes = stack.up(services(project, **chosen))
 
     assert set(codes.values()) == {0}, {name: stack.log(name) for name in codes if codes[name]}
     run = project / "results" / "stratify"
     assert result(run)["method"] == "stratify"
     assert result(run)["accuracy"] > 0.8
-    assert (run / "result.json").stat().st_uid == (1000 if can_isolate() else os.getuid())
+    assert {path.stat().st_uid for path in (run, *run.rglob("*"))} == {project.stat().st_uid}
+    assert {path.stat().st_mode & 0o077 for path in (run, *run.rglob("*"))} == {0}
     assert "server" in load_kit(stack.volume("server") / "kit", "server").hosts
     for name in ("site-0", "site-1", "site-2"):
         own = stack.volume(name)

@@ -1,4 +1,7 @@
-"""Writing files so that a crash or a full disk leaves the old content in place."""
+"""Writing files so that a crash or a full disk leaves the old content in place.
+
+Whatever the umask, only their owner can open the files and folders that are made here.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +10,42 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+FILE_MODE, FOLDER_MODE = 0o600, 0o700
+
+
+def make_folder(path: Path) -> Path:
+    """With its missing parents, to which `mkdir` gives the umask's mode. One that exists keeps its own."""
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(FOLDER_MODE, exist_ok=True)
+    path.mkdir(FOLDER_MODE, exist_ok=True)
+    return path
+
+
+def owner_only(path: str, flags: int) -> int:
+    """An `opener` for `open`."""
+    return os.open(path, flags, FILE_MODE)
+
+
+def move_file(source: Path, target: Path) -> None:
+    """Put a file that was written in a scratch folder, perhaps by a library, in its place."""
+    make_folder(target.parent)
+    source.chmod(FILE_MODE)
+    source.replace(target)
+
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666, keep: Path | None = None) -> Iterator[Path]:
+def replacing(path: Path, keep: Path | None = None) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has filled it without error.
 
     The file that it replaces moves to `keep`, if that is given.
     """
     scratch = path.with_name(f".{path.name}.partial")
     scratch.unlink(missing_ok=True)
-    os.close(os.open(scratch, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode))
-    permissions = scratch.stat().st_mode
+    scratch.touch(FILE_MODE, exist_ok=False)
     try:
         yield scratch
-        scratch.chmod(permissions)  # some libraries write by replacing the file with a private one
+        scratch.chmod(FILE_MODE)  # some libraries write by replacing the file
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         if keep and path.exists():
@@ -41,17 +66,24 @@ def _sync(folder: Path) -> None:
             os.close(handle)
 
 
-def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
-    with replacing(path, mode) as scratch:
+def write_atomically(path: Path, content: str | bytes) -> None:
+    with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def append_line(path: Path, line: bytes) -> None:
+    """The whole line, or on a full disk none of it."""
     if not path.parent.is_dir():
-        path.parent.mkdir(parents=True)
-    with path.open("ab+") as file:
-        if file.tell():
+        make_folder(path.parent)
+    with open(path, "ab+", buffering=0, opener=owner_only) as file:
+        if length := file.tell():
             file.seek(-1, os.SEEK_END)
-            if file.read(1) != b"\n":  # a full disk cut the last line short
+            if file.read(1) != b"\n":  # a power cut left the last line short
                 line = b"\n" + line
-        file.write(line + b"\n")
+        left = memoryview(line + b"\n")
+        try:
+            while left:
+                left = left[file.write(left) :]
+        except OSError:
+            file.truncate(length)
+            raise

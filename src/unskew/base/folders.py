@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from unskew.base import repeats
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, owner_only, write_atomically
 from unskew.base.text import listed
 from unskew.errors import InputError
 
@@ -58,14 +58,14 @@ def claimed(
     """
     try:
         made = [path for path in (folder, *folder.parents) if not path.exists()]
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         found = set(folder.iterdir())
         others = [path.name for path in found if path.name[0] != "." and path.name != "lost+found"]
         if others and mark not in others:
             raise InputError(
                 f"{folder} holds other files ({listed(sorted(others), 3)}). Choose another --out."
             )
-        lock = (folder / ".lock").open("a")
+        lock = open(folder / ".lock", "a", opener=owner_only)  # noqa: SIM115
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     with lock:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class FolderStore(MutableMapping[str, bytes]):
 
     def __init__(self, folder: Path, expendable: Collection[str] = ()) -> None:
         """The keys in `expendable` can be made again, so a damaged one is dropped with a warning."""
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(folder)
         self._folder, self._expendable = folder, expendable
 
     def _path(self, key: str, suffix: str) -> Path:
@@ -53,7 +53,7 @@ class FolderStore(MutableMapping[str, bytes]):
         return isinstance(key, str) and any(self._path(key, end).exists() for end in (_CHECKED, _BARE))
 
     def __setitem__(self, key: str, value: bytes) -> None:
-        write_atomically(self._path(key, _CHECKED), _checksum(key, value) + value, 0o600)
+        write_atomically(self._path(key, _CHECKED), _checksum(key, value) + value)
         self._path(key, _BARE).unlink(missing_ok=True)
 
     def __delitem__(self, key: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -75,6 +76,7 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    os.umask(0o077)  # for what libraries write too
     log = logging.getLogger("unskew")
     log.handlers, log.propagate = [_Lines()], False
     log.setLevel(logging.INFO)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from unskew.base.files import make_folder, move_file
 from unskew.data.arrays import Arrays, from_arrays
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
@@ -73,10 +74,10 @@ def _unpacked(name: str, train: bool) -> _Split:
         return _Split(stored["x"], stored["y"], stored["classes"])
     split = _from_idx(name, train) or _from_torchvision(name, train)
     with suppress(OSError):  # a read-only cache only makes the next run slower
-        copy.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(copy.parent)
         with tempfile.TemporaryDirectory(dir=copy.parent) as folder:  # runs may start side by side
             np.savez(Path(folder) / copy.name, **split._asdict())
-            (Path(folder) / copy.name).replace(copy)
+            move_file(Path(folder) / copy.name, copy)
     return split
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.errors import InputError
 
 FORMAT = 1
@@ -18,8 +18,6 @@ REGISTER = "sites.json"
 CA, CERT, KEY = "ca.pem", "cert.pem", "key.pem"
 GROUP_SECRET, CKKS_SECRET, CKKS_PARAMETERS = "group.secret", "ckks.secret", "ckks.parameters"
 REQUEST, REQUEST_KEY = "request.pem", "request.key"  # from `enrol`, until the grant is installed
-
-_PRIVATE = (KEY, REQUEST_KEY, GROUP_SECRET, CKKS_SECRET)
 
 
 @dataclass(frozen=True)
@@ -78,7 +76,7 @@ def read_received(path: Path, most: int, what: str) -> bytes:
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
-    advice = " A kit's keys are mode 600: run as the user who owns it, or change its owner (chown -R)."
+    advice = " A kit's files are mode 600: run as the user who owns it, or change its owner (chown -R)."
     remedy = advice if isinstance(error, PermissionError) else ""
     return InputError(f"Cannot read {path}: {error.strerror}.{remedy}")
 
@@ -107,6 +105,6 @@ def write_json(folder: Path, name: str, table: Mapping[str, Any]) -> None:
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     for name, content in files.items():
-        write_atomically(folder / name, content, 0o600 if name in _PRIVATE else 0o644)
+        write_atomically(folder / name, content)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed
 from unskew.errors import InputError
 from unskew.kits import ckks_keys, folder
@@ -110,7 +110,7 @@ def _found(out: Path, hosts: tuple[str, ...], sites: Sequence[str], changing: bo
             "a,b,c or --sign REQUEST."
         )
     _check_vacant(out, ["server", *sites])
-    (out / "authority").mkdir(parents=True, exist_ok=True)
+    make_folder(out / "authority")
     Register().write(out / "authority")
     Issuer(Authority.create(), secrets.token_bytes(32), ckks_keys.new_secret(), hosts).write(
         out / "authority"

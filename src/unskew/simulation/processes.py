@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from unskew.base.files import owner_only
 from unskew.base.folders import RESULT
 from unskew.errors import InputError, RunError
 from unskew.job import Job
@@ -77,7 +78,7 @@ def _start(
     stack: ExitStack, folders: SiteFolders, name: str, data: Path, flags: list[str]
 ) -> subprocess.Popen[bytes]:
     own = [f"--kit={folders.kits / name}", f"--data={data}", f"--out={folders.path / name}"]
-    with (folders.path / f"{name}.log").open("ab") as log:
+    with open(folders.path / f"{name}.log", "ab", opener=owner_only) as log:
         process = subprocess.Popen(
             [sys.executable, "-c", _TETHERED, "join", *own, *flags],
             stdin=subprocess.PIPE,

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import tomli_w
 
+from unskew.base.files import make_folder, move_file
 from unskew.base.text import listed
 from unskew.data.images.rows import Images
 from unskew.data.raw import RawData
@@ -36,7 +37,7 @@ def write_split(job: Job, out: Path, *, dealt: Dealt | None = None, force: bool 
     """
     dealt = dealt or deal(job)
     try:
-        out.mkdir(parents=True, exist_ok=True)
+        make_folder(out)
         earlier = _earlier_files(out)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
             sites = _write_all(job, dealt, Path(scratch))
@@ -59,7 +60,7 @@ def _write_all(job: Job, dealt: Dealt, folder: Path) -> dict[str, str]:
     (folder / JOB).write_text(tomli_w.dumps(_served_job(dealt, test)), encoding="utf-8")
     for name in job.model.code:
         for source in local_sources(name, job.folder):
-            (folder / source).parent.mkdir(parents=True, exist_ok=True)
+            make_folder((folder / source).parent)
             shutil.copyfile(job.folder / source, folder / source)
     index = {
         "format": FORMAT,
@@ -128,5 +129,4 @@ def _move_in(scratch: Path, out: Path, earlier: Sequence[Path], inputs: set[Path
     for file in stale:
         file.unlink()
     for new, old in moves.items():
-        old.parent.mkdir(parents=True, exist_ok=True)
-        new.replace(old)
+        move_file(new, old)

@@ -18,7 +18,7 @@ from onnx import helper
 from torch import nn
 
 from unskew import __version__
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import printable
 from unskew.data.schema import Schema
 from unskew.errors import InputError
@@ -41,7 +41,7 @@ def export_onnx(module: nn.Module, schema: Schema, path: Path) -> list[str]:
     names = task_of(schema).names
     helper.set_model_props(model, {key: json.dumps(own, ensure_ascii=False) for key, own in names.items()})
     onnx.checker.check_model(model)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     write_atomically(path, model.SerializeToString())
     return [output.name for output in model.graph.output]
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
@@ -179,7 +179,7 @@ def save_model(
     source_folder: Path | None = None,
 ) -> None:
     """Write the weights, a module:factory's files from `source_folder`, and last the card that names them."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     with merged(model):
         if isinstance(model, HubModel):
             save_files(model, folder, schema.classes)
@@ -192,7 +192,7 @@ def save_model(
 
 def copy_code(spec: ModelSpec, source_folder: Path, folder: Path) -> None:
     for source in {file for name in spec.code for file in local_sources(name, source_folder)}:
-        (folder / CODE / source).parent.mkdir(parents=True, exist_ok=True)
+        make_folder((folder / CODE / source).parent)
         write_atomically(folder / CODE / source, (source_folder / source).read_bytes())
 
 

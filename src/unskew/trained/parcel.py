@@ -7,7 +7,7 @@ import json
 import re
 from pathlib import Path
 
-from unskew.base.files import write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.errors import BadMessage
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}\.(json|safetensors|txt|model)", re.ASCII)
@@ -38,6 +38,6 @@ def unpack(parcel: bytes, folder: Path) -> None:
         raise BadMessage("the model's files cannot be read") from None
     if len(sizes) > 100 or not all(_NAME.fullmatch(str(n)) and type(s) is int for n, s in sizes.items()):
         raise BadMessage("the model has a file that no model has")
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     for name, size in sizes.items():
         write_atomically(folder / name, parcel[start : (start := start + size)])

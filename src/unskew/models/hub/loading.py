@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from unskew.base.files import move_file
 from unskew.base.text import printable
 from unskew.errors import InputError, UnskewError
 from unskew.models.extras import require_extras
@@ -86,4 +87,4 @@ def save_files(model: HubModel, folder: Path, classes: Sequence[str]) -> None:
             raise OSError(f"cannot write the model to {folder}: {error}") from error
         for file in Path(scratch).iterdir():
             if file.is_file():
-                file.replace(folder / file.name)
+                move_file(file, folder / file.name)
