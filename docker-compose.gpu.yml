@@ -2,6 +2,8 @@
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 x-gpu: &gpu
   image: unskew:cuda
+  # So that a party stops, and does not go on with the CPU, if it cannot use the GPU.
+  environment: {UNSKEW_DEVICE: cuda}
   deploy:
     resources:
       reservations:
@@ -12,7 +14,7 @@ services:
   folders:
     image: unskew:cuda
     build:
-      args: {VARIANT: cuda}
+      args: {VARIANT: cuda, CUDA_INDEX: null}
   prepare:
     image: unskew:cuda
   results:

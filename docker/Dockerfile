@@ -18,9 +18,11 @@ FROM venv AS dependencies
 ARG VARIANT=cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 # PyPI's build brings its own CUDA libraries; the host supplies only the driver.
+# For a driver or a GPU that is too old for it, CUDA_INDEX names another of PyTorch's indexes.
+ARG CUDA_INDEX=""
 RUN case "$VARIANT" in \
         cpu) pip install torch torchvision --index-url "$TORCH_INDEX" ;; \
-        cuda) pip install torch torchvision ;; \
+        cuda) pip install torch torchvision ${CUDA_INDEX:+--index-url "$CUDA_INDEX"} ;; \
         *) echo "VARIANT is cpu or cuda, not $VARIANT." >&2; exit 2 ;; \
     esac
 WORKDIR /build

@@ -11,6 +11,7 @@ import shlex
 import shutil
 import sys
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 
 import tomli_w
@@ -18,9 +19,10 @@ import tomli_w
 from unskew.errors import InputError, UnskewError
 from unskew.job import Job
 from unskew.kits.provision import provision
-from unskew.models.factory import local_sources
+from unskew.models.hub.files import locate
 from unskew.models.spec import PRETRAINED
 from unskew.simulation.write import write_split
+from unskew.trained.model import copy_code
 
 log = logging.getLogger("unskew.prepare")
 
@@ -44,9 +46,17 @@ def prepare(job_file: Path, volumes: Path, run: Path, overrides: list[str]) -> N
     for volume in (volumes / "server", *volumes.glob("site-*")):
         for share in ("kit", "job", "data", "code"):
             shutil.rmtree(volume / share, ignore_errors=True)
+    model = fill_server(volumes / "server", kits / "server", split, job, files.values())
+    # Whoever starts this stack owns the job and every site, so the sites agree to what the job asks.
+    options = ["--share-counts", f"--min-sites={min(len(files), 3)}"]
+    options += [f"--allow={name}" for name in job.model.code]
+    options += [f"--allow={model}={PRETRAINED}"] if job.model.hub else []
+    hub_files = locate(job.model, [job.model.name], job.folder) if job.model.hub else None
     for index, (name, file) in enumerate(files.items()):
-        fill_site(volumes / f"site-{index}", kits / name, file, job, len(files))
-    fill_server(volumes / "server", kits / "server", split, job)
+        fill_site(volume := volumes / f"site-{index}", kits / name, file, job)
+        (volume / "options").write_text(" ".join(options))
+        if hub_files:
+            shutil.copytree(hub_files, volume / "code" / PRETRAINED)
     log.info("Prepared a server and %d sites.", len(files))
 
 
@@ -69,34 +79,33 @@ def match_run(volumes: Path, run: Path, split: Path) -> None:
     note.write_text(digest.hexdigest())
 
 
-def fill_site(volume: Path, kit: Path, data: Path, job: Job, sites: int) -> None:
+def fill_site(volume: Path, kit: Path, data: Path, job: Job) -> None:
     shutil.copytree(kit, volume / "kit")
     for folder in ("data", "code"):
         (volume / folder).mkdir()
     shutil.move(data, volume / "data")
-    # Whoever starts this stack owns the job and every site, so the sites agree to what the job asks.
-    options = ["--share-counts", f"--min-sites={min(sites, 3)}"]
-    if job.model.is_factory:
-        options += ["--allow", job.model.name]
-        for source in local_sources(job.model.name, job.folder):
-            (volume / "code" / source).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(job.folder / source, volume / "code" / source)
-    (volume / "options").write_text(" ".join(options))
+    copy_code(job.model, job.folder, volume)
 
 
-def fill_server(volume: Path, kit: Path, split: Path, job: Job) -> None:
-    """`split` no longer holds the sites' files; its index, which has their counts, stays behind."""
+def fill_server(volume: Path, kit: Path, split: Path, job: Job, sites: Iterable[Path]) -> str:
+    """With the job and its files, but no site's data or counts. Returns the model's name there."""
     shutil.copytree(kit, volume / "kit")
-    folder = shutil.copytree(split, volume / "job", ignore=shutil.ignore_patterns("split.json"))
+    theirs = ["split.json", *(file.name for file in sites)]
+    folder = shutil.copytree(split, volume / "job", ignore=shutil.ignore_patterns(*theirs))
+    table = tomllib.loads((folder / "job.toml").read_text(encoding="utf-8"))
+    model, (hub, _, source) = table.setdefault("model", {}), job.model.name.partition(":")
+    if job.model.hub and (job.folder / source).is_dir():
+        shutil.copytree(job.folder / source, folder / PRETRAINED)
+        model["name"] = f"{hub}:./{PRETRAINED}"
     if job.model.weights not in (None, PRETRAINED):
         weights = Path(job.model.weights)
         if not weights.exists():
             raise InputError(f"There is no {weights}. Put model.weights inside UNSKEW_FOLDER.")
         copy = folder / f"start{weights.suffix}"
         (shutil.copytree if weights.is_dir() else shutil.copyfile)(weights, copy)
-        table = tomllib.loads((folder / "job.toml").read_text(encoding="utf-8"))
-        table["model"]["weights"] = copy.name
-        (folder / "job.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+        model["weights"] = copy.name
+    (folder / "job.toml").write_text(tomli_w.dumps(table), encoding="utf-8")
+    return model.get("name", job.model.name)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ services:
   site:
     image: unskew:cuda
     build:
-      args: {VARIANT: cuda}
+      args: {VARIANT: cuda, CUDA_INDEX: null}
+    # So that it stops, and does not go on with the CPU, if it cannot use the GPU.
+    environment: {UNSKEW_DEVICE: cuda}
     deploy:
       resources:
         reservations:

@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar
 import grpc
 
 from unskew.errors import InputError
+from unskew.kits.ckks_keys import context_of
 from unskew.kits.kit import Kit
 from unskew.protos.channel import Address, link_options
 from unskew.server.health import probe_authority
@@ -41,6 +42,7 @@ class _ThreadPerCall(ThreadPoolExecutor):
 
 def bind(kit: Kit, address: Address) -> tuple[grpc.Server, int]:
     """A server that is not yet started, and its port."""
+    context_of(kit.ckks)
     _check_free(address)
     options = [
         *link_options(),

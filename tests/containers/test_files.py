@@ -99,6 +99,7 @@ def test_a_gpu_override_builds_the_cuda_image_and_reaches_every_party(files):
     assert [s["build"]["args"]["VARIANT"] for s in stack.values() if "build" in s] == ["cuda"]
     for name in stack.keys() - STEPS:
         assert stack[name]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+        assert stack[name]["environment"]["UNSKEW_DEVICE"] == "cuda"
 
 
 def test_a_site_machine_asks_for_the_address_of_the_server():

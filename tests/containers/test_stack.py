@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from support import hub_models
 from support.compose_stack import Stack, can_isolate, config, user_variable
 from support.dockerfile import REPO, copy
 from support.standing_stack import hand_over
@@ -105,6 +106,18 @@ def test_up_twice_with_a_table_two_sites_and_the_users_own_model(stack, project)
         assert set(codes.values()) == {0}
         last = json.loads((project / "results" / method / "metrics.jsonl").read_text().splitlines()[-1])
         assert last["sites"] == ["Bonn", "Koln"]
+
+
+def test_up_with_a_pretrained_model_in_a_folder(stack, project):
+    hub_models.tiny_bert(project / "our bert")
+    hub_models.notes(project / "notes.csv", 240)
+    (project / "job.toml").write_text(
+        'rounds = 15\nsimulation.sites = 2\ndata = {source = "notes.csv", text = "text", label = "topic"}\n'
+        'model = {name = "hf:our bert", freeze = "backbone"}\n'
+    )
+    hand_over(project)
+    assert set(stack.up(services(project, UNSKEW_JOB="job.toml")).values()) == {0}
+    assert result(project / "results" / "run")["accuracy"] > 0.8
 
 
 @pytest.mark.parametrize(

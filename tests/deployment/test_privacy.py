@@ -111,17 +111,11 @@ def without_tenseal():
 @slow
 def test_without_tenseal_a_party_stops_and_nothing_goes_in_clear(rig4):
     rig = rig4
-    sites = [rig.join(site) for site in SITES]
-    bare, server = rig.join("site-3", before=without_tenseal), rig.serve(*FEDAVG)
-    rig.succeed(server, *sites)
+    bare = rig.join("site-3", before=without_tenseal)
     assert bare.wait() == 2 and "pip install tenseal" in bare.log
-    assert "Rejected site-3: TenSEAL is not installed" in server.log
-    sent = set(re.findall('"kind": "(.+?)"', (rig.folder / "site-3/audit.jsonl").read_text()))
-    assert sent == {"hello", "ready", Kind.HELLO, "error"}
+    assert not (rig.folder / "site-3/audit.jsonl").exists()
 
     server = rig.serve(*FEDAVG, "federation.sites=3", out="bare", before=without_tenseal)
-    for site in SITES:
-        rig.join(site, f"--out=bare.{site}")
     assert server.wait() == 2 and "pip install tenseal" in server.log and not rig.metrics("bare")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 
 import numpy as np
 import onnxruntime
@@ -11,9 +12,11 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import hub_models
+from support.federation import in_thread
 from support.lab import Lab, Ran, merged
 
 import unskew
+from unskew.cli.options import export_proxy
 from unskew.client.policy import Policy
 from unskew.client.site import Site
 from unskew.data.read import read_data
@@ -23,6 +26,7 @@ from unskew.job.init.starter import starter_job
 from unskew.models import extras
 from unskew.models.build import build_model
 from unskew.models.flat import FlatModel
+from unskew.models.hub import files
 from unskew.simulation.write import write_split
 
 FROZEN, LORA = {"freeze": "backbone"}, {"lora": 2}
@@ -404,3 +408,100 @@ def test_a_file_of_nothing_but_texts_gets_a_prediction_for_each(home, tmp_path):
     texts = ["my card; pin; wallet is stolen, help", "the loan; rate; borrow", "app crash login screen"] * 2
     pl.DataFrame({"text": texts}).write_csv(tmp_path / "new.csv")
     np.testing.assert_allclose(model.predict_proba(tmp_path / "new.csv"), model.predict_proba(texts))
+
+
+def test_a_long_text_fits_a_model_whose_positions_start_after_the_padding(home, tmp_path):
+    from transformers import RobertaConfig, RobertaModel
+
+    folder = shutil.copytree(home / "bert", tmp_path / "roberta")
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8, "hidden_size": 8}
+    config = RobertaConfig(vocab_size=30, max_position_embeddings=24, pad_token_id=0, **sizes)
+    RobertaModel(config).save_pretrained(folder)
+
+    model = built(home, f"hf:{folder}", f"hf:{folder}")
+    ids = model._tokens(["my card " * 50]).fetch(torch.arange(1))
+    assert ids.shape == (1, 23) and model(ids).isfinite().all()
+
+
+def pooled_as(home, tmp_path, layer, **prompts):
+    """The tiny BERT with the files that sentence-transformers would save."""
+    folder = shutil.copytree(home / "bert", tmp_path / "sentences")
+    (folder / "1_Pooling").mkdir()
+    modules = [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    contents = {"modules": modules, "1_Pooling/config": layer, "config_sentence_transformers": prompts}
+    for name, content in contents.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return f"hf:{folder}"
+
+
+@pytest.mark.parametrize(
+    ("layer", "pool"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda h: h[0]),
+        ({"pooling_mode": "lasttoken"}, lambda h: h[-1]),
+        ({"pooling_mode": ["max", "mean"]}, lambda h: np.concatenate([h.max(0), h.mean(0)])),
+        ({"pooling_mode": "mean_sqrt_len_tokens"}, lambda h: h.sum(0) / len(h) ** 0.5),
+        ({"pooling_mode": "weightedmean"}, lambda h: np.average(h, 0, np.arange(len(h)) + 1)),
+        ({"pooling_mode": "mean", "include_prompt": False}, lambda h: h[3:].mean(0)),  # [CLS] help please
+    ],
+)
+def test_a_model_pools_and_prompts_as_its_own_files_say(home, tmp_path, layer, pool):
+    name = pooled_as(home, tmp_path, layer, prompts={"ask": "help please "}, default_prompt_name="ask")
+    model, texts = built(home, name, name), ["my card is stolen", "loan"]
+
+    alone = [model.tokenizer(f"help please {text}", return_tensors="pt") for text in texts]
+    expected = np.stack([pool(model.net(**ids).last_hidden_state[0].detach().numpy()) for ids in alone])
+    found = model.features(model._tokens(texts).fetch(torch.arange(2)))
+    np.testing.assert_allclose(found.detach(), expected, atol=1e-5)
+
+
+def test_a_finished_run_pools_as_it_was_trained(home, tmp_path):
+    name = pooled_as(home, tmp_path, {"pooling_mode": "max"}, prompts={"a": "my "}, default_prompt_name="a")
+    ran = run(text_job(home, FROZEN | {"name": name}, rounds=3), tmp_path / "run")
+
+    scores = unskew.load(ran.folder).evaluate(home / "test.csv")
+    assert scores["loss"] == pytest.approx(ran.result["loss"], abs=1e-4)
+    (tmp_path / "sentences/modules.json").unlink()
+    with pytest.raises(unskew.InputError, match="how it pools"):
+        built(home, name, name)
+
+
+@pytest.mark.parametrize("answer", [b"HTTP/1.1 403 Forbidden\r\n\r\n", b""])
+def test_a_cached_model_serves_behind_a_proxy_that_refuses_or_is_silent(home, tmp_path, monkeypatch, answer):
+    import huggingface_hub
+
+    cached = tmp_path / "models--acme--encoder"
+    shutil.copytree(home / "bert", cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(files, "ANSWER_SECONDS", 0.2)
+    for variable in ("https_proxy", "no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(variable, "")
+
+    def proxy(listener):
+        link, _ = listener.accept()
+        asked = link.recv(4096)
+        link.sendall(answer)
+        return asked, link
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        export_proxy(address := f"127.0.0.1:{listener.getsockname()[1]}")
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"https://{address}")
+        huggingface_hub.close_session()
+        heard = in_thread(proxy, listener)
+        try:
+            model = built(home, "hf:acme/encoder", "hf:acme/encoder")
+        finally:
+            huggingface_hub.close_session()
+    asked, link = heard.result(5)
+    link.close()
+    assert asked.startswith(b"CONNECT ") and model.sha256 == built(home, "hf:bert", "hf:bert").sha256
+
+
+def test_the_libraries_report_nothing_and_fetch_no_kernel(home):
+    from huggingface_hub.utils import build_hf_headers
+    from transformers.integrations import hub_kernels
+
+    assert "torch" not in build_hf_headers()["user-agent"]
+    assert not hub_kernels._kernels_enabled()

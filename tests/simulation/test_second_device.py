@@ -107,6 +107,18 @@ def test_a_folder_of_images_stays_on_the_device(tmp_path):
     assert isinstance(samples.inputs.x, Far)
 
 
+def test_a_gpu_whose_driver_is_too_old_for_torch_is_noticed(monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(device, "fault_of", lambda name: "the driver is too old")
+    monkeypatch.setattr(device, "_DRIVER", [tmp_path / "nvidiactl"])
+    assert device.pick_device("auto").type == "cpu" and not caplog.text
+    (tmp_path / "nvidiactl").touch()
+    assert (
+        device.pick_device("auto").type == "cpu" and "too old" in caplog.text and "CUDA 13.0" in caplog.text
+    )
+
+
 def test_a_gpu_that_torch_sees_and_cannot_use_is_noticed(monkeypatch, caplog):
     def no_kernel(*args, **kwargs):
         raise RuntimeError("CUDA error: no kernel image is available\nCompile with ...")

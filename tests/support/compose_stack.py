@@ -86,7 +86,7 @@ class Stack:
             if name not in self.processes:
                 self.start(name, services[name])
 
-        for name in services:
+        for name in sorted(services, key=lambda name: name == "results"):  # it waits for the whole run
             start(name)
         while any(process.poll() is None for process in self.processes.values()):
             for name, process in self.processes.items():

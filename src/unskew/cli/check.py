@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from unskew.cli.options import DeviceOption, PolicyOption, say
+from unskew.cli.options import DeviceOption, PolicyOption, export_proxy, say
 
 
 def command(
@@ -32,9 +32,12 @@ def command(
     It tests the proxy, connection, certificate, versions, clock, policy, data and model. The server must be
     running. Nothing derived from the data is sent, and the site does not join.
     """
+    from unskew.kits.ckks_keys import context_of
     from unskew.kits.kit import load_kit
 
     loaded = load_kit(kit, "site")
+    context_of(loaded.ckks)
+    export_proxy(proxy)
 
     from unskew.client.policy import Policy
     from unskew.client.preflight import preflight

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from unskew.cli.options import DeviceOption, OutOption, PolicyOption, say, table
+from unskew.cli.options import DeviceOption, OutOption, PolicyOption, export_proxy, say, table
 from unskew.errors import InputError, Stopped
 
 
@@ -62,6 +62,7 @@ def command(
 ) -> None:
     """Run one site. It only dials out."""
     from unskew.data.spec import BUILT_IN, factory_of
+    from unskew.kits.ckks_keys import context_of
     from unskew.kits.kit import load_kit
 
     site_kit = load_kit(kit, "site")
@@ -76,6 +77,8 @@ def command(
     from unskew.models.flat import pick_device
 
     pick_device(device)
+    context_of(site_kit.ckks)
+    export_proxy(proxy)
     policy = Policy(accept, tuple(allow or ()), share_counts=share_counts, share_score=score, device=device)
     if stay:
         from unskew.client.standing import stay as standing

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -23,10 +24,18 @@ OutOption = Annotated[
 PolicyOption = Annotated[
     Path | None, typer.Option("--policy", metavar="FILE", help="This site's standing rules (TOML).")
 ]
-DeviceOption = Annotated[str, typer.Option(help="auto (CUDA if there is one), cpu, cuda or cuda:N.")]
+DeviceOption = Annotated[
+    str, typer.Option(envvar="UNSKEW_DEVICE", help="auto (CUDA if there is one), cpu, cuda or cuda:N.")
+]
 DryRunOption = Annotated[
     bool, typer.Option("--dry-run", help="Train nothing; print the rounds, bytes, memory and recipe as JSON.")
 ]
+
+
+def export_proxy(url: str | None) -> None:
+    """For the libraries that fetch a pretrained model."""
+    if url:
+        os.environ["https_proxy"] = url if "://" in url else f"http://{url}"
 
 
 def print_json(value: object) -> None:

@@ -55,4 +55,13 @@ def _serialize(context: Any, *, with_secret: bool) -> bytes:
 
 @lru_cache(maxsize=4)
 def context_of(serialized: bytes) -> Any:
-    return require().context_from(serialized, n_threads=1)
+    """Whatever takes part calls this as it starts, and so does not fail once the others have begun."""
+    tenseal = require()
+    try:
+        return tenseal.context_from(serialized, n_threads=1)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"TenSEAL {tenseal.__version__} cannot read the kit's CKKS key ({error}); it reads none that"
+            " 0.3.16 or an older one made. Have the keys reissued, with `unskew provision --rotate`.",
+            public="its TenSEAL cannot read the kit's CKKS key",
+        ) from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from pathlib import Path
 
 import torch
 
@@ -10,6 +11,9 @@ from unskew.base.text import printable
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
+
+# Of an NVIDIA driver. With one that is too old, or without its device files, torch says there is no GPU.
+_DRIVER = (Path("/proc/driver/nvidia/version"), Path("/dev/nvidiactl"))
 
 
 def pick_device(name: str) -> torch.device:
@@ -19,13 +23,13 @@ def pick_device(name: str) -> torch.device:
                 f"--device {name} is not available on this machine ({problem}); use auto or cpu."
             )
         return torch.device(name)
-    if not torch.cuda.is_available():
+    if not (torch.cuda.is_available() or (torch.version.cuda and any(map(Path.exists, _DRIVER)))):
         return torch.device("cpu")
     if problem := fault_of("cuda"):
         log.warning(
-            "torch sees a GPU and can't use it (%s), so the CPU does the work. Check that this build of torch"
-            " supports the GPU and its driver, or pass --device cpu.",
-            problem,
+            "This machine has a GPU that torch can't use (%s), so the CPU does the work. Check that its"
+            " build, for CUDA %s, supports the GPU and its driver, or pass --device cpu.",
+            *(problem, torch.version.cuda),
         )
     return torch.device("cpu" if problem else "cuda")
 

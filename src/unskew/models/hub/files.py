@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +14,17 @@ from unskew.base.text import printable
 from unskew.errors import InputError
 from unskew.models.spec import ModelSpec, is_allowed
 
+log = logging.getLogger(__name__)
+
 WEIGHTS = "model.safetensors"
+MODULES, SENTENCES, PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+ANSWER_SECONDS = 20.0  # for the requests on which the hub's client would wait for ever
 
 # All that is ever fetched: no code, and no format that can hold any.
 _FILES = [
     *(WEIGHTS, "model-*.safetensors", f"{WEIGHTS}.index.json", "config.json", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "*.model"),
-    *("vocab.txt", "vocab.json", "merges.txt", "sentence_bert_config.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", MODULES, SENTENCES, PROMPTS, "*Pooling/config.json"),
 ]
 
 
@@ -66,17 +73,30 @@ def unusable(name: str, problem: str) -> InputError:
 
 def _fetched(spec: ModelSpec, source: str) -> Path:
     """Into the hub's own cache, which serves when the hub can't be reached."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, get_session, snapshot_download
 
     repository, _, revision = source.partition("@")
     if spec.hub == "timm" and "/" not in repository:
         repository = _timm_repository(spec.name, repository)
+    fetch = partial(snapshot_download, repository, revision=revision or None, allow_patterns=_FILES)
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # the caller may have imported the client before unskew
     try:
-        return Path(snapshot_download(repository, revision=revision or None, allow_patterns=_FILES))
+        if _bound_the_wait not in (hooks := get_session().event_hooks["request"]):
+            hooks.append(_bound_the_wait)
+        return Path(fetch())
     except Exception as error:  # the client passes on whatever its HTTP library raises
         cause = printable(str(error).strip().partition("\n")[0], 200)
+        with suppress(OSError, ValueError):
+            cached = Path(fetch(local_files_only=True))
+            log.info("The hub can't be reached (%s), so %s comes from its cache.", cause, spec.name)
+            return cached
         problem = f"is no folder here, and could not be fetched from the Hugging Face Hub ({cause})"
         raise unusable(spec.name, f"{problem}. Check the name. {_own_copy(spec.name)}") from error
+
+
+def _bound_the_wait(request: Any) -> None:
+    limits = request.extensions["timeout"].items()
+    request.extensions["timeout"] = {stage: seconds or ANSWER_SECONDS for stage, seconds in limits}
 
 
 def _timm_repository(name: str, short: str) -> str:

@@ -1,4 +1,4 @@
-"""A text encoder of transformers. A text's features are the mean of its tokens' last hidden states."""
+"""A text encoder of transformers. A text's features are its tokens' last hidden states, pooled."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ from unskew.data.schema import Schema
 from unskew.errors import InputError
 from unskew.models.checks.first_run import INPUT
 from unskew.models.hub import hf
-from unskew.models.hub.files import read_config, unusable
+from unskew.models.hub.files import SENTENCES, read_config, unusable
 from unskew.models.hub.network import HubModel
+from unskew.models.hub.pooling import SAVED, Pooling
 from unskew.models.hub.tokens import PAD, Tokens
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,10 @@ class TextModel(HubModel):
             raise unusable(name, "has a decoder too; choose an encoder, such as BERT or MiniLM")
         config.use_cache = False
         net = hf.pretrained(AutoModel, name, folder, config, fresh="pooler.")
-        super().__init__(name, net, "head", config.hidden_size, width)
-        self.tokenizer = _tokenizer(name, folder, config)
+        pooling = Pooling.read(name, folder, config)
+        super().__init__(name, net, "head", config.hidden_size * len(pooling.modes), width)
+        self.tokenizer, self.pooling = _tokenizer(name, folder, net), pooling
+        self._skipped = pooling.skipped(self.tokenizer)
         if isinstance(pooler := getattr(net, "pooler", None), nn.Module):
             pooler.requires_grad_(False)
         setattr(self, INPUT, torch.long)
@@ -63,7 +66,7 @@ class TextModel(HubModel):
         mask = ids != PAD
         ids = ids.masked_fill(~mask, self.tokenizer.pad_token_id or 0)
         hidden: Tensor = self.net(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return self.pooling(hidden, mask.sum(1), self._skipped)
 
     def encode(self, schema: Schema, raw: RawData) -> Samples:
         samples = schema.encode(raw)
@@ -78,7 +81,8 @@ class TextModel(HubModel):
     def _tokens(self, texts: Sequence[str]) -> Tokens:
         def rows() -> Iterator[list[int]]:
             for start in range(0, len(texts), 1024):
-                found = self.tokenizer(list(texts[start : start + 1024]), truncation=True)["input_ids"]
+                batch = list(map(self.pooling.prepared, texts[start : start + 1024]))
+                found = self.tokenizer(batch, truncation=True)["input_ids"]
                 yield from (ids or [self.tokenizer.pad_token_id or 0] for ids in found)
 
         return Tokens.of(rows())
@@ -100,23 +104,33 @@ class TextModel(HubModel):
     def save(self, folder: Path, classes: Sequence[str]) -> None:
         net: Any = self.net
         head = {f"{self.head_name}.{key}": value for key, value in self.plain_head().state_dict().items()}
+        if self.pooling != Pooling():
+            setattr(net.config, SAVED, self.pooling.model_dump(mode="json"))
         hf.save(net, folder, classes, net.state_dict() | head)
         self.tokenizer.save_pretrained(folder)
 
 
-def _tokenizer(name: str, folder: Path, config: Any) -> Any:
+def _tokenizer(name: str, folder: Path, net: Any) -> Any:
     """It cuts texts at the length that the model was trained on, and is saved to do the same."""
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **hf.LOCAL)
+    tokenizer = AutoTokenizer.from_pretrained(folder, config=net.config, **hf.LOCAL)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise unusable(name, f"has no vocabulary in {folder}; copy the tokeniser's files too")
-    limits = [MOST_TOKENS, tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
-    if (file := folder / "sentence_bert_config.json").is_file():
+    limits = [MOST_TOKENS, tokenizer.model_max_length, _positions(net)]
+    if (file := folder / SENTENCES).is_file():
         limits.append(read_config(name, file).get("max_seq_length"))
     tokenizer.model_max_length = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
     tokenizer.padding_side = "right"
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def _positions(net: Any) -> int | None:
+    """How many tokens fit. RoBERTa and its kin number them from after the padding's place in the table."""
+    tables = (layer for name, layer in net.named_modules() if name.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    places: int | None = getattr(net.config, "max_position_embeddings", None)
+    return places - padding - 1 if places and padding is not None else places
 
 
 def _alike(lengths: Sequence[int]) -> Iterator[tuple[slice, int]]:
