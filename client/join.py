@@ -22,13 +22,14 @@ from unskew.client.training.rows import Rows
 from unskew.client.transport.connection import Via, run_site
 from unskew.data.raw import RawData
 from unskew.data.read import check_source, read_data
+from unskew.data.spec import DataSpec
 from unskew.dp.door import receipt_in
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.job import Job, disclosures
 from unskew.job.epsilon import WARM
 from unskew.job.job import job_hash
-from unskew.job.release import Edition
 from unskew.kits.kit import Kit
+from unskew.migrations.stores import upgrade_site
 from unskew.models.features import KEPT
 from unskew.protos import requests
 from unskew.protos import transport_pb2 as pb
@@ -63,26 +64,27 @@ class JoinedSite(Site):
 
     def __init__(self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch) -> None:
         super().__init__(kit, self._read, FolderStore(out / "state", expendable=("model", "held")), policy)
+        upgrade_site(self.store, out / "state")
         self._data, self._out, self._watch = data, out, watch
         self._finished, self._features = False, self.store
         self.final: Tallied | None = None  # the federation's model on the held-back rows
         self._announced: str | None = None  # the job that the operator was shown
         self._digest = b""
-        self._early: dict[int, RawData] = {}  # what was read while it waited, by the rules for reading
+        self._early: tuple[DataSpec, RawData] | None = None  # what was read while it waited
 
     def look_ahead(self, welcome: pb.Welcome | None) -> None:
         """The run may not start for hours, and by then nobody is here to mend a wrong --data."""
         if welcome is None:
             check_source(self._data)
-        elif "hello" not in self.store and welcome.reading not in self._early:
-            job = self.policy.admit(welcome.job).under(Edition(reading=welcome.reading))
-            self._early[welcome.reading] = raw = read_data(self._data, job.data, allow=[self._data])
+        elif "hello" not in self.store and not self._early:
+            spec = self.policy.admit(welcome.job).data
+            self._early = spec, (raw := read_data(self._data, spec, allow=[self._data]))
             log.info("%s has %s. Waiting for the run to start.", self._data, counted(len(raw), "row"))
 
     def _read(self, job: Job) -> Rows:
-        raw, self._early = self._early.get(job.data.rules), {}
-        if raw is None:
-            raw = read_data(self._data, job.data, allow=[self._data])
+        early, self._early = self._early, None
+        is_read = early and early[0] == job.data
+        raw = early[1] if early and is_read else read_data(self._data, job.data, allow=[self._data])
         # The census counted these rows, and a second count would show the others what changed.
         if "digest" in self.store and self.store["digest"] != raw.digest().encode():
             raise InputError(

@@ -26,7 +26,6 @@ from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.errors import UnskewError
 from unskew.job import Job
-from unskew.job.release import Edition
 from unskew.kits.kit import Kit
 from unskew.models.build import build_model
 from unskew.models.checks.size import TO_TRAIN
@@ -92,7 +91,6 @@ def _findings(kit: Kit, route: Route, data: str, policy: Policy) -> Iterator[Fin
         return
     with _checking("job"):
         job = Job.from_wire(welcome.job)
-        job = job.under(Edition(reading=welcome.reading))
     yield Finding("job", "ok", f"its hash is {job.hash}")
     with _checking("policy"):
         policy.check_job(job)

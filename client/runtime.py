@@ -20,6 +20,7 @@ from pydantic import Field
 from unskew import __version__
 from unskew.base.folders import claimed
 from unskew.base.settings import Settings
+from unskew.base.text import printable
 from unskew.client.app import site_app
 from unskew.client.join import MARK, JoinedSite
 from unskew.client.policy import Policy
@@ -115,8 +116,9 @@ def _who(kit: Kit, policy: Policy, message: Message, context: Context) -> Messag
     pick_device(policy.device)
     if warning := kit.expiry_warning():
         log.warning("%s", warning)
-    if "version" not in (asked := Payload.from_records(message.content)).values:
-        log.error("The server runs unskew 0.1, which refuses newer sites; its operator must upgrade it.")
+    asked = Payload.from_records(message.content)
+    if (theirs := str(asked.values.get("version", "an earlier version"))) != __version__:
+        log.warning("This node runs unskew %s, and the server %s.", __version__, printable(theirs, 40))
     signature = proof.prove(kit, asked.blobs["challenge"], context.node_id)
     blobs = {"certificate": kit.cert_pem, "signature": signature}
     reply = Payload({"protocol": PROTOCOL, "version": __version__}, blobs=blobs)

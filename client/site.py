@@ -25,12 +25,14 @@ from unskew.client.private import PrivateAnswers, discreetly
 from unskew.client.training import refit
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.grower import Grower
+from unskew.client.training.plans import LATE, check_terms, plan_for
 from unskew.client.training.rows import Rows
 from unskew.client.training.worker import Unbriefed, Worker
 from unskew.data.holdout import hold_back
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
+from unskew.data.spec import SCALE_KEYS
 from unskew.dp import census as private_census
 from unskew.dp.door import receipt_in
 from unskew.dp.units import fitted
@@ -38,7 +40,6 @@ from unskew.errors import BadMessage, InputError, RunError, Stopped, UnskewError
 from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.job.models import CHOICES, tries_models, why_no_trees, why_no_trials
-from unskew.job.release import Edition
 from unskew.job.tasks import calibration_rows
 from unskew.kits.kit import Kit
 from unskew.models.device import fault_of
@@ -64,9 +65,21 @@ def refusal(error: BadMessage) -> RunError:
     return RunError(f"Refused a request: {error}.", public=str(error))
 
 
+def _same_schema(one: str, other: str) -> bool:
+    return one == other or Schema.from_json(one) == Schema.from_json(other)
+
+
+def _says_the_same(before: dict[str, Any], brief: dict[str, Any]) -> bool:
+    """By meaning, since an upgrade may add a fact or spell the schema otherwise."""
+    respelt = before | {"facts": brief["facts"] | before["facts"], "schema": brief["schema"]}
+    return respelt == brief and _same_schema(before["schema"], brief["schema"])
+
+
 class Site:
     mistake: UnskewError | None = None  # what ends it, of which the server has heard only the public part
     secret: bytes | None = None  # for a private job's noise. A simulation sets it; a real site draws its own
+    follows_server = False  # in a simulation that goes on with a run, of which the site has no folder
+    _terms_told: dict[str, Any] | None = None
     _features: MutableMapping[str, bytes] | None = None  # keeps a frozen backbone's, across restarts
 
     def __init__(
@@ -141,7 +154,7 @@ class Site:
     @cached_property
     def job(self) -> Job:
         if (wire := self.greeting["job"]) not in self._shared:
-            self._shared[wire] = self.policy.admit(wire).under(Edition.of(self.greeting))
+            self._shared[wire] = self.policy.admit(wire).with_defaults(self.greeting["defaults"])
         job: Job = self._shared[wire]
         return job
 
@@ -168,6 +181,9 @@ class Site:
                 " `join` another --out.",
                 public="its folder holds another run",
             )
+        is_known = "hello" in self.store or self.follows_server
+        if not (is_known or request.defaults.keys() <= {f"data.{key}" for key in SCALE_KEYS}):
+            raise InputError(LATE, public="its folder does not show this run")
         if self.__dict__.setdefault("greeting", greeting) != greeting and "job" in self.__dict__:
             raise BadMessage("the server has changed its job")
         self.greeting = greeting
@@ -242,25 +258,27 @@ class Site:
         )
 
     def brief(self, request: requests.Brief) -> requests.Claims:
-        brief = json.dumps(request.payload().values).encode()
+        brief = request.payload().values
+        self._terms_told = brief.pop("terms", None)
         if request.model not in (CHOICES if self.job.model.name == "auto" else (None,)):
             raise BadMessage("the server's model is not the job's")
         if request.model == "trees" and (why := why_no_trials(self.job) or why_no_trees(self.job)):
             raise BadMessage(f"the server asked for trees, which are no part of the job, since {why}")
-        if self.store.get("brief", brief) != brief or request.trial:
-            self._next_model(request)
+        before = self._stored("brief") if "brief" in self.store else brief
+        if not _says_the_same(before, brief) or request.trial:
+            self._next_model(before, request)
         self.store["fixed"] = request.fixed
-        self.store["brief"] = brief
+        self.store["brief"] = json.dumps(brief).encode()
+        check_terms(self.briefing.plan, request.terms)
         # Under noise, rare names are missing by design, and a fault in looking for them would be seen.
         for warning in () if self.private else self.briefing.schema.warnings(self.rows.train):
             log.warning("%s", warning)
         return requests.Claims(**self.worker.profile())
 
-    def _next_model(self, request: requests.Brief) -> None:
+    def _next_model(self, before: dict[str, Any], request: requests.Brief) -> None:
         """While `auto` tries models, a brief may name another one."""
-        before = self._stored("brief") if "brief" in self.store else request.payload().values
         same = all(before["facts"].get(key) == request.facts.get(key) for key in _DECIDE_MASKS)
-        if not (tries_models(self.job) and same) or before["schema"] != request.schema_:
+        if not (tries_models(self.job) and same) or not _same_schema(before["schema"], request.schema_):
             raise BadMessage("the server has changed its brief")
         for cache in ("briefing", "_fitting", "worker", "grower"):
             self.__dict__.pop(cache, None)
@@ -272,7 +290,8 @@ class Site:
         if (key := f"briefing {model} {trial}") not in self._shared:
             job = self.job.with_model(model, trial=trial) if model else self.job
             schema = self._concluded() if self.job.privacy.blind_server else Schema.from_json(brief["schema"])
-            built = Briefing.build(job, schema, brief["facts"], self.store, self.policy)
+            plan = plan_for(job, brief, self.store, self._terms_told, follows_server=self.follows_server)
+            built = Briefing.build(job, schema, plan, self.store, self.policy)
             self._shared[key] = replace(built, trial=trial)
         briefing: Briefing = self._shared[key]
         return briefing

@@ -49,31 +49,24 @@ def hello(instance: bytes = b"", run: str = "") -> Hello:
     return Hello(protocol=PROTOCOL, version=__version__, instance=instance, run=run)
 
 
-def is_outdated(greeting: Hello) -> bool:
-    """Whether this is a site of unskew 0.1, which can take part in some runs only."""
-    return greeting.protocol == PROTOCOL and greeting.version.startswith("0.1.")
-
-
-def must_upgrade(needs: str) -> str:
-    return f"the site runs unskew 0.1, and this run needs {__version__} for {needs}; upgrade the site"
-
-
 def version_mismatch(greeting: Hello) -> str | None:
-    """Why the server can run nothing with this site's release. Patch releases work together."""
-    same = greeting.protocol == PROTOCOL and greeting.version.split(".")[:2] == __version__.split(".")[:2]
-    if same or is_outdated(greeting):
+    """Who must upgrade, if the site's version is not the server's. Patch releases work together."""
+    ours, theirs = (
+        [int(part) for part in re.findall("[0-9]{1,9}", version)[:2]]
+        for version in (__version__, greeting.version)
+    )
+    if (theirs, greeting.protocol) == (ours, PROTOCOL):
         return None
+    is_behind = (theirs, greeting.protocol) < (ours, PROTOCOL)
     return (
         f"the server runs unskew {__version__} (protocol {PROTOCOL}) and the site runs "
-        f"{printable(greeting.version, 40)} (protocol {greeting.protocol}); upgrade the server, or install "
-        f"{__version__} at the site"
+        f"{printable(greeting.version, 40)} (protocol {greeting.protocol}); "
+        + (f"upgrade the site to {__version__}" if is_behind else "upgrade the server")
     )
 
 
 def details_of(error: grpc.RpcError) -> str:
-    """A server of 0.1 takes no newer site, and asks only that the site go back."""
-    details = printable(error.details() or "", 400)
-    return details.replace("; install 0.1", "; upgrade the server, or install 0.1")
+    return printable(error.details() or "", 400)
 
 
 class Address(NamedTuple):

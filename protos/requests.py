@@ -80,7 +80,7 @@ class Hello(Request[Description]):
     kind, reply = Kind.HELLO, Description
     run: str
     job: str
-    edition: dict[str, int] | None = None  # left out, it is that of unskew 0.1
+    defaults: dict[str, Any] = Field(default_factory=dict)  # the run's own, for `Job.with_defaults`
     sites: int | None = None  # how many the run starts with, so that a site which needs more can say so
 
 
@@ -117,6 +117,7 @@ class Brief(Request[Claims]):
     kind, reply = Kind.BRIEF, Claims
     schema_: str = Field(alias="schema")
     facts: dict[str, Any]
+    terms: dict[str, Any] | None = None  # of the server's plan, which the site's must equal
     fixed: bytes
     model: str | None = None  # what the job's model `auto` stands for, until the next brief
     trial: bool | None = None  # whether the validation rows stay out of its training
@@ -283,7 +284,7 @@ class Norm(Request[Trained]):
 
 
 class Held(Body):
-    study: bool | None = None  # unset by a site that declines a study, or whose version knows of none
+    study: bool | None = None  # unset by a site that declines a study
 
 
 class Tally(Request[Held]):

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dunskew/protos/transport.proto\x12\x10unskew.transport\"\x8e\x02\n\x05\x46rame\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.unskew.transport.HelloH\x00\x12,\n\x07welcome\x18\x02 \x01(\x0b\x32\x19.unskew.transport.WelcomeH\x00\x12(\n\x05ready\x18\x03 \x01(\x0b\x32\x17.unskew.transport.ReadyH\x00\x12*\n\x06header\x18\x04 \x01(\x0b\x32\x18.unskew.transport.HeaderH\x00\x12\x10\n\x06repeat\x18\x05 \x01(\tH\x00\x12,\n\x07goodbye\x18\x06 \x01(\x0b\x32\x19.unskew.transport.GoodbyeH\x00\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\x42\t\n\x07\x63ontrol\"I\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\x0c\x12\x0b\n\x03run\x18\x04 \x01(\t\"K\n\x07Welcome\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x11\n\tunix_time\x18\x03 \x01(\x01\x12\x0f\n\x07reading\x18\x04 \x01(\r\"\x19\n\x05Ready\x12\x10\n\x08\x61nswered\x18\x01 \x01(\t\"\x8f\x01\n\x07Goodbye\x12.\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1f.unskew.transport.Goodbye.Cause\x12\x0e\n\x06reason\x18\x02 \x01(\t\"D\n\x05\x43\x61use\x12\n\n\x06PAUSED\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\n\n\x06\x46\x41ILED\x10\x02\x12\x0c\n\x08REPLACED\x10\x03\x12\x0b\n\x07REFUSED\x10\x04\"a\n\x06Header\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0cmessage_type\x18\x02 \x01(\t\x12\x10\n\x08group_id\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x15\n\rmanifest_size\x18\x05 \x01(\r\"a\n\x08Manifest\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.unskew.transport.Record\x12*\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x19.unskew.transport.Failure\"\'\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x12\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x95\x01\n\x06Record\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.unskew.transport.Record.Kind\x12%\n\x05items\x18\x03 \x03(\x0b\x32\x16.unskew.transport.Item\")\n\x04Kind\x12\n\n\x06\x43ONFIG\x10\x00\x12\n\n\x06METRIC\x10\x01\x12\t\n\x05\x41RRAY\x10\x02\"\xa1\x01\n\x04Item\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x05\x61rray\x18\x02 \x01(\x0b\x32\x17.unskew.transport.ArrayH\x00\x12*\n\x06scalar\x18\x03 \x01(\x0b\x32\x18.unskew.transport.ScalarH\x00\x12,\n\x07scalars\x18\x04 \x01(\x0b\x32\x19.unskew.transport.ScalarsH\x00\x42\x07\n\x05value\"Q\n\x05\x41rray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x12\n\x05stype\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_stype\"\x82\x01\n\x06Scalar\x12\x0e\n\x04\x66lag\x18\x01 \x01(\x08H\x00\x12\x12\n\x08negative\x18\x02 \x01(\x12H\x00\x12\x11\n\x07natural\x18\x03 \x01(\x04H\x00\x12\x0e\n\x04real\x18\x04 \x01(\x01H\x00\x12\x13\n\ttext_size\x18\x05 \x01(\x04H\x00\x12\x13\n\tblob_size\x18\x06 \x01(\x04H\x00\x42\x07\n\x05value\"1\n\x07Scalars\x12&\n\x04\x65\x61\x63h\x18\x01 \x03(\x0b\x32\x18.unskew.transport.Scalar2\x87\x01\n\nFederation\x12<\n\x04Join\x12\x17.unskew.transport.Frame\x1a\x17.unskew.transport.Frame(\x01\x30\x01\x12;\n\x05\x43heck\x12\x17.unskew.transport.Hello\x1a\x19.unskew.transport.Welcomeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dunskew/protos/transport.proto\x12\x10unskew.transport\"\x8e\x02\n\x05\x46rame\x12(\n\x05hello\x18\x01 \x01(\x0b\x32\x17.unskew.transport.HelloH\x00\x12,\n\x07welcome\x18\x02 \x01(\x0b\x32\x19.unskew.transport.WelcomeH\x00\x12(\n\x05ready\x18\x03 \x01(\x0b\x32\x17.unskew.transport.ReadyH\x00\x12*\n\x06header\x18\x04 \x01(\x0b\x32\x18.unskew.transport.HeaderH\x00\x12\x10\n\x06repeat\x18\x05 \x01(\tH\x00\x12,\n\x07goodbye\x18\x06 \x01(\x0b\x32\x19.unskew.transport.GoodbyeH\x00\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\x42\t\n\x07\x63ontrol\"I\n\x05Hello\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\x0c\x12\x0b\n\x03run\x18\x04 \x01(\t\":\n\x07Welcome\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x11\n\tunix_time\x18\x03 \x01(\x01\"\x19\n\x05Ready\x12\x10\n\x08\x61nswered\x18\x01 \x01(\t\"\x8f\x01\n\x07Goodbye\x12.\n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x1f.unskew.transport.Goodbye.Cause\x12\x0e\n\x06reason\x18\x02 \x01(\t\"D\n\x05\x43\x61use\x12\n\n\x06PAUSED\x10\x00\x12\x08\n\x04\x44ONE\x10\x01\x12\n\n\x06\x46\x41ILED\x10\x02\x12\x0c\n\x08REPLACED\x10\x03\x12\x0b\n\x07REFUSED\x10\x04\"a\n\x06Header\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0cmessage_type\x18\x02 \x01(\t\x12\x10\n\x08group_id\x18\x03 \x01(\t\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x15\n\rmanifest_size\x18\x05 \x01(\r\"a\n\x08Manifest\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.unskew.transport.Record\x12*\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x19.unskew.transport.Failure\"\'\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x12\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x95\x01\n\x06Record\x12\x0c\n\x04name\x18\x01 \x01(\t\x12+\n\x04kind\x18\x02 \x01(\x0e\x32\x1d.unskew.transport.Record.Kind\x12%\n\x05items\x18\x03 \x03(\x0b\x32\x16.unskew.transport.Item\")\n\x04Kind\x12\n\n\x06\x43ONFIG\x10\x00\x12\n\n\x06METRIC\x10\x01\x12\t\n\x05\x41RRAY\x10\x02\"\xa1\x01\n\x04Item\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x05\x61rray\x18\x02 \x01(\x0b\x32\x17.unskew.transport.ArrayH\x00\x12*\n\x06scalar\x18\x03 \x01(\x0b\x32\x18.unskew.transport.ScalarH\x00\x12,\n\x07scalars\x18\x04 \x01(\x0b\x32\x19.unskew.transport.ScalarsH\x00\x42\x07\n\x05value\"Q\n\x05\x41rray\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x12\n\x05stype\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_stype\"\x82\x01\n\x06Scalar\x12\x0e\n\x04\x66lag\x18\x01 \x01(\x08H\x00\x12\x12\n\x08negative\x18\x02 \x01(\x12H\x00\x12\x11\n\x07natural\x18\x03 \x01(\x04H\x00\x12\x0e\n\x04real\x18\x04 \x01(\x01H\x00\x12\x13\n\ttext_size\x18\x05 \x01(\x04H\x00\x12\x13\n\tblob_size\x18\x06 \x01(\x04H\x00\x42\x07\n\x05value\"1\n\x07Scalars\x12&\n\x04\x65\x61\x63h\x18\x01 \x03(\x0b\x32\x18.unskew.transport.Scalar2\x87\x01\n\nFederation\x12<\n\x04Join\x12\x17.unskew.transport.Frame\x1a\x17.unskew.transport.Frame(\x01\x30\x01\x12;\n\x05\x43heck\x12\x17.unskew.transport.Hello\x1a\x19.unskew.transport.Welcomeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,31 +36,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=324
   _globals['_HELLO']._serialized_end=397
   _globals['_WELCOME']._serialized_start=399
-  _globals['_WELCOME']._serialized_end=474
-  _globals['_READY']._serialized_start=476
-  _globals['_READY']._serialized_end=501
-  _globals['_GOODBYE']._serialized_start=504
-  _globals['_GOODBYE']._serialized_end=647
-  _globals['_GOODBYE_CAUSE']._serialized_start=579
-  _globals['_GOODBYE_CAUSE']._serialized_end=647
-  _globals['_HEADER']._serialized_start=649
-  _globals['_HEADER']._serialized_end=746
-  _globals['_MANIFEST']._serialized_start=748
-  _globals['_MANIFEST']._serialized_end=845
-  _globals['_FAILURE']._serialized_start=847
-  _globals['_FAILURE']._serialized_end=886
-  _globals['_RECORD']._serialized_start=889
-  _globals['_RECORD']._serialized_end=1038
-  _globals['_RECORD_KIND']._serialized_start=997
-  _globals['_RECORD_KIND']._serialized_end=1038
-  _globals['_ITEM']._serialized_start=1041
-  _globals['_ITEM']._serialized_end=1202
-  _globals['_ARRAY']._serialized_start=1204
-  _globals['_ARRAY']._serialized_end=1285
-  _globals['_SCALAR']._serialized_start=1288
-  _globals['_SCALAR']._serialized_end=1418
-  _globals['_SCALARS']._serialized_start=1420
-  _globals['_SCALARS']._serialized_end=1469
-  _globals['_FEDERATION']._serialized_start=1472
-  _globals['_FEDERATION']._serialized_end=1607
+  _globals['_WELCOME']._serialized_end=457
+  _globals['_READY']._serialized_start=459
+  _globals['_READY']._serialized_end=484
+  _globals['_GOODBYE']._serialized_start=487
+  _globals['_GOODBYE']._serialized_end=630
+  _globals['_GOODBYE_CAUSE']._serialized_start=562
+  _globals['_GOODBYE_CAUSE']._serialized_end=630
+  _globals['_HEADER']._serialized_start=632
+  _globals['_HEADER']._serialized_end=729
+  _globals['_MANIFEST']._serialized_start=731
+  _globals['_MANIFEST']._serialized_end=828
+  _globals['_FAILURE']._serialized_start=830
+  _globals['_FAILURE']._serialized_end=869
+  _globals['_RECORD']._serialized_start=872
+  _globals['_RECORD']._serialized_end=1021
+  _globals['_RECORD_KIND']._serialized_start=980
+  _globals['_RECORD_KIND']._serialized_end=1021
+  _globals['_ITEM']._serialized_start=1024
+  _globals['_ITEM']._serialized_end=1185
+  _globals['_ARRAY']._serialized_start=1187
+  _globals['_ARRAY']._serialized_end=1268
+  _globals['_SCALAR']._serialized_start=1271
+  _globals['_SCALAR']._serialized_end=1401
+  _globals['_SCALARS']._serialized_start=1403
+  _globals['_SCALARS']._serialized_end=1452
+  _globals['_FEDERATION']._serialized_start=1455
+  _globals['_FEDERATION']._serialized_end=1590
 # @@protoc_insertion_point(module_scope)

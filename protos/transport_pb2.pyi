@@ -6,6 +6,7 @@ certificate is its identity: no message names a site.
 
 A site sends Hello, gets Welcome, and sends Ready once it has accepted the job. The server then
 sends one request at a time; a new one means that the last was answered or is no longer wanted.
+A site whose policy refuses the job sends Goodbye in place of Ready.
 """
 
 from collections import abc as _abc
@@ -111,24 +112,20 @@ class Welcome(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     UNIX_TIME_FIELD_NUMBER: _builtins.int
-    READING_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     job: _builtins.str
     """Empty in the answer to Check, if a standing server has no job at the moment."""
     unix_time: _builtins.float
-    reading: _builtins.int
-    """The run's rules for reading files, for `unskew check`. A site that joins has them from the first request."""
     def __init__(
         self,
         *,
         version: _builtins.str = ...,
         job: _builtins.str = ...,
         unix_time: _builtins.float = ...,
-        reading: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "reading", b"reading", "unix_time", b"unix_time", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "unix_time", b"unix_time", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

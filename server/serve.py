@@ -74,7 +74,7 @@ def dialled_in(
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
     warned = try_early(job, test, pick_device(device), allow)
     breaches: deque[tuple[str, str]] = deque(maxlen=1000)
-    grid = grid_for(on_reject=lambda site, reason: breaches.append((site, reason)), needs=job.needs_newer())
+    grid = grid_for(on_reject=lambda site, reason: breaches.append((site, reason)))
     return Environment(
         grid, kit, test, kit.sites, kit.revoked, device, breaches=breaches, warned=warned, allow=allow
     ), grid

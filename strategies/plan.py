@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from unskew.dp.budget import Budget
 from unskew.strategies.method import Method
@@ -12,6 +17,8 @@ from unskew.strategies.parts.loops import Strata
 from unskew.strategies.refit import MAX_INPUTS
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
+
+_TERMS = ("method", "train", "passes", "rounds", "secure", "budget")
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,21 @@ class Plan:
     reasons: tuple[str, ...] = ()  # what `auto` saw and chose
     warnings: tuple[str, ...] = ()  # of what the server can read, for its operator and each site's
     budget: Budget | None = None  # under `privacy.epsilon`
+
+    def to_json(self) -> dict[str, Any]:
+        return dict(_codec().dump_python(self, mode="json"))
+
+    def updated(self, stored: Mapping[str, Any]) -> Plan:
+        """With the fields of an earlier `to_json` in place of its own."""
+        return _codec().validate_python(self.to_json() | dict(stored))
+
+    @cached_property
+    def terms(self) -> dict[str, Any]:
+        """What the server and the sites must have in common."""
+        return {key: value for key, value in self.to_json().items() if key in _TERMS}
+
+    def with_terms(self, terms: Mapping[str, Any]) -> Plan:
+        return self.updated({key: terms[key] for key in _TERMS})
 
     @property
     def cohort_size(self) -> int:
@@ -68,3 +90,8 @@ class Plan:
         width = MAX_INPUTS + 1  # with the bias
         moments = 8 * width * (width + facts.n_classes) if self.method.refit else 0
         return max(update, moments) + 8 * facts.n_classes**2 + 2**22
+
+
+@cache
+def _codec() -> TypeAdapter[Plan]:
+    return TypeAdapter(Plan)

@@ -54,10 +54,7 @@ class Facts:
     charged: tuple[str, ...] = ()  # the releases of a private census
 
     def to_json(self) -> dict[str, Any]:
-        """Without the later facts at their defaults, which sites of release 0.1 do not know."""
-        usual = [("small_quorum", False), ("long_lived", True), ("convolves", False), ("charged", ())]
-        usual += [("is_table", False)]
-        return dict(item for item in vars(self).items() if item not in usual)
+        return dict(vars(self))
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Facts:

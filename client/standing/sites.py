@@ -83,7 +83,7 @@ class StandingSite(JoinedSite):
             if self.policy.admit(self._offer.job).guarantee:
                 discreetly(error)
             raise
-        self._early.clear()
+        self._early = None
 
     def on_roster(self, roster: Roster) -> None:
         is_step = bool(_STEP.search(self.party.purpose))
@@ -135,8 +135,9 @@ class Validator(StandingSite):
     def validate(self, request: requests.Validate) -> requests.Validated:
         if parcel.digest(request.files) != self._offer.model:
             raise BadMessage("the model is not the one that was offered")
-        greeting = json.dumps({"run": request.run, "job": self._offer.job}).encode()
-        if self.store.setdefault("hello", greeting) != greeting:
+        greeting = {"run": request.run, "job": self._offer.job}
+        kept = json.loads(self.store.setdefault("hello", json.dumps(greeting | {"defaults": {}}).encode()))
+        if not greeting.items() <= kept.items():
             raise InputError(f"{self._out} holds another run.", public="its folder holds another run")
         if not (self._out / RESULT).exists():  # a second tally, of changed rows, could be subtracted
             self._score(request.files)
@@ -152,7 +153,7 @@ class Validator(StandingSite):
             raise InputError(
                 "The model is not the job's.", public="the model is not the one that the job names"
             )
-        reading = reading_keys(job.data.under(card.data.rules), card.schema)
+        reading = reading_keys(job.data.model_copy(update=card.data.scale_keys), card.schema)
         self.policy.check_model(card.schema, reading)
         copy_code(job.model, self.policy.folder, folder)
         model = load(folder, self.policy.allow)

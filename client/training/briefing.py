@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
 from dataclasses import dataclass
-from typing import Any
 
 import safetensors.torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from unskew.client.policy import Policy
 from unskew.data.schema import Schema
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.job.settle import settle
 from unskew.models.build import build_model
 from unskew.models.checks.size import TO_TRAIN
 from unskew.models.features import HeadModel, flat_model
@@ -21,7 +19,6 @@ from unskew.models.flat import FlatModel, pick_device
 from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.downlink import ModelCopy
-from unskew.strategies.state import Facts
 from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode
 from unskew.tasks.task import Task
@@ -45,11 +42,10 @@ class Briefing:
         cls,
         job: Job,
         schema: Schema,
-        facts: Mapping[str, Any],
+        plan: Plan,
         store: MutableMapping[str, bytes],
         policy: Policy,
     ) -> Briefing:
-        plan = settle(job, Facts.from_json(facts))
         policy.check_plan(plan)
         task = task_of(schema, OwnCode.of(job.model, policy.allow, policy.folder))
         module = build_model(
@@ -62,7 +58,7 @@ class Briefing:
             dtype=schema.dtype,
             copies=TO_TRAIN,
         )
-        options = {"mixed_precision": plan.train.mixed_precision, "as_released": not job.needs_newer()}
+        options = {"mixed_precision": plan.train.mixed_precision, "as_published": job.trains_as_published}
         model = flat_model(module, job.model, schema, pick_device(policy.device), **options)
         if isinstance(model, HeadModel) and job.guarantee and job.model.is_factory:
             model.most_rows = 1  # or a backbone that mixes a batch's rows would let one row move many

@@ -102,8 +102,7 @@ class Standby:
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 raise InputError(
-                    f"The server at {self._route} runs unskew 0.1, which knows no standing sites. Its"
-                    " operator must upgrade it."
+                    f"The server at {self._route} runs an older unskew. Its operator must upgrade it."
                 ) from None
             return ending(error)
         except Unrecorded as error:

@@ -66,5 +66,5 @@ class Accounts:
             totals["bytes_down"],
             totals["seconds"],
         )
-        self.exchanges = totals.get("exchanges", 0)  # 0.1 did not count them
+        self.exchanges = totals["exchanges"]
         self.rejected = Counter(totals["rejected"])

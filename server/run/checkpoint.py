@@ -14,15 +14,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from unskew import migrations
 from unskew.base.files import make_folder, replacing
 from unskew.errors import InputError
+from unskew.migrations.runs import FIRST_CHECKPOINT_WITH_CHECKSUM
 from unskew.strategies.state import State
 
 log = logging.getLogger(__name__)
 
 LATEST, PREVIOUS = "state.safetensors", "previous.safetensors"
-FORMAT = 3  # 0.1 wrote 1, and must not resume a run of a later edition
-FIRST_WITH_CHECKSUM = 3
+FORMAT = migrations.newest("checkpoint")
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,9 @@ def _read(file: Path) -> Checkpoint | None:
         saved = json.loads(tensors.pop("json").numpy().tobytes())
         if saved["format"] > FORMAT:
             raise InputError(f"{file} was written by a newer unskew. Upgrade to resume it.")
-        if stored is None and saved["format"] >= FIRST_WITH_CHECKSUM:
+        if stored is None and saved["format"] >= FIRST_CHECKPOINT_WITH_CHECKSUM:
             return None
+        saved = migrations.upgraded("checkpoint", saved, file)
         params, buffers = tensors.pop("params"), tensors.pop("buffers")
         state = State(params, buffers, saved["round"], saved["seen"], tensors, saved["values"])
         return Checkpoint(state, saved["beside"], saved["metrics"])

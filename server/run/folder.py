@@ -3,100 +3,89 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import tomli_w
 from torch import Tensor
 
+from unskew import migrations
 from unskew.base.files import make_folder, write_atomically
-from unskew.base.folders import RESULT, claimed, read_json, write_json
+from unskew.base.folders import RESULT, claimed, write_json
+from unskew.base.store import FolderStore
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import OPERATIONAL
-from unskew.job.paths import first_paths, paths_of, respelt
-from unskew.job.release import NEWEST, Edition
+from unskew.job.paths import paths_of, respelt
 from unskew.job.settle import filled_in
+from unskew.migrations import identities
+from unskew.migrations.stores import add_checksums
 from unskew.server.run import checkpoint, metrics
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
 from unskew.trained.result import read_result
-from unskew.trained.warm_start import check_columns, starting_rules
-
-log = logging.getLogger(__name__)
+from unskew.trained.warm_start import check_columns, starting_defaults
 
 MARK = "run.json"
+_NEEDS = ("id", "identity")
 SAVING_SHARE = 0.05  # the most of a run's time that checkpoints take
 LEAST_PAUSE = 0.5  # seconds between checkpoints
 
 
-def identity(job: Job, mode: str) -> str:
-    """The same for two commands exactly when one may resume the other."""
+def identity(job: Job, mode: str, mark: Mapping[str, Any] | None = None) -> str:
+    """The same for two commands exactly when one may resume the other. A `mark` says in whose terms."""
     skipped = {*OPERATIONAL, *(["simulation"] if mode == "serve" else [])}
-    return job.fingerprint(skipped, mode=mode)
+    return identities.fingerprint(job, mark or {}, skipped, mode=mode)
 
 
-def _is_of(job: Job, mode: str, path: Path, mark: Mapping[str, Any], *, moved: bool = True) -> bool:
-    as_begun = respelt(job.under(Edition.of(mark)), first_paths(path, mark), moved=moved)
-    return bool(mark["identity"] == identity(as_begun, mode))
+def _is_of(job: Job, mode: str, mark: Mapping[str, Any], *, moved: bool = True) -> bool:
+    return bool(mark["identity"] == identity(respelt(job, mark["paths"], moved=moved), mode, mark))
 
 
 def default_folder(job: Job, mode: str) -> Path:
-    """The one that this job began, under whichever edition and by whichever paths; else a new one."""
+    """The one that this job began, by whichever paths; else a new one."""
     new = Path("runs", f"{job.method.name}-{identity(job, mode)[:8]}")
     for path in sorted(new.parent.glob(f"{job.method.name}-{'[0-9a-f]' * 8}"), key=lambda path: path != new):
         with suppress(OSError, InputError):
-            if _is_of(job, mode, path, read_json(path / MARK, ["identity"]), moved=False):
+            if _is_of(job, mode, migrations.read("run", path / MARK, _NEEDS), moved=False):
                 return path
     return new
 
 
 @contextmanager
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
-    """Go on with the folder's `job`: it has the edition with which the run began."""
+    """Go on with the folder's `job`: it has the defaults with which the run began."""
     check_columns(job.model, job.data)
-    if (rules := starting_rules(job.model)) and rules != job.data.rules:
-        log.info("This run reads files by the same rules as the run in model.weights.")
-        job = job.under(replace(job.edition, reading=rules))
+    job = job.with_defaults(starting_defaults(job.model, job.data))
     fresh: dict[str, Any] = {"id": secrets.token_hex(16), "identity": identity(job, mode), "mode": mode}
-    fresh |= {"edition": vars(job.edition), "paths": paths_of(job.to_table())}
+    fresh |= {"format": migrations.newest("run"), "defaults": job.defaults, "paths": paths_of(job.to_table())}
 
     def stub() -> tuple[str, ...]:
         """A server makes that folder before it greets a site, which from then on knows the run by its id."""
         return () if (path / "checkpoint").exists() else ("job.toml", "metrics.jsonl", "sites", ".spool")
 
-    with claimed(path, MARK, fresh, ("id", "identity"), stub) as mark:
-        folder = RunFolder(path, job, mark)
-        if not _is_of(job, mode, path, mark) or not (folder.started or "edition" in mark):
-            if folder.started:
-                raise InputError(f"{path} holds another job (its job.toml says which). Choose another --out.")
-            folder.note(**fresh)  # that job never got going
-        if not (path / RESULT).exists():
-            folder.mark["paths"] = first_paths(path, mark)  # before job.toml is written again
-            if folder.job.edition.auto < NEWEST.auto:
-                log.info("This run keeps to unskew 0.1 in how files are read and in what auto chooses.")
+    with claimed(path, MARK, fresh, _NEEDS, stub) as found:
+        folder = RunFolder(path, job, mark := migrations.upgraded("run", found, path / MARK))
+        is_same = _is_of(job, mode, mark)
+        if folder.started and not is_same:
+            raise InputError(f"{path} holds another job (its job.toml says which). Choose another --out.")
+        if not folder.started and not (is_same and mark == found):  # that job never got going
+            folder.mark = fresh
+        elif not (path / RESULT).exists():
+            folder.mark = identities.checked(mark, identity(respelt(job, mark["paths"]), mode))
+        if folder.mark != found and not (path / RESULT).exists():
+            folder.note()
         try:
             if not folder.started:
                 write_atomically(path / "job.toml", job.to_toml())
             yield folder
         finally:
             folder.close()
-
-
-def _holds(new: Any, old: Any) -> bool:
-    """Whether the two are equal, but for keys that a later version has added."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return all(_holds(new.get(key), value) for key, value in old.items())
-    if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_holds, new, old))
-    return bool(new == old)
 
 
 class RunFolder:
@@ -108,7 +97,7 @@ class RunFolder:
 
     @property
     def job(self) -> Job:
-        return self._job.under(Edition.of(self.mark))
+        return self._job.with_defaults(self.mark["defaults"])
 
     @property
     def started(self) -> bool:
@@ -117,6 +106,11 @@ class RunFolder:
     @property
     def has_checkpoint(self) -> bool:
         return checkpoint.exists(self.checkpoints)
+
+    def store(self) -> FolderStore:
+        """What the server keeps beside its checkpoints."""
+        add_checksums(store := FolderStore(self.checkpoints), self.checkpoints)
+        return store
 
     def result(self) -> dict[str, Any] | None:
         return read_result(self.path) if (self.path / RESULT).exists() else None
@@ -131,11 +125,8 @@ class RunFolder:
         """A folder among the checkpoints, in which `auto` tries a model."""
         path = self.checkpoints / f"trial-{model}"
         make_folder(path)
-        mark = (
-            read_json(path / MARK)
-            if (path / MARK).exists()
-            else {key: self.mark[key] for key in ("format", "edition")}
-        )
+        mark = {key: self.mark[key] for key in ("format", "defaults")}
+        mark = migrations.read("run", path / MARK) if (path / MARK).exists() else mark
         with closing(RunFolder(path, self._job, mark)) as folder:
             yield folder
 
@@ -159,14 +150,7 @@ class RunFolder:
 
     def write_job(self, plan: Plan, model: str) -> None:
         """The job that repeats this run: the user's, filled in, not the one that a simulation made of it."""
-        settled = {"method": plan.method.model_dump(mode="json"), "train": plan.train.model_dump(mode="json")}
-        if self.has_checkpoint and not _holds(settled, self.mark.get("settled", {})):
-            raise InputError(
-                f"This version of unskew would not train as the run in {self.path} began (see `settled` in"
-                f" its {MARK}). Resume it with the version that began it, or choose another --out."
-            )
-        self.note(settled=settled)
-        job = self._job.with_model(model) if self._job.model.name == "auto" else self._job
+        job = self.job.with_model(model) if self._job.model.name == "auto" else self.job
         write_atomically(self.path / "job.toml", tomli_w.dumps(filled_in(job, plan)))
 
     def load(self) -> tuple[State, dict[str, Any]] | None:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from unskew.base.folders import FORMAT, RESULT, write_json
-from unskew.base.store import FolderStore
 from unskew.base.text import listed, natural_key
 from unskew.errors import RunError, Stopped
 from unskew.job import Job, disclosures
@@ -64,7 +63,7 @@ class Run:
             job, env.kit, folder.mark["id"], self.presence, self.accounts, env.direct_calls
         )
         # No later process could open a simulation's census, so it is taken anew at each start.
-        kept: MutableMapping[str, bytes] = {} if env.in_process else FolderStore(folder.checkpoints)
+        kept: MutableMapping[str, bytes] = {} if env.in_process else folder.store()
         env.grid.limit_replies(MAX_CENSUS_REPLY)
         self.counted = count(job, env, self.exchange, folder, kept)
         self.begin(choose_model(self) if job.model.name == "auto" else None)
@@ -118,7 +117,7 @@ class Run:
     def _announce(self) -> None:
         plan, sites = self.plan, sorted(self.members.profiles, key=natural_key)
         self.folder.write_job(plan, self.job.model.name)
-        warnings = [*plan.warnings, *self.rounds.warnings(self.schema.classes)]
+        warnings = list(dict.fromkeys([*plan.warnings, *self.rounds.warnings(self.schema.classes)]))
         self.folder.note(
             method=plan.method.name,
             task=self.schema.task,

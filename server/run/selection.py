@@ -58,6 +58,8 @@ def candidates(job: Job, schema: Schema) -> tuple[list[str], tuple[str, ...]]:
 
 
 def choose_model(run: Run) -> Pick:
+    if run.folder.has_checkpoint and (plan := run.folder.mark.get("plan")):
+        return Pick(run.folder.mark["model"], reasons=tuple(plan.get("reasons", ())))
     names, notes = candidates(run.counted.job, run.counted.census.schema)
     if len(names) == 1:
         return Pick(names[0], reasons=notes)

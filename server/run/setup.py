@@ -14,9 +14,7 @@ from typing import Any
 import safetensors.torch
 
 from unskew.data.raw import RawData
-from unskew.data.read import read_test
 from unskew.data.schema import Schema
-from unskew.data.spec import BUILT_IN
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.settle import check_cohort, settle
@@ -28,7 +26,7 @@ from unskew.models.hub.network import PROBED
 from unskew.protos.requests import Brief, Hello, stage_of
 from unskew.server.run.census import Census, take_census
 from unskew.server.run.exchange import Again, DirectCalls, GridExchange
-from unskew.server.run.folder import RunFolder
+from unskew.server.run.folder import MARK, RunFolder
 from unskew.server.run.members import Members
 from unskew.server.run.model import starting_model
 from unskew.server.run.refit import head_of
@@ -36,7 +34,7 @@ from unskew.server.transport.grid import SiteGrid
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.aggregate import AttackHook
 from unskew.strategies.state import Facts
-from unskew.trained.warm_start import starting_rules, starting_schema
+from unskew.trained.warm_start import starting_schema
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +68,7 @@ class Environment:
 
 @dataclass(frozen=True)
 class Setup:
-    job: Job  # with the edition that the sites were told, and the model that `auto` has taken
+    job: Job  # with the model that `auto` has taken
     test: RawData | None
     census: Census
     plan: Plan
@@ -84,7 +82,6 @@ class Counted:
     """What all the models of a run have in common."""
 
     job: Job  # as the sites were told it
-    test: RawData | None
     census: Census
     hello: Hello
     links: dict[str, Any]
@@ -105,21 +102,10 @@ def count(
     job: Job, env: Environment, exchange: GridExchange, folder: RunFolder, kept: MutableMapping[str, bytes]
 ) -> Counted:
     """`kept` holds the census for later starts."""
-    fresh, test = "census" not in kept, env.test
-    if fresh:
-        _set_terms(env.grid, job, rules_matter=folder.started or bool(starting_rules(job.model)))
-        sites = exchange.presence.wait_for_any(job.federation.sites, env.expected)
-        if job.data.rules > 1 and any(env.grid.outdated.get(site) for site in sites):
-            log.info("A site runs unskew 0.1, so everyone reads files by that version's rules.")
-            job = job.under(replace(job.edition, reading=1))
-            folder.note(edition=vars(job.edition))
-            test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
-    # Where a site of 0.1 could take part, none is named, so that its greeting still holds once it upgrades.
-    edition = vars(job.edition) if job.data.rules > 1 or job.needs_newer() else None
-    hello = Hello(run=folder.mark["id"], job=job.to_wire(), edition=edition)
-    census = _count(job, exchange, sites, hello, kept) if fresh else _recall(kept["census"])
-    _set_terms(env.grid, job, rules_matter=not _is_arrays(job, census.schema))
-    return Counted(job, test, census, hello, _links(job, env, folder, fresh), kept, fresh)
+    hello = Hello(run=folder.mark["id"], job=job.to_wire(), defaults=job.defaults)
+    fresh = "census" not in kept
+    census = _count(job, env, exchange, hello, kept) if fresh else _recall(kept["census"])
+    return Counted(job, census, hello, _links(job, env, folder, fresh), kept, fresh)
 
 
 def set_up(
@@ -129,11 +115,13 @@ def set_up(
     census, schema, kept = counted.census, counted.census.schema, counted.kept
     device, copies = pick_device(env.device), TO_SIMULATE if env.in_process else TO_TRAIN
     module = starting_model(job, schema, device, copies, env.warned, env.allow)
-    model = flat_model(module, job.model, schema, device, as_released=not job.needs_newer())
+    model = flat_model(module, job.model, schema, device, as_published=job.trains_as_published)
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
     rows = math.ceil(census.rows * (1 - job.data.validation)) if pick and pick.trial else census.rows
     plan = _plan(job, replace(census, rows=rows), model, counted.links)
     plan = replace(plan, reasons=(*pick.reasons, *plan.reasons)) if pick else plan
+    sizes = plan.facts.n_params, plan.facts.n_buffers
+    plan = _as_begun(plan, job, folder) if folder.has_checkpoint or not counted.fresh else plan
     if plan.sync_batchnorm and not env.long_lived:
         raise InputError(
             "BatchNorm across sites needs a process that lives between messages, which Flower's runtime does"
@@ -144,38 +132,35 @@ def set_up(
             {"schema": schema.to_json(), "sites": census.sites, "rows": census.rows}
         ).encode()
     fixed = {name: tensor.cpu().contiguous().clone() for name, tensor in model.fixed().items()}
-    folder.check_model(
-        plan.facts.n_params, plan.facts.n_buffers, {k: t for k, t in fixed.items() if k != PROBED}
-    )
+    folder.check_model(*sizes, {key: tensor for key, tensor in fixed.items() if key != PROBED})
+    folder.note(plan=plan.to_json(), model=job.model.name)
     brief = Brief(
         schema=schema.to_json(),
         facts=plan.facts.to_json(),
+        terms=plan.terms,
         fixed=safetensors.torch.save(fixed) if fixed else b"",
         model=pick.model if pick else None,
         trial=(pick and pick.trial) or None,
     )
     exchange.stage = stage_of(job.model.name, trial=bool(brief.trial))
     members = Members(exchange, plan, census, counted.hello, brief, kept)
-    return Setup(job, counted.test, census, plan, model, members, counted.fresh)
+    return Setup(job, env.test, census, plan, model, members, counted.fresh)
 
 
-def _set_terms(grid: SiteGrid, job: Job, *, rules_matter: bool) -> None:
-    grid.reading = job.data.rules
-    reads_otherwise = rules_matter and job.data.rules > 1
-    grid.refuse_outdated(job.needs_newer() or ("its rules for reading files" if reads_otherwise else ""))
-
-
-def _is_arrays(job: Job, schema: Schema) -> bool:
-    """Image files would have been resized to `data.image_size`."""
-    resized = schema.kind == "image" and schema.input_shape[1:] == (job.data.image_size,) * 2
-    return job.data.source in BUILT_IN or not (schema.kind == "table" or resized)
+def _as_begun(plan: Plan, job: Job, folder: RunFolder) -> Plan:
+    """Whatever this version would choose, a run keeps its plan. Only how often it is scored may change."""
+    try:
+        begun = plan.updated(folder.mark.get("plan", {}))
+    except (ValueError, TypeError):
+        raise InputError(f"The plan in {folder.path / MARK} is damaged. Restore that file.") from None
+    return replace(begun, evaluate_every=plan.evaluate_every) if job.evaluate_every else begun
 
 
 def _count(
-    job: Job, exchange: GridExchange, sites: list[str], hello: Hello, kept: MutableMapping[str, bytes]
+    job: Job, env: Environment, exchange: GridExchange, hello: Hello, kept: MutableMapping[str, bytes]
 ) -> Census:
-    if job.needs_newer():  # a site of 0.1 would take the number for a part of the run's identity
-        hello = hello.model_copy(update={"sites": len(sites)})
+    sites = exchange.presence.wait_for_any(job.federation.sites, env.expected)
+    hello = hello.model_copy(update={"sites": len(sites)})
     least = exchange.needed(job.federation.sites or len(sites)) if job.guarantee else 1
     while True:
         try:
@@ -194,7 +179,7 @@ def _links(job: Job, env: Environment, folder: RunFolder, fresh: bool) -> dict[s
     """The facts that a restart could change, as the run began with them. So a masked run stays masked."""
     if fresh and not folder.has_checkpoint:
         links = {"small_quorum": (job.federation.quorum or 3) < 3, "long_lived": env.long_lived}
-        folder.note(links=links if job.needs_newer() else {})
+        folder.note(links=links)
     return dict(folder.mark.get("links", {}))
 
 
@@ -216,9 +201,7 @@ def _plan(job: Job, census: Census, model: FlatModel, links: dict[str, Any]) -> 
         if job.method.refit:
             raise
         can_refit = False
-    if job.needs_newer():
-        facts = replace(facts, convolves=any(len(shape) > 2 for shape in model.shapes))
-        columns = schema.kind == "table" and not schema.text
-        facts = replace(facts, is_table=columns and schema.task != "custom")
+    facts = replace(facts, convolves=any(len(shape) > 2 for shape in model.shapes))
+    facts = replace(facts, is_table=schema.kind == "table" and not schema.text and schema.task != "custom")
     facts = replace(facts, charged=schema.charged or ())
     return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit, **links))

@@ -91,7 +91,7 @@ class Ending:
             with exchange.optional(), exchange.whole(purpose, roster):
                 ready = [site for site, held in exchange.ask_all(roster, request).items() if held.study]
                 if len(ready) < len(roster):
-                    raise SumFailed(purpose, "a site is away, declines it, or runs an older unskew")
+                    raise SumFailed(purpose, "a site is away, or declines it")
                 total = exchange.private_sum(purpose, roster, length)[0]
         except SumFailed as error:
             log.warning("The %s goes without the sites' sums. %s", study, error)

@@ -13,7 +13,6 @@ from flwr.app import Message, Metadata, RecordDict
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from unskew.data.spec import NEWEST_RULES
 from unskew.protos.messages import RUN_ID, claim_identity, node_id
 from unskew.protos.records import detached
 
@@ -29,8 +28,6 @@ class SiteGrid(Grid):
         # Sites recognise a repeated request by its id, so a restarted server must not reuse one.
         self._id_prefix = secrets.token_hex(8)
         self._serials = itertools.count()
-        self.outdated: dict[str, bool] = {}  # whether a site ran unskew 0.1 when it last came
-        self.reading, self._needs = NEWEST_RULES, ""
 
     @abstractmethod
     def names(self) -> dict[int, str]:
@@ -55,10 +52,6 @@ class SiteGrid(Grid):
     def seconds_taken(self, message_id: str) -> float | None:
         """How long a reply that is yet to be pulled took; None until it comes. 0 where nobody times them."""
         return 0.0
-
-    def refuse_outdated(self, needs: str) -> None:
-        """Turn away sites of unskew 0.1, now and later, if the run `needs` something that they lack."""
-        self._needs = needs
 
     def limit_replies(self, n_bytes: int) -> None:
         """Refuse larger replies unread, on a Grid that can."""

@@ -15,7 +15,7 @@ from unskew.base.text import printable
 from unskew.errors import InputError
 from unskew.kits.kit import Kit
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import WHOLE, must_upgrade
+from unskew.protos.channel import WHOLE
 from unskew.protos.standing_pb2 import Offer
 from unskew.server.transport.grid import Outcome, SiteGrid
 from unskew.server.transport.hub import Hub
@@ -39,11 +39,11 @@ class HubGrid(SiteGrid):
     be returned as a MALFORMED reply because no reply was due.
     """
 
-    def __init__(self, hub: Hub, offer: Offer, *, on_reject: OnReject | None = None, needs: str = "") -> None:
+    def __init__(self, hub: Hub, offer: Offer, *, on_reject: OnReject | None = None) -> None:
         super().__init__()
         self.hub, self.port, self.key, self.trains = hub, hub.port, offer.key, not offer.model
         self.only: Collection[str] | None = None  # if given, no other site counts as connected
-        self._job_text, self._needs = offer.job, needs
+        self._job_text = offer.job
         self._on_reject = on_reject or (lambda site, reason: None)
         self._lock = threading.Lock()
         self._links: list[Link] = []  # with those that have not joined yet or are leaving
@@ -53,24 +53,12 @@ class HubGrid(SiteGrid):
         hub.open(self)
 
     @property
-    def needs(self) -> str:
-        return self._needs
-
-    @property
     def is_closed(self) -> bool:
         return self._goodbye is not None
 
     def limit_replies(self, n_bytes: int) -> None:
         """Refuse, from its header alone, a reply of more than this much content plus room for framing."""
         self._mailbox.reply_limit = n_bytes + WHOLE
-
-    def refuse_outdated(self, needs: str) -> None:
-        with self._lock:
-            self._needs = needs
-            for call in (link.call for link in self._links):
-                if needs and call.outdated and not call.over:
-                    log.warning("Refused %s: %s", call.name, must_upgrade(needs))
-                    call.end(pb.Goodbye.REFUSED, must_upgrade(needs))
 
     def names(self) -> dict[int, str]:
         with self._lock:
@@ -122,9 +110,7 @@ class HubGrid(SiteGrid):
         self.hub.open(None)
 
     def welcome(self) -> pb.Welcome:
-        return pb.Welcome(
-            version=__version__, job=self._job_text, unix_time=time.time(), reading=self.reading
-        )
+        return pb.Welcome(version=__version__, job=self._job_text, unix_time=time.time())
 
     def serve(self, call: Call, stream: Iterator[bytes]) -> Iterator[bytes]:
         link = Link(call, self._mailbox)
@@ -132,8 +118,6 @@ class HubGrid(SiteGrid):
             self._links.append(link)
             if self._goodbye is not None:
                 call.end(self._goodbye.cause, self._goodbye.reason)
-            if call.outdated and self._needs:  # since a moment ago
-                call.end(pb.Goodbye.REFUSED, must_upgrade(self._needs))
         threading.Thread(target=self._read, args=(link, stream), daemon=True).start()
         yield pb.Frame(welcome=self.welcome()).SerializeToString()
         yield from link.outgoing()
@@ -150,7 +134,6 @@ class HubGrid(SiteGrid):
 
     def _ready(self, link: Link) -> None:
         with self._lock:
-            self.outdated[link.name] = link.call.outdated
             earlier, self._joined[link.node] = self._joined.get(link.node), link
         link.call.succeed(earlier.call if earlier else None, "joined")
         self._mailbox.changed.set()
@@ -180,12 +163,11 @@ class GrpcGrid(HubGrid):
         job_text: str,
         spool: Path,
         on_reject: OnReject | None = None,
-        needs: str = "",
         key: str = "",
     ) -> None:
         check_size(job_text)
         offer = Offer(key=key, job=job_text)
-        super().__init__(Hub(kit, listen, spool), offer, on_reject=on_reject, needs=needs)
+        super().__init__(Hub(kit, listen, spool), offer, on_reject=on_reject)
         self.hub.board.post([offer] if key else [])
         self.hub.start()
 

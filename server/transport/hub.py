@@ -20,16 +20,7 @@ from unskew.errors import BadMessage
 from unskew.kits.kit import Kit
 from unskew.protos import standing_pb2
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import (
-    REFUSED,
-    SERVICE,
-    SITES,
-    WRONG_VERSION,
-    Address,
-    is_outdated,
-    must_upgrade,
-    version_mismatch,
-)
+from unskew.protos.channel import REFUSED, SERVICE, SITES, WRONG_VERSION, Address, version_mismatch
 from unskew.server.transport.board import Board
 from unskew.server.transport.link import PARTING_SECONDS, Call
 from unskew.server.transport.listener import bind
@@ -43,9 +34,6 @@ MOST_STREAMS = 4  # for one site at once, so that none can use up the server's t
 class OpenRun(Protocol):
     key: str  # of its offer
     trains: bool  # if not, it is for standing sites only
-
-    @property
-    def needs(self) -> str: ...
 
     def welcome(self) -> pb.Welcome: ...
 
@@ -98,21 +86,19 @@ class Hub:
 
     def _check(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
         name, _ = self._admit(context)
-        hello, run = _read_hello(name, lambda: pb.Hello.FromString(raw), context), self._run
+        _read_hello(name, lambda: pb.Hello.FromString(raw), context)
         log.info("%s checked its connection", name)
-        if run is None or not run.trains:
+        if (run := self._run) is None or not run.trains:
             return pb.Welcome(version=__version__, unix_time=time.time()).SerializeToString()
-        _check_fit(name, hello, run, context)
         return run.welcome().SerializeToString()
 
     def _join(self, stream: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         call = self._opened(context)
         hello = _read_hello(call.name, lambda: pb.Frame.FromString(next(stream, b"")).hello, context)
-        call.instance, call.outdated = hello.instance, is_outdated(hello)
+        call.instance = hello.instance
         if (run := self._run_for(call, hello.run)) is None:
             yield pb.Frame(goodbye=call.goodbye or pb.Goodbye(cause=pb.Goodbye.DONE)).SerializeToString()
         else:
-            _check_fit(call.name, hello, run, context)
             yield from run.serve(call, stream)
 
     def _run_for(self, call: Call, key: str) -> OpenRun | None:
@@ -192,11 +178,6 @@ def _read_hello(name: str, read: Callable[[], pb.Hello], context: grpc.ServicerC
     if mismatch := version_mismatch(hello):
         refuse(context, name, mismatch, WRONG_VERSION)
     return hello
-
-
-def _check_fit(name: str, hello: pb.Hello, run: OpenRun, context: grpc.ServicerContext) -> None:
-    if run.needs and is_outdated(hello):
-        refuse(context, name, must_upgrade(run.needs), WRONG_VERSION)
 
 
 def certificate_of(context: grpc.ServicerContext) -> bytes:

@@ -25,7 +25,7 @@ class Call:
 
     def __init__(self, name: str, certificate: bytes, context: grpc.ServicerContext) -> None:
         self.name, self.node, self.certificate = name, node_id(name), certificate
-        self.instance, self.outdated, self.seated = b"", False, False
+        self.instance, self.seated = b"", False
         self.cancel: Callable[[], object] = context.cancel
         self.wake = threading.Event()
         self.goodbye: pb.Goodbye | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import secrets
 import time
@@ -19,10 +18,9 @@ from unskew.base.text import printable
 from unskew.errors import BadMessage
 from unskew.kits import proof
 from unskew.kits.kit import Kit
-from unskew.protos.channel import is_outdated, must_upgrade, version_mismatch
+from unskew.protos.channel import version_mismatch
 from unskew.protos.messages import MALFORMED, node_id, request
 from unskew.protos.payload import Payload
-from unskew.protos.requests import Kind
 from unskew.protos.transport_pb2 import Hello
 from unskew.server.transport.grid import Outcome, SiteGrid
 
@@ -113,11 +111,6 @@ class RuntimeGrid(SiteGrid):
         """SuperNodes outlive a run, and need no word of its end."""
         self._requests.clear()
 
-    def refuse_outdated(self, needs: str) -> None:
-        self._needs, self._next_look = needs, 0.0
-        if needs:  # they are asked again who they are, and are told then
-            self._proven = {node: name for node, name in self._proven.items() if not self.outdated[name]}
-
     def _look(self) -> None:
         """See who has come and gone, and send what was waiting for them."""
         if time.monotonic() < self._next_look:
@@ -166,20 +159,10 @@ class RuntimeGrid(SiteGrid):
                 {"protocol": int(protocol), "version": str(version)},
                 blobs={"certificate": certificate, "signature": signature},
             ) if 0 <= protocol < 2**31 and version.isascii():
-                if mismatch := version_mismatch(hello := Hello(protocol=protocol, version=version)):
+                if mismatch := version_mismatch(Hello(protocol=protocol, version=version)):
                     raise BadMessage(mismatch)
-                name = proof.verify(self._kit, certificate, signature, challenge, node)
-                if self._needs and is_outdated(hello):
-                    self._tell(node, must_upgrade(self._needs))
-                    raise BadMessage(f"{name}: {must_upgrade(self._needs)}")
-                self.outdated[name] = is_outdated(hello)
-                return name
+                return proof.verify(self._kit, certificate, signature, challenge, node)
         raise BadMessage("it did not say who it is")
-
-    def _tell(self, node: int, text: str) -> None:
-        """A node of 0.1 takes no notices, but it logs a job's unknown key, before it has read any data."""
-        notice = Payload({"run": self._run_id, "job": f"{json.dumps(text, ensure_ascii=False)} = true"})
-        self._send(request(notice.to_records(), node, Kind.HELLO), node)
 
     def _route(self, waiting: _Request) -> None:
         home = self._homes.get(waiting.message.metadata.dst_node_id)

@@ -1,13 +1,8 @@
 """Federated learning that still works when the sites' data is skewed."""
 
 import os
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
-
-from unskew.moved import Moved
-
-sys.meta_path.append(Moved())
 
 # Flower reads these when it is imported; unskew calls no host that the user did not name.
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
@@ -19,7 +14,7 @@ if TYPE_CHECKING:
     from unskew.simulation.run import simulate
     from unskew.trained.model import load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["InputError", "Job", "RunError", "load", "simulate"]
 
 _HOMES = {

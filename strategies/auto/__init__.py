@@ -24,17 +24,16 @@ def small_step_keys(method: Method, train: Train) -> list[str]:
     return parts + keys + ["train.optimizer"] * (train.optimizer != "sgd")
 
 
-def candidates(method: Method, train: Train, edition: int = 2) -> list[Method]:
+def candidates(method: Method, train: Train) -> list[Method]:
     """The recipes that the method may turn out to be, as far as they differ in what they disclose."""
     if method.name != "auto":
         return [method]
-    small = edition == 1 or small_step_keys(method, train)
+    small = small_step_keys(method, train)
     return small_steps.candidates(method) if small else large_steps.candidates(method)
 
 
-def choose(case: Case, edition: int = 2) -> Choice:
-    """Edition 1 is for the runs that release 0.1 began."""
-    small = edition == 1 or small_step_keys(case.method, case.train)
+def choose(case: Case) -> Choice:
+    small = small_step_keys(case.method, case.train)
     options = list(small_steps.options(case) if small else large_steps.options(case))
     choice = next((option for option in options if case.fits(option)), options[-1])
     if case.rounds == 0:

@@ -1,4 +1,4 @@
-"""How `auto` chose in release 0.1, and still does for a job with keys that mean small steps or epochs."""
+"""How `auto` chooses for a job with keys that mean small steps or epochs."""
 
 from __future__ import annotations
 

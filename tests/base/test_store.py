@@ -27,13 +27,3 @@ def test_what_can_be_made_again_is_dropped(tmp_path, caplog):
     store["model"] = b"weights"
     next(tmp_path.iterdir()).write_bytes(b"")
     assert store.get("model") is None and "model" not in store and "is damaged" in caplog.text
-
-
-def test_the_releases_files_are_read_and_leave_no_stale_copy(tmp_path):
-    (tmp_path / "key.bin").write_bytes(b"old secret")
-    store = FolderStore(tmp_path)
-    assert dict(store) == {"key": b"old secret"}
-    store["key"] = b"new"
-    assert dict(store) == {"key": b"new"} and len(list(tmp_path.iterdir())) == 1
-    del store["key"]
-    assert not list(tmp_path.iterdir())

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from support.releases import ROOT, STORED, Version, unpack_release, write_data
+from support.releases import RELEASES, ROOT, STORED, Version, unpack_release, write_data
 
 
 @pytest.fixture(scope="session")
@@ -11,11 +11,16 @@ def _current(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _release(tmp_path_factory):
-    if (source := unpack_release(tmp_path_factory.mktemp("release"))) is None:
-        pytest.skip("needs git and the release's commit")
-    yield (version := Version(source, tmp_path_factory.mktemp("release-logs")))
-    version.close()
+def _releases():
+    yield (started := {})
+    for version in started.values():
+        version.close()
+
+
+@pytest.fixture(params=RELEASES)
+def number(request):
+    """Of a release. A test that is for one only says so with `parametrize`."""
+    return request.param
 
 
 @pytest.fixture
@@ -25,14 +30,18 @@ def current(_current):
 
 
 @pytest.fixture
-def release(_release):
-    yield _release
-    _release.end_processes()
+def release(_releases, number, tmp_path_factory):
+    if number not in _releases:
+        if (source := unpack_release(number, tmp_path_factory.mktemp("release"))) is None:
+            pytest.skip("needs git and the release's commit")
+        _releases[number] = Version(source, tmp_path_factory.mktemp("release-logs"))
+    yield _releases[number]
+    _releases[number].end_processes()
 
 
 @pytest.fixture
-def work(tmp_path):
+def work(tmp_path, number):
     """A copy of what the release stored, beside the data that it was trained on."""
-    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED / number, tmp_path, dirs_exist_ok=True)
     write_data(tmp_path)
     return tmp_path

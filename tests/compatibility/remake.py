@@ -1,11 +1,12 @@
-"""Have 0.1.0, taken from git's history, write the folder `stored` again.
+"""Have a release, taken from git's history, write its folder in `stored`.
 
-    python tests/compatibility/remake.py
+    python tests/compatibility/remake.py 0.2
 
 A run's identity holds the absolute path of its data, so these runs are served, or simulated on `digits`.
 """
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -13,7 +14,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from support.releases import SITES, STORED, Deployment, Version, unpack_release, write_data
+from support import releases
+from support.releases import SITES, Deployment, Version, until, write_data
+
+NUMBER = sys.argv[1]
+STORED = releases.STORED / NUMBER
 
 DIGITS = {"data": {"source": "digits"}, "model": {"name": "linear"}, "simulation": {"sites": 3, "alpha": 0.5}}
 UNFINISHED = {
@@ -21,6 +26,19 @@ UNFINISHED = {
     "scaffold": DIGITS | {"rounds": 5, "method": "scaffold"},
     "masked": DIGITS | {"rounds": 5, "method": "fedavgm", "privacy": {"secure_aggregation": True}},
 }
+SERVED = {"table": [], "images": []}
+if NUMBER != "0.1":
+    FEW = DIGITS | {"rounds": 5}
+    UNFINISHED |= {
+        "auto": FEW,
+        "trees": FEW
+        | {"model": {"name": "trees"}, "data": {"source": "digits", "relabel": {"*": "b", "0": "a"}}},
+        "private": FEW | {"privacy": {"epsilon": 3}},
+    }
+    SERVED |= {
+        "trees": ["method.name=auto", "model.name=trees"],
+        "private": ["method.name=auto", "privacy.epsilon=50", "data.classes=['no','yes']"],
+    }
 COMPARED = 'passes = 1\n[data]\nsource = "digits"\n[model]\nname = "linear"\n[simulation]\nsites = 3\n'
 
 PRESETS = """auto fedavg fedavgm fedadam fedyogi fedprox scaffold fednova fedexp fedlc fedrs fedcm fedwcm
@@ -50,14 +68,47 @@ JOBS = [
 
 
 def finished_runs(release, work):
-    for name, suffix in (("table", ".csv"), ("images", "")):
+    for name, settings in SERVED.items():
+        suffix, job = ("", "images.toml") if name == "images" else (".csv", "table.toml")
         shutil.rmtree(work / "kits", ignore_errors=True)
-        Deployment(work, release, suffix).run(release, [release] * len(SITES), f"{name}.toml", out=name)
+        Deployment(work, release, suffix).run(release, [release] * len(SITES), job, *settings, out=name)
         shutil.copytree(work / name, STORED / name)
         predictions = release.run(work, "predict", name, f"north{suffix}", "--proba")
         (STORED / f"{name}-predictions.csv").write_text(predictions)
         (STORED / f"{name}-scores.json").write_text(release.run(work, "evaluate", name, f"north{suffix}"))
     shutil.copytree(work / "table-north", STORED / "site", ignore=shutil.ignore_patterns("sum-attempt*"))
+
+
+def standing(release, work):
+    """A queue with a job that is done and one that waits, and all that a site keeps of them."""
+    shutil.rmtree(work / "kits")
+    deployment = Deployment(work, release)
+    release.run(work, "enrol", "bob", "--out=bob")
+    release.run(work, "provision", "--operators=ann,bob", "--sign=bob/request.pem", "--out=kits")
+    (work / "policy.toml").write_text('ledger = "spent.json"\n')
+    server = release.start(
+        work, "serve", "--stay", "--kit=kits/server", f"--listen={deployment.address}", "--out=jobs"
+    )
+    server.says("Listening")
+    flags = {"east": ["--policy=policy.toml"]}
+    sites = [deployment.join(release, site, "jobs", "--stay", *flags.get(site, [])) for site in SITES]
+    operator = ["--kit=kits/ann", f"--server={deployment.address}", f"--sites={','.join(SITES)}"]
+    for serial, keys in enumerate([SERVED["private"], ["privacy.secure_aggregation=true"], ["seed=1"]], 1):
+        release.run(work, "submit", "table.toml", *operator, *(f"--set={key}" for key in keys))
+        for site in SITES:
+            until(lambda: list((work / f"jobs-{site}" / "offers").glob(f"000{serial}*")))  # noqa: B023
+            if serial < 3 or site == "east":
+                release.run(work, "approve", serial, f"--out=jobs-{site}")
+        if serial < 3:
+            until(lambda: list((work / "jobs").glob(f"000{serial}*/result.json")))  # noqa: B023
+    for process in (*sites, server):
+        process.stop()
+    shutil.copytree(work / "jobs" / "queue", STORED / "jobs" / "queue")
+    for folder in work.glob("jobs-east/000*"):  # a run's folder can be deleted once it has ended
+        shutil.rmtree(folder)
+    shutil.copytree(work / "jobs-east", STORED / "jobs-east")
+    for name in ("jobs/server.json", "spent.json", ".spent.json.count", "bob/request.pem", "kits/bob.grant"):
+        shutil.copy(work / name, STORED / name.removeprefix("bob/").removeprefix("kits/"))
 
 
 def simulations(release, work):
@@ -71,9 +122,10 @@ def simulations(release, work):
 
 
 def main(scratch):
+    os.environ["LOGNAME"] = "east-operator"  # an approval names its user
     for name in ("release", "work", "logs"):
         (scratch / name).mkdir()
-    if (source := unpack_release(scratch / "release")) is None:
+    if (source := releases.unpack_release(NUMBER, scratch / "release")) is None:
         sys.exit("This clone lacks the release's commit; run `git fetch --unshallow`.")
     shutil.rmtree(STORED, ignore_errors=True)
     STORED.mkdir()
@@ -82,9 +134,11 @@ def main(scratch):
         write_data(scratch / "work")
         finished_runs(release, scratch / "work")
         simulations(release, scratch / "work")
+        if NUMBER != "0.1":
+            standing(release, scratch / "work")
     finally:
         release.close()
-    for name in (".lock", "report.html", "layout.bin", "totals.bin"):  # the last two are large ciphertexts
+    for name in (".lock", "report.html", "layout.*", "totals.*", "held.kept", "previous.safetensors"):
         for file in STORED.rglob(name):
             file.unlink()
 

@@ -1,15 +1,15 @@
-"""Named presets train to 0.1.0's weights, bit for bit. Both train here, since floats differ between CPUs."""
+"""Each method trains to 0.2's weights, bit for bit. Both train here, since floats differ between CPUs."""
 
 import json
 
 import numpy as np
-from support.releases import STORED, weights
+import pytest
+from support.releases import weights
 
-NAMED = {
-    name
-    for line in (STORED / "identities.jsonl").read_text().splitlines()
-    if isinstance(name := json.loads(line)["job"].get("method"), str) and name != "auto"
-}
+PRESETS = """fedavg fedavgm fedadam fedyogi fedprox scaffold fednova fedexp fedlc fedrs fedcm fedwcm
+    fedwcm-x fedbss heavy-ball wola sfl stratify stratify-relay strata pooled alone
+    fedcda feddyn balancefl fedgrab fedtan"""
+TABLE = {"data": {"source": "north.csv", "label": "outcome"}, "simulation": {"sites": 3, "split": "iid"}}
 VARIANTS = {
     "masked": {"method": "fedavg", "privacy": {"secure_aggregation": True}},
     "compressed": {"method": "fedavg", "train": {"compression": "int8", "sites_per_round": 3}},
@@ -20,13 +20,26 @@ VARIANTS = {
     },
     "batch-norm": {"method": "stratify", "model": {"name": "cnn", "norm": "batch"}},
 }
+LONGER = {
+    "inco": {"method": "inco", "rounds": 1, "model": {"name": "resnet18", "norm": "group"}},
+    "frozen": {"method": "fedavg", "rounds": 1, "model": {"name": "resnet18", "freeze": "backbone"}},
+    "summed": {"method": "summed", "train": {}},
+    "auto": {"train": {}},
+    "trees": TABLE | {"train": {}, "model": {"name": "trees"}},
+    "private": {"train": {}, "privacy": {"epsilon": 3}},
+}
+NAMED = {name: {"method": name} for name in PRESETS.split()} | VARIANTS
 
 
-def test_every_named_preset_keeps_its_arithmetic(current, release, tmp_path):
+@pytest.mark.parametrize("number", ["0.2"])
+@pytest.mark.parametrize(
+    "cases", [NAMED, pytest.param(LONGER, marks=pytest.mark.slow)], ids=["named", "longer"]
+)
+def test_a_method_keeps_its_arithmetic(current, release, work, cases):
     rng = np.random.default_rng(0)
     labels = rng.choice(3, 150, p=[0.6, 0.25, 0.15])
     pixels = rng.integers(0, 150, (150, 8, 8)) + 40 * labels[:, None, None]
-    np.savez(tmp_path / "rows.npz", x=pixels.astype(np.uint8), y=labels)
+    np.savez(work / "rows.npz", x=pixels.astype(np.uint8), y=labels)
     shared = {
         "seed": 3,
         "rounds": 3,
@@ -34,12 +47,9 @@ def test_every_named_preset_keeps_its_arithmetic(current, release, tmp_path):
         "train": {"batch_size": 16},
         "simulation": {"sites": 4, "alpha": 1.0},
     }
-    jobs = {
-        name: shared | keys for name, keys in ({n: {"method": n} for n in sorted(NAMED)} | VARIANTS).items()
-    }
-    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
-    expecting = release.start(tmp_path, "train.py", "jobs.json", "expected")
-    current.run(tmp_path, "train.py", "jobs.json", "found")
+    jobs = {name: shared | keys for name, keys in cases.items()}
+    (work / "jobs.json").write_text(json.dumps(jobs))
+    expecting = release.start(work, "train.py", "jobs.json", "expected")
+    current.run(work, "train.py", "jobs.json", "found")
     expecting.succeed()
-    assert len(NAMED) == 22
-    assert [n for n in jobs if weights(tmp_path / "found" / n) != weights(tmp_path / "expected" / n)] == []
+    assert [n for n in jobs if weights(work / "found" / n) != weights(work / "expected" / n)] == []

@@ -1,21 +1,33 @@
-"""What 0.1.0 wrote opens whole. `remake.py` says how it was made."""
+"""What each release wrote opens whole. `remake.py` says how it was made."""
 
 import csv
-import json
 import shutil
 
 import numpy as np
 import onnxruntime
 import pytest
-from support.releases import STORED, Deployment, read_json, weights
+from support.releases import RELEASES, STORED, Deployment, read_json, weights
 
 import unskew
+from unskew.client.ledger import Ledger
+from unskew.client.standing.approvals import Approvals
+from unskew.client.standing.rosters import Rosters
+from unskew.kits.grant import Grant
+from unskew.kits.provision import provision
+from unskew.server.standing.queue import Queue
 
-FINISHED = [("table", "north.csv"), ("images", "north"), ("site", "north.csv")]
+FINISHED = [(number, run) for number in RELEASES for run in ("table", "images", "site")]
+FINISHED += [("0.2", "trees"), ("0.2", "private")]
+TABLES = [(number, run) for number, run in FINISHED if run in ("table", "trees")]
+since_the_second = pytest.mark.parametrize("number", ["0.2"])
 
 
-def stored_predictions(run):
-    with (STORED / f"{'table' if run == 'site' else run}-predictions.csv").open() as file:
+def data_of(run):
+    return "north" if run == "images" else "north.csv"
+
+
+def stored_predictions(work, run):
+    with (work / f"{'table' if run == 'site' else run}-predictions.csv").open() as file:
         return list(csv.DictReader(file))
 
 
@@ -23,72 +35,121 @@ def probabilities(rows):
     return np.array([[float(row[key]) for key in row if key.startswith("p_")] for row in rows])
 
 
-def test_jobs_keep_their_hashes_and_fingerprints(current, tmp_path):
-    stored = [json.loads(line) for line in (STORED / "identities.jsonl").read_text().splitlines()]
-    (tmp_path / "jobs.json").write_text(json.dumps([line["job"] for line in stored]))
-    assert [
-        json.loads(line) for line in current.run(tmp_path, "identify.py", "jobs.json").splitlines()
-    ] == stored
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("run", "data"), FINISHED)
-def test_a_model_predicts_and_scores_as_it_did(current, work, run, data):
-    rows = list(csv.DictReader(current.run(work, "predict", run, data, "--proba").splitlines()))
-    expected = stored_predictions(run)
+@pytest.mark.parametrize(("number", "run"), FINISHED)
+def test_a_model_predicts_and_scores_as_it_did_and_its_folder_is_only_read(current, work, run):
+    before = contents(work / run)
+    rows = list(csv.DictReader(current.run(work, "predict", run, data_of(run), "--proba").splitlines()))
+    expected = stored_predictions(work, run)
     assert [row["prediction"] for row in rows] == [row["prediction"] for row in expected]
     np.testing.assert_allclose(probabilities(rows), probabilities(expected), atol=1e-5)
-    scores = unskew.load(work / run).evaluate(work / data)
+    scores = unskew.load(work / run).evaluate(work / data_of(run))
     for key, value in read_json(work / f"{'table' if run == 'site' else run}-scores.json").items():
         assert scores[key] == (pytest.approx(value, abs=1e-5) if isinstance(value, float) else value), key
+    assert contents(work / run) == before
 
 
-def test_a_model_is_exported_with_its_preprocessing(work):
-    unskew.load(work / "table").export(work / "table.onnx")
+@pytest.mark.parametrize(("number", "run"), TABLES)
+def test_a_model_is_exported_with_its_preprocessing(work, run):
+    unskew.load(work / run).export(work / "table.onnx")
     with (work / "north.csv").open() as file:
         rows = list(csv.DictReader(file))
     columns = {key: np.array([float(row[key] or "nan") for row in rows]) for key in ("age", "dose")}
     columns["ward"] = np.array([row["ward"] for row in rows])
     _, found = onnxruntime.InferenceSession(work / "table.onnx").run(None, columns)
-    np.testing.assert_allclose(found, probabilities(stored_predictions("table")), atol=1e-5)
+    np.testing.assert_allclose(found, probabilities(stored_predictions(work, run)), atol=1e-5)
 
 
-@pytest.mark.parametrize("folder", ["table", "images", "unfinished/masked", "comparison"])
+@pytest.mark.parametrize("folder", ["table", "unfinished/masked", "comparison"])
 def test_a_folder_gets_its_report(current, work, folder):
     current.run(work, "report", folder)
     assert "fedavg" in (work / folder / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("run", "data"), FINISHED[:2])
-def test_a_new_run_starts_from_a_model(work, run, data):
-    keys = [f"data.source={data}", f"model.weights={run}", "rounds=1", "train.lr=1e-9", "simulation.sites=3"]
-    unskew.simulate(unskew.Job.load(work / f"{run}.toml", keys), work / "next", device="cpu", report=False)
-    found = unskew.load(work / "next").predict_proba(work / data)
-    np.testing.assert_allclose(found, probabilities(stored_predictions(run)), atol=1e-4)
+@pytest.mark.parametrize("run", ["table", "images"])
+def test_a_new_run_starts_from_a_model(work, run):
+    keys = [f"data.source={data_of(run)}", f"model.weights={run}", "rounds=1", "train.lr=1e-9"]
+    job = unskew.Job.load(work / f"{run}.toml", [*keys, "simulation.sites=3"])
+    unskew.simulate(job, work / "next", device="cpu", report=False)
+    for name, tensor in unskew.load(work / "next").module.state_dict().items():
+        np.testing.assert_allclose(tensor, unskew.load(work / run).module.state_dict()[name], atol=1e-5)
+    found = unskew.load(work / "next").predict(work / data_of(run))
+    assert list(found) == [row["prediction"] for row in stored_predictions(work, run)]
 
 
-def test_the_same_commands_find_their_runs_finished(current, release, work):
-    deployment = Deployment(work, release)
+def test_the_same_commands_find_their_runs_finished(current, work, number):
+    deployment = Deployment(work, current)
     for run in ("table", "images"):
         assert "already holds this run" in deployment.serve(current, f"{run}.toml", out=run).succeed()
-        assert weights(work / run) == weights(STORED / run)
+        assert weights(work / run) == weights(STORED / number / run)
     other = deployment.serve(current, "table.toml", "seed=1", out="table")
     assert other.wait() == 2 and "holds another job" in other.log
     shutil.move(work / "site", work / "run-north")
     assert "already holds the finished run" in deployment.join(current, "north").succeed()
 
 
-def test_unfinished_runs_end_with_the_weights_that_the_release_gives_them(current, release, work):
+def test_unfinished_runs_end_with_the_weights_that_the_release_gives_them(current, release, work, number):
     shutil.copytree(work / "unfinished", work / "expected")
     expecting = release.start(work, "train.py", "unfinished.json", "expected")
+    current.run(work, "train.py", "unfinished.json", "unfinished", 3)  # it is upgraded once, then resumed
     current.run(work, "train.py", "unfinished.json", "unfinished")
     expecting.succeed()
     for name in read_json(work / "unfinished.json"):
         run = work / "unfinished" / name
         assert weights(run) == weights(work / "expected" / name), name
-        begun = (STORED / "unfinished" / name / "metrics.jsonl").read_text()
+        begun = (STORED / number / "unfinished" / name / "metrics.jsonl").read_text()
         assert begun.count("\n") == 2 and (run / "metrics.jsonl").read_text().startswith(begun)
 
 
+@pytest.mark.parametrize(
+    ("number", "kept"), [pytest.param("0.1", False, marks=pytest.mark.slow), ("0.2", True)]
+)
+def test_a_comparison_takes_more_seeds_and_never_averages_two_kinds_of_auto(current, work, kept):
+    before = read_json(work / "comparison" / "compare.json")["methods"]
+    flags = ["--methods=fedavg,auto", "--seeds=2", "--no-pooled", "--no-alone", "--jobs=1"]
+    current.run(work, "compare", "comparison/job.toml", *flags, "--out=comparison")
+    after = read_json(work / "comparison" / "compare.json")["methods"]
+    for key in ("runs", "accuracy", "seconds"):
+        assert after["fedavg"][key][:1] == before["fedavg"][key]
+    assert (after["auto"]["runs"][:1] == before["auto"]["runs"]) == kept
+
+    loops = {
+        (work / "comparison" / run / "job.toml").read_text().count('"summed"')
+        for run in after["auto"]["runs"]
+    }
+    assert loops == {1}
+
+
+@since_the_second
+def test_a_standing_site_keeps_its_ledger_its_rosters_and_its_approvals(work):
+    assert [(entry.epsilon, entry.delta) for entry in Ledger(work / "spent.json").entries()] == [(50, 1e-6)]
+    exposures = Rosters(work / "jobs-east").exposures(["east", "north", "south", "west"], "later")
+    assert [exposure.newcomers for exposure in exposures] == [["west"]]
+    approvals = Approvals(work / "jobs-east")
+    (offered,) = approvals.offered()
+    assert approvals.approval(offered.key, offered.hash).user == "east-operator" and not approvals.waiting()
+
+
+@since_the_second
+def test_a_queue_keeps_its_jobs_and_the_one_that_waits_keeps_its_hash(work):
+    queued = Queue(work / "jobs" / "queue").all()
+    assert [job.ending for job in queued] == ["done", "done", None]
+    (work / "waiting.toml").write_text(queued[2].job)
+    assert (unskew.Job.load(work / "waiting.toml").hash,) == queued[2].hashes
+
+
+@since_the_second
+def test_a_request_can_be_signed_and_a_grant_read(work):
+    provision(work / "kits", "localhost", ["east"], sign=[work / "request.pem"])
+    assert (
+        Grant.read(work / "kits" / "bob.grant").identity.name == Grant.read(work / "bob.grant").identity.name
+    )
+
+
+@since_the_second
 def test_a_program_with_every_documented_name_runs(current, release, work):
     release.run(work, "provision", "--host=localhost", "--sites=site-0,site-1,site-2", "--out=kits")
     current.run(work, "documented.py")

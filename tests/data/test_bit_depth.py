@@ -1,6 +1,5 @@
 """Images of more than 8 bits a channel, under both editions of the reading rules."""
 
-import json
 import struct
 import zlib
 
@@ -136,12 +135,11 @@ def test_a_model_of_16_bit_arrays_gets_files_on_its_own_scale(tmp_path, caplog):
     assert "reaches it as 65535" in caplog.text
 
 
-def test_the_first_rules_keep_the_top_byte_and_add_nothing_to_the_schema(tmp_path):
-    spec = SPEC.under(1)
+def test_eight_bits_keep_the_top_byte(tmp_path):
+    spec = SPEC.model_copy(update={"image_bits": 8})
     site = read_data(scans(tmp_path, {"clear": 10 * 256, "dense": 30 * 256 + 200}), spec)
     schema = local_schema(site, spec)
     assert (schema.mean, schema.std) == ((20,) * 3, (10,) * 3)
-    assert not {"depth", "dtype"} & json.loads(schema.to_json()).keys()
 
 
 def test_images_are_decoded_once_if_they_fit_and_give_the_same_batches_if_not(tmp_path, monkeypatch):

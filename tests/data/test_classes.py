@@ -60,12 +60,12 @@ def test_classes_may_have_folders_within_and_names_like_splits(tmp_path, folders
     assert list(read_data(tree(tmp_path, folders), SPEC).class_counts()) == tops
 
 
-def test_listed_classes_and_the_first_rules_take_the_top_folders(tmp_path, caplog):
+def test_listed_classes_take_the_top_folders(tmp_path, caplog):
     root = tree(tmp_path, "benign/40X benign/100X malignant/40X malignant/100X")
     with pytest.raises(InputError, match=r"data\.classes"):
         read_data(root, SPEC)
-    for spec in (DataSpec(classes=["Benign", "malignant"]), SPEC.under(1)):
-        assert list(read_data(root, spec).class_counts().values()) == [4, 4]
+    spec = DataSpec(classes=["Benign", "malignant"])
+    assert list(read_data(root, spec).class_counts().values()) == [4, 4]
     assert not caplog.text
 
 
@@ -105,20 +105,22 @@ def wrappers(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("factory", "rules", "labels"),
+    ("factory", "verbatim", "labels"),
     [
-        ("subset", 2, "fox dog"),
-        ("subset", 1, "1 0"),
-        ("nested", 2, "cat dog"),
-        ("joined", 2, "cat dog dog dog fox fox"),
-        ("tensor", 2, "cat cat dog dog"),
-        ("swapped", 2, "1 1 0 0"),
-        ("transformed", 2, "1 1 0 0"),
+        ("subset", False, "fox dog"),
+        ("subset", True, "1 0"),
+        ("nested", False, "cat dog"),
+        ("joined", False, "cat dog dog dog fox fox"),
+        ("tensor", False, "cat cat dog dog"),
+        ("swapped", False, "1 1 0 0"),
+        ("transformed", False, "1 1 0 0"),
     ],
 )
-def test_names_are_found_behind_wrappers_unless_the_labels_changed(wrappers, caplog, factory, rules, labels):
+def test_names_are_found_behind_wrappers_unless_the_labels_changed(
+    wrappers, caplog, factory, verbatim, labels
+):
     source = f"{wrappers}:{factory}"
-    assert read_data(source, SPEC.under(rules), allow=[source]).labels.tolist() == labels.split()
+    assert read_data(source, DataSpec(verbatim=verbatim), allow=[source]).labels.tolist() == labels.split()
     assert ("stay numbers" in caplog.text) == (factory in ("swapped", "transformed"))
 
 

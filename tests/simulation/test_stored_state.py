@@ -109,12 +109,8 @@ def other_ways(home):
     yield home.rename(home.with_name("moved"))
 
 
-@pytest.mark.parametrize("as_released", [False, True])
-def test_the_same_job_is_known_by_any_path(lab, as_released):
+def test_the_same_job_is_known_by_any_path(lab):
     lab.stopped(project(home := lab.folder / "project"), out := lab.out(), after=1)
-    if as_released:
-        mark = json.loads((out / "run.json").read_text())
-        (out / "run.json").write_text(json.dumps({k: v for k, v in mark.items() if k != "paths"}))
     heard = []
     for way in other_ways(home):
         lab.simulate(Job.load(way / "job.toml"), out, watch=lambda line: heard.append(line["round"]))
@@ -127,8 +123,8 @@ def test_so_is_its_default_folder_and_its_comparison(tmp_path, monkeypatch):
     with comparison_folder(out := tmp_path / "compared", first):
         (out / Trial(first, "").folder / "checkpoint").mkdir(parents=True)
     for way in other_ways(home):
-        with comparison_folder(out, job := Job.load(way / "job.toml")) as (_, paths):
-            assert (out / Trial(job, "", paths=paths).folder).exists()
+        with comparison_folder(out, job := Job.load(way / "job.toml")) as mark:
+            assert (out / Trial(job, "", mark=mark).folder).exists()
         if way.name != "moved":
             unskew.simulate(job, report=False)
     assert len(list(Path("runs").iterdir())) == 1

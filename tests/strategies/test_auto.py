@@ -6,7 +6,6 @@ import pytest
 
 from unskew import Job
 from unskew.job import disclosures
-from unskew.job.release import RELEASED
 from unskew.job.settle import filled_in, settle
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.state import Facts
@@ -78,10 +77,10 @@ def test_the_choice_is_explained_beforehand_and_repeats_from_the_run_folder(tabl
         ),
     ],
 )
-def test_a_key_for_small_steps_keeps_the_released_choice_and_is_named(key):
+def test_a_key_for_small_steps_gets_small_steps_and_is_named(key):
     job = Job.from_table({}).with_overrides([key])
-    now, then = settle(job, EVEN), settle(job.under(RELEASED), EVEN)
-    assert (now.method.model_dump(), now.train, now.secure) == (then.method.model_dump(), then.train, False)
+    now = settle(job, EVEN)
+    assert now.method.loop.name in ("minibatch", "epochs") and not now.secure
     assert (
         "rows can be read" in now.warnings[0] and f"gives {key.partition('=')[0]}; remove" in now.warnings[0]
     )

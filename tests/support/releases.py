@@ -1,4 +1,4 @@
-"""Two versions of unskew side by side: this one, and 0.1.0 taken from git's history."""
+"""Versions of unskew side by side: this one, and the releases taken from git's history."""
 
 import csv
 import itertools
@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file
 
-RELEASE = "db55095"
+RELEASES = {"0.1": "db55095", "0.2": "67b17a1"}
 ROOT = Path(__file__).parents[2]
 PROGRAMS, STORED = (ROOT / "tests" / "compatibility" / name for name in ("programs", "stored"))
 SITES = ("east", "north", "south")
@@ -41,10 +41,12 @@ def weights(folder):
     return {name: array.tobytes() for name, array in load_file(folder / "model.safetensors").items()}
 
 
-def unpack_release(folder):
+def unpack_release(name, folder):
     """The release's `src`, or None where there is no history."""
     with suppress(FileNotFoundError, subprocess.CalledProcessError):
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True)
+        archive = subprocess.run(
+            ["git", "archive", RELEASES[name]], cwd=ROOT, capture_output=True, check=True
+        )
         subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
         return folder / "src"
     return None

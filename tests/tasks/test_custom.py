@@ -175,8 +175,8 @@ def test_a_classifier_minimises_its_own_loss_as_it_is(home):
     assert_same(ran.weights, net.state_dict())
     assert ran.metrics[-1]["metrics"]["hit"] == pytest.approx(ran.metrics[-1]["accuracy"])
     rare = dict.fromkeys("abc", (20, 5, 2))
-    assert lab.run("auto", rare, train=None).notes["settled"]["method"]["objective"]
-    assert not lab.run("auto", rare, train=None, model=model).notes["settled"]["method"]["objective"]
+    assert lab.run("auto", rare, train=None).notes["plan"]["method"]["objective"]
+    assert not lab.run("auto", rare, train=None, model=model).notes["plan"]["method"]["objective"]
 
 
 @pytest.mark.parametrize(

@@ -25,11 +25,11 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_atomically(path, (json.dumps(content, indent=1) if len(text) < 200_000 else text) + "\n")
 
 
-def read_json(path: Path, needs: Collection[str] = ()) -> dict[str, Any]:
+def read_json(path: Path, needs: Collection[str] = (), newest: int = FORMAT) -> dict[str, Any]:
     """`needs` names the keys without which the file is of no use."""
     try:
         content = json.loads(path.read_bytes())
-        newer = content["format"] > FORMAT
+        newer = content["format"] > newest
     except (ValueError, KeyError, TypeError, RecursionError):
         raise InputError(
             f"{path} is damaged, or not unskew's. Restore it, or choose another folder."
@@ -77,7 +77,7 @@ def claimed(
             write_json(folder / mark, {"format": FORMAT, **fresh})
         repeats.forget()
         try:
-            yield read_json(folder / mark, needs)
+            yield read_json(folder / mark, needs, fresh.get("format", FORMAT))
         except InputError:
             if is_first and (own := stub()):
                 _remove_own({folder / name for name in (mark, ".lock", *own)} - found, made)

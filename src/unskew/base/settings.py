@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar, cast, get_args
+from typing import Any, ClassVar, Generic, Self, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -36,6 +36,25 @@ class Settings(BaseModel):
                     raise ValueError(f"{key} takes a number, not {str(value).lower()}.")
         return table
 
+    def with_value(self, key: str, value: Any) -> Self:
+        """A copy in which the key counts as given only if it did before."""
+        copy = self.model_copy()
+        copy.__dict__[key] = value
+        return copy
+
+    def chosen(self) -> dict[str, Any]:
+        """The keys that were given, and not at their defaults."""
+        table, plain = {}, self.model_dump(mode="json")
+        for key in self.model_fields_set:
+            value, field = getattr(self, key), type(self).model_fields[key]
+            if value == field.get_default(call_default_factory=True):
+                continue
+            if not isinstance(value, Settings):
+                table[key] = plain[key]
+            elif inner := value.chosen():
+                table[key] = inner
+        return table
+
 
 class Part(Settings):
     """A named piece of a method that holds both its settings and its arithmetic.
@@ -45,6 +64,9 @@ class Part(Settings):
 
     name: str
     needs_classes: ClassVar[bool] = False  # whether it is refused for the other tasks
+
+    def chosen(self) -> dict[str, Any]:
+        return super().chosen() | {"name": self.name}
 
     def discloses(self) -> tuple[str, ...]:
         """What the server learns because of this part, beyond the sites' updates."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import zlib
 from collections.abc import Collection, Iterator, MutableMapping
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -14,8 +13,7 @@ from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# The suffix is the format. The first starts with a checksum; the second, which 0.1 wrote, is the bare value.
-_CHECKED, _BARE = ".kept", ".bin"
+_SUFFIX = ".kept"  # such a file starts with a checksum
 
 
 class FolderStore(MutableMapping[str, bytes]):
@@ -26,20 +24,19 @@ class FolderStore(MutableMapping[str, bytes]):
         make_folder(folder)
         self._folder, self._expendable = folder, expendable
 
-    def _path(self, key: str, suffix: str) -> Path:
-        return self._folder / f"{quote(key, safe='')}{suffix}"
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{quote(key, safe='')}{_SUFFIX}"
 
     def __getitem__(self, key: str) -> bytes:
-        with suppress(FileNotFoundError):
-            return self._checked(key, self._path(key, _CHECKED).read_bytes())
-        with suppress(FileNotFoundError):
-            return self._path(key, _BARE).read_bytes()
-        raise KeyError(key)
+        try:
+            return self._checked(key, self._path(key).read_bytes())
+        except FileNotFoundError:
+            raise KeyError(key) from None
 
     def _checked(self, key: str, stored: bytes) -> bytes:
         if stored[:4] == _checksum(key, value := stored[4:]):
             return value
-        path = self._path(key, _CHECKED)
+        path = self._path(key)
         if key not in self._expendable:
             raise InputError(
                 f"{path} is damaged. Restore it, or start afresh with another --out.",
@@ -50,21 +47,18 @@ class FolderStore(MutableMapping[str, bytes]):
         raise KeyError(key)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and any(self._path(key, end).exists() for end in (_CHECKED, _BARE))
+        return isinstance(key, str) and self._path(key).exists()
 
     def __setitem__(self, key: str, value: bytes) -> None:
-        write_atomically(self._path(key, _CHECKED), _checksum(key, value) + value)
-        self._path(key, _BARE).unlink(missing_ok=True)
+        write_atomically(self._path(key), _checksum(key, value) + value)
 
     def __delitem__(self, key: str) -> None:
         if key not in self:
             raise KeyError(key)
-        for suffix in (_BARE, _CHECKED):  # in this order, no crash brings an older value back
-            self._path(key, suffix).unlink(missing_ok=True)
+        self._path(key).unlink()
 
     def __iter__(self) -> Iterator[str]:
-        paths = (path for path in self._folder.iterdir() if path.suffix in (_CHECKED, _BARE))
-        return iter(sorted({unquote(path.stem) for path in paths}))
+        return iter(sorted(unquote(path.stem) for path in self._folder.iterdir() if path.suffix == _SUFFIX))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

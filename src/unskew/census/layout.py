@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 BALLOT = ("number", "category", "id", "text", "date", "unsure")
 """What a site can say of a column."""
 
-_MARKS = {1: (), 2: (".", ",")}  # by `DataSpec.rules`: the decimal marks that a column's ballot also has
-
 _ORDERS = ("dmy", "mdy")
 _FIXED = "fixed-scaling"
 _DEPTHS: tuple[Literal[8, 16], ...] = (8, 16)
@@ -113,7 +111,7 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
 
     claims = [form_word, _FIXED] if has_fixed_scaling(raw, spec) else [form_word]
     claims += [f"depth:{raw.depth}"] if raw.depth else units
-    choices, claimed = (*BALLOT, *_MARKS[spec.rules]), {*claims, *filter(orders.get, orders)}
+    choices, claimed = _choices(spec), {*claims, *filter(orders.get, orders)}
 
     def numbers(vocabulary: Sequence[str]) -> list[int]:
         ballots = list(present)
@@ -127,9 +125,14 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
     return Survey([*claims, *orders, *votes], numbers)
 
 
+def _choices(spec: DataSpec) -> tuple[str, ...]:
+    """A column's ballot also has its decimal mark, unless no conventions are kept."""
+    return BALLOT if spec.verbatim else (*BALLOT, ".", ",")
+
+
 def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     named = _named(spec)
-    choices = (*BALLOT, *_MARKS[spec.rules])
+    choices = _choices(spec)
     widths = [len(choices) if word.startswith("column:") else 1 for word in tally.vocabulary]
     if len(tally.totals) != len(named) + sum(widths) or not all(
         0 <= n <= len(tally.roster) for n in tally.totals

@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from unskew import migrations
 from unskew.base.files import write_atomically
-from unskew.base.folders import FORMAT, RESULT, claimed, read_json, write_json
+from unskew.base.folders import RESULT, claimed, write_json
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.job.paths import first_paths, paths_of, respelt
-from unskew.job.release import Edition
+from unskew.job.paths import paths_of, respelt
 
 MARK = "identity.json"
 
@@ -24,23 +24,18 @@ def default_folder(job: Job) -> Path:
     new = Path("runs", f"compare-{_identity(job)[:8]}")
     for path in sorted(new.parent.glob(f"compare-{'[0-9a-f]' * 8}"), key=lambda path: path != new):
         with suppress(OSError, InputError):
-            mark = read_json(path / MARK, ["job"])
-            if mark["job"] == _identity(respelt(job, first_paths(path, mark), moved=False)):
+            mark = migrations.read("comparison", path / MARK, ["job"])
+            if mark["job"] == _identity(respelt(job, mark["paths"], moved=False)):
                 return path
     return new
 
 
 @contextmanager
-def comparison_folder(path: Path, job: Job) -> Iterator[tuple[Edition, list[str]]]:
-    """Yields its first run's edition, which later ones keep so that scores can be averaged, and paths."""
+def comparison_folder(path: Path, job: Job) -> Iterator[dict[str, Any]]:
+    """Yields its mark. Later runs keep the `defaults` and `paths` in it, so that scores can be averaged."""
     data = _fingerprint(job)
-    fresh: dict[str, Any] = {
-        "format": FORMAT,
-        "job": _identity(job),
-        "data": data,
-        "edition": vars(job.edition),
-    }
-    fresh["paths"] = paths_of(job.to_table())
+    fresh: dict[str, Any] = {"format": migrations.newest("comparison"), "job": _identity(job), "data": data}
+    fresh |= {"defaults": job.defaults, "paths": paths_of(job.to_table())}
 
     def begun() -> bool:
         return any([*path.glob(f"*/*/{RESULT}"), *path.glob("*/*/checkpoint")])
@@ -48,7 +43,7 @@ def comparison_folder(path: Path, job: Job) -> Iterator[tuple[Edition, list[str]
     with claimed(
         path, MARK, fresh, ("job", "data"), lambda: () if begun() else ("job.toml", "runs", "tuning")
     ) as mark:
-        mark = mark | {"paths": first_paths(path, mark)} if begun() else fresh
+        mark = migrations.upgraded("comparison", mark, path / MARK) if begun() else fresh
         if mark["job"] != _identity(respelt(job, mark["paths"])):
             raise InputError(
                 f"{path} holds a comparison of another job (its job.toml says which). Choose another --out."
@@ -57,7 +52,7 @@ def comparison_folder(path: Path, job: Job) -> Iterator[tuple[Edition, list[str]
             raise InputError(f"The data has changed since {path} was begun. Choose another --out.")
         write_json(path / MARK, mark)
         write_atomically(path / "job.toml", job.to_toml())
-        yield Edition.of(mark), mark["paths"]
+        yield mark
 
 
 def _identity(job: Job) -> str:

@@ -12,7 +12,8 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from unskew.base.text import printable
 from unskew.errors import Stopped
 from unskew.job import Job
 from unskew.job.paths import respelt
+from unskew.migrations.identities import fingerprint, may_keep
 from unskew.strategies.train import Train
 from unskew.tasks.measures import judged_by
 from unskew.trained.result import read_result
@@ -44,12 +46,12 @@ class Trial:
     job: Job
     name: str  # for the log
     validate: bool = False
-    paths: Sequence[str] = ()  # with which the comparison began
+    mark: Mapping[str, Any] = field(default_factory=dict)  # of the comparison
 
-    @property
+    @cached_property
     def folder(self) -> str:
         """Named after all that decides the outcome, so that equal trials share it."""
-        digest = respelt(self.job, self.paths).fingerprint({"federation"})[:12]
+        digest = fingerprint(respelt(self.job, self.mark.get("paths", ())), self.mark, {"federation"})[:12]
         return f"{'tuning' if self.validate else 'runs'}/{self.job.method.name}-{self.job.seed}-{digest}"
 
 
@@ -68,8 +70,8 @@ class Ending:
 
 
 class Pool:
-    def __init__(self, out: Path, workers: int, device: str, paths: Sequence[str] = ()) -> None:
-        self._out, self._device, self._paths = out.absolute(), device, paths
+    def __init__(self, out: Path, workers: int, device: str, mark: Mapping[str, Any]) -> None:
+        self._out, self._device, self._mark = out.absolute(), device, mark
         self._threads = ThreadPoolExecutor(workers)  # each waits on one process
         self._futures: dict[str, Future[Ending]] = {}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by thread
@@ -79,7 +81,9 @@ class Pool:
 
     def run(self, trials: Sequence[Trial]) -> list[Ending]:
         """Safe to call from several threads."""
-        trials = [replace(trial, paths=self._paths) for trial in trials]
+        trials = [replace(trial, mark=self._mark) for trial in trials]
+        if trials and not may_keep(self._mark, trials[0].job, [self._out / trial.folder for trial in trials]):
+            trials = [replace(trial, mark={"paths": self._mark["paths"]}) for trial in trials]
         with self._lock:
             self._check_open()
             for trial in trials:
@@ -100,7 +104,7 @@ class Pool:
             {
                 "job": trial.job.to_table(),
                 "folder": str(trial.job.folder),
-                "edition": vars(trial.job.edition),
+                "defaults": trial.job.defaults,
                 "out": str(self._out / trial.folder),
                 "device": self._device,
                 "validate": trial.validate,

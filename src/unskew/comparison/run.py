@@ -22,17 +22,12 @@ from unskew.comparison.summary import Row, case_of, row_of, worst_rows
 from unskew.comparison.tuning import search
 from unskew.errors import InputError, RunError
 from unskew.job import Job
-from unskew.job.release import RELEASED
 from unskew.reports.page import leave_report
 from unskew.tasks.measures import judged_by
 
 log = logging.getLogger(__name__)
 
 UNEQUAL_PASSES = 1.1  # a ratio; a last round overshoots the budget a little
-AS_RELEASED = (
-    "unskew 0.1 began this comparison, so all its runs, added ones too, read files and choose for auto as 0.1"
-    " did. For today's auto, choose another --out."
-)
 
 
 def compare(
@@ -58,13 +53,12 @@ def compare(
     if tune and job.privacy.blind_server:
         raise InputError("--tune scores validation rows at the server; turn privacy.blind_server off for it.")
     out = Path(out) if out else default_folder(job)
-    with comparison_folder(out, job) as (edition, paths):
-        design = replace(design, jobs={cell: own.under(edition) for cell, own in design.jobs.items()})
-        if edition == RELEASED:
-            design = replace(design, notes=[*design.notes, AS_RELEASED])
+    with comparison_folder(out, job) as mark:
+        kept = {cell: own.with_defaults(mark["defaults"]) for cell, own in design.jobs.items()}
+        design = replace(design, jobs=kept)
         for note in design.notes:
             log.info("%s", note)
-        findings = _study(design, Pool(out, jobs or default_workers(), device, paths), tune)
+        findings = _study(design, Pool(out, jobs or default_workers(), device, mark), tune)
         check_any_finished([ending for found in findings.values() for ending in found.endings])
         summary = summary_of(design, findings)
         write_json(out / "compare.json", summary)

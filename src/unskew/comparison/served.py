@@ -55,4 +55,4 @@ def _ending(folder: Path, run: str, error: str) -> Ending:
     if not (folder / run / RESULT).exists():
         return Ending(run, None, None, error)
     record = Record.read(folder / run)
-    return Ending(run, record.result, record.mark.get("settled", {}).get("train", {}).get("lr"))
+    return Ending(run, record.result, record.mark.get("plan", {}).get("train", {}).get("lr"))

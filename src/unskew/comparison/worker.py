@@ -19,7 +19,6 @@ from typing import Any
 
 from unskew.errors import InputError, Stopped, UnskewError
 from unskew.job import Job
-from unskew.job.release import Edition
 
 MOST_WARNINGS = 5
 
@@ -55,7 +54,7 @@ def _run(order: dict[str, Any]) -> dict[str, Any]:
 
     out = Path(order["out"])
     try:
-        job = Job.from_table(order["job"], Path(order["folder"])).under(Edition.of(order))
+        job = Job.from_table(order["job"], Path(order["folder"])).with_defaults(order["defaults"])
         simulate(job, out, device=order["device"], validate=order["validate"], report=False)
     except Stopped:
         sys.exit(Stopped.exit_code)

@@ -175,7 +175,7 @@ def read_arrays(path: Path, spec: DataSpec, *, labelled: bool) -> Arrays:
         )
     rows = from_arrays(str(path), arrays["x"], arrays.get("y"), spec, arrays.get("classes"))
     depth: Any = np.asarray(arrays.get(_DEPTH)).tolist()
-    return replace(rows, file_depth=depth) if depth in (8, 16) and spec.rules > 1 and not spec.raw else rows
+    return replace(rows, file_depth=depth) if depth in (8, 16) and not spec.raw else rows
 
 
 def from_arrays(name: str, x: Any, y: Any, spec: DataSpec, classes: Any = None) -> Arrays:

@@ -135,7 +135,7 @@ def read_dataset(source: str, spec: DataSpec, *, labelled: bool, allow: Sequence
     targets = None
     if labelled:
         y, classes = _labels(origin, length), getattr(dataset, "classes", None)
-        if spec.rules > 1:
+        if not spec.verbatim:
             y, classes = named_labels(name, dataset, y)
         targets = array_labels(name, y, classes, spec)
     first = origin.item(0)[0]

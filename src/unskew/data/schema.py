@@ -10,9 +10,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    SerializerFunctionWrapHandler,
     ValidationError,
-    model_serializer,
     model_validator,
 )
 
@@ -33,29 +31,10 @@ FORMAT = 1
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Spread = Annotated[float, Field(gt=0)]
 DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"  # that both NumPy and torch have
-_ADDED_LATER = (
-    "depth",
-    "dtype",
-    "decimal",
-    "unit",
-    "date",
-    "part_of",
-    "part",
-    "target",
-    "calibration",
-    "charged",
-    "text",
-)
 
 
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-
-    @model_serializer(mode="wrap")
-    def _without_unset(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Sites of release 0.1 refuse a field that they don't know, even an empty one."""
-        fields = serialise(self).items()
-        return {key: value for key, value in fields if value is not None or key not in _ADDED_LATER}
 
 
 class NumberColumn(_Frozen):
@@ -193,7 +172,7 @@ class Schema(_Frozen):
         return tuple(c for c in self.columns if not (isinstance(c, NumberColumn) and c.part))
 
     def to_json(self) -> str:
-        return self.model_dump_json()
+        return self.model_dump_json(exclude_none=True)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Schema:

@@ -7,14 +7,14 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from unskew.base.settings import Settings
 from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE, MAX_MAGNITUDE
 from unskew.data.names import class_key, name_key
 
 BUILT_IN = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
-NEWEST_RULES = 2
+SCALE_KEYS = ("verbatim", "image_bits")  # a model's scaling holds only under those that it was trained with
 
 _FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]*|.+\.py):(?P<name>[A-Za-z_]\w*)")
 
@@ -127,6 +127,11 @@ class DataSpec(Settings):
     sheet: Text | None = Field(
         None, description="Tables: the sheet of a workbook. Default: the only one that has the label."
     )
+    verbatim: bool = Field(
+        False,
+        description="Take values as they are stored: a workbook's 90% is 0.9, 52kg and <0.5 are words, "
+        "and a wrapped Dataset's labels stay numbers.",
+    )
     raw: bool = Field(
         False,
         description="Arrays and Datasets: samples reach the model as they are stored, with the same shape "
@@ -135,13 +140,12 @@ class DataSpec(Settings):
     image_size: int = Field(
         64, ge=4, le=MAX_IMAGE_SIDE, description="Image files: the side of the square they are resized to."
     )
+    image_bits: Literal[8, 16] = Field(16, description="Image files: the most bits of a channel to keep.")
     augment: Annotated[tuple[Literal["flip", "crop"], ...], BeforeValidator(_as_list)] = Field(
         (),
         description="Images: random changes while training. `flip` mirrors left and right; `crop` shifts "
         "by up to an eighth of the side.",
     )
-
-    _rules: int = PrivateAttr(NEWEST_RULES)
 
     @field_validator("source", mode="before")
     @classmethod
@@ -236,14 +240,8 @@ class DataSpec(Settings):
         return self.label[0] if isinstance(self.label, tuple) else self.label
 
     @property
-    def rules(self) -> int:
-        """Which rules turn files into rows; 1 is unskew 0.1's. The run decides that, so it is no key."""
-        return self._rules
-
-    def under(self, rules: int) -> DataSpec:
-        spec = self.model_copy()
-        spec._rules = rules
-        return spec
+    def scale_keys(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in SCALE_KEYS}
 
     @property
     def finds_classes(self) -> bool:

@@ -58,7 +58,7 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
             yield f"No masks, since {why_unmasked}: the server sees each site's own gradient."
         if readable:
             yield f"{readable}. From fewer than {LEAST_ROWS}, some rows can be read."
-    elif keys and job.edition.auto > 1:
+    elif keys:
         seen = readable or f"The server sees {'the mean of the' if plan.secure else 'single'} sites' updates"
         yield (
             f"{seen}, and rows can be read from them. auto keeps to this because the job gives"

@@ -5,14 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
 from pydantic import Field, PrivateAttr, ValidationError, model_validator
 
-from unskew.base.folders import RESULT, read_json
 from unskew.base.rng import seed_for
 from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
@@ -22,12 +21,11 @@ from unskew.job import epsilon
 from unskew.job.mistakes import describe
 from unskew.job.models import check_model
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
-from unskew.job.release import NEWEST, Edition, newer_than_release, spelt_out
 from unskew.job.sections import Federation, Privacy
 from unskew.job.simulation import SimulationSpec
 from unskew.job.tasks import check_task
 from unskew.models.spec import TEXT_MODEL, ModelSpec
-from unskew.strategies.method import SLOTS, Method
+from unskew.strategies.method import Method
 from unskew.strategies.train import Train
 
 SECTIONS: dict[str, type[Settings]] = {
@@ -70,14 +68,12 @@ class Job(Settings):
     privacy: Privacy = Field(default_factory=Privacy)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
-    _auto: int = PrivateAttr(NEWEST.auto)
+    _defaults: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @classmethod
     def load(cls, path: str | Path, overrides: Sequence[str] = ()) -> Job:
         """Read a job file. `overrides` are KEY=VALUE texts, as `--set` takes them."""
         job = cls.from_table(read_table(path, overrides), Path(path).parent, source=str(path))
-        if Path(path).name == "job.toml" and all((job.folder / n).is_file() for n in ("run.json", RESULT)):
-            job = job.under(Edition.of(read_json(job.folder / "run.json")))  # it repeats that run
         if (job.folder / "model.json").is_file() and (code := job.folder / "code").is_dir():
             job._folder = code  # a run folder keeps its model's source there
         return job
@@ -157,7 +153,8 @@ class Job(Settings):
         return self
 
     def with_overrides(self, overrides: Sequence[str]) -> Job:
-        return Job.from_table(overridden(self.to_table(), overrides), self.folder).under(self.edition)
+        job = Job.from_table(overridden(self.to_table(), overrides), self.folder)
+        return job.with_defaults(self.defaults)
 
     def with_model(self, name: str, *, trial: bool = False) -> Job:
         """With the model that `auto` stands for.
@@ -171,23 +168,27 @@ class Job(Settings):
         return self.model_copy(update={"model": named.model, **seed})
 
     @property
-    def edition(self) -> Edition:
-        """The newest, until a run says otherwise. It is in no written form of the job."""
-        return Edition(self._auto, self.data.rules)
+    def defaults(self) -> dict[str, Any]:
+        return dict(self._defaults)
 
-    def under(self, edition: Edition) -> Job:
-        job = self.model_copy(update={"data": self.data.under(edition.reading)})
-        job._auto = edition.auto
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Job:
+        """With other meanings, by SECTION.KEY, for keys that are left out: those that its run began with.
+
+        They change neither its hash nor its fingerprint.
+        """
+        job = self.model_copy()
+        job._defaults = self._defaults | dict(defaults)
+        for path, value in defaults.items():
+            name, _, key = path.partition(".")
+            checked = getattr(self._checked({name: {key: value}}, "The run's defaults"), name)
+            if key not in (section := getattr(job, name)).model_fields_set:
+                job = job.with_value(name, section.with_value(key, getattr(checked, key)))
         return job
 
     @property
-    def _new_auto(self) -> bool:
-        return self.method.name == "auto" and self._auto > 1
-
-    def needs_newer(self) -> str:
-        """What in this job a site of unskew 0.1 cannot do; empty if it can take part."""
-        found = newer_than_release(parse(self.to_wire(), "job"), self.method)
-        return "the method auto" if self._new_auto else ", ".join(found)
+    def trains_as_published(self) -> bool:
+        """Whether a frozen backbone keeps its dropout, as it does under a paper's method in plain PyTorch."""
+        return self.method.name not in ("auto", "summed") and not self.model.hub
 
     @property
     def folder(self) -> Path:
@@ -243,14 +244,11 @@ class Job(Settings):
     def hash(self) -> str:
         return job_hash(self.to_wire())
 
-    def fingerprint(self, without: set[str], **beside: str) -> str:
+    def fingerprint(self, without: Collection[str], **beside: str) -> str:
         """The same for two jobs that mean the same, but for the top-level keys `without`."""
-        table = {key: value for key, value in spelt_out(self).items() if key not in without}
-        table |= {"train": self.train.given()} | beside
-        if self._new_auto and self.privacy.model_dump(exclude_unset=True).get("secure_aggregation") is False:
-            table["unmasked"] = True  # left out, it is auto's to choose
-        if self.method.name == "auto":  # a key that is given binds auto, even at its default value
-            table["bound"] = sorted(self.method.given().keys() & {*SLOTS, "refit"})
+        table = {key: value for key, value in self.chosen().items() if key not in without}
+        # Here a key that is given binds a preset or auto, even at its default value.
+        table |= {"method": {"tolerate": 0} | self.method.given(), "train": self.train.given()} | beside
         return job_hash(json.dumps(table, sort_keys=True))
 
 

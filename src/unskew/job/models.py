@@ -89,4 +89,4 @@ def possible_methods(job: Job) -> list[Method]:
     if job.model.name == "trees":
         return [boosting(job.method)]
     trees = [boosting(job.method)] if tries_models(job) and not why_no_trees(job) else []
-    return auto.candidates(job.method, job.train, job.edition.auto) + trees
+    return auto.candidates(job.method, job.train) + trees

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -22,16 +21,6 @@ def paths_of(table: Mapping[str, Any]) -> list[str]:
     values = [table.get(section, {}).get(key) or [] for section, key in _KEYS]
     names = [name for value in values for name in ([value] if isinstance(value, str) else value)]
     return [name for name in names if Path(name).is_absolute()]
-
-
-def first_paths(folder: Path, mark: Mapping[str, Any]) -> list[str]:
-    """0.1 left them only in the folder's job.toml."""
-    try:
-        if "paths" in mark:
-            return [name for name in mark["paths"] if Path(name).is_absolute()]
-        return paths_of(tomllib.loads((folder / "job.toml").read_text("utf-8")))
-    except (OSError, ValueError, TypeError, AttributeError):
-        return []
 
 
 def respelt(job: Job, first: Sequence[str], *, moved: bool = True) -> Job:

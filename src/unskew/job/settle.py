@@ -41,7 +41,7 @@ def settle(job: Job, facts: Facts) -> Plan:
         case = replace(case, passes=job.passes)
         choice = trees.choose(case)
     elif job.method.name == "auto":
-        choice = auto.choose(case, job.edition.auto)
+        choice = auto.choose(case)
     method, train, budget = choice.method, case.settled(choice), case.budget(choice)
     if train.optimizer == "adamw" and "optimizer" in method.loop.slots and not method.loop.steps_at_sites:
         method = _with_adamw(job, method, train)

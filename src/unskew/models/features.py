@@ -31,9 +31,9 @@ class HeadModel(FlatModel):
 
     most_rows = 256  # that go through the backbone together
 
-    def __init__(self, whole: nn.Module, head: nn.Linear, device: torch.device, as_released: bool) -> None:
+    def __init__(self, whole: nn.Module, head: nn.Linear, device: torch.device, as_published: bool) -> None:
         # The second form takes FlatModel's fast path, which rounds differently.
-        super().__init__(head if as_released else nn.Sequential(nn.Flatten(), head), device)
+        super().__init__(head if as_published else nn.Sequential(nn.Flatten(), head), device)
         self.whole, self._head = whole.to(device), head
 
     def encode(self, schema: Schema, raw: RawData, kept: MutableMapping[str, bytes] | None = None) -> Samples:
@@ -76,23 +76,23 @@ def flat_model(
     device: torch.device,
     *,
     mixed_precision: bool = False,
-    as_released: bool = False,
+    as_published: bool = False,
 ) -> FlatModel:
-    """A HeadModel where that computes the same. With `as_released`, only where unskew 0.1 would agree."""
+    """A HeadModel where that computes the same. With `as_published`, only where it does so bit for bit."""
     model, head = flattened(module, device, mixed_precision), last_linear(module)
     is_frozen = spec.freeze != "none"
     if head is None or head is module or model.is_dense or model.buffers or schema.augment:
         return model
-    if set(model.trainable) != set(head.parameters()) or (as_released and not is_frozen):
+    if set(model.trainable) != set(head.parameters()) or (as_published and not is_frozen):
         return model
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         drawn = model.generator.get_state()
         if not _ends_in(head, module, made_up_batch(module, schema.input_shape)):
             return model
         has_dropout = not model.generator.get_state().equal(drawn)
-    if has_dropout and (as_released or not is_frozen):
+    if has_dropout and (as_published or not is_frozen):
         return model
-    return HeadModel(module, head, device, as_released)
+    return HeadModel(module, head, device, as_published)
 
 
 def _ends_in(head: nn.Linear, module: nn.Module, batch: Tensor) -> bool:

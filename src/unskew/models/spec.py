@@ -15,12 +15,6 @@ BUILT_IN = ("linear", "mlp", "cnn", "scattering", "trees", "auto")
 PRETRAINED = "pretrained"
 HUBS = ("hf", "timm")
 TEXT_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"  # small, and good at English when frozen
-ADDED_LATER = (
-    "lora",
-    "train_embeddings",
-    "loss",
-    "metrics",
-)  # than release 0.1, which refuses a key that it does not know
 
 # One member of each torchvision family, keyed by how the family's names begin. Importing torchvision
 # takes seconds, so a job's check stops at the family; the exact name is checked when the model is built.

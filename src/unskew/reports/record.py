@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from unskew.base.folders import RESULT, read_json
+from unskew import migrations
+from unskew.base.folders import RESULT
 from unskew.base.text import natural_key
 from unskew.tasks.measures import KEYS
 from unskew.trained.result import read_result
@@ -60,7 +61,9 @@ class Record:
         if result is None and (folder / RESULT).exists():
             result = read_result(folder)
         job = tomllib.loads((folder / "job.toml").read_text("utf-8"))
-        record = cls(read_json(folder / "run.json"), job, result, _spans(folder / "metrics.jsonl"))
+        record = cls(
+            migrations.read("run", folder / "run.json"), job, result, _spans(folder / "metrics.jsonl")
+        )
         if record.blind:
             return replace(record, mark=_abridged(record.mark), result=result and _abridged(result))
         return record

@@ -136,7 +136,7 @@ def _warn_of_unused_keys(job: Job) -> None:
 
 def _with_data(job: Job, **keys: object) -> Job:
     table = job.to_table()
-    return Job.from_table(table | {"data": table["data"] | keys}, job.folder).under(job.edition)
+    return Job.from_table(table | {"data": table["data"] | keys}, job.folder).with_defaults(job.defaults)
 
 
 def _site_column(raw: RawData, job: Job) -> str | None:

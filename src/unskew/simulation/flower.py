@@ -37,7 +37,7 @@ def _simulate(grid: Grid, run_config: Mapping[str, Any]) -> None:
         if finished(folder) is not None:
             return
         folders.write(folder.job, deal(folder.job), folder, "localhost")
-        served, kit = folders.served_job().under(folder.job.edition), folders.server_kit()
+        served, kit = folders.served_job().with_defaults(folder.job.defaults), folders.server_kit()
         check_start(served, kit, config.device)
         sites = RuntimeGrid(grid, kit, folder.mark["id"], _give_up)
         run_to_the_end(served, runtime_environment(sites, served, kit, config.device), folder)

@@ -49,7 +49,8 @@ def simulate_processes(
         if (result := finished(folder)) is not None:
             return result
         folders = SiteFolders(out)
-        files, served = _prepare(folder.job, folder, folders), folders.served_job().under(folder.job.edition)
+        files = _prepare(folder.job, folder, folders)
+        served = folders.served_job().with_defaults(folder.job.defaults)
         env = listening(served, folders.server_kit(), "127.0.0.1:0", out, device)
         assert isinstance(env.grid, GrpcGrid)
         flags = [f"--server=127.0.0.1:{env.grid.port}", "--proxy=", f"--device={device}", "--no-alone"]

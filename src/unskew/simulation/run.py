@@ -79,6 +79,8 @@ def simulate(
             return result
         stage = Simulation.of(folder.job, device, validate=validate, frames=frames)
         stage.describe(folder)
+        for site in stage.sites.values():
+            site.follows_server = folder.started or bool(folder.job.defaults)
         env = replace(stage.env, publish=leave_report) if report else stage.env
 
         def play(run: Run) -> dict[str, Any]:

@@ -75,7 +75,7 @@ KEYS = tuple(dict.fromkeys([*(m.key for own in MEASURES.values() for m in own), 
 
 
 def task_in(record: Mapping[str, Any]) -> str:
-    """Of a result, or another record with a `task`. Release 0.1 wrote none."""
+    """Of a result, or another record with a `task`."""
     return str(record.get("task", "classification"))
 
 

@@ -11,16 +11,16 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor
 
-from unskew import __version__
+from unskew import __version__, migrations
 from unskew.base.files import write_atomically
 from unskew.base.text import printable
 from unskew.data.schema import Schema
-from unskew.data.spec import NEWEST_RULES, DataSpec
+from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.models.spec import ADDED_LATER, ModelSpec
+from unskew.models.spec import ModelSpec
 from unskew.models.state import read_state
 
-FORMAT = 2
+FORMAT = migrations.newest("model")
 CARD = "model.json"
 WEIGHTS = "model.safetensors"
 STUDY = "study.json"  # what the report says of the model
@@ -40,13 +40,10 @@ def write_card(folder: Path, model: ModelSpec, data: DataSpec, schema: Schema) -
     # A blind server's files name no class, whatever its job held.
     reading = {} if schema.is_blind else data.model_dump(exclude={"source", "test"}, exclude_none=True)
     content = {
-        "format": FORMAT if data.rules > 1 else 1,  # 0.1 must not read files by its rules for a later model
+        "format": FORMAT,
         "unskew": __version__,
-        "model": model.model_dump(
-            exclude={"weights", *(key for key in ADDED_LATER if not getattr(model, key))}
-        ),
+        "model": model.model_dump(exclude={"weights"}),
         "data": reading,
-        "rules": data.rules,
         "schema": json.loads(schema.calibrated(None).to_json()),
         "calibration": schema.calibration.model_dump() if schema.calibration else None,
         "weights_sha256": _digest(folder / WEIGHTS),
@@ -57,7 +54,7 @@ def write_card(folder: Path, model: ModelSpec, data: DataSpec, schema: Schema) -
 def read_card(folder: Path) -> Card:
     content = _content(folder)
     try:
-        data = DataSpec.model_validate(content["data"]).under(content.get("rules", 1))
+        data = DataSpec.model_validate(content["data"])
         return Card(
             ModelSpec.model_validate(content["model"]).placed(
                 folder / CODE, any_outputs=data.task == "custom"
@@ -104,9 +101,7 @@ def _content(folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} has format {version}, from a newer unskew; this one reads {FORMAT}. Upgrade unskew."
         )
-    if content.get("rules", 1) not in range(1, NEWEST_RULES + 1):
-        raise InputError(f"{path} names rules for reading files that this version lacks. Upgrade unskew.")
-    return content
+    return migrations.upgraded("model", content, path)
 
 
 def _why_absent(folder: Path) -> str:

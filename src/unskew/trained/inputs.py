@@ -43,7 +43,7 @@ def reading_keys(data: DataSpec, schema: Schema) -> DataSpec:
     keys["dates"] = tuple(name for name in data.dates if name_key(name) in used)
     if {column.decimal for column in numbers if not column.date} == {data.decimal}:
         keys["decimal"] = None  # the columns remember it, and give way to a file that shows the other
-    return TrainedSpec.model_construct(**keys, trained=schema).under(data.rules)
+    return TrainedSpec.model_construct(**keys, trained=schema)
 
 
 def read_input(data: Any, spec: DataSpec, allow: Sequence[str], *, labelled: bool) -> RawData:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -116,9 +116,14 @@ def _warn_of_random_layers(model: nn.Module, other: nn.Module | None, key: str) 
         log.warning("model.%s is set and model.weights is not, so %s stays random.", key, part)
 
 
-def starting_rules(spec: ModelSpec) -> int | None:
-    """The reading rules of the run that `spec.weights` goes on from. Its scaling holds only under those."""
-    return earlier.data.rules if (earlier := _starting_card(spec)) else None
+def starting_defaults(spec: ModelSpec, data: DataSpec) -> dict[str, Any]:
+    """The keys under which the scaling of the run that `spec.weights` goes on from holds."""
+    earlier = _starting_card(spec)
+    keys = earlier.data.scale_keys if earlier else {}
+    other = {key: value for key, value in keys.items() if getattr(data, key) != value}
+    for key in other.keys() & data.model_fields_set:
+        raise InputError(f"model.weights: the earlier run has another data.{key}; remove that key.")
+    return {f"data.{key}": value for key, value in other.items()}
 
 
 def check_columns(spec: ModelSpec, data: DataSpec) -> None:

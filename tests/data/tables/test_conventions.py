@@ -11,14 +11,13 @@ import pytest
 import xlsxwriter
 from support.data_files import table
 
-from unskew.census.stages import STAGES, conclude, local_schema, plain_schema, survey
+from unskew.census.stages import local_schema, plain_schema, survey
 from unskew.data.read import read_data
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
-from unskew.secagg.survey import plain_tally
 
 SPEC = DataSpec(label="y")
-RELEASED = SPEC.under(1)
+VERBATIM = DataSpec(label="y", verbatim=True)
 NAN = np.nan
 
 
@@ -122,7 +121,7 @@ def test_points_that_may_separate_thousands_are_not_guessed(tmp_path):
 def test_a_workbooks_cell_is_read_as_it_is_shown(tmp_path, number_format, scale):
     path = workbook(tmp_path / "a.xlsx", [0.9, 0.02412, -0.07], number_format)
     assert read_data(path, SPEC).numbers("x") == pytest.approx(scale * np.array([0.9, 0.02412, -0.07]))
-    assert read_data(path, RELEASED).numbers("x").tolist() == [0.9, 0.02412, -0.07]
+    assert read_data(path, VERBATIM).numbers("x").tolist() == [0.9, 0.02412, -0.07]
 
 
 def test_a_workbooks_numbers_have_no_decimal_mark_but_its_text_has(tmp_path):
@@ -145,7 +144,6 @@ def test_a_label_of_measurements_is_pointed_to_the_task(tmp_path, form):
     prices = [form.format(price) for price in np.random.default_rng(0).uniform(1000, 9000, 200)]
     with pytest.raises(InputError, match=r"data\.task"):
         table(tmp_path, "houses", SPEC, size=range(200), y=prices)
-    assert len(table(tmp_path, "houses", RELEASED, size=range(200), y=prices)) == 200
 
 
 def test_many_numbered_classes_are_only_warned_of(tmp_path):
@@ -163,17 +161,10 @@ def test_the_sites_marks_reach_the_schema_only_as_sums(tmp_path):
         assert "decimal" not in schema.blinded().to_json()
 
 
-def test_the_first_rules_read_and_count_as_they_did(tmp_path):
+def test_verbatim_takes_units_and_limits_for_words(tmp_path):
     cells = ["980", "2.400", "<0.5", *(f"{n % 9}" for n in range(40)), "7kg"]
-    read = site(tmp_path, cells, RELEASED)
+    read = site(tmp_path, cells, VERBATIM)
     np.testing.assert_array_equal(read.numbers("x")[[0, 1, 2, -1]], [980, 2.4, NAN, NAN])
-    tallies = {}
-    for stage in STAGES:
-        tallies[stage] = plain_tally({"a": survey(stage, read, RELEASED, tallies)})
-    assert sorted(tallies["layout"].vocabulary) == ["column:n", "column:x", "table:y"]
-    assert len(tallies["layout"].totals) == 1 + 2 * 6
-    column = json.loads(conclude(tallies, RELEASED, blind=False).to_json())["columns"][1]
-    assert list(column) == ["type", "name", "mean", "std", "missing", "flag_missing"]
 
 
 def test_going_on_from_a_run_keeps_its_scaling_and_takes_the_new_sites_conventions(tmp_path):
@@ -183,7 +174,6 @@ def test_going_on_from_a_run_keeps_its_scaling_and_takes_the_new_sites_conventio
     earlier = schema("{},5kg")
     adopted = schema("1{}.5kg").adopt(earlier).columns[1]
     assert (adopted.mean, adopted.decimal) == (earlier.columns[1].mean, ".")
-    assert "decimal" not in schema("{}", RELEASED).adopt(earlier).to_json()
     with pytest.raises(InputError, match="in kg, and the sites have it in lb"):
         schema("{}lb").adopt(earlier)
 
@@ -201,7 +191,7 @@ def test_a_row_of_units_is_no_class_of_its_own(tmp_path, caplog, first, rows):
     )
     assert len(read_data(tmp_path / "a.csv", SPEC)) == rows
     assert ("skipped line 2, a row of units" in caplog.text) == (rows == 9)
-    assert len(read_data(tmp_path / "a.csv", RELEASED)) == 10
+    assert len(read_data(tmp_path / "a.csv", VERBATIM)) == 10
 
 
 def test_one_table_in_every_container(tmp_path):

@@ -102,14 +102,21 @@ def test_a_site_cannot_hoard_streams(federation):
 
 
 @pytest.mark.parametrize(
-    "greeting",
-    [pb.Hello(protocol=PROTOCOL, version="9.9.0"), pb.Hello(protocol=PROTOCOL + 1, version=hello().version)],
+    ("greeting", "who"),
+    [
+        (pb.Hello(protocol=PROTOCOL, version="0.10.0"), "server"),
+        (pb.Hello(protocol=PROTOCOL + 1, version=hello().version), "server"),
+        (pb.Hello(protocol=PROTOCOL, version="0.2.9"), "site"),
+    ],
 )
-def test_another_release_is_refused_with_both_versions(federation, greeting):
+def test_another_release_is_refused_with_both_versions(federation, greeting, who):
     with RawSite(federation, "a", greeting) as site, pytest.raises(grpc.RpcError) as refusal:
         site.receive()
     assert f"server runs unskew {hello().version}" in refusal.value.details()
-    assert f"site runs {greeting.version} (protocol {greeting.protocol})" in refusal.value.details()
+    assert (
+        f"site runs {greeting.version} (protocol {greeting.protocol}); upgrade the {who}"
+        in refusal.value.details()
+    )
 
 
 def test_the_listen_address_need_not_be_the_certificate_s_name_but_the_dialled_one_must(tmp_path):

@@ -40,8 +40,8 @@ def _workers(process: int) -> ThreadPoolExecutor:
 class ImageCache:
     """Remembers images while there is room, and a summary of every image that it has seen."""
 
-    def __init__(self, rules: int, earlier: Sequence[ImageCache] = ()) -> None:
-        self.rules = rules
+    def __init__(self, bits: int, earlier: Sequence[ImageCache] = ()) -> None:
+        self.bits = bits
         self._reserve: float = earlier[0]._reserve if earlier else (1 - _SHARE) * free_memory()
         self._kept: dict[tuple[str, Shape], NDArray[Any]] = {}
         self._summaries: dict[str, Summary] = {}
@@ -78,7 +78,7 @@ class ImageCache:
 
     def _decoded(self, keys: list[tuple[str, Shape]]) -> dict[tuple[str, Shape], NDArray[Any]]:
         def work(first: int) -> dict[tuple[str, Shape], NDArray[Any]]:
-            return {key: decode(*key, self.rules) for key in keys[first::_THREADS]}
+            return {key: decode(*key, self.bits) for key in keys[first::_THREADS]}
 
         parts = _workers(os.getpid()).map(work, range(min(_THREADS, len(keys))))
         fresh = {key: image for part in parts for key, image in part.items()}

@@ -15,7 +15,6 @@ from PIL import Image, ImageFile, ImageOps
 
 from unskew.base.text import printable
 from unskew.data.limits import MAX_IMAGE_PIXELS, MAX_MAGNITUDE
-from unskew.data.spec import NEWEST_RULES
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -30,13 +29,13 @@ _DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")
 _OTHER_END = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
-def decode(path: str, shape: Shape, rules: int = NEWEST_RULES) -> NDArray[Any]:
+def decode(path: str, shape: Shape, bits: int = 16) -> NDArray[Any]:
     """Pixels [C, H, W]: upright, on white where transparent, and stretched to the size.
 
-    They are bytes, or float32 if the file has more than 8 bits a channel. Rules 1 keep only the top 8.
+    They are bytes, or float32 if the file has more than 8 bits a channel and `bits` allows them.
     """
     with _opened(path) as image:
-        deep = _deep_pixels(image, path) if rules > 1 else None
+        deep = _deep_pixels(image, path) if bits > 8 else None
         return _bytes(image, shape) if deep is None else _fitted(deep, shape)
 
 

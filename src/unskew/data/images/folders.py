@@ -37,7 +37,7 @@ def read_images(root: Path, spec: DataSpec, *, labelled: bool) -> Images:
     """A folder with a folder for each class; without labels, also any folder of images or a single one."""
     base, files = (root, list(_files(root, frozenset()))) if root.is_dir() else (root.parent, [(root.name,)])
     places = [place for place in files if place[-1].lower().endswith(tuple(IMAGE_SUFFIXES))]
-    if labelled and spec.rules > 1:
+    if labelled:
         _check_none_lost(root, files, places)
     if not places:
         raise InputError(
@@ -83,10 +83,7 @@ def _check_classes(root: Path, places: list[Place], spec: DataSpec) -> None:
     below: dict[str, set[Place]] = defaultdict(set)  # by top folder, the ways on to its images
     for place in places:
         below[place[0]].add(place[1:-1])
-    if spec.rules == 1:
-        if {top.lower() for top in below} <= _SPLITS and all(map(all, below.values())):
-            raise _splits(root, below)
-    elif not set(map(class_key, below)) <= set(map(class_key, (*(spec.classes or ()), *spec.relabel))):
+    if not set(map(class_key, below)) <= set(map(class_key, (*(spec.classes or ()), *spec.relabel))):
         if _are_splits(below):
             raise _splits(root, below)
         if inner := sorted({f"{top}/{way[0]}" for top, ways in below.items() for way in ways if way}):

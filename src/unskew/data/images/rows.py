@@ -54,9 +54,7 @@ class Images(RawData):
 
     @property
     def depth(self) -> Literal[8, 16] | None:
-        if self.cache.rules == 1:
-            return None
-        return 16 if any(image.is_deep for image in self._summaries()) else 8
+        return 16 if self.cache.bits > 8 and any(image.is_deep for image in self._summaries()) else 8
 
     @property
     def ids(self) -> NDArray[np.str_]:
@@ -129,10 +127,10 @@ class Images(RawData):
     def _joined(self, others: Sequence[Self]) -> dict[str, Any]:
         parts = (self, *others)
         caches = list(dict.fromkeys(part.cache for part in parts))
-        cache = ImageCache(self.cache.rules, caches) if len(caches) > 1 else self.cache
+        cache = ImageCache(self.cache.bits, caches) if len(caches) > 1 else self.cache
         return {"paths": np.concatenate([part.paths for part in parts]), "cache": cache}
 
 
 def image_files(name: str, paths: Sequence[Path | str], targets: Labels | None, spec: DataSpec) -> Images:
     names = np.array([str(path) for path in paths], dtype=object)
-    return Images(name, targets, names, spec.image_size, ImageCache(spec.rules))
+    return Images(name, targets, names, spec.image_size, ImageCache(spec.image_bits))

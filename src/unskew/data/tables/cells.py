@@ -17,8 +17,6 @@ from numpy.typing import NDArray
 
 from unskew.base.text import printable
 from unskew.data.names import NARROW, class_key, missing_numbers
-from unskew.data.schema import trained_columns
-from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -71,40 +69,6 @@ class Unsettled(InputError):
 
 def is_number(cell: str) -> bool:
     return bool(_WRITTEN.fullmatch(cell.strip()))
-
-
-def parse_without_conventions(
-    frame: pl.DataFrame, spec: DataSpec, where: Callable[[int], str], usual_mark: str | None
-) -> Parsed:
-    """As release 0.1 did: units and limits are words, 2.400 is 2.4, and nothing is kept for the model."""
-    is_trained = True if trained_columns(spec) else None
-    plain = frame.select(pl.all().cast(pl.Float64, strict=False))
-    odd = {column.name: odd_cells(column, numbers) for column, numbers in zip(frame, plain, strict=True)}
-    marks: dict[str, Counter[str]] = {}
-    if any(len(cells) and cells.str.contains(",", literal=True).any() for cells in odd.values()):
-        texts = frame.head(SAMPLE).select(pl.col(pl.String))
-        marks = {column.name: marks_needed(pl.concat([column, odd[column.name]])) for column in texts}
-    in_file = commonest(Counter(filter(None, map(commonest, marks.values()))))
-
-    parsed = {}
-    for column, numbers in zip(frame, plain, strict=True):
-        own = spec.decimal or commonest(marks.get(column.name, Counter()))
-        mark = own or in_file or usual_mark
-        if column.dtype == pl.String and not own and (mark == "," or (is_trained and not mark)):
-            _warn_if_unclear(column, mark, where)
-        if column.dtype == pl.String and (len(odd[column.name]) or mark == ","):
-            numbers = written_numbers(column, mark, where)
-        parsed[column.name] = with_words(column, numbers, spec.missing_in(column.name), is_trained)
-    return Parsed(parsed, {})
-
-
-def _warn_if_unclear(column: pl.Series, mark: str | None, where: Callable[[int], str]) -> None:
-    if not mark and marks_needed(column.head(SAMPLE)):
-        return
-    how = "comma, like the other columns" if mark else "point, though it may separate thousands"
-    unclear = can_be_either(column.head(SAMPLE))
-    for row in (unclear if mark else unclear & ~column.head(SAMPLE).str.contains(",")).arg_true()[:1]:
-        warn_of_mark(column, row, how, where)
 
 
 def warn_of_mark(column: pl.Series, row: int, how: str, where: Callable[[int], str]) -> None:

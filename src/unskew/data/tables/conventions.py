@@ -45,7 +45,7 @@ def parse_columns(
         numbers, mark = each.plain, marks.get(name, usual_mark)
         has_others = len(odd[name]) or (trained and numbers.null_count() > column.null_count())
         if name in numerals and (has_others or mark == ","):
-            numbers = cells.written_numbers(each.cells, mark or ".", where)
+            numbers = cells.written_numbers(each.cells, mark if spec.verbatim else mark or ".", where)
         parsed.conventions[name] = written = _convention(each, numbers, mark)
         if trained:
             _check_unit(name, written, trained[name], where)
@@ -55,7 +55,8 @@ def parse_columns(
 
 
 def _undressed(column: pl.Series, plain: pl.Series, spec: DataSpec, lenient: bool) -> Undressed:
-    if plain.null_count() == column.null_count() or name_key(column.name) in map(name_key, spec.categorical):
+    as_stored = spec.verbatim or name_key(column.name) in map(name_key, spec.categorical)
+    if as_stored or plain.null_count() == column.null_count():
         return Undressed(column, plain, Counter())
     return undressed(column, plain, spec.missing_in(column.name), lenient=lenient)
 
@@ -107,6 +108,8 @@ def _marks(
         else:
             marks[name] = mark = own or in_file or (None if learnt else usual_mark)
             why = "like most other columns" if not own and (mark == "," or len(votes) > 1) else None
+        if spec.verbatim and not mark:
+            mark, why = ".", "though it may separate thousands"
         if why or not mark:
             _report_unclear(columns[name], mark, why, where)
     return marks

@@ -24,7 +24,6 @@ from unskew.data.schema import trained_columns
 from unskew.data.spec import DataSpec
 from unskew.data.tables.formats.delimited import Grid, read_delimited
 from unskew.data.tables.formats.workbook import read_workbook
-from unskew.data.tables.rules import rules_of
 from unskew.data.tables.table import Table
 from unskew.data.tables.tidying import table_from
 from unskew.errors import InputError
@@ -51,7 +50,7 @@ def read_table(path: Path, spec: DataSpec, *, labelled: bool) -> Table:
 
 
 def read_grid(path: Path, spec: DataSpec, *, labelled: bool) -> Grid:
-    data, as_shown = path.read_bytes(), rules_of(spec).as_shown
+    data, as_shown = path.read_bytes(), not spec.verbatim
     try:
         data = _unpacked(data, path)
         if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or path.suffix == ".parquet"):

@@ -16,8 +16,8 @@ from unskew.data.names import class_key
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import GAPS, Values
 from unskew.data.tables.columns import Coded
+from unskew.data.tables.conventions import parse_columns
 from unskew.data.tables.formats.delimited import Grid
-from unskew.data.tables.rules import rules_of
 from unskew.data.targets import TARGETS
 from unskew.errors import InputError
 
@@ -77,7 +77,7 @@ def _numbers(
     cells = text[name]
     # Only the other columns can tell what 12,500 is.
     unclear = cells.dtype == pl.String and (cells.str.contains(",").any() or usual_mark != ".")
-    parsed = rules_of(spec).parse(text if unclear else cells.to_frame(), spec, where, usual_mark)
+    parsed = parse_columns(text if unclear else cells.to_frame(), spec, where, usual_mark)
     if len(units := parsed.conventions[name].units) > 1:
         raise InputError(
             f"{where(0).rpartition(', ')[0]}: column {printable(name)!r} has several units: {listed(units)}. "

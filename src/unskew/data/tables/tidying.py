@@ -22,12 +22,12 @@ from unskew.data.schema import CategoryColumn, NumberColumn, TrainedSpec, traine
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import GAPS, GAPS_AMONG_NUMBERS, Convention, Parsed, Values, is_number
 from unskew.data.tables.columns import Coded, Columns
+from unskew.data.tables.conventions import parse_columns
 from unskew.data.tables.date_parts import part_values, parts_of
 from unskew.data.tables.dates import read_dates
 from unskew.data.tables.formats.delimited import Grid, check_width
 from unskew.data.tables.header import HEAD
 from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
-from unskew.data.tables.rules import rules_of
 from unskew.data.tables.table import Table
 from unskew.data.tables.targets import read_targets
 from unskew.errors import InputError
@@ -98,9 +98,9 @@ def _numbers(
 ) -> Parsed:
     """For a trained model, only its columns of numbers are read as numbers, whatever the others look like."""
     if not (known := trained_columns(spec)):
-        return rules_of(spec).parse(features, spec, where, usual_mark)
+        return parse_columns(features, spec, where, usual_mark)
     numbers = [column for column in features if isinstance(known.get(name_key(column.name)), NumberColumn)]
-    parsed = rules_of(spec).parse(pl.DataFrame(numbers), spec, where, usual_mark)
+    parsed = parse_columns(pl.DataFrame(numbers), spec, where, usual_mark)
     for column in features:
         if isinstance(trained := known.get(name_key(column.name)), CategoryColumn):
             parsed.values[column.name] = _as_words(column, trained, spec)
@@ -184,10 +184,7 @@ def _clutter(text: pl.DataFrame, grid: Grid, spec: DataSpec, source: str, labell
         blank = blank.filter(np.isin(lines[blank.to_numpy()], grid.loose))
         footer = [row for row in footer if lines[row] in grid.loose]
     units = [0] * (
-        rules_of(spec).skips_units
-        and 0 not in repeats
-        and not trained_columns(spec)
-        and _starts_with_units(text)
+        not spec.verbatim and 0 not in repeats and not trained_columns(spec) and _starts_with_units(text)
     )
     skipped = {
         "a row of units": units,
@@ -300,7 +297,7 @@ def _unlabelled(
 def _labels(cells: pl.Series, spec: DataSpec, source: str) -> Labels:
     cells = cells.cast(pl.String)
     spellings = cells.unique().sort().to_list()
-    if rules_of(spec).checks_label and not (spec.classes or "*" in spec.relabel or trained_columns(spec)):
+    if not (spec.classes or "*" in spec.relabel or trained_columns(spec)):
         _refuse_measurements(cells.name, spellings, len(cells), source)
     return read_labels(spellings, cells.cast(pl.Enum(spellings)).to_physical().to_numpy(), spec, source)
 
