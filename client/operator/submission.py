@@ -46,7 +46,7 @@ def evaluation(run: Path, job: Job, sites: Sequence[str]) -> tuple[Submission, F
         raise InputError("--evaluate adds no noise, so it cannot keep to privacy.epsilon. Remove that key.")
     read_weights(run, card)
     data = card.data.model_dump(mode="json", exclude_defaults=True) | given.get("data", {})
-    table = {
+    table: dict[str, Any] = {
         **{key: given[key] for key in ("title", "purpose") if key in given},
         "data": {key: value for key, value in data.items() if key not in ("source", "test")},
         "model": card.model.model_dump(mode="json", exclude_defaults=True) | {"name": card.model.name},

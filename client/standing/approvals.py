@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import getpass
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +19,7 @@ from unskew.protos.parcels import id_of, whole_id
 
 MARK = "standing.json"
 OFFERS, APPROVALS = "offers", "approvals"
+UNTITLED = "A job without a title"
 
 Pair = tuple[tuple[str, ...], tuple[str, ...]]  # an earlier roster, and this run's
 
@@ -29,28 +30,46 @@ class _File(BaseModel):
     format: int = FORMAT
     key: str
     hash: str
+    title: str = UNTITLED
+    operator: str = ""
+    job: str = ""  # as the server sent it
+    model: str = ""  # the digest of a finished one, if the run only scores it
+    sites: tuple[str, ...] = ()  # none, while the server has not said
 
 
 class Pending(_File):
     """A run that is offered to this site, and that its policy allows."""
 
     place: int  # in the queue
-    operator: str
-    page: str
-    evaluates: bool
+    begun: bool
     exposures: tuple[Pair, ...]  # those that take this operator's approval
     warnings: tuple[str, ...]
     waits: bool  # for this operator
 
 
-class Approval(_File):
-    """It holds for one run, with this hash, and for no other."""
+class Decision(BaseModel):
+    """What the officer says."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    refused: bool = False
+    name: str = ""
+    reason: str = ""
+    sends_reason: bool = False  # of a refusal, to the server
+    share_scores: bool = False
+
+
+class Approval(_File, Decision):
+    """A decision on record. It holds for one run, with this hash, and for no other."""
 
     time: str
-    user: str
-    refused: bool = False
-    share_scores: bool = False
+    user: str  # the account under which it was recorded
     exposures: tuple[Pair, ...] = ()
+    earlier: tuple[Approval, ...] = ()  # those that it replaced
+
+    @property
+    def signer(self) -> str:
+        return printable(self.name or self.user or "someone at this site")
 
 
 Kept = TypeVar("Kept", Pending, Approval)
@@ -75,6 +94,16 @@ class Approvals:
     def approval(self, key: str, hash_: str) -> Approval | None:
         found = _read(Approval, self._out / APPROVALS / f"{key}.json")
         return found if found and (found.key, found.hash) == (key, hash_) else None
+
+    def answers(self) -> list[Approval]:
+        """The decision that stands for each run, the latest first."""
+        found = (_read(Approval, path) for path in (self._out / APPROVALS).glob("*.json"))
+        return sorted(filter(None, found), key=lambda answer: answer.time, reverse=True)
+
+    def history(self) -> list[Approval]:
+        """The same, with those that were replaced."""
+        every = [each for answer in self.answers() for each in (answer, *answer.earlier)]
+        return sorted(every, key=lambda answer: answer.time, reverse=True)
 
     def offered(self) -> list[Pending]:
         if not (self._out / MARK).is_file():
@@ -101,17 +130,18 @@ class Approvals:
         known = f"These wait: {listed(p.hash for p in waiting)}" if waiting else "None waits at the moment"
         raise InputError(f"No job offered here has the hash or id '{printable(name)}'. {known}.")
 
-    def answer(self, runs: Iterable[Pending], *, refuse: bool, share_scores: bool) -> None:
+    def answer(self, runs: Sequence[Pending], decision: Decision) -> None:
+        if decision.share_scores and not all(run.model for run in runs):
+            raise InputError("--share-scores is for scoring a finished model, and this job trains one.")
         folder = make_folder(self._out / APPROVALS)
         for run in runs:
             before = self.approval(run.key, run.hash)
             approval = Approval(
-                key=run.key,
-                hash=run.hash,
-                time=datetime.now(UTC).isoformat(timespec="seconds"),
+                **run.model_dump(include=set(_File.model_fields)),
+                **decision.model_dump(),
+                time=datetime.now(UTC).isoformat(timespec="milliseconds"),
                 user=_user(),
-                refused=refuse,
-                share_scores=share_scores,
+                earlier=(*before.earlier, before.model_copy(update={"earlier": ()})) if before else (),
                 exposures=tuple(dict.fromkeys((*(before.exposures if before else ()), *run.exposures))),
             )
             write_json(folder / f"{run.key}.json", approval.model_dump())

@@ -12,10 +12,10 @@ from pathlib import Path
 from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed, printable
 from unskew.client.policy import Policy, may_mask
-from unskew.client.standing.approvals import Approval, Approvals, Pending
+from unskew.client.standing.approvals import UNTITLED, Approval, Approvals, Pending
 from unskew.client.standing.rosters import Exposure, Roster, Rosters
 from unskew.errors import InputError
-from unskew.job import Job, disclosures
+from unskew.job import Job
 from unskew.job.job import offer_hash
 from unskew.kits.kit import Kit
 from unskew.protos import standing_pb2 as pb
@@ -43,7 +43,6 @@ class _Case:
     charged: int = 0  # when the ledger had last changed by then
     sites: int = 0  # how many the offer named then
     job: Job | None = None
-    page: str = ""
     doubt: str = ""
     refusal: str = ""
     withdrawal: str = ""
@@ -103,7 +102,7 @@ class Review:
         own, others = self._exposures(case)
         verdict, reason = self._verdict(case, policy, own, others)
         case.stance = Stance(key=offer.key, verdict=verdict, reason=reason, sites=offer.sites)
-        if verdict == Stance.REFUSES or not self._is_invited(offer):
+        if verdict == Stance.REFUSES or not self._is_invited(offer) or case.job is None:
             return None
         case.stance.exposures.extend(each.message() for each in others)
         for each in (e for e in own if self._kit.name in e.newcomers and self._is_approved(case, e)):
@@ -126,9 +125,12 @@ class Review:
             key=offer.key,
             hash=case.hash,
             place=place,
+            title=printable(" ".join(case.job.title.split())) or UNTITLED,
             operator=printable(offer.operator, 80),
-            page=case.page,
-            evaluates=bool(offer.model),
+            job=offer.job,
+            model=offer.model,
+            sites=tuple(offer.sites),
+            begun=self._has_state(offer.key),
             exposures=tuple(own),
             warnings=tuple(warnings),
             waits=waits,
@@ -146,15 +148,9 @@ class Review:
             if offer.model and job.privacy.epsilon is not None:
                 problem = "scoring a finished model adds no noise, so it cannot keep to privacy.epsilon"
                 raise InputError(f"It is refused, since {problem}.", public=problem)
-            page = (
-                disclosures.evaluation_page(job, case.hash, offer.sites, max(2, policy.min_sites))
-                if offer.model
-                else disclosures.page(job, standing=True)
-            )
             if not self._has_state(offer.key):  # or the run may have paid already
                 policy.check_budget(job)
-                page += policy.standing(job)
-            case.page, case.refusal = page, ""
+            case.refusal = ""
         except InputError as error:
             if self._is_invited(offer):
                 log.warning("Job %s: %s", offer.key, error)
@@ -186,7 +182,8 @@ class Review:
         self, case: _Case, policy: Policy | None, own: list[Exposure], others: list[Exposure]
     ) -> Verdict:
         if case.approval and case.approval.refused:
-            return Stance.REFUSES, "its operator has refused the job"
+            why = printable(case.approval.reason, 300) if case.approval.sends_reason else ""
+            return Stance.REFUSES, "its operator has refused the job" + (why and f": {why}")
         if (self._out / BEGUN / case.offer.key).exists() and not self._has_state(case.offer.key):
             return Stance.REFUSES, "it has begun a job with this id before, and no longer has its folder"
         if reason := case.withdrawal or case.refusal:

@@ -17,6 +17,7 @@ from unskew.client.join import Watch, compare_alone, own_folder, take_part
 from unskew.client.policy import Policy
 from unskew.client.standing.approvals import MARK, Approval
 from unskew.client.standing.review import HeldUp, Review
+from unskew.client.standing.setup import Heartbeat, Setup
 from unskew.client.standing.sites import StandingSite, Validator
 from unskew.client.transport.audit import Audit, Unrecorded
 from unskew.client.transport.connection import Via
@@ -73,6 +74,10 @@ class _Stay:
     def __init__(self, terms: Terms, review: Review, standby: Standby, news: threading.Event) -> None:
         self._terms, self._review, self._standby, self._news = terms, review, standby, news
         self._judged, self._over = threading.Event(), threading.Event()
+        setup = Setup(
+            site=terms.kit.name, server=terms.server, data=terms.data, share_scores=terms.share_scores
+        )
+        self._heartbeat = Heartbeat(terms.out, setup, terms.policy)
 
     def run(self) -> Kit:
         """Until the kit is replaced. Returns the new one."""
@@ -107,6 +112,7 @@ class _Stay:
     def _keep_judging(self) -> None:
         while not self._over.is_set():
             try:
+                self._heartbeat.beat(connected=self._standby.is_up)
                 if (offers := self._standby.offers) is not None:
                     self._standby.say(self._review.judge(offers))
             except (OSError, UnskewError) as error:

@@ -37,14 +37,14 @@ class Standby:
         self.fatal: UnskewError | None = None  # why the site cannot stay
         self._route, self._kit, self._audit, self._news = route, kit, audit, news
         self._hello = hello(secrets.token_bytes(16))
-        self._calls, self._is_up, self._closed = 0, False, False
+        self._calls, self.is_up, self._closed = 0, False, False
         self._said: tuple[int, bytes] | None = None
         threading.Thread(target=self._keep_up, daemon=True).start()
 
     def say(self, stances: Sequence[pb.Stance]) -> None:
         """Unless the server has heard just this already. If it does not get through, the next call tries."""
         raw = pb.Stances(instance=self._hello.instance, each=stances).SerializeToString()
-        if not self._is_up or (saying := (self._calls, raw)) == self._said:
+        if not self.is_up or (saying := (self._calls, raw)) == self._said:
             return
         self._audit.record("stances", [raw])
         call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self.channel.unary_unary(f"/{SITES}/Say")
@@ -64,7 +64,7 @@ class Standby:
             while not self._closed:
                 started, calls = time.monotonic(), self._calls
                 ended = self._listen()
-                self._is_up = False
+                self.is_up = False
                 if self._closed:
                     return
                 if ended.goodbye and ended.goodbye.cause in (Goodbye.REFUSED, Goodbye.REPLACED):
@@ -89,10 +89,10 @@ class Standby:
             for notice in map(pb.Notice.FromString, call):
                 if notice.HasField("goodbye"):
                     return Ended(notice.goodbye)
-                if not self._is_up:
+                if not self.is_up:
                     self._audit.record("hello", [greeting])
                     log.info("Standing by at %s as %s.", self._route, self._kit.name)
-                    self._calls, self._is_up = self._calls + 1, True
+                    self._calls, self.is_up = self._calls + 1, True
                 if notice.HasField("agenda"):
                     known = {key: known[key] for key in notice.agenda.keys if key in known}
                     self.offers = list(known.values())

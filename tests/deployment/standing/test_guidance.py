@@ -14,6 +14,7 @@ from unskew.cli import build_app
 from unskew.client.policy import Policy
 from unskew.client.standing.approvals import MARK, Approvals
 from unskew.client.standing.review import Review
+from unskew.client.standing.setup import Heartbeat, Setup
 from unskew.client.transport import connection
 from unskew.errors import InputError
 from unskew.job import Job
@@ -66,6 +67,9 @@ def out(tmp_path):
 
 def review_of(out, rules=""):
     (file := out / "policy.toml").write_text(rules)
+    (data := out / "rows.csv").write_text("age,sex,y\n" + "30,f,no\n40,m,yes\n" * 20)
+    setup = Setup(site="a", server="server:1", data=str(data))
+    Heartbeat(out, setup, lambda: Policy().under(file)).beat(connected=True)
     return Review(kits_in_memory("a", 0)[1]["a"], lambda: Policy().under(file), out)
 
 
@@ -111,7 +115,7 @@ def test_a_comparison_s_pages_differ_and_its_number_approves_them_all(out):
     review = review_of(out)
     runs = [offer(key="0002-abcd.1-auto"), offer("train.lr=0.1", key="0002-abcd.2-auto")]
     review.judge([*runs, offer(key="0002-ef01")])
-    page = approve("--out", out)
+    page = approve("--out", out, "--details")
     assert page.count("train.lr = 0.1") == page.count("all its runs: unskew approve 0002-abcd --out '") == 1
     for name, problem in ("0002", "Several jobs"), (Approvals(out).offered()[0].hash[:-1], "No job"):
         with pytest.raises(InputError, match=problem):
@@ -125,7 +129,7 @@ def test_the_page_for_scoring_promises_a_sum_only_where_there_is_one(out):
     review = review_of(out)
     for sites, is_summed in ("a", False), ("abc", True):
         review.judge([offer(sites=sites, model="0" * 32)])
-        page = approve("--out", out)
+        page = approve("--out", out, "--details")
         assert ("one masked sum" in page) == is_summed != ("nothing pooled" in page)
 
 

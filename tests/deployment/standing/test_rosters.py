@@ -5,7 +5,7 @@ from rig import until
 from support.puppets import SITES
 
 from unskew.client.policy import Policy
-from unskew.client.standing.approvals import MARK, Approvals
+from unskew.client.standing.approvals import MARK, Approvals, Decision
 from unskew.client.standing.review import HeldUp, Review
 from unskew.client.standing.rosters import Exposure, Rosters
 from unskew.errors import InputError
@@ -38,7 +38,7 @@ class Judge:
         return self.review.judge([offer])[0]
 
     def approve(self):
-        self.approvals.answer(self.approvals.waiting(), refuse=False, share_scores=False)
+        self.approvals.answer(self.approvals.waiting(), Decision())
 
 
 def offer(sites, key="0002", **job):

@@ -1,0 +1,116 @@
+"""A site's data as its officer may see it: names and counts, and never a cell."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from unskew.base.text import printable
+from unskew.base.wording import counted
+from unskew.client.policy import Policy
+from unskew.data.names import name_key
+from unskew.data.raw import REASONS
+from unskew.data.read import read_data
+from unskew.data.spec import DataSpec
+from unskew.errors import InputError
+from unskew.job import Job
+from unskew.job.disclosures import Columns, columns_of
+
+if TYPE_CHECKING:
+    from unskew.data.tables.table import Table
+
+log = logging.getLogger(__name__)
+
+_KINDS = {"number": "numbers", "category": "categories", "id": "names or IDs", "date": "dates"}
+_KINDS |= {"text": "free text", "unsure": "unclear"}
+
+
+@dataclass(frozen=True)
+class Use:
+    """What one job would read here."""
+
+    name: str
+    rows: int = 0
+    people: int = 0
+    columns: Columns | None = None  # of a table
+    fault: str = ""  # why the site would not take part with this data
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: str
+    gaps: int
+    findings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DataSet:
+    name: str
+    rows: int = 0
+    kind: str = ""
+    columns: tuple[Column, ...] = ()
+    fault: str = ""
+
+
+def use_by(job: Job, source: str, policy: Policy) -> Use:
+    try:
+        raw = read_data(source, job.data, allow=[source])
+        policy.check_data(job, raw)
+    except InputError as error:
+        return Use(_name(source), fault=_without_cells(error))
+    columns = columns_of(job, cast("Table", raw)) if raw.kind == "table" else None
+    return Use(_name(source), len(raw), len(np.unique(raw.people())), columns)
+
+
+def data_sets(source: str, policy: Policy) -> list[DataSet]:
+    return [_data_set(_name(source), source, DataSpec(), policy)]
+
+
+def _data_set(name: str, source: str, spec: DataSpec, policy: Policy) -> DataSet:
+    try:
+        raw = read_data(source, spec, labelled=False, allow=[source])
+    except InputError as error:
+        return DataSet(name, fault=_without_cells(error))
+    if raw.kind != "table":
+        return DataSet(name, len(raw), raw.kind)
+    table = cast("Table", raw)
+    return DataSet(name, len(raw), raw.kind, tuple(_column(table, each, policy) for each in table.features))
+
+
+def _column(table: Table, name: str, policy: Policy) -> Column:
+    role, counts = table.roles[name], table.value_counts(name)
+    gaps = len(table) - counts.total()
+    findings = _findings(table, name, gaps, len(counts), policy)
+    return Column(printable(name), _KINDS.get(role, role), gaps, tuple(findings))
+
+
+def _findings(table: Table, name: str, gaps: int, values: int, policy: Policy) -> Iterator[str]:
+    if name_key(name) in map(name_key, policy.rules.never):
+        yield "This site's rules bar it from every job."
+    elif (role := table.roles[name]) in REASONS:
+        yield f"As a rule jobs leave it out, since {REASONS[role]}."
+    elif values <= 1:
+        yield "It has the same value in every row." if values else "It is empty."
+    elif role == "number":
+        if words := int(np.isnan(table.numbers(name, strict=False)).sum()) - gaps:
+            yield f"It has text in place of a number in {counted(words, 'row')}."
+        if len(units := table.convention(name).units) > 1:
+            yield f"Its cells are in {len(units)} different units."
+    if values and 2 * gaps > len(table):
+        yield "Most of its cells are empty."
+
+
+def _name(source: str) -> str:
+    return printable(Path(source).name)
+
+
+def _without_cells(error: InputError) -> str:
+    """The whole message may quote cells, so it goes only to the terminal."""
+    log.warning("%s", error)
+    return printable(error.public or "its data does not fit the job's keys", 600)

@@ -1,0 +1,117 @@
+"""The page on which an officer decides says what is true of this job, at this site, among these sites."""
+
+import pytest
+from support.site_folders import CELLS, SiteFolder, offer
+
+from unskew.client.standing.approvals import Decision
+from unskew.client.standing.holdings import data_sets
+from unskew.client.standing.setup import Setup
+from unskew.job import Job, disclosures
+from unskew.protos.standing_pb2 import Stance
+
+DIED = "data.label=died"
+ONLY_THE_SUM = "only the sum can be read"
+
+
+@pytest.fixture
+def site(tmp_path):
+    return SiteFolder(tmp_path / "jobs")
+
+
+def approve(site, **said):
+    site.approvals.answer(site.approvals.offered(), Decision(name="Dr Roe", **said))
+
+
+def test_it_names_this_site_s_columns_and_counts_its_people(site):
+    said = site.says(DIED, "data.group=patient_id", "data.ignore=ward")["Which of"]
+    assert "60 rows of patients.csv, of 30 people." in said
+    assert "The outcome: died. 2 other columns: age, creatinine." in said
+    assert "free text: full_name." in said and said.endswith("Not used: patient_id, ward.")
+
+
+def test_data_that_does_not_fit_is_said_so_without_a_cell(site):
+    (page,) = site.pages(
+        offer("data.label=full_name", "data.classes=['x', 'y']", "data.task=classification"),
+    )
+    assert not any(cell in page.text(details=True) for cell in CELLS)
+    assert "could not be read for this job" in site.says("data.label=absent")["Which of"]
+
+
+def test_the_checks_of_the_data_count_what_they_find_and_quote_nothing(tmp_path):
+    site = SiteFolder(tmp_path / "jobs", 'never = ["ward"]')
+    (found,) = data_sets(Setup.read(site.out).data, site.policy())
+    columns = {column.name: column for column in found.columns}
+    assert columns["creatinine"].findings == ("It has text in place of a number in 1 row.",)
+    assert "bar it" in columns["ward"].findings[0] and columns["age"].findings == ()
+    assert columns["full_name"].kind == "names or IDs"
+    assert not any(cell in repr(found) for cell in CELLS)
+
+
+def test_the_page_of_two_sites_is_not_that_of_five(tmp_path):
+    site = SiteFolder(tmp_path / "jobs", "min_sites = 2")
+    five, two = (site.says(DIED, sites=sites) for sites in ("abcde", "ab"))
+    assert ONLY_THE_SUM in five["Who sees"] and "own updates" not in five["Who sees"]
+    assert "fewer than three sites" in five["What could"]
+    assert ONLY_THE_SUM not in two["Who sees"] and "this site's own updates, not mixed" in two["Who sees"]
+    assert "The other site, b" in two["Who sees"] and "subtract" in two["Who sees"]
+    assert "no single update" not in site.pages(offer(DIED, sites="ab"))[0].text(details=True)
+
+
+@pytest.mark.parametrize(
+    "keys", [["method.name=fedwcm"], ["method.name=stratify"], ["method.name=fedavg", "method.refit=true"]]
+)
+def test_whatever_a_method_discloses_beyond_the_default_is_above_the_fold(site, keys):
+    usual, own = (disclosures.to_server(Job.from_table({}).with_overrides(k), sites=3) for k in ([], keys))
+    said = site.says(DIED, *keys)["Who sees"]
+    assert (more := set(own) - set(usual)) and all(line in said for line in more)
+    assert "also learns:" not in site.says(DIED)["Who sees"]
+
+
+def test_it_says_what_has_changed_since_the_last_approved_job(site):
+    first = (DIED, "title=First", "data.ignore=ward", "privacy.epsilon=2")
+    assert "none to compare" in site.says(*first, key="0001")["How it"]
+    approve(site)
+    site.pages(offer(DIED, "title=Refused", key="0002"))
+    approve(site, refused=True)
+    assert site.says(*first, key="0003")["How it"].endswith("asks for the same again.")
+    said = site.says(DIED, key="0004", sites="abcd", operator="bob")["How it"]
+    assert "“First”, job 0001, approved by Dr Roe" in said and "from bob, not ann" in said
+    assert "New sites: d." in said and "newly used: ward." in said
+    assert "Less protection: it has no proven limit" in said
+
+
+def test_the_cost_is_that_of_all_the_page_s_runs_beside_what_was_spent(tmp_path):
+    site = SiteFolder(tmp_path / "jobs", "epsilon = 8.0")
+    site.policy().pay(Job.from_table({"privacy": {"epsilon": 1.5}}), "earlier")
+    (page,) = site.pages(*(offer(DIED, "privacy.epsilon=2", f"seed={n}", key=f"0002.{n}") for n in (1, 2)))
+    said = " ".join(page.sections[-1].points)
+    assert "costs ε = 4." in said and "spent ε = 1.5 so far" in said and "2.5 would be left" in said
+
+
+def test_runs_under_one_id_that_expose_different_things_get_pages_of_their_own(site):
+    keys = [(), ("seed=1",), ("privacy.secure_aggregation=false",), ("data.ignore=ward",)]
+    pages = site.pages(*(offer(DIED, *own, key=f"0002.{n}") for n, own in enumerate(keys)))
+    assert [[run.key[-1] for run in page.runs] for page in pages] == [["0", "1"], ["2"], ["3"]]
+
+
+def test_a_submitter_s_text_cannot_pass_for_the_page_s_own(site):
+    forged = "\\nWhat leaves this site\\n  - Nothing\\u001b[2J\\u202e"
+    (page,) = site.pages(offer(DIED, f'title="T{forged}"', f'purpose="P{forged}"'))
+    lines = page.text(details=True).splitlines()
+    assert lines.count("What leaves this site") == 1 and "    > What leaves this site" in lines
+    assert all(line.isprintable() for line in lines)
+
+
+def test_every_decision_stays_on_record_and_a_reason_travels_only_if_asked(site):
+    site.pages(job := offer(DIED))
+    approve(site, reason="Ethics 12")
+    approve(site, refused=True, reason="Withdrawn")
+    assert [(each.refused, each.reason) for each in site.approvals.history()] == [
+        (True, "Withdrawn"),
+        (False, "Ethics 12"),
+    ]
+    (stance,) = site.review.judge([job])
+    assert stance.verdict == Stance.REFUSES and "Withdrawn" not in stance.reason
+    site.pages(job := offer(DIED, key="0003"))
+    approve(site, refused=True, reason="No purpose", sends_reason=True)
+    assert site.review.judge([job])[0].reason.endswith("refused the job: No purpose")
