@@ -150,7 +150,7 @@ class JoinedSite(Site):
         )
         result: dict[str, Any] = {"format": FORMAT, "site": self.name}
         result |= {"task": schema.task, "classes": schema.classes}
-        told = {"method", "rounds"} | (set() if schema.target else {"accuracy", "balanced_accuracy"})
+        told = {"method", "rounds", *task_of(schema).unscored()}
         if found := read_study(request.study):
             write_json(self._out / STUDY, found.model_dump(mode="json"))
             result |= {key: score for key, score in found.scores.items() if key in (*KEYS, "threshold")}

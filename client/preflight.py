@@ -24,6 +24,7 @@ from unskew.data.raw import RawData
 from unskew.data.read import check_source, read_data
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
+from unskew.data.tables.review import review
 from unskew.errors import UnskewError
 from unskew.job import Job
 from unskew.kits.kit import Kit
@@ -103,9 +104,9 @@ def _findings(kit: Kit, route: Route, data: str, policy: Policy) -> Iterator[Fin
         schema.encode(raw)
     counts = raw.class_counts()
     held = listed(f"{name} ({rows:,})" for name, rows in counts.items())
-    found = schema.target.describe() if schema.target else f"classes: {held}"
+    found = f"classes: {held}" if schema.classes else schema.target.describe()
     yield Finding("data", "ok", f"{len(raw):,} rows fit the job; {found}")
-    yield from (Finding("data", "warning", warning) for warning in schema.warnings(raw))
+    yield from (Finding("data", "warning", warning) for warning in review(schema, raw))
     yield from _model_findings(job, schema, policy.allow, pick_device(policy.device))
 
 

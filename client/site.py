@@ -33,6 +33,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
 from unskew.data.spec import SCALE_KEYS
+from unskew.data.tables.review import review
 from unskew.dp import census as private_census
 from unskew.dp.door import receipt_in
 from unskew.dp.units import fitted
@@ -271,7 +272,7 @@ class Site:
         self.store["brief"] = json.dumps(brief).encode()
         check_terms(self.briefing.plan, request.terms)
         # Under noise, rare names are missing by design, and a fault in looking for them would be seen.
-        for warning in () if self.private else self.briefing.schema.warnings(self.rows.train):
+        for warning in () if self.private else review(self.briefing.schema, self.rows.train):
             log.warning("%s", warning)
         return requests.Claims(**self.worker.profile())
 
@@ -353,7 +354,7 @@ class Site:
     def _studied(self, request: requests.Tally) -> np.ndarray:
         briefing, job, plan = self.briefing, self.job, self.briefing.plan
         schema, module = study.calibrated(briefing, request.calibration), self.module(request)
-        if schema.task == "custom":
+        if not schema.target.has_width:
             raise BadMessage("the server asked for sums that are no part of a custom task")
         if request.study == "report":
             return study.report_sums(briefing, schema, self.rows.held, self.held)
@@ -401,9 +402,6 @@ class Site:
         if not (self.policy.share_score and len(self.rows.held)) or self.private:
             return requests.Receipt()
         schema = self.final_schema(request)
-        score = task_of(schema, self.briefing.task.own).score(self.module(request), self.held)[
-            MEASURES[schema.task][0].key
-        ]
-        if schema.target is None:
-            return requests.Receipt(accuracy=round(score, 3))
-        return requests.Receipt(score=None if score is None else float(f"{score:.3g}"))
+        main = MEASURES[schema.task][0]
+        score = task_of(schema, self.briefing.task.own).score(self.module(request), self.held)[main.key]
+        return requests.Receipt(score=None if score is None else main.rounded(score))

@@ -320,8 +320,7 @@ class Judge(Request[Body]):
 
 
 class Receipt(Body):
-    accuracy: Share | None = None
-    score: float | None = None  # the main one, of a task without classes
+    score: float | None = None  # the task's main one
 
 
 class Finish(Request[Receipt]):

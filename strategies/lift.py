@@ -13,7 +13,7 @@ from unskew.tasks.loss import Loss
 
 def without_lift(plan: Plan, schema: Schema) -> Calibration | None:
     """What undoes the favour that training showed to some classes, if it showed any."""
-    if schema.target or not schema.counts:
+    if not (schema.classes and schema.counts):
         return None
     shares = task_of(schema).start()
     loss = site_loss(plan.method.objective, shares.exp() * plan.facts.rows, shares.exp(), Loss())

@@ -67,7 +67,7 @@ class Worker:
     def __init__(self, name: str, briefing: Briefing, samples: Samples, hold: Hold, masks: MaskMaker) -> None:
         self.name, self.plan, self.model, self._hold = name, briefing.plan, briefing.model, hold
         self.method, self.samples = self.plan.method, samples.to(self.model.device)
-        classes = samples.y if briefing.schema.target is None else torch.zeros(len(samples), dtype=torch.long)
+        classes = samples.y if briefing.schema.classes else torch.zeros(len(samples), dtype=torch.long)
         self.counts = torch.bincount(classes, minlength=self.plan.facts.n_classes)
         self._needs, self.uplink = self.method.needs(), uplink_for(self.plan)
         self._factors = Aggregator(self.method, 0, self.plan.train.momentum).factors

@@ -131,7 +131,7 @@ class Run:
         )
         budget = f"{plan.passes:g} passes" if plan.passes else f"{plan.rounds:,} rounds"
         shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows"
-        shape += f", {self.schema.task}" if self.schema.target else f", {plan.facts.n_classes} classes"
+        shape += f", {self.schema.target.title}"
         verb = "Trying" if self.pick and not self.pick.reasons else "Training"
         log.info("%s %s with %s for %s: %s.", verb, self.job.model.name, plan.method.name, budget, shape)
         for reason in plan.reasons if verb == "Training" else ():

@@ -18,6 +18,7 @@ from unskew.server.run.census import Census
 from unskew.server.run.exchange import GridExchange
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import Profile
+from unskew.tasks.measures import MEASURES
 
 log = logging.getLogger(__name__)
 
@@ -111,10 +112,11 @@ class Members:
     def hand_over(self, final: Finish, receipts: dict[str, float | None]) -> None:
         """Send the model to those without a receipt. A receipt is the site's main score, if it gives that."""
         self.refresh()
+        main = MEASURES[self._census.schema.task][0]
         with self._exchange.optional():
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
             for site, reply in self._exchange.ask(owed, lambda site, reply: reply):
-                receipts[site] = reply.score if self._census.schema.target else reply.accuracy
+                receipts[site] = reply.score if main.allows(reply.score) else None
 
     def charged(self, site: str, samples: int) -> int:
         """What a site's round costs the budget. That is of the census's rows, which bound no latecomer's."""

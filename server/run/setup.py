@@ -196,12 +196,12 @@ def _plan(job: Job, census: Census, model: FlatModel, links: dict[str, Any]) -> 
         norm,
     )
     try:
-        can_refit = not schema.target and bool(head_of(model, facts.n_classes))
+        can_refit = bool(schema.classes and head_of(model, facts.n_classes))
     except InputError:
         if job.method.refit:
             raise
         can_refit = False
     facts = replace(facts, convolves=any(len(shape) > 2 for shape in model.shapes))
-    facts = replace(facts, is_table=schema.kind == "table" and not schema.text and schema.task != "custom")
+    facts = replace(facts, is_table=schema.kind == "table" and not schema.text and schema.target.has_width)
     facts = replace(facts, charged=schema.charged or ())
     return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit, **links))

@@ -11,6 +11,7 @@ from unskew.data.arrays import from_arrays
 from unskew.data.read import read_data
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
+from unskew.data.tables.review import review
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.secagg.survey import plain_tally
 
@@ -211,7 +212,7 @@ def test_an_unseen_category_is_encoded_as_none_and_reported(tmp_path, clinics):
     new = read_data(write_csv(tmp_path / "new.csv", {"Ward": "Zb", "age": [50, 50]}), SPEC, labelled=False)
     samples = schema.encode(new)
     assert (everything(samples).tolist(), samples.y.tolist()) == ([[0] * 5, [0, 0, 0, 1, 0]], [-1, -1])
-    [warning] = schema.warnings(new)
+    [warning] = review(schema, new)
     assert "'ward' has 1 row with a category that the model does not know" in warning
 
 
@@ -234,7 +235,7 @@ def test_an_unseen_category_is_encoded_as_none_and_reported(tmp_path, clinics):
 def test_a_site_is_warned_of_what_sets_it_apart(tmp_path, change, warning):
     usual = {"sex": ["F", "M"] * 20, "height": np.linspace(150, 190, 40), "y": ["ill", "well"] * 20}
     sites = [table(tmp_path, name, **usual) for name in "abc"] + [table(tmp_path, "odd", **usual | change)]
-    found = plain_schema(sites, SPEC).warnings(sites[-1])
+    found = review(plain_schema(sites, SPEC), sites[-1])
     assert [warning in line for line in found] == [True] * bool(warning)
 
 

@@ -54,7 +54,7 @@ def test_the_census_is_the_same_for_any_split(case):
     split = plain_schema([raw.take(rows) for rows in np.array_split(order, 4)], spec)
     whole = plain_schema([raw], spec)
     assert Schema.from_json(split.to_json()) == split and split.counts == whole.counts
-    for key, value in whole.target or ():
+    for key, value in whole.target:
         assert getattr(split.target, key) == pytest.approx(value)
 
 

@@ -12,3 +12,6 @@ MAX_IMAGE_PIXELS = 80_000_000  # of one file
 MAX_IMAGE_SIDE = 2_048  # of what the model sees
 MAX_ROWS = 2**34  # of the whole federation; the exact moments are sized for it
 MAX_MAGNITUDE = 2.0**62  # of one number, likewise
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+)

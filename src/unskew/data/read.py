@@ -8,13 +8,11 @@ from pathlib import Path
 
 from unskew.data.arrays import read_arrays
 from unskew.data.builtin import read_built_in
+from unskew.data.limits import IMAGE_SUFFIXES
 from unskew.data.raw import RawData
 from unskew.data.spec import BUILT_IN, DataSpec, factory_of
 from unskew.errors import InputError
 
-IMAGE_SUFFIXES = frozenset(
-    {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-)
 _ARRAY_SUFFIXES = frozenset({".npz", ".npy"})
 
 

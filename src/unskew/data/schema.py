@@ -18,8 +18,8 @@ from unskew.base.text import listed
 from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS, MAX_INPUTS, MAX_ROWS, MAX_UNIT
 from unskew.data.names import class_key, name_key
 from unskew.data.spec import DataSpec
-from unskew.data.tables.date_parts import PARTS
 from unskew.data.targets import AnyTarget
+from unskew.data.targets.classification import Classes
 from unskew.errors import BadMessage, InputError
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ FORMAT = 1
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Spread = Annotated[float, Field(gt=0)]
 DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"  # that both NumPy and torch have
+# The cycles of a date. Each counts from 0; Monday is 0.
+PERIODS = {"day of year": 365.25, "weekday": 7.0, "hour": 24.0}
 
 
 class _Frozen(BaseModel):
@@ -57,7 +59,7 @@ class NumberColumn(_Frozen):
     unit: str | None = Field(None, min_length=1, max_length=MAX_UNIT)
     date: Literal["dmy", "mdy", "both", "neither"] | None = None
     part_of: Name | None = None
-    part: str | None = Field(None, pattern=f"^({'|'.join(PARTS)})$")
+    part: str | None = Field(None, pattern=f"^({'|'.join(PERIODS)})(, (sin|cos))?$")
 
     @property
     def width(self) -> int:
@@ -100,8 +102,8 @@ class Schema(_Frozen):
     NaN becomes 0. With no `mean`, as for a Dataset, x is used as it is: in `dtype` under `data.raw`,
     and else in float32. `depth` is the sites' greatest `RawData.depth`.
 
-    A task without classes has a `target`, and one count: that of all rows. Only a finished model has a
-    `calibration`.
+    The `target` of a classification follows from `classes` and `counts`, so it is not written. Any other
+    task has one count: that of all rows. Only a finished model has a `calibration`.
     """
 
     format: Literal[1] = 1
@@ -123,7 +125,10 @@ class Schema(_Frozen):
     depth: Literal[8, 16] | None = None
     dtype: str | None = Field(None, pattern=f"^({DTYPES})$")
 
-    target: AnyTarget | None = None
+    target: AnyTarget = Field(
+        default_factory=lambda fields: Classes(classes=fields.get("classes", ()), counts=fields["counts"]),
+        exclude_if=lambda target: isinstance(target, Classes),
+    )
     calibration: Calibration | None = None
 
     @model_validator(mode="after")
@@ -133,7 +138,7 @@ class Schema(_Frozen):
         numbers = [column for column in self.columns if isinstance(column, NumberColumn)]
         dates = {name_key(column.name) for column in numbers if column.date}
         checks = {
-            "classes do not suit the task": n_classes == 0 if self.target else n_classes >= 2,
+            "classes do not suit the task": self.target.suits(self.classes),
             "classes repeat": len({class_key(name) for name in self.classes}) == n_classes,
             "counts do not match the classes": self.counts is None or len(self.counts) == (n_classes or 1),
             "counts are all zero": self.counts is None or any(self.counts),
@@ -156,7 +161,7 @@ class Schema(_Frozen):
 
     @property
     def task(self) -> str:
-        return self.target.task if self.target else "classification"
+        return self.target.task
 
     def calibrated(self, calibration: Calibration | None) -> Schema:
         return self.model_copy(update={"calibration": calibration})
@@ -190,18 +195,17 @@ class Schema(_Frozen):
     def blinded(self) -> Schema:
         """What a blind server may know: the counts by placeholder, and the input's shape."""
         names = self.placeholders or tuple(f"class-{index}" for index in range(len(self.classes)))
-        return Schema(
-            kind=self.kind,
-            classes=names,
-            counts=self.counts,
-            classes_per_site=self.classes_per_site,
-            input_shape=self.input_shape,
-            placeholders=self.placeholders,
-            is_blind=True,
-            target=self.target,
-            charged=self.charged,
-            dtype=self.dtype,
-        )
+        public = {
+            "kind",
+            "counts",
+            "classes_per_site",
+            "input_shape",
+            "placeholders",
+            "target",
+            "charged",
+            "dtype",
+        }
+        return Schema(**self.model_dump(include=public), classes=names, is_blind=True)
 
     def adopt(self, earlier: Schema) -> Schema:
         """An earlier run's classes and preprocessing, which its weights depend on, with our counts."""
@@ -214,9 +218,7 @@ class Schema(_Frozen):
             raise InputError(
                 f"model.weights: the earlier run's data was of kind {earlier.kind}, and this is {self.kind}."
             )
-        if earlier.task != self.task or (
-            self.target and earlier.target and not self.target.matches(earlier.target)
-        ):
+        if not self.target.matches(earlier.target):
             raise InputError(
                 f"model.weights: the earlier run was for {earlier.task}, with other targets than this job's. "
                 "Start from that run's model.safetensors, which brings only the weights."
@@ -264,22 +266,7 @@ class Schema(_Frozen):
         if (raw.kind == "table") != (self.kind == "table"):
             wanted = "a table with named columns" if self.kind == "table" else "images or arrays"
             raise InputError(f"{raw.name}: this model takes {wanted}.", public=f"its data is not {wanted}")
-        inputs, values = raw.inputs(self), raw.target_values
-        y = (
-            self.target.encode(values)
-            if self.target and values is not None
-            else raw.class_indices(self.classes)
-        )
-        return Samples.of(inputs, y, self.augment)
-
-    def warnings(self, raw: RawData) -> list[str]:
-        """What looks wrong in these rows, beside the federation's. It quotes data: keep it at the site.
-
-        Each warning is given once for a table, however many simulated sites hold its rows.
-        """
-        from unskew.data.tables.review import review
-
-        return [] if self.is_blind else review(self, raw)
+        return Samples.of(raw.inputs(self), self.target.of_rows(raw), self.augment)
 
     def _with(self, **changes: Any) -> Schema:
         return Schema.model_validate({**self.model_dump(), **changes})

@@ -14,7 +14,6 @@ from matplotlib.ticker import MaxNLocator
 from unskew.base.folders import read_json
 from unskew.base.text import printable
 from unskew.base.wording import percent
-from unskew.data.targets.multi_label import Flags
 from unskew.reports import study_charts as charts
 from unskew.reports.canvas import Chart, Pen
 from unskew.reports.study_charts import Columns
@@ -84,8 +83,10 @@ class Findings:
                 groups, "confidence in the predicted class", "predictions that are right"
             )
             yield Section("Do the probabilities hold?", self._on_average("confidence", "accuracy"), [chart])
-        if "labels" in self.tables and isinstance(target := self.card.schema.target, Flags):
-            yield Section("Label by label", table=_labels(target.labels, self.tables["labels"]))
+        if "labels" in self.tables:
+            yield Section(
+                "Label by label", table=_labels(self.card.schema.target.names, self.tables["labels"])
+            )
         if "residuals" in self.tables:
             drawn = charts.residuals(self.tables["residuals"], self.card.schema.label or "value")
             yield Section("Where it errs", charts=[drawn, charts.errors(self.tables["errors"])])

@@ -43,7 +43,7 @@ def model_card(
 
 def _purpose(found: Findings) -> Iterator[str]:
     schema, names = found.card.schema, found.card.data.target_columns or [found.card.schema.label or ""]
-    what = schema.target.describe() if schema.target else f"one of {listed(schema.classes, _MOST_NAMES)}"
+    what = schema.target.describe()
     yield f"{listed(names, _MOST_NAMES)}: {what}." if names[0] else f"{what[0].upper()}{what[1:]}."
 
 

@@ -221,7 +221,7 @@ class Simulation:
         scores = task.scores(np.sum(list(tallies.values()), 0)) | task.own.scores(
             np.sum(list(metrics.values()), 0)
         )
-        scores |= _means(own.values(), task.name) if run.schema.target else {"accuracy_interval": None}
+        scores |= {"accuracy_interval": None} if run.schema.classes else _means(own.values(), task.name)
         main = MEASURES[task.name][0].key
         result = run.result(scores) | {
             "rows": len(rows),

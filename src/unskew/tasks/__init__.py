@@ -26,9 +26,9 @@ def _plain(schema: Schema) -> Task:
     from unskew.tasks.survival import Survival
 
     target, calibration = schema.target, schema.calibration
-    if target is None:
-        return Classification(schema.classes, schema.counts, calibration=calibration)
     match target.task:
+        case "classification":
+            return Classification(target.classes, target.counts, calibration=calibration)
         case "regression":
             return Regression(target)
         case "survival":

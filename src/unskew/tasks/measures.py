@@ -28,6 +28,13 @@ class Measure:
     def heading(self) -> str:
         return self.title[0].upper() + self.title[1:]
 
+    def rounded(self, score: float) -> float:
+        """As a site tells it."""
+        return round(score, 3) if self.kind == "share" else float(f"{score:.3g}")
+
+    def allows(self, score: float | None) -> bool:
+        return score is None or self.kind != "share" or 0 <= score <= 1
+
     def bare(self, score: float) -> str:
         """For tables and differences: a share in points."""
         return self.shown(score).removesuffix("%")

@@ -14,7 +14,7 @@ from torch import Tensor
 from unskew.data.arrays import array_labels
 from unskew.data.builtin import read_built_in
 from unskew.data.memory import from_memory
-from unskew.data.names import class_key, name_key
+from unskew.data.names import name_key
 from unskew.data.raw import RawData
 from unskew.data.read import read_data
 from unskew.data.schema import NumberColumn, Schema, TrainedSpec
@@ -27,14 +27,8 @@ log = logging.getLogger(__name__)
 def reading_keys(data: DataSpec, schema: Schema) -> DataSpec:
     """The job's [data] keys, with what training settled filled in."""
     relabel = data.relabel
-    if "*" in relabel and schema.target:
-        relabel = {"0": "0", "1": "1"} | relabel
-    elif "*" in relabel:
-        # A file whose labels are already the class names, as `split` writes them, must not fall to "*".
-        # A class named by a number stays out: it could as well be one of the raw codes.
-        renamed = {class_key(old) for old in relabel}
-        names = [n for n in schema.classes if class_key(n) not in renamed and any(map(str.isalpha, n))]
-        relabel = {**{name: name for name in names}, **relabel}
+    if "*" in relabel:
+        relabel = {name: name for name in schema.target.final_spellings(relabel)} | relabel
     keys: dict[str, Any] = dict(data) | {"label": data.label or schema.label, "relabel": relabel}
     numbers = [column for column in schema.file_columns if isinstance(column, NumberColumn)]
     if data.date_order != "ymd" and {column.date for column in numbers} <= {None, "dmy", "mdy"}:

@@ -22,7 +22,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration, Schema
 from unskew.data.spec import DataSpec
-from unskew.data.targets.multi_label import Flags
+from unskew.data.tables.review import review
 from unskew.errors import InputError, UnskewError
 from unskew.models.adapters import merged
 from unskew.models.build import build_model
@@ -58,7 +58,7 @@ class TrainedModel:
     own: Callable[[], OwnCode] = OwnCode  # only `evaluate` imports the job's loss and metrics
 
     def __repr__(self) -> str:
-        answer = self.schema.task if self.schema.target else listed(self.classes)
+        answer = listed(self.schema.classes) or self.schema.task
         return f"TrainedModel({self.schema.kind} {list(self.schema.input_shape)} -> {answer})"
 
     @property
@@ -68,12 +68,12 @@ class TrainedModel:
     @property
     def classes(self) -> tuple[str, ...]:
         """Or the labels of a multi-label model."""
-        return self.schema.target.labels if isinstance(self.schema.target, Flags) else self.schema.classes
+        return self.schema.target.names
 
     def with_threshold(self, threshold: float) -> TrainedModel:
         """The same model, which predicts the second of two classes, or a label, from this probability up."""
-        if not (len(self.schema.classes) == 2 or isinstance(self.schema.target, Flags)):
-            has = f"is for {self.schema.task}" if self.schema.target else f"has {len(self.classes):,} classes"
+        if not self.schema.target.takes_threshold:
+            has = f"{'has' if self.classes else 'is for'} {self.schema.target.title}"
             raise InputError(f"A threshold needs two classes or multi-label, and this model {has}.")
         if not 0 < threshold < 1:
             raise InputError(f"A threshold is a probability above 0 and below 1, and {threshold:g} is not.")
@@ -153,7 +153,7 @@ class TrainedModel:
     def _encode(self, raw: RawData) -> Samples:
         samples = encoded(self.module, self.schema, raw)
         # Without labels, because the warnings about those are for sites in training.
-        for warning in self.schema.warnings(replace(raw, targets=None)):
+        for warning in review(self.schema, replace(raw, targets=None)):
             log.warning("%s", warning)
         return samples
 

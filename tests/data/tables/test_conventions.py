@@ -14,6 +14,7 @@ from support.data_files import table
 from unskew.census.stages import local_schema, plain_schema, survey
 from unskew.data.read import read_data
 from unskew.data.spec import DataSpec
+from unskew.data.tables.review import review
 from unskew.errors import InputError
 
 SPEC = DataSpec(label="y")
@@ -100,7 +101,7 @@ def test_limits_get_one_warning_however_many_sites_share_the_file(tmp_path):
     whole = site(tmp_path, ["<0.5", "oops", ">9", *(f"{n % 11}.25" for n in range(57))])
     parts = [whole.take(np.arange(start, 60, 4)) for start in range(4)]
     schema = plain_schema(parts, SPEC)
-    limits, strays = (warning for part in parts for warning in schema.warnings(part))
+    limits, strays = (warning for part in parts for warning in review(schema, part))
     assert "read at their limit, in x (2)" in limits and "'oops' in line 3" in strays
 
 
@@ -133,7 +134,7 @@ def test_codes_that_are_one_number_are_named(tmp_path):
     codes = ["250.1", "250.10", "401.9"] * 20
     for spec in (SPEC, DataSpec(label="y", categorical=["code"])):
         read = table(tmp_path, "icd", spec, code=codes, y=codes)
-        label, column = local_schema(read, spec).warnings(read)
+        label, column = review(local_schema(read, spec), read)
         assert "labels 250.1 and 250.10" in label and "'code' has 250.1 and 250.10" in column
     apart = DataSpec(label="y", relabel={"250.1": "D250.1", "250.10": "D250.10"})
     assert len(table(tmp_path, "icd", apart, code=codes, y=codes).class_counts()) == 3
@@ -148,7 +149,7 @@ def test_a_label_of_measurements_is_pointed_to_the_task(tmp_path, form):
 
 def test_many_numbered_classes_are_only_warned_of(tmp_path):
     read = table(tmp_path, "birds", SPEC, size=np.arange(600) % 7, y=np.arange(600) % 100)
-    [warning] = local_schema(read, SPEC).warnings(read)
+    [warning] = review(local_schema(read, SPEC), read)
     assert "data.task" in warning
 
 

@@ -18,6 +18,7 @@ from unskew.cli.init import command as init
 from unskew.data.raw import RawData
 from unskew.data.read import read_data
 from unskew.data.spec import DataSpec
+from unskew.data.tables.review import review
 from unskew.errors import InputError
 from unskew.trained.inputs import reading_keys
 
@@ -93,7 +94,7 @@ def test_gaps_and_impossible_dates(tmp_path):
     assert read(raw)[:7] == [None] * 7
     schema = local_schema(raw, spec)
     assert [(c.flag_missing, c.missing) for c in schema.columns] == [(True, ())] + [(False, ())] * 6
-    [warning] = schema.warnings(raw)
+    [warning] = review(schema, raw)
     assert "among its dates, taken as missing: '2023-02-29' in line 8" in warning
     with pytest.raises(InputError, match=r"should hold dates.*'2024-01-31 25:00' in line 2, 'spring'"):
         local_schema(site(tmp_path, ["2024-01-31 25:00", "spring", "2024-01-31"]), SPEC)
@@ -213,7 +214,7 @@ def test_init_lists_the_dates_and_the_job_learns_from_them(tmp_path):
     raw = table(
         tmp_path, "a", DataSpec(), **columns, y=["day" if 8 <= d.hour < 20 else "night" for d in dates]
     )
-    assert "list it in data.dates" in str(local_schema(raw, DataSpec()).warnings(raw))
+    assert "list it in data.dates" in str(review(local_schema(raw, DataSpec()), raw))
     init([raw.name], out=tmp_path)
     job = unskew.Job.load(tmp_path / "job.toml", ["model.name=linear", "simulation.sites=3", "rounds=30"])
     assert job.data.dates == ("admitted", "born", "visit date", "billed")

@@ -14,8 +14,8 @@ import numpy as np
 from unskew.base.text import listed, natural_key, printable
 from unskew.data.images.rows import Images, image_files
 from unskew.data.labels import read_labels
+from unskew.data.limits import IMAGE_SUFFIXES
 from unskew.data.names import class_key
-from unskew.data.read import IMAGE_SUFFIXES
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 

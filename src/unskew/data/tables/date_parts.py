@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unskew.data.names import name_key, tidy
+from unskew.data.schema import PERIODS
 
 DAY = 86_400
-PERIODS = {"day of year": 365.25, "weekday": 7.0, "hour": 24.0}  # each counts from 0; Monday is 0
 EPOCH_WEEKDAY = 3
 
 

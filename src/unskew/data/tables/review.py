@@ -27,7 +27,13 @@ _PARTICULARS = re.compile(r"(?<=[ (])-?\d[\d.,e+-]*|(?<=labels here) \(.*")
 
 
 def review(schema: Schema, raw: RawData) -> list[str]:
-    found = [] if schema.target else list(_of_labels(schema, raw))
+    """What looks wrong in these rows, beside the federation's. It quotes data: keep it at the site.
+
+    Each warning is given once for a table, however many simulated sites hold its rows.
+    """
+    if schema.is_blind:
+        return []
+    found = list(_of_labels(schema, raw)) if schema.classes else []
     if isinstance(raw, Table) and schema.kind == "table":
         found = _not_yet_given(raw, [*found, *_of_rows(schema, raw)])
         if _WHOLE_FILE not in raw.stored.warned:
@@ -90,7 +96,7 @@ def _digits(name: str) -> list[str]:
 def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
     """What holds for a whole file, whichever site has which of its rows."""
     if in_training:  # whoever only wants predictions has no use for these
-        if not schema.target and (merged := _merged_codes(table, table.label or "")):
+        if schema.classes and (merged := _merged_codes(table, table.label or "")):
             yield f"the labels {merged} count as one class. To keep them apart, rename both in data.relabel."
         by_reason = defaultdict(list)
         for name, reason in schema.left_out.items():

@@ -1,4 +1,4 @@
-"""What rows are labelled with when it is not a class: how it is read, counted in the census and encoded."""
+"""What rows are labelled with: how it is read, counted in the census and encoded."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from typing import Annotated
 
 from pydantic import Field
 
+from unskew.data.targets.classification import Classes
 from unskew.data.targets.custom import Anything
 from unskew.data.targets.multi_label import Flags
 from unskew.data.targets.regression import Quantity
 from unskew.data.targets.survival import EventTime
-from unskew.data.targets.target import Target
+from unskew.data.targets.target import NumericTarget
 
-AnyTarget = Annotated[Quantity | EventTime | Flags | Anything, Field(discriminator="task")]
-TARGETS: dict[str, type[Target]] = {
+AnyTarget = Annotated[Classes | Quantity | EventTime | Flags | Anything, Field(discriminator="task")]
+TARGETS: dict[str, type[NumericTarget]] = {
     "regression": Quantity,
     "survival": EventTime,
     "multi-label": Flags,

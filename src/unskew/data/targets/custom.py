@@ -11,14 +11,16 @@ from pydantic import Field
 from unskew.data.labels import Labels
 from unskew.data.limits import MAX_CLASSES
 from unskew.data.spec import DataSpec
-from unskew.data.targets.target import Target, Values, unusable
+from unskew.data.targets.target import NumericTarget, Target, Values, unusable
 
 
-class Anything(Target):
+class Anything(NumericTarget):
     """The census learns nothing about them. `width` is the number that a model's factory is called with."""
 
     task: Literal["custom"] = "custom"
     width: int = Field(ge=1, le=MAX_CLASSES)
+
+    has_width = False
 
     @classmethod
     def read(cls, source: str, values: Values, spec: DataSpec) -> Labels:

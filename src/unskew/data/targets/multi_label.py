@@ -13,13 +13,13 @@ from unskew.base.wording import counted
 from unskew.data.labels import Labels
 from unskew.data.names import name_key
 from unskew.data.spec import DataSpec
-from unskew.data.targets.target import Bands, Target, Values, as_numbers, require, unusable
+from unskew.data.targets.target import Bands, NumericTarget, Target, Values, as_numbers, require, unusable
 from unskew.errors import InputError
 
 MAX_LABELS = 1000
 
 
-class Flags(Target):
+class Flags(NumericTarget):
     """For each label: 1, 0, or NaN where it is unknown. `positives` of the `known` rows have it."""
 
     task: Literal["multi-label"] = "multi-label"
@@ -28,6 +28,8 @@ class Flags(Target):
     )
     positives: tuple[int, ...]
     known: tuple[int, ...]
+
+    wants_logits = True
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -85,6 +87,14 @@ class Flags(Target):
 
         used, names = np.unique(rarest(values)), (*_names(spec, len(order)), "no label")
         return Bands(tuple(names[band] for band in used), lambda own: np.searchsorted(used, rarest(own)))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.labels
+
+    @property
+    def takes_threshold(self) -> bool:
+        return True
 
     @property
     def rates(self) -> NDArray[np.float64]:

@@ -12,13 +12,13 @@ from pydantic import Field
 from unskew.data.labels import Labels
 from unskew.data.moments import Moments
 from unskew.data.spec import DataSpec
-from unskew.data.targets.target import Bands, Target, Values, as_numbers, require
+from unskew.data.targets.target import Bands, NumericTarget, Values, as_numbers, require
 from unskew.errors import InputError
 
 _BANDS = 10
 
 
-class Quantity(Target):
+class Quantity(NumericTarget):
     """The model predicts (value - mean) / std."""
 
     task: Literal["regression"] = "regression"

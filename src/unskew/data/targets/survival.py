@@ -17,7 +17,7 @@ from pydantic import Field, model_validator
 from unskew.base.wording import counted
 from unskew.data.labels import Labels
 from unskew.data.spec import DataSpec
-from unskew.data.targets.target import Bands, Target, Values, as_numbers, require
+from unskew.data.targets.target import Bands, NumericTarget, Values, as_numbers, require
 from unskew.errors import InputError
 
 MOST_INTERVALS = 20
@@ -31,7 +31,7 @@ _PARTS = 2**20  # time at risk is counted in this fraction of a grid cell
 Positive = Annotated[float, Field(gt=0)]
 
 
-class EventTime(Target):
+class EventTime(NumericTarget):
     """The federation's hazard: `hazards[k]` events for each unit of time, from `ends[k - 1]` to `ends[k]`."""
 
     task: Literal["survival"] = "survival"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from unskew.data.labels import Labels
 from unskew.data.limits import MAX_MAGNITUDE
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
+
+if TYPE_CHECKING:
+    from unskew.data.raw import RawData
 
 Values = NDArray[Any]
 
@@ -26,11 +29,51 @@ class Bands(NamedTuple):
 
 
 class Target(BaseModel):
-    """What the census found of the sites' targets. The class methods are for use before it."""
+    """What the census found of the sites' targets."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     task: str
+
+    has_width: ClassVar[bool] = True  # a model gives [n, width]; else only the loss knows the shape
+    wants_logits: ClassVar[bool] = False  # so a model that ends in a softmax or a sigmoid is a mistake
+
+    @property
+    def title(self) -> str:
+        return self.task
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What a model's probabilities stand for."""
+        return ()
+
+    @property
+    def takes_threshold(self) -> bool:
+        """Whether a model answers yes from some probability up."""
+        return False
+
+    def suits(self, classes: Sequence[str]) -> bool:
+        """Whether a schema with this target may have these `classes`."""
+        return not classes
+
+    @abstractmethod
+    def of_rows(self, raw: RawData) -> Values:
+        """The targets [n, ...] as the task's loss takes them; -1 for rows read without labels."""
+
+    def final_spellings(self, renamed: Collection[str]) -> Sequence[str]:
+        """The labels as `split` writes them, already `renamed`, which must not fall to a "*" in `relabel`."""
+        return "0", "1"
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def matches(self, earlier: Target) -> bool:
+        """Whether a model that was trained for `earlier` can go on with these targets."""
+        return earlier.task == self.task
+
+
+class NumericTarget(Target):
+    """Each row has some numbers. The class methods are for use before the census."""
 
     @classmethod
     def is_flag(cls, position: int) -> bool:
@@ -61,16 +104,11 @@ class Target(BaseModel):
     def bands(cls, values: Values, spec: DataSpec) -> Bands:
         return Bands(("rows",), lambda own: np.zeros(len(own), np.intp))
 
-    @abstractmethod
-    def encode(self, values: Values) -> Values:
-        """The targets [n, ...] as the task's loss takes them."""
+    def of_rows(self, raw: RawData) -> Values:
+        return raw.class_indices(()) if raw.target_values is None else self.encode(raw.target_values)
 
     @abstractmethod
-    def describe(self) -> str: ...
-
-    def matches(self, earlier: Target) -> bool:
-        """Whether a model that was trained for `earlier` can go on with these targets."""
-        return earlier.task == self.task
+    def encode(self, values: Values) -> Values: ...
 
 
 def as_numbers(source: str, values: Values, columns: int | None, wanted: str) -> NDArray[np.float64]:

@@ -23,6 +23,7 @@ from unskew.data.spec import BUILT_IN, DataSpec, factory_of
 from unskew.data.tables.cells import Unsettled, is_number
 from unskew.data.tables.dates import holds_dates
 from unskew.data.tables.files import read_grid
+from unskew.data.tables.review import review
 from unskew.data.tables.roles import SAMPLE
 from unskew.data.tables.table import Table
 from unskew.data.tables.tidying import LABEL_NAMES, could_be_label, named_cells
@@ -68,16 +69,16 @@ def starter_job(
     if (label or columns or time) and sites[0].kind != "table":
         raise InputError(f"--label, --time and --columns are for tables, and {sources[0]} is not one.")
     for site in sites:
-        for warning in schema.warnings(site):
+        for warning in review(schema, site):
             log.warning("%s", warning)
 
     paths = [_relative(source, folder) for source in sources]
     rows = sum(map(len, sites))
     counts = [f"{name} ({n:,})" for name, n in zip(schema.classes, schema.counts or (), strict=False) if n]
-    summary = f"{rows:,} rows of {len(counts):,} class{'es' * (len(counts) > 1)}"
-    summary = f"{rows:,} rows of {schema.task}" if schema.target else summary
+    held = f"{len(counts):,} class{'es' * (len(counts) > 1)}"
+    summary = f"{rows:,} rows of {held if counts else schema.target.title}"
     lines = [
-        f"# {summary}: {schema.target.describe() if schema.target else listed(counts, 10)}.",
+        f"# {summary}: {listed(counts, 10) or schema.target.describe()}.",
         "# Try it with `unskew simulate`; the same file runs across machines with `unskew serve`.",
         _hint("title", "My study", "shown to whoever approves the job at a site"),
         _hint("purpose", "Why it is run, in a few plain sentences"),
@@ -92,9 +93,7 @@ def starter_job(
         _hint("name", "fedavg", "`unskew methods` lists them, and when each helps"),
         *(_simulation_keys(sites[0], schema) if len(sites) == 1 else ()),
     ]
-    names = (
-        listed(map(repr, spec.target_columns), 3) if schema.target else schema.label and repr(schema.label)
-    )
+    names = listed(map(repr, spec.target_columns or filter(None, [schema.label])), 3)
     return Starter("\n".join(lines) + "\n", summary + (f" in {names}" if names else ""))
 
 
@@ -227,7 +226,7 @@ def _spaces(cells: pl.Series) -> float:
 
 def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
     first = sites[0]
-    if schema.target:
+    if not spec.has_classes:
         yield _key("task", schema.task, "classification, regression, survival or multi-label")
     if isinstance(first, Table):
         yield from _table_keys(first, schema, spec, guessed)

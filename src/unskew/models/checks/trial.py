@@ -118,7 +118,7 @@ class _Trial:
 
     def _forward(self, x: Tensor) -> Tensor:
         outputs: Tensor = self.model.module(x.clone())
-        if problem := misshapen(outputs, len(x), None if self.schema.task == "custom" else self.width):
+        if problem := misshapen(outputs, len(x), self.width if self.schema.target.has_width else None):
             raise InputError(problem)
         return outputs
 
@@ -163,7 +163,7 @@ class _Trial:
             self.problems.append(f"{problem}: {_cause(found)}{hint}")
 
     def _check_logits(self, outputs: Tensor) -> None:
-        if self.schema.task not in ("classification", "multi-label"):
+        if not self.schema.target.wants_logits:
             return
         last_step = type(outputs.grad_fn).__name__
         if (outputs >= 0).all() and ((outputs.float().sum(1) - 1).abs() < 0.005).all():
