@@ -34,7 +34,7 @@ from unskew.secagg.handshake import CONTRIBUTE, masks_with, parse, read_plan
 from unskew.secagg.survey import Survey
 from unskew.strategies.parts.objectives import site_loss
 from unskew.tasks.loss import Loss
-from unskew.tasks.task import logits_in_batches
+from unskew.tasks.task import outputs_in_batches
 
 if TYPE_CHECKING:
     from unskew.client.site import Site
@@ -179,8 +179,8 @@ class PrivateAnswers:
         counts = torch.zeros(len(held), dtype=torch.bool).index_fill_(0, torch.from_numpy(chosen), True)
         tallier = site.briefing.task.bounded_tally()
         tally = np.zeros(tallier.length)
-        for rows, logits in logits_in_batches(module, held):
-            tally += tallier.tally(logits[counts[rows]], held.y[rows][counts[rows]])
+        for rows, logits, y in outputs_in_batches(module, held):
+            tally += tallier.tally(logits[counts[rows]], y[counts[rows]])
         np.save(buffer := io.BytesIO(), tally)
         model = _digest(request.params, request.buffers).hex()
         site.store["held"] = (

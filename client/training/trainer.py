@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unskew.data.samples import Samples
+from unskew.data.samples import Batch, Samples
 from unskew.models.flat import FlatModel
 from unskew.strategies.parts.corrections import Correction, Steer
 from unskew.strategies.parts.criterion import Criterion
@@ -19,7 +19,7 @@ from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
 from unskew.strategies.parts.steppers import stepper
 from unskew.strategies.train import Train
 from unskew.tasks.loss import Loss, RowLoss
-from unskew.tasks.task import logits_in_batches
+from unskew.tasks.task import outputs_in_batches
 
 
 @dataclass
@@ -76,13 +76,11 @@ class Trainer:
 
     def score(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """Every sample's plain loss and uncertainty."""
-        batches = logits_in_batches(self.model.write(params), self.samples)
+        batches = outputs_in_batches(self.model.write(params), self.samples, self.loss.outputs)
         if not isinstance(self.loss, Loss | Criterion):  # no classes to be uncertain between
-            plain = torch.cat([self.loss.rows(z, self.samples.y[rows]) for rows, z in batches])
+            plain = torch.cat([self.loss.rows(z, y) for _, z, y in batches])
             return plain, torch.zeros_like(plain)
-        losses, doubts = zip(
-            *(loss_and_uncertainty(z, self.samples.y[rows]) for rows, z in batches), strict=True
-        )
+        losses, doubts = zip(*(loss_and_uncertainty(z, y) for _, z, y in batches), strict=True)
         return torch.cat(losses), torch.cat(doubts)
 
     def gradient(self, params: Tensor, rows: Tensor, out: Tensor, *, mean: bool, slices: int = 0) -> None:
@@ -91,13 +89,11 @@ class Trainer:
         Where other sites hold more of the batch, all take it in the same number of `slices`, and BatchNorm
         can train on one row.
         """
-        pieces = slices or math.ceil(len(rows) / (self.train.micro_batch or len(rows)))
+        most = self.train.micro_batch or self.samples.inputs.most_rows or len(rows)
+        pieces = slices or math.ceil(len(rows) / most)
         more = torch.empty_like(out) if pieces > 1 else out
-        whole = rows.to(self.samples.inputs.device), self._labels(rows)  # one copy each, for all the pieces
-        parts = zip(*(part.tensor_split(pieces) for part in whole), strict=True) if pieces > 1 else [whole]
-        for i, (piece, y) in enumerate(parts):
-            x = self.samples.take(piece, self._augmenter())
-            with self.model.batch_of(0 if slices else len(piece)):
+        for i, (x, y) in enumerate(self.samples.pieces(rows, pieces, self._augmenter())):
+            with self.model.batch_of(0 if slices else len(y)):
                 self.model.gradient(params, x, y, self.loss, len(rows) if mean else 1, more if i else out)
             if i:
                 out += more
@@ -110,7 +106,7 @@ class Trainer:
         params = start.to(self.model.device, copy=True)
         rates = (self.train.rate(step / steps) for step in range(steps))
         batches = itertools.islice(self.epochs(params, Curriculum(), math.ceil(passes)), steps)
-        if self.train.micro_batch is None:
+        if not (self.train.micro_batch or self.samples.inputs.most_rows):
             self.descend(params, batches, rates)
             return params
         step, grad = stepper(self.train, params), torch.empty_like(params)
@@ -119,13 +115,8 @@ class Trainer:
             step(grad, lr)
         return params
 
-    def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        for_inputs, for_labels = itertools.tee(batches)
-        for x, rows in zip(self.samples.batches(for_inputs, self._augmenter()), for_labels, strict=False):
-            yield x, self._labels(rows)
-
-    def _labels(self, rows: Tensor) -> Tensor:
-        return self.samples.y.index_select(0, rows).to(self.model.device)
+    def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Batch, Tensor]]:
+        return ((x, y.to(self.model.device)) for x, y in self.samples.pairs(batches, self._augmenter()))
 
     def _augmenter(self) -> np.random.Generator | None:
-        return self.rng("augment") if self.samples.augment else None
+        return self.rng("augment") if self.samples.is_random else None

@@ -104,7 +104,7 @@ def _built(job: Job, schema: Schema, copies: int, seed: int, allow: Sequence[str
 
 
 def _tried(job: Job, schema: Schema, device: torch.device, copies: int) -> list[str]:
-    if not job.model.is_factory or job.rounds == 0:  # which never runs it in training mode
+    if not job.model.is_factory or job.model.step or job.rounds == 0:  # which never trains it
         return []
     build = partial(_built, job, schema, copies, job.seed)
     return try_model(build, job.model.name, schema, task_of(schema).width, device)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
-from unskew.data.samples import Samples
+from unskew.data.samples import Batch, Samples
 from unskew.errors import InputError
 from unskew.models.build import last_linear
 from unskew.models.flat import FlatModel, Loss
 
-Backprop = Callable[[Tensor, Tensor, Loss, int], None]  # from inputs, labels, a loss and its divisor
+Backprop = Callable[[Batch, Tensor, Loss, int], None]  # from inputs, labels, a loss and its divisor
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Criterion(ABC):
     """It is defined by its slope, since not every one is the derivative of a loss."""
 
     memory: Tensor | None = None  # for the server to keep until the site's next round
+
+    def outputs(self, model: nn.Module, x: Batch, y: Tensor) -> Tensor:
+        logits: Tensor = model(x)
+        return logits
 
     @abstractmethod
     def slope(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor:

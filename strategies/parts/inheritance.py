@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unskew.data.samples import Samples
+from unskew.data.samples import Batch, Samples, as_tensor
 from unskew.errors import InputError
 from unskew.models.build import placement
 from unskew.models.flat import FlatModel, Loss
@@ -47,9 +47,9 @@ class Inheritance(Criterion):
         weight = self._head.weight.detach().float()
         weight = weight if place is None else params[place].view(weight.shape)
 
-        def with_noise(x: Tensor, y: Tensor, loss: Loss, divisor: int) -> None:
+        def with_noise(x: Batch, y: Tensor, loss: Loss, divisor: int) -> None:
             with torch.no_grad():
-                self._taught = self._teacher(x.to(dtype)).float()
+                self._taught = self._teacher(as_tensor(x).to(dtype)).float()
             noisy = torch.from_numpy(self._rng.random(len(y))).to(weight) < self.chance_of_noise[y]
             normal = self._rng.standard_normal((len(y), weight.shape[1]), dtype=np.float32)
             noise = torch.from_numpy(normal).to(weight) @ self._spread * noisy[:, None]

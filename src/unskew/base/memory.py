@@ -24,6 +24,14 @@ def free_memory(root: Path = Path("/")) -> float:
     return max(0, min([free, *_under_cgroups(root), *_under_rlimits(root)]))
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch reports a failed allocation as a RuntimeError."""
+    words = ("can't allocate memory", "not enough memory", "out of memory")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and any(part in str(error) for part in words)
+    )
+
+
 def _under_rlimits(root: Path) -> Iterator[int]:
     used, limits = _numbers(root / "proc/self/status"), _text(root / "proc/self/limits")
     for name, usage in (("data size", "VmData"), ("address space", "VmSize")):

@@ -14,14 +14,45 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from unskew.base.memory import is_out_of_memory
+from unskew.errors import InputError
+
 _CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Items:
+    """Some of a Dataset's items as they came, which only `model.step` understands."""
+
+    items: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> Items:
+        """The step moves them, once they are collated."""
+        return self
+
+
+Batch = Tensor | Items
 
 
 class Inputs(ABC):
     """Rows in their most compact form, which become the model's input only a batch at a time."""
 
+    is_random: bool = False  # whether training meets a row in several forms
+    most_rows: int | None = None  # that should go through a model together
+    prefetch: bool = False  # whether another thread reads a batch ahead
+
     @abstractmethod
     def fetch(self, indices: Tensor) -> Tensor: ...
+
+    def pair(self, indices: Tensor, rng: np.random.Generator | None) -> tuple[Batch, Tensor | None]:
+        """With the targets, where those are made with the inputs. Only training gives an `rng`."""
+        return self.fetch(indices), None
+
+    def only(self, rows: Tensor) -> Inputs:
+        return Picked(self, rows)
 
     @abstractmethod
     def joined(self, others: Sequence[Self]) -> Self: ...
@@ -118,7 +149,7 @@ class Lazy(Inputs):
     items: NDArray[Any]
     load: Callable[[NDArray[Any]], NDArray[Any]]
     scaling: Scaling | None
-    prefetch: bool
+    prefetch: bool = True
 
     def fetch(self, indices: Tensor) -> Tensor:
         batch = torch.from_numpy(self.load(self.items[indices.cpu().numpy()]))
@@ -186,25 +217,63 @@ class Samples:
         return len(self.y)
 
     def only(self, rows: Tensor) -> Samples:
-        return replace(self, inputs=Picked(self.inputs, rows), y=self.y[rows])
+        return replace(self, inputs=self.inputs.only(rows), y=self.y[rows])
+
+    @property
+    def is_random(self) -> bool:
+        """Whether training needs an `rng` for these rows."""
+        return bool(self.augment) or self.inputs.is_random
 
     def take(self, indices: Tensor, rng: np.random.Generator | None = None) -> Tensor:
         """A fresh batch [len(indices), *input_shape], augmented only when given an `rng`."""
-        return self._finish(self.inputs.fetch(indices), rng)
+        return as_tensor(self._drawn(indices, rng)[0])
 
     def batches(self, indices: Iterable[Tensor], rng: np.random.Generator | None = None) -> Iterator[Tensor]:
-        """`take` for each, reading the next batch's files while the caller works on this one."""
-        if not (isinstance(self.inputs, Lazy) and self.inputs.prefetch):
-            yield from (self.take(batch, rng) for batch in indices)
+        return (as_tensor(x) for x, _ in self.pairs(indices, rng))
+
+    def pair(self, indices: Tensor, rng: np.random.Generator | None = None) -> tuple[Batch, Tensor]:
+        """The rows' inputs, on `device`, and their targets, on the CPU."""
+        x, y = self._drawn(indices, rng)
+        return x, self.y.index_select(0, indices) if y is None else y
+
+    def pieces(
+        self, rows: Tensor, count: int, rng: np.random.Generator | None
+    ) -> Iterator[tuple[Batch, Tensor]]:
+        """`rows` in so many batches, with the targets on `device` too."""
+        if self.inputs.device == _CPU:
+            batches = rows.tensor_split(count) if count > 1 else [rows]
+            return ((x, y.to(self.device)) for x, y in self.pairs(batches, rng))
+        whole = rows.to(self.inputs.device), self.y[rows].to(self.device)  # one copy each, for all the pieces
+        return (
+            (self.take(some, rng), y) for some, y in zip(*(t.tensor_split(count) for t in whole), strict=True)
+        )
+
+    def _drawn(self, indices: Tensor, rng: np.random.Generator | None) -> tuple[Batch, Tensor | None]:
+        try:
+            x, y = self.inputs.pair(indices, rng)
+            x = self._finish(x, rng) if isinstance(x, Tensor) else x.to(self.device)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            problem = "a batch does not fit in memory; set train.micro_batch, or lower train.batch_size"
+            raise InputError(f"With {len(indices):,} rows at once, {problem}.", public=problem) from None
+        return x, y
+
+    def pairs(
+        self, indices: Iterable[Tensor], rng: np.random.Generator | None = None
+    ) -> Iterator[tuple[Batch, Tensor]]:
+        """`pair` for each, reading the next batch's files while the caller works on this one."""
+        if not self.inputs.prefetch:
+            yield from (self.pair(batch, rng) for batch in indices)
             return
         with ThreadPoolExecutor(1) as reader:
-            ready: Future[Tensor] | None = None
+            ready: Future[tuple[Batch, Tensor]] | None = None
             for batch in indices:
-                ready, due = reader.submit(self.inputs.fetch, batch), ready
+                ready, due = reader.submit(self.pair, batch, rng), ready
                 if due:
-                    yield self._finish(due.result(), rng)
+                    yield due.result()
             if ready:
-                yield self._finish(ready.result(), rng)
+                yield ready.result()
 
     def to(self, device: torch.device | str) -> Samples:
         """Send batches to `device`, and keep the rows there too if they fit."""
@@ -218,6 +287,15 @@ class Samples:
         if rng is not None and "crop" in self.augment:
             batch = _shifted(batch, rng)
         return batch
+
+
+def as_tensor(batch: Batch) -> Tensor:
+    if not isinstance(batch, Tensor):
+        raise InputError(
+            "Only model.step knows how to call the model on these items. To predict, call "
+            "unskew.load(RUN, allow).module from your own code."
+        )
+    return batch
 
 
 def _flipped(images: Tensor, rng: np.random.Generator) -> Tensor:

@@ -14,6 +14,7 @@ from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE, MAX_MAG
 from unskew.data.names import class_key, name_key
 
 BUILT_IN = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
+DEFAULT_COLLATE = "default"
 SCALE_KEYS = ("verbatim", "image_bits")  # a model's scaling holds only under those that it was trained with
 
 _FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]*|.+\.py):(?P<name>[A-Za-z_]\w*)")
@@ -137,6 +138,12 @@ class DataSpec(Settings):
         description="Arrays and Datasets: samples reach the model as they are stored, with the same shape "
         "and type and no scaling. For signals, token ids and volumes.",
     )
+    collate: str | None = Field(
+        None,
+        max_length=200,
+        description='With `model.step`: your own "module:function", which makes a batch of a list of a '
+        f"Dataset's items. Default: \"{DEFAULT_COLLATE}\", which is torch's.",
+    )
     image_size: int = Field(
         64, ge=4, le=MAX_IMAGE_SIDE, description="Image files: the side of the square they are resized to."
     )
@@ -167,6 +174,13 @@ class DataSpec(Settings):
     @classmethod
     def _switch(cls, augment: Any) -> Any:
         return (("flip", "crop") if augment else ()) if isinstance(augment, bool) else augment
+
+    @field_validator("collate")
+    @classmethod
+    def _function(cls, name: str | None) -> str | None:
+        if name not in (None, DEFAULT_COLLATE) and not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+", name or ""):
+            raise ValueError('for the function collate in net.py beside the job, write "net:collate"')
+        return name
 
     @field_validator("encoding")
     @classmethod

@@ -20,7 +20,7 @@ from torch.func import functional_call, grad, vmap
 from torch.linalg import vector_norm
 from torch.nn.functional import linear
 
-from unskew.data.samples import Samples
+from unskew.data.samples import Samples, as_tensor
 from unskew.dp.noise import Secret
 from unskew.dp.units import some_of_each
 from unskew.models.build import placement
@@ -65,8 +65,14 @@ class Clipper:
         self.model.generator.manual_seed(secret.seed("dropout"))
         add = self._add_dense if self.model.is_dense and self.by_row else self._add_any
         for piece, groups in _pieces(rows, owners, self.batch):
-            x, y = self.samples.take(piece, rng), self.samples.y[piece].to(params.device)
-            add(params, x, y, None if groups is None else groups.to(params.device), out)
+            x, y = self.samples.pair(piece, rng)
+            add(
+                params,
+                as_tensor(x),
+                y.to(params.device),
+                None if groups is None else groups.to(params.device),
+                out,
+            )
         return out.mul_(_SLACK / self.clip).cpu()
 
     def _factors(self, lengths: Tensor) -> Tensor:
@@ -153,10 +159,10 @@ class Clipper:
     @cached_property
     def _gradients(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """vmap cannot run recurrent layers, or code that branches on a value."""
-        rows = torch.zeros(2, dtype=torch.long)
-        x, y = torch.zeros_like(self.samples.take(rows)), self.samples.y[rows].to(self.model.device)
+        first, y = self.samples.pair(torch.zeros(2, dtype=torch.long))
+        x, y = torch.zeros_like(as_tensor(first)), y.to(self.model.device)
         try:
-            with torch.random.fork_rng():
+            with torch.random.fork_rng(devices=[x.device] if x.is_cuda else []):
                 self._vectorised(self.model.read()[0], x, y)
         except RuntimeError:
             return self._one_by_one

@@ -23,7 +23,7 @@ from unskew.job.models import check_model
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.sections import Federation, Privacy
 from unskew.job.simulation import SimulationSpec
-from unskew.job.tasks import check_task
+from unskew.job.tasks import check_task, with_implied_keys
 from unskew.models.spec import TEXT_MODEL, ModelSpec
 from unskew.strategies.method import Method
 from unskew.strategies.train import Train
@@ -99,14 +99,18 @@ class Job(Settings):
     def _placed(self, folder: Path, source: str) -> Job:
         """With what the model's name means in `folder`, and the checks that depend on that."""
         data, task, objective = self.data, self.data.task_name, self.method.objective
-        side = data.image_size if "image_size" in data.model_fields_set else None
-        model = self.model.placed(folder, side, any_outputs=data.task == "custom")
+        model = self.model.placed(folder, data)
         problems = {
             f'data.text needs a text model, such as model.name = "{TEXT_MODEL}".': data.text
             and model.hub != "hf",
             "model.train_embeddings is for a text model; remove it, or set data.text.": model.train_embeddings
             and not data.text,
-            'data.task = "custom" needs model.loss, such as "net:loss".': task == "custom" and not model.loss,
+            'data.task = "custom" needs model.loss, such as "net:loss", or model.step.': task == "custom"
+            and not (model.loss or model.step),
+            "model.step is a task of its own, which model.metrics score; remove data.task.": model.step
+            and task != "custom",
+            "data.collate makes the batches of model.step; give both, or neither.": data.collate
+            and not model.step,
             'survival needs its usual loss; remove model.loss, or set data.task = "custom".': model.loss
             and task == "survival",
             "model.loss replaces the cross-entropy, which the method's objective changes; use a method"
@@ -123,6 +127,11 @@ class Job(Settings):
             return cls.model_validate(table)
         except ValidationError as error:
             raise InputError(describe(error, source, _homes())) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implied(cls, table: Any) -> Any:
+        return with_implied_keys(table)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

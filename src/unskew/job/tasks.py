@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from unskew.data.spec import DataSpec
+from unskew.data.spec import DEFAULT_COLLATE, DataSpec
 from unskew.job.simulation import SimulationSpec
 from unskew.strategies.method import Method
+
+
+def with_implied_keys(table: Any) -> Any:
+    """A job's table with the keys that another section's keys call for, unless it has its own."""
+    if not isinstance(table, dict):
+        return table
+    data, model = table.get("data", {}), table.get("model", {})
+    if not (isinstance(data, dict) and isinstance(model, dict)):
+        return table
+    if model.get("step"):
+        return table | {"data": {"task": "custom", "collate": DEFAULT_COLLATE} | data}
+    return table
 
 
 def check_task(data: DataSpec, method: Method, simulation: SimulationSpec) -> None:

@@ -16,7 +16,7 @@ from unskew.models.adapters import add_adapters
 from unskew.models.checks.first_run import HEAD, first_run, made_up_batch, placement
 from unskew.models.checks.size import TO_PREDICT, Allowance
 from unskew.models.extras import require_extras
-from unskew.models.factory import call_factory
+from unskew.models.factory import call_factory, refuse_uncalled
 from unskew.models.hub.files import locate
 from unskew.models.hub.loading import open_model
 from unskew.models.scattering import scattering
@@ -50,7 +50,9 @@ def build_model(
     with torch.random.fork_rng(devices=[]), allowance.building():
         torch.default_generator.manual_seed(seed_for(seed, "model"))
         model = _construct(spec, shape, n_classes, allow, folder)
-        if spec.is_factory:
+        if spec.is_factory and copies:
+            refuse_uncalled(model, spec)
+        if spec.is_factory and not spec.step:
             first_run(model, spec.name, shape, None if spec.any_outputs else n_classes, dtype)
         _choose_what_trains(model, spec, shape)
     for layer in model.modules():

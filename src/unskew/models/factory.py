@@ -16,6 +16,9 @@ from torch import nn
 
 from unskew.base.text import printable
 from unskew.errors import InputError
+from unskew.models.spec import ModelSpec
+
+_BASE_CLASSES = ("lightning", "pytorch_lightning")  # whose own versions of such methods do nothing
 
 
 class OtherWidth(InputError):
@@ -34,6 +37,25 @@ def call_factory(
     if not isinstance(model, nn.Module):
         raise refusal(name, f"returned {type(model).__name__}; it must return a torch.nn.Module")
     return model
+
+
+def refuse_uncalled(model: nn.Module, spec: ModelSpec) -> None:
+    """A method that says how the model trains, as a Lightning module's do, must not be silently ignored."""
+    remedies = {
+        "configure_optimizers": "The server takes the steps: choose them with train.optimizer and train.lr",
+        "optimizer_step": "The server takes the steps",
+    }
+    if not spec.step:
+        remedies = {"training_step": "Call it from model.step, with one loss for each row"} | remedies
+    for name, remedy in remedies.items():
+        method = getattr(model, name, None)
+        if callable(method) and str(getattr(method, "__module__", "")).partition(".")[0] not in _BASE_CLASSES:
+            problem = f"has a method {name}, which unskew would never call"
+            raise InputError(
+                f"The model {spec.name} {problem}. {remedy}. To go without it, set `model.{name} = None` in "
+                "the factory.",
+                public=f"the model {spec.name} {problem}",
+            )
 
 
 @contextmanager

@@ -6,13 +6,16 @@ import logging
 import time
 from collections.abc import MutableMapping
 from dataclasses import replace
+from typing import Any
 
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from unskew.data.drawn import Drawn, Seeds
 from unskew.data.raw import RawData
-from unskew.data.samples import Dense, Samples
+from unskew.data.samples import Dense, Samples, as_tensor
 from unskew.data.schema import Schema
 from unskew.models.build import last_linear
 from unskew.models.checks.first_run import made_up_batch, placement
@@ -38,35 +41,51 @@ class HeadModel(FlatModel):
 
     def encode(self, schema: Schema, raw: RawData, kept: MutableMapping[str, bytes] | None = None) -> Samples:
         samples = super().encode(schema, raw)
-        if kept is None or not len(samples):
-            return replace(samples, inputs=Dense(self._features(samples)))
-        if (key := KEPT + raw.digest()[:32]) not in kept:
-            kept[key] = safetensors.torch.save({"x": self._features(samples)})
-        return replace(samples, inputs=Dense(safetensors.torch.load(kept[key])["x"]))
+        if isinstance(drawn := samples.inputs, Drawn) and drawn.is_random:  # no one draw stands for a row
 
-    def _features(self, samples: Samples) -> Tensor:
-        (device, dtype), said = placement(self.whole), time.monotonic()
+            def load(items: NDArray[Any], seeds: Seeds) -> tuple[Tensor, Tensor | None]:
+                x, y = drawn.load(items, seeds)
+                return self._through(as_tensor(x)), y
+
+            return replace(samples, inputs=replace(drawn, load=load, prefetch=False))
+        if kept is None or not len(samples):
+            found = self._features(samples)
+        else:
+            if (key := KEPT + raw.digest()[:32]) not in kept:
+                kept[key] = safetensors.torch.save(self._features(samples))
+            found = safetensors.torch.load(kept[key])
+        return replace(samples, inputs=Dense(found["x"]), y=found.get("y", samples.y))
+
+    def _features(self, samples: Samples) -> dict[str, Tensor]:
+        """`x` and the targets `y`, which a Dataset may give only with the inputs."""
         features = torch.empty(len(samples), self._head.in_features, dtype=self._head.weight.dtype)
         if not len(samples):
-            return features
-        row, caught = samples.take(torch.zeros(1, dtype=torch.long)), list[Tensor]()
+            return {"x": features}
+        row, targets, said = samples.take(torch.zeros(1, dtype=torch.long)), [], time.monotonic()
         batches = torch.arange(len(samples)).split(max(1, min(self.most_rows, 2**20 // row.numel())))
+        for rows, (x, y) in zip(batches, samples.pairs(batches), strict=True):
+            features[rows] = self._through(as_tensor(x))
+            targets.append(y)
+            if time.monotonic() - said > _NEWS_EVERY:
+                log.info(
+                    "The frozen backbone has read %s of %s rows.", f"{rows[-1] + 1:,}", f"{len(samples):,}"
+                )
+                said = time.monotonic()
+        return {"x": features, "y": torch.cat(targets)}
+
+    def _through(self, x: Tensor) -> Tensor:
+        """The last layer's inputs, on the CPU."""
+        (device, dtype), caught, found = placement(self.whole), list[Tensor](), []
+        was_training = self.module.training
         self.whole.eval()
         with torch.no_grad(), self._head.register_forward_pre_hook(lambda _, args: caught.append(args[0])):
-            for rows, x in zip(batches, samples.batches(batches), strict=True):
-                with room_for(x):
-                    self.whole(x.to(device, dtype))
+            for some in x.split(self.most_rows):
+                with room_for(some):
+                    self.whole(some.to(device, dtype))
                 # A model that can't take a single row has been given it twice.
-                features[rows] = caught.pop().reshape(-1, features.shape[1])[: len(rows)].cpu()
-                if time.monotonic() - said > _NEWS_EVERY:
-                    log.info(
-                        "The frozen backbone has read %s of %s rows.",
-                        f"{rows[-1] + 1:,}",
-                        f"{len(samples):,}",
-                    )
-                    said = time.monotonic()
-        self.module.train()
-        return features
+                found.append(caught.pop().reshape(-1, self._head.in_features)[: len(some)].cpu())
+        self.module.train(was_training)
+        return torch.cat(found)
 
 
 def flat_model(
@@ -81,6 +100,9 @@ def flat_model(
     """A HeadModel where that computes the same. With `as_published`, only where it does so bit for bit."""
     model, head = flattened(module, device, mixed_precision), last_linear(module)
     is_frozen = spec.freeze != "none"
+    if spec.step:  # only the step knows how the model is called
+        model.is_dense = False
+        return model
     if head is None or head is module or model.is_dense or model.buffers or schema.augment:
         return model
     if set(model.trainable) != set(head.parameters()) or (as_published and not is_frozen):

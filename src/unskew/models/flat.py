@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from unskew.data.samples import Batch, Samples, as_tensor
 from unskew.errors import BadMessage, InputError
 from unskew.models.build import placement
 from unskew.models.checks.size import room_for
@@ -21,13 +22,14 @@ from unskew.models.trees import Trees
 
 if TYPE_CHECKING:
     from unskew.data.raw import RawData
-    from unskew.data.samples import Samples
     from unskew.data.schema import Schema
 
 __all__ = ["FlatModel", "FlatTrees", "Loss", "pick_device"]
 
 
 class Loss(Protocol):
+    def outputs(self, model: nn.Module, x: Batch, y: Tensor) -> Tensor: ...
+
     def value(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
 
     def slope(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
@@ -141,25 +143,26 @@ class FlatModel:
         pieces = zip(vector.split_with_sizes(self._sizes), self.shapes, strict=True)
         return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
 
-    def gradient(self, params: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int, out: Tensor) -> None:
+    def gradient(self, params: Tensor, x: Batch, y: Tensor, loss: Loss, divisor: int, out: Tensor) -> None:
         """Fill `out` with the gradient at `params` of the batch's summed loss over `divisor`."""
         self.bound(params, out)(x, y, loss, divisor)
 
-    def bound(self, params: Tensor, out: Tensor) -> Callable[[Tensor, Tensor, Loss, int], None]:
+    def bound(self, params: Tensor, out: Tensor) -> Callable[[Batch, Tensor, Loss, int], None]:
         """`gradient` for a loop that moves `params` in place. Cutting views anew costs a tenth of a step."""
         if self.is_dense:
             return partial(_dense_gradient, self.views(params), self.views(out))
         return partial(self._autograd, params, out)
 
-    def _autograd(self, params: Tensor, out: Tensor, x: Tensor, y: Tensor, loss: Loss, divisor: int) -> None:
+    def _autograd(self, params: Tensor, out: Tensor, x: Batch, y: Tensor, loss: Loss, divisor: int) -> None:
         self.write(params)
-        x = x.contiguous(memory_format=torch.channels_last) if self.channels_last else x
+        x = as_tensor(x).contiguous(memory_format=torch.channels_last) if self.channels_last else x
         with room_for(x):
             with (
                 torch.enable_grad(),
                 torch.autocast("cuda", torch.bfloat16) if self._autocast else nullcontext(),
             ):
-                value = loss.value(self.module(x.to(self._input_dtype)).float(), y, divisor)
+                outputs = loss.outputs(self.module, x.to(self.device, self._input_dtype), y)
+                value = loss.value(outputs.float(), y, divisor)
             grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)
         for view, grad in zip(self.views(out), grads, strict=True):
             view.copy_(grad.to_dense())  # an embedding's may be sparse
@@ -232,10 +235,10 @@ def _is_dense(module: nn.Module) -> bool:
 
 
 def _dense_gradient(
-    params: list[Tensor], out: list[Tensor], x: Tensor, y: Tensor, loss: Loss, divisor: int
+    params: list[Tensor], out: list[Tensor], x: Batch, y: Tensor, loss: Loss, divisor: int
 ) -> None:
     """Backpropagation written out: at these sizes autograd's bookkeeping costs as much as the sums."""
-    inputs = [x.flatten(1).float()]
+    inputs = [as_tensor(x).flatten(1).float()]
     for weight, bias in zip(params[:-2:2], params[1:-2:2], strict=True):
         inputs.append(linear(inputs[-1], weight, bias).relu_())
     slope = loss.slope(linear(inputs[-1], *params[-2:]), y, divisor)

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from unskew.base.settings import Settings, suggestion
+from unskew.data.spec import DEFAULT_COLLATE, DataSpec
 
 BUILT_IN = ("linear", "mlp", "cnn", "scattering", "trees", "auto")
 PRETRAINED = "pretrained"
@@ -92,6 +93,12 @@ class ModelSpec(Settings):
         description='Your own, as "module:function". It is called as loss(outputs, targets), and returns one '
         "value for each row.",
     )
+    step: str | None = Field(
+        None,
+        max_length=200,
+        description='Your own training step, as "module:function". It is called as step(model, batch), and '
+        "returns one loss for each row. `metrics` are then called in the same way.",
+    )
     metrics: dict[Annotated[str, Field(max_length=50)], Annotated[str, Field(max_length=200)]] = Field(
         default_factory=dict,
         max_length=20,
@@ -101,6 +108,7 @@ class ModelSpec(Settings):
     _is_module: bool = PrivateAttr(False)  # whether there is an hf.py or timm.py that the name means
     _image_side: int | None = PrivateAttr(None)
     _any_outputs: bool = PrivateAttr(False)
+    _collate: str | None = PrivateAttr(None)
 
     @property
     def hub(self) -> str | None:
@@ -124,9 +132,20 @@ class ModelSpec(Settings):
         return self._any_outputs
 
     @property
+    def collate(self) -> str | None:
+        """`data.collate`, if that is the user's own."""
+        return self._collate
+
+    @property
     def code(self) -> tuple[str, ...]:
         """The user's functions, each as module:name."""
-        names = (self.name if self.is_factory else None, self.loss, *self.metrics.values())
+        names = (
+            self.name if self.is_factory else None,
+            self.loss,
+            self.step,
+            self.collate,
+            *self.metrics.values(),
+        )
         return tuple(dict.fromkeys(filter(None, names)))
 
     @property
@@ -153,14 +172,15 @@ class ModelSpec(Settings):
         path = folder / Path(self.name.partition(":")[2]).expanduser()
         return f"{self.hub}:{path.resolve()}" if path.is_dir() else self.name
 
-    def placed(self, folder: Path, image_side: int | None = None, *, any_outputs: bool = False) -> Self:
-        """As it reads in `folder`, where a module's name wins over a hub's."""
+    def placed(self, folder: Path, data: DataSpec) -> Self:
+        """As it reads beside `data` and in `folder`, where a module's name wins over a hub's."""
         module, _, function = self.name.partition(":")
         files = (folder / f"{module}.py", folder / module / "__init__.py") if module in HUBS else ()
         spec = self.model_copy()
         spec._is_module = function.isidentifier() and any(file.is_file() for file in files)
-        spec._image_side = image_side if spec.hub else None
-        spec._any_outputs = any_outputs
+        spec._image_side = data.image_size if spec.hub and "image_size" in data.model_fields_set else None
+        spec._any_outputs = data.task == "custom"
+        spec._collate = None if data.collate == DEFAULT_COLLATE else data.collate
         return spec
 
     @field_validator("name")
@@ -184,8 +204,8 @@ class ModelSpec(Settings):
 
     @model_validator(mode="after")
     def _functions(self) -> Self:
-        for name in (*self.metrics.values(), *[self.loss] * (self.loss is not None)):
-            if not _names_code(name or ""):
+        for name in (*self.metrics.values(), *(own for own in (self.loss, self.step) if own is not None)):
+            if not _names_code(name):
                 raise ValueError(
                     f"{name!r} is not of the form module:function; "
                     'for the function dice in net.py beside the job, write "net:dice".'
@@ -209,6 +229,17 @@ class ModelSpec(Settings):
             raise ValueError(
                 f"`lora` already says what trains: adapters and the last layer; remove `{other}`."
             )
+        if self.step and not self.is_factory:
+            raise ValueError(
+                '`step` calls a model of your own; set `name` to its factory, such as "net:build".'
+            )
+        if self.step and (self.loss or self.lora):
+            remedy = (
+                "`loss`, since the step gives the losses"
+                if self.loss
+                else "`lora`; add adapters in the factory"
+            )
+            raise ValueError(f"with `step`, remove {remedy}.")
         if self.train_embeddings and self.freeze != "none":
             raise ValueError("`freeze` keeps the embeddings as they are; remove it or `train_embeddings`.")
         if self.weights == PRETRAINED and not (self.is_torchvision or self.hub):

@@ -1,4 +1,4 @@
-"""A task that the job's own loss defines, such as segmentation. Outputs and targets have any shape."""
+"""A task that the job's own loss defines, or its own step. Outputs and targets have any shape."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Custom(Task):
 
     def loss(self) -> RowLoss:
         assert self.own.loss is not None
-        return OwnLoss(self.own.loss, self.in_own_terms)
+        return OwnLoss(self.own.loss, self.in_own_terms, self.own.step)
 
     @property
     def tally_length(self) -> int:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from unskew.base.lazy import torch
 
 
 class RowLoss(ABC):
     """A loss of a model's outputs [n, width] against the targets `y` [n, ...]."""
+
+    def outputs(self, model: torch.nn.Module, x: Any, y: torch.Tensor) -> torch.Tensor:
+        """What the other methods take. Only the job's own step does more than call the model."""
+        outputs: torch.Tensor = model(x)
+        return outputs
 
     @abstractmethod
     def rows(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

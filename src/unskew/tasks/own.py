@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
+from unskew.data.samples import Batch
 from unskew.errors import InputError
 from unskew.models.factory import described, imported_factory
 from unskew.models.spec import ModelSpec
+from unskew.models.step import OwnStep
 from unskew.tasks.bounded import MOST_LOSS, BoundedTally, cut
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.sums import WORDS, Floats, numbers, ratio, summed
@@ -68,6 +70,10 @@ class RowFunction:
 class OwnLoss(RowLoss):
     function: RowFunction
     terms: Terms
+    step: OwnStep | None = None
+
+    def outputs(self, model: nn.Module, x: Batch, y: Tensor) -> Tensor:
+        return self.step(model, x, y) if self.step else super().outputs(model, x, y)
 
     def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         losses = self.function(*self.terms(outputs, y))
@@ -80,6 +86,7 @@ class OwnLoss(RowLoss):
 class OwnCode:
     loss: RowFunction | None = None
     metrics: Mapping[str, RowFunction] = field(default_factory=dict)
+    step: OwnStep | None = None  # its values then stand in for the outputs, and the functions pick theirs
 
     @classmethod
     def of(cls, spec: ModelSpec, allow: Sequence[str], folder: Path | None) -> OwnCode:
@@ -87,6 +94,12 @@ class OwnCode:
             with imported_factory(name, allow, folder, role, "outputs, targets") as function:
                 return RowFunction(role, name, function)
 
+        def column(place: int) -> RowFunction:
+            return RowFunction("step", str(spec.step), lambda values, _: values[:, place])
+
+        if spec.step:
+            picked = {key: column(place) for place, key in enumerate(sorted(spec.metrics), 1)}
+            return cls(column(0), picked, OwnStep.of(spec, allow, folder))
         metrics = {key: imported("metric", name) for key, name in sorted(spec.metrics.items())}
         return cls(imported("loss", spec.loss) if spec.loss else None, metrics)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -12,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from unskew.data.samples import Samples
+from unskew.data.samples import Batch, Samples, as_tensor
 from unskew.data.schema import Calibration
 from unskew.errors import InputError
 from unskew.models.build import placement
+from unskew.models.checks.size import room_for
 from unskew.tasks.bounded import BoundedTally
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.measures import MEASURES
@@ -77,7 +78,7 @@ class Task(ABC):
 
     def training_loss(self) -> RowLoss:
         """The job's own, if it has one. The scores' `loss` stays the task's."""
-        return OwnLoss(self.own.loss, self.in_own_terms) if self.own.loss else self.loss()
+        return OwnLoss(self.own.loss, self.in_own_terms, self.own.step) if self.own.loss else self.loss()
 
     def in_own_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """As the job's own loss and metrics get them."""
@@ -150,8 +151,8 @@ class Task(ABC):
     def tallies(self, model: nn.Module, samples: Samples) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The task's, and that of the job's own metrics."""
         total, own = np.zeros(self.tally_length, np.int64), np.zeros(self.own.tally_length, np.int64)
-        for indices, outputs in logits_in_batches(model, samples):
-            total += self.tally_batch(outputs, targets := samples.y[indices])
+        for _, outputs, targets in outputs_in_batches(model, samples, self.own.step):
+            total += self.tally_batch(outputs, targets)
             if self.own.metrics:
                 own += self.own.tally_batch(*self.in_own_terms(outputs, targets))
         return total, own
@@ -190,20 +191,28 @@ class Task(ABC):
 
 
 def logits_in_batches(model: nn.Module, samples: Samples) -> Iterator[tuple[Tensor, Tensor]]:
-    """Row indices [b] and their logits [b, C] (float64, CPU) in order, in eval mode, which is undone."""
+    return ((indices, logits) for indices, logits, _ in outputs_in_batches(model, samples))
+
+
+def outputs_in_batches(
+    model: nn.Module, samples: Samples, run: Callable[[nn.Module, Batch, Tensor], Tensor] | None = None
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Row indices [b], their outputs [b, ...] (float64, CPU) and targets, in eval mode, which is undone."""
     if not len(samples):
         return
-    row = samples.take(torch.zeros(1, dtype=torch.long))
-    size = max(1, min(4096 if row.ndim <= 2 else 256, 2**22 // max(1, row.numel())))
+    size = min(samples.inputs.most_rows or 4096, 4096)
+    if isinstance(row := samples.pair(torch.zeros(1, dtype=torch.long))[0], Tensor):
+        size = max(1, min(size if row.ndim <= 2 else min(size, 256), 2**22 // max(1, row.numel())))
     batches = torch.arange(len(samples)).split(size)
     device, dtype = placement(model)
     modes = [(layer, layer.training) for layer in model.modules()]
     model.eval()
     try:
-        for indices, inputs in zip(batches, samples.batches(batches), strict=True):
-            with torch.no_grad():
-                logits = model(inputs.to(device, dtype))
-            yield indices, logits.cpu().double()
+        for indices, (x, y) in zip(batches, samples.pairs(batches), strict=True):
+            with torch.no_grad(), room_for(x):
+                x = x.to(device, dtype)
+                outputs = run(model, x, y.to(device)) if run else model(as_tensor(x))
+            yield indices, outputs.cpu().double(), y
     finally:
         for layer, training in modes:
             layer.training = training

@@ -56,9 +56,7 @@ def read_card(folder: Path) -> Card:
     try:
         data = DataSpec.model_validate(content["data"])
         return Card(
-            ModelSpec.model_validate(content["model"]).placed(
-                folder / CODE, any_outputs=data.task == "custom"
-            ),
+            ModelSpec.model_validate(content["model"]).placed(folder / CODE, data),
             data,
             Schema.from_json(json.dumps({**content["schema"], "calibration": content.get("calibration")})),
             str(content["weights_sha256"]),

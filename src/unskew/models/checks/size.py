@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
-from unskew.base.memory import free_memory
+from unskew.base.memory import free_memory, is_out_of_memory
 from unskew.base.wording import size
+from unskew.data.samples import Batch
 from unskew.errors import InputError, RunError
 from unskew.models.spec import ModelSpec
 
@@ -42,7 +43,7 @@ class Allowance:
             with register_module_parameter_registration_hook(count):
                 yield
         except (MemoryError, RuntimeError, InputError) as error:
-            if not (_is_out_of_memory(error) or _is_out_of_memory(error.__cause__)):
+            if not (is_out_of_memory(error) or is_out_of_memory(error.__cause__)):
                 raise
             raise self._refusal(total) from None
 
@@ -71,23 +72,17 @@ class Allowance:
 
 
 @contextmanager
-def room_for(batch: Tensor) -> Iterator[None]:
+def room_for(batch: Batch) -> Iterator[None]:
     """A step holds every layer's output for every row, which may be far more than the weights."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
-        problem = "a batch does not fit in memory; lower train.batch_size" + " or data.image_size" * (
-            batch.ndim == 4
-        )
+        problem = "a batch does not fit in memory; lower train.batch_size"
+        if not isinstance(batch, Tensor):
+            problem = problem.replace("batch_size", "micro_batch")
+            raise InputError(f"With {len(batch):,} rows at once, {problem}.", public=problem) from error
+        problem += " or data.image_size" * (batch.ndim >= 4) + ", or set train.micro_batch"
         kind = InputError if batch.is_cpu else RunError  # a shared GPU may have room again next round
         raise kind(f"With the shape {list(batch.shape)}, {problem}.", public=problem) from error
-
-
-def _is_out_of_memory(error: BaseException | None) -> bool:
-    """torch reports a failed allocation as a RuntimeError."""
-    words = ("can't allocate memory", "not enough memory", "out of memory")
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and any(part in str(error) for part in words)
-    )
