@@ -25,7 +25,7 @@ def encrypted_schema(sites, job):
         for name in sorted(requests):
             own = sites[name]
             reply = parties[name].answer(
-                step, requests[name], lambda stage, own=own: survey(stage, own, job.data, tallies)
+                step, requests[name], lambda stage, peers, own=own: survey(stage, own, job.data, tallies)
             )
             sent += len(reply)
             yield name, reply

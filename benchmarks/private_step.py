@@ -19,7 +19,7 @@ from unskew.client.training.trainer import Trainer
 from unskew.data.samples import Dense, Samples, Scaling
 from unskew.dp.budget import Budget, Guarantee
 from unskew.dp.clipping import Clipper, poisson_sample
-from unskew.dp.door import Door
+from unskew.dp.releases import Releases
 from unskew.dp.steps import StepFormat
 from unskew.models.builtin import mlp
 from unskew.models.flat import FlatModel
@@ -53,12 +53,12 @@ def private(samples: Samples) -> Step:
     """Sampling, clipping, noise, rounding and the charge."""
     model, budget = FlatModel(mlp(SHAPE, 10)), Budget(Guarantee(3, 1e-5), (), RATE, 100)
     params, clipper = model.read()[0], Clipper(model, samples, Loss(), 1.0)
-    door, layout = Door(budget.guarantee, {}, lambda receipt: None), StepFormat(len(params), narrow=True)
+    door, layout = Releases(budget.guarantee, {}, None), StepFormat(len(params), narrow=True)
 
     def bounded(secret):
         return clipper.total(params, *poisson_sample(ROWS, None, RATE, secret), secret).numpy()
 
-    return lambda turn: layout.words(door.step(budget, bytes([turn]), 10, bounded))
+    return lambda turn: layout.words(door.step(budget, bytes([turn]), 10, bounded), "a", 10)
 
 
 def opacus(samples: Samples, mode: str) -> Step:

@@ -8,15 +8,14 @@ from functools import partial
 from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
-from unskew.client.site import Site, refusal
-from unskew.client.training.worker import Unbriefed
-from unskew.errors import BadMessage
+from unskew.client.site import KNOWN, Site, refusal
+from unskew.errors import BadMessage, Unbriefed
 from unskew.protos.payload import Payload
-from unskew.protos.requests import UNBRIEFED, Kind
+from unskew.protos.requests import UNBRIEFED
 
 
 def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
-    def serve(kind: Kind, message: Message, context: Context) -> Message:
+    def serve(kind: str, message: Message, context: Context) -> Message:
         try:
             reply = site_for(context).handle(kind, Payload.from_records(message.content))
         except Unbriefed:
@@ -26,7 +25,7 @@ def site_app(site_for: Callable[[Context], Site]) -> ClientApp:
         return Message(reply.to_records(), reply_to=message)
 
     app = ClientApp()
-    for kind in Kind:
+    for kind in KNOWN:
         category, action = kind.split(".")
         getattr(app, category)(action)(partial(serve, kind))
     return app

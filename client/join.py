@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.base.store import FolderStore
 from unskew.base.wording import counted
 from unskew.client.alone import Tallied, beside_alone
 from unskew.client.app import site_app
+from unskew.client.guards.audit import Audit, Recorded
+from unskew.client.guards.guard import Guard
 from unskew.client.policy import Policy
 from unskew.client.site import Site
-from unskew.client.study import read_study
 from unskew.client.training.rows import Rows
 from unskew.client.transport.connection import Via, run_site
 from unskew.data.raw import RawData
 from unskew.data.read import check_source, read_data
+from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
-from unskew.dp.door import receipt_in
+from unskew.dp.releases import receipt_in, steps_in
 from unskew.errors import BadMessage, InputError, RunError
-from unskew.job import Job, disclosures
-from unskew.job.epsilon import WARM
+from unskew.job import Job
+from unskew.job.epsilon import protection
 from unskew.job.job import job_hash
 from unskew.kits.kit import Kit
 from unskew.migrations.stores import upgrade_site
@@ -35,10 +35,11 @@ from unskew.protos import requests
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
+from unskew.queries import disclosures
+from unskew.queries.study import read_study
 from unskew.reports.page import leave_report
 from unskew.tasks import task_of
 from unskew.tasks.measures import KEYS
-from unskew.tasks.task import Task
 from unskew.trained.card import STUDY
 from unskew.trained.model import save_model
 from unskew.trained.result import read_site_result
@@ -69,7 +70,7 @@ class JoinedSite(Site):
         self._finished, self._features = False, self.store
         self.final: Tallied | None = None  # the federation's model on the held-back rows
         self._announced: str | None = None  # the job that the operator was shown
-        self._digest = b""
+        self._digest, self.audit = b"", Audit(out / "audit.jsonl")
         self._early: tuple[DataSpec, RawData] | None = None  # what was read while it waited
 
     def look_ahead(self, welcome: pb.Welcome | None) -> None:
@@ -112,6 +113,10 @@ class JoinedSite(Site):
             self._announced = wire
         return job_hash(wire)
 
+    @property
+    def guards(self) -> Sequence[Guard]:
+        return [*super().guards, Recorded(self.audit)]
+
     def answer(self, request: requests.Request[Any]) -> Body:
         if isinstance(request, requests.Hello) and request.job != self._announced:
             raise BadMessage("the server's job is not the one that it announced")
@@ -124,13 +129,13 @@ class JoinedSite(Site):
         reply, kind = super().answer(request), request.kind
         if kind in (Kind.SUM, Kind.BRIEF) and self._digest and "digest" not in self.store:
             self.store["digest"] = self._digest
-        for warning in self.briefing.plan.warnings if kind is Kind.BRIEF else ():
+        for warning in self.briefing.plan.warnings if kind == Kind.BRIEF else ():
             log.warning("%s", warning)
-        if kind is Kind.BRIEF and (coverage := self.worker.coverage()) is not None and coverage < 0.999:
+        if kind == Kind.BRIEF and (coverage := self.worker.coverage()) is not None and coverage < 0.999:
             log.warning(
                 "This site's classes cover %.0f%% of the target, so alignment is partial.", 100 * coverage
             )
-        if isinstance(request, requests.Training):
+        if isinstance(request, requests.InRound):
             self._watch(request.model_dump(include={"round", "progress", "connected"}, exclude_none=True))
         return reply
 
@@ -139,7 +144,8 @@ class JoinedSite(Site):
             raise self.mistake or _Finished
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
-        schema, module, job = self.final_schema(request), self.module(request), self.briefing.job
+        schema, job = self.final_schema(request), self.briefing.job
+        self.module(request)
         save_model(
             self._out,
             self.briefing.model.whole,
@@ -155,13 +161,7 @@ class JoinedSite(Site):
             write_json(self._out / STUDY, found.model_dump(mode="json"))
             result |= {key: score for key, score in found.scores.items() if key in (*KEYS, "threshold")}
             result |= {"metrics": found.metrics} if found.metrics else {}
-        result |= (
-            request.model_dump(include=told)
-            | self._own_scores(task_of(schema, self.briefing.task.own), module)
-            | self._terms()
-        )
-        if request.warm and self.private:
-            result["privacy"] |= WARM
+        result |= request.model_dump(include=told) | self._here(schema, request) | self._terms(request)
         if request.warm and job.model.freeze == "none" and not job.model.lora:  # frozen weights came here too
             result["head_start"] = True
         write_json(self._out / RESULT, result)
@@ -170,27 +170,19 @@ class JoinedSite(Site):
             del self.store[key]
         return super().finish(request)
 
-    def _own_scores(self, task: Task, module: nn.Module) -> dict[str, Any]:
-        if not len(self.rows.held):
+    def _here(self, schema: Schema, request: requests.Finish) -> dict[str, Any]:
+        if (here := self.own_scores(schema, request)) is None:
             return {"here": None}
-        try:
-            final, here = Tallied.of(task, module, self.held), task.score(module, self.held)
-            trivial = task.trivial(final.blocks.sum(0))
-        except (ArithmeticError, ValueError, RuntimeError):
-            if not self.private:
-                raise
-            # A crafted model may fail on just one row, and the server would see that the site has not ended.
-            log.exception("The final model could not be scored.")
-            return {"here": None}
-        self.final = final
-        return {"here": here, "trivial": trivial}
+        task = task_of(schema, self.briefing.task.own)
+        self.final = Tallied.of(task, self.module(request), self.held)
+        return {"here": here, "trivial": task.trivial(self.final.blocks.sum(0))}
 
-    def _terms(self) -> dict[str, Any]:
+    def _terms(self, request: requests.Finish) -> dict[str, Any]:
         """What the site's report says of the run, as the site itself has worked it out."""
         job, plan, wire = self.job, self.briefing.plan, self.greeting["job"]
         return {
             "sites": plan.facts.sites,
-            "privacy": self.private.spent() if self.private else {"masked": plan.secure},
+            "privacy": protection(job, plan, steps_in(self.store), warm=bool(request.warm)),
             "warnings": plan.warnings,
             "disclosed": disclosures.to_server(job, plan),
             "job_hash": job_hash(wire),
@@ -218,7 +210,7 @@ def join(
         if warning := kit.expiry_warning():
             log.warning("%s", warning)
         site = JoinedSite(kit, data, out, policy, watch)
-        take_part(site, kit, server, proxy, out)
+        take_part(site, kit, server, proxy)
         if not (out / RESULT).exists():
             raise RunError("The run ended without this site, which has no model. Ask for a copy of the run.")
         result = read_site_result(out)
@@ -249,17 +241,14 @@ def _stub(out: Path) -> list[str]:
     return [] if (out / "audit.jsonl").exists() else ["state"]
 
 
-def take_part(
-    site: JoinedSite, kit: Kit, server: str, proxy: str | None, out: Path, via: Via | None = None
-) -> None:
-    app, audit = site_app(lambda _: site), out / "audit.jsonl"
+def take_part(site: JoinedSite, kit: Kit, server: str, proxy: str | None, via: Via | None = None) -> None:
     try:
         run_site(
-            app,
+            site_app(lambda _: site),
             kit,
             server,
             proxy=proxy,
-            audit=audit,
+            audit=site.audit,
             on_job=site.on_job,
             after_reply=site.after_reply,
             on_idle=site.look_ahead,

@@ -17,7 +17,7 @@ from unskew.base.wording import counted
 from unskew.client.ledger import Entry, Ledger, Unreadable, total
 from unskew.data.names import name_key
 from unskew.data.spec import DataSpec, Text, Texts
-from unskew.errors import InputError
+from unskew.errors import InputError, Objection
 from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.job.mistakes import describe
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 _USING_COLUMNS = ("label", "time", "text", "dates", "numeric", "categorical", "bounds", "group")
 
 
-class Refusal(InputError):
+class Refusal(Objection):
     """A rule of the policy file forbids this. `public` names the rule to the server."""
 
 

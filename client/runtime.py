@@ -24,7 +24,7 @@ from unskew.base.text import printable
 from unskew.client.app import site_app
 from unskew.client.join import MARK, JoinedSite
 from unskew.client.policy import Policy
-from unskew.client.transport.audit import Audit
+from unskew.client.site import KNOWN
 from unskew.errors import InputError, RunError
 from unskew.job.flower_config import log_through_flower, read_config
 from unskew.job.job import job_hash
@@ -80,7 +80,7 @@ def node_app(
 
 def _answering(handler: Callable[[Message, Context], Message]) -> ClientApp:
     client_app = ClientApp()
-    for kind in (proof.WHO, *Kind):
+    for kind in (proof.WHO, *KNOWN):
         category, action = kind.split(".")
         getattr(client_app, category)(action)(handler)
     return client_app
@@ -98,8 +98,12 @@ def _reply(config: NodeConfig, policy: Policy, message: Message, context: Contex
             )
         site = JoinedSite(kit, config.data, folder, policy, lambda line: None)
         respond = partial(_who, kit, policy) if kind == proof.WHO else partial(_as_site, site)
-        reply = answer(_answering(respond), message, context)  # an error, too, is sent and so recorded
-        _audit(folder, site, kind, reply)
+        site.audit.job = job_hash(site.greeting["job"]) if "hello" in site.store else None
+        reply = answer(_answering(respond), message, context)
+        if reply.has_error():  # what has not passed the site's door
+            site.audit.record("error", encode(reply.error).pieces())
+        elif kind == proof.WHO:
+            site.audit.record(kind, encode(reply.content).pieces())
     if kind == Kind.FINISH and not reply.has_error():
         leave_report(folder)
         log.info("The model is in %s.", folder)
@@ -108,7 +112,7 @@ def _reply(config: NodeConfig, policy: Policy, message: Message, context: Contex
 
 def _as_site(site: JoinedSite, message: Message, context: Context) -> Message:
     if message.metadata.message_type == Kind.HELLO:
-        site.on_job(Hello.read(Payload.from_records(message.content)).job)
+        site.audit.job = site.on_job(Hello.from_payload(Payload.from_records(message.content)).job)
     return site_app(lambda _: site)(message, context)
 
 
@@ -123,13 +127,6 @@ def _who(kit: Kit, policy: Policy, message: Message, context: Context) -> Messag
     blobs = {"certificate": kit.cert_pem, "signature": signature}
     reply = Payload({"protocol": PROTOCOL, "version": __version__}, blobs=blobs)
     return Message(reply.to_records(), reply_to=message)
-
-
-def _audit(folder: Path, site: JoinedSite, kind: str, reply: Message) -> None:
-    audit = Audit(folder / "audit.jsonl")
-    audit.job = job_hash(site.greeting["job"]) if "hello" in site.store else None
-    kind, content = ("error", reply.error) if reply.has_error() else (kind, reply.content)
-    audit.record(kind, encode(content).pieces())
 
 
 app = node_app(lambda context: context.node_config, lambda config: Path.cwd())

@@ -1,4 +1,4 @@
-"""One site: its data, its policy, and its answer to every request.
+"""One site: its data, its guards, and its answer to each request that is no query.
 
 All that must outlive a message is in `store`, so a site that restarts, or that gets a new process for each
 message, has lost nothing.
@@ -6,59 +6,57 @@ message, has lost nothing.
 
 from __future__ import annotations
 
-import io
 import json
 import logging
-from collections.abc import Callable, MutableMapping
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable, MutableMapping, Sequence
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
-from unskew.census import stages as census
-from unskew.client import study
+from unskew.census import stages
+from unskew.client.door import Door
+from unskew.client.guards.consent import Explained, WithinPolicy
+from unskew.client.guards.differential import Charged, DifferentialPrivacy
+from unskew.client.guards.guard import Guard
 from unskew.client.policy import Policy
-from unskew.client.private import PrivateAnswers, discreetly
-from unskew.client.training import refit
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.grower import Grower
 from unskew.client.training.plans import LATE, check_terms, plan_for
 from unskew.client.training.rows import Rows
-from unskew.client.training.worker import Unbriefed, Worker
+from unskew.client.training.worker import Worker
 from unskew.data.holdout import hold_back
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
 from unskew.data.spec import SCALE_KEYS
-from unskew.data.tables.review import review
-from unskew.dp import census as private_census
-from unskew.dp.door import receipt_in
-from unskew.dp.units import fitted
-from unskew.errors import BadMessage, InputError, RunError, Stopped, UnskewError
+from unskew.dp.releases import Releases
+from unskew.dp.units import owners_of
+from unskew.errors import BadMessage, InputError, RunError, Stopped, Unbriefed, UnskewError, touching_rows
 from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.job.models import CHOICES, tries_models, why_no_trees, why_no_trials
-from unskew.job.tasks import calibration_rows
+from unskew.job.prospect import Prospect
 from unskew.kits.kit import Kit
 from unskew.models.device import fault_of
 from unskew.protos import requests
 from unskew.protos.messages import excuse
 from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Kind
+from unskew.queries import QUERIES, study
+from unskew.queries.census import ExactCensus, NoisyCensus
 from unskew.secagg.party import Party
-from unskew.secagg.survey import Survey, Tally
-from unskew.strategies.refit import class_weights
-from unskew.strategies.rounds.boosting import trivial_outputs
+from unskew.secagg.survey import Tally
+from unskew.sums.query import Context
+from unskew.sums.share import Answer, Share, SurveyShares
 from unskew.tasks import task_of
 from unskew.tasks.measures import MEASURES
-from unskew.tasks.verdict import validation_split, verdict_sums
+from unskew.tasks.verdict import validation_split
 
 log = logging.getLogger(__name__)
 
-_TRAINING = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT, Kind.STEP, Kind.NORM})
+KNOWN = requests.REQUESTS | QUERIES  # all that a site can be asked, by kind
+_TRAINING = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT})
 _DECIDE_MASKS = ("sites", "small_quorum")  # facts; with others, a later model could be trained in clear
 
 
@@ -94,14 +92,15 @@ class Site:
         """Sites in one process that never work at the same time may share a cache, `shared`."""
         self.name, self.policy, self.store = kit.name, policy, store
         self._kit, self._load, self._shared = kit, load, {} if shared is None else shared
+        self._door = Door(self)
 
-    def handle(self, kind: Kind, payload: Payload) -> Payload:
+    def handle(self, kind: str, payload: Payload) -> Payload:
         try:
-            return self.answer(requests.REQUESTS[kind].read(payload)).payload()
+            return self.answer(KNOWN[kind].from_payload(payload)).payload()
         except InputError as error:
             self.mistake = error
-            if self.__dict__.get("private"):
-                discreetly(error)
+            for guard in self.__dict__.get("_job_guards", ()):
+                guard.fault(error)
             raise
         except RuntimeError as error:
             # After most of CUDA's errors the process can never use the GPU again, and a new one can.
@@ -112,7 +111,7 @@ class Site:
                 raise self.mistake from error
             raise
 
-    def handle_directly(self, kind: Kind, payload: Payload) -> Payload:
+    def handle_directly(self, kind: str, payload: Payload) -> Payload:
         """For a simulation, without Flower's Message around it. What would be an Error is a BadMessage."""
         try:
             return self.handle(kind, payload)
@@ -123,14 +122,29 @@ class Site:
             raise BadMessage(excuse(cause, self.name, kind)) from None
 
     def answer(self, request: requests.Request[Any]) -> Body:
-        """By the method, of the site or of its worker, that is named like the request's kind."""
         if isinstance(request, requests.Hello):
             self._greeted(request)
-        if (request.kind is not Kind.PING or "hello" in self.store) and self.private:
-            return self.private.answer(request)
-        name = request.kind.name.lower()
-        reply: Body = getattr(self.worker if request.kind in _TRAINING else self, name)(request)
-        return reply
+        return self._door.answer(request)
+
+    @property
+    def guards(self) -> Sequence[Guard]:
+        """All that leaves passes these, in this order. Before it has a job, a site can only be pinged."""
+        return self._job_guards if "greeting" in self.__dict__ or "hello" in self.store else ()
+
+    @cached_property
+    def _job_guards(self) -> Sequence[Guard]:
+        private = [DifferentialPrivacy(self), Charged(self.policy, self.job, self.store)]
+        return [
+            WithinPolicy(self.policy, self.job),
+            Explained(self._prospect),
+            *private * bool(self.job.guarantee),
+        ]
+
+    def respond(self, request: requests.Request[Any]) -> Answer:
+        """By the method, of the site or of its worker, that is named like the request's kind."""
+        owner = self.worker if request.kind in _TRAINING else self
+        answer: Answer = getattr(owner, request.kind.partition(".")[2])(request)
+        return answer
 
     def ping(self, request: requests.Ping) -> Body:
         if request.other_secrets:
@@ -161,21 +175,41 @@ class Site:
 
     @cached_property
     def rows(self) -> Rows:
-        rows = self._load(self.job)
-        self.policy.check_data(self.job, rows.train)
-        return self.private.split(rows) if self.private else rows
+        with touching_rows():
+            rows = self._load(self.job)
+            self.policy.check_data(self.job, rows.train)
+            return Rows(*self.census.split(rows.train, rows.held))
 
     @cached_property
-    def private(self) -> PrivateAnswers | None:
-        return PrivateAnswers(self, self.job.guarantee) if self.job.guarantee else None
+    def releases(self) -> Releases:
+        assert self.job.guarantee is not None
+        return Releases(self.job.guarantee, self.store, self.secret)
+
+    @cached_property
+    def census(self) -> ExactCensus:
+        return NoisyCensus(self.job, self.releases) if self.job.guarantee else ExactCensus(self.job)
 
     def usable(self, raw: RawData) -> RawData:
-        return fitted(raw, self.briefing.schema) if self.private else raw
+        return self.census.usable(raw, self.briefing.schema)
+
+    @property
+    def context(self) -> Context:
+        return self.briefing if self._is_briefed else Context(self.job, self._concluded())
+
+    @property
+    def _is_briefed(self) -> bool:
+        return "briefing" in self.__dict__ or "brief" in self.store
+
+    def _prospect(self) -> Prospect:
+        return self._settled if self._is_briefed else Prospect(self.job)
+
+    @cached_property
+    def _settled(self) -> Prospect:
+        return Prospect(self.job, self.briefing.plan)
 
     def _greeted(self, request: requests.Hello) -> None:
         greeting = request.payload().values
-        if (sites := greeting.pop("sites", None)) is not None:
-            self.policy.check_sites(sites)
+        greeting.pop("sites", None)
         if "hello" in self.store and self.greeting != greeting:
             raise InputError(
                 "This site's folder holds another run, or the server has started the job afresh. Give"
@@ -188,14 +222,11 @@ class Site:
         if self.__dict__.setdefault("greeting", greeting) != greeting and "job" in self.__dict__:
             raise BadMessage("the server has changed its job")
         self.greeting = greeting
-        self.policy.check_budget(self.job, receipt_in(self.store))
-        if sites is not None and self.job.guarantee:
-            self.policy.check_census(self.job, sites)
 
     def hello(self, request: requests.Hello) -> requests.Description:
         job, train = self.job, self.rows.train
         self.store["hello"] = json.dumps(self.greeting).encode()
-        schema = None if "totals" in job.method.needs() else census.schema_without_census(train, job.data)
+        schema = None if "totals" in job.method.needs() else stages.schema_without_census(train, job.data)
         return (
             requests.Description(schema=schema.to_json(), size=len(train))
             if schema
@@ -205,50 +236,39 @@ class Site:
     @cached_property
     def party(self) -> Party:
         run, wire = self.greeting["run"], self.greeting["job"]
-        tag = self.private.door.secret.branch("tag").key if self.private else b""
-        return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites, tag, self.on_roster)
-
-    def on_roster(self, roster: tuple[str, ...]) -> None:
-        """Called before this site's part of each private sum, and may raise."""
+        tag, check = self.census.noise_tag, self._door.check_roster
+        return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites, tag, check)
 
     def validate(self, request: requests.Validate) -> requests.Validated:
         raise BadMessage("only a standing site scores a finished model")
 
-    def sum(self, request: requests.SumStep) -> requests.SumPart:
-        return requests.SumPart(body=self.party.answer(request.step, request.body, self._source))
-
-    def _source(self, purpose: str) -> Survey | np.ndarray:
+    def survey(self, purpose: str) -> SurveyShares:
         kind, _, stage = purpose.partition("/")
-        if kind == "census" and stage in census.STAGES:
-            return census.survey(stage, self.surveyed(), self.job.data, self.tallies())
-        label, _, vector = self.store.get("held", b"").partition(b"\n")
-        if label.decode() != purpose:
-            raise Unbriefed
-        held: np.ndarray = np.load(io.BytesIO(vector), allow_pickle=False)
-        return held
+        if kind != "census" or stage not in stages.STAGES:
+            raise BadMessage("this purpose is not an encrypted sum")
+        return self.census.survey(stage, self.surveyed(), self.tallies())
 
     def surveyed(self) -> RawData:
         return self.rows.train
 
-    def _hold(self, purpose: str, vector: np.ndarray) -> None:
-        np.save(buffer := io.BytesIO(), vector.reshape(-1))
-        self.store["held"] = purpose.encode() + b"\n" + buffer.getvalue()
+    def hold(self, purpose: str, share: Share) -> None:
+        """Keep a share for the query that follows. It passes the guards then."""
+        self.store["held"] = purpose.encode() + b"\n" + share.saved()
+
+    def held_for(self, purpose: str) -> Share:
+        label, _, saved = self.store.get("held", b"").partition(b"\n")
+        if label.decode() != self.context.stage + purpose:
+            raise Unbriefed
+        return Share.loaded(saved)
 
     def tallies(self) -> dict[str, Tally]:
-        return {stage: found for stage in census.STAGES if (found := self.party.tally(f"census/{stage}"))}
+        return {stage: found for stage in stages.STAGES if (found := self.party.tally(f"census/{stage}"))}
 
     def _concluded(self) -> Schema:
-        if len(tallies := self.tallies()) < len(census.STAGES):
+        if len(tallies := self.tallies()) < len(stages.STAGES):
             raise Unbriefed
         if self._shared.get("tallies") != tallies:  # simulated sites all open the same
-            job = self.job
-            conclude = (
-                partial(private_census.conclude, guarantee=job.guarantee)
-                if job.guarantee
-                else census.conclude
-            )
-            schema = conclude(tallies, job.data, blind=job.privacy.blind_server)
-            self._shared |= {"tallies": tallies, "schema": schema}
+            self._shared |= {"tallies": tallies, "schema": self.census.conclude(tallies)}
         concluded: Schema = self._shared["schema"]
         return concluded
 
@@ -271,9 +291,9 @@ class Site:
         self.store["fixed"] = request.fixed
         self.store["brief"] = json.dumps(brief).encode()
         check_terms(self.briefing.plan, request.terms)
-        # Under noise, rare names are missing by design, and a fault in looking for them would be seen.
-        for warning in () if self.private else review(self.briefing.schema, self.rows.train):
-            log.warning("%s", warning)
+        with touching_rows():
+            for warning in self.census.warnings(self.briefing.schema, self.rows.train):
+                log.warning("%s", warning)
         return requests.Claims(**self.worker.profile())
 
     def _next_model(self, before: dict[str, Any], request: requests.Brief) -> None:
@@ -281,7 +301,7 @@ class Site:
         same = all(before["facts"].get(key) == request.facts.get(key) for key in _DECIDE_MASKS)
         if not (tries_models(self.job) and same) or not _same_schema(before["schema"], request.schema_):
             raise BadMessage("the server has changed its brief")
-        for cache in ("briefing", "_fitting", "worker", "grower"):
+        for cache in ("briefing", "_settled", "fitting", "worker", "grower"):
             self.__dict__.pop(cache, None)
 
     @cached_property
@@ -292,105 +312,41 @@ class Site:
             job = self.job.with_model(model, trial=trial) if model else self.job
             schema = self._concluded() if self.job.privacy.blind_server else Schema.from_json(brief["schema"])
             plan = plan_for(job, brief, self.store, self._terms_told, follows_server=self.follows_server)
-            built = Briefing.build(job, schema, plan, self.store, self.policy)
-            self._shared[key] = replace(built, trial=trial)
+            self._shared[key] = Briefing.build(job, schema, plan, self.store, self.policy, trial=trial)
         briefing: Briefing = self._shared[key]
         return briefing
 
     @cached_property
-    def _fitting(self) -> tuple[RawData, RawData]:
+    def fitting(self) -> tuple[RawData, RawData]:
         """The rows to train on, and those that judge a refit or a trial."""
         if self.briefing.trial:
             return validation_split(self.rows.train, self.job.data.validation, self.job.seed)
-        share = self.job.data.validation if self.briefing.plan.validates and not self.private else 0.0
+        share = self.job.data.validation if self.briefing.plan.validates else 0.0
         return hold_back(self.usable(self.rows.train), share, self.job.seed, "refit")
 
     def encode(self, rows: RawData) -> Samples:
-        return self.briefing.model.encode(self.briefing.schema, rows, self._features)
+        with touching_rows():
+            return self.briefing.model.encode(self.briefing.schema, rows, self._features)
 
     @cached_property
     def worker(self) -> Worker:
-        stage = requests.stage_of(self.briefing.job.model.name, trial=self.briefing.trial)
-        return Worker(
-            self.name,
-            self.briefing,
-            self.encode(self._fitting[0]),
-            lambda purpose, vector: self._hold(stage + purpose, vector),
-            lambda purpose, roster, asked: self.party.step_masks(stage + purpose, roster, asked),
-        )
+        rows, stage = self.fitting[0], self.briefing.stage
+
+        def hold(purpose: str, share: Share) -> None:
+            self.hold(stage + purpose, share)
+
+        return Worker(self.name, self.briefing, self.encode(rows), hold, owners_of(rows))
 
     @cached_property
     def grower(self) -> Grower:
-        return Grower(self.briefing, self._fitting[0], self.worker, self.store, self.party.step_masks)
-
-    def survey(self, request: requests.Survey) -> requests.Trained:
-        return self.grower.survey(request)
-
-    def grow(self, request: requests.Grow) -> requests.Trained:
-        return self.grower.grow(request)
+        return Grower(self.briefing, self.fitting[0], self.worker, self.store)
 
     @cached_property
     def held(self) -> Samples:
         return self.encode(self.usable(self.rows.held))
 
-    def module(
-        self, request: requests.Tally | requests.Refit | requests.Judge | requests.Finish
-    ) -> nn.Module:
+    def module(self, request: requests.Finish) -> nn.Module:
         return self.briefing.model.write(request.params, request.buffers)
-
-    def tally(self, request: requests.Tally) -> requests.Held:
-        if request.study:
-            self._hold(f"{request.study}/final", self._studied(request))
-            return requests.Held(study=True)
-        task = self.briefing.task
-        vector, own = task.tallies(self.module(request), self.held)
-        purpose = f"{'hits' if request.short else 'scores'}/{request.mark}"
-        self._hold(
-            purpose,
-            task.short_tally(vector) if request.short else np.append(vector[: task.routine_length], own),
-        )
-        return requests.Held()
-
-    def _studied(self, request: requests.Tally) -> np.ndarray:
-        briefing, job, plan = self.briefing, self.job, self.briefing.plan
-        schema, module = study.calibrated(briefing, request.calibration), self.module(request)
-        if not schema.target.has_width:
-            raise BadMessage("the server asked for sums that are no part of a custom task")
-        if request.study == "report":
-            return study.report_sums(briefing, schema, self.rows.held, self.held)
-        match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
-            case "validation":
-                rows, share = self.encode(self._fitting[1]), job.data.validation
-            case "held-back":
-                rows, share = self.held, study.held_share(briefing)
-            case "training":
-                rows, share = self.worker.samples, 1.0
-            case None:
-                raise BadMessage("the server asked for a calibration, which is no part of the job")
-        return study.calibration_sums(briefing, schema, module, rows, share)
-
-    def judge(self, request: requests.Judge) -> Body:
-        if not tries_models(self.job):
-            raise BadMessage("the server asked for a trial, which is no part of the job")
-        rows, briefing = self.rows.train, self.briefing
-        validation = validation_split(rows, self.job.data.validation, self.job.seed)[1]
-        loss, start = self.worker.loss_for(None), trivial_outputs(briefing.plan, briefing.schema)
-        sums = verdict_sums(self.module(request), loss, start, briefing.schema, rows, validation)
-        self._hold(f"verdict/{briefing.job.model.name}", sums)
-        return Body()
-
-    def refit(self, request: requests.Refit) -> Body:
-        if not self.briefing.plan.method.refit:
-            raise BadMessage("the server asked for a refit, which is no part of the job")
-        weights = class_weights(torch.tensor(self.briefing.plan.facts.counts, dtype=torch.float64))
-        if (heads := request.heads) is None:
-            self._hold(
-                "refit/moments", refit.moments(self.module(request), self.worker.samples, weights).numpy()
-            )
-        else:
-            rows = self.encode(self._fitting[1])
-            self._hold("refit/trials", refit.trials(self.module(request), rows, weights, heads).numpy())
-        return Body()
 
     def final_schema(self, request: requests.Finish) -> Schema:
         found = study.read_study(request.study)
@@ -399,9 +355,18 @@ class Site:
     def finish(self, request: requests.Finish) -> requests.Receipt:
         self.party.erase_run_key()
         self.store.pop("model", None)
-        if not (self.policy.share_score and len(self.rows.held)) or self.private:
-            return requests.Receipt()
         schema = self.final_schema(request)
-        main = MEASURES[schema.task][0]
-        score = task_of(schema, self.briefing.task.own).score(self.module(request), self.held)[main.key]
+        if (scores := self.own_scores(schema, request)) is None:
+            return requests.Receipt()
+        score = scores[(main := MEASURES[schema.task][0]).key]
         return requests.Receipt(score=None if score is None else main.rounded(score))
+
+    def own_scores(self, schema: Schema, request: requests.Finish) -> dict[str, Any] | None:
+        """Of the final model on the held-back rows, if there are any."""
+        try:
+            task = task_of(schema, self.briefing.task.own)
+            return task.score(self.module(request), self.held) if len(self.rows.held) else None
+        except (ArithmeticError, ValueError, RuntimeError):
+            # A crafted model may fail on just one row, and the server would see that the site has not ended.
+            log.exception("The final model could not be scored.")
+            return None

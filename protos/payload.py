@@ -87,7 +87,7 @@ class Body(BaseModel):
         return payload
 
     @classmethod
-    def read(cls, payload: Payload, **more: object) -> Self:
+    def from_payload(cls, payload: Payload, **more: object) -> Self:
         try:
             return cls.model_validate({**payload.values, **payload.tensors, **payload.blobs, **more})
         except ValidationError as error:  # its own text would quote what the peer sent

@@ -1,10 +1,9 @@
-"""Every request that a site answers, and its reply. `read_reply` checks a reply against its request."""
+"""The requests that are no sums, and all replies. `read_reply` checks a reply against its request."""
 
 from __future__ import annotations
 
-import hashlib
 from enum import StrEnum
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, cast
 
 from pydantic import Field
 from torch import Tensor
@@ -17,14 +16,14 @@ ANY_CLASS = CYCLE = -1
 MAX_LOSS = 1e6  # the most that a site reports as its mean loss
 
 Count = Annotated[int, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 # [class, start, count, lap]: a stretch of one site's shuffled rows of a class. Each lap is a fresh shuffle,
 # and a stretch ends with its lap; with CYCLE, `start` counts on through the laps.
 Draw = Annotated[list[int], Field(min_length=4, max_length=4)]
 
 
 class Kind(StrEnum):
-    """The requests, as Flower message types."""
+    """As Flower message types. Each query has one of its own."""
 
     HELLO = "query.hello"
     SUM = "query.sum"
@@ -35,13 +34,8 @@ class Kind(StrEnum):
     EPOCHS = "train.epochs"
     SEQUENCE = "train.sequence"
     GRADIENT = "train.gradient"
-    STEP = "train.step"
     NORM = "train.norm"
-    SURVEY = "train.survey"
-    GROW = "train.grow"
-    TALLY = "evaluate.tally"
-    REFIT = "evaluate.refit"
-    JUDGE = "evaluate.judge"
+
     FINISH = "query.finish"
     VALIDATE = "evaluate.validate"
 
@@ -50,11 +44,16 @@ Reply = TypeVar("Reply", bound=Body)
 
 
 class Request(Body, Generic[Reply]):
-    kind: ClassVar[Kind]
+    kind: ClassVar[str]
     reply: ClassVar[type[Body]] = Body
 
+    @property
+    def is_frequent(self) -> bool:
+        """Whether a simulation should skip Flower's Message around it, which costs as much as the work."""
+        return self.kind in (Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT)
+
     def read_reply(self, payload: Payload) -> Reply:
-        return cast(Reply, self.reply.read(payload))
+        return cast(Reply, self.reply.from_payload(payload))
 
 
 def within(value: int | None, name: str, low: int, high: int) -> int:
@@ -95,6 +94,10 @@ class SumStep(Request[SumPart]):
     step: str
     body: bytes
 
+    @property
+    def is_frequent(self) -> bool:
+        return self.step == "release"  # one follows every masked sum
+
 
 class Totals(Request[Description]):
     """What does the site conclude from the census?"""
@@ -108,7 +111,7 @@ class Claims(Body):
     size: int | None = Field(None, title="claimed size")
     counts: list[Count] | None = Field(None, title="class count")
     classes: list[Count] | None = None
-    score: Share | None = None
+    score: Fraction | None = None
 
 
 class Brief(Request[Claims]):
@@ -121,11 +124,6 @@ class Brief(Request[Claims]):
     fixed: bytes
     model: str | None = None  # what the job's model `auto` stands for, until the next brief
     trial: bool | None = None  # whether the validation rows stay out of its training
-
-
-def stage_of(model: str, *, trial: bool) -> str:
-    """What the purposes of training's sums begin with. Each trial counts its rounds from one."""
-    return f"{model} trial's " if trial else ""
 
 
 class Served(Body):
@@ -145,24 +143,30 @@ def checked_served(served: list[int] | None, draws: list[Draw]) -> list[int]:
     return [within(n, "sample count", int(d[3] == CYCLE), d[2]) for n, d in zip(served, draws, strict=True)]
 
 
-class Trained(Body):
-    """What came of training. The uplink fills in and checks the vectors."""
+class Part(Body):
+    """A site's part of a sum: a `contribution` of words, or its own vectors. A layout checks them."""
+
+    contribution: bytes | None = None
+    delta: Tensor | None = None
+    scale: Tensor | None = None
+    buffers: Tensor | None = None
+    sums: Tensor | None = None  # instead of those: a paused gradient's BatchNorm statistics
+    charged: Count | None = None  # how many such releases it has counted against `privacy.epsilon`
+    spent: bool | None = None  # whether its budget has no room for this one
+
+
+class Trained(Part):
+    """What came of training that is no sum."""
 
     round: int | None = None
     steps: int | None = Field(None, title="step count")
     samples: int | None = Field(None, title="sample count")
     served: list[Count] | None = Field(None, title="sample count")
     loss: Annotated[float, Field(ge=0, le=MAX_LOSS)] | None = None
-    delta: Tensor | None = None
-    scale: Tensor | None = None
-    buffers: Tensor | None = None
     memory: Tensor | None = None  # an objective's, for the server to keep
-    contribution: bytes | None = None  # to a masked step, in place of the vectors
-    sums: Tensor | None = None  # instead of all that: a paused gradient's BatchNorm statistics
 
 
-class Training(Request[Trained]):
-    reply = Trained
+class InRound(Body):
     round: int
     progress: float
     connected: int | None = None  # how many sites are, for the site to show
@@ -170,7 +174,8 @@ class Training(Request[Trained]):
     buffers: Tensor
 
 
-class OnModel(Training):
+class OnModel(InRound, Request[Trained]):
+    reply = Trained
     params: Tensor
 
 
@@ -189,9 +194,11 @@ class Epochs(OnModel):
         return payload
 
     @classmethod
-    def read(cls, payload: Payload, **more: object) -> Self:
+    def from_payload(cls, payload: Payload, **more: object) -> Self:
         both = payload.values.keys() & payload.tensors.keys()
-        return super().read(payload, steers={k: (payload.values[k], payload.tensors[k]) for k in both})
+        return super().from_payload(
+            payload, steers={k: (payload.values[k], payload.tensors[k]) for k in both}
+        )
 
 
 class Sequence(OnModel):
@@ -208,115 +215,12 @@ class Gradient(OnModel):
     lockstep: bool | None = None  # whether to pause at each BatchNorm layer for the other sites
 
 
-class Step(Training):
-    """The gradient of a share of the site's rows, over the `rows` of the whole step.
-
-    The model is the one with this `digest`: sent whole as `params`, or as the `steps` that lead to it.
-    """
-
-    kind = Kind.STEP
-    share: Share
-    position: Annotated[float, Field(ge=0)]  # where the share starts, in passes over the site's rows
-    rows: Annotated[int, Field(ge=1)]
-    slices: Annotated[int, Field(ge=1)]  # of the step, each of which BatchNorm normalises across the sites
-    units: list[float]  # with `bits`, the format of a masked sum
-    bits: int
-    digest: bytes
-    params: Tensor | None = None
-    steps: bytes = b""
-    roster: bytes | None = None
-
-    def terms(self) -> bytes:
-        """What all the sites of a masked step must have been asked alike."""
-        own = {"params", "steps", "roster", "connected", "buffers"}
-        return repr(self.model_dump(exclude=own)).encode() + self.buffers.numpy().tobytes()
-
-
-class TreeSum(Training):
-    """One of the sums from which trees grow. A site's part is masked given a `roster`, and else `sums`."""
-
-    step: Annotated[int, Field(ge=0, le=100)]  # within the round
-    roster: bytes | None = None
-
-    @property
-    def purpose(self) -> str:
-        return f"{self.kind.name.lower()}-{self.step}/{self.round}"
-
-    def terms(self) -> bytes:
-        """What all the sites of a masked sum must have been asked alike."""
-        digest, own = hashlib.sha256(), {"roster", "connected", "known", "tail"}
-        for value in (value for name, value in self.__dict__.items() if name not in own):
-            digest.update(value.numpy().tobytes() if type(value) is Tensor else repr(value).encode())
-        return digest.digest()
-
-
-class Survey(TreeSum):
-    """The counts in the quarters of these `cells`, which find the bins; with no cells, the rows' variety."""
-
-    kind = Kind.SURVEY
-    cells: Tensor | None = None
-    length: Annotated[int, Field(ge=1, le=2**24)] = 1
-
-
-class Grow(TreeSum):
-    """The histograms of these `nodes`, which lie below these `splits`.
-
-    The trees so far have this `digest`: the first `known` values that the site has, and then `tail`.
-    """
-
-    kind = Kind.GROW
-    digest: bytes
-    known: Count
-    tail: Tensor
-    reaches: list[Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=2, max_length=2)]]
-    validating: bool
-    splits: Tensor
-    nodes: list[Count]
-
-
 class Norm(Request[Trained]):
     """The summed statistics that a paused gradient waits for."""
 
     kind, reply = Kind.NORM, Trained
-    round: int
     turn: int
     sums: Tensor
-
-
-class Held(Body):
-    study: bool | None = None  # unset by a site that declines a study
-
-
-class Tally(Request[Held]):
-    """Score this model on the held-back rows, and keep the tally for a private sum.
-
-    At the end of a run, a `study` asks for the sums that calibrate the model, or for those of the report.
-    """
-
-    kind, reply = Kind.TALLY, Held
-    study: Literal["calibration", "report"] | None = None
-    calibration: str | None = None
-    mark: str
-    short: bool
-    params: Tensor
-    buffers: Tensor
-
-
-class Refit(Request[Body]):
-    """Keep for a private sum the moments of the last layer's inputs, or how these `heads` do."""
-
-    kind = Kind.REFIT
-    params: Tensor
-    buffers: Tensor
-    heads: Tensor | None = None
-
-
-class Judge(Request[Body]):
-    """Keep for a private sum how the model of this brief does on the validation rows."""
-
-    kind = Kind.JUDGE
-    params: Tensor
-    buffers: Tensor
 
 
 class Receipt(Body):
@@ -345,29 +249,9 @@ class Validate(Request[Validated]):
     """Score a finished model on all the site's rows, and keep the tally for a private sum."""
 
     kind, reply = Kind.VALIDATE, Validated
-    purpose: ClassVar[str] = "validation"  # of that sum
     run: str
     files: bytes  # the model's, as `trained.parcel` packs them
 
 
-_ALL = (
-    Validate,
-    Ping,
-    Hello,
-    SumStep,
-    Totals,
-    Brief,
-    Reserve,
-    Epochs,
-    Sequence,
-    Gradient,
-    Step,
-    Norm,
-    Survey,
-    Grow,
-    Tally,
-    Refit,
-    Judge,
-    Finish,
-)
-REQUESTS: dict[Kind, type[Request[Any]]] = {request.kind: request for request in _ALL}
+_ALL = (Ping, Hello, SumStep, Totals, Brief, Reserve, Epochs, Sequence, Gradient, Norm, Finish, Validate)
+REQUESTS: dict[str, type[Request[Any]]] = {request.kind: request for request in _ALL}

@@ -8,7 +8,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from unskew.job import Job, disclosures
+from unskew.job import Job
+from unskew.queries import disclosures
 from unskew.strategies.presets import PRESETS
 
 PAGE = Path(__file__).parents[1] / "docs" / "privacy.md"

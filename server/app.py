@@ -20,8 +20,7 @@ from unskew.job.flower_config import log_through_flower, read_config
 from unskew.kits.kit import Kit, load_kit
 from unskew.reports.page import leave_report
 from unskew.server.run.folder import RunFolder, run_folder
-from unskew.server.run.loop import Watch
-from unskew.server.run.setup import Environment
+from unskew.server.run.run import Environment, Watch
 from unskew.server.serve import check_start, finished, run_job, to_the_end
 from unskew.server.transport.grid import SiteGrid
 from unskew.server.transport.runtime_grid import RuntimeGrid

@@ -19,9 +19,9 @@ from unskew.kits.kit import Kit
 from unskew.models.flat import pick_device
 from unskew.server.run.folder import RunFolder, run_folder
 from unskew.server.run.interrupt import deferred_signals
-from unskew.server.run.loop import Run, Watch
-from unskew.server.run.model import try_early
-from unskew.server.run.setup import Environment, Publish
+from unskew.server.run.run import Analysis, Environment, Publish, Run, Watch
+from unskew.server.training.loop import Training
+from unskew.server.training.model import try_early
 from unskew.server.transport.grid import Outcome
 from unskew.server.transport.grpc_grid import GrpcGrid, HubGrid
 
@@ -89,11 +89,11 @@ def listening(job: Job, kit: Kit, listen: str, out: Path, device: str, key: str 
 
 
 def to_the_end(watch: Watch) -> Callable[[Run], dict[str, Any]]:
-    def play(run: Run) -> dict[str, Any]:
-        run.train(watch)
-        return run.finish()
+    return lambda run: analysis_of(run).carry_out(watch)
 
-    return play
+
+def analysis_of(run: Run) -> Analysis:
+    return Training(run)
 
 
 def finished(folder: RunFolder) -> dict[str, Any] | None:

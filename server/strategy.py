@@ -19,8 +19,9 @@ from unskew.job import Job
 from unskew.kits.kit import load_kit
 from unskew.server.app import runtime_environment
 from unskew.server.run.folder import run_folder
-from unskew.server.run.loop import Run
+from unskew.server.run.run import Run
 from unskew.server.serve import check_start
+from unskew.server.training.loop import Training
 from unskew.server.transport.grid import SiteGrid
 from unskew.server.transport.runtime_grid import RuntimeGrid
 from unskew.strategies.flower.weights import to_record
@@ -33,7 +34,7 @@ class JobStrategy(Strategy):
     happens in `configure_train`, which leaves Flower nothing to send.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Training) -> None:
         self.run = run
         self.arrays = self._arrays()  # the model as it is now
         self._line: dict[str, Any] = {}
@@ -50,9 +51,7 @@ class JobStrategy(Strategy):
         return max(0, math.ceil((plan.passes * self.run.rows - state.seen) / samples))
 
     def summary(self) -> None:
-        logging.getLogger("flwr").info(
-            "\t└──> %s, job %s", self.run.plan.method.name, self.run.counted.job.hash
-        )
+        logging.getLogger("flwr").info("\t└──> %s, job %s", self.run.plan.method.name, self.run.run.job.hash)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -106,7 +105,7 @@ def job_strategy(
             raise InputError(f"{out} already holds this run, finished. Choose another folder.")
         sites = grid if isinstance(grid, SiteGrid) else RuntimeGrid(grid, server_kit, folder.mark["id"])
         env = replace(runtime_environment(sites, folder.job, server_kit, device), long_lived=sites is grid)
-        run = Run(folder.job, env, folder, lambda: None)
+        run = Training(Run(folder.job, env, folder, lambda: None))
         run.save()
         yield JobStrategy(run)
         run.finish()

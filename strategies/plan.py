@@ -51,6 +51,11 @@ class Plan:
         return self.updated({key: terms[key] for key in _TERMS})
 
     @property
+    def private_budget(self) -> Budget:
+        assert self.budget is not None
+        return self.budget
+
+    @property
     def cohort_size(self) -> int:
         return min(self.train.sites_per_round or self.facts.sites, self.facts.sites)
 

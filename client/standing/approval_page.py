@@ -20,8 +20,10 @@ from unskew.client.standing.plain_words import Asked
 from unskew.client.standing.records import Spent
 from unskew.client.standing.setup import Setup
 from unskew.errors import InputError
-from unskew.job import Job, disclosures
+from unskew.job import Job
+from unskew.job.prospect import Prospect
 from unskew.protos.parcels import id_of
+from unskew.queries import disclosures
 
 WIDTH = 100
 
@@ -76,7 +78,13 @@ def grouped(runs: Sequence[Pending]) -> list[tuple[Pending, ...]]:
     for run in runs:
         job = Job.from_wire(run.job)
         keys = {key: value for key, value in job.to_table().items() if key not in ("seed", "method", "train")}
-        terms = id_of(run.key), run.operator, run.sites, run.model, disclosures.masks(job, len(run.sites))
+        terms = (
+            id_of(run.key),
+            run.operator,
+            run.sites,
+            run.model,
+            Prospect(job, sites=len(run.sites)).may_mask,
+        )
         groups.setdefault(json.dumps([keys, *terms, bool(job.guarantee)]), []).append(run)
     return [tuple(group) for group in groups.values()]
 

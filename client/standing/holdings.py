@@ -19,7 +19,7 @@ from unskew.data.read import read_data
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.job.disclosures import Columns, columns_of
+from unskew.queries.disclosures import Columns, columns_of
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table

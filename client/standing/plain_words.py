@@ -1,4 +1,4 @@
-"""What a job discloses (job/disclosures.py), in the words of someone who does not program."""
+"""What a job discloses (queries/disclosures.py), in the words of someone who does not program."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from functools import cached_property
 from unskew.base.text import listed, printable
 from unskew.base.wording import joined
 from unskew.client.policy import Policy
-from unskew.job import Job, disclosures, epsilon
+from unskew.job import Job, epsilon
+from unskew.job.prospect import Prospect
+from unskew.queries import disclosures
 
 _AIMS = {
     "classification": "which group a person falls in",
@@ -41,7 +43,7 @@ class Asked:
         """Whether the server gets this site's figures only within a sum over several sites."""
         if self.scores_only:
             return not 0 < len(self.sites) < max(2, self.policy.min_sites)
-        return disclosures.masks(self.job, len(self.sites))
+        return Prospect(self.job, sites=len(self.sites)).may_mask
 
     @cached_property
     def to_server(self) -> list[str]:

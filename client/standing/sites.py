@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import logging
 import re
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from typing import Any
 import numpy as np
 
 from unskew.base.folders import FORMAT, RESULT, read_json, write_json
+from unskew.client.guards.differential import redact
+from unskew.client.guards.guard import Guard
 from unskew.client.join import JoinedSite, Watch
 from unskew.client.policy import Policy
-from unskew.client.private import discreetly
+from unskew.client.site import KNOWN
 from unskew.client.standing.review import HeldUp, Review
 from unskew.client.standing.rosters import Roster
 from unskew.data.read import read_data
-from unskew.errors import BadMessage, InputError
+from unskew.errors import BadMessage, InputError, Unbriefed, touching_rows
 from unskew.job import Job
 from unskew.job.job import offer_hash
 from unskew.kits.kit import Kit
@@ -29,7 +32,11 @@ from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
 from unskew.protos.standing_pb2 import Offer
 from unskew.protos.transport_pb2 import Welcome
-from unskew.secagg.survey import Survey
+from unskew.queries import ValidationScores
+from unskew.queries.census import ExactCensus
+from unskew.secagg.handshake import RELEASE
+from unskew.sums.query import Context
+from unskew.sums.share import Share, SurveyShares
 from unskew.tasks.measures import KEYS
 from unskew.tasks.own import metric_scores
 from unskew.trained import parcel
@@ -42,6 +49,27 @@ log = logging.getLogger(__name__)
 _STEP = re.compile(r"(step|update)/\d+$")  # the purpose of a round of training's sum
 
 
+@dataclass
+class Approved(Guard):
+    """Holds a run to what the operator has agreed to, which may change while it runs."""
+
+    review: Review
+    offer: Offer
+    policy: Policy
+    expected: Callable[[], set[str]]
+    _cleared: tuple[Roster, bool] | None = None
+
+    def admit(self, request: requests.Request[Any]) -> None:
+        self.review.check(self.offer, self.policy)
+        if request.kind not in self.expected():
+            raise BadMessage("the request is no part of the job that was approved")
+
+    def roster(self, purpose: str, sites: Roster) -> None:
+        if (sites, is_step := bool(_STEP.search(purpose))) != self._cleared:
+            self.review.clear(self.offer, self.policy, sites, is_step=is_step)
+            self._cleared = sites, is_step
+
+
 class StandingSite(JoinedSite):
     stays = True
 
@@ -49,8 +77,8 @@ class StandingSite(JoinedSite):
         self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch, offer: Offer, review: Review
     ) -> None:
         super().__init__(kit, data, out, replace(policy, asks=True), watch)
-        self._offer, self._review, self._agreed = offer, review, policy
-        self._cleared: tuple[Roster, bool] | None = None
+        self._offer = offer
+        self._approved = Approved(review, offer, policy, self._expected)
         review.begin(offer.key)
         self._finished = (out / RESULT).exists()
 
@@ -78,29 +106,25 @@ class StandingSite(JoinedSite):
         if welcome is None or self._offer.model:
             return
         try:
-            super().look_ahead(welcome)
+            with touching_rows():
+                super().look_ahead(welcome)
         except InputError as error:
             if self.policy.admit(self._offer.job).guarantee:
-                discreetly(error)
+                redact(error)
             raise
         self._early = None
 
-    def on_roster(self, roster: Roster) -> None:
-        is_step = bool(_STEP.search(self.party.purpose))
-        if (roster, is_step) != self._cleared:
-            self._review.clear(self._offer, self._agreed, roster, is_step=is_step)
-            self._cleared = roster, is_step
+    @property
+    def guards(self) -> Sequence[Guard]:
+        return [self._approved, *super().guards]
 
     def answer(self, request: requests.Request[Any]) -> Body:
-        self._review.check(self._offer, self._agreed)
         if "hello" not in self.store and self._kit.is_replaced():  # while the job waited for other sites
             raise HeldUp
-        if request.kind not in self._expected():
-            raise BadMessage("the request is no part of the job that was approved")
         return super().answer(request)
 
-    def _expected(self) -> set[Kind]:
-        return {Kind.FINISH, Kind.PING} if self._finished else set(Kind) - {Kind.VALIDATE}
+    def _expected(self) -> set[str]:
+        return {Kind.FINISH, Kind.PING} if self._finished else KNOWN.keys() - {Kind.VALIDATE}
 
     def after_reply(self) -> None:
         """It stays for the goodbye, since a server that is killed before then asks for the receipt again."""
@@ -121,16 +145,31 @@ class Validator(StandingSite):
         return offer_hash(wire, self._offer.model)
 
     @cached_property
-    def private(self) -> None:
-        """The site has refused any scoring that promises noise."""
+    def _job_guards(self) -> Sequence[Guard]:
+        """The site has refused any scoring that promises noise, and its one sum is no part of training."""
+        return ()
 
-    def _expected(self) -> set[Kind]:
-        return {Kind.VALIDATE, Kind.SUM, Kind.PING}
+    @cached_property
+    def census(self) -> ExactCensus:
+        return ExactCensus(self.job)
 
-    def _source(self, purpose: str) -> Survey | np.ndarray:
-        if purpose != requests.Validate.purpose:
-            raise BadMessage("that sum is no part of scoring a model")
-        return super()._source(purpose)
+    @property
+    def context(self) -> Context:
+        if not (self._out / RESULT).exists():
+            raise Unbriefed
+        return Context(self.job, read_card(self._out / MODEL).schema)
+
+    def _expected(self) -> set[str]:
+        return {Kind.VALIDATE, Kind.SUM, Kind.PING, ValidationScores.kind}
+
+    def survey(self, purpose: str) -> SurveyShares:
+        raise BadMessage("a census is no part of scoring a model")
+
+    def answer(self, request: requests.Request[Any]) -> Body:
+        reply = super().answer(request)
+        if isinstance(request, requests.SumStep) and request.step == RELEASE:
+            self.party.erase_run_key()
+        return reply
 
     def validate(self, request: requests.Validate) -> requests.Validated:
         if parcel.digest(request.files) != self._offer.model:
@@ -158,7 +197,7 @@ class Validator(StandingSite):
         copy_code(job.model, self.policy.folder, folder)
         model = load(folder, self.policy.allow)
         tally, own = model.tallies(read_data(self._data, reading, allow=[self._data]))
-        self._hold(requests.Validate.purpose, np.append(tally, own))
+        self.hold(ValidationScores.name(), Share(np.append(tally, own)))
         head = {"format": FORMAT, "site": self.name, "task": card.schema.task, "classes": card.schema.classes}
         write_json(
             self._out / RESULT,

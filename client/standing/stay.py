@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from unskew.base.folders import RESULT, read_json
+from unskew.client.guards.audit import Audit, Unrecorded
 from unskew.client.join import Watch, compare_alone, own_folder, take_part
 from unskew.client.policy import Policy
 from unskew.client.standing.approvals import MARK, Approval
 from unskew.client.standing.review import HeldUp, Review
 from unskew.client.standing.setup import Heartbeat, Setup
 from unskew.client.standing.sites import StandingSite, Validator
-from unskew.client.transport.audit import Audit, Unrecorded
 from unskew.client.transport.connection import Via
 from unskew.client.transport.route import Route
 from unskew.client.transport.standby import Standby
@@ -156,9 +156,7 @@ class _Stay:
             shares = terms.share_scores or bool(approval and approval.share_scores)
             parts = (terms.kit, terms.data, folder, policy, watch, offer, self._review)
             site = Validator(*parts, shares=shares) if offer.model else StandingSite(*parts)
-            take_part(
-                site, terms.kit, terms.server, terms.proxy, folder, Via(self._standby.channel, offer.key)
-            )
+            take_part(site, terms.kit, terms.server, terms.proxy, Via(self._standby.channel, offer.key))
             if not was_done and (folder / RESULT).exists():
                 result = read_json(folder / RESULT)
                 score = main_score(result["here"] or {})

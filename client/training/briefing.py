@@ -15,27 +15,21 @@ from unskew.job import Job
 from unskew.models.build import build_model
 from unskew.models.checks.size import TO_TRAIN
 from unskew.models.features import HeadModel, flat_model
-from unskew.models.flat import FlatModel, pick_device
+from unskew.models.flat import pick_device
 from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.downlink import ModelCopy
+from unskew.sums.query import TrainingContext
 from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode
-from unskew.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Briefing:
+class Briefing(TrainingContext):
     """The same at every site, so simulated sites share one, and take turns with its model."""
 
-    job: Job
-    schema: Schema
-    task: Task
-    plan: Plan
-    model: FlatModel
     fresh: tuple[Tensor, Tensor]  # the vectors of the model as it was built
     copy: ModelCopy  # of the global model, which summed steps move
-    trial: bool = False  # whether `auto` only tries this model
 
     @classmethod
     def build(
@@ -45,6 +39,8 @@ class Briefing:
         plan: Plan,
         store: MutableMapping[str, bytes],
         policy: Policy,
+        *,
+        trial: bool,
     ) -> Briefing:
         policy.check_plan(plan)
         task = task_of(schema, OwnCode.of(job.model, policy.allow, policy.folder))
@@ -72,4 +68,4 @@ class Briefing:
                 public="its model differs from the server's",
             )
         model.write_fixed(safetensors.torch.load(fixed) if (fixed := store["fixed"]) else {})
-        return cls(job, schema, task, plan, model, (params, buffers), ModelCopy(store, len(params)))
+        return cls(job, schema, task, plan, model, trial, (params, buffers), ModelCopy(store, len(params)))

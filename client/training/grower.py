@@ -9,19 +9,17 @@ import torch
 from torch import nn
 
 from unskew.client.training.briefing import Briefing
-from unskew.client.training.worker import MaskMaker, Unbriefed, Worker
+from unskew.client.training.worker import Worker
 from unskew.data.holdout import by_content, content_keys
 from unskew.data.raw import RawData
-from unskew.errors import BadMessage
-from unskew.protos import requests
-from unskew.protos.census_pb2 import Contribution
-from unskew.secagg.fixed_point import whole_numbers
+from unskew.errors import BadMessage, Unbriefed
 from unskew.strategies.parts.loops import Boosting
-from unskew.strategies.rounds.boosting import booster_for
+from unskew.strategies.rounds.boosting import BinCounts, Histograms, booster_for
 from unskew.strategies.rounds.downlink import digest_of
+from unskew.sums.share import Share
 from unskew.trees.columns import columns_of
 from unskew.trees.forest import SPLIT, Forest
-from unskew.trees.queries import Counts, Level, Query, Variety
+from unskew.trees.queries import Counts, Level, Question, Variety
 from unskew.trees.search import GRID
 from unskew.trees.sums import Draw, SiteSums
 
@@ -33,27 +31,26 @@ class Grower:
         raw: RawData,
         worker: Worker,
         store: MutableMapping[str, bytes],
-        masks: MaskMaker,
     ) -> None:
         """`raw` are the worker's rows, as they were read."""
         job, samples = briefing.job, worker.samples
         if not isinstance(briefing.plan.method.loop, Boosting):
             raise BadMessage("the server asked for trees, which are no part of the job")
-        self._briefing, self._store, self._masks, self._rows = briefing, store, masks, len(samples)
+        self._briefing, self._store, self._rows = briefing, store, len(samples)
         validates = by_content(content_keys(raw), job.data.validation, job.seed)
         columns, loss = columns_of(briefing.schema), worker.loss_for(None)
         self._sums = SiteSums(samples.take, samples.y, raw.fingerprints(), validates, columns, loss, job.seed)
         self._held: tuple[Forest, bytes] | None = None
 
-    def survey(self, request: requests.Survey) -> requests.Trained:
+    def counts(self, request: BinCounts) -> Share:
         if (cells := request.cells) is None:
-            return self._reply(request, Variety())
+            return self._share(Variety())
         _expect(cells.dtype == torch.int64 and cells.shape[1:] == (2,))
         _expect(bool(((cells >= 0) & (cells < GRID)).all()))
         inputs = sum(column.width for column in columns_of(self._briefing.schema))
-        return self._reply(request, Counts(cells.numpy(), request.length, inputs))
+        return self._share(Counts(cells.numpy(), request.length, inputs))
 
-    def grow(self, request: requests.Grow) -> requests.Trained:
+    def histograms(self, request: Histograms) -> Share:
         forest, splits, nodes = self._forest(request), request.splits, request.nodes
         shapes = [(forest.grown, 2**level - 1, SPLIT) for level in range(forest.depth)]
         _expect(
@@ -63,9 +60,9 @@ class Grower:
             len(set(nodes)) == len(nodes) and max(nodes, default=0) < forest.grown * (splits.shape[1] + 1)
         )
         draw = Draw(tuple(map(tuple, request.reaches)), request.validating)
-        return self._reply(request, Level(forest, draw, splits.numpy(), np.array(nodes, np.int64)))
+        return self._share(Level(forest, draw, splits.numpy(), np.array(nodes, np.int64)))
 
-    def _forest(self, request: requests.Grow) -> Forest:
+    def _forest(self, request: Histograms) -> Forest:
         if self._held and self._held[1] == request.digest:
             return self._held[0]
         _expect(request.tail.dtype == torch.float32 and request.tail.ndim == 1)
@@ -87,17 +84,8 @@ class Grower:
         self._store["model"], self._held = stored, (forest, request.digest)
         return forest
 
-    def _reply(self, request: requests.TreeSum, query: Query) -> requests.Trained:
-        _expect((request.roster is not None) == self._briefing.plan.secure)
-        if request.roster is None:
-            return requests.Trained(sums=torch.from_numpy(query.answer(self._sums)))
-        masks = self._masks(request.purpose, request.roster, request.terms())
-        if isinstance(masks, Contribution):
-            return requests.Trained(contribution=masks.SerializeToString())
-        words = (form := whole_numbers(query.size)).zeros()
-        words.wide[: query.size] = query.answer(self._sums).view(np.uint64)
-        masks.mask_gradient(words)
-        return requests.Trained(contribution=Contribution(masked=form.pack(words)).SerializeToString())
+    def _share(self, question: Question) -> Share:
+        return Share(question.answer(self._sums))
 
     def alone(self) -> nn.Module:
         """The trees of this site's rows alone."""

@@ -6,14 +6,13 @@ import json
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from unskew.client.training.worker import Unbriefed
-from unskew.errors import BadMessage, InputError
+from unskew.errors import BadMessage, InputError, Unbriefed
 from unskew.job import Job
 from unskew.job.settle import settle
 from unskew.migrations.stores import awaits_plan, may_adopt
-from unskew.protos.requests import stage_of
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import Facts
+from unskew.sums.query import stage_of
 
 LATE = (
     "The server's run does not train as this version of unskew would, so only a site whose folder shows that"

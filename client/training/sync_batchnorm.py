@@ -61,7 +61,6 @@ class SyncBatchNorm(TorchFunctionMode):
             if "forward" not in vars(layer):
                 layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
         self._model = model
-        self.turn = 0
         self._totals: SimpleQueue[Tensor | None] = SimpleQueue()
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._work, self._is_paused = work, False
@@ -78,7 +77,6 @@ class SyncBatchNorm(TorchFunctionMode):
         return self._next()
 
     def resume(self, total: Tensor) -> Tensor | None:
-        self.turn += 1
         self._totals.put(total)
         return self._next()
 

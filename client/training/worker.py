@@ -6,9 +6,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from unskew.base.rng import seed_for, streams
@@ -17,12 +19,11 @@ from unskew.client.training.rows import Sampler
 from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
 from unskew.data.samples import Samples
+from unskew.dp import clipping
 from unskew.errors import BadMessage
 from unskew.protos import requests
-from unskew.protos.census_pb2 import Contribution
-from unskew.protos.requests import ANY_CLASS, MAX_LOSS, Draw, Served, Trained, Training
-from unskew.secagg.fixed_point import Format
-from unskew.secagg.step_masks import StepMasks
+from unskew.protos.requests import ANY_CLASS, MAX_LOSS, Draw, InRound, Served
+from unskew.secagg.secret import Secret
 from unskew.strategies.parts.corrections import Steer
 from unskew.strategies.parts.criterion import Criterion, Visit
 from unskew.strategies.parts.curricula import Curriculum
@@ -41,30 +42,26 @@ from unskew.strategies.parts.loops import (
 from unskew.strategies.parts.objectives import Aligned, site_loss
 from unskew.strategies.parts.weightings import ByRarity
 from unskew.strategies.rounds.aggregate import Aggregator
+from unskew.strategies.rounds.summed import Step
 from unskew.strategies.rounds.uplink import (
     Hold,
     Upload,
-    masked_contribution,
     uplink_for,
 )
+from unskew.sums.share import Answer, Pause, Share
 from unskew.tasks.loss import Loss, RowLoss
-
-MaskMaker = Callable[[str, bytes, bytes], StepMasks | Contribution]  # as `Party.step_masks`
-
-
-class Unbriefed(Exception):
-    """The request builds on something that this site does not have, or no longer has."""
-
-
-class _Paused(NamedTuple):
-    step: SyncBatchNorm
-    round: int
-    reply: Callable[[], Trained]
-    masks: StepMasks | None
 
 
 class Worker:
-    def __init__(self, name: str, briefing: Briefing, samples: Samples, hold: Hold, masks: MaskMaker) -> None:
+    def __init__(
+        self,
+        name: str,
+        briefing: Briefing,
+        samples: Samples,
+        hold: Hold,
+        owners: NDArray[np.intp] | None = None,
+    ) -> None:
+        """`owners` numbers the person of each row, where people have several."""
         self.name, self.plan, self.model, self._hold = name, briefing.plan, briefing.model, hold
         self.method, self.samples = self.plan.method, samples.to(self.model.device)
         classes = samples.y if briefing.schema.classes else torch.zeros(len(samples), dtype=torch.long)
@@ -73,9 +70,9 @@ class Worker:
         self._factors = Aggregator(self.method, 0, self.plan.train.momentum).factors
         repeats = self.plan.train.batch_size if isinstance(self.method.loop, Stratified) else 0
         self._sampler = Sampler(classes, self.plan.seed, name, repeats)
-        self._task, self._copy, self._masks = briefing.task, briefing.copy, masks
+        self._task, self._copy, self._owners = briefing.task, briefing.copy, owners
         self._loss: tuple[object, RowLoss] | None = None
-        self._paused: _Paused | None = None
+        self._paused: SyncBatchNorm | None = None
 
     def profile(self, counts: Sequence[int] | None = None) -> dict[str, Any]:
         """Only what the method's parts declare, of the site's own class counts unless others are given."""
@@ -93,7 +90,7 @@ class Worker:
         aligned = (part for part in self.method.objective if isinstance(part, Aligned))
         return next((part.coverage(self.counts, shares) for part in aligned), None)
 
-    def epochs(self, request: requests.Epochs) -> Trained:
+    def epochs(self, request: requests.Epochs) -> Answer:
         self._expect(isinstance(self.method.loop, Epochs | Relay))
         trainer, start = self._prepare(request, request.params)
         params, warm, loss = start.clone(), request.warm, None
@@ -113,9 +110,7 @@ class Worker:
         if not request.lockstep:
             return finish()
         self._expect(self.plan.sync_batchnorm)
-        first = SyncBatchNorm(self.model, lambda: next(steps), own_mean=True)
-        self._paused = _Paused(first, request.round, finish, None)
-        return self._next(self._paused, first.start())
+        return self._synced(lambda: next(steps), finish, own_mean=True)
 
     def _finish_epochs(
         self,
@@ -125,7 +120,7 @@ class Worker:
         start: Tensor,
         params: Tensor,
         loss: float | None,
-    ) -> Trained:
+    ) -> Answer:
         try:
             for _ in steps:
                 pass
@@ -140,7 +135,7 @@ class Worker:
         done = {"steps": trainer.steps, "samples": trainer.seen, "loss": loss}
         return self._reply(request, delta, factors, **done, memory=None if memory is None else memory.cpu())
 
-    def sequence(self, request: requests.Sequence) -> Trained:
+    def sequence(self, request: requests.Sequence) -> Answer:
         self._expect(isinstance(self.method.loop, StratifiedRelay))
         (trainer, start), rows = self._prepare(request, request.params), self._rows(request.draws)
         params = start.clone()
@@ -153,7 +148,7 @@ class Worker:
         )
         return Served(served=_served(self._rows(request.draws)))
 
-    def gradient(self, request: requests.Gradient) -> Trained:
+    def gradient(self, request: requests.Gradient) -> Answer:
         loop = self.method.loop
         self._expect(
             isinstance(loop, Minibatch | Stratified | Gradient | Strata)
@@ -169,73 +164,62 @@ class Worker:
         reply = functools.partial(self._reply, request, out, served=_served(rows))
         if request.lockstep:
             self._expect(self.plan.sync_batchnorm)
-            return self._synced(
-                request, lambda: trainer.gradient(params, batch, out, mean=False, slices=1), reply
-            )
+            return self._synced(lambda: trainer.gradient(params, batch, out, mean=False, slices=1), reply)
         if len(batch):
             trainer.gradient(params, batch, out, mean=not loop.shares_batch)
         else:
             out.zero_()
         return reply()
 
-    def step(self, request: requests.Step) -> Trained:
+    def step(self, query: Step) -> Answer:
         facts = self.plan.facts
-        self._expect(
-            isinstance(self.method.loop, Summed) and (request.roster is not None) == self.plan.secure
-        )
-        self._expect(request.share * facts.rows > min(LEAST_ROWS, facts.rows) - 0.5)
-        if (model := self._copy.rebuilt(request)) is None:
-            raise Unbriefed
-        masks = None
-        if request.roster is not None:
-            masks = self._masks(f"step/{request.round}", request.roster, request.terms())
-        if isinstance(masks, Contribution):
-            return Trained(contribution=masks.SerializeToString())
-        trainer, params = self._prepare(request, model)
-        count = rows_in_step(len(self.samples), request.share, request.slices)
-        rows, out = self._sampler.window(request.position, count), torch.empty_like(params)
-        slices = request.slices if self.plan.sync_batchnorm else 0
+        self._expect(isinstance(self.method.loop, Summed))
+        self._expect(query.fraction * facts.rows > min(LEAST_ROWS, facts.rows) - 0.5)
+        trainer, params = self._prepare(query, self._copy.rebuilt(query))
+        count = rows_in_step(len(self.samples), query.fraction, query.slices)
+        rows, out = self._sampler.window(query.position, count), torch.empty_like(params)
+        slices = query.slices if self.plan.sync_batchnorm else 0
         work = functools.partial(trainer.gradient, params, rows, out, mean=False, slices=slices)
 
-        def reply() -> Trained:
-            moved = self._moved(request) * (count / request.rows)
-            upload = Upload(self.name, request.round, out.cpu().div_(request.rows), moved)
-            if masks is None:
-                return self._sent(upload)
-            form = Format([*map(math.prod, self.model.shapes), len(moved)], request.units, request.bits)
-            return Trained(contribution=masked_contribution(upload, form, masks, self.plan.seed))
+        def share() -> Share:
+            moved = self._moved(query) * (count / query.rows)
+            return Upload(self.name, query.round, out.cpu().div_(query.rows), moved).share()
 
         if slices:
-            return self._synced(request, work, reply, masks)
+            return self._synced(work, share)
         work()
-        return reply()
+        return share()
 
-    def norm(self, request: requests.Norm) -> Trained:
-        paused, sums = self._paused, request.sums
-        if paused is None or (paused.round, paused.step.turn) != (request.round, request.turn):
-            raise Unbriefed
-        if paused.masks:
-            sums = torch.from_numpy(paused.masks.open_statistics(sums.numpy()))
-        return self._next(paused, paused.step.resume(sums))
+    def clipped_sum(self, params: Tensor, rate: float, secret: Secret) -> NDArray[np.float32]:
+        """Of a secret sample at this rate, in units of the clip."""
+        owners = self._owners if self.plan.private_budget.guarantee.unit == "group" else None
+        rows, owners_drawn = clipping.poisson_sample(len(self.samples), owners, rate, secret)
+        return self._clipper.total(params, rows, owners_drawn, secret).numpy()
+
+    @functools.cached_property
+    def _clipper(self) -> clipping.Clipper:
+        """The loss is shaped by the federation's noisy class shares, and never by this site's own."""
+        prior, loss = (
+            torch.tensor(self.plan.facts.prior, device=self.model.device),
+            self._task.training_loss(),
+        )
+        loss = site_loss(self.method.objective, prior, prior, loss) if isinstance(loss, Loss) else loss
+        train, by_row = self.plan.train, not self._task.own.loss
+        return clipping.Clipper(self.model, self.samples, loss, train.clip, train.micro_batch or 256, by_row)
 
     def _synced(
-        self,
-        request: Training,
-        work: Callable[[], None],
-        reply: Callable[[], Trained],
-        masks: StepMasks | None = None,
-    ) -> Trained:
+        self, work: Callable[[], None], done: Callable[[], Answer], *, own_mean: bool = False
+    ) -> Answer:
         """Start work that pauses at each BatchNorm layer for the other sites' statistics."""
-        self._paused = _Paused(SyncBatchNorm(self.model, work), request.round, reply, masks)
-        return self._next(self._paused, self._paused.step.start())
+        step = self._paused = SyncBatchNorm(self.model, work, own_mean=own_mean)
 
-    def _next(self, paused: _Paused, sums: Tensor | None) -> Trained:
-        if sums is None:
-            self._paused = None
-            return paused.reply()
-        return Trained(
-            sums=torch.from_numpy(paused.masks.mask_statistics(sums.numpy())) if paused.masks else sums
-        )
+        def after(sums: Tensor | None) -> Answer:
+            if sums is None:
+                self._paused = None
+                return done()
+            return Pause(Share(sums.numpy()), lambda total: after(step.resume(total)))
+
+        return after(step.start())
 
     def _expect(self, fits: bool) -> None:
         if not fits:
@@ -245,9 +229,9 @@ class Worker:
         self._expect("classes" in self._needs or all(draw[0] == ANY_CLASS for draw in draws))
         return [self._sampler.indices(draw) for draw in draws]
 
-    def _prepare(self, request: Training, params: Tensor) -> tuple[Trainer, Tensor]:
+    def _prepare(self, request: InRound, params: Tensor) -> tuple[Trainer, Tensor]:
         if self._paused:
-            self._paused.step.abandon()
+            self._paused.abandon()
             self._paused = None
         purpose = (request.round, self.name)
         if not self.model.is_dense:
@@ -269,18 +253,14 @@ class Worker:
         return self._loss[1]
 
     def _reply(
-        self, request: Training, delta: Tensor, factors: Sequence[float] = (1.0,), **values: Any
-    ) -> Trained:
-        return self._sent(
-            Upload(self.name, request.round, delta.cpu(), self._moved(request), factors), **values
-        )
+        self, request: InRound, delta: Tensor, factors: Sequence[float] = (1.0,), **values: Any
+    ) -> Answer:
+        upload = Upload(self.name, request.round, delta.cpu(), self._moved(request), factors)
+        return self.uplink.send(upload, self._hold, **values)
 
-    def _moved(self, request: Training) -> Tensor:
+    def _moved(self, request: InRound) -> Tensor:
         """The buffers before, less the buffers now."""
         return request.buffers - self.model.read_buffers().cpu() if len(request.buffers) else request.buffers
-
-    def _sent(self, upload: Upload, **values: Any) -> Trained:
-        return Trained.model_validate(values | self.uplink.send(upload, self._hold) | {"round": upload.round})
 
 
 def _served(rows: list[Tensor]) -> list[int]:

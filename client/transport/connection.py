@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import grpc
@@ -19,8 +18,8 @@ from flwr.app.constants import DEFAULT_TTL
 from flwr.clientapp import ClientApp
 
 from unskew.base.text import printable
+from unskew.client.guards.audit import Audit
 from unskew.client.policy import Refusal
-from unskew.client.transport.audit import Audit
 from unskew.client.transport.diagnosis import Unreachable, examine
 from unskew.client.transport.route import Route
 from unskew.client.transport.stream import Ended, Request, Stream
@@ -54,7 +53,7 @@ def run_site(
     server: str,
     *,
     proxy: str | None = None,
-    audit: Path | None = None,
+    audit: Audit | None = None,
     on_job: Callable[[str], str],
     after_reply: Callable[[], None] = lambda: None,
     on_idle: OnIdle = lambda welcome: None,
@@ -72,7 +71,7 @@ def run_site(
     """
     claim_identity()
     route = Route.choose(server, proxy)
-    site, waiting = _Site(app, kit, Audit(audit), on_job, after_reply, on_idle, via), Waiting()
+    site, waiting = _Site(app, kit, audit or Audit(None), on_job, after_reply, on_idle, via), Waiting()
     lonely = time.monotonic() + IDLE_SECONDS
     while True:
         started, connections = time.monotonic(), site.connections
@@ -203,11 +202,13 @@ class _Site:
         stream.send([ready])
 
     def _handle(self, request: Request, stream: Stream) -> None:
+        recorded = self._audit.lines
         if self._last is None or self._last.id != request.id:
             self._last = None  # its memory is free while the next is made
             self._last = self._reply(request)
         if not stream.moved_on:
-            self._audit.record(self._last.kind, self._last.body.pieces())
+            if self._audit.lines == recorded or self._last.kind == "error":  # or the door has
+                self._audit.record(self._last.kind, self._last.body.pieces())
             try:
                 stream.send(frames(self._last.body, request.id))
             except Ended as ended:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import grpc
 from google.protobuf.message import DecodeError
 
-from unskew.client.transport.audit import Audit, Unrecorded
+from unskew.client.guards.audit import Audit, Unrecorded
 from unskew.client.transport.connection import Waiting, is_done, obstacle
 from unskew.client.transport.route import Route
 from unskew.client.transport.stream import Ended, ending

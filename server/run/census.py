@@ -13,7 +13,7 @@ from unskew.data.schema import Schema
 from unskew.errors import BadMessage, RunError
 from unskew.protos.requests import Description, Hello, Totals, within
 from unskew.secagg.coordinator import SumFailed
-from unskew.server.run.exchange import GridExchange
+from unskew.server.run.federation import GridFederation
 
 log = logging.getLogger(__name__)
 
@@ -26,61 +26,65 @@ class Census:
 
 
 def take_census(
-    exchange: GridExchange, sites: list[str], hello: Hello, sealed: MutableMapping[str, bytes], least: int = 1
+    federation: GridFederation,
+    sites: list[str],
+    hello: Hello,
+    sealed: MutableMapping[str, bytes],
+    least: int = 1,
 ) -> Census:
     """`sealed` keeps each encrypted sum before any site sees it: a second sum could be differenced.
 
     No sum is begun with fewer than `least` sites, since the first charges a private job's whole budget.
     """
-    greeted = exchange.ask_all(sites, hello)
+    greeted = federation.ask_all(sites, hello)
     while 1 < least <= len(greeted) < len(sites):  # a site that needs more must hear so before it is charged
         sites = list(greeted)
-        greeted = exchange.ask_all(sites, hello.model_copy(update={"sites": len(sites)}))
+        greeted = federation.ask_all(sites, hello.model_copy(update={"sites": len(sites)}))
     if not greeted:
-        raise RunError(f"No site can take part. {exchange.accounts.explain()}.")
+        raise RunError(f"No site can take part. {federation.accounts.explain()}.")
     if len(greeted) < least:
         raise RunError(
             f"The job needs {least} sites and {len(greeted)} can take part, so it stops before it spends"
-            f" their privacy budgets. {exchange.accounts.explain()}."
+            f" their privacy budgets. {federation.accounts.explain()}."
         )
     if all(reply.schema_ for reply in greeted.values()):
-        return _declared(exchange, greeted)
+        return _declared(federation, greeted)
     sites = list(greeted)
     for stage in STAGES:
         try:
             if stage not in sealed:
-                sealed[stage] = exchange.sums.encrypted_sum(f"census/{stage}", sites)
-            sites = exchange.sums.deliver(
-                sealed[stage], [s for s in sites if s not in exchange.accounts.rejected_now]
+                sealed[stage] = federation.sums.encrypted_sum(f"census/{stage}", sites)
+            sites = federation.sums.deliver(
+                sealed[stage], [s for s in sites if s not in federation.accounts.rejected_now]
             )
         except SumFailed as error:
             sealed.pop(stage, None)
-            raise RunError(f"{error} {exchange.accounts.explain(str(error))}".strip()) from None
-    schema, sites = _agreed(exchange, exchange.ask_all(sites, Totals()))
+            raise RunError(f"{error} {federation.accounts.explain(str(error))}".strip()) from None
+    schema, sites = _agreed(federation, federation.ask_all(sites, Totals()))
     return Census(schema, sites, sum(schema.counts or ()))
 
 
-def _declared(exchange: GridExchange, greeted: Mapping[str, Description]) -> Census:
+def _declared(federation: GridFederation, greeted: Mapping[str, Description]) -> Census:
     log.info("The job lists its classes and needs no totals, so there is no census.")
     sizes = {}
     for site, reply in greeted.items():
         try:
             sizes[site] = within(reply.size, "claimed size", 1, MAX_ROWS)
         except BadMessage as error:
-            exchange.reject(site, str(error))
-    schema, sites = _agreed(exchange, {site: greeted[site] for site in sizes})
+            federation.reject(site, str(error))
+    schema, sites = _agreed(federation, {site: greeted[site] for site in sizes})
     return Census(schema, sites, sum(sizes[site] for site in sites))
 
 
-def _agreed(exchange: GridExchange, said: Mapping[str, Description]) -> tuple[Schema, list[str]]:
+def _agreed(federation: GridFederation, said: Mapping[str, Description]) -> tuple[Schema, list[str]]:
     """What most sites say; every honest one says the same."""
     if not (texts := {site: reply.schema_ or "" for site, reply in said.items()}):
-        raise RunError(f"The census failed. {exchange.accounts.explain()}.")
+        raise RunError(f"The census failed. {federation.accounts.explain()}.")
     ((usual, votes),) = Counter(texts.values()).most_common(1)
     if 2 * votes <= len(texts):
         raise RunError("The census failed: no majority of the sites agrees on the data's shape and totals.")
     for site in (site for site, text in texts.items() if text != usual):
-        exchange.reject(site, "its data's shape or totals differ from those of most sites")
+        federation.reject(site, "its data's shape or totals differ from those of most sites")
     try:
         return Schema.from_json(usual), [site for site, text in texts.items() if text == usual]
     except BadMessage as error:

@@ -10,19 +10,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-import numpy as np
 from flwr.app import Message
 
 from unskew.base.text import listed
 from unskew.errors import BadMessage
 from unskew.job import Job
-from unskew.kits.kit import Kit
 from unskew.protos.messages import request
 from unskew.protos.payload import Payload
-from unskew.protos.requests import UNBRIEFED, Kind, Ping, Reply, Request, SumStep
-from unskew.secagg.coordinator import Contribute, Coordinator, SumFailed
-from unskew.secagg.fixed_point import Format, Words
-from unskew.secagg.handshake import RELEASE
+from unskew.protos.requests import UNBRIEFED, Ping, Reply, Request
 from unskew.secagg.roster import OTHER_SECRETS
 from unskew.server.run.accounts import Accounts
 from unskew.server.transport.pace import Stragglers
@@ -37,8 +32,7 @@ START_SECONDS = 600.0  # reading its data may take a site far longer than a roun
 QUIET_SECONDS = 2.0  # a shorter wait is not worth a look at who is absent
 LONG_SECONDS = 20.0  # a longer one is worth naming who is still at work
 
-DirectCalls = Mapping[str, Callable[[Kind, Payload], Payload]]  # by site; a failure is a BadMessage
-_FREQUENT = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT, Kind.GROW})
+DirectCalls = Mapping[str, Callable[[str, Payload], Payload]]  # by site; a failure is a BadMessage
 
 
 class Again(Exception):
@@ -59,13 +53,9 @@ class _Asking:
 
 
 class GridExchange:
-    """The `Exchange` of real runs and of simulations alike."""
-
     def __init__(
         self,
         job: Job,
-        kit: Kit,
-        run_id: str,
         presence: Presence,
         accounts: Accounts,
         direct_calls: DirectCalls | None = None,
@@ -78,8 +68,6 @@ class GridExchange:
         )
         self.deadline, self.patience = job.federation.deadline, min(RETURN_SECONDS, job.federation.deadline)
         self.least = 3  # replies to wait for whatever the quorum: the census's need, and then the method's
-        self.sums = Coordinator(kit, run_id, job.hash, self._ask_sum, self.reject)
-        self.stage = ""  # as `requests.stage_of`
         self.news: dict[str, int] = {}  # for the sites to show; sent with the progress, and not accounted
         self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
         self._sites: list[str] = []
@@ -88,7 +76,6 @@ class GridExchange:
         self._repeats: Counter[str] = Counter()
         self._regroupings = 0
         self._optional = False
-        self._whole: tuple[str, set[str]] | None = None
 
     def needed(self, asked: int) -> int:
         return max(1, min(asked, max(self._quorum or asked - self._tolerate, self.least)))
@@ -127,12 +114,12 @@ class GridExchange:
         if reason == OTHER_SECRETS:  # which the site cannot see for itself
             self.presence.mark_late(site, Ping(other_secrets=True))
 
-    def ask(
+    def each(
         self, requests: Mapping[str, Request[Reply]], read: Callable[[str, Reply], T], *, few: bool = False
     ) -> Iterator[tuple[str, T]]:
         if not requests:
             return iter(())
-        kind, payloads = next(iter(requests.values())).kind, {s: r.payload() for s, r in requests.items()}
+        first, payloads = next(iter(requests.values())), {s: r.payload() for s, r in requests.items()}
         self.accounts.exchanges += 1
         self.accounts.bytes_down += sum(payload.nbytes for payload in payloads.values())
 
@@ -140,15 +127,14 @@ class GridExchange:
             self.accounts.bytes_up += reply.nbytes
             return read(site, requests[site].read_reply(reply))
 
-        is_release = next(iter(payloads.values())).values.get("step") == RELEASE  # one follows every step
-        if self._direct_calls and (kind in _FREQUENT or is_release):
-            return self._ask_directly(self._direct_calls, kind, payloads, checked)
-        return self._ask_by_message(kind, payloads, checked, few)
+        if self._direct_calls and first.is_frequent:
+            return self._ask_directly(self._direct_calls, first.kind, payloads, checked)
+        return self._ask_by_message(first.kind, payloads, checked, few)
 
     def _ask_directly(
         self,
         calls: DirectCalls,
-        kind: Kind,
+        kind: str,
         requests: Mapping[str, Payload],
         read: Callable[[str, Payload], T],
     ) -> Iterator[tuple[str, T]]:
@@ -163,7 +149,7 @@ class GridExchange:
             yield site, answer
 
     def _ask_by_message(
-        self, kind: Kind, requests: Mapping[str, Payload], read: Callable[[str, Payload], T], few: bool
+        self, kind: str, requests: Mapping[str, Payload], read: Callable[[str, Payload], T], few: bool
     ) -> Iterator[tuple[str, T]]:
         sites, forgetful = sorted(requests), []
         asking = self._send(kind, {site: requests[site] for site in sites}, few)
@@ -186,7 +172,7 @@ class GridExchange:
         if forgetful:
             raise Again(forgetful)
 
-    def _send(self, kind: Kind, requests: Mapping[str, Payload], few: bool) -> _Asking:
+    def _send(self, kind: str, requests: Mapping[str, Payload], few: bool) -> _Asking:
         spare = len(self._sites) - self.needed(len(self._sites))
         needed = len(requests) - spare if few else self.needed(len(requests))
         ids = self._grid.push_messages(
@@ -288,39 +274,6 @@ class GridExchange:
             self.presence.mark_late(site)
             self.accounts.late_now.add(site)
 
-    def _ask_sum(self, step: str, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-        if self._whole and (missing := self._whole[1] - requests.keys()):
-            raise SumFailed(self._whole[0], f"it needs every site, and lacks {listed(sorted(missing))}")
-        steps = {site: SumStep(step=step, body=body) for site, body in requests.items()}
-        return self.ask(steps, lambda site, reply: reply.body)
-
-    def private_sum(
-        self, purpose: str, sites: Sequence[str], length: int
-    ) -> tuple[np.ndarray, Sequence[str]]:
-        return self.sums.masked_sum(purpose, sites, length)
-
-    @contextmanager
-    def whole(self, purpose: str, sites: Collection[str]) -> Iterator[None]:
-        """For a private sum that fails, before any total is seen, rather than go on without one of these."""
-        self._whole = purpose, set(sites)
-        try:
-            yield
-        finally:
-            self._whole = None
-
-    def private_mean(
-        self, purpose: str, weights: Mapping[str, float], length: int
-    ) -> tuple[np.ndarray, Sequence[str]]:
-        return self.sums.masked_mean(self.stage + purpose, weights, length)
-
-    def agree_keys(self) -> int:
-        return self.sums.agree_keys(set(self._sites) - self._refused - self.accounts.late_now)
-
-    def masked_step(
-        self, purpose: str, sites: Sequence[str], form: Format, contribute: Contribute
-    ) -> tuple[Words, Sequence[str]]:
-        return self.sums.masked_step(self.stage + purpose, sites, form, contribute)
-
     def ask_all(self, sites: Collection[str], request: Request[Reply]) -> dict[str, Reply]:
         """The replies of those that answer one request."""
-        return dict(self.ask(dict.fromkeys(sites, request), lambda site, reply: reply))
+        return dict(self.each(dict.fromkeys(sites, request), lambda site, reply: reply))

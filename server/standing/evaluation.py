@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.base.text import listed
 from unskew.errors import BadMessage, RunError
 from unskew.kits.kit import Kit
 from unskew.protos.requests import Validate, Validated
+from unskew.queries import ValidationScores
 from unskew.secagg.coordinator import SumFailed
 from unskew.secagg.encoding import MAX_CENSUS_REPLY
 from unskew.server.run.accounts import Accounts
-from unskew.server.run.exchange import Again, GridExchange
+from unskew.server.run.federation import GridFederation
 from unskew.server.standing.active_run import ActiveRun
 from unskew.server.transport.grpc_grid import HubGrid
 from unskew.server.transport.presence import Presence
+from unskew.sums.federation import Roster
+from unskew.sums.query import Context
 from unskew.tasks import task_of
 from unskew.tasks.measures import KEYS
-from unskew.tasks.own import METRIC_WORDS, metric_scores
 from unskew.tasks.task import Task
 from unskew.trained import parcel
 from unskew.trained.card import read_card
@@ -37,29 +37,25 @@ def evaluate(active: ActiveRun, grid: HubGrid, kit: Kit, model: Path, out: Path)
     task = task_of(schema)
     grid.limit_replies(max(MAX_CENSUS_REPLY, 16 * task.tally_length))
     with claimed(out, MARK, {"id": secrets.token_hex(16), "model": parcel.digest(files)}, ["id"]) as mark:
-        exchange = GridExchange(
-            active.job, kit, mark["id"], Presence(grid, active.check, active.barred), accounts
-        )
-        while True:
-            try:
-                found = _ask(exchange, task, Validate(run=mark["id"], files=files), active)
-                break
-            except Again:
-                continue
+        presence = Presence(grid, active.check, active.barred)
+        federation = GridFederation(active.job, kit, mark["id"], presence, accounts)
+        federation.context, request = Context(active.job, schema), Validate(run=mark["id"], files=files)
+        federation.remind = lambda sites: federation.ask_all(sites, request)
+        found = federation.with_retries(lambda: _ask(federation, task, request, active))
         head = {"format": FORMAT, "task": schema.task, "model": mark["model"], "classes": schema.classes}
         write_json(out / RESULT, result := head | found | accounts.totals())
         return result
 
 
-def _ask(exchange: GridExchange, task: Task, request: Validate, active: ActiveRun) -> dict[str, Any]:
-    own = dict(exchange.ask(dict.fromkeys(active.sites, request), _own_scores))
+def _ask(federation: GridFederation, task: Task, request: Validate, active: ActiveRun) -> dict[str, Any]:
+    own = dict(federation.each(dict.fromkeys(active.sites, request), _own_scores))
     if not own:
-        raise RunError(f"No site could score the model. {exchange.accounts.explain()}.")
+        raise RunError(f"No site could score the model. {federation.accounts.explain()}.")
     told = {site: scores for site, scores in own.items() if scores is not None}
     # The pooled scores, less those of all the others, would be the scores of the one that keeps its own.
     keepers = own.keys() - told.keys()
     roster = sorted(told if len(keepers) == 1 else own)
-    pooled = _pooled(exchange, task, active.job.model.metrics, roster)
+    pooled = _pooled(federation, roster)
     if len(keepers) == 1 and told:
         why = f"{listed(keepers)} alone keeps its scores, and is left out, or subtraction would show them"
         if len(roster) < 3 and not pooled.keys() - {"scored_on"}:
@@ -78,19 +74,11 @@ def _own_scores(site: str, reply: Validated) -> Mapping[str, float] | None:
     return reply.scores
 
 
-def _pooled(
-    exchange: GridExchange, task: Task, metrics: Collection[str], roster: Sequence[str]
-) -> dict[str, Any]:
+def _pooled(federation: GridFederation, roster: Sequence[str]) -> dict[str, Any]:
     if len(roster) < 2:
         return {"scored_on": "nothing: too few sites for a private sum, so each has only its own scores"}
     try:
-        with exchange.whole(Validate.purpose, roster):
-            total, _ = exchange.private_sum(
-                Validate.purpose, roster, task.tally_length + METRIC_WORDS * len(metrics)
-            )
+        scores = federation.sum(ValidationScores(), Roster.whole(roster))
     except SumFailed as error:
         return {"scored_on": f"nothing, so each site has only its own scores. {error}"}
-    usual, own = np.split(total, [task.tally_length])
-    return (
-        task.scores(usual) | metric_scores(metrics, own) | {"scored_on": f"all the rows of {listed(roster)}"}
-    )
+    return scores | {"scored_on": f"all the rows of {listed(roster)}"}

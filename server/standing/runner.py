@@ -21,7 +21,7 @@ from unskew.job.settle import check_cohort
 from unskew.protos.parcels import MODEL, folder_of
 from unskew.protos.standing_pb2 import Offer
 from unskew.server.run.folder import run_folder
-from unskew.server.run.setup import Publish
+from unskew.server.run.run import Publish
 from unskew.server.serve import dialled_in, run_job, to_the_end
 from unskew.server.standing.active_run import ActiveRun, Cancelled, invited, scores_in
 from unskew.server.standing.evaluation import evaluate

@@ -14,7 +14,7 @@ from unskew.models.flat import pick_device
 from unskew.protos.channel import OPERATORS
 from unskew.protos.transport_pb2 import Goodbye
 from unskew.server.run.interrupt import deferred_signals
-from unskew.server.run.setup import Publish
+from unskew.server.run.run import Publish
 from unskew.server.standing.audit import OperatorLog
 from unskew.server.standing.operators import OperatorService
 from unskew.server.standing.queue import Queue

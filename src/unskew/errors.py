@@ -1,5 +1,8 @@
 """The errors a user sees: one message, no traceback, and an exit code."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UnskewError(Exception):
     """A failure whose message names the cause and the remedy.
@@ -21,6 +24,24 @@ class InputError(UnskewError):
     exit_code = 2
 
 
+class DataError(InputError):
+    """One that a site has met in its rows. Even which fault it is says something of them."""
+
+
+class Objection(InputError):
+    """One that follows from the job, the policy, a header or released figures, so the server may hear why."""
+
+
+@contextmanager
+def touching_rows() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if isinstance(error, Objection | DataError):
+            raise
+        raise DataError(str(error), public=error.public) from error
+
+
 class RunError(UnskewError):
     """A run that started and could not finish."""
 
@@ -33,3 +54,7 @@ class Stopped(UnskewError):
     """Ctrl-C or SIGTERM ended the run at a point from which the same command resumes it."""
 
     exit_code = 130
+
+
+class Unbriefed(Exception):
+    """A request builds on something that this site does not have, or no longer has."""

@@ -229,13 +229,6 @@ class Boosting(Loop):
     def rows_in_view(self, facts: Facts, train: Train, cohort: int, masked: bool) -> None:
         return None
 
-    def discloses(self) -> tuple[str, ...]:
-        return (
-            "for trees: the count of each category, and of each number in the ranges that find its bins",
-            "for trees: sums of rounded gradients by node, column and bin, which can show the bins of a row"
-            " that is unlike all others in its node; and the validation rows' loss in each round",
-        )
-
 
 def default_trees(rows: int) -> int:
     """The most rounds. Many rows leave little noise to average out, so fewer, stronger trees will do."""

@@ -15,16 +15,17 @@ from unskew.strategies.plan import Plan
 from unskew.strategies.robust.defence import Defence
 from unskew.strategies.robust.rules import GeometricMedian
 from unskew.strategies.rounds.aggregate import Aggregator, AttackHook
-from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.rounds.uplink import uplink_for
 from unskew.strategies.state import Outcome, Profile, State
 from unskew.strategies.train import Train
+from unskew.sums.federation import Federation
 
 
 class Rounds(ABC):
     """A round is a function of the state: it asks the sites, and changes it only once they have answered."""
 
     unused: ClassVar[tuple[str, ...]] = ("epochs", "momentum")  # [train] keys that mean nothing in this loop
+    replays_cost: ClassVar[bool] = False  # whether sites are charged again for a round that is run again
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class Rounds(ABC):
         self.uplink, self._robust_prior = uplink_for(plan), "counts" in plan.method.objective_needs()
 
     @abstractmethod
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
         """One round, `progress` of the way through the budget."""
 
     def warnings(self, classes: Sequence[str]) -> list[str]:
@@ -52,14 +53,18 @@ class Rounds(ABC):
             if getattr(self.train, key) != getattr(Train(), key) and not loop.is_reference
         ]
 
+    def done(self, state: State) -> int:
+        """How many of the budget's rounds are spent."""
+        return state.round
+
     def most_reply_bytes(self) -> int:
         return self.plan.most_reply_bytes()
 
     def rng(self, purpose: str, *keys: int | str) -> np.random.Generator:
         return stream(self.plan.seed, purpose, *keys)
 
-    def cohort(self, state: State, exchange: Exchange) -> list[str]:
-        sites, wanted = exchange.sites(), self.train.sites_per_round
+    def cohort(self, state: State, federation: Federation) -> list[str]:
+        sites, wanted = federation.sites(), self.train.sites_per_round
         if wanted is None or wanted >= len(sites):
             return sites
         return [
@@ -70,15 +75,18 @@ class Rounds(ABC):
     def weights(self, sites: list[str]) -> dict[str, float]:
         return self.method.weighting.weights({site: self.members[site] for site in sites}, self.plan.facts)
 
-    def broadcast(self, state: State) -> dict[str, Any]:
-        """The fields of a training request that are the same for every site."""
+    def in_round(self, state: State) -> dict[str, Any]:
+        """The fields that all requests and queries of a round have."""
         return {
             "round": state.round + 1,
             "progress": state.values.get("progress", 0.0),
             "prior": self.prior(state) if self._robust_prior else None,
-            "params": self.narrowed(state.params),
             "buffers": state.buffers,
         }
+
+    def broadcast(self, state: State) -> dict[str, Any]:
+        """The same, with the whole model."""
+        return self.in_round(state) | {"params": self.narrowed(state.params)}
 
     def narrowed(self, vector: torch.Tensor) -> torch.Tensor:
         return vector if self.train.compression == "none" else vector.bfloat16()

@@ -18,12 +18,9 @@ from unskew.protos.requests import (
     checked_served,
 )
 from unskew.strategies.rounds.base import Rounds
-from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.rounds.norms import ask_with_norms
-from unskew.strategies.rounds.uplink import (
-    Masked,
-)
 from unskew.strategies.state import Cohort, Outcome, State, Update
+from unskew.sums.federation import Federation
 
 
 @dataclass
@@ -49,12 +46,12 @@ class BatchSum:
 
 class BatchRounds(Rounds):
     def add_gradients(
-        self, state: State, exchange: Exchange, draws: Mapping[str, list[Draw]], total: BatchSum
+        self, state: State, federation: Federation, draws: Mapping[str, list[Draw]], total: BatchSum
     ) -> dict[str, list[int]]:
         """Ask for the draws' gradients. Returns how many samples of each draw the answering sites served."""
         common, served = self.broadcast(state), {}
         requests = {site: Gradient(**common, draws=own) for site, own in draws.items()}
-        answers = exchange.ask(
+        answers = federation.each(
             requests, lambda site, reply: self._read(state, site, reply, draws[site]), few=True
         )
         for site, (update, counts) in answers:
@@ -68,7 +65,7 @@ class BatchRounds(Rounds):
         return update, served
 
     def synced_gradients(
-        self, state: State, exchange: Exchange, draws: Mapping[str, list[Draw]], total: BatchSum
+        self, state: State, federation: Federation, draws: Mapping[str, list[Draw]], total: BatchSum
     ) -> set[str]:
         """As `add_gradients`, with BatchNorm's sums taken over all the sites, forward and backward.
 
@@ -77,7 +74,7 @@ class BatchRounds(Rounds):
         common, together = self.broadcast(state), len(draws) > 1
         requests = {site: Gradient(**common, draws=own, lockstep=together) for site, own in draws.items()}
         answers = dict(
-            ask_with_norms(exchange, requests, lambda s, r: self._read(state, s, r, draws[s])[0], few=True)
+            ask_with_norms(federation, requests, lambda s, r: self._read(state, s, r, draws[s])[0], few=True)
         )
         if any(update is None for update in answers.values()):  # one that ended early is a stray too
             return {site for site in draws if answers.get(site, True) is not None}
@@ -85,10 +82,9 @@ class BatchRounds(Rounds):
             total.add(update)
         return draws.keys() - answers.keys()
 
-    def unmasked(self, state: State, exchange: Exchange, samples: Counter[str]) -> BatchSum:
-        sites, (gradient, buffers) = Masked.mean(state, exchange, dict.fromkeys(samples, 1.0))
-        counted = Counter({site: samples[site] for site in sites})
-        return BatchSum(gradient * len(sites), buffers * counted.total(), counted)
+    def summed(self, state: State, federation: Federation, total: BatchSum) -> BatchSum:
+        """The batch's sum, once all its sites have answered."""
+        return total
 
     def step(self, state: State, total: BatchSum, progress: float) -> Outcome:
         """Decay and clip the batch's mean gradient, as one process would, and move the model."""
@@ -102,25 +98,24 @@ class BatchRounds(Rounds):
 
 
 class MinibatchRounds(BatchRounds):
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
-        cursors, sites = state.values.setdefault("cursors", {}), exchange.sites()
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
+        cursors, sites = state.values.setdefault("cursors", {}), federation.sites()
         total = BatchSum.empty(state)
         while sites:
-            shares = self._shares(state, sites)
+            shares = self.shares(state, sites)
             draws = {site: [[ANY_CLASS, cursors.get(site, 0), n, CYCLE]] for site, n in shares.items()}
             if not self.plan.sync_batchnorm:
-                self.add_gradients(state, exchange, draws, total)
+                self.add_gradients(state, federation, draws, total)
                 break
-            if not (lost := self.synced_gradients(state, exchange, draws, total)):
+            if not (lost := self.synced_gradients(state, federation, draws, total)):
                 break
             sites = [site for site in sites if site not in lost]
-        if self.uplink.hides and total.samples:
-            total = self.unmasked(state, exchange, total.samples)
+        total = self.summed(state, federation, total)
         for site, count in total.samples.items():
             cursors[site] = cursors.get(site, 0) + count
         return self.step(state, total, progress)
 
-    def _shares(self, state: State, sites: list[str]) -> dict[str, int]:
+    def shares(self, state: State, sites: list[str]) -> dict[str, int]:
         """Split the batch by systematic sampling, so that each row is equally likely to be in it."""
         batch, most = self.train.batch_size, self.train.sites_per_round or len(sites)
         if len(sites) == 1:
@@ -130,8 +125,4 @@ class MinibatchRounds(BatchRounds):
         edges = np.cumsum([self.members[sites[i]].size for i in order])
         picks = order[np.searchsorted(edges, (np.arange(slots) + rng.random()) * (edges[-1] / slots))]
         counts = np.bincount(picks, batch // slots + (np.arange(slots) < batch % slots), len(sites))
-        shares = Counter({sites[i]: int(counts[i]) for i in order[counts[order] > 0]})
-        if self.uplink.hides:  # a masked sum needs company
-            spare = [sites[i] for i in order[:3] if sites[i] not in shares]
-            shares.update(spare[: max(0, 3 - len(shares))])
-        return shares
+        return {sites[i]: int(counts[i]) for i in order[counts[order] > 0]}

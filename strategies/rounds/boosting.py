@@ -4,41 +4,45 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-import numpy as np
 import torch
+from pydantic import Field
+from torch import Tensor
 
 from unskew.base.text import listed
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, InputError
-from unskew.protos.requests import Grow, Survey, Trained, TreeSum
-from unskew.secagg.coordinator import SumFailed
-from unskew.secagg.fixed_point import whole_numbers
+from unskew.protos.requests import Count
+from unskew.secagg.roster import SumFailed
 from unskew.strategies.parts.loops import Boosting
 from unskew.strategies.parts.objectives import Balanced, site_loss
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.downlink import digest_of
-from unskew.strategies.rounds.exchange import Exchange
-from unskew.strategies.rounds.summed import contribution_of
-from unskew.strategies.rounds.uplink import checked
+from unskew.strategies.rounds.masked import MEAN_OF_UPDATES
 from unskew.strategies.state import Outcome, State
+from unskew.sums.federation import Federation, Roster
+from unskew.sums.layouts import Whole
+from unskew.sums.query import Context, RoundQuery
+from unskew.sums.share import Share
 from unskew.tasks import task_of
 from unskew.tasks.loss import Loss
 from unskew.trees.bins import MOST_BINS
 from unskew.trees.boosting import Booster, Course
 from unskew.trees.columns import columns_of
 from unskew.trees.forest import Forest
-from unskew.trees.queries import Counts, Level, Query
+from unskew.trees.queries import Counts, Level, Question
 from unskew.trees.sums import Ints
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from unskew.client.site import Site
+    from unskew.job.prospect import Prospect
 
-T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 MOST_CELLS = 2**24  # of one level's histograms, at eight bytes each
 
@@ -71,6 +75,71 @@ def booster_for(plan: Plan, schema: Schema, rows: int) -> Booster:
     return Booster(columns_of(schema), rows, trivial_outputs(plan, schema), trees_a_round(schema), *settings)
 
 
+class TreeSum(RoundQuery):
+    """One of the booster's questions, as it travels."""
+
+    step: Annotated[int, Field(ge=0, le=100)]  # within the round
+    size: Annotated[int, Field(ge=0, le=2 * MOST_CELLS)]
+
+    @classmethod
+    def is_asked(cls, run: Prospect) -> bool:
+        return any(isinstance(method.loop, Boosting) for method in run.methods)
+
+    @classmethod
+    def lines(cls, run: Prospect) -> Iterable[str]:
+        return [*[MEAN_OF_UPDATES] * run.may_mask, cls.reveals]
+
+    @property
+    def purpose(self) -> str:
+        return f"{self.name()}-{self.step}/{self.round}"
+
+    def layout(self, context: Context) -> Whole:
+        return Whole(self.size, wraps=True)
+
+
+class BinCounts(TreeSum):
+    """The counts in the quarters of these `cells`, which find the bins; with no cells, the rows' variety."""
+
+    kind = "train.survey"
+    reveals: ClassVar[str] = (
+        "for trees: the count of each category, and of each number in the ranges that find its bins"
+    )
+
+    cells: Tensor | None = None
+    length: Annotated[int, Field(ge=1, le=2**24)] = 1
+
+    def share(self, site: Site) -> Share:
+        return site.grower.counts(self)
+
+
+class Histograms(TreeSum):
+    """Of these `nodes`, which lie below these `splits`.
+
+    The trees so far have this `digest`: the first `known` values that the site has, and then `tail`.
+    """
+
+    kind, per_site = "train.grow", frozenset({"known", "tail"})
+    reveals: ClassVar[str] = (
+        "for trees: sums of rounded gradients by node, column and bin, which can show the bins of a row"
+        " that is unlike all others in its node; and the validation rows' loss in each round"
+    )
+
+    digest: bytes
+    known: Count
+    tail: Tensor
+    reaches: list[Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=2, max_length=2)]]
+    validating: bool
+    splits: Tensor
+    nodes: list[Count]
+
+    @property
+    def is_frequent(self) -> bool:
+        return True
+
+    def share(self, site: Site) -> Share:
+        return site.grower.histograms(self)
+
+
 class BoostingRounds(Rounds):
     """`state.params` is the forest's vector, and `state.values["course"]` the rest."""
 
@@ -90,8 +159,8 @@ class BoostingRounds(Rounds):
         assert self.schema is not None
         return 8 * most_cells(self.schema, self._booster.depth) + super().most_reply_bytes()
 
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
-        sums = _Sums(exchange, self.plan.secure, self._held, self.broadcast(state))
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
+        sums = _Sums(federation, self._held, self.in_round(state))
         try:
             if "course" not in state.values:  # kept at once, so that a failed round does not count again
                 _keep(state, *self._booster.begin(sums.total))
@@ -129,71 +198,46 @@ def _keep(state: State, forest: Forest, course: Course) -> None:
 class _Sums:
     """The sums of one round. They have one roster, since a node's histogram is taken from its parent's."""
 
-    def __init__(
-        self, exchange: Exchange, masked: bool, held: dict[str, int], common: dict[str, Any]
-    ) -> None:
-        self._exchange, self._masked, self._held = exchange, masked, held
-        self._common = {key: common[key] for key in ("round", "progress", "buffers")}
-        self._steps = {Survey: itertools.count(), Grow: itertools.count()}
+    def __init__(self, federation: Federation, held: dict[str, int], common: dict[str, Any]) -> None:
+        self._federation, self._held, self._common = federation, held, common
+        self._steps = {BinCounts: itertools.count(), Histograms: itertools.count()}
         self._digest: tuple[Forest, bytes] | None = None
         self.roster: Sequence[str] = ()
 
-    def total(self, query: Query) -> Ints:
-        request, sites = self._request(query), self.roster or self._exchange.sites()
-        if not self._masked:
-            read = partial(_part, query.size)
-            parts = dict(self._ask(request, dict.fromkeys(sites), read))
-            self._check_roster(request, list(parts))
-            self.roster = list(parts)
-            return np.asarray(sum(parts.values()))
+    def total(self, question: Question) -> Ints:
+        over = Roster.whole(self.roster) if self.roster else Roster(self._federation.sites())
+        if not isinstance(question, Level):
+            total = self._federation.sum(self._counts(question), over)
+        else:
+            vector = question.forest.vector
 
-        def contribute(rosters: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
-            self._check_roster(request, list(rosters))
-            return self._ask(request, rosters, contribution_of)
+            def tailor(roster: Sequence[str]) -> dict[str, dict[str, Any]]:
+                known = {site: self._held.pop(site, 0) for site in roster}
+                return {site: {"known": n, "tail": vector[n:]} for site, n in known.items()}
 
-        words, self.roster = self._exchange.masked_step(
-            request.purpose, sites, whole_numbers(query.size), contribute
-        )
-        return words.wide[: query.size].view(np.int64)
+            total = self._federation.sum(self._histograms(question), over, tailor)
+            self._held |= dict.fromkeys(total.sites, len(vector))
+        self.roster = total.sites
+        return total.values
 
-    def _check_roster(self, request: TreeSum, sites: Sequence[str]) -> None:
-        if not sites or (self.roster and set(sites) != set(self.roster)):
-            raise SumFailed(request.purpose, "a site left in the middle of a tree", tuple(self.roster))
+    def _counts(self, question: Question) -> BinCounts:
+        query = BinCounts(**self._common, step=next(self._steps[BinCounts]), size=question.size)
+        if not isinstance(question, Counts):
+            return query
+        return query.model_copy(update={"cells": torch.from_numpy(question.cells), "length": question.length})
 
-    def _request(self, query: Query) -> TreeSum:
-        if not isinstance(query, Level):
-            cells, length = (
-                (torch.from_numpy(query.cells), query.length) if isinstance(query, Counts) else (None, 1)
-            )
-            return Survey(**self._common, step=next(self._steps[Survey]), cells=cells, length=length)
-        if self._digest is None or self._digest[0] is not query.forest:
-            self._digest = query.forest, digest_of(query.forest.vector)
-        return Grow(
+    def _histograms(self, level: Level) -> Histograms:
+        if self._digest is None or self._digest[0] is not level.forest:
+            self._digest = level.forest, digest_of(level.forest.vector)
+        return Histograms(
             **self._common,
-            step=next(self._steps[Grow]),
+            step=next(self._steps[Histograms]),
+            size=level.size,
             digest=self._digest[1],
             known=0,
-            tail=query.forest.vector,
-            reaches=list(map(list, query.draw.reaches)),
-            validating=query.draw.validating,
-            splits=torch.from_numpy(query.splits),
-            nodes=query.nodes.tolist(),
+            tail=level.forest.vector,
+            reaches=list(map(list, level.draw.reaches)),
+            validating=level.draw.validating,
+            splits=torch.from_numpy(level.splits),
+            nodes=level.nodes.tolist(),
         )
-
-    def _ask(
-        self, request: TreeSum, rosters: Mapping[str, bytes | None], read: Callable[[str, Trained], T]
-    ) -> Iterator[tuple[str, T]]:
-        requests = {}
-        for site, roster in rosters.items():
-            own: dict[str, Any] = {"roster": roster}
-            if isinstance(request, Grow) and (known := self._held.pop(site, 0)):
-                own |= {"known": known, "tail": request.tail[known:]}
-            requests[site] = request.model_copy(update=own)
-        for site, answer in self._exchange.ask(requests, read, few=True):
-            if isinstance(request, Grow):
-                self._held[site] = len(request.tail)
-            yield site, answer
-
-
-def _part(size: int, site: str, reply: Trained) -> Ints:
-    return np.asarray(checked(reply.sums, "sums", [size], torch.int64).numpy())

@@ -9,16 +9,16 @@ from __future__ import annotations
 import hashlib
 import math
 from collections import deque
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unskew.errors import BadMessage
-from unskew.protos.requests import Step
+from unskew.errors import BadMessage, Unbriefed
 from unskew.strategies.state import State
+from unskew.sums.query import RoundQuery
 
 BLOCK = 256  # weights that share one scale
 KEPT = 7  # steps; more would be larger than the model
@@ -49,6 +49,16 @@ def _moved(params: Tensor, packed: bytes) -> Tensor:
     return torch.from_numpy(params.numpy() + (levels * scale[:, None]).reshape(-1)[: len(params)])
 
 
+class ModelQuery(RoundQuery):
+    """A sum at the model with this `digest`, which is sent whole as `params`, or as the `steps` to it."""
+
+    per_site = frozenset({"params", "steps"})
+
+    digest: bytes = b""
+    params: Tensor | None = None
+    steps: bytes = b""
+
+
 class Downlink:
     """The server's half. It lives in memory: after a restart every site is sent the whole model once."""
 
@@ -65,8 +75,8 @@ class Downlink:
             return {"digest": digest, "params": state.params}
         return {"digest": digest, "steps": b"".join(list(self._steps)[starts.index(held) :])}
 
-    def confirmed(self, site: str, digest: bytes) -> None:
-        self._held[site] = digest
+    def confirmed(self, sites: Iterable[str]) -> None:
+        self._held |= dict.fromkeys(sites, self._digest or b"")
 
     def round_off(self, state: State, before: Tensor) -> None:
         """Cut the move from `before` to `state.params` down to what the sites will be sent."""
@@ -89,15 +99,15 @@ class ModelCopy:
         self._store, self._n_params = store, n_params
         self._params, self._digest = torch.zeros(0), b""
 
-    def rebuilt(self, request: Step) -> Tensor | None:
-        """The parameters, checked against the request's digest; None if the steps do not lead to them."""
+    def rebuilt(self, request: ModelQuery) -> Tensor:
+        """The parameters, checked against the request's digest. Unbriefed if its steps lead elsewhere."""
         if request.digest == self._digest:
             return self._params
         params = self._advanced(request.steps) if request.params is None else request.params.clone()
         if params is None or params.dtype != torch.float32 or params.shape != (self._n_params,):
-            return None
+            raise Unbriefed
         if digest_of(params) != request.digest:
-            return None
+            raise Unbriefed
         self._store["model"] = params.numpy().astype("<f4", copy=False).tobytes()
         self._params, self._digest = params, request.digest
         return params

@@ -15,10 +15,10 @@ from unskew.strategies.parts.curricula import EasyFirst
 from unskew.strategies.parts.optimizers import Adam
 from unskew.strategies.parts.weightings import ByRarity
 from unskew.strategies.rounds.base import Rounds
-from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.rounds.norms import ask_with_norms
-from unskew.strategies.rounds.uplink import Masked, checked
+from unskew.strategies.rounds.uplink import checked
 from unskew.strategies.state import Cohort, Outcome, State, Update
+from unskew.sums.federation import Federation
 
 
 class ParallelRounds(Rounds):
@@ -38,10 +38,10 @@ class ParallelRounds(Rounds):
             ]
         return []
 
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
-        return self.train_sites(state, exchange, progress, self.cohort(state, exchange))
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
+        return self.train_sites(state, federation, progress, self.cohort(state, federation))
 
-    def train_sites(self, state: State, exchange: Exchange, progress: float, sites: list[str]) -> Outcome:
+    def train_sites(self, state: State, federation: Federation, progress: float, sites: list[str]) -> Outcome:
         weights, losses = self.weights(sites), state.values.get("warm-up losses", [])
         warm = self.method.curriculum.warming_up(state.round, progress, losses)
         heard: dict[str, Update] = {}
@@ -49,17 +49,13 @@ class ParallelRounds(Rounds):
         requests = self._requests(state, sites, self.train.rate(progress), warm)
 
         def updates() -> Iterator[Update]:
-            for site, (update, memory) in self._ask(state, exchange, requests, weights):
+            for site, (update, memory) in self._ask(state, federation, requests, weights):
                 if memory is not None:
                     memories[site] = memory
                 heard[site] = replace(update, delta=state.params[:0], buffers=state.buffers[:0])
                 yield update
 
-        if self.uplink.hides:
-            cohort = self._masked(state, exchange, list(updates()), weights)
-        else:
-            cohort = self.aggregator.combine(state, exchange, updates(), weights)
-        if cohort is None:
+        if (cohort := self.combine(state, federation, updates(), weights)) is None:
             return Outcome({})
         cohort.staged |= {f"memory/{site}": memories[site] for site in cohort.sites if site in memories}
         counted, rarity = [heard[site] for site in cohort.sites], self.method.weighting
@@ -91,7 +87,11 @@ class ParallelRounds(Rounds):
         return requests
 
     def _ask(
-        self, state: State, exchange: Exchange, requests: Mapping[str, Epochs], weights: Mapping[str, float]
+        self,
+        state: State,
+        federation: Federation,
+        requests: Mapping[str, Epochs],
+        weights: Mapping[str, float],
     ) -> Iterable[tuple[str, tuple[Update, Tensor | None]]]:
         def read(site: str, reply: Trained) -> tuple[Update, Tensor | None]:
             return self._update(state, site, reply, requests[site].lr), self._memory(reply)
@@ -99,11 +99,11 @@ class ParallelRounds(Rounds):
         while self.plan.sync_batchnorm and len(requests) > 1:
             together = {site: own.model_copy(update={"lockstep": True}) for site, own in requests.items()}
             factors = self._norm_factors({site: weights[site] for site in requests})
-            answers = dict(ask_with_norms(exchange, together, read, few=self.few, factors=factors))
+            answers = dict(ask_with_norms(federation, together, read, few=self.few, factors=factors))
             if not (waiting := [site for site, answer in answers.items() if answer is None]):
                 return [(site, answer) for site, answer in answers.items() if answer]
             requests = {site: requests[site] for site in waiting}
-        return exchange.ask(requests, read, few=self.few)
+        return federation.each(requests, read, few=self.few)
 
     def _norm_factors(self, weights: Mapping[str, float]) -> dict[str, float]:
         """Factors on the sites' BatchNorm sums, so that a site counts by its weight and not by its batch."""
@@ -125,17 +125,10 @@ class ParallelRounds(Rounds):
             return checked(reply.memory, "memory", (whole.memory_rows, self.plan.facts.n_classes)).clone()
         return None
 
-    def _masked(
-        self, state: State, exchange: Exchange, ready: list[Update], weights: Mapping[str, float]
+    def combine(
+        self, state: State, federation: Federation, updates: Iterable[Update], weights: Mapping[str, float]
     ) -> Cohort | None:
-        if not ready:
-            return None
-        shares = {update.site: weights[update.site] for update in ready}
-        vectors = len(self.aggregator.factors(1, 1.0))
-        sites, (delta, *gradient, buffers) = Masked.mean(state, exchange, shares, vectors)
-        effort = sum(shares[u.site] * self.aggregator.effort(u.steps) for u in ready if u.site in sites)
-        delta *= effort / sum(shares[site] for site in sites)
-        return Cohort(sites, delta, buffers, gradient[0] if gradient else None)
+        return self.aggregator.combine(state, federation, updates, weights)
 
     def _notes(self, counted: list[Update], weights: Mapping[str, float]) -> dict[str, Any]:
         notes: dict[str, Any] = {}
@@ -153,11 +146,11 @@ class RelayRounds(ParallelRounds):
 
     few = True
 
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
-        present = set(exchange.sites())
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
+        present = set(federation.sites())
         route = [site for site in state.values.get("route", []) if site in present]
         if not route:
-            route = self.rng("route", state.round).permutation(self.cohort(state, exchange)).tolist()
-        outcome = self.train_sites(state, exchange, progress, route[:1])
+            route = self.rng("route", state.round).permutation(self.cohort(state, federation)).tolist()
+        outcome = self.train_sites(state, federation, progress, route[:1])
         state.values["route"] = route[1:]
         return outcome

@@ -11,21 +11,18 @@ from unskew.strategies.parts import loops
 from unskew.strategies.robust.rules import dissimilarity
 from unskew.strategies.rounds.aggregate import median
 from unskew.strategies.rounds.base import Rounds
-from unskew.strategies.rounds.exchange import Exchange
-from unskew.strategies.rounds.uplink import (
-    Masked,
-)
 from unskew.strategies.state import Cohort, Outcome, State, Update
+from unskew.sums.federation import Federation
 
 
 class GradientRounds(Rounds):
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
         assert isinstance(self.method.loop, loops.Gradient)
         cursors, batch = state.values.setdefault("cursors", {}), self.train.batch_size
         common = self.broadcast(state)
         requests = {
             site: Gradient(**common, draws=[[ANY_CLASS, cursors.get(site, 0), batch, CYCLE]])
-            for site in self.cohort(state, exchange)
+            for site in self.cohort(state, federation)
         }
 
         def read(site: str, reply: Trained) -> Update:
@@ -33,9 +30,10 @@ class GradientRounds(Rounds):
             (update.samples,) = checked_served(reply.served, requests[site].draws)
             return update
 
-        updates = dict(exchange.ask(requests, read))
-        step = self._masked if self.uplink.hides else self._robust
-        cohort, notes = step(state, exchange, updates, self.method.loop.momentum) if updates else (None, {})
+        updates = dict(federation.each(requests, read))
+        cohort, notes = (
+            self.combine(state, federation, updates, self.method.loop.momentum) if updates else (None, {})
+        )
         if cohort is None:
             return Outcome({})
         self.aggregator.apply(state, cohort, self.train.rate(progress), self.members)
@@ -43,29 +41,22 @@ class GradientRounds(Rounds):
             cursors[site] = cursors.get(site, 0) + updates[site].samples
         return Outcome({site: updates[site].samples for site in cohort.sites}, notes)
 
-    def _robust(
-        self, state: State, exchange: Exchange, updates: Mapping[str, Update], beta: float
+    def combine(
+        self, state: State, federation: Federation, updates: Mapping[str, Update], beta: float
     ) -> tuple[Cohort | None, dict[str, float]]:
-        if self.aggregator.defence_for(len(updates), exchange.rejected_now) is None:
+        if self.aggregator.defence_for(len(updates), federation.rejected_now) is None:
             return None, {}
         rows = running_means(
             state, "momentum", {site: update.delta for site, update in updates.items()}, beta
         )
-        sites, rows = self.aggregator.screen(state, exchange, list(updates), rows)
-        if (defence := self.aggregator.defence_for(len(sites), exchange.rejected_now)) is None:
+        sites, rows = self.aggregator.screen(state, federation, list(updates), rows)
+        if (defence := self.aggregator.defence_for(len(sites), federation.rejected_now)) is None:
             return None, {}
         weights = torch.tensor(list(self.weights(sites).values()))
         buffers = [updates[site].buffers for site in sites]
         shift = weights @ torch.stack(buffers) if defence.is_mean else median(buffers)
         cohort = Cohort(sites, self.aggregator.reduce(state, defence, sites, rows, weights=weights), shift)
         return cohort, {"dissimilarity": dissimilarity(rows)}
-
-    def _masked(
-        self, state: State, exchange: Exchange, updates: Mapping[str, Update], beta: float
-    ) -> tuple[Cohort | None, dict[str, float]]:
-        """A running mean is linear, so that of the masked mean stands in for the mean of the sites' own."""
-        sites, (gradient, buffers) = Masked.mean(state, exchange, self.weights(list(updates)))
-        return Cohort(sites, state.vector("mean momentum").lerp_(gradient, 1 - beta), buffers), {}
 
 
 def running_means(state: State, key: str, gradients: Mapping[str, torch.Tensor], beta: float) -> torch.Tensor:

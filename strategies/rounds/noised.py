@@ -2,56 +2,95 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from unskew.dp.budget import Budget
+from unskew.dp.charges import CHARGES
 from unskew.dp.noise import step_value
 from unskew.dp.steps import StepFormat
-from unskew.errors import BadMessage
-from unskew.protos.census_pb2 import Contribution
-from unskew.protos.requests import Step, Trained, within
-from unskew.secagg.fixed_point import Words
-from unskew.secagg.handshake import masks_with, parse
-from unskew.strategies.rounds.exchange import Exchange
+from unskew.secagg.handshake import masks_with
+from unskew.strategies.rounds.downlink import ModelQuery
 from unskew.strategies.rounds.summed import SummedRounds
 from unskew.strategies.state import Cohort, Outcome, State
+from unskew.sums.federation import BudgetSpent, Federation, Roster
+from unskew.sums.query import Context, digest
+from unskew.sums.share import Bounded
+
+if TYPE_CHECKING:
+    from unskew.client.site import Site
+    from unskew.job.prospect import Prospect
 
 CHARGED = "steps charged"  # at the site that has answered most; a retry with another roster is one more
 
 
-class _AllSpent(Exception):
-    pass
+class ClippedStep(ModelQuery):
+    """Of its fields only the round and the model count. The rest is the plan's."""
+
+    kind, reveals = "train.clipped_step", f"with noise, {CHARGES['step'].what}"
+
+    @classmethod
+    def is_asked(cls, run: Prospect) -> bool:
+        return run.job.guarantee is not None
+
+    @classmethod
+    def lines(cls, run: Prospect) -> Iterable[str]:
+        yield cls.reveals
+        if not run.masked:
+            case = ", if the run cannot have masks" * run.may_mask
+            yield f"each site's own part of that sum, with all of the noise{case}"
+
+    @classmethod
+    def has_charge(cls) -> bool:
+        return True
+
+    @classmethod
+    def charge(cls) -> str:
+        return "step"
+
+    @property
+    def purpose(self) -> str:
+        return f"step/{self.round}"
+
+    def layout(self, context: Context) -> StepFormat:
+        plan = context.training.plan
+        return StepFormat.of(plan.private_budget, plan.facts.n_params, plan.facts.rows, plan.facts.sites)
+
+    def share(self, site: Site) -> Bounded:
+        briefing = site.briefing
+        params, budget = briefing.copy.rebuilt(self), briefing.plan.private_budget
+        briefing.model.write_buffers(self.buffers)
+        terms = f"{self.round} {budget} {self.layout(briefing)}".encode(), self.digest, self.buffers
+        draw = partial(site.worker.clipped_sum, params, budget.rate)
+        return Bounded("step", draw, lambda peers: digest([*terms, peers]))
 
 
 class NoisedRounds(SummedRounds):
-    @property
-    def _budget(self) -> Budget:
-        assert self.plan.budget is not None
-        return self.plan.budget
+    replays_cost = True  # unless the model and the roster are just as before
 
-    @cached_property
-    def _layout(self) -> StepFormat:
-        return StepFormat.of(
-            self._budget, self.plan.facts.n_params, self.plan.facts.rows, self.plan.facts.sites
-        )
+    def done(self, state: State) -> int:
+        return max(state.round, int(state.values.get(CHARGED, 0)))
 
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
-        budget, facts, sites = self._budget, self.plan.facts, self._enough(state, exchange)
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
+        budget, facts = self.plan.private_budget, self.plan.facts
+
+        def tailor(roster: Sequence[str]) -> dict[str, dict[str, Any]]:
+            return {site: self._downlink.fields(state, site) for site in roster}
+
         try:
-            total, roster = (self._masked_total if self.uplink.hides else self._plain_total)(
-                state, exchange, sites
-            )
-        except _AllSpent:
+            over = Roster(self._enough(state, federation))
+            total = federation.sum(ClippedStep(**self.in_round(state)), over, tailor)
+        except BudgetSpent:
+            state.values[CHARGED] = budget.steps
             return Outcome({}, {"note": "retries have used up the privacy budget"})
-        if not roster:
-            return Outcome({})
-        sharers = budget.guarantee.sharers(masks_with(len(roster)) if self.uplink.hides else 1)
+        self._downlink.confirmed(roster := list(total.sites))
+        state.values[CHARGED] = max(state.values.get(CHARGED, 0), min(total.charged, budget.steps))
+        sharers = budget.guarantee.sharers(masks_with(len(roster)) if self.plan.secure else 1)
         each = budget.rate * facts.rows / facts.sites  # the expected units, since the drawn ones are secret
         scale = step_value(budget.noise, sharers) * self.train.clip / (each * len(roster))
-        gradient = torch.from_numpy(self._layout.steps(total)).mul_(scale)
+        gradient = torch.from_numpy(total.values).mul_(scale)
         gradient.add_(state.params, alpha=self.train.weight_decay)
         self._move(state, Cohort(roster, gradient, torch.zeros_like(state.buffers)), progress)
         return Outcome(dict.fromkeys(roster, max(1, round(each))))
@@ -59,46 +98,3 @@ class NoisedRounds(SummedRounds):
     def _held(self, sites: object) -> int:
         """Noise hides a row, so a step needs no least number of them."""
         return 2**62
-
-    def _masked_total(self, state: State, exchange: Exchange, sites: list[str]) -> tuple[Words, list[str]]:
-        total, roster = exchange.masked_step(
-            f"step/{state.round + 1}",
-            sites,
-            self._layout.form,
-            lambda rosters: self._parts(state, exchange, rosters),
-        )
-        return total, list(roster)
-
-    def _plain_total(self, state: State, exchange: Exchange, sites: list[str]) -> tuple[Words, list[str]]:
-        total, roster = self._layout.form.zeros(), []
-        for site, part in self._parts(state, exchange, dict.fromkeys(sites)):
-            try:
-                self._layout.form.add(total, parse(Contribution, part).masked)
-                roster.append(site)
-            except BadMessage as error:
-                exchange.reject(site, str(error))
-        return total, roster
-
-    def _parts(
-        self, state: State, exchange: Exchange, rosters: Mapping[str, bytes | None]
-    ) -> Iterator[tuple[str, bytes]]:
-        common = self.broadcast(state)
-        common |= {"share": self._budget.rate, "position": 0.0, "rows": 1, "slices": 1}
-        common |= {"units": [], "bits": 16}
-        del common["params"]
-        requests = {
-            s: Step(**common, **self._downlink.fields(state, s), roster=r) for s, r in rosters.items()
-        }
-
-        def read(site: str, reply: Trained) -> bytes | None:
-            charged = within(reply.steps or 0, "step count", 0, self._budget.steps)
-            if reply.contribution is None and charged < self._budget.steps:
-                raise BadMessage("it sent no part of the sum")
-            state.values[CHARGED] = max(state.values.get(CHARGED, 0), charged)
-            return reply.contribution
-
-        for site, part in exchange.ask(requests, read, few=True):
-            if part is None:
-                raise _AllSpent
-            self._downlink.confirmed(site, requests[site].digest)
-            yield site, part

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from unskew.data.schema import Schema
 from unskew.strategies.parts import loops
 from unskew.strategies.plan import Plan
+from unskew.strategies.rounds import masked
 from unskew.strategies.rounds.aggregate import AttackHook
 from unskew.strategies.rounds.base import Rounds
 from unskew.strategies.rounds.batches import MinibatchRounds
@@ -34,9 +35,17 @@ RUNNERS: dict[type[loops.Loop], type[Rounds]] = {
     loops.StratifiedRelay: StratifyRelayRounds,
     loops.Strata: StrataRounds,
 }
+MASKED: dict[type[loops.Loop], type[Rounds]] = {
+    loops.Epochs: masked.MaskedParallelRounds,
+    loops.Gradient: masked.MaskedGradientRounds,
+    loops.Minibatch: masked.MaskedMinibatchRounds,
+    loops.Stratified: masked.MaskedStratifyRounds,
+}
 
 
 def rounds_for(
     plan: Plan, members: Mapping[str, Profile], attack: AttackHook | None = None, schema: Schema | None = None
 ) -> Rounds:
-    return RUNNERS[type(plan.method.loop)](plan, members, attack, schema)
+    return (RUNNERS | MASKED if plan.secure else RUNNERS)[type(plan.method.loop)](
+        plan, members, attack, schema
+    )

@@ -15,9 +15,9 @@ from unskew.protos.requests import CYCLE, Draw, Gradient, Trained, checked_serve
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.rounds.aggregate import median
 from unskew.strategies.rounds.base import Rounds
-from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.rounds.gradients import running_means
 from unskew.strategies.state import Cohort, Outcome, State, Update
+from unskew.sums.federation import Federation
 
 
 class StrataRounds(Rounds):
@@ -50,9 +50,9 @@ class StrataRounds(Rounds):
             " defended against as many as its holders allow, so more liars than that can steer the model.",
         ]
 
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
         cursors = state.values.setdefault("cursors", {})
-        chosen, draws = self._choose(state, exchange), dict[str, list[Draw]]()
+        chosen, draws = self._choose(state, federation), dict[str, list[Draw]]()
         for label, sites in chosen.items():
             for site in sites:
                 start = cursors.get(f"{label}/{site}", 0)
@@ -64,14 +64,14 @@ class StrataRounds(Rounds):
 
         common = self.broadcast(state)
         requests = {site: Gradient(**common, draws=own) for site, own in draws.items()}
-        answers = dict(exchange.ask(requests, read))
+        answers = dict(federation.each(requests, read))
         gradients: dict[int, dict[str, torch.Tensor]] = {label: {} for label in chosen}
         for site, (update, served) in answers.items():
             for draw, row, count in zip(draws[site], update.delta, served, strict=True):
                 gradients[draw[0]][site] = row
                 cursors[f"{draw[0]}/{site}"] = draw[1] + count
         counted = {
-            site for label in chosen for site in self._refresh(state, exchange, label, gradients[label])
+            site for label in chosen for site in self._refresh(state, federation, label, gradients[label])
         }
         if not counted:
             return Outcome({})
@@ -82,9 +82,9 @@ class StrataRounds(Rounds):
         )
         return Outcome({site: sum(answers[site][1]) for site in sites})
 
-    def _choose(self, state: State, exchange: Exchange) -> dict[int, list[str]]:
+    def _choose(self, state: State, federation: Federation) -> dict[int, list[str]]:
         """The classes that have waited longest, among those that this round's sites can defend."""
-        holders = self._holders(self.cohort(state, exchange))
+        holders = self._holders(self.cohort(state, federation))
         refreshed, weak = state.values.get("refreshed", {}), self.weak_classes()
         fit = [
             label
@@ -96,7 +96,7 @@ class StrataRounds(Rounds):
         return {label: holders[label] for label in sorted(order[: self.loop.classes_per_round])}
 
     def _refresh(
-        self, state: State, exchange: Exchange, label: int, gradients: Mapping[str, torch.Tensor]
+        self, state: State, federation: Federation, label: int, gradients: Mapping[str, torch.Tensor]
     ) -> list[str]:
         """Update one class's aggregate from its holders' gradients. Returns the sites that counted."""
         if not gradients:
@@ -104,10 +104,10 @@ class StrataRounds(Rounds):
         refreshed, key = state.values.setdefault("refreshed", {}), str(label)
         beta = self.loop.momentum ** (state.round - refreshed.get(key, state.round - 1))
         rows = running_means(state, f"momentum/{key}", gradients, beta)
-        sites, rows = self.aggregator.screen(state, exchange, list(gradients), rows, key)
+        sites, rows = self.aggregator.screen(state, federation, list(gradients), rows, key)
         if not sites:
             return []
-        liars = max(0, self.method.tolerate - exchange.rejected_now)
+        liars = max(0, self.method.tolerate - federation.rejected_now)
         defence = self.aggregator.strongest(len(sites))
         if defence.f < liars and label not in self.weak_classes():
             return []  # holders have dropped out; the class keeps its last aggregate

@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from unskew.protos.requests import CYCLE, Draw, Reserve, Sequence, checked_served
+from unskew.protos.requests import Draw, Reserve, Sequence, checked_served
 from unskew.strategies.parts.label_schedule import Pools, frequencies, longest_runs
 from unskew.strategies.parts.loops import Stratified, StratifiedRelay
 from unskew.strategies.rounds.batches import BatchRounds, BatchSum
-from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.state import Cohort, Outcome, State, Update
+from unskew.sums.federation import Federation
 
 Draws = dict[str, list[Draw]]
 
@@ -31,10 +31,10 @@ class StratifyRounds(BatchRounds):
         assert isinstance(self.method.loop, Stratified)
         return self.method.loop
 
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
         epoch, schedule = self.remaining(state)
         wanted = Counter(schedule[: self.train.batch_size].tolist())
-        pools, total = self._gather(state, exchange, epoch, wanted)
+        pools, total = self.gather(state, federation, epoch, wanted)
         rest = schedule[self.train.batch_size :]
         if total.samples.total() < wanted.total():
             rest = _without_used_up(rest, pools, wanted)
@@ -44,31 +44,27 @@ class StratifyRounds(BatchRounds):
             outcome.notes["dropped"] = dropped
         return outcome
 
-    def _gather(
-        self, state: State, exchange: Exchange, epoch: int, wanted: Counter[int]
+    def gather(
+        self, state: State, federation: Federation, epoch: int, wanted: Counter[int]
     ) -> tuple[Pools, BatchSum]:
         """The gradient of a batch with these labels, and the pools as it leaves them."""
-        present = set(exchange.sites())
+        present = set(federation.sites())
         while True:
             pools, total = self.pools(state, epoch), BatchSum.empty(state)
-            if not (self.plan.sync_batchnorm or self.uplink.hides):
-                compute = partial(self.add_gradients, state, exchange, total=total)
+            if not self.plan.sync_batchnorm:
+                compute = partial(self.add_gradients, state, federation, total=total)
                 self._fill(state, pools, wanted, present, compute)
                 return pools, total
-            # BatchNorm and masks span the batch, so it has to be complete before any computation.
-            draws = self._fill(state, pools, wanted, present, partial(self._reserve, exchange))
-            if draws and self.uplink.hides:
-                self.add_gradients(state, exchange, self._with_company(state, draws, present), total)
-                return pools, self.unmasked(state, exchange, total.samples)
-            if not draws or not (lost := self.synced_gradients(state, exchange, draws, total)):
+            draws = self.reserved(state, federation, pools, wanted, present)
+            if not draws or not (lost := self.synced_gradients(state, federation, draws, total)):
                 return pools, total
             present -= lost
 
-    def _with_company(self, state: State, draws: Draws, present: set[str]) -> Draws:
-        """A masked sum needs three sites. Where the batch has fewer, others add a row each."""
-        spare = self.rng("company", state.round).permutation(sorted(present - draws.keys())).tolist()
-        more = spare[: max(0, 3 - len(draws))]
-        return draws | {site: [[self.members[site].classes[0], state.round, 1, CYCLE]] for site in more}
+    def reserved(
+        self, state: State, federation: Federation, pools: Pools, wanted: Counter[int], present: set[str]
+    ) -> Draws:
+        """The whole batch before any computation, as BatchNorm and masks need, since they span it."""
+        return self._fill(state, pools, wanted, present, partial(self._reserve, federation))
 
     def _fill(
         self,
@@ -103,9 +99,11 @@ class StratifyRounds(BatchRounds):
                     draws.setdefault(site, []).append(pools.take(site, label, share))
         return draws
 
-    def _reserve(self, exchange: Exchange, draws: Draws) -> dict[str, list[int]]:
+    def _reserve(self, federation: Federation, draws: Draws) -> dict[str, list[int]]:
         requests = {site: Reserve(draws=own) for site, own in draws.items()}
-        return dict(exchange.ask(requests, lambda s, reply: checked_served(reply.served, draws[s]), few=True))
+        return dict(
+            federation.each(requests, lambda s, reply: checked_served(reply.served, draws[s]), few=True)
+        )
 
     def remaining(self, state: State) -> tuple[int, torch.Tensor]:
         """The epoch, and what is left of its schedule; a fresh one when the last is used up."""
@@ -134,17 +132,17 @@ class StratifyRelayRounds(StratifyRounds):
 
     unused = ("epochs", "sites_per_round")
 
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
         epoch, schedule = self.remaining(state)
         pools, rng = self.pools(state, epoch), self.rng("selection", state.round)
         tasks, outcome = state.values.get("tasks"), Outcome({})
         if not tasks:
-            tasks, schedule, dropped = self._plan_chunk(schedule, pools, set(exchange.sites()), rng)
+            tasks, schedule, dropped = self._plan_chunk(schedule, pools, set(federation.sites()), rng)
             outcome.notes = {"dropped": dropped} if dropped else {}
         if tasks:
             site, labels = tasks[0]
             update, unserved = self._hand_over(
-                state, exchange, pools, site, labels, self.train.rate(progress)
+                state, federation, pools, site, labels, self.train.rate(progress)
             )
             if unserved:
                 places = rng.integers(len(schedule) + 1, size=len(unserved))
@@ -169,14 +167,14 @@ class StratifyRelayRounds(StratifyRounds):
         return longest_runs(servable, candidates, rng), rest, len(schedule) - len(rest) - len(servable)
 
     def _hand_over(
-        self, state: State, exchange: Exchange, pools: Pools, site: str, labels: list[int], lr: float
+        self, state: State, federation: Federation, pools: Pools, site: str, labels: list[int], lr: float
     ) -> tuple[Update | None, list[int]]:
         """The site's change to the model, and the labels that go back into the schedule."""
-        if site not in exchange.sites():
+        if site not in federation.sites():
             return None, labels
         draws = [pools.take(site, label, 1) for label in labels]
         request = {site: Sequence(**self.broadcast(state), draws=draws, lr=lr)}
-        answers = dict(exchange.ask(request, lambda s, r: self._read(state, s, r, draws), few=True))
+        answers = dict(federation.each(request, lambda s, r: self._read(state, s, r, draws), few=True))
         # A site that fails leaves the pools too, or the same entries would come back to it for ever.
         update, served = answers.get(site, (None, [0] * len(draws)))
         unserved = [draw[0] for draw, n in zip(draws, served, strict=True) if pools.settle(site, draw, n)]

@@ -4,30 +4,66 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
+from pydantic import Field
 
-from unskew.errors import BadMessage
-from unskew.protos.requests import Step, Trained
-from unskew.secagg.coordinator import SumFailed
+from unskew.protos.requests import Fraction
 from unskew.secagg.fixed_point import Format
-from unskew.strategies.parts.loops import LEAST_ROWS, rows_in_step
+from unskew.secagg.roster import SumFailed
+from unskew.strategies.parts.loops import LEAST_ROWS, Summed, rows_in_step
 from unskew.strategies.rounds.base import Rounds
-from unskew.strategies.rounds.downlink import Downlink
-from unskew.strategies.rounds.exchange import Exchange
-from unskew.strategies.rounds.norms import ask_with_norms
+from unskew.strategies.rounds.downlink import Downlink, ModelQuery
+from unskew.strategies.rounds.masked import MEAN_OF_UPDATES
+from unskew.strategies.rounds.uplink import Compressed, Rounded
 from unskew.strategies.state import Cohort, Outcome, State
+from unskew.sums.federation import Federation, Roster
+from unskew.sums.layouts import Layout, Overflow
+from unskew.sums.query import Context, Total
+from unskew.sums.share import Answer
+
+if TYPE_CHECKING:
+    from unskew.client.site import Site
+    from unskew.job.prospect import Prospect
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 HEADROOM = 4.0  # a sum may be this many times the recent largest, before the step has to be asked again
 PEAK_DECAY = 0.8
 NARROW_FROM = 1024  # values; a smaller tensor's largest is too fickle, and it costs little in 64 bits
+
+
+class Step(ModelQuery):
+    """The gradient of a `fraction` of the site's rows, over the `rows` of the whole step."""
+
+    kind, reveals = "train.step", MEAN_OF_UPDATES
+
+    fraction: Fraction
+    position: Annotated[float, Field(ge=0)]  # where the fraction starts, in passes over the site's rows
+    rows: Annotated[int, Field(ge=1)]
+    units: list[float]  # with `bits`, the format of a masked sum
+    bits: int
+
+    @classmethod
+    def is_asked(cls, run: Prospect) -> bool:
+        return any(isinstance(method.loop, Summed) for method in run.methods)
+
+    @classmethod
+    def lines(cls, run: Prospect) -> Iterable[str]:
+        return [cls.reveals] if run.may_mask else []
+
+    def layout(self, context: Context) -> Layout:
+        plan, shapes = context.training.plan, context.training.model.shapes
+        if not self.is_masked(context):
+            return Compressed(plan, self.round, [plan.facts.n_params])
+        form = Format([*map(math.prod, shapes), plan.facts.n_buffers], self.units, self.bits)
+        return Rounded(form, plan.seed, self.round)
+
+    def share(self, site: Site) -> Answer:
+        return site.worker.step(self)
 
 
 class SummedRounds(Rounds):
@@ -35,16 +71,45 @@ class SummedRounds(Rounds):
     def _downlink(self) -> Downlink:
         return Downlink()
 
-    def run(self, state: State, exchange: Exchange, progress: float) -> Outcome:
-        sites = self._enough(state, exchange)
-        gather = self._masked if self.uplink.hides else self._plain
-        if (found := gather(state, exchange, sites)) is None:
-            return Outcome({})
-        cohort, terms = found
-        self.train.condition(cohort.delta, state.params)
-        self._move(state, cohort, progress)
-        state.values["position"] = terms["position"] + terms["share"]
-        return Outcome({site: self._count(site, terms) for site in cohort.sites})
+    def run(self, state: State, federation: Federation, progress: float) -> Outcome:
+        sites = self._enough(state, federation)
+        sizes = [*map(math.prod, state.shapes), len(state.buffers)]
+        for form in self._formats(state, sizes, len(sites)):
+            try:
+                total, terms = self._sum(state, federation, sites, form)
+                break
+            except Overflow:
+                log.debug("The sum of round %d outgrew its scale; asking again.", state.round + 1)
+        else:
+            cause = "its checksum is wrong, and the masks hide whose part is"
+            raise SumFailed(f"step/{state.round + 1}", cause)
+        counts = {site: self._count(site, terms) for site in total.sites}
+        vector = torch.from_numpy(total.values) / (sum(counts.values()) / terms["rows"])
+        self._note_peaks(state, vector.split(sizes))
+        gradient, buffers = vector.split([len(state.params), len(state.buffers)])
+        self.train.condition(gradient, state.params)
+        self._move(state, Cohort(list(total.sites), gradient, buffers), progress)
+        state.values["position"] = terms["position"] + terms["fraction"]
+        return Outcome(counts)
+
+    def _sum(
+        self, state: State, federation: Federation, sites: Sequence[str], form: Format
+    ) -> tuple[Total, dict[str, Any]]:
+        """The total, and the terms that its sites were last asked on."""
+        terms, least = self._terms(state, sites), min(LEAST_ROWS, self._held(federation.sites()))
+
+        def tailor(roster: Sequence[str]) -> dict[str, dict[str, Any]]:
+            terms.update(self._terms(state, roster))
+            return {site: terms | self._downlink.fields(state, site) for site in roster}
+
+        def objection(left: Sequence[str]) -> str | None:
+            too_few = self._held(left) < least and len(sites) < len(federation.sites())
+            return f"the sites that are left hold under {least} rows" if too_few else None
+
+        query = Step(**self.in_round(state), **terms, units=list(form.units), bits=form.bits)
+        total = federation.sum(query, Roster(sites, objection), tailor)
+        self._downlink.confirmed(total.sites)
+        return total, terms
 
     def _move(self, state: State, cohort: Cohort, progress: float) -> None:
         before = state.params.clone()
@@ -55,10 +120,12 @@ class SummedRounds(Rounds):
         else:
             self._downlink.round_off(state, before)
 
-    def _enough(self, state: State, exchange: Exchange) -> list[str]:
+    def _enough(self, state: State, federation: Federation) -> list[str]:
         """The round's cohort, and as many more sites as it takes to hide a row and a site among them."""
-        sites, fewest = self.cohort(state, exchange), exchange.agree_keys() if self.uplink.hides else 1
-        spare = self.rng("more", state.round).permutation(sorted(set(exchange.sites()) - set(sites))).tolist()
+        sites, fewest = self.cohort(state, federation), federation.fewest()
+        spare = (
+            self.rng("more", state.round).permutation(sorted(set(federation.sites()) - set(sites))).tolist()
+        )
         while spare and (len(sites) < fewest or self._held(sites) < LEAST_ROWS):
             sites = [*sites, spare.pop()]
         return sorted(sites)
@@ -68,80 +135,25 @@ class SummedRounds(Rounds):
 
     def _terms(self, state: State, sites: Sequence[str]) -> dict[str, Any]:
         """Every site takes the same share of its rows, so each row is as likely as any to be in the step."""
-        share = min(1.0, self.train.batch_size / min(self._held(sites), self.plan.facts.rows))
-        terms: dict[str, Any] = {"share": share, "position": state.values.get("position", 0.0), "slices": 1}
+        fraction = min(1.0, self.train.batch_size / min(self._held(sites), self.plan.facts.rows))
+        terms: dict[str, Any] = {
+            "fraction": fraction,
+            "position": state.values.get("position", 0.0),
+            "slices": 1,
+        }
         if self.plan.sync_batchnorm and self.train.micro_batch:
             most = max(self._count(site, terms) for site in sites)
             terms["slices"] = math.ceil(most / self.train.micro_batch)
         return terms | {"rows": sum(self._count(site, terms) for site in sites)}
 
     def _count(self, site: str, terms: Mapping[str, Any]) -> int:
-        return rows_in_step(self.members[site].size, terms["share"], terms["slices"])
+        return rows_in_step(self.members[site].size, terms["fraction"], terms["slices"])
 
-    def _ask(
-        self,
-        state: State,
-        exchange: Exchange,
-        rosters: Mapping[str, bytes | None],
-        form: Format,
-        read: Callable[[str, Trained], T],
-    ) -> Iterator[tuple[str, T | None]]:
-        terms, common = self._terms(state, list(rosters)), self.broadcast(state)
-        del common["params"]
-        common |= terms | {"units": list(form.units), "bits": form.bits}
-        requests = {
-            s: Step(**common, **self._downlink.fields(state, s), roster=r) for s, r in rosters.items()
-        }
-        answers = ask_with_norms(
-            exchange, requests, read, few=True, masked=self.uplink.hides, slices=terms["slices"]
-        )
-        for site, answer in answers:
-            self._downlink.confirmed(site, requests[site].digest)
-            yield site, answer
-
-    def _plain(
-        self, state: State, exchange: Exchange, sites: list[str]
-    ) -> tuple[Cohort, dict[str, Any]] | None:
-        while sites:
-            terms, waiting = self._terms(state, sites), []
-            cohort = Cohort([], torch.zeros_like(state.params), torch.zeros_like(state.buffers))
-            read, form = partial(self.uplink.receive, state), Format([0], [0.0], 16)
-            for site, update in self._ask(state, exchange, dict.fromkeys(sites), form, read):
-                if update is None:
-                    waiting.append(site)
-                    continue
-                cohort.sites.append(site)
-                cohort.delta += update.delta
-                cohort.buffers += update.buffers
-            if cohort.sites and not waiting:
-                served = sum(self._count(site, terms) for site in cohort.sites) / terms["rows"]
-                return Cohort(cohort.sites, cohort.delta / served, cohort.buffers / served), terms
-            sites = waiting
-        return None
-
-    def _masked(self, state: State, exchange: Exchange, sites: list[str]) -> tuple[Cohort, dict[str, Any]]:
-        purpose, sizes = f"step/{state.round + 1}", [*map(math.prod, state.shapes), len(state.buffers)]
-        least = min(LEAST_ROWS, self._held(exchange.sites()))
-
-        def contribute(form: Format, rosters: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | None]]:
-            if self._held(list(rosters)) < least and len(sites) < len(exchange.sites()):
-                raise SumFailed(purpose, f"the sites that are left hold under {least} rows", tuple(sites))
-            return self._ask(state, exchange, rosters, form, contribution_of)
-
-        for form in self._formats(state, sizes, len(sites)):
-            words, roster = exchange.masked_step(purpose, sites, form, partial(contribute, form))
-            if (vector := form.decode(words)) is not None:
-                break
-            log.debug("The sum of round %d outgrew its scale; asking again with more room.", state.round + 1)
-        else:
-            raise SumFailed(purpose, "its checksum is wrong, and the masks hide whose part is")
-        pieces, earlier = torch.from_numpy(vector).split(sizes), state.values.get("peaks", [0.0] * len(sizes))
+    def _note_peaks(self, state: State, pieces: Sequence[torch.Tensor]) -> None:
         state.values["peaks"] = [
             max(float(piece.abs().max()), PEAK_DECAY * peak) if len(piece) else 0.0
-            for piece, peak in zip(pieces, earlier, strict=True)
+            for piece, peak in zip(pieces, state.values.get("peaks", [0.0] * len(pieces)), strict=True)
         ]
-        gradient, buffers = torch.from_numpy(vector).split([len(state.params), len(state.buffers)])
-        return Cohort(list(roster), gradient, buffers), self._terms(state, roster)
 
     def _formats(self, state: State, sizes: Sequence[int], sites: int) -> Iterator[Format]:
         """Narrow words, scaled by the earlier sums; then with more room; then 64 bits, as in round 1."""
@@ -154,9 +166,3 @@ class SummedRounds(Rounds):
                 ]
                 yield Format(sizes, [*units[:-1], 0.0], width)
         yield Format(sizes, [0.0] * len(sizes), bits)
-
-
-def contribution_of(site: str, reply: Trained) -> bytes:
-    if reply.contribution is None:
-        raise BadMessage("it sent no part of the masked sum")
-    return reply.contribution

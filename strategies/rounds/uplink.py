@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from unskew.base.rng import stream
 from unskew.errors import BadMessage, RunError
-from unskew.protos.census_pb2 import Contribution
-from unskew.protos.requests import Trained, within
+from unskew.protos.requests import Part, Trained, within
 from unskew.secagg.encoding import OutOfRange
-from unskew.secagg.fixed_point import Format
-from unskew.secagg.step_masks import StepMasks
+from unskew.secagg.fixed_point import Format, Words
+from unskew.secagg.sum_masks import SumMasks
 from unskew.strategies.plan import Plan
-from unskew.strategies.rounds.exchange import Exchange
 from unskew.strategies.state import State, Update
+from unskew.sums.layouts import Layout, Maskable, Overflow
+from unskew.sums.share import Draft, Share
 
 BLOCK = 4096  # values that share one int8 scale
 LARGEST = 1e30  # leaves float32 room for differences and running means of what sites send
 
-Hold = Callable[[str, np.ndarray], None]  # keeps a site's vector ready for the private sum of this purpose
+Hold = Callable[[str, Share], None]  # keeps a site's vector ready for the sum of this purpose
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,18 @@ class Upload:
     buffers: Tensor
     factors: Sequence[float] = (1.0,)
 
+    def share(self) -> Share:
+        flat = self.delta.numpy().reshape(-1)
+        return Share(np.concatenate([flat, self.buffers.numpy()]) if len(self.buffers) else flat)
+
 
 @dataclass(frozen=True)
 class Uplink(ABC):
     plan: Plan
-    hides: ClassVar[bool]  # whether the server gets only the updates' mean
 
     @abstractmethod
-    def send(self, upload: Upload, hold: Hold) -> dict[str, Tensor]:
-        """At a site: the tensors of its reply."""
+    def send(self, upload: Upload, hold: Hold, **counts: Any) -> Trained | Draft:
+        """At a site: its reply, with these `counts` of what it did."""
 
     def receive(self, state: State, site: str, reply: Trained, rows: int | None = None) -> Update:
         """At the server: a checked reply. `rows` is how many deltas it holds, if not just one."""
@@ -56,68 +60,108 @@ class Uplink(ABC):
 
 
 class Plain(Uplink):
-    """Each site's own update, whole or compressed. int8 rounds at random, so that it is right on average."""
+    """Each site's own update, whole or compressed."""
 
-    hides = False
+    def send(self, upload: Upload, hold: Hold, **counts: Any) -> Draft:
+        layout = Compressed(self.plan, upload.round, upload.delta.shape)
 
-    def send(self, upload: Upload, hold: Hold) -> dict[str, Tensor]:
-        delta, compression = upload.delta, self.plan.train.compression
-        if compression != "int8":
-            return {"delta": delta if compression == "none" else delta.bfloat16(), "buffers": upload.buffers}
-        blocks, rng = _blocks(delta), stream(self.plan.seed, "rounding", upload.round, upload.site)
-        scale = blocks.abs().amax(1, keepdim=True).div_(127).clamp_(min=1e-30)
-        dither = torch.from_numpy(rng.random(tuple(blocks.shape), dtype=np.float32))
-        levels = dither.addcdiv_(blocks, scale).floor_().clamp_(-127, 127).to(torch.int8)
-        levels = levels.view(-1)[: delta.numel()].view(delta.shape)
-        return {"delta": levels, "scale": scale.view(-1), "buffers": upload.buffers}
+        def seal(values: NDArray[np.float32]) -> Trained:
+            return Trained(round=upload.round, **counts, **layout.tensors(values, upload.site))
+
+        return Draft(upload.share(), seal)
 
     def receive(self, state: State, site: str, reply: Trained, rows: int | None = None) -> Update:
-        update, dtype = super().receive(state, site, reply), _DTYPES[self.plan.train.compression]
+        update = super().receive(state, site, reply)
         shape = state.params.shape if rows is None else (rows, len(state.params))
-        update.delta = delta = checked(reply.delta, "delta", shape, dtype)
-        if dtype is torch.int8:
-            scale = checked(reply.scale, "scale", [math.ceil(delta.numel() / BLOCK)])
-            values = _blocks(delta.float()).mul_(scale[:, None]).view(-1)[: delta.numel()]
-            update.delta = bounded(values.view(shape), "delta")
-        update.buffers = checked(reply.buffers, "buffers", state.buffers.shape)
+        update.delta, update.buffers = Compressed(self.plan, state.round + 1, shape).vectors(reply)
         return update
 
 
-class Masked(Uplink):
-    """A site keeps its vectors, and adds them to a private sum that follows the replies."""
+class Held(Uplink):
+    """A site keeps its vectors for the masked mean that follows the replies."""
 
-    hides = True
-
-    def send(self, upload: Upload, hold: Hold) -> dict[str, Tensor]:
+    def send(self, upload: Upload, hold: Hold, **counts: Any) -> Trained:
         vector = torch.cat([*(upload.delta * factor for factor in upload.factors), upload.buffers])
         if not is_finite(vector):
-            raise RunError("Training diverged at this site.", public="its update is not finite")
-        hold(f"update/{upload.round}", vector.numpy())
-        return {}
-
-    @staticmethod
-    def mean(
-        state: State, exchange: Exchange, weights: Mapping[str, float], vectors: int = 1
-    ) -> tuple[list[str], list[Tensor]]:
-        """Who is in the mean, and its parameter-sized vectors, then its buffers."""
-        sizes = [*[len(state.params)] * vectors, len(state.buffers)]
-        mean, roster = exchange.private_mean(f"update/{state.round + 1}", weights, sum(sizes))
-        return list(roster), list(torch.from_numpy(mean).float().split(sizes))
-
-
-def masked_contribution(upload: Upload, form: Format, masks: StepMasks, seed: int) -> bytes:
-    """A summed step needs no sum to follow it: the masked, compressed vector is the reply."""
-    rng = stream(seed, "rounding", upload.round, upload.site)
-    try:
-        words = form.encode(torch.cat([upload.delta, upload.buffers]).numpy(), rng)
-    except OutOfRange:
-        raise RunError("Training diverged at this site.", public="its update is not finite") from None
-    masks.mask_gradient(words)
-    return Contribution(masked=form.pack(words)).SerializeToString()
+            raise diverged()
+        hold(f"update/{upload.round}", Share(vector.numpy()))
+        return Trained(round=upload.round, **counts)
 
 
 def uplink_for(plan: Plan) -> Uplink:
-    return Masked(plan) if plan.secure else Plain(plan)
+    return Held(plan) if plan.secure else Plain(plan)
+
+
+@dataclass(frozen=True)
+class Compressed(Layout):
+    """A delta of this shape and then the buffers, in clear. int8 rounds at random, which has no bias."""
+
+    plan: Plan
+    round: int
+    shape: Sequence[int]
+
+    def tensors(self, values: NDArray[np.float32], site: str) -> dict[str, Any]:
+        size, compression = math.prod(self.shape), self.plan.train.compression
+        delta, buffers = torch.from_numpy(values[:size].reshape(self.shape)), torch.from_numpy(values[size:])
+        if compression != "int8":
+            return {"delta": delta if compression == "none" else delta.bfloat16(), "buffers": buffers}
+        blocks, rng = _blocks(delta), stream(self.plan.seed, "rounding", self.round, site)
+        scale = blocks.abs().amax(1, keepdim=True).div_(127).clamp_(min=1e-30)
+        dither = torch.from_numpy(rng.random(tuple(blocks.shape), dtype=np.float32))
+        levels = dither.addcdiv_(blocks, scale).floor_().clamp_(-127, 127).to(torch.int8)
+        return {
+            "delta": levels.view(-1)[:size].view(delta.shape),
+            "scale": scale.view(-1),
+            "buffers": buffers,
+        }
+
+    def vectors(self, part: Part) -> tuple[Tensor, Tensor]:
+        delta = checked(part.delta, "delta", self.shape, _DTYPES[self.plan.train.compression])
+        if delta.dtype is torch.int8:
+            scale = checked(part.scale, "scale", [math.ceil(delta.numel() / BLOCK)])
+            values = _blocks(delta.float()).mul_(scale[:, None]).view(-1)[: delta.numel()]
+            delta = bounded(values.view(delta.shape), "delta")
+        return delta, checked(part.buffers, "buffers", [self.plan.facts.n_buffers])
+
+    def part(self, values: NDArray[np.float32], site: str, masks: SumMasks | None) -> Part:
+        return Part(**self.tensors(values, site))
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(math.prod(self.shape) + self.plan.facts.n_buffers)
+
+    def add(self, total: Tensor, part: Part) -> None:
+        total += torch.cat(self.vectors(part))
+
+    def values(self, total: Tensor) -> NDArray[np.float32]:
+        return total.numpy()
+
+
+@dataclass(frozen=True)
+class Rounded(Maskable):
+    """A step's gradient in few bits, rounded at random, that can be masked."""
+
+    bits: Format
+    seed: int
+    round: int
+
+    @property
+    def form(self) -> Format:
+        return self.bits
+
+    def words(self, values: NDArray[np.float32], site: str, sites: int) -> Words:
+        try:
+            return self.form.encode(values, stream(self.seed, "rounding", self.round, site))
+        except OutOfRange:
+            raise diverged() from None
+
+    def values(self, total: Words) -> NDArray[np.float32]:
+        if (vector := self.form.decode(total)) is None:
+            raise Overflow
+        return vector
+
+
+def diverged() -> RunError:
+    return RunError("Training diverged at this site.", public="its update is not finite")
 
 
 _DTYPES = {"none": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}

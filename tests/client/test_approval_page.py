@@ -6,8 +6,9 @@ from support.site_folders import CELLS, SiteFolder, offer
 from unskew.client.standing.approvals import Decision
 from unskew.client.standing.holdings import data_sets
 from unskew.client.standing.setup import Setup
-from unskew.job import Job, disclosures
+from unskew.job import Job
 from unskew.protos.standing_pb2 import Stance
+from unskew.queries import disclosures
 
 DIED = "data.label=died"
 ONLY_THE_SUM = "only the sum can be read"

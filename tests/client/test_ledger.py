@@ -106,7 +106,7 @@ def test_a_site_pays_before_its_first_release_and_looks_at_the_ledger_before_eac
         (tmp_path / "spent.json").write_text("")
         with pytest.raises(Refusal, match="ledger"):
             scene.gradient("s0", round=2)
-        assert scene.sites["s0"].private.door.count("step") == 1
+        assert [asked.round for _, asked, _ in scene.heard if asked.kind == "train.clipped_step"] == [1]
 
 
 def test_explain_names_the_columns_and_what_is_left(tmp_path):

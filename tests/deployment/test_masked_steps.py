@@ -6,6 +6,7 @@ import pytest
 from support.puppets import SITES, When, die, held_at, hold, puppet, release
 
 from unskew.protos.requests import Kind
+from unskew.queries import Step
 
 SUMMED = ["method.name=summed", "model.name=mlp", "rounds=8"]
 HASTY = ["federation.quorum=3", "federation.deadline=2"]
@@ -38,7 +39,7 @@ def test_a_simulation_counts_what_a_real_run_sends(rig):
 @pytest.mark.parametrize(
     ("model", "kind"),
     [
-        ([], Kind.STEP),
+        ([], Step.kind),
         pytest.param(["model.name=cnn", "model.norm=batch"], Kind.NORM, marks=pytest.mark.slow),
     ],
 )

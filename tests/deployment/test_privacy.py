@@ -13,6 +13,7 @@ from support.liars import Bad, recording
 from support.puppets import SITES, When, die, held_at, puppet, release
 
 from unskew.protos.requests import Kind
+from unskew.queries import Scores
 
 slow = pytest.mark.slow
 SECURE = "privacy.secure_aggregation=true"
@@ -157,14 +158,10 @@ def test_secure_aggregation_is_refused_with_a_rule_that_needs_single_updates(rig
     assert server.wait() == 2 and "hides single updates" in server.log
 
 
-@pytest.mark.parametrize(
-    "moment",
-    [{"step": "contribute", "after": Kind.TALLY}, pytest.param({"kind": Kind.TALLY}, marks=slow)],
-)
-def test_with_a_site_missing_scores_are_not_by_class(rig4, tmp_path, moment):
+def test_with_a_site_missing_scores_are_not_by_class(rig4, tmp_path):
     without_test_set(rig4, tmp_path)
     server = rig4.serve(*FEDAVG, "federation.quorum=3", "federation.deadline=2")
-    puppet(rig4, "site-3", When(die, **moment))
+    puppet(rig4, "site-3", When(die, kind=Scores.kind))
     rig4.succeed(
         server, rig4.join("site-0", "--no-score"), rig4.join("site-1", "--alone"), rig4.join("site-2")
     )

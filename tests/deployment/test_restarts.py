@@ -10,6 +10,7 @@ from rig import until
 from support.puppets import SITES, When, die_past, held_at, hold, puppet, release
 
 from unskew.protos.requests import Kind
+from unskew.queries import RefitMoments
 
 slow = pytest.mark.slow
 SETTINGS = ["method.name=scaffold", "rounds=6"]
@@ -75,8 +76,8 @@ def test_a_method_survives_a_stop_and_the_loss_of_a_site_and_the_server(rig, set
         {"kind": Kind.TOTALS},
         {"kind": Kind.BRIEF},
         {"step": "release"},
-        {"kind": Kind.REFIT},
-        {"step": "release", "after": Kind.REFIT},
+        {"kind": RefitMoments.kind},
+        {"step": "release", "after": RefitMoments.kind},
         {"kind": Kind.FINISH},
     ],
     ids=lambda moment: "-".join(moment.values()),

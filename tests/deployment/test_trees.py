@@ -11,7 +11,7 @@ from support.puppets import SITES, When, die, puppet
 from support.tree_jobs import patients
 
 from unskew.client.runtime import app as client_app
-from unskew.protos.requests import Kind
+from unskew.queries import Histograms, Step
 from unskew.server.app import app as server_app
 
 
@@ -26,8 +26,8 @@ def test_kills_in_a_trial_and_in_a_tree_change_nothing(tmp_path):
     with Rig(tmp_path) as rig:
         prepare(rig, 3, "auto")
         server, others = rig.serve(), [rig.join(site) for site in SITES[:2]]
-        assert puppet(rig, "site-2", When(die, 3, Kind.STEP)).wait() == -signal.SIGKILL
-        assert puppet(rig, "site-2", When(die, 3, Kind.GROW)).wait() == -signal.SIGKILL
+        assert puppet(rig, "site-2", When(die, 3, Step.kind)).wait() == -signal.SIGKILL
+        assert puppet(rig, "site-2", When(die, 3, Histograms.kind)).wait() == -signal.SIGKILL
         server.stop()
         rig.succeed(rig.serve(), rig.join("site-2"), *others)
         rig.simulate()
@@ -40,7 +40,7 @@ def test_trees_go_on_without_a_site_that_dies_in_the_middle_of_one(tmp_path):
     with Rig(tmp_path) as rig:
         prepare(rig, 4, "trees")
         server, others = rig.serve("federation.quorum=3", "federation.deadline=3"), list(map(rig.join, SITES))
-        assert puppet(rig, "site-3", When(die, 2, Kind.GROW, step=2)).wait() == -signal.SIGKILL
+        assert puppet(rig, "site-3", When(die, 2, Histograms.kind, step=2)).wait() == -signal.SIGKILL
         rig.succeed(server, *others)
         assert [len(line["sites"]) for line in rig.metrics()] == [4, 0, 3, 3, 3, 3]
         assert rig.result()["auc"] > 0.85 and rig.gap("run", "site-0") == 0

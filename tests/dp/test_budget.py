@@ -8,7 +8,8 @@ from scipy.stats import norm
 
 from unskew.dp.budget import Budget, Guarantee
 from unskew.dp.charges import CENSUS, NAMES_DELTA
-from unskew.dp.noise import GRAIN, Secret
+from unskew.dp.noise import GRAIN
+from unskew.secagg.secret import Secret
 
 TABLE = ("classes", "categories", "ranges", "counts", "moments")
 

@@ -14,12 +14,14 @@ from unskew.data.targets.multi_label import Flags
 from unskew.data.targets.regression import Quantity
 from unskew.dp import sums, units
 from unskew.dp.budget import Guarantee
-from unskew.dp.door import Door
-from unskew.dp.noise import GRAIN, Secret, step_value
+from unskew.dp.noise import GRAIN, step_value
+from unskew.dp.releases import Releases
 from unskew.errors import InputError
 from unskew.job.sections import Privacy
 from unskew.protos.requests import Kind
+from unskew.queries import ClippedStep, NoisyScores
 from unskew.secagg.coordinator import SumFailed
+from unskew.secagg.secret import Secret
 from unskew.tasks.classification import Classification
 from unskew.tasks.multi_label import MultiLabel
 from unskew.tasks.regression import Regression
@@ -84,8 +86,10 @@ def test_no_row_adds_more_than_one_to_any_sum(columns):
 def test_a_name_that_one_unit_holds_passes_as_seldom_as_delta_allows():
     promise, passed = Guarantee(8, 0.1), 0
     for secret in range(20):
-        door = Door(promise, {}, lambda receipt: None, bytes([secret]))
-        names = door.names("classes", {"common": 100.0} | {str(n): 1.0 for n in range(1000)}, 1)
+        door = Releases(promise, {}, bytes([secret]))
+        names = door.names(
+            "classes", ["common", *map(str, range(1000))], lambda _: np.r_[100, np.ones(1000)], 1
+        )
         assert "common" in names
         passed += len(names) - 1
     assert 0.003 < passed / 20_000 <= 0.011
@@ -96,14 +100,14 @@ def test_the_census_has_its_noise_and_is_not_taken_again_with_another_roster(tmp
         empty_bins = scene.released["s0", "ranges"].reshape(-1, sums.BINS)[:, :40]
         assert empty_bins.std() == pytest.approx(GRAIN, rel=0.2)
         first = scene.released["s0", "counts"]
-        scene.run.exchange.sums.encrypted_sum("census/totals", scene.sites)
+        scene.run.federation.sums.encrypted_sum("census/totals", scene.sites)
         assert (scene.released["s0", "counts"] == first).all()
         site = scene.sites["s0"]
         for key in [key for key in site.store if key.startswith("sum-settled")][1:]:
             for each in scene.sites.values():  # as if the first total had never been opened
                 del each.store[key]
         with pytest.raises(SumFailed):
-            scene.run.exchange.sums.encrypted_sum("census/totals", ["s0", "s1", "s2"])
+            scene.run.federation.sums.encrypted_sum("census/totals", ["s0", "s1", "s2"])
         assert "no room" in scene.run.accounts.explain()
 
 
@@ -131,13 +135,15 @@ def test_no_reply_has_a_size_a_score_or_anything_else_beside_the_sums(tmp_path):
     assert fields == {
         (Kind.SUM, "body"),
         (Kind.TOTALS, "schema_"),
-        (Kind.STEP, "contribution"),
-        (Kind.STEP, "steps"),
+        (ClippedStep.kind, "contribution"),
+        (ClippedStep.kind, "charged"),
+        (NoisyScores.kind, "contribution"),
+        (NoisyScores.kind, "charged"),
     }
     held = sum(len(site.held) for site in scene.sites.values())
     assert result["site_accuracy"] == {} and abs(result["rows"] - held) < 30
     assert scene.released["s0", "scores"].min() < 0
-    assert sum(request.kind is Kind.TALLY for _, request, _ in scene.heard) == 3
+    assert sum(request.kind == NoisyScores.kind for _, request, _ in scene.heard) == 3
 
 
 @pytest.mark.parametrize("keys", [[], ["data.group=patient"]])

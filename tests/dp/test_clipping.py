@@ -7,9 +7,9 @@ from torch import nn
 
 from unskew.data.samples import Dense, Samples
 from unskew.dp import clipping
-from unskew.dp.noise import Secret
 from unskew.models import builtin
 from unskew.models.flat import FlatModel
+from unskew.secagg.secret import Secret
 from unskew.tasks.loss import Loss
 
 SHAPE, SECRET = (1, 8, 8), Secret(b"key")

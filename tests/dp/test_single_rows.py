@@ -14,11 +14,12 @@ from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.dp import clipping, layout, units
 from unskew.dp.budget import Guarantee
-from unskew.dp.door import Door
-from unskew.dp.noise import Secret
+from unskew.dp.releases import Releases
 from unskew.models import builtin
 from unskew.models.flat import FlatModel
 from unskew.protos import requests
+from unskew.queries import NoisyScores
+from unskew.secagg.secret import Secret
 from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode, OwnLoss, RowFunction
 
@@ -38,7 +39,12 @@ def test_a_value_under_no_header_adds_no_word(tmp_path):
         rows = [f"{n},{'ill' if n % 2 else 'well'},{note * (n == 7)}" for n in range(20, 0, -1)]
         (path := tmp_path / "rows.csv").write_text("\n".join(["dose,outcome,", *rows]))
         raw = units.split(read_data(path, spec), 0.0, SECRET)[0]
-        words.append(layout.survey(raw, spec, Door(Guarantee(1), {}, id, b"key"), b"", 3).words)
+        public, *weighed = layout.survey(raw, spec).words
+        releases = Releases(Guarantee(1), {}, b"key")
+        names = [
+            name for each in weighed for name in releases.names(each.charge, each.names, each.draw, each.most)
+        ]
+        words.append([*public.values, *names])
     assert words[0] == words[1] and "column:dose" in words[0]
 
 
@@ -69,7 +75,7 @@ def test_a_site_ends_though_the_final_model_fails_on_a_row(tmp_path, monkeypatch
     for name, request, _ in scene.heard:
         if name == "s0" and isinstance(request, requests.Hello | requests.Brief):
             Site.answer(site, request)
-    monkeypatch.setattr("unskew.client.join.Tallied.of", lambda *_: 1 / 0)
+    monkeypatch.setattr("unskew.tasks.task.Task.score", lambda *_: 1 / 0)
     site.answer(requests.Finish(method="auto", rounds=1, params=state.params, buffers=state.buffers))
     assert site._finished and (out / "result.json").exists()
 
@@ -83,6 +89,5 @@ def test_a_forged_schema_does_not_show_whether_a_site_has_a_class(tmp_path, clas
     site = Site(honest._kit, honest._load, {}, honest.policy)
     site.answer(asked[requests.Hello])
     assert site.answer(asked[requests.Brief].model_copy(update={"schema_": schema})) == requests.Claims()
-    assert site.answer(scene.step_request()).steps == 1
-    tally = requests.Tally(mark="1", short=False, params=state.params, buffers=state.buffers)
-    assert site.answer(tally) == requests.Held()
+    assert site.answer(scene.step_request()).charged == 1
+    assert NoisyScores(mark="1", params=state.params, buffers=state.buffers).share(site).values.shape == (33,)

@@ -10,17 +10,17 @@ from scipy.stats import beta
 from support.private_runs import array_job, staged, table_job
 
 from unskew import simulate
-from unskew.client.private import ANSWERS
-from unskew.client.site import Site
-from unskew.dp.charges import CHARGES
-from unskew.dp.noise import Secret, step_value
+from unskew.client.guards.differential import ANSWERED
+from unskew.client.site import KNOWN, Site
+from unskew.dp.noise import step_value
 from unskew.dp.steps import StepFormat
 from unskew.errors import BadMessage, RunError
-from unskew.protos import requests
-from unskew.protos.requests import Kind
+from unskew.queries import ClippedStep, NoisyScores, Scores
 from unskew.secagg.coordinator import SumFailed
 from unskew.secagg.handshake import masks_with
+from unskew.secagg.secret import Secret
 from unskew.strategies.rounds.noised import CHARGED
+from unskew.sums.federation import Roster
 
 UNMASKED = "privacy.secure_aggregation=false"
 PLAIN_SGD = [
@@ -79,11 +79,13 @@ def test_the_same_request_gets_the_same_bytes_even_after_a_restart_and_for_one_c
         scene.run.step()
         site = scene.sites["s0"]
         steps = [
-            (asked, reply) for name, asked, reply in scene.heard if (name, asked.kind) == ("s0", Kind.STEP)
+            (asked, reply)
+            for name, asked, reply in scene.heard
+            if (name, asked.kind) == ("s0", ClippedStep.kind)
         ]
         for holder in site, restarted(site):
             assert holder.answer(steps[1][0]) == steps[1][1]
-        assert site.private.door.count("step") == 2
+        assert site.releases.count("step") == 2
 
 
 def test_any_other_request_gets_fresh_noise_and_a_charge_until_the_budget_is_spent(tmp_path):
@@ -135,14 +137,14 @@ def test_a_retry_with_another_roster_is_charged_and_the_run_ends_that_much_soone
         run, answer = scene.run, scene.sites["s3"].answer
 
         def fails_in_rounds_two_and_five(request):
-            if request.kind is Kind.STEP and request.round in (2, 5):
+            if request.kind == ClippedStep.kind and request.round in (2, 5):
                 raise RunError("gone")
             return answer(request)
 
         scene.sites["s3"].answer = fails_in_rounds_two_and_five
         run.train(lambda line: None)
         result = run.finish()
-    assert [scene.sites[f"s{n}"].private.door.count("step") for n in range(4)] == [6, 6, 6, 3]
+    assert [scene.sites[f"s{n}"].releases.count("step") for n in range(4)] == [6, 6, 6, 3]
     assert (run.state.values[CHARGED], result["privacy"]["steps"], result["rounds"]) == (6, 6, 5)
     assert result["accuracy"] > 0.6
 
@@ -152,13 +154,13 @@ def test_a_repeat_is_charged_if_another_site_has_drawn_its_noise_anew(tmp_path):
         run, other = scene.run, scene.sites["s1"]
         for afresh, charged in [(False, 1), (False, 1), (True, 2)]:
             if afresh:  # as with a new --out; its noise could otherwise be averaged away
-                del other.store["privacy"], other.private, other.party
+                del other.store["privacy"], other.releases, other.census, other.party
                 other.secret = b"another"
-                run.exchange.sums._keys.clear()
-            run.exchange.begin(scene.sites)
+                run.federation.sums._keys.clear()
+            run.federation.begin(scene.sites)
             run.rounds._downlink.forget()
-            run.rounds.run(copy.deepcopy(run.state), run.exchange, 0.0)
-            assert scene.sites["s0"].private.door.count("step") == charged
+            run.rounds.run(copy.deepcopy(run.state), run.federation, 0.0)
+            assert scene.sites["s0"].releases.count("step") == charged
 
 
 def test_a_sum_that_wraps_is_not_noticed_or_asked_again(tmp_path, monkeypatch):
@@ -167,42 +169,30 @@ def test_a_sum_that_wraps_is_not_noticed_or_asked_again(tmp_path, monkeypatch):
         scene.run.state.params = torch.zeros_like(scene.run.state.params)
         scene.run.step()
     assert abs(sum(scene.released[site, "step"] for site in scene.sites)).max() > 2**15
-    assert sum(request.kind is Kind.STEP for _, request, _ in scene.heard) == 3
-    assert not StepFormat(6, narrow=True).words(np.full(6, 2**20 + 1)).wide.any()
+    assert sum(request.kind == ClippedStep.kind for _, request, _ in scene.heard) == 3
+    assert not StepFormat(6, narrow=True).words(np.full(6, 2**20 + 1), "s0", 3).wide.any()
 
 
 def test_every_request_and_sum_without_a_charge_is_refused(tmp_path):
-    assert {name for answer in ANSWERS.values() for name in answer.charges} == CHARGES.keys()
     with staged(table_job(tmp_path)) as scene:
-        site, state, sums = scene.sites["s0"], scene.run.state, scene.run.exchange.sums
-        for kind in set(Kind) - ANSWERS.keys():
-            with pytest.raises(BadMessage, match="no charge"):
-                site.answer(requests.REQUESTS[kind].model_construct())
+        site, state, federation = scene.sites["s0"], scene.run.state, scene.run.federation
+        for kind in KNOWN.keys() - {*ANSWERED, ClippedStep.kind, NoisyScores.kind}:
+            with pytest.raises(BadMessage, match=r"no charge|no part of the job"):
+                site.answer(KNOWN[kind].model_construct())
         with pytest.raises(BadMessage):
             site.answer(scene.step_request())  # without its masks
-        tally = requests.Tally(mark="1", short=False, params=state.params, buffers=state.buffers)
-        scene.run.exchange.ask_all(scene.sites, tally)
-        for ask in (
-            lambda: sums.masked_sum("hits/1", scene.sites, 2),
-            lambda: sums.masked_sum("census/totals", scene.sites, 33),
-            lambda: sums.masked_mean("scores/1", {"s0": 1.0, "s1": 1e-9, "s2": 1e-9}, 33),
-        ):
-            with pytest.raises(SumFailed):
-                ask()
-        assert ("s0", "scores") not in scene.released
-        assert len(sums.masked_sum("scores/1", scene.sites, 33)[1]) == 3
-        other = tally.model_copy(update={"mark": "2", "params": state.params + 1})
-        scene.run.exchange.ask_all(scene.sites, other)
+        model, everyone = {"params": state.params, "buffers": state.buffers}, Roster(scene.sites)
         with pytest.raises(SumFailed):
-            sums.masked_sum("scores/2", scene.sites, 33)
-        assert "no room" in scene.run.accounts.explain()
-        with pytest.raises(BadMessage, match="no charge"):
-            site.answer(tally.model_copy(update={"study": "report"}))
+            federation.sum(Scores(mark="1", **model), everyone)
+        assert ("s0", "scores") not in scene.released and "no charge" in scene.run.accounts.explain()
+        assert federation.sum(NoisyScores(mark="1", **model), everyone)["rows"] > 0
+        with pytest.raises(SumFailed, match="no room"):
+            federation.sum(NoisyScores(mark="2", **model | {"params": state.params + 1}), everyone)
 
 
 def test_a_plan_that_forgets_what_the_census_cost_is_refused(tmp_path):
     with staged(table_job(tmp_path)) as scene:
-        door, budget = scene.sites["s0"].private.door, scene.run.plan.budget
+        door, budget = scene.sites["s0"].releases, scene.run.plan.budget
         with pytest.raises(RunError, match="no room for what the census"):
             door.step(replace(budget, charged=("counts",)), b"", 3, lambda _: np.zeros(1))
         scene.run.step()

@@ -6,7 +6,8 @@ from support.private_runs import table_job
 from unskew import simulate
 from unskew.dp.layout import TOO_FEW
 from unskew.errors import InputError
-from unskew.job import Job, disclosures
+from unskew.job import Job
+from unskew.queries import disclosures
 from unskew.simulation.dry_run import dry_run
 
 

@@ -21,12 +21,12 @@ from unskew.client.policy import Policy
 from unskew.client.site import Site
 from unskew.data.read import read_data
 from unskew.data.schema import Schema
-from unskew.job import disclosures
 from unskew.job.init.starter import starter_job
 from unskew.models import extras
 from unskew.models.build import build_model
 from unskew.models.flat import FlatModel
 from unskew.models.hub import files
+from unskew.queries import disclosures
 from unskew.simulation.write import write_split
 
 FROZEN, LORA = {"freeze": "backbone"}, {"lora": 2}

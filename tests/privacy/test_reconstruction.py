@@ -12,6 +12,7 @@ from support.wiretap import Wiretap, opened
 import unskew
 from unskew.client.training.worker import Worker
 from unskew.protos.requests import Kind
+from unskew.queries import Step
 
 
 @pytest.fixture(params=["digits", "table"])
@@ -31,7 +32,7 @@ def share_read(job, tmp_path, monkeypatch, **keys):
     rows = torch.cat([w.samples.take(torch.arange(len(w.samples))).flatten(1) for w in workers])
     shapes = workers[0].model.shapes
     seen = [reply.tensors["delta"] for _, _, reply in tap.of(Kind.GRADIENT)]
-    seen += [reply.tensors["delta"] for _, _, reply in tap.of(Kind.STEP) if "delta" in reply.tensors]
+    seen += [reply.tensors["delta"] for _, _, reply in tap.of(Step.kind) if "delta" in reply.tensors]
     for form, parts, pad in tap.masked_steps(shapes):
         seen += [opened(form, parts.values(), pad), *(opened(form, [part]) for part in parts.values())]
     assert len(seen) > 100

@@ -13,9 +13,10 @@ from unskew.errors import RunError
 from unskew.protos.messages import APP_RAISED
 from unskew.protos.payload import Payload
 from unskew.protos.requests import Kind
+from unskew.queries import RefitMoments, RefitTrials
 from unskew.reports.outcome import sentences
 from unskew.reports.record import Record
-from unskew.secagg.handshake import CONTRIBUTE, RELEASE
+from unskew.secagg.handshake import RELEASE
 from unskew.server.app import app as server_app
 from unskew.server.transport.runtime_grid import SLOWEST_POLL
 
@@ -33,13 +34,12 @@ class Refit:
 
     def run(self, fails=lambda node, step: False):
         """`fails` is asked at each step of the refit. Returns the result's note on it."""
-        asked = {}  # what each site's next sum is of
+        asked = {}  # what each site's last sum was of
 
         def before(node, message):
             kind = message.metadata.message_type
-            if kind != Kind.SUM:
-                asked[node] = kind
-            if asked[node] == Kind.REFIT:
+            asked[node] = asked.get(node) if kind == Kind.SUM else kind
+            if asked[node] in (RefitMoments.kind, RefitTrials.kind):
                 step = Payload.from_records(message.content).values.get("step", kind)
                 self.released += [node] * (step == RELEASE)
                 return Error(APP_RAISED, "it failed") if fails(node, step) else None
@@ -49,11 +49,10 @@ class Refit:
         return json.loads((self.out / "result.json").read_text())["refit"]
 
 
-@pytest.mark.parametrize("moment", [Kind.REFIT, CONTRIBUTE])
-def test_without_one_site_of_the_census_no_total_is_opened(tmp_path, moment):
+def test_without_one_site_of_the_census_no_total_is_opened(tmp_path):
     refit = Refit(tmp_path, 4)
     last = max(refit.nodes.configs)
-    assert refit.run(lambda node, step: (node, step) == (last, moment)) == {"kept": False}
+    assert refit.run(lambda node, step: (node, step) == (last, RefitMoments.kind)) == {"kept": False}
     assert not refit.released
     assert any("could not be made" in line for line in sentences(Record.read(refit.out)))
 

@@ -160,14 +160,14 @@ def test_one_false_complaint_does_not_fail_the_census(sites):
 
 def test_broken_masked_sums(sites):
     sites.inputs = {site: np.array([10**n]) for n, site in enumerate("abcd")}
-    edit(sites, "contribute", pb.Contribution, lambda reply: setattr(reply, "masked", bytes(72)))
+    edit(sites, "query", pb.Contribution, lambda reply: setattr(reply, "masked", bytes(80)))
     with pytest.raises(SumFailed, match="did not cancel"):
-        sites.server.masked_sum("scores/1", "abcd", 1)
+        sites.masked_sum("scores/1", "abcd", 1)
     assert not sites.rejected
-    edit(sites, "contribute", pb.Contribution, lambda reply: setattr(reply, "masked", bytes(1000)))
-    assert sites.server.masked_sum("scores/2", "abcd", 1)[0] == [1110] and "too large" in sites.rejected["a"]
+    edit(sites, "query", pb.Contribution, lambda reply: setattr(reply, "masked", bytes(1000)))
+    assert sites.masked_sum("scores/2", "abcd", 1)[0] == [1110] and "wrong length" in sites.rejected["a"]
     edit(sites, "release", pb.Pad, lambda pad: setattr(pad, "key", bytes(32)))
-    assert sites.server.masked_sum("scores/3", "abcd", 1)[0] == [1111] and "wrong key" in sites.rejected["a"]
+    assert sites.masked_sum("scores/3", "abcd", 1)[0] == [1111] and "wrong key" in sites.rejected["a"]
 
 
 def without_tokens(roster):

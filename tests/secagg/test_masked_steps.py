@@ -13,6 +13,7 @@ from unskew import RunError
 from unskew.protos import census_pb2 as pb
 from unskew.protos.payload import Payload
 from unskew.protos.requests import Kind
+from unskew.queries import Step
 from unskew.secagg import fixed_point
 from unskew.secagg.coordinator import SumFailed
 from unskew.secagg.fixed_point import Format
@@ -64,10 +65,10 @@ class Steps(Federation):
         self.silent, self.sent, self.coordinator = set(), [], self.server
 
     def contribution(self, site, purpose, roster):
-        masks = self.party(site).step_masks(purpose, roster, b"the request")
+        masks = self.party(site).masks(purpose, pb.Roster.FromString(roster), b"the request")
         if isinstance(masks, pb.Contribution):
             return masks
-        masks.mask_gradient(words := FORM.encode(self.inputs[site], np.random.default_rng(0)))
+        masks.mask(words := FORM.encode(self.inputs[site], np.random.default_rng(0)))
         return pb.Contribution(masked=FORM.pack(words))
 
     def step(self, purpose="step/1", sites=None):
@@ -79,7 +80,7 @@ class Steps(Federation):
                 (site, part.SerializeToString()) for site, part in parts.items() if site not in self.silent
             ]
 
-        words, roster = self.coordinator.masked_step(purpose, sites or self.inputs, FORM, contribute)
+        words, roster = self.coordinator.masked_sum(purpose, sites or self.inputs, FORM, contribute)
         return round(float(FORM.decode(words)[0]), 1), "".join(roster)
 
 
@@ -139,7 +140,7 @@ def other_rows(request):
 def test_a_server_that_asks_one_site_differently_gets_noise(tmp_path, monkeypatch, cheat, bound):
     if not bound:
         monkeypatch.setattr(Mask, "branch", lambda mask, context: mask)
-    tap = Wiretap(monkeypatch, lambda site, kind, r: cheat(r) if (site, kind) == ("b", Kind.STEP) else None)
+    tap = Wiretap(monkeypatch, lambda site, kind, r: cheat(r) if (site, kind) == ("b", Step.kind) else None)
     if bound:
         with pytest.raises(RunError, match="the masks did not cancel"):
             Lab(tmp_path).run("summed", rounds=1)
@@ -153,15 +154,15 @@ def test_a_server_that_asks_one_site_differently_gets_noise(tmp_path, monkeypatc
     "cheat",
     [
         lambda r: Payload(r.values, r.tensors, {k: v for k, v in r.blobs.items() if k != "roster"}),
-        lambda r: Payload(r.values | {"share": 0.1}, r.tensors, r.blobs),
+        lambda r: Payload(r.values | {"fraction": 0.1}, r.tensors, r.blobs),
     ],
     ids=["in clear", "few rows"],
 )
 def test_sites_refuse_a_step_that_would_show_more(tmp_path, monkeypatch, cheat):
-    tap = Wiretap(monkeypatch, lambda site, kind, request: cheat(request) if kind is Kind.STEP else None)
+    tap = Wiretap(monkeypatch, lambda site, kind, request: cheat(request) if kind == Step.kind else None)
     with pytest.raises(RunError, match="no part of the job"):
         Lab(tmp_path).run("summed")
-    assert not tap.of(Kind.STEP)
+    assert not tap.of(Step.kind)
 
 
 def test_batchnorm_statistics_pass_through_the_server_unread(tmp_path, monkeypatch):

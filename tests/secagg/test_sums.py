@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.private_sums import Federation, counting
 
-from unskew.errors import BadMessage, InputError
+from unskew.errors import BadMessage, InputError, RunError
 from unskew.kits import ckks_keys
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
@@ -18,6 +18,7 @@ from unskew.protos import census_pb2 as pb
 from unskew.secagg import ckks
 from unskew.secagg.coordinator import Coordinator, SumFailed
 from unskew.secagg.survey import MAX_WORD_BYTES, Survey, plain_tally
+from unskew.sums.layouts import Reals
 
 COUNTS = {
     "a": {"melanoma": 123_456_789, "naevus": 987_654_321},
@@ -73,7 +74,7 @@ def test_a_simulation_may_have_one_or_two_sites(names):
     sites = Federation({site: counting({"x": 4}) for site in names}, min_sites=1)
     assert sites.census().totals == (4 * len(names),)
     sites.inputs = {site: np.array([4]) for site in names}
-    assert sites.server.masked_sum("scores/1", names, 1)[0] == [4 * len(names)]
+    assert sites.masked_sum("scores/1", names, 1)[0] == [4 * len(names)]
 
 
 def test_two_sites_need_the_consent_of_both():
@@ -111,7 +112,7 @@ def test_no_message_holds_a_word_or_a_count():
         assert word.encode() not in wire
     for count in [*totals, *(count for counts in COUNTS.values() for count in counts.values())]:
         spellings = [np.array(count, form).tobytes() for form in ("<i8", ">i8", "<f8")]
-        varint = pb.Plan(length=count).SerializeToString()[1:]
+        varint = pb.Spent(number=count).SerializeToString()[1:]
         assert not any(spelling in wire for spelling in [*spellings, varint, str(count).encode()])
     assert (
         len({len(t) for r in sites.replies("hello").values() for t in pb.Greeting.FromString(r).tokens}) == 1
@@ -143,21 +144,25 @@ def test_the_server_with_one_kit_finds_only_fresh_noise_in_a_contribution():
     assert not any("attempt" in key for key in sites.stores["a"])
 
 
-def test_the_server_cannot_have_a_census_summed_where_it_sees_the_total():
-    sites = clinics()
-    with pytest.raises(SumFailed):
-        sites.server.masked_sum("census/counts", "abc", 3)
-    assert "may not see" in sites.refusals["a"].public
+def test_a_site_signs_no_hello_for_a_sum_whose_total_the_server_would_see():
+    asked = pb.Invitation(format=1, run_id="run", job_hash="job", purpose="census/counts", kind=pb.MASKED_SUM)
+    with pytest.raises(RunError, match="only the census"):
+        clinics().answer("hello", "a", asked.SerializeToString())
+
+
+def test_real_numbers_of_any_size_keep_their_digits():
+    rows = np.array([[3e12, 1e-9, -0.1], [-1.5, 2e-9, 7.25], [0.0, 0.0, 1e6]])
+    total, _ = Federation(dict(zip("abc", rows, strict=True))).masked_sum("sums", "abc", 3, Reals)
+    np.testing.assert_allclose(total, rows.sum(0), rtol=1e-15, atol=1e-14)
 
 
 def test_a_masked_sum_is_exact_and_its_parts_are_noise():
     rows = np.random.default_rng(0).integers(-(2**61), 2**61, (3, 40_000))
     sites = Federation(dict(zip("abc", rows, strict=True)))
-    total, roster = sites.server.masked_sum("scores/1", "abc", 40_000)
+    total, roster = sites.masked_sum("scores/1", "abc", 40_000)
     assert total.dtype == np.int64 and np.array_equal(total, rows.sum(0)) and roster == ("a", "b", "c")
     sent = [
-        np.frombuffer(pb.Contribution.FromString(r).masked, "<i8")
-        for r in sites.replies("contribute").values()
+        np.frombuffer(pb.Contribution.FromString(r).masked, "<i8") for r in sites.replies("query").values()
     ]
     assert not (np.array(sent)[:, :40_000] == rows).any()
     assert not (sum(sent)[:40_000] == total).any()  # nor does their sum open without the pad
@@ -165,29 +170,29 @@ def test_a_masked_sum_is_exact_and_its_parts_are_noise():
 
 def test_the_mean_keeps_a_variance_of_500_and_a_site_of_a_million_rows():
     rows = np.array([[500, 1e-4, -3e8], [0.01, -2e-4, 1], [9, 0, 2]], np.float32)
-    weights = {"a": 1_000_000, "b": 20, "c": 5000, "idle": 0}
-    sites = Federation({**dict(zip("abc", rows, strict=True)), "idle": rows[0]})
-    mean, roster = sites.server.masked_mean("update/1", weights, 3)
+    weights = {"a": 1_000_000, "b": 20, "c": 5000}
+    sites = Federation({**dict(zip("abc", rows, strict=True))})
+    mean, roster = sites.masked_mean("update/1", weights, 3)
     expected = np.average(rows.astype(np.float64), 0, [1_000_000, 20, 5000])
     np.testing.assert_allclose(mean, expected, rtol=1e-15, atol=3 * 2.0**-33)
     assert roster == ("a", "b", "c")
 
 
-@pytest.mark.parametrize("value", [np.nan, -np.inf, 2e9])
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 8e9])
 def test_a_value_out_of_range_is_never_clipped(value):
     sites = Federation(
         {"a": np.array([value]), "b": np.array([1.0]), "c": np.array([2.0]), "d": np.array([6.0])}
     )
-    mean, roster = sites.server.masked_mean("update/1", dict.fromkeys("abcd", 1), 1)
+    mean, roster = sites.masked_mean("update/1", dict.fromkeys("abcd", 1), 1)
     assert mean == pytest.approx([3]) and roster == ("b", "c", "d") and "range" in sites.rejected["a"]
     with pytest.raises(SumFailed, match=r"a was rejected.*range"):
-        sites.server.masked_mean("update/2", dict.fromkeys("abc", 1), 1)
+        sites.masked_mean("update/2", dict.fromkeys("abc", 1), 1)
 
 
 def test_a_total_that_could_wrap_is_refused():
     sites = Federation({site: np.array([2**62]) for site in "abc"})
     with pytest.raises(SumFailed, match="range"):
-        sites.server.masked_sum("scores/1", "abc", 1)
+        sites.masked_sum("scores/1", "abc", 1)
     sites.inputs = {site: counting({"x": 2**62}) for site in "abc"}
     with pytest.raises(SumFailed, match="range"):
         sites.census()
@@ -208,7 +213,7 @@ from unskew.protos.census_pb2 import ENCRYPTED_SUM, Invitation
 hello = Invitation(format=1, run_id="r", job_hash="j", purpose="p", kind=ENCRYPTED_SUM).SerializeToString()
 for call in (
     lambda: Coordinator(load_kit("server", "server"), "r", "j", None, None).encrypted_sum("p", ["a"]),
-    lambda: Party(load_kit("a", "site"), "r", "j", {}).answer("hello", hello, lambda _: Survey([], list)),
+    lambda: Party(load_kit("a", "site"), "r", "j", {}).answer("hello", hello, lambda *_: Survey([], list)),
 ):
     try:
         call()

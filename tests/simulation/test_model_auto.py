@@ -14,9 +14,9 @@ from unskew.client.site import Site
 from unskew.client.training.grower import Grower
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, Stopped
-from unskew.job import disclosures
-from unskew.server.run import selection
-from unskew.server.run.selection import candidates
+from unskew.queries import disclosures
+from unskew.server.training import selection
+from unskew.server.training.selection import candidates
 from unskew.simulation.dry_run import dry_run
 from unskew.tasks.verdict import Verdict, favourite
 

@@ -14,7 +14,7 @@ from support.tree_jobs import WARDS, job_for, patients, simulated, thirds
 import unskew
 from unskew import InputError, Job
 from unskew.errors import Stopped
-from unskew.job import disclosures
+from unskew.queries import disclosures
 from unskew.simulation.dry_run import dry_run
 
 TRAIN, TEST = patients(2400), patients(6000, seed=1)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from unskew import Job
-from unskew.job import disclosures
 from unskew.job.settle import filled_in, settle
+from unskew.queries import disclosures
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.state import Facts
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import torch
 
 from unskew import Job
+from unskew.client.door import Door
+from unskew.client.site import Site
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.worker import Worker
 from unskew.data.samples import Dense, Samples
@@ -12,7 +14,6 @@ from unskew.data.schema import Schema
 from unskew.errors import BadMessage
 from unskew.models.flat import FlatModel
 from unskew.protos.payload import Payload
-from unskew.protos.requests import REQUESTS, Kind
 from unskew.strategies.method import Method
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.runners import rounds_for
@@ -20,18 +21,19 @@ from unskew.strategies.state import Facts, Profile, State
 from unskew.strategies.train import Train
 from unskew.tasks.classification import Classification
 
-_ANSWERS = {
-    Kind.EPOCHS: Worker.epochs,
-    Kind.SEQUENCE: Worker.sequence,
-    Kind.RESERVE: Worker.reserve,
-    Kind.GRADIENT: Worker.gradient,
-    Kind.NORM: Worker.norm,
-}
+
+class Unguarded(Site):
+    """A site that is only a worker behind a door."""
+
+    guards = ()
+
+    def __init__(self, worker):
+        self.worker, self._door = worker, Door(self)
 
 
 @dataclass
 class Bench:
-    """An `Exchange`. `answer(site, kind, request)` gives a site's reply, or None for a site that is late."""
+    """A `Federation`. `answer(site, kind, request)` gives a site's reply, or None for a site that is late."""
 
     plan: Plan
     members: dict
@@ -59,7 +61,7 @@ class Bench:
     def reject(self, site, reason):
         self.rejected[site] = reason
 
-    def ask(self, requests, read, few=False):
+    def each(self, requests, read, few=False):
         for site in sorted(requests):
             self.asked.append((site, kind := requests[site].kind))
             if (reply := self.answer(site, kind, requests[site].payload())) is None:
@@ -106,18 +108,23 @@ def working(method, module, data, *, train=None, counts=None):
     classes = tuple(map(str, range(len(counts))))
     schema = Schema(kind="array", classes=classes, input_shape=(1,))
     briefing = Briefing(
-        Job.from_table({}), schema, Classification(classes, counts), plan, model, (params, buffers), None
+        Job.from_table({}),
+        schema,
+        Classification(classes, counts),
+        plan,
+        model,
+        False,
+        (params, buffers),
+        None,
     )
-    workers = {
-        site: Worker(site, briefing, Samples(Dense(x), y), None, None) for site, (x, y) in data.items()
-    }
+    workers = {site: Worker(site, briefing, Samples(Dense(x), y), None) for site, (x, y) in data.items()}
     members = {site: Profile(**worker.profile()) for site, worker in workers.items()}
-    state = State(params.clone(), buffers.clone())
+    state, sites = State(params.clone(), buffers.clone()), {s: Unguarded(w) for s, w in workers.items()}
     bench = Bench(
         plan,
         members,
         state,
-        lambda s, kind, request: _ANSWERS[kind](workers[s], REQUESTS[kind].read(request)).payload(),
+        lambda site, kind, request: sites[site].handle(kind, request),
     )
     bench.model = model
     return bench

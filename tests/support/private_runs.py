@@ -11,17 +11,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from unskew.dp.door import Door
+from unskew.client.door import Door
 from unskew.dp.noise import step_value
 from unskew.dp.steps import StepFormat
 from unskew.job import Job
 from unskew.protos.census_pb2 import Contribution
-from unskew.protos.requests import Step
+from unskew.queries import ClippedStep, NoisyScores
 from unskew.secagg.handshake import parse
 from unskew.server.run.folder import run_folder
-from unskew.server.run.loop import Run
+from unskew.server.run.run import Run
+from unskew.server.training.loop import Training
 from unskew.simulation.run import Simulation
 from unskew.strategies.rounds.downlink import digest_of
+from unskew.sums.share import Bounded
 
 HEADER = ("age", "dose", "ward", "patient", "outcome")
 
@@ -58,7 +60,7 @@ def array_job(folder, parts, *keys):
 @dataclass
 class Staged:
     sites: dict
-    run: Run = None
+    run: Training = None
     heard: list = field(default_factory=list)  # (site, request, reply) of all that a site answered
     released: dict = field(default_factory=dict)  # by site and charge, the last release before its masks
 
@@ -66,16 +68,15 @@ class Staged:
         """For a job without masks."""
         state = self.run.state
         params = state.params if params is None else params
-        terms = {"share": 1.0, "position": 0.0, "rows": 1, "slices": 1, "units": [], "bits": 16}
         model = {"params": params, "digest": digest_of(params), "buffers": state.buffers}
-        return Step(round=round, progress=0.0, **terms, **model)
+        return ClippedStep(round=round, progress=0.0, **model)
 
     def gradient(self, site, round=1, params=None):
         """What the server reads in an unmasked answer, in units of the clip."""
         plan, reply = self.run.plan, self.sites[site].answer(self.step_request(round, params))
         layout = StepFormat.of(plan.budget, plan.facts.n_params, plan.facts.rows, plan.facts.sites)
         layout.form.add(total := layout.form.zeros(), parse(Contribution, reply.contribution).masked)
-        return layout.steps(total) * step_value(plan.budget.noise, 1)
+        return layout.values(total) * step_value(plan.budget.noise, 1)
 
 
 @contextmanager
@@ -86,7 +87,7 @@ def staged(job, prepare=lambda site: None):
         prepare(site)
         _tap(site, scene)
     with run_folder(job.folder / "run", stage.job, "simulate") as folder, torch.random.fork_rng():
-        scene.run = Run(stage.job, stage.env, folder, lambda: None)
+        scene.run = Training(Run(stage.job, stage.env, folder, lambda: None))
         yield scene
 
 
@@ -95,7 +96,7 @@ def _tap(site, scene):
 
     def tapped(request):
         scene.heard.append((site.name, request, reply := answer(request)))
-        if site.private and "_release" not in vars(door := site.private.door):
+        if site.job.guarantee and "_release" not in vars(door := site.releases):
             release = door._release
 
             def noted(charge, *arguments):
@@ -110,15 +111,24 @@ def _tap(site, scene):
 
 def note_releases():
     """In a site's process: a line for each release as it leaves the door, before masks hide it."""
-    release = Door._release
+    passed = Door._passed
 
-    def noted(door, charge, request, sites, *more):
-        answer = release(door, charge, request, sites, *more)
-        site = door._store._folder.parent.name
-        hashes = [hashlib.sha256(part).hexdigest() for part in (b"%d" % sites + request, answer.data)]
-        line = json.dumps([charge, *hashes, Path(f"{site}-spent.json").exists()]) + "\n"
-        os.write(handle := os.open(f"{site}.releases", os.O_WRONLY | os.O_APPEND | os.O_CREAT), line.encode())
-        os.close(handle)
-        return answer
+    def noted(door, request, share, peers):
+        values = passed(door, request, share, peers)
+        if isinstance(share, Bounded) or isinstance(request, NoisyScores):
+            site, charge = door._site.name, getattr(share, "charge", "scores")
+            asked = (
+                share.request(peers.identity)
+                if isinstance(share, Bounded)
+                else request.terms() + peers.identity
+            )
+            parts = b"%d" % peers.sharers + asked, repr(values.tolist()).encode()
+            hashes = [hashlib.sha256(part).hexdigest() for part in parts]
+            line = json.dumps([charge, *hashes, Path(f"{site}-spent.json").exists()]) + "\n"
+            os.write(
+                handle := os.open(f"{site}.releases", os.O_WRONLY | os.O_APPEND | os.O_CREAT), line.encode()
+            )
+            os.close(handle)
+        return values
 
-    Door._release = noted
+    Door._passed = noted

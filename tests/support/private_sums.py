@@ -1,10 +1,16 @@
 """A coordinator and its sites in one process, with every message recorded and open to meddling."""
 
-from unskew.errors import UnskewError
+from functools import partial
+
+from unskew.errors import BadMessage, RunError, UnskewError
 from unskew.kits.provision import kits_in_memory
+from unskew.protos import census_pb2 as pb
 from unskew.secagg.coordinator import Coordinator
+from unskew.secagg.encoding import OutOfRange
 from unskew.secagg.party import Party
 from unskew.secagg.survey import Survey
+from unskew.strategies.rounds.masked import by_weight
+from unskew.sums.layouts import Mean, Whole
 
 
 def counting(counts, bits=64):
@@ -39,7 +45,30 @@ class Federation:
         )
 
     def answer(self, step, site, request):
-        return self.party(site).answer(step, request, lambda purpose: self.inputs[site])
+        if step != "query":
+            return self.party(site).answer(step, request, lambda purpose, peers: self.inputs[site])
+        roster = pb.Roster.FromString(request)
+        try:
+            masks = self.party(site).masks(pb.Plan.FromString(roster.plan).invitation.purpose, roster, b"")
+            if isinstance(masks, pb.Contribution):
+                return masks.SerializeToString()
+            return self.layout.part(self.share(site, masks.peers.names), site, masks).contribution
+        except BadMessage as error:
+            raise RunError(str(error), public=str(error)) from None
+        except OutOfRange:
+            return pb.Contribution(problem=pb.OUT_OF_RANGE).SerializeToString()
+
+    def masked_sum(self, purpose, sites, length, kind=Whole, share=None):
+        """The total and its roster, by a server that has just started."""
+        self.layout, self.share = kind(length), share or (lambda site, roster: self.inputs[site])
+        words, roster = self.server.masked_sum(purpose, sites, self.layout.form, partial(self.ask, "query"))
+        return self.layout.values(words), roster
+
+    def masked_mean(self, purpose, weights, length):
+        def share(site, roster):
+            return self.inputs[site].astype(float) * by_weight(weights)(roster)[site]["weight"]
+
+        return self.masked_sum(purpose, weights, length, Mean, share)
 
     def ask(self, step, requests):
         self.steps.append(step)

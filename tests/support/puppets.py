@@ -21,12 +21,12 @@ from rig import until
 from unskew.base.folders import claimed
 from unskew.client.join import MARK, JoinedSite
 from unskew.client.policy import Policy
-from unskew.client.training.worker import Unbriefed
+from unskew.client.site import KNOWN
 from unskew.client.transport.connection import run_site
-from unskew.errors import RunError
+from unskew.errors import RunError, Unbriefed
 from unskew.kits.kit import load_kit
 from unskew.protos.payload import Payload
-from unskew.protos.requests import UNBRIEFED, Kind
+from unskew.protos.requests import UNBRIEFED
 from unskew.server.run import folder
 
 SITES = ["site-0", "site-1", "site-2"]
@@ -52,7 +52,7 @@ def _play(kit_folder, server, data, script):
         return Message(reply.to_records() if isinstance(reply, Payload) else reply, reply_to=message)
 
     app = ClientApp()
-    for kind in Kind:
+    for kind in KNOWN:
         category, action = kind.split(".")
         getattr(app, category)(action)(partial(serve, kind))
     with suppress(RunError):
@@ -65,14 +65,14 @@ class When:
 
     script: object
     round: int | None = None  # the first request from this round on
-    kind: Kind | None = None
+    kind: str | None = None
     step: str | None = None  # of a private sum
-    after: Kind | None = None  # only once such a request has been seen
+    after: str | None = None  # only once such a request has been seen
     always: bool = False
     spent: bool = False
 
     def __call__(self, kind, request, answer):
-        self.after = None if kind is self.after else self.after
+        self.after = None if kind == self.after else self.after
         matches = (
             not (self.spent or self.after)
             and self.kind in (None, kind)

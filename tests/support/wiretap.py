@@ -7,6 +7,7 @@ import numpy as np
 from unskew.client.site import Site
 from unskew.protos import census_pb2 as pb
 from unskew.protos.requests import Kind
+from unskew.queries import Step
 from unskew.secagg.fixed_point import Format
 from unskew.secagg.masks import Mask
 
@@ -26,13 +27,13 @@ class Wiretap:
         monkeypatch.setattr(Site, "handle", tapped)
 
     def of(self, kind):
-        return [(site, request, reply) for site, asked, request, reply in self.messages if asked is kind]
+        return [(site, request, reply) for site, asked, request, reply in self.messages if asked == kind]
 
     def masked_steps(self, shapes):
         """For each completed attempt: its format, each site's bytes, and the pad's key."""
         parts = {}
         for site, kind, request, reply in self.messages:
-            if "contribution" in reply.blobs:
+            if kind == Step.kind and "contribution" in reply.blobs:
                 sizes = [*map(math.prod, shapes), len(request.tensors["buffers"])]
                 form = Format(sizes, request.values["units"], request.values["bits"])
                 parts[site] = pb.Contribution.FromString(reply.blobs["contribution"]).masked

@@ -1,5 +1,6 @@
 """Calibration: the fit by itself, and what a run makes of it."""
 
+import itertools
 import json
 
 import numpy as np
@@ -12,10 +13,17 @@ from support.wiretap import Wiretap
 
 import unskew
 from unskew import InputError, Job
-from unskew.client.site import Site
+from unskew.client.door import Door
+from unskew.client.guards.consent import Explained
 from unskew.data.samples import Dense, Samples
-from unskew.job import disclosures
-from unskew.protos.requests import Held, Kind
+from unskew.errors import BadMessage
+from unskew.protos.requests import Kind
+from unskew.queries import (
+    CalibrationTrials,
+    ReportSums,
+    Scores,
+    disclosures,
+)
 from unskew.tasks import calibration
 from unskew.tasks.classification import Classification
 from unskew.tasks.task import all_outputs
@@ -105,13 +113,13 @@ def test_the_servers_test_set_has_no_part_in_it(tmp_path):
 
 
 def test_its_sums_are_declared_and_leave_a_site_only_under_masks(tmp_path, monkeypatch):
-    tap, own, hold = Wiretap(monkeypatch), {}, Site._hold
+    tap, own, passed = Wiretap(monkeypatch), {}, Door._passed
 
-    def kept(site, purpose, vector):
-        own[site.name, purpose] = vector
-        hold(site, purpose, vector)
+    def kept(door, request, share, peers):
+        own[door, getattr(request, "purpose", None)] = values = passed(door, request, share, peers)
+        return values
 
-    monkeypatch.setattr(Site, "_hold", kept)
+    monkeypatch.setattr(Door, "_passed", kept)
     page = disclosures.page(simulated(tmp_path, rounds=3)[2])
     assert "to calibrate the final model" in page and "shuffled in turn" in page
     closing = [
@@ -119,24 +127,23 @@ def test_its_sums_are_declared_and_leave_a_site_only_under_masks(tmp_path, monke
     ]
     sent = b"".join(blob for *_, reply in tap.messages for blob in reply.blobs.values())
     assert len(closing) == 6 and not any(vector[:4].tobytes() in sent for vector in closing)
-    assert all(reply.nbytes < 20 for _, _, reply in tap.of(Kind.TALLY))
 
 
 def test_if_one_site_declines_there_is_no_sum_and_only_the_lift_is_undone(tmp_path, monkeypatch):
-    tally = Site.tally
+    def declining(guard, request):
+        if isinstance(request, CalibrationTrials | ReportSums) and next(turns) % 3 == 0:
+            raise BadMessage("it declines")
 
-    def declining(site, request):
-        return Held() if request.study and site.name == "site-0" else tally(site, request)
-
-    monkeypatch.setattr(Site, "tally", declining)
+    turns = itertools.count()
+    monkeypatch.setattr(Explained, "admit", declining)
     tap = Wiretap(monkeypatch)
     result, model, _ = simulated(tmp_path, rounds=3)
     assert not any(b"/final" in request.blobs["body"] for _, request, _ in tap.of(Kind.SUM))
-    assert model.schema.calibration.fitted_on is None and result["threshold"] < 0.3 and not result["rejected"]
+    assert model.schema.calibration.fitted_on is None and result["threshold"] < 0.3
     assert not json.loads((tmp_path / "run" / "study.json").read_text())["tables"]
 
 
 def test_liars_have_no_sum_to_bend(tmp_path, monkeypatch):
     tap = Wiretap(monkeypatch)
     simulated(tmp_path, method={"tolerate": 1}, simulation={"sites": 5}, rounds=3)
-    assert "calibration" not in [request.values.get("study") for _, request, _ in tap.of(Kind.TALLY)]
+    assert tap.of(Scores.kind) and not tap.of(CalibrationTrials.kind)

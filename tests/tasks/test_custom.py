@@ -15,8 +15,8 @@ from unskew.cli import evaluate, predict
 from unskew.client.policy import Policy
 from unskew.data.schema import Schema
 from unskew.data.targets.custom import Anything
-from unskew.job import disclosures
 from unskew.models.build import build_model
+from unskew.queries import disclosures
 from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode, RowFunction
 

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 import unskew
 from unskew import InputError, Job
 from unskew.cli import build_app
-from unskew.job import disclosures
 from unskew.job.init.starter import starter_job
+from unskew.queries import disclosures
 from unskew.simulation.deal import deal
 from unskew.simulation.write import write_split
 from unskew.tasks.measures import MEASURES

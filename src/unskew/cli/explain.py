@@ -20,7 +20,8 @@ def command(
     With a policy, it also says whether this site would refuse the job, and what budget it has left.
     """
     from unskew.client.policy import Policy
-    from unskew.job import Job, disclosures
+    from unskew.job import Job
+    from unskew.queries import disclosures
 
     job, policy, raw = Job.load(job_file, overrides or ()), Policy().under(policy_file), None
     if data:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
-from unskew.dp.charges import CENSUS, NAMES_DELTA
+from unskew.dp.charges import CENSUS, NAMES_DELTA, STATISTIC
 
 LEAST_NOISE = 0.2  # a budget that would need less is not all spent
 _LARGEST = 500.0  # ε; the accountant's exponentials overflow soon after
@@ -30,7 +30,7 @@ class Guarantee:
     def noise(self, charge: str) -> float:
         """The deviation of a release's noise, where a unit adds at most 1."""
         whole = _noise_for(min(self.epsilon, _LARGEST), self.delta, 0.0, 1.0, 1)
-        return whole if charge == "scores" else whole / math.sqrt(CENSUS[charge].share)
+        return whole if charge == "scores" else whole / math.sqrt(CENSUS.get(charge, STATISTIC).share)
 
     def sharers(self, sites: int) -> int:
         """Among how many the noise is shared, when a site's masks cancel only with those of `sites` - 1."""
@@ -66,7 +66,7 @@ class Budget:
     def _left(self) -> tuple[float, float, float]:
         """The ε and δ that are left to compose, and 1 / σ² of the census's releases among them."""
         whole = self.guarantee
-        names = NAMES_DELTA * whole.delta * sum(CENSUS[name].names for name in self.charged)
+        names = NAMES_DELTA * whole.delta * sum(CENSUS.get(name, STATISTIC).names for name in self.charged)
         # A lone name's chance is added to δ, and its absence shifts the odds by as much (Gopi et al. 2020).
         epsilon, delta = min(whole.epsilon, _LARGEST) + math.log1p(-names), whole.delta - names
         census = sum(whole.noise(name) ** -2 for name in self.charged)

@@ -24,20 +24,19 @@ from unskew.data.targets.regression import Quantity
 from unskew.data.targets.target import Target
 from unskew.dp import layout, sums
 from unskew.dp.budget import Guarantee
-from unskew.dp.door import Door
 from unskew.dp.layout import Form, Layout
-from unskew.dp.noise import Secret, opened
+from unskew.dp.noise import opened
 from unskew.dp.units import one_row_each
-from unskew.errors import BadMessage, InputError
-from unskew.secagg.survey import Survey, Tally
+from unskew.errors import BadMessage, Objection
+from unskew.secagg.secret import Secret
+from unskew.secagg.survey import Tally
+from unskew.sums.share import Bounded, Share, SurveyShares
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table
 
 
-class Unfit(InputError):
-    """A refusal that follows from the job, the header and what was released, so the server may hear why."""
-
+class Unfit(Objection):
     def __init__(self, problem: str) -> None:
         super().__init__(f"{problem[0].upper()}{problem[1:]}.", public=problem)
 
@@ -52,18 +51,17 @@ def survey(
     raw: RawData,
     spec: DataSpec,
     earlier: Mapping[str, Tally],
-    door: Door,
-    roster: bytes,
-    sites: int,
-) -> Survey:
-    """This site's part in one stage, for a sum over this `roster` in which it masks with `sites` - 1."""
-    if door.guarantee.unit == "group":
-        raw = raw.take(one_row_each(raw, "group", door.secret.branch("census")))
+    guarantee: Guarantee,
+    secret: Secret,
+) -> SurveyShares:
+    """This site's part in one stage."""
+    if guarantee.unit == "group":
+        raw = raw.take(one_row_each(raw, "group", secret.branch("census")))
     if stage == "layout":
-        return layout.survey(raw, spec, door, roster, sites)
+        return layout.survey(raw, spec)
     if "layout" not in earlier:
         raise BadMessage("the census has had no first stage")
-    agreed = _checked(earlier["layout"], spec, door.guarantee)
+    agreed = _checked(earlier["layout"], spec, guarantee)
     if Form.of(raw, spec).essence != agreed.form.essence:
         raise Unfit("its data is of another kind or shape than the other sites', or has another label")
     if raw.kind == "table" and (lacking := _lacking(cast("Table", raw), agreed)):
@@ -77,17 +75,16 @@ def survey(
             values = layout.channel_values(raw, secret) if agreed.ranges else np.zeros((len(raw), 0))
         return sums.moments(np.hstack([layout.target_values(raw, spec), values]), agreed.measured).ravel()
 
-    def numbers(vocabulary: Sequence[str]) -> list[int]:
+    def request(peers: bytes) -> bytes:
+        return peers + word.encode()
+
+    def numbers(vocabulary: Sequence[str]) -> list[Bounded]:
         if list(vocabulary) != [word]:
             raise BadMessage("the sites have concluded different things from the census's first stage")
-        asked = roster + word.encode()
-        counts = door.share("counts", asked, sites, lambda _: _counts(raw, agreed.classes)).tolist()
-        return [
-            *counts,
-            *(door.share(_scaling(agreed), asked, sites, moments).tolist() if agreed.measured else ()),
-        ]
+        counts = Bounded("counts", lambda _: _counts(raw, agreed.classes), request)
+        return [counts, Bounded(_scaling(agreed), moments, request)] if agreed.measured else [counts]
 
-    return Survey([word], numbers)
+    return SurveyShares([Share.of([word], public=True)], numbers)
 
 
 def _lacking(table: Table, agreed: Layout) -> list[str]:

@@ -1,7 +1,7 @@
 """Everything that a site releases about its rows under `privacy.epsilon`. There is nothing else.
 
 Each release is a sum to which one unit (a row, or a group) adds a vector no longer than 1, plus Gaussian
-noise. `client/private.py` says which message carries which, and `Door` is the only code that makes one.
+noise. Only the guard `DifferentialPrivacy` makes one.
 """
 
 from __future__ import annotations
@@ -32,4 +32,6 @@ CHARGES = CENSUS | {
     # Once. Only held-back rows are in it, and they are in no other release, so it has the whole budget again.
     "scores": Charge("the final model's hits, errors and loss on the held-back rows", saved_by="data.test"),
 }
+OWN_BUDGET = ("step", "scores")  # all others are counted with the census
+STATISTIC = Charge("a query that states a bound, once", 0.02)
 NAMES_DELTA = 0.1  # the part of δ that is the chance of releasing a name that one unit alone has

@@ -21,10 +21,10 @@ from torch.linalg import vector_norm
 from torch.nn.functional import linear
 
 from unskew.data.samples import Samples, as_tensor
-from unskew.dp.noise import Secret
 from unskew.dp.units import some_of_each
 from unskew.models.build import placement
 from unskew.models.flat import FlatModel, Loss
+from unskew.secagg.secret import Secret
 from unskew.tasks.own import Failed
 
 log = logging.getLogger(__name__)

@@ -26,10 +26,11 @@ from unskew.data.spec import DataSpec
 from unskew.data.targets.multi_label import MAX_LABELS
 from unskew.dp import sums
 from unskew.dp.budget import Guarantee
-from unskew.dp.door import Door
-from unskew.dp.noise import Secret, opened
+from unskew.dp.noise import opened
 from unskew.dp.units import only_numbers
-from unskew.secagg.survey import Survey, Tally
+from unskew.secagg.secret import Secret
+from unskew.secagg.survey import Tally
+from unskew.sums.share import Bounded, Share, SurveyShares
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table
@@ -137,30 +138,36 @@ def set_aside(name: str, spec: DataSpec, categories: Sequence[str] = ("a", "b"))
     )
 
 
-def survey(raw: RawData, spec: DataSpec, door: Door, roster: bytes, sites: int) -> Survey:
-    """`raw` has one row for each unit. The words do not depend on the roster."""
-    words = [f"form:{Form.of(raw, spec).model_dump_json()}"]
+def survey(raw: RawData, spec: DataSpec) -> SurveyShares:
+    """`raw` has one row for each unit."""
+    public = [f"form:{Form.of(raw, spec).model_dump_json()}"]
     if raw.kind == "table":
-        words += [f"column:{name}" for name in cast("Table", raw).features]
-    own = Outline(tuple(words), spec)
+        public += [f"column:{name}" for name in cast("Table", raw).features]
+    own, words = Outline(tuple(public), spec), list[Share | Bounded]([Share.of(public, public=True)])
     if spec.finds_classes:
-        words += [f"class:{name}" for name in door.names("classes", _class_weights(raw), 1)]
+        words.append(_names("classes", "class:", _class_weights(raw), 1))
     if own.worded:
         weights = _category_weights(cast("Table", raw), own.worded)
-        words += [f"value:{word}" for word in door.names("categories", weights, len(own.worded))]
+        words.append(_names("categories", "value:", weights, len(own.worded)))
 
-    def numbers(vocabulary: Sequence[str]) -> list[int]:
+    def numbers(vocabulary: Sequence[str]) -> list[Share | Bounded]:
         outline = Outline(vocabulary, spec)
-        votes = [int(word in own.public) for word in outline.public]
+        votes = Share.of([int(word in own.public) for word in outline.public], public=True)
         if not (slots := outline.unbounded):
-            return votes
-        asked = roster + json.dumps(slots).encode()
-        steps = door.share(
-            "ranges", asked, sites, lambda s: sums.magnitudes(_slotted(raw, spec, slots, s)).ravel()
-        )
-        return [*votes, *steps.tolist()]
+            return [votes]
 
-    return Survey(words, numbers)
+        def magnitudes(secret: Secret) -> sums.Floats:
+            return sums.magnitudes(_slotted(raw, spec, slots, secret)).ravel()
+
+        return [votes, Bounded("ranges", magnitudes, lambda peers: peers + json.dumps(slots).encode())]
+
+    return SurveyShares(words, numbers)
+
+
+def _names(charge: str, prefix: str, weights: dict[str, float], most: int) -> Bounded:
+    names = sorted(weights)
+    values = np.array([weights[name] for name in names], float)
+    return Bounded(charge, lambda _: values, names=[prefix + name for name in names], most=most)
 
 
 def _class_weights(raw: RawData) -> dict[str, float]:

@@ -18,8 +18,8 @@ from unskew.data.limits import MAX_MAGNITUDE
 from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData
 from unskew.data.schema import NumberColumn, Schema
-from unskew.dp.noise import Secret
 from unskew.errors import BadMessage
+from unskew.secagg.secret import Secret
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from unskew.base.settings import Settings
 from unskew.base.wording import joined
@@ -87,6 +87,15 @@ def _obstacles(job: Job) -> Iterator[str]:
 def _changed(section: Settings) -> list[str]:
     fields = type(section).model_fields
     return [key for key, value in section if value != fields[key].get_default(call_default_factory=True)]
+
+
+def protection(job: Job, plan: Plan, steps: int | None, *, warm: bool) -> dict[str, Any]:
+    """A result's `privacy`, after this many charged steps."""
+    if plan.budget is None:
+        return {"masked": plan.secure}
+    return (
+        {"masked": plan.secure} | plan.budget.summary(steps, scored=job.holds_back) | (WARM if warm else {})
+    )
 
 
 def cautions(promise: Guarantee) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from unskew.dp.budget import Guarantee
 from unskew.errors import InputError
 from unskew.job import epsilon
-from unskew.job.disclosures import exposure
+from unskew.job.exposure import exposure
 from unskew.job.job import Job
 from unskew.models.spec import PRETRAINED, ModelSpec
 from unskew.strategies import auto

@@ -10,7 +10,7 @@ import tomli_w
 
 from unskew.base.text import printable
 from unskew.base.wording import duration, percent, size
-from unskew.job import disclosures
+from unskew.queries import disclosures
 from unskew.reports import curves, grids
 from unskew.reports.canvas import Pen
 from unskew.reports.findings import Findings

@@ -8,7 +8,7 @@ from typing import Any
 
 from unskew.base.text import printable
 from unskew.base.wording import counted
-from unskew.job import disclosures
+from unskew.queries import disclosures
 from unskew.reports import grids
 from unskew.reports.findings import Findings, TextTable
 from unskew.reports.model_card import model_card

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Generic, TypeVar
 
-import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from numpy.typing import NDArray
 
 from unskew.base.text import listed
 from unskew.errors import BadMessage, InputError
@@ -43,22 +39,12 @@ from unskew.secagg.totals import EncryptedTotal, MaskedTotal
 __all__ = ["Coordinator", "SumFailed"]
 
 ATTEMPTS = 3
-STEP_ATTEMPTS = 5  # after a restart, one may go to learning the step's earlier roster
+MASKED_ATTEMPTS = 5  # after a restart, one may go to learning the sum's earlier roster
 _UNTRACEABLE = "a site sent a wrong mask or garbage, and the masks hide which one"
 
 Ask = Callable[[str, Mapping[str, bytes]], Iterable[tuple[str, bytes]]]
-# The same, for one step. None is from a site that answered, in an attempt that another's silence has ended.
+# The same, for a masked sum. None is from a site that answered in an attempt that another's silence ended.
 Contribute = Callable[[Mapping[str, bytes]], Iterable[tuple[str, bytes | None]]]
-Total = TypeVar("Total", MaskedTotal, EncryptedTotal)
-
-
-@dataclass(frozen=True)
-class _Upload(Generic[Total]):
-    """An attempt to which the whole roster has contributed."""
-
-    plan: bytes
-    roster: tuple[str, ...]
-    total: Total
 
 
 class Coordinator:
@@ -85,8 +71,16 @@ class Coordinator:
         """The sealed total of the sites' surveys, which only sites can open."""
         ckks_keys.require()
         candidates = Candidates(purpose, sites, self._reject)
-        for upload in self._uploads(candidates, pb.ENCRYPTED_SUM, lambda: EncryptedTotal(self._kit)):
-            return pb.Sealed(plan=upload.plan, total=upload.total.ciphertexts()).SerializeToString()
+        for attempts_left in reversed(range(ATTEMPTS)):  # each has fresh keys
+            invitation = self._invitation(purpose, pb.ENCRYPTED_SUM)
+            participants = self._hellos(candidates, invitation)
+            if (roster := candidates.roster(participants, may_wait=attempts_left > 0)) is None:
+                continue
+            plan = _plan(candidates, invitation, {site: participants[site] for site in roster})
+            with closing(EncryptedTotal(self._kit)) as total:
+                contribute = partial(self._ask, CONTRIBUTE)
+                if self._collect(candidates, _rosters(plan, participants), total, contribute, {}):
+                    return pb.Sealed(plan=plan, total=total.ciphertexts()).SerializeToString()
         raise candidates.failure(f"none of {ATTEMPTS} attempts was completed")
 
     def deliver(self, sealed: bytes, sites: Iterable[str]) -> list[str]:
@@ -106,25 +100,6 @@ class Coordinator:
             self._reject(site, "it could not open the encrypted total")
         return [site for site, opened in receipts.items() if opened]
 
-    def masked_sum(
-        self, purpose: str, sites: Iterable[str], length: int
-    ) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-        """The exact total of the sites' integer vectors, and the sites that are in it."""
-        return self._masked(Candidates(purpose, sites, self._reject), pb.MASKED_SUM, length, None)
-
-    def masked_mean(
-        self, purpose: str, weights: Mapping[str, float], length: int
-    ) -> tuple[NDArray[np.float64], tuple[str, ...]]:
-        """The weighted mean, within 2^-33 per site, and the sites that are in it.
-
-        A site of weight zero is left out: it would count towards the roster's size and hide nobody.
-        """
-        if not all(0 <= weight < math.inf for weight in weights.values()):
-            raise ValueError("The weights of a mean must be finite and not negative.")
-        candidates = Candidates(purpose, (site for site, weight in weights.items() if weight), self._reject)
-        total, roster = self._masked(candidates, pb.MASKED_MEAN, length, weights)
-        return np.multiply(total, encoding.MEAN_UNIT, dtype=np.float64), roster
-
     def agree_keys(self, sites: Collection[str]) -> int:
         """Get the run's key of each site whose key is unknown. Returns the fewest sites that all accept."""
         if unknown := set(sites) - self._keys.keys():
@@ -132,15 +107,22 @@ class Coordinator:
             self._keys |= self._hellos(Candidates("keys", unknown, self._reject), invitation)
         return max((self._keys[site].min_sites for site in sites if site in self._keys), default=1)
 
-    def masked_step(
-        self, purpose: str, sites: Iterable[str], form: Format, contribute: Contribute
+    def masked_sum(
+        self,
+        purpose: str,
+        sites: Iterable[str],
+        form: Format,
+        contribute: Contribute,
+        *,
+        patient: bool = True,
     ) -> tuple[Words, tuple[str, ...]]:
-        """The total of a training step, in two exchanges, and the sites that are in it.
+        """The total, in two exchanges, and the sites that are in it.
 
-        `contribute` sends each site its roster within the step's request, and yields the contributions.
+        `contribute` sends each site its roster within the query, and yields the contributions. A `patient`
+        sum asks a silent site again if the others need it.
         """
-        candidates, settled = Candidates(purpose, sites, self._reject), dict[str, tuple[str, ...]]()
-        for attempts_left in reversed(range(STEP_ATTEMPTS)):
+        candidates, settled = Candidates(purpose, sites, self._reject, patient), dict[str, tuple[str, ...]]()
+        for attempts_left in reversed(range(MASKED_ATTEMPTS)):
             self.agree_keys(invited := candidates.invited())
             keyed = {
                 s: replace(self._keys[s], settled_roster=settled.get(s, ()))
@@ -148,52 +130,17 @@ class Coordinator:
                 if s in self._keys
             }
             candidates.note_silence(invited, keyed)
-            if (roster := candidates.roster(keyed, may_wait=attempts_left > 0)) is None:
+            if (roster := candidates.roster(keyed, may_wait=patient and attempts_left > 0)) is None:
                 continue
-            plan = _plan(
-                candidates, self._invitation(purpose, pb.MASKED_STEP), {s: keyed[s] for s in roster}, 0
-            )
+            plan = _plan(candidates, self._invitation(purpose, pb.MASKED_SUM), {s: keyed[s] for s in roster})
             keys = {site: self._keys.pop(site) for site in roster}  # of no more use, unless all goes well
-            total = MaskedTotal.of_step(form)
-            if self._collect(candidates, _rosters(plan, keyed, None), total, contribute, settled):
+            if self._collect(
+                candidates, _rosters(plan, keyed), total := MaskedTotal(form), contribute, settled
+            ):
                 self._keys |= keys
-                if self._unpadded(candidates, _Upload(plan, tuple(roster), total)):
+                if self._unpadded(candidates, plan, total):
                     return total.words, tuple(roster)
-        raise candidates.failure(f"none of {STEP_ATTEMPTS} attempts was completed")
-
-    def _masked(
-        self,
-        candidates: Candidates,
-        kind: pb.Kind.ValueType,
-        length: int,
-        weights: Mapping[str, float] | None,
-    ) -> tuple[NDArray[np.int64], tuple[str, ...]]:
-        for upload in self._uploads(candidates, kind, lambda: MaskedTotal.of_length(length), length, weights):
-            if self._unpadded(candidates, upload):
-                return upload.total.words.wide[:length].view(np.int64), upload.roster
-        raise candidates.failure(f"none of {ATTEMPTS} attempts was completed")
-
-    def _uploads(
-        self,
-        candidates: Candidates,
-        kind: pb.Kind.ValueType,
-        new_total: Callable[[], Total],
-        length: int = 0,
-        weights: Mapping[str, float] | None = None,
-    ) -> Iterator[_Upload[Total]]:
-        """Make the attempts, each with fresh keys, and yield those that were completed."""
-        if len(candidates.invited()) > ckks.MAX_SITES:
-            raise candidates.failure(f"a sum takes at most {ckks.MAX_SITES:,} sites")
-        for attempts_left in reversed(range(ATTEMPTS)):
-            invitation = self._invitation(candidates.purpose, kind)
-            participants = self._hellos(candidates, invitation)
-            if (roster := candidates.roster(participants, may_wait=attempts_left > 0)) is None:
-                continue
-            plan = _plan(candidates, invitation, {site: participants[site] for site in roster}, length)
-            with closing(new_total()) as total:
-                rosters = _rosters(plan, participants, weights)
-                if self._collect(candidates, rosters, total, partial(self._ask, CONTRIBUTE), {}):
-                    yield _Upload(plan, tuple(roster), total)
+        raise candidates.failure(f"none of {MASKED_ATTEMPTS} attempts was completed")
 
     def _invitation(self, purpose: str, kind: pb.Kind.ValueType) -> pb.Invitation:
         invitation = pb.Invitation(format=FORMAT, run_id=self._run_id, job_hash=self._job_hash, kind=kind)
@@ -227,7 +174,7 @@ class Coordinator:
         self,
         candidates: Candidates,
         requests: Mapping[str, bytes],
-        total: Total,
+        total: MaskedTotal | EncryptedTotal,
         contribute: Contribute,
         settled: dict[str, tuple[str, ...]],
     ) -> bool:
@@ -260,17 +207,17 @@ class Coordinator:
             candidates.reject(site, "its vector is not as long as the other sites'")
         return len(added) == len(requests) and not misfits
 
-    def _unpadded(self, candidates: Candidates, upload: _Upload[MaskedTotal]) -> bool:
+    def _unpadded(self, candidates: Candidates, plan: bytes, total: MaskedTotal) -> bool:
         """Have the pad released, and take it off. All are asked, so that all record the sum as completed."""
-        request = pb.Release(plan=upload.plan).SerializeToString()
+        request = pb.Release(plan=plan).SerializeToString()
         keys: dict[str, bytes] = {}
-        for site, reply in self._ask(RELEASE, dict.fromkeys(upload.roster, request)):
+        for site, reply in self._ask(RELEASE, dict.fromkeys(read_plan(plan).roster, request)):
             with _blaming(site, candidates.reject):
                 keys[site] = parse(pb.Pad, _capped(reply, 64)).key
         if not keys:
             return False
         for key in dict.fromkeys(keys.values()):
-            if upload.total.take_off_pad(key):
+            if total.take_off_pad(key):
                 for site in (site for site, theirs in keys.items() if theirs != key):
                     candidates.reject(site, "it released a wrong key")
                 return True
@@ -291,9 +238,9 @@ def _capped(reply: bytes, most: int) -> bytes:
     return reply
 
 
-def _plan(
-    candidates: Candidates, invitation: pb.Invitation, members: Mapping[str, Participant], length: int
-) -> bytes:
+def _plan(candidates: Candidates, invitation: pb.Invitation, members: Mapping[str, Participant]) -> bytes:
+    if len(members) > ckks.MAX_SITES:
+        raise candidates.failure(f"a sum takes at most {ckks.MAX_SITES:,} sites")
     union = sorted({token for member in members.values() for token in member.tokens})
     if len(union) > MAX_WORDS:
         largest = listed([max(members, key=lambda site: len(members[site].tokens))])
@@ -302,20 +249,15 @@ def _plan(
         )
     names = pb.Names(names=members).SerializeToString()
     fingerprint = next(iter(members.values())).fingerprint
-    plan = pb.Plan(invitation=invitation, roster=names, tokens=union, fingerprint=fingerprint, length=length)
+    plan = pb.Plan(invitation=invitation, roster=names, tokens=union, fingerprint=fingerprint)
     return plan.SerializeToString()
 
 
-def _rosters(
-    plan: bytes, participants: Mapping[str, Participant], weights: Mapping[str, float] | None
-) -> dict[str, bytes]:
+def _rosters(plan: bytes, participants: Mapping[str, Participant]) -> dict[str, bytes]:
     checked = read_plan(plan)
-    whole = math.fsum(weights[site] for site in checked.roster) if weights else 0.0
     return {
         site: pb.Roster(
-            plan=plan,
-            hellos=[participants[name].hello for name in (site, *checked.neighbours(site))],
-            weight=weights[site] / whole if weights else 0.0,
+            plan=plan, hellos=[participants[name].hello for name in (site, *checked.neighbours(site))]
         ).SerializeToString()
         for site in checked.roster
     }

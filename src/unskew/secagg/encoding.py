@@ -71,26 +71,9 @@ def from_limbs(sums: NDArray[np.int64], length: int, bits: int) -> list[int]:
     return [int.from_bytes(row.tobytes(), "little", signed=True) for row in limbs[:length].astype("<u4")]
 
 
-def whole_words(vector: NDArray[Any], sites: int) -> NDArray[np.uint64]:
-    if vector.size and max(int(vector.max()), -int(vector.min())) * sites >= 2**63:
-        raise OutOfRange("a number is too large for a 64-bit total")
-    words = np.zeros(len(vector) + SPARE, np.int64)
-    words[:-SPARE] = vector
-    return words.view(np.uint64)
-
-
 def check_range(vector: NDArray[Any]) -> None:
     if vector.size and not -MEAN_LIMIT < float(vector.min()) <= float(vector.max()) < MEAN_LIMIT:
         raise OutOfRange(f"a number is not finite, or is beyond ±{MEAN_LIMIT:.3g}")
-
-
-def weighted_words(vector: NDArray[Any], weight: float) -> NDArray[np.uint64]:
-    """`weight * vector` in fixed point. The weights sum to one, so the total is in range too."""
-    check_range(vector)
-    scaled = np.multiply(vector, weight / MEAN_UNIT, dtype=np.float64)
-    words = np.zeros(len(vector) + SPARE, np.int64)
-    words[:-SPARE] = np.rint(scaled, out=scaled)
-    return words.view(np.uint64)
 
 
 def _carried(limbs: NDArray[np.int64]) -> NDArray[np.int64]:

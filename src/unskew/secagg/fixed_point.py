@@ -134,7 +134,7 @@ def _checksum(whole: NDArray[np.int64] | NDArray[np.int16], place: slice) -> int
 def split_words(values: NDArray[np.float64]) -> NDArray[np.uint64]:
     """Whole parts and then fractions, for statistics whose sizes range too widely for one word."""
     if not np.all(abs(values) < 2.0**48):
-        raise encoding.OutOfRange("a BatchNorm statistic is not finite, or is absurdly large")
+        raise encoding.OutOfRange("a number is not finite, or is absurdly large")
     fraction, whole = np.modf(values)
     parts = [whole, np.rint(fraction * 2.0**48), np.zeros(encoding.SPARE)]
     return np.concatenate(parts).astype(np.int64).view(np.uint64)

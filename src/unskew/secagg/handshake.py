@@ -9,7 +9,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
@@ -54,7 +54,7 @@ def masks_with(sites: int) -> int:
 
 
 def key_invitation(run_id: str, job_hash: str) -> pb.Invitation:
-    """What a site signs with the key for all the masked steps of a run."""
+    """What a site signs with the key for all the masked sums of a run."""
     return pb.Invitation(format=FORMAT, run_id=run_id, job_hash=job_hash, purpose="keys", kind=pb.RUN_KEY)
 
 
@@ -104,7 +104,6 @@ class Agreement:
     roster: tuple[str, ...]
     tokens: tuple[bytes, ...]
     fingerprint: bytes
-    length: int
     digest: bytes
 
     def __contains__(self, site: str) -> bool:
@@ -136,4 +135,29 @@ def read_plan(data: bytes) -> Agreement:
     if any(a >= b for a, b in pairwise(tokens)):
         raise BadMessage("the vocabulary is not sorted and distinct")
     roster, digest = read_names(plan.roster), hashlib.sha256(data).digest()
-    return Agreement(plan.invitation, plan.roster, roster, tokens, plan.fingerprint, plan.length, digest)
+    return Agreement(plan.invitation, plan.roster, roster, tokens, plan.fingerprint, digest)
+
+
+class Peers(NamedTuple):
+    """The sites of the sum that a share goes into; by default there is no sum, and the share is seen alone.
+
+    `identity` changes whenever one of them would draw its noise anew. A noisy answer may be repeated only
+    under the same, or the server could average the others' noise away.
+    """
+
+    names: tuple[str, ...] = ()
+    identity: bytes = b""
+
+    @classmethod
+    def of(cls, roster: pb.Roster) -> Peers:
+        """Believe it only once the party has checked the roster's signatures."""
+        plan = read_plan(roster.plan)
+        if masks_with(len(plan.roster)) < len(plan.roster):  # each attempt gives a site other neighbours
+            return cls(plan.roster, hashlib.sha256(plan.digest).digest())
+        tags = sorted(parse(pb.Statement, hello.statement).noise_tag.hex() for hello in roster.hellos)
+        return cls(plan.roster, hashlib.sha256(f"{plan.roster} {tags}".encode()).digest())
+
+    @property
+    def sharers(self) -> int:
+        """How many, itself included, a site's masks cancel with."""
+        return masks_with(len(self.names)) or 1

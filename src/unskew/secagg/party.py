@@ -7,7 +7,6 @@ import logging
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from numpy.typing import NDArray
 
@@ -24,6 +23,7 @@ from unskew.secagg.handshake import (
     OPEN,
     RELEASE,
     Agreement,
+    Peers,
     check_format,
     key_invitation,
     parse,
@@ -34,19 +34,18 @@ from unskew.secagg.handshake import (
 from unskew.secagg.history import SumHistory, settled_record
 from unskew.secagg.masks import Mask, derive_key, pad_key, shared_secret
 from unskew.secagg.sealed import open_sealed, sealed_plan
-from unskew.secagg.step_masks import StepMasks
+from unskew.secagg.sum_masks import SumMasks
 from unskew.secagg.survey import Survey, Tally
 
 log = logging.getLogger(__name__)
 
-Source = Callable[[str], Survey | NDArray[Any]]
+Source = Callable[[str, Peers], Survey]
 
 
 class Party:
     """Answers the steps of private sums. It keeps nothing outside `store`, so each step may get a new Party.
 
-    `source(purpose)` gives a Survey for an encrypted sum and a vector for a masked one. That choice is the
-    site's: a server cannot have a Survey summed where it would see the total.
+    `source(purpose, peers)` gives the site's side of an encrypted sum.
     """
 
     def __init__(
@@ -57,14 +56,13 @@ class Party:
         store: MutableMapping[str, bytes],
         min_sites: int = 3,
         noise_tag: bytes = b"",
-        on_roster: Callable[[tuple[str, ...]], None] = lambda roster: None,
+        on_roster: Callable[[str, tuple[str, ...]], None] = lambda purpose, roster: None,
     ) -> None:
         self._kit = kit
         self._run_id = run_id
         self._job_hash = job_hash
         self._noise_tag = noise_tag
         self._min_sites, self._on_roster = min_sites, on_roster
-        self.purpose = ""  # of the sum whose roster `on_roster` was last given
         self._history = SumHistory(store, run_id)
         # A cache for the run's key, by neighbour: that key, the hash of the checked hello, and their secret.
         self._agreed: dict[str, tuple[bytes, bytes, bytes]] = {}
@@ -87,29 +85,26 @@ class Party:
         """The encrypted sum that this site opened for the purpose, if any."""
         return self._history.tally(purpose)
 
-    def step_masks(
-        self, purpose: str, request: bytes, asked: bytes, *, repeats: bool = False
-    ) -> StepMasks | pb.Contribution:
-        """The masks for one attempt at a step, or why there are none. `asked` hashes model and request.
+    def masks(
+        self, purpose: str, roster: pb.Roster, asked: bytes, *, repeats: bool = False
+    ) -> SumMasks | pb.Contribution:
+        """The masks for one attempt at a masked sum, or why there are none. `asked` hashes the request.
 
         They are made once, unless the caller `repeats` exactly the vector that it masked with them before.
         """
-        roster = parse(pb.Roster, request)
         plan, key = read_plan(roster.plan), self._history.attempt(pb.RUN_KEY)
-        if (plan.invitation.kind, plan.invitation.purpose) != (pb.MASKED_STEP, purpose):
+        if (plan.invitation.kind, plan.invitation.purpose) != (pb.MASKED_SUM, purpose):
             raise BadMessage("the roster is for another sum")
         if (settled := self._history.settled_roster(purpose)) not in (b"", plan.names):
             return pb.Contribution(settled_roster=settled)
         self._check_member(plan)
         if key is None or not (self._history.spend(purpose, plan.digest) or repeats):
             return pb.Contribution(problem=pb.STALE_KEY)
-        pairs, secret = (
-            [mask.branch(asked) for mask in self._masks(plan, roster, key)],
-            self._kit.group_secret,
-        )
+        pairs = [mask.branch(asked) for mask in self._masks(plan, roster, key)]
         self._warn_of_differencing(plan)
-        pads = pad_key(secret, plan.digest), derive_key(secret, b"sites' pad", plan.digest + asked)
-        return StepMasks(pairs, Mask(pads[0], True), Mask(pads[1], True), self._kit.name == plan.roster[0])
+        pad = Mask(pad_key(self._kit.group_secret, plan.digest), adds=True)
+        sites_pad = Mask(derive_key(self._kit.group_secret, b"sites' pad", plan.digest + asked), adds=True)
+        return SumMasks(Peers.of(roster), pairs, pad, sites_pad, self._kit.name == plan.roster[0])
 
     def erase_run_key(self) -> None:
         """After this nobody can work out the run's masks from this site's disk."""
@@ -118,6 +113,8 @@ class Party:
 
     def _greet(self, asked: pb.Invitation, source: Source) -> pb.Greeting:
         check_format(asked.format)
+        if asked.kind not in (pb.ENCRYPTED_SUM, pb.RUN_KEY):
+            raise BadMessage("only the census and the run's keys begin with a hello")
         if not asked.purpose.isprintable() or len(asked.purpose) > 200:
             raise BadMessage("the purpose is not a short line of text")
         # A site on another job says so in its hello, where the server can name it.
@@ -129,7 +126,7 @@ class Party:
         )
         if invitation == asked and asked.kind == pb.ENCRYPTED_SUM:
             ckks_keys.require()
-            greeting.tokens.extend(tokens.to_tokens(self._label_key, _survey(source, asked.purpose).words))
+            greeting.tokens.extend(tokens.to_tokens(self._label_key, source(asked.purpose, Peers()).words))
         attempt = self._history.attempt(asked.kind)
         if attempt is None or attempt.invitation != invitation:
             fresh = X25519PrivateKey.generate().private_bytes_raw()
@@ -147,16 +144,14 @@ class Party:
 
     def _contribute(self, roster: pb.Roster, source: Source) -> pb.Contribution:
         plan = read_plan(roster.plan)
-        attempt = self._history.attempt(pb.MASKED_SUM)
+        attempt = self._history.attempt(pb.ENCRYPTED_SUM)
         if attempt is None or attempt.invitation != plan.invitation:
             return pb.Contribution(problem=pb.STALE_KEY)
         self._check_member(plan)
         masks = self._masks(plan, roster, attempt)
         self._warn_of_differencing(plan)
         try:
-            if plan.invitation.kind == pb.ENCRYPTED_SUM:
-                return self._encrypted(plan, attempt, masks, _survey(source, plan.invitation.purpose))
-            return self._masked(plan, attempt, masks, _words(source, plan, roster.weight))
+            return self._encrypted(plan, attempt, masks, source(plan.invitation.purpose, Peers.of(roster)))
         except encoding.OutOfRange as error:
             log.warning("Left out of the sum '%s': %s.", plan.invitation.purpose, error)
             return pb.Contribution(problem=pb.OUT_OF_RANGE)
@@ -180,17 +175,6 @@ class Party:
             return pb.Contribution(problem=pb.STALE_KEY)
         blocks = ckks.encrypt(self._kit.ckks, encoding.mask_limbs(limbs, masks))
         return pb.Contribution(encrypted=pb.Ciphertexts(length=len(numbers), bits=survey.bits, blocks=blocks))
-
-    def _masked(
-        self, plan: Agreement, attempt: pb.Attempt, masks: list[Mask], words: NDArray[np.uint64]
-    ) -> pb.Contribution:
-        if not self._spend_key(attempt, plan, words):
-            return pb.Contribution(problem=pb.STALE_KEY)
-        if self._kit.name == plan.roster[0]:
-            masks.append(Mask(pad_key(self._kit.group_secret, plan.digest), adds=True))
-        for mask in masks:
-            mask.apply(words)
-        return pb.Contribution(masked=words.astype("<u8", copy=False).tobytes())
 
     def _open(self, request: bytes) -> pb.Receipt:
         plan = sealed_plan(request)
@@ -217,11 +201,10 @@ class Party:
 
     def _release(self, release: pb.Release) -> pb.Pad:
         plan = read_plan(release.plan)
-        if plan.invitation.kind == pb.ENCRYPTED_SUM:
-            raise BadMessage("an encrypted sum has no pad")
+        if plan.invitation.kind != pb.MASKED_SUM:
+            raise BadMessage("only a masked sum has a pad")
         self._check_member(plan)
         self._history.settle(plan.invitation.purpose, settled_record(plan.invitation.purpose, plan.names))
-        self._history.end_attempt(plan.invitation)
         return pb.Pad(key=pad_key(self._kit.group_secret, plan.digest))
 
     @property
@@ -238,8 +221,7 @@ class Party:
                 f"the roster has {len(plan.roster)} sites, and this site needs {self._min_sites}"
             )
         self._check_same_roster(plan)
-        self.purpose = plan.invitation.purpose
-        self._on_roster(plan.roster)
+        self._on_roster(plan.invitation.purpose, plan.roster)
 
     def _check_same_roster(self, plan: Agreement) -> None:
         if self._history.settled_roster(plan.invitation.purpose) not in (b"", plan.names):
@@ -298,23 +280,3 @@ class Party:
                 purpose,
                 listed(difference),
             )
-
-
-def _survey(source: Source, purpose: str) -> Survey:
-    survey = source(purpose)
-    if not isinstance(survey, Survey):
-        raise BadMessage("this purpose is not an encrypted sum")
-    return survey
-
-
-def _words(source: Source, plan: Agreement, weight: float) -> NDArray[np.uint64]:
-    vector = source(plan.invitation.purpose)
-    if isinstance(vector, Survey):
-        raise BadMessage("the server may not see the total for this purpose")
-    if vector.shape != (plan.length,):
-        raise BadMessage("this site's vector is not of the length asked for")
-    if plan.invitation.kind == pb.MASKED_SUM and vector.dtype.kind in "iub":
-        return encoding.whole_words(vector, len(plan.roster))
-    if plan.invitation.kind == pb.MASKED_MEAN and 0 < weight <= 1:
-        return encoding.weighted_words(vector, weight)
-    raise BadMessage("a sum takes whole numbers, and a mean a weight between 0 and 1")

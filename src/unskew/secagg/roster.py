@@ -40,10 +40,15 @@ class Participant:
 
 
 class Candidates:
-    """The sites of one sum. A rejected site is out; a silent one is asked again only if the rest need it."""
+    """The sites of one sum. A rejected site is out; a silent one is asked again if the rest need it.
 
-    def __init__(self, purpose: str, sites: Iterable[str], reject: Callable[[str, str], object]) -> None:
-        self.purpose = purpose
+    Unless the sum is not `patient`, as one that the run can do without.
+    """
+
+    def __init__(
+        self, purpose: str, sites: Iterable[str], reject: Callable[[str, str], object], patient: bool = True
+    ) -> None:
+        self.purpose, self._patient = purpose, patient
         self._sites = sorted(set(sites))
         self._reject = reject
         self._rejected: dict[str, str] = {}
@@ -55,7 +60,7 @@ class Candidates:
     def invited(self) -> list[str]:
         eligible = [site for site in self._sites if site not in self._rejected]
         heard = [site for site in eligible if site not in self._silent]
-        if len(heard) >= self._fewest and not self._silent.intersection(self._needed):
+        if not self._patient or (len(heard) >= self._fewest and not self._silent.intersection(self._needed)):
             return heard
         self._silent.clear()
         return eligible

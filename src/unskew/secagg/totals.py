@@ -3,35 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 
-import numpy as np
-
-from unskew.errors import BadMessage
 from unskew.kits.kit import Kit
 from unskew.protos import census_pb2 as pb
 from unskew.secagg import encoding
 from unskew.secagg.ckks import Adder
-from unskew.secagg.fixed_point import Format, Words
+from unskew.secagg.fixed_point import Format
 from unskew.secagg.isolation import ChildAdder
 from unskew.secagg.masks import KEY_BYTES, Mask
 
 
 class MaskedTotal:
-    def __init__(self, words: Words, add: Callable[[Words, bytes], None], nbytes: int) -> None:
-        self.words, self._add, self.most_bytes = words, add, nbytes + 64
-
-    @classmethod
-    def of_step(cls, form: Format) -> MaskedTotal:
-        return cls(form.zeros(), form.add, max(form.nbytes, encoding.most_greeting_bytes(False)))
-
-    @classmethod
-    def of_length(cls, length: int) -> MaskedTotal:
-        words = Words(np.zeros(0, np.uint16), np.zeros(length + encoding.SPARE, np.uint64))
-        return cls(words, _add_wide, words.wide.nbytes)
+    def __init__(self, form: Format) -> None:
+        self.words, self._form = form.zeros(), form
+        self.most_bytes = max(form.nbytes, encoding.most_greeting_bytes(False)) + 64
 
     def add(self, site: str, contribution: pb.Contribution) -> None:
-        self._add(self.words, contribution.masked)
+        self._form.add(self.words, contribution.masked)
 
     def take_off_pad(self, key: bytes) -> bool:
         """Whether this is the pad's key and all masks cancelled. If not, the total stays as it was."""
@@ -45,15 +33,6 @@ class MaskedTotal:
     def misfits(self) -> list[str]:
         """None: the length is known, so `add` has refused them."""
         return []
-
-    def close(self) -> None:
-        """It holds only memory."""
-
-
-def _add_wide(total: Words, masked: bytes) -> None:
-    if len(masked) != total.wide.nbytes:
-        raise BadMessage("its masked vector has the wrong length")
-    total.wide[:] += np.frombuffer(masked, "<u8")
 
 
 class EncryptedTotal:

@@ -12,13 +12,13 @@ from unskew.base.rng import stream
 from unskew.client.site import Site
 from unskew.data.raw import RawData
 from unskew.protos import requests
-from unskew.protos.payload import Body
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.robust.attacks import Attack
 from unskew.strategies.rounds.uplink import (
     Upload,
 )
 from unskew.strategies.state import State
+from unskew.sums.share import Answer
 
 
 class Attacker(Site):
@@ -38,16 +38,14 @@ class Attacker(Site):
             claims |= {key: false[key] for key in ("counts", "score") if key in false}
         return requests.Claims(**claims)
 
-    def answer(self, request: requests.Request[Any]) -> Body:
+    def respond(self, request: requests.Request[Any]) -> Answer:
         """Where it forges, a well-formed reply that costs no training."""
         if not (self.forges and isinstance(request, requests.Gradient)):
-            return super().answer(request)
+            return super().respond(request)
         rows = [len(request.draws)] * isinstance(self.briefing.plan.method.loop, Strata)
         blank = torch.zeros(*rows, len(request.params)), torch.zeros_like(request.buffers)
-        tensors: dict[str, Any] = self.worker.uplink.send(
-            Upload(self.name, request.round, *blank), self._hold
-        )
-        return requests.Trained(round=request.round, served=[draw[2] for draw in request.draws], **tensors)
+        served = [draw[2] for draw in request.draws]
+        return self.worker.uplink.send(Upload(self.name, request.round, *blank), self.hold, served=served)
 
 
 @dataclass(frozen=True)

@@ -27,17 +27,18 @@ from unskew.data.read import read_data, read_test
 from unskew.dp.budget import Budget
 from unskew.dp.census import TooSmall
 from unskew.errors import InputError
-from unskew.job import Job, disclosures
+from unskew.job import Job
 from unskew.job.epsilon import cautions
 from unskew.job.models import tries_models
 from unskew.job.settle import filled_in
 from unskew.kits.kit import Kit
 from unskew.protos import requests
 from unskew.protos.payload import Body
+from unskew.queries import disclosures
 from unskew.server.run.folder import run_folder
-from unskew.server.run.loop import Run
-from unskew.server.run.selection import candidates
 from unskew.server.serve import check_deployable, run_job
+from unskew.server.training.loop import Training
+from unskew.server.training.selection import candidates
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
 from unskew.strategies.auto.dp_sgd import pace
@@ -153,10 +154,10 @@ def _rehearsed(stage: Simulation, dealt: Dealt) -> dict[str, Any]:
         run_folder(Path(scratch, "run"), stage.job, "simulate") as folder,
         torch.random.fork_rng(devices=[]),
     ):
-        return run_job(stage.job, env, folder, partial(_rehearse, stage))
+        return run_job(stage.job, env, folder, lambda run: _rehearse(stage, Training(run)))
 
 
-def _rehearse(stage: Simulation, run: Run) -> dict[str, Any]:
+def _rehearse(stage: Simulation, run: Training) -> dict[str, Any]:
     plan, rounds = run.plan, run.plan.round_count()
     run.plan = replace(plan, passes=None, rounds=rounds + 1, evaluate_every=rounds + 1)
     total = _spent(run)
@@ -182,7 +183,7 @@ def _rehearse(stage: Simulation, run: Run) -> dict[str, Any]:
         **memory,
         "sites": plan.facts.sites,
         "rows": plan.facts.rows,
-        "privacy": run.result({})["privacy"] | ({} if plan.budget is None else run.spent(rounds)),
+        "privacy": run.protection(rounds),
         "recipe": {key: recipe[key] for key in ("model", "method", "train")},
         "reasons": list(plan.reasons),
         "warnings": list(plan.warnings),
@@ -190,11 +191,11 @@ def _rehearse(stage: Simulation, run: Run) -> dict[str, Any]:
     }
 
 
-def _spent(run: Run) -> NDArray[np.float64]:
+def _spent(run: Training) -> NDArray[np.float64]:
     return np.array([run.accounts.exchanges, run.accounts.bytes_up, run.accounts.bytes_down], float)
 
 
-def _cost(run: Run, work: Callable[[], object]) -> NDArray[np.float64]:
+def _cost(run: Training, work: Callable[[], object]) -> NDArray[np.float64]:
     before = _spent(run)
     work()
     return _spent(run) - before
@@ -207,7 +208,7 @@ def _usual(rounds: list[NDArray[np.float64]]) -> NDArray[np.float64]:
     return usual
 
 
-def _memory(stage: Simulation, run: Run) -> dict[str, int]:
+def _memory(stage: Simulation, run: Training) -> dict[str, int]:
     """Bytes at the server and at the largest site, beyond what Python and torch take by themselves."""
     plan, module = run.plan, run.model.module
     site = max((s for s in stage.sites.values() if isinstance(s, StandIn)), key=lambda site: site.rows_held)

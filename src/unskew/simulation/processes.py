@@ -19,7 +19,7 @@ from unskew.job.settle import check_cohort
 from unskew.models.flat import pick_device
 from unskew.reports.page import leave_report
 from unskew.server.run.folder import RunFolder, run_folder
-from unskew.server.run.loop import Watch
+from unskew.server.run.run import Watch
 from unskew.server.serve import check_deployable, finished, listening, run_job, to_the_end
 from unskew.server.transport.grpc_grid import GrpcGrid
 from unskew.simulation.deal import deal

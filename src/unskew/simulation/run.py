@@ -32,9 +32,9 @@ from unskew.models.flat import pick_device
 from unskew.reports.page import leave_report
 from unskew.reports.standings import mean
 from unskew.server.run.folder import RunFolder, default_folder, run_folder
-from unskew.server.run.loop import Run, Watch
-from unskew.server.run.setup import Environment
-from unskew.server.serve import finished, run_job, to_the_end
+from unskew.server.run.run import Environment, Run, Watch
+from unskew.server.serve import analysis_of, finished, run_job
+from unskew.server.training.loop import Training
 from unskew.server.transport.local_grid import LocalGrid
 from unskew.simulation.attackers import Attacker, Forgery
 from unskew.simulation.deal import Dealt, deal
@@ -84,11 +84,12 @@ def simulate(
         env = replace(stage.env, publish=leave_report) if report else stage.env
 
         def play(run: Run) -> dict[str, Any]:
-            _check_attack(stage.job, run.plan.method)  # again, now that auto has chosen
-            stage.report_coverage(run)
-            return (
-                stage.each_alone(run) if isinstance(stage.job.method.loop, Alone) else to_the_end(watch)(run)
-            )
+            if isinstance(analysis := analysis_of(run), Training):
+                _check_attack(stage.job, analysis.plan.method)  # again, now that auto has chosen
+                stage.report_coverage(analysis)
+                if isinstance(stage.job.method.loop, Alone):
+                    return stage.each_alone(analysis)
+            return analysis.carry_out(watch)
 
         try:
             with torch.random.fork_rng(devices=[]):
@@ -182,7 +183,7 @@ class Simulation:
         holdings = None if self.job.privacy.blind_server else self.dealt.holdings()
         folder.note(**_digests(self.dealt, folder), holdings=holdings, attackers=sorted(self.dealt.attackers))
 
-    def report_coverage(self, run: Run) -> None:
+    def report_coverage(self, run: Training) -> None:
         """Record an aligned objective's target, and how much of it the honest sites' classes cover."""
         aligned = next((part for part in run.plan.method.objective if isinstance(part, Aligned)), None)
         honest = [name for name in run.members.profiles if name not in self.dealt.attackers]
@@ -198,7 +199,7 @@ class Simulation:
             text = f"{mean:.0%} of the target on average, and at the least {min(shares.values()):.0%}"
             log.log(logging.WARNING if mean < 0.9 else logging.INFO, "The sites' classes cover %s.", text)
 
-    def each_alone(self, run: Run) -> dict[str, Any]:
+    def each_alone(self, run: Training) -> dict[str, Any]:
         """Every site's own model on the rows that score the others. The folder gets the largest site's."""
         sites, task = [self.sites[name] for name in run.members.profiles], run.task
         test = self.env.test

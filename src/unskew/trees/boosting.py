@@ -14,7 +14,7 @@ from unskew.errors import BadMessage
 from unskew.trees import sums
 from unskew.trees.columns import InputGroup
 from unskew.trees.forest import SPLIT, Forest, packed_splits
-from unskew.trees.queries import Counts, Level, Query, Variety
+from unskew.trees.queries import Counts, Level, Question, Variety
 from unskew.trees.search import find_bins
 from unskew.trees.splits import Floats, Splitter
 from unskew.trees.sums import FINE, Draw, Ints, apart
@@ -25,7 +25,7 @@ TOLL = 0.8  # on a split, in gains of one at random, for each e-fold of its riva
 CUT_OFF = 0.01  # the share of the gradients' summed size that may lie beyond their reach
 _SETTLING = 8  # sums, at most, to find the first reaches
 
-Total = Callable[[Query], Ints]
+Total = Callable[[Question], Ints]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from unskew.trees.search import GRID
 from unskew.trees.sums import Draw, Ints, SiteSums
 
 
-class Query(ABC):
+class Question(ABC):
     @property
     @abstractmethod
     def size(self) -> int: ...
@@ -23,7 +23,7 @@ class Query(ABC):
     def answer(self, site: SiteSums) -> Ints: ...
 
 
-class Variety(Query):
+class Variety(Question):
     """Whether the rows differ enough for some to stand for the others."""
 
     @property
@@ -35,7 +35,7 @@ class Variety(Query):
 
 
 @dataclass(frozen=True)
-class Counts(Query):
+class Counts(Question):
     """One step of the search for bins."""
 
     cells: Ints
@@ -51,7 +51,7 @@ class Counts(Query):
 
 
 @dataclass(frozen=True)
-class Level(Query):
+class Level(Question):
     """The histograms of some nodes. At the roots, also the validation and the gradients' spread."""
 
     forest: Forest

@@ -11,8 +11,8 @@ from standing_rig import OPERATOR, StandingRig
 from support.federation import PATIENCE, until
 
 from unskew import __version__
+from unskew.client.guards.audit import Audit
 from unskew.client.operator.remote import Remote
-from unskew.client.transport.audit import Audit
 from unskew.client.transport.route import Route
 from unskew.client.transport.standby import Standby
 from unskew.errors import BadMessage, InputError, RunError

@@ -13,6 +13,7 @@ import torch
 from flwr.app import RecordDict
 from support.federation import PATIENCE, RawSite, Relay, app_of, until
 
+from unskew.client.guards.audit import Audit
 from unskew.errors import InputError, RunError
 from unskew.protos import channel
 from unskew.protos import transport_pb2 as pb
@@ -264,7 +265,7 @@ def test_the_audit_log_has_all_that_was_sent(federation):
     path = federation.folder / "site" / "audit.jsonl"
     path.parent.mkdir()
     path.write_text('{"cut short by a full di')
-    federation.join("a", app_of(lambda payload: Payload({"n": 1 / payload.values["n"]})), audit=path)
+    federation.join("a", app_of(lambda payload: Payload({"n": 1 / payload.values["n"]})), audit=Audit(path))
     federation.ask("a", Payload({"n": 2}))
     federation.reply(federation.push("a", Payload({"n": 0})))
     lines = [json.loads(line) for line in path.read_text().splitlines()[1:]]

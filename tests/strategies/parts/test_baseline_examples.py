@@ -31,7 +31,7 @@ def feddyn(steps, cohorts):
     optima = {"0": tensor([1.0, 0.0]), "1": tensor([0.0, 2.0]), "2": tensor([-1.0, 1.0])}
 
     def answer(site, payload):
-        request = Epochs.read(payload)
+        request = Epochs.from_payload(payload)
         start, y = request.params, request.params.clone()
         for _ in range(steps):
             Dynamic().direction(grad := y - optima[site], y, start, Steer(*request.steers["dynamic"]))

@@ -10,8 +10,10 @@ from support.wiretap import Wiretap
 
 import unskew
 from unskew.client.training.rows import Sampler
+from unskew.errors import Unbriefed
 from unskew.models.flat import FlatModel
-from unskew.protos.requests import Kind, Step
+from unskew.protos.requests import Kind
+from unskew.queries import Step
 from unskew.strategies.parts.newton_schulz import orthogonalised
 from unskew.strategies.parts.optimizers import Muon
 from unskew.strategies.rounds import summed
@@ -91,7 +93,7 @@ def test_a_step_has_512_rows_whatever_the_job_says_and_a_small_budget_means_fewe
     tap = Wiretap(monkeypatch)
     ran = lab.run("summed", MANY, passes=2, train={"batch_size": 8, "sites_per_round": 3})
     assert ran.result["rounds"] == 4 and all(len(line["sites"]) == 6 for line in ran.metrics)
-    assert min(request.values["rows"] for _, request, _ in tap.of(Kind.STEP)) >= 512
+    assert min(request.values["rows"] for _, request, _ in tap.of(Step.kind)) >= 512
 
 
 def test_too_few_rows_draw_a_warning(lab):
@@ -125,7 +127,7 @@ def test_a_site_rebuilds_the_servers_model_bit_for_bit_from_the_steps_that_it_mi
     def visit():
         request = Step.model_construct(**downlink.fields(state, "a"))
         assert torch.equal(ModelCopy(store, 1000).rebuilt(request), state.params)
-        downlink.confirmed("a", request.digest)
+        downlink.confirmed(["a"])
         return request
 
     visit()
@@ -140,9 +142,11 @@ def test_a_site_rebuilds_the_servers_model_bit_for_bit_from_the_steps_that_it_mi
 
 def test_a_site_whose_copy_differs_does_not_train_on_it():
     state, downlink, store = State(torch.ones(300), torch.zeros(0)), Downlink(), {}
-    downlink.confirmed("a", downlink.fields(state, "a")["digest"])
+    downlink.fields(state, "a")
+    downlink.confirmed(["a"])
     store["model"] = np.zeros(300, "<f4").tobytes()
-    assert ModelCopy(store, 300).rebuilt(Step.model_construct(**downlink.fields(state, "a"))) is None
+    with pytest.raises(Unbriefed):
+        ModelCopy(store, 300).rebuilt(Step.model_construct(**downlink.fields(state, "a")))
     assert "params" in downlink.fields(state, "a")
 
 

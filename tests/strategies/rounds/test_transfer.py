@@ -6,19 +6,19 @@ from support.lab import assert_same, distance
 
 from unskew import InputError
 from unskew.errors import BadMessage
-from unskew.protos.requests import Trained
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.uplink import BLOCK, Plain, Upload
-from unskew.strategies.state import State
+from unskew.strategies.state import Facts, State
 from unskew.strategies.train import Train
 
 SECURE = {"secure_aggregation": True}
 
 
 def round_trip(rows, compression):
-    uplink = Plain(Plan(None, Train(compression=compression), None))
+    uplink = Plain(Plan(None, Train(compression=compression), Facts(1, 1, 1, None, rows.shape[-1])))
     state = State(torch.zeros(rows.shape[-1]), torch.zeros(0))
-    reply = Trained(round=1, **uplink.send(Upload("a", 1, rows, state.buffers), None))
+    share, seal = uplink.send(Upload("a", 1, rows, state.buffers), None)
+    reply = seal(share.values)
     return uplink.receive(state, "a", reply, len(rows) if rows.ndim > 1 else None).delta
 
 

@@ -1,4 +1,4 @@
-"""Who learns what from a job, derived from what its parts declare."""
+"""Who learns what from a job, derived from the queries that it asks and from what its parts declare."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from unskew.base.text import listed, printable
-from unskew.base.wording import counted, joined
+from unskew.base.wording import joined
 from unskew.data.names import name_key
-from unskew.dp.charges import CENSUS, CHARGES
+from unskew.dp.charges import OWN_BUDGET
 from unskew.job.epsilon import cautions
 from unskew.job.job import Job
-from unskew.job.models import possible_methods, tries_models
 from unskew.job.overrides import parse
-from unskew.job.tasks import DISCLOSED, calibration_rows
-from unskew.models.spec import BUILT_IN
-from unskew.strategies import auto
+from unskew.job.prospect import Prospect
+from unskew.queries import QUERIES
+from unskew.queries.census import ExactCensus, NoisyCensus
 from unskew.strategies.auto.dp_sgd import pace
-from unskew.strategies.parts.loops import LEAST_ROWS, Boosting, Summed
+from unskew.sums.query import Disclosed, Query
 from unskew.tasks.measures import MEASURES
 
 if TYPE_CHECKING:
@@ -35,137 +34,49 @@ _UNLESS = (
 )
 
 
-def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
-    """Warnings that the server can read rows, or sees single sites where masks were to be expected."""
-    loop = plan.method.loop
-    if loop.is_reference:
-        if job.privacy.epsilon is not None:
-            yield f"{job.method.name} is a reference with no noise: privacy.epsilon does not cover it."
-        return
-    if job.model.train_embeddings:
-        yield "With model.train_embeddings, the updates show the server which words the texts hold."
-    rows = loop.rows_in_view(plan.facts, plan.train, plan.cohort_size, plan.secure)
-    whose = "sums of gradients" if plan.secure else "each site's own gradients"
-    readable = None
-    if rows is not None and rows < LEAST_ROWS:
-        readable = f"The server sees {whose} of about {counted(max(1, round(rows)), 'row')}"
-    keys = auto.small_step_keys(job.method, job.train) if job.method.name == "auto" else []
-    if isinstance(loop, Boosting):
-        if why_unmasked:
-            yield f"No masks, since {why_unmasked}: the server may read rows from a site's own histograms."
-    elif isinstance(loop, Summed):
-        if why_unmasked:
-            yield f"No masks, since {why_unmasked}: the server sees each site's own gradient."
-        if readable:
-            yield f"{readable}. From fewer than {LEAST_ROWS}, some rows can be read."
-    elif keys:
-        seen = readable or f"The server sees {'the mean of the' if plan.secure else 'single'} sites' updates"
-        yield (
-            f"{seen}, and rows can be read from them. auto keeps to this because the job gives"
-            f" {joined(keys)}; remove {'that' if len(keys) == 1 else 'those'} for its large steps, or tune"
-            ' them with method.name = "summed".'
-        )
-    elif readable:
-        better = "" if plan.method.tolerate else " The methods auto and summed send large masked sums."
-        yield f"{readable}, and rows can be read from them.{better}"
+def listed_for(run: Prospect) -> list[type[Disclosed]]:
+    """The census and the queries that the job asks, and that a site would answer."""
+    known: list[type[Disclosed]] = [ExactCensus, NoisyCensus, *QUERIES.values()]
+    asked = [each for each in known if each.is_asked(run)]
+    return [each for each in asked if each.has_charge() or not run.job.guarantee]
 
 
-def masks(job: Job, sites: int = 0) -> bool:
-    """Whether masks are to hide each site's updates from the server. `sites` is 0 if that is not known."""
-    if job.privacy.secure_aggregation is not None:
-        return job.secure and sites != 1
-    return min(sites or 3, job.train.sites_per_round or 3) >= 3 and (
-        bool(job.guarantee) or possible_methods(job)[0].loop.masks_unasked
-    )
+def charges_beside_training(job: Job) -> list[str]:
+    """Those of the job's queries that the budget must keep room for, as it does for the census."""
+    queries = [each for each in listed_for(Prospect(job)) if issubclass(each, Query)] if job.guarantee else []
+    return [query.charge() for query in queries if query.charge() not in OWN_BUDGET]
 
 
 def to_server(job: Job, plan: Plan | None = None, *, sites: int = 0) -> list[str]:
     """Given no settled `plan`, the worst case over all that the job leaves open, among that many `sites`."""
-    if job.guarantee:
-        return _under_noise(job, plan, sites)
-    methods = ([plan.method] if plan else []) + (
-        possible_methods(job) if tries_models(job) or not plan else []
-    )
-    masked = plan.secure if plan else job.secure and sites != 1
-    by_default = plan is None and not masked and masks(job, sites)
-    if job.privacy.blind_server:
-        lines = [
-            "the pooled count of each class by placeholder, and the input's shape; no names or statistics"
-        ]
-    else:
-        lines = ["the pooled totals: class and column names, categories, class counts, means and variances"]
-        if job.data.dates:
-            lines.append("the mean and variance of each date, and of its day of the year, weekday and hour")
-    lines.append(DISCLOSED[job.data.task_name].census)
-    lines.append("which sites share a label or category, as encrypted tokens that any site's kit can name")
-    if masked or by_default:
-        lines.append("the weighted mean of each round's updates, and no single update")
-        lines += [_UNLESS] * by_default
-    else:
-        lines.append("each site's updates, from which its mix of labels can be estimated")
-    if job.data.classes or any("size" in method.needs() for method in methods):
-        lines.append("each site's number of training rows")
-    if job.model.train_embeddings:
-        whose = "the sites' texts hold" if masked or by_default else "each site's texts hold"
-        lines.append(f"which words {whose} in each round, and their lengths, from the embeddings' updates")
-    for method in methods:
-        parts = [part for _, part in method.parts() if job.data.has_classes or not part.needs_classes]
-        lines += [line for part in parts for line in part.discloses()]
-        if method.loop.shares_batch and (plan.facts.batch_norm if plan else _may_have_batchnorm(job)):
-            lines.append("BatchNorm's running statistics, over all sites" if masked else _LAYER_STATISTICS)
-        if method.refit:
-            lines.append("pooled moments of the last layer's inputs, by class, and scores on validation rows")
-        validates = plan.validates if plan else method.refit
-        if rows := calibration_rows(job.data, method, validates=validates, holds_back=job.holds_back):
-            lines.append(
-                f"to calibrate the final model, the pooled loss of {rows} rows under up to 300 rescalings"
-            )
-    if tries_models(job):
-        lines.append(
-            "for the model auto: all this for each model it tries, and its loss on 16 sets of validation rows"
+    run, lines = Prospect(job, plan, sites), list[str]()
+    for each in listed_for(run):
+        is_noised = job.guarantee and issubclass(each, Query) and each.states_bound()
+        lines += [f"with noise, {line}" if is_noised else line for line in each.lines(run)]
+    unsummed = ["when each site answers, and whether it refuses or cannot read its data"]
+    return list(dict.fromkeys([*lines, *(unsummed if job.guarantee else _of_single_sites(run))]))
+
+
+def _of_single_sites(run: Prospect) -> Iterator[str]:
+    """What the server learns from replies that are no part of a sum."""
+    job = run.job
+    if not run.masked:
+        yield (
+            _UNLESS if run.may_mask else "each site's updates, from which its mix of labels can be estimated"
         )
-    return list(dict.fromkeys([*lines, *_of_held_back_rows(job)]))
-
-
-def _of_held_back_rows(job: Job) -> Iterator[str]:
+    if job.data.classes or any("size" in method.needs() for method in run.methods):
+        yield "each site's number of training rows"
+    if job.model.train_embeddings:
+        whose = "the sites' texts hold" if run.may_mask else "each site's texts hold"
+        yield f"which words {whose} in each round, and their lengths, from the embeddings' updates"
+    for method in run.methods:
+        parts = [part for _, part in method.parts() if job.data.has_classes or not part.needs_classes]
+        yield from (line for part in parts for line in part.discloses())
+        if method.loop.shares_batch and run.batch_norm:
+            yield "BatchNorm's running statistics, over all sites" if run.masked else _LAYER_STATISTICS
     if job.holds_back:
-        disclosed, main = DISCLOSED[job.data.task_name], MEASURES[job.data.task_name][0].title
-        yield disclosed.scores
-        if job.model.metrics:
-            yield f"their pooled {joined(list(job.model.metrics))}, as the job's own code computes it"
-        if disclosed.report:
-            yield f"once, for the report, of the held-back rows pooled: {disclosed.report}"
-        if disclosed.report and not (job.privacy.blind_server or job.data.text):
-            yield "once, for the report, their pooled loss with each column of a table shuffled in turn"
+        main = MEASURES[job.data.task_name][0].title
         yield f"each site's {main} on its held-back rows, unless it declines with `join --no-score`"
-
-
-def _under_noise(job: Job, plan: Plan | None, sites: int) -> list[str]:
-    names = (
-        plan.facts.charged
-        if plan
-        else [name for name in CENSUS if name != "classes" or job.data.finds_classes]
-    )
-    totals = [f"with noise, {CHARGES[name].what}" for name in names]
-    if job.privacy.blind_server:
-        totals = ["with noise, the number of rows of each class by placeholder; no names or statistics"]
-    lines = ["the input's shape" + ("" if job.privacy.blind_server else ", and a table's header"), *totals]
-    if {"classes", "categories"} & set(names):
-        lines.append("which sites have released which of those names, as tokens that any site's kit can read")
-    lines.append(f"with noise, {CHARGES['step'].what}")
-    if not (plan.secure if plan else job.secure and sites != 1):
-        case = "" if plan or not masks(job, sites) else ", if the run cannot have masks"
-        lines.append(f"each site's own part of that sum, with all of the noise{case}")
-    if job.holds_back:
-        lines.append(f"with noise, {CHARGES['scores'].what}")
-    return [*lines, "when each site answers, and whether it refuses or cannot read its data"]
-
-
-def _may_have_batchnorm(job: Job) -> bool:
-    model = job.model
-    if model.hub or model.lora:  # its statistics are frozen
-        return False
-    return model.norm == "batch" if model.name in BUILT_IN else model.norm != "group"
 
 
 def _columns(job: Job, raw: RawData | None) -> str:
@@ -299,7 +210,7 @@ def page(job: Job, raw: RawData | None = None, *, standing: bool = False, sites:
         recipe, budget = "DP-SGD on summed steps", "the steps below"
     elif method.name == "auto":
         recipe = "worst case; the census decides"
-    others = to_sites(job.data.task_name, noised=bool(job.guarantee), batch_norm=_may_have_batchnorm(job))
+    others = to_sites(job.data.task_name, noised=bool(job.guarantee), batch_norm=Prospect(job).batch_norm)
     if sites == 2:
         others.append("with two sites, this site's own totals and updates: the other subtracts its part")
     lines = [

@@ -1,50 +1,41 @@
-"""The round loop: one run of a job, over any Grid, that can be killed at any moment and resumed."""
+"""The round loop, which can be killed at any moment and resumed."""
 
 from __future__ import annotations
 
 import json
 import logging
 import time
-from collections.abc import Callable, Collection, MutableMapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-from unskew.base.folders import FORMAT, RESULT, write_json
+from unskew.base.folders import FORMAT, write_json
 from unskew.base.text import listed, natural_key
 from unskew.errors import RunError, Stopped
-from unskew.job import Job, disclosures
-from unskew.job.epsilon import WARM
+from unskew.job.epsilon import protection
 from unskew.protos.requests import Finish
+from unskew.queries import disclosures
 from unskew.secagg.coordinator import SumFailed
-from unskew.secagg.encoding import MAX_CENSUS_REPLY
-from unskew.server.run.accounts import Accounts
-from unskew.server.run.exchange import Again, GridExchange
-from unskew.server.run.folder import RunFolder
-from unskew.server.run.refit import refitted
-from unskew.server.run.scoring import Scorer
-from unskew.server.run.selection import choose_model
-from unskew.server.run.setup import Environment, Pick, count, set_up
-from unskew.server.run.study import Ending
-from unskew.server.transport.presence import Presence
+from unskew.server.run.run import Analysis, Run, Watch
+from unskew.server.training.members import Members
+from unskew.server.training.refit import refitted
+from unskew.server.training.scoring import Scorer
+from unskew.server.training.selection import choose_model
+from unskew.server.training.setup import Pick, set_up
+from unskew.server.training.study import Ending
 from unskew.strategies.rounds.noised import CHARGED
 from unskew.strategies.rounds.runners import rounds_for
 from unskew.strategies.rounds.uplink import (
     is_finite,
 )
 from unskew.strategies.state import Outcome, State
-from unskew.tasks import task_of
 from unskew.tasks.measures import KEYS, by_site
-from unskew.tasks.own import OwnCode
 from unskew.tasks.study import Study
 from unskew.trained.card import STUDY
 from unskew.trained.model import save_model
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-Watch = Callable[[dict[str, Any]], None]  # gets each line of the metrics
 
 MOST_IDLE = 100  # rounds in a row that change nothing
 MOST_UNSAVED = 250  # rounds; sites remember the rosters of two such stretches of private sums
@@ -53,36 +44,32 @@ _IN_METRICS = tuple(
 )  # which only the calibrated model has
 
 
-class Run:
-    """Making one waits for the sites and takes the census, or picks up the folder's checkpoint."""
+class Training(Analysis):
+    """Making one briefs the sites, and picks up the folder's checkpoint."""
 
-    def __init__(self, job: Job, env: Environment, folder: RunFolder, check_stop: Callable[[], None]) -> None:
-        self.job, self.env, self.folder, self.accounts = job, env, folder, Accounts()
-        self.presence = Presence(env.grid, check_stop, env.barred)
-        self.exchange = GridExchange(
-            job, env.kit, folder.mark["id"], self.presence, self.accounts, env.direct_calls
-        )
-        # No later process could open a simulation's census, so it is taken anew at each start.
-        kept: MutableMapping[str, bytes] = {} if env.in_process else folder.store()
-        env.grid.limit_replies(MAX_CENSUS_REPLY)
-        self.counted = count(job, env, self.exchange, folder, kept)
-        self.begin(choose_model(self) if job.model.name == "auto" else None)
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self.begin(choose_model(self) if run.job.model.name == "auto" else None)
+
+    def carry_out(self, watch: Watch) -> dict[str, Any]:
+        self.train(watch)
+        return self.finish()
 
     def begin(self, pick: Pick | None) -> None:
         """Build the model, and brief the sites for it."""
         env, self.pick = self.env, pick
-        self.setup = setup = set_up(self.counted, pick, env, self.exchange, self.folder)
-        self.job = job = setup.job
-        self.plan, self.model, self.members, self.schema = (
-            setup.plan,
-            setup.model,
-            setup.members,
-            setup.census.schema,
+        context, brief = set_up(self.run, pick, self.folder)
+        self.job = job = context.job
+        self.plan, self.model, self.schema, self.task = (
+            context.plan,
+            context.model,
+            context.schema,
+            context.task,
         )
-        test = None if setup.test is None else self.model.encode(self.schema, setup.test)
-        roster = setup.census.sites if job.holds_back else []
-        self.task = task_of(self.schema, OwnCode.of(job.model, job.model.to_allow, job.folder))
-        self.score = Scorer(self.exchange, self.model, self.task, test, roster, job.guarantee)
+        self.members = Members(self.run, self.plan, brief)
+        self.federation.context, self.federation.remind = context, self.members.admit
+        test = None if env.test is None else self.model.encode(self.schema, env.test)
+        self.score = Scorer(self.federation, context, test, self.run.census.sites if job.holds_back else [])
         self.rounds = rounds_for(self.plan, self.members.profiles, env.attack, self.schema)
         self.rows = (
             self.plan.facts.rows * env.honest_share * (1 - job.data.validation * self.plan.method.refit)
@@ -91,23 +78,23 @@ class Run:
         env.grid.limit_replies(self.rounds.most_reply_bytes())
         self.state = self._start()
         self.state.shapes, self.state.names = self.model.shapes, self.model.names
-        self.exchange.least = self.plan.least_sites()
+        self.federation.least = self.plan.least_sites()
         self._announce()
 
     def _start(self) -> State:
         saved, members = self.folder.load(), self.members
-        if self.setup.fresh:
+        if self.run.fresh:
             members.pass_over(self.presence.present(), for_good=self.env.in_process)
         if saved:
             members.restore(saved[1]["members"])
             if not saved[0].values.get("finished"):
                 log.info("Resuming after round %s.", f"{saved[0].round:,}")
-        if self.setup.fresh or not saved:
-            self.with_retries(members.found)
+        if self.run.fresh or not saved:
+            self.federation.with_retries(members.found)
         elif "final" not in saved[0].values:
-            self.presence.wait_for_return(members.profiles, self.exchange.patience)
-            self.with_retries(lambda: members.admit(self.presence.present()))
-        self.exchange.end()
+            self.presence.wait_for_return(members.profiles, self.federation.patience)
+            self.federation.with_retries(lambda: members.admit(self.presence.present()))
+        self.federation.end()
         if saved:
             self.accounts.restore(saved[1]["ledger"])
             return saved[0]
@@ -121,13 +108,13 @@ class Run:
         self.folder.note(
             method=plan.method.name,
             task=self.schema.task,
-            job_hash=self.counted.job.hash,
+            job_hash=self.run.job.hash,
             sites=sites,
             classes=self.schema.classes,
             counts=self.schema.counts,
             reasons=plan.reasons,
             warnings=warnings,
-            disclosed=[] if plan.method.loop.is_reference else disclosures.to_server(self.counted.job, plan),
+            disclosed=[] if plan.method.loop.is_reference else disclosures.to_server(self.run.job, plan),
         )
         budget = f"{plan.passes:g} passes" if plan.passes else f"{plan.rounds:,} rounds"
         shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows"
@@ -139,17 +126,6 @@ class Run:
         for warning in warnings:
             log.warning("%s", warning)
 
-    def with_retries(self, work: Callable[[], T]) -> T:
-        """Do something that asks sites, and do it over if some must be briefed again or replaced."""
-        forgetful: Collection[str] = ()
-        while True:
-            try:
-                if forgetful:
-                    self.members.admit(forgetful)
-                return work()
-            except Again as again:
-                forgetful = again.forgetful
-
     @property
     def progress(self) -> float:
         """The share of the budget that is spent."""
@@ -157,24 +133,19 @@ class Run:
             return 1.0
         if self.plan.passes is not None:
             return min(1.0, self.state.seen / (self.plan.passes * self.rows))
-        done = max(self.state.round, self.state.values.get(CHARGED, 0))
-        return min(1.0, done / self.plan.rounds) if self.plan.rounds else 1.0
+        return min(1.0, self.rounds.done(self.state) / self.plan.rounds) if self.plan.rounds else 1.0
 
     def train(self, watch: Watch) -> None:
         self.save()
+        always = self.rounds.replays_cost and not self.env.in_process
         try:
             while self.progress < 1:
                 watch(self.step() | self._attendance())
-                if self.folder.save_is_due or self._replays_cost or self.state.round % MOST_UNSAVED == 0:
+                if self.folder.save_is_due or always or self.state.round % MOST_UNSAVED == 0:
                     self.save()
         except Stopped:
             self.save()
             raise
-
-    @property
-    def _replays_cost(self) -> bool:
-        """A site is charged again for a private step, unless the model and the roster are just as before."""
-        return self.plan.budget is not None and not self.env.in_process
 
     def _attendance(self) -> dict[str, int]:
         """Nothing in a simulation, whose sites cannot leave."""
@@ -184,7 +155,7 @@ class Run:
         """One round. Returns its line of the metrics."""
         state = self.state
         state.values["progress"] = self.progress
-        outcome = self.with_retries(self._round)
+        outcome = self.federation.with_retries(self._round)
         self._check_health(outcome)
         state.round += 1
         state.seen += sum(
@@ -196,24 +167,26 @@ class Run:
         try:
             due = state.round % self.plan.evaluate_every == 0 or self.progress >= 1
             if due and not (self.pick and self.pick.trial):
-                state.values["scores"] = scores = self.with_retries(partial(self.scores, str(state.round)))
+                state.values["scores"] = scores = self.federation.with_retries(
+                    partial(self.scores, str(state.round))
+                )
                 state.values["scored"] = state.round
                 line |= {key: scores[key] for key in _IN_METRICS if scores.get(key) is not None}
         finally:  # a stop while scoring keeps the round
             self.folder.record(self._dated(line))
-            self.exchange.end()
+            self.federation.end()
         return line
 
     def _round(self) -> Outcome:
         while self.env.breaches:
-            self.exchange.reject(*self.env.breaches.popleft())
+            self.federation.reject(*self.env.breaches.popleft())
         if self.env.in_process:  # its sites neither come nor go
-            self.exchange.begin(self.members.profiles)
+            self.federation.begin(self.members.profiles)
         else:
             self.members.wait_for_quorum()
-        self.exchange.news = self._attendance()
+        self.federation.news = self._attendance()
         try:
-            return self.rounds.run(self.state, self.exchange, self.progress)
+            return self.rounds.run(self.state, self.federation, self.progress)
         except SumFailed as error:
             if not (error.needs or self.accounts.late_now or self.accounts.rejected_now):
                 raise
@@ -231,7 +204,7 @@ class Run:
             return
         self._idle += 1
         untrained = number == self.plan.rounds and not self.state.seen
-        if untrained or self._idle >= MOST_IDLE or accounts.causes.keys() >= set(self.exchange.sites()):
+        if untrained or self._idle >= MOST_IDLE or accounts.causes.keys() >= set(self.federation.sites()):
             cause = accounts.explain() or "too few sites answered, or hold what was asked for"
             hint = diverged if "not finite" in cause else "The last good checkpoint is kept."
             raise RunError(f"No usable update in round {number}. {cause}. {hint}")
@@ -241,7 +214,7 @@ class Run:
             self.members.wait_for_quorum()
         params = self.plan.method.optimizer.output(self.state)
         return self.score(
-            params, self.state.buffers, mark, set(self.exchange.sites()) - self.accounts.late_now
+            params, self.state.buffers, mark, set(self.federation.sites()) - self.accounts.late_now
         )
 
     def _dated(self, line: dict[str, Any]) -> dict[str, Any]:
@@ -288,31 +261,35 @@ class Run:
         state.params = self.plan.method.optimizer.output(state)
         state.tensors.clear()
         if refit:
-            state.params, note = self.with_retries(self._refit)
+            state.params, note = self.federation.with_retries(self._refit)
             if not state.round and "after" not in note:
                 raise RunError(
                     "With rounds = 0 the refit is all the training, and it could not be made (see the warning"
                     " above). Run the same command once every site is there, or raise `rounds`."
                 )
             values["refit"] = note
-        values["final"] = values["scores"] if scored else self.with_retries(partial(self.scores, "final"))
+        values["final"] = (
+            values["scores"] if scored else self.federation.with_retries(partial(self.scores, "final"))
+        )
         self.save()
 
     def _study(self) -> None:
-        values, roster = self.state.values, self.setup.census.sites
-        tests = self.score.test, self.setup.test
-        ending = Ending(self.job, self.plan, self.exchange, roster, self.model, self.state, *tests)
+        values, roster = self.state.values, self.run.census.sites
+        tests = self.score.test, self.env.test
+        ending = Ending(self.federation, roster, self.state, *tests)
         self.members.refresh()
-        self.exchange.begin(self.members.profiles.keys() & self.presence.present())
-        schema = self.schema.calibrated(self.with_retries(partial(ending.calibration, self.schema)))
-        values["final"], study = self.with_retries(partial(ending.study, schema, values["final"]))
+        self.federation.begin(self.members.profiles.keys() & self.presence.present())
+        schema = self.schema.calibrated(
+            self.federation.with_retries(partial(ending.calibration, self.schema))
+        )
+        values["final"], study = self.federation.with_retries(partial(ending.study, schema, values["final"]))
         values["study"] = study.model_dump(mode="json")
         self.save()
 
     def _refit(self) -> tuple[Tensor, dict[str, Any]]:
         self.members.wait_for_quorum()
-        counted, state, n_classes = self.setup.census.sites, self.state, self.plan.facts.n_classes
-        return refitted(self.exchange, counted, self.model, state.params, state.buffers, n_classes)
+        counted, state, n_classes = self.run.census.sites, self.state, self.plan.facts.n_classes
+        return refitted(self.federation, counted, self.model, state.params, state.buffers, n_classes)
 
     def result(self, scores: dict[str, Any]) -> dict[str, Any]:
         head = {"format": FORMAT, "method": self.plan.method.name, "rounds": self.state.round}
@@ -320,15 +297,12 @@ class Run:
         return (
             head
             | {"passes": round(self.state.seen / self.rows, 4), "classes": list(self.schema.classes)}
-            | {"privacy": {"masked": self.plan.secure} | self.spent(self.state.values.get(CHARGED))}
+            | {"privacy": self.protection(self.state.values.get(CHARGED))}
             | scores
         )
 
-    def spent(self, steps: int | None) -> dict[str, Any]:
-        if self.plan.budget is None:
-            return {}
-        spent = self.plan.budget.summary(steps, scored=self.job.holds_back)
-        return spent | (WARM if self.job.model.starts_warm else {})
+    def protection(self, steps: int | None) -> dict[str, Any]:
+        return protection(self.job, self.plan, steps, warm=self.job.model.starts_warm)
 
     def write_model(self) -> None:
         job = self.job
@@ -347,10 +321,7 @@ class Run:
                 " metrics.jsonl has the causes.",
                 listed(sorted(shut_out, key=natural_key)),
             )
-        self.env.grid.close("done")
-        self.env.publish(self.folder.path, result)
-        write_json(self.folder.path / RESULT, result)
-        return result
+        return self.run.close(result)
 
     def _deliver(self, result: dict[str, Any]) -> dict[str, float | None]:
         summary: dict[str, Any] = {
@@ -361,7 +332,7 @@ class Run:
         summary["warm"] = self.job.model.starts_warm or None
         final = Finish(**summary, params=self.state.params, buffers=self.state.buffers)
         receipts: dict[str, float | None] = {}
-        self.with_retries(partial(self.members.hand_over, final, receipts))
+        self.federation.with_retries(partial(self.members.hand_over, final, receipts))
         if missed := sorted(self.members.profiles.keys() - receipts.keys()):
             log.warning(
                 "%s may not have the model; if not, send them a copy of %s.", listed(missed), self.folder.path

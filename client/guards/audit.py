@@ -5,11 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from unskew.base.files import append_line
+from unskew.client.guards.guard import Guard
 from unskew.errors import RunError
+from unskew.protos.codec import encode
+from unskew.protos.payload import Body
+from unskew.protos.requests import Request
 
 FORMAT = 1
 
@@ -23,9 +29,11 @@ class Audit:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
+        self.lines = 0  # that it has recorded
         self.job: str | None = None  # its hash; unknown until the server has first been greeted
 
     def record(self, kind: str, pieces: Iterable[bytes | memoryview]) -> None:
+        self.lines += 1
         if self._path is None:
             return
         digest, size = hashlib.sha256(), 0
@@ -40,3 +48,14 @@ class Audit:
             raise Unrecorded(
                 f"Cannot write {self._path}: {error.strerror}. The site sends nothing that it cannot record."
             ) from None
+
+
+@dataclass
+class Recorded(Guard):
+    """The last guard. The transport records what it adds: greetings, errors, and replies sent again."""
+
+    audit: Audit
+
+    def reply(self, request: Request[Any], reply: Body) -> Body:
+        self.audit.record(request.kind, encode(reply.payload().to_records()).pieces())
+        return reply

@@ -1,4 +1,4 @@
-"""A site's masks for one attempt at one step. They cancel only among sites that were asked the same."""
+"""A site's masks for one attempt at one sum. They cancel only among sites that were asked the same."""
 
 from __future__ import annotations
 
@@ -9,24 +9,26 @@ from numpy.typing import NDArray
 
 from unskew.secagg import fixed_point
 from unskew.secagg.fixed_point import Words
+from unskew.secagg.handshake import Peers
 from unskew.secagg.masks import Mask
 
 
 @dataclass
-class StepMasks:
-    """`pairs` are bound to the model and the request. The first site of the roster also adds the pads.
+class SumMasks:
+    """`pairs` are bound to the request. The first site of the roster also adds the pads.
 
-    The server takes the gradient's `pad` off once a site has released it. `sites_pad` is never released, so
+    The server takes the `pad` off once a site has released it. `sites_pad` is never released, so
     BatchNorm's sums pass through the server unread.
     """
 
+    peers: Peers
     pairs: list[Mask]
     pad: Mask
     sites_pad: Mask
     is_first: bool
     turn: int = 0
 
-    def mask_gradient(self, words: Words) -> None:
+    def mask(self, words: Words) -> None:
         for mask in [*self.pairs, *[self.pad] * self.is_first]:
             words.mask(mask)
 

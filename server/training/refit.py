@@ -6,17 +6,17 @@ import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from unskew.base.text import listed
 from unskew.errors import InputError
 from unskew.models.build import last_linear
 from unskew.models.flat import FlatModel
-from unskew.protos.requests import Refit
+from unskew.queries import RefitMoments, RefitTrials
 from unskew.secagg.coordinator import SumFailed
-from unskew.server.run.exchange import GridExchange
 from unskew.strategies import refit
+from unskew.strategies.rounds.masked import by_weight
+from unskew.sums.federation import Federation, Roster
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def head_of(model: FlatModel, n_classes: int) -> nn.Linear:
 
 
 def refitted(
-    exchange: GridExchange,
+    federation: Federation,
     counted: Collection[str],
     model: FlatModel,
     params: Tensor,
@@ -55,23 +55,20 @@ def refitted(
     sums have one roster, which takes in no latecomer and may not lack just one or two of those sites.
     """
     layer = head_of(model, n_classes)
-    width = layer.in_features + (layer.bias is not None)
-    roster = list(
-        exchange.ask_all(set(exchange.sites()) & set(counted), Refit(params=params, buffers=buffers))
-    )
-    if 0 < len(missing := set(counted) - set(roster)) < FEWEST_HIDDEN:
-        log.warning("Refit dropped: sums without %s would show their class counts.", listed(sorted(missing)))
-        return params, {"kept": False}
+    tailor = by_weight(dict.fromkeys(counted, 1.0))
 
-    def mean(purpose: str, ready: Sequence[str], rows: int, columns: int) -> Tensor:
-        with exchange.whole(purpose, roster):
-            vector, _ = exchange.private_mean(purpose, dict.fromkeys(ready, 1.0), rows * columns)
-        return torch.from_numpy(vector).view(rows, columns)
+    def objection(left: Sequence[str]) -> str | None:
+        missing = sorted(set(counted).difference(left))
+        shown = f"sums without {listed(missing)} would show their class counts"
+        return shown if 0 < len(missing) < FEWEST_HIDDEN else None
 
     try:
-        heads = refit.solve(mean("refit/moments", roster, width, width + n_classes))
-        ready = list(exchange.ask_all(roster, Refit(params=params, buffers=buffers, heads=heads)))
-        trials = mean("refit/trials", ready, 1 + len(heads), refit.trial_width(n_classes))
+        over = Roster(set(federation.sites()) & set(counted), objection)
+        moments, roster = federation.sum(RefitMoments(params=params, buffers=buffers), over, tailor)
+        heads = refit.solve(moments)
+        trials, _ = federation.sum(
+            RefitTrials(params=params, buffers=buffers, heads=heads), Roster.whole(roster), tailor
+        )
     except SumFailed as error:  # the trained model is worth more than its refit
         log.warning("Refit dropped: %s", error)
         return params, {"kept": False}

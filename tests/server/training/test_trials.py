@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 
 from support.tree_jobs import job_for, patients, thirds
 
-from unskew.cli.operating import progress
+from unskew.client.operator.status import progress
 from unskew.server.run.folder import run_folder
 from unskew.server.serve import run_job, to_the_end
 from unskew.server.standing.active_run import ActiveRun

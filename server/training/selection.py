@@ -17,16 +17,17 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.models import CHOICES, why_no_trees, why_no_trials
 from unskew.models.builtin import usual
-from unskew.protos.requests import Judge
+from unskew.queries import TrialLosses
 from unskew.secagg.coordinator import SumFailed
-from unskew.server.run.setup import Pick
+from unskew.server.training.setup import Pick
 from unskew.strategies.rounds.boosting import trees_a_round
-from unskew.tasks.verdict import LENGTH, Verdict, favourite
+from unskew.sums.federation import Roster
+from unskew.tasks.verdict import Verdict, favourite
 from unskew.trained.card import read_card
 from unskew.trees.columns import columns_of
 
 if TYPE_CHECKING:
-    from unskew.server.run.loop import Run
+    from unskew.server.training.loop import Training
 
 log = logging.getLogger(__name__)
 
@@ -57,16 +58,16 @@ def candidates(job: Job, schema: Schema) -> tuple[list[str], tuple[str, ...]]:
     return ["linear", "mlp", "trees"], ()
 
 
-def choose_model(run: Run) -> Pick:
-    if run.folder.has_checkpoint and (plan := run.folder.mark.get("plan")):
-        return Pick(run.folder.mark["model"], reasons=tuple(plan.get("reasons", ())))
-    names, notes = candidates(run.counted.job, run.counted.census.schema)
+def choose_model(training: Training) -> Pick:
+    if training.folder.has_checkpoint and (plan := training.folder.mark.get("plan")):
+        return Pick(training.folder.mark["model"], reasons=tuple(plan.get("reasons", ())))
+    names, notes = candidates(training.run.job, training.run.census.schema)
     if len(names) == 1:
         return Pick(names[0], reasons=notes)
     verdicts: dict[str, Verdict] = {}
     judges: list[str] = []
     for name in names:
-        verdict, judges = _tried(run, name, judges)
+        verdict, judges = _tried(training, name, judges)
         if verdict is None:
             notes += (f"The trial of {name} does not count, since a site that had to judge it did not.",)
         elif verdict.is_repetitive:
@@ -82,10 +83,10 @@ def choose_model(run: Run) -> Pick:
     if not verdicts:
         return Pick(names[0], reasons=(f"The model is {names[0]}, the simplest: no trial counts.", *notes))
     name = favourite(verdicts)
-    run.folder.note(trials={name: round(verdict.loss, 6) for name, verdict in verdicts.items()})
-    if name == "trees" and not run.folder.has_checkpoint:  # trees keep the same rows back anyway
-        with run.folder.of_trial(name) as trial:
-            run.folder.take_over(trial)
+    training.folder.note(trials={name: round(verdict.loss, 6) for name, verdict in verdicts.items()})
+    if name == "trees" and not training.folder.has_checkpoint:  # trees keep the same rows back anyway
+        with training.folder.of_trial(name) as trial:
+            training.folder.take_over(trial)
     return Pick(name, reasons=(_reason(name, verdicts), *notes))
 
 
@@ -96,36 +97,36 @@ def _reason(name: str, verdicts: dict[str, Verdict]) -> str:
     return f"The model is {name}: on {verdicts[name].rows:,} validation rows the loss is {losses}.{tie}"
 
 
-def _tried(run: Run, name: str, judges: list[str]) -> tuple[Verdict | None, list[str]]:
+def _tried(training: Training, name: str, judges: list[str]) -> tuple[Verdict | None, list[str]]:
     """The verdict, and the `judges` from now on: the sites of the first verdict."""
-    with run.folder.of_trial(name) as folder:
+    with training.folder.of_trial(name) as folder:
         if "verdict" not in folder.mark:
-            trial = copy.copy(run)  # with the same sites and accounts
+            trial = copy.copy(training)  # with the same sites and accounts
             trial.folder = folder
             trial.begin(Pick(name, trial=name != "trees"))
-            trial.train(lambda line: run.env.watch_trial(line | {"trial": name}))
+            trial.train(lambda line: training.env.watch_trial(line | {"trial": name}))
             trial.save()
-            sums, judges = trial.with_retries(partial(_judged, trial, judges))
-            trial.exchange.end()
+            sums, judges = trial.federation.with_retries(partial(_judged, trial, judges))
+            trial.federation.end()
             trial.save()
             folder.note(verdict=sums, judges=judges, spent=trial.totals())
-        elif not run.folder.has_checkpoint:
-            run.accounts.restore(folder.mark["spent"])
+        elif not training.folder.has_checkpoint:
+            training.accounts.restore(folder.mark["spent"])
         sums = folder.mark["verdict"]
         return Verdict(sums) if sums else None, folder.mark.get("judges", judges)
 
 
-def _judged(trial: Run, judges: list[str]) -> tuple[list[int] | None, list[str]]:
+def _judged(trial: Training, judges: list[str]) -> tuple[list[int] | None, list[str]]:
     """Losses over other sites would not compare, and two such totals would show a missing site's counts."""
-    exchange, name = trial.exchange, trial.job.model.name
-    trial.presence.wait_for_return(judges, exchange.patience)
+    federation, name = trial.federation, trial.job.model.name
+    trial.presence.wait_for_return(judges, federation.patience)
     trial.members.wait_for_quorum()
-    request = Judge(params=trial.plan.method.optimizer.output(trial.state), buffers=trial.state.buffers)
-    asked = [site for site in exchange.sites() if site in judges or not judges]
+    params = trial.plan.method.optimizer.output(trial.state)
+    query = TrialLosses(model=name, params=params, buffers=trial.state.buffers)
+    over = Roster.whole(judges, federation.sites()) if judges else Roster(federation.sites())
     try:
-        with exchange.whole(purpose := f"verdict/{name}", judges):
-            total, roster = exchange.private_sum(purpose, list(exchange.ask_all(asked, request)), LENGTH)
+        total = federation.sum(query, over)
     except SumFailed as error:
         log.warning("The trial of %s does not count. %s", name, error)
         return None, judges
-    return [int(value) for value in total], list(roster)
+    return total.values.tolist(), list(total.sites)

@@ -10,8 +10,8 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
-from unskew.server.run.model import starting_model, try_early
 from unskew.server.serve import serve
+from unskew.server.training.model import starting_model, try_early
 
 CPU = torch.device("cpu")
 NETS = """

@@ -10,12 +10,9 @@ from dataclasses import asdict
 from typing import Any
 
 from unskew.base.text import listed
-from unskew.census.stages import STAGES
 from unskew.errors import BadMessage, RunError
-from unskew.protos.requests import Brief, Claims, Finish, Hello, within
-from unskew.secagg.coordinator import SumFailed
-from unskew.server.run.census import Census
-from unskew.server.run.exchange import GridExchange
+from unskew.protos.requests import Brief, Claims, Finish, within
+from unskew.server.run.run import Run
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import Profile
 from unskew.tasks.measures import MEASURES
@@ -27,19 +24,11 @@ LATECOMER_SIZE = 100  # times all the rows that the census counted
 
 
 class Members:
-    def __init__(
-        self,
-        exchange: GridExchange,
-        plan: Plan,
-        census: Census,
-        hello: Hello,
-        brief: Brief,
-        sealed: Mapping[str, bytes],
-    ) -> None:
+    def __init__(self, run: Run, plan: Plan, brief: Brief) -> None:
         self.profiles: dict[str, Profile] = {}
-        self._exchange, self._plan, self._census = exchange, plan, census
-        self._hello, self._brief, self._sealed = hello, brief, sealed
-        self._counted, self._needs = set(census.sites), plan.method.needs()
+        self._run, self._federation, self._census = run, run.federation, run.census
+        self._plan, self._brief = plan, brief
+        self._counted, self._needs = set(run.census.sites), plan.method.needs()
         self._tried: dict[str, float] = {}
         self._first: dict[str, Profile] = {}  # what each site said when it first came
 
@@ -47,7 +36,7 @@ class Members:
         """Brief the sites of the census. The run cannot start without a quorum of them."""
         self._take_in(self._census.sites)
         if not self.profiles:
-            raise RunError(f"No site can take part. {self._exchange.accounts.explain()}.")
+            raise RunError(f"No site can take part. {self._federation.accounts.explain()}.")
         claimed = sum(profile.size for profile in self.profiles.values())
         if claimed > self._census.rows:
             log.warning(
@@ -58,25 +47,16 @@ class Members:
 
     def admit(self, sites: Collection[str]) -> None:
         """Brief sites that are new, or have forgotten. The run does not depend on their answering."""
-        exchange = self._exchange
         self._tried |= dict.fromkeys(sites, time.monotonic())
-        with exchange.optional():
-            greeted = list(exchange.ask_all(sites, self._hello))
-            try:
-                for stage in STAGES if self._census.schema.is_blind else ():
-                    greeted = exchange.sums.deliver(self._sealed[stage], greeted)
-            except SumFailed:  # the founding sites opened this total, so the fault lies with these
-                for site in greeted:
-                    exchange.reject(site, "it could not open the encrypted total")
-                return
-            self._take_in(greeted)
+        with self._federation.optional():
+            self._take_in(self._run.greet(sites, with_totals=self._census.schema.is_blind))
 
     def _take_in(self, sites: Collection[str]) -> None:
-        for site, profile in self._exchange.ask(dict.fromkeys(sites, self._brief), self._profile):
+        for site, profile in self._federation.each(dict.fromkeys(sites, self._brief), self._profile):
             if self._first.setdefault(site, profile) == profile:
                 self.profiles[site] = profile
             else:
-                self._exchange.reject(site, "its data has changed since the run began")
+                self._federation.reject(site, "its data has changed since the run began")
                 self.profiles.pop(site, None)
 
     def wait_for_quorum(self) -> None:
@@ -84,21 +64,21 @@ class Members:
 
         Where all are needed nothing is left to choose, so the same sites answer however the links behave.
         """
-        exchange, presence, members = self._exchange, self._exchange.presence, self.profiles.keys()
+        federation, presence, members = self._federation, self._federation.presence, self.profiles.keys()
         while True:
             self.refresh()
             if not members:
                 raise RunError("No site is left: all are revoked, or their data has changed.")
-            needed = exchange.needed(len(members))
+            needed = federation.needed(len(members))
             here = members if needed == len(members) else members & presence.present()
             if len(here) >= needed:
-                return exchange.begin(here)
+                return federation.begin(here)
             presence.say(f"Below quorum: {len(here)} of the {needed} sites needed are here", members - here)
             presence.pause()
 
     def refresh(self) -> None:
         """Take in who is new, and let go of who is revoked."""
-        presence = self._exchange.presence
+        presence = self._federation.presence
         barred, due = presence.barred(), time.monotonic() - RETRY
         for site in self.profiles.keys() & barred:
             log.warning("%s is revoked; going on without it.", site)
@@ -113,9 +93,9 @@ class Members:
         """Send the model to those without a receipt. A receipt is the site's main score, if it gives that."""
         self.refresh()
         main = MEASURES[self._census.schema.task][0]
-        with self._exchange.optional():
+        with self._federation.optional():
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
-            for site, reply in self._exchange.ask(owed, lambda site, reply: reply):
+            for site, reply in self._federation.each(owed, lambda site, reply: reply):
                 receipts[site] = reply.score if main.allows(reply.score) else None
 
     def charged(self, site: str, samples: int) -> int:

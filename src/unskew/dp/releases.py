@@ -1,14 +1,14 @@
-"""The one way by which anything about a site's rows leaves it under `privacy.epsilon`.
+"""What a site has released under `privacy.epsilon`, and the noise of each release.
 
-A release is noised, charged to the site's ledger, and recorded, in that order and before it is returned. The
-record and the secret are one value in the store: whoever loses one has lost both, and is charged anew.
+A release is noised and recorded before it is returned. The record and the secret are one value in the store:
+whoever loses one has lost both, and is charged anew.
 """
 
 from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import cached_property
 from statistics import NormalDist
 from typing import Any, Literal
@@ -18,13 +18,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from unskew.dp.budget import Budget, Guarantee
-from unskew.dp.charges import CENSUS, NAMES_DELTA
-from unskew.dp.noise import Secret, noised, step_value
+from unskew.dp.charges import NAMES_DELTA, OWN_BUDGET
+from unskew.dp.noise import noised, step_value
 from unskew.errors import InputError, RunError
+from unskew.secagg.secret import Secret
 
 KEY = "privacy"
 
-Bounded = Callable[[Secret], NDArray[Any]]  # a sum to which each unit adds a vector no longer than 1
+Draw = Callable[[Secret], NDArray[Any]]  # a sum to which each unit adds a vector no longer than 1
 
 
 class Spent(RunError):
@@ -46,16 +47,14 @@ def receipt_in(store: Mapping[str, bytes]) -> str | None:
     return _receipt(_read(store[KEY])) if KEY in store else None
 
 
-class Door:
-    def __init__(
-        self,
-        guarantee: Guarantee,
-        store: MutableMapping[str, bytes],
-        pay: Callable[[str], None],
-        secret: bytes | None = None,
-    ) -> None:
-        """`pay(receipt)` charges the run once, or raises. Only a simulation gives a `secret`."""
-        self.guarantee, self._store, self._pay = guarantee, store, pay
+def steps_in(store: Mapping[str, bytes]) -> int | None:
+    return len(_read(store[KEY]).answers.get("step", {})) if KEY in store else None
+
+
+class Releases:
+    def __init__(self, guarantee: Guarantee, store: MutableMapping[str, bytes], secret: bytes | None) -> None:
+        """Only a simulation gives a `secret`."""
+        self.guarantee, self._store = guarantee, store
         if KEY not in store:
             self._keep(_Record(secret=(secret or secrets.token_bytes(32)).hex()))
         self._last: tuple[str, NDArray[np.int64]] | None = None  # a GPU may not compute the same twice
@@ -67,49 +66,47 @@ class Door:
     def count(self, charge: str) -> int:
         return len(self._record.answers.get(charge, {}))
 
-    def share(self, charge: str, request: bytes, sites: int, bounded: Bounded) -> NDArray[np.int64]:
-        """This site's part of a census sum or of the scores, for a masked sum of `sites` sites."""
-        return self._release(charge, request, sites, bounded, self.guarantee.noise(charge), 1)
+    def share(self, charge: str, request: bytes, sites: int, draw: Draw) -> NDArray[np.int64]:
+        """This site's part of a sum that is released once, in a sum of `sites` sites."""
+        return self._release(charge, request, sites, draw, self.guarantee.noise(charge), 1)
 
-    def step(self, budget: Budget, request: bytes, sites: int, bounded: Bounded) -> NDArray[np.int64]:
-        """As `share`, for a step; `bounded` samples at the budget's rate. Without masks, `sites` is 1."""
+    def step(self, budget: Budget, request: bytes, sites: int, draw: Draw) -> NDArray[np.int64]:
+        """As `share`, for a step; `draw` samples at the budget's rate. Without masks, `sites` is 1."""
         record = self._record
         if record.training is None:
             record.training, record.census = repr(budget), list(budget.charged)
-            if budget.guarantee != self.guarantee or record.answers.keys() & CENSUS.keys() - {*record.census}:
+            if budget.guarantee != self.guarantee or record.answers.keys() - {*OWN_BUDGET, *record.census}:
                 raise _refusal("the plan leaves no room for what the census has spent")
             self._keep(record)
         elif record.training != repr(budget):
             raise _refusal("the plan has changed since the first step")
-        return self._release("step", request, sites, bounded, budget.noise, budget.steps)
+        return self._release("step", request, sites, draw, budget.noise, budget.steps)
 
-    def names(self, charge: str, weights: Mapping[str, float], most: int) -> list[str]:
+    def names(self, charge: str, names: Sequence[str], weights: Draw, most: int) -> list[str]:
         """The names whose weight, with all the noise, passes a threshold (Gopi et al. 2020).
 
         A unit gives weight to at most `most` names, and its weights are a vector no longer than 1.
         """
-        noise, names = self.guarantee.noise(charge), sorted(weights)
-        steps = self.share(charge, b"", 1, lambda _: np.array([weights[name] for name in names], float))
+        noise, steps = self.guarantee.noise(charge), self.share(charge, b"", 1, weights)
         rare = -NormalDist().inv_cdf(NAMES_DELTA * self.guarantee.delta / max(most, 1))
         threshold = (1 + rare * noise) / step_value(noise, 1) + 0.5
         return [name for name, weight in zip(names, steps, strict=True) if weight > threshold]
 
     def _release(
-        self, charge: str, request: bytes, sites: int, bounded: Bounded, noise: float, allowed: int
+        self, charge: str, request: bytes, sites: int, draw: Draw, noise: float, allowed: int
     ) -> NDArray[np.int64]:
         record, asked = self._record, _hash(f"{charge} {sites} ".encode() + request)
         answers = record.answers.setdefault(charge, {})
-        if charge in CENSUS and record.training is not None and charge not in record.census:
+        if record.training is not None and charge not in (*OWN_BUDGET, *record.census):
             raise _refusal(f"the plan has no room for '{charge}'")
         if asked not in answers and len(answers) >= allowed:
             problem = f"its privacy budget has no room for another release of '{charge}'"
             raise Spent(f"Refused a request: {problem}.", public=f"{problem}, as with another roster")
         if self._last is None or self._last[0] != asked:
             secret = self.secret.branch(asked)
-            signal = bounded(secret.branch("sample"))
+            signal = draw(secret.branch("sample"))
             self._last = asked, noised(signal, noise, self.guarantee.sharers(sites), secret)
         answer = self._last[1]
-        self._pay(_receipt(record))
         if asked not in answers:
             answers[asked] = _hash(answer.data)
             self._keep(record)

@@ -1,0 +1,124 @@
+"""The one way by which a server asks for a sum: rosters, masks, drop-outs and retries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from unskew.dp.noise import opened
+from unskew.job import Job
+from unskew.kits.kit import Kit
+from unskew.protos.requests import Part, SumStep
+from unskew.secagg.coordinator import Coordinator, SumFailed
+from unskew.server.run.accounts import Accounts
+from unskew.server.run.exchange import Again, DirectCalls, GridExchange
+from unskew.server.transport.presence import Presence
+from unskew.strategies.rounds.norms import ask_with_norms
+from unskew.sums.federation import BudgetSpent, Roster, Tailor
+from unskew.sums.layouts import Layout, Maskable, contribution_in
+from unskew.sums.query import Context, Query, RoundQuery, Total
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Sum:
+    query: Query[Any]
+    over: Roster
+    tailor: Tailor | None
+    charged: list[int] = field(default_factory=list)  # as each site that answered has counted
+
+    def check(self, sites: Sequence[str]) -> None:
+        if why := self.over.objection(sites) or (None if sites else "no site took part"):
+            raise SumFailed(self.query.purpose, why, tuple(self.over.sites))
+
+
+class GridFederation(GridExchange):
+    """The `Federation` of real runs and of simulations alike. Whoever has the census gives it `context`."""
+
+    context: Context
+
+    def __init__(
+        self,
+        job: Job,
+        kit: Kit,
+        run_id: str,
+        presence: Presence,
+        accounts: Accounts,
+        direct_calls: DirectCalls | None = None,
+    ) -> None:
+        super().__init__(job, presence, accounts, direct_calls)
+        self.sums = Coordinator(kit, run_id, job.hash, self._step_of_sum, self.reject)
+        self.remind: Callable[[Collection[str]], object] = lambda sites: None  # of what they have lost
+
+    def with_retries(self, work: Callable[[], T]) -> T:
+        """Do something that asks sites, and do it over if some must be briefed again or replaced."""
+        forgetful: Collection[str] = ()
+        while True:
+            try:
+                if forgetful:
+                    self.remind(forgetful)
+                return work()
+            except Again as again:
+                forgetful = again.forgetful
+
+    def fewest(self) -> int:
+        if not self.context.training.plan.secure:
+            return 1
+        return self.sums.agree_keys(set(self._sites) - self._refused - self.accounts.late_now)
+
+    def sum(self, query: Query[T], over: Roster, tailor: Tailor | None = None) -> T:
+        """A round is begun again if sites must be reminded or replaced, and any other sum is asked again."""
+        context, asked = self.context, _Sum(query, over, tailor)
+        asked.check(list(over.sites))
+        gather = partial(self._masked if query.is_masked(context) else self._clear, asked)
+        layout = query.wire_layout(context)
+        running, sites = gather(layout) if query.in_round else self.with_retries(partial(gather, layout))
+        total = Total(layout.values(running), sites, charged=max(asked.charged, default=0))
+        if query.is_noised(context) and (guarantee := context.job.guarantee):
+            values, noise = opened(total.values, query.charge(), guarantee, len(sites))
+            total = total._replace(values=values * (bound := query.bound(context)), noise=noise * bound)
+        return query.read(total, context)
+
+    def _masked(self, asked: _Sum, layout: Layout) -> tuple[Any, tuple[str, ...]]:
+        def contribute(rosters: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | None]]:
+            return self._parts(asked, rosters, contribution_in)
+
+        assert isinstance(layout, Maskable)
+        purpose, patient = self.context.stage + asked.query.purpose, asked.query.in_round
+        return self.sums.masked_sum(purpose, asked.over.sites, layout.form, contribute, patient=patient)
+
+    def _clear(self, asked: _Sum, layout: Layout) -> tuple[Any, tuple[str, ...]]:
+        def added(part: Part) -> bool:
+            layout.add(running, part)
+            return True
+
+        sites = sorted(asked.over.sites)
+        while True:  # sites that were waiting for BatchNorm's sums when another fell out go again
+            running = layout.zeros()
+            answers = dict(self._parts(asked, dict.fromkeys(sites), added))
+            if not (sites := [site for site, is_in in answers.items() if not is_in]):
+                asked.check(list(answers))
+                return running, tuple(answers)
+
+    def _parts(
+        self, asked: _Sum, rosters: Mapping[str, bytes | None], take: Callable[[Part], T]
+    ) -> Iterator[tuple[str, T | None]]:
+        def read(site: str, part: Part) -> T:
+            if part.spent:
+                raise BudgetSpent(query.purpose, f"the privacy budget of {site} has no room for it")
+            asked.charged.append(part.charged or 0)
+            return take(part)
+
+        asked.check(sites := list(rosters))
+        query, own = asked.query, asked.tailor(sites) if asked.tailor else {}
+        queries = {s: query.model_copy(update={**own.get(s, {}), "roster": r}) for s, r in rosters.items()}
+        if not isinstance(first := queries[sites[0]], RoundQuery):
+            return self.each(queries, read)
+        return ask_with_norms(self, queries, read, few=True, masked=bool(first.roster), slices=first.slices)
+
+    def _step_of_sum(self, step: str, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
+        steps = {site: SumStep(step=step, body=body) for site, body in requests.items()}
+        return self.each(steps, lambda site, reply: reply.body)

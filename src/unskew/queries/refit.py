@@ -1,0 +1,101 @@
+"""The two means of a refit, over the inputs of the model's last linear layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from unskew.data.samples import Samples
+from unskew.models.build import last_linear
+from unskew.queries.scores import OfModel
+from unskew.strategies import refit
+from unskew.strategies.rounds.masked import WeightedMean
+from unskew.sums.layouts import Mean
+from unskew.sums.query import Context, Total
+from unskew.sums.share import Share
+from unskew.tasks.task import logits_in_batches
+
+if TYPE_CHECKING:
+    from unskew.client.site import Site
+    from unskew.job.prospect import Prospect
+
+
+def _inputs(module: nn.Module, samples: Samples) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Batches of the last layer's inputs (with a 1 for its bias), the model's logits, and the labels."""
+    layer, caught = last_linear(module), list[Tensor]()
+    assert layer is not None
+    with layer.register_forward_pre_hook(lambda _, args: caught.append(args[0])):
+        for rows, logits in logits_in_batches(module, samples):
+            h = caught[-1].cpu().double().reshape(len(rows), layer.in_features)
+            caught.clear()
+            yield (
+                h if layer.bias is None else torch.cat([h, h.new_ones(len(h), 1)], 1),
+                logits,
+                samples.y[rows],
+            )
+
+
+class _RefitMean(OfModel[tuple[Tensor, tuple[str, ...]]], WeightedMean[tuple[Tensor, tuple[str, ...]]]):
+    """It reads as a matrix, and the sites that are in it."""
+
+    reveals: ClassVar[str] = (
+        "pooled moments of the last layer's inputs, by class, and scores on validation rows"
+    )
+
+    @classmethod
+    def is_asked(cls, run: Prospect) -> bool:
+        return any(method.refit for method in run.methods)
+
+    @property
+    def purpose(self) -> str:
+        return self.name().replace("_", "/")
+
+    def shape(self, context: Context) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def layout(self, context: Context) -> Mean:
+        rows, columns = self.shape(context)
+        return Mean(rows * columns)
+
+    def read(self, total: Total, context: Context) -> tuple[Tensor, tuple[str, ...]]:
+        return torch.from_numpy(total.values).view(self.shape(context)), total.sites
+
+
+def _class_weights(site: Site) -> Tensor:
+    return refit.class_weights(torch.tensor(site.briefing.plan.facts.counts, dtype=torch.float64))
+
+
+class RefitMoments(_RefitMean):
+    kind = "evaluate.refit_moments"
+
+    def shape(self, context: Context) -> tuple[int, int]:
+        layer = last_linear(context.training.model.module)
+        assert layer is not None
+        width = layer.in_features + (layer.bias is not None)
+        return width, width + layer.out_features
+
+    def share(self, site: Site) -> Share:
+        total, weights = torch.zeros(self.shape(site.briefing), dtype=torch.float64), _class_weights(site)
+        for h, _, y in _inputs(self.module(site), site.worker.samples):
+            total += refit.moments(h, y, weights)
+        return self.weighted(Share(total.numpy()))
+
+
+class RefitTrials(_RefitMean):
+    """How the trained head, and then each of `heads`, does on the validation rows."""
+
+    kind = "evaluate.refit_trials"
+
+    heads: Tensor
+
+    def shape(self, context: Context) -> tuple[int, int]:
+        return 1 + len(self.heads), refit.trial_width(context.training.plan.facts.n_classes)
+
+    def share(self, site: Site) -> Share:
+        total, weights = torch.zeros(self.shape(site.briefing), dtype=torch.float64), _class_weights(site)
+        for h, logits, y in _inputs(self.module(site), site.encode(site.fitting[1])):
+            total += refit.trial(torch.cat([logits[None], h @ self.heads]), y, weights)
+        return self.weighted(Share(total.numpy()))

@@ -1,0 +1,122 @@
+"""The end of a run: the sums that calibrate the model and fill the report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from unskew.data.schema import Calibration, Schema
+from unskew.errors import BadMessage
+from unskew.job.tasks import DISCLOSED, calibration_rows
+from unskew.queries.scores import OfModel
+from unskew.secagg.roster import SumFailed
+from unskew.sums.layouts import Whole
+from unskew.sums.query import Context, Total, TrainingContext
+from unskew.sums.share import Share
+from unskew.tasks import calibration, task_of
+from unskew.tasks.study import Study, study_length, study_tally, thinned
+
+if TYPE_CHECKING:
+    from unskew.client.site import Site
+    from unskew.job.prospect import Prospect
+
+
+def calibrated(context: TrainingContext, sent: Calibration | str | None) -> Schema:
+    """The schema, with the server's calibration."""
+    try:
+        found = Calibration.model_validate_json(sent) if isinstance(sent, str) else sent
+    except ValidationError:
+        raise BadMessage("the server's calibration is malformed") from None
+    if found and (len(found.shift) != context.task.width or found.threshold is not None):
+        raise BadMessage("the server's calibration does not fit the model")
+    return context.schema.calibrated(found)
+
+
+def read_study(text: str | None) -> Study | None:
+    try:
+        return None if text is None else Study.model_validate_json(text)
+    except ValidationError:
+        raise BadMessage("the server's findings are malformed") from None
+
+
+class _Final(OfModel[NDArray[np.int64]]):
+    calibration: str | None = None
+
+    @property
+    def purpose(self) -> str:
+        return f"{self.name()}/final"
+
+    def read(self, total: Total, context: Context) -> NDArray[np.int64]:
+        if total.values.min() < 0:
+            raise SumFailed(self.purpose, "a count is negative, and the masks hide whose")
+        return total.values
+
+
+class CalibrationTrials(_Final):
+    kind = "evaluate.calibration"
+
+    @classmethod
+    def is_asked(cls, run: Prospect) -> bool:
+        return bool(run.calibration_rows)
+
+    @classmethod
+    def lines(cls, run: Prospect) -> Iterable[str]:
+        for rows in run.calibration_rows:
+            yield f"to calibrate the final model, the pooled loss of {rows} rows under up to 300 rescalings"
+
+    def layout(self, context: Context) -> Whole:
+        return Whole(calibration.trials_length(task_of(calibrated(context.training, self.calibration))))
+
+    def share(self, site: Site) -> Share:
+        """All sites thin their rows alike."""
+        job, plan, schema = site.job, site.briefing.plan, calibrated(site.briefing, self.calibration)
+        match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
+            case "validation":
+                samples, part = site.encode(site.fitting[1]), job.data.validation
+            case "held-back":
+                samples, part = site.held, _held_for_each(site.briefing)
+            case _:
+                samples, part = site.worker.samples, 1.0
+        task = task_of(schema)
+        wanted = min(calibration.rows_wanted(task), 20_000 if schema.kind == "table" else 4000)
+        some = thinned(len(samples), wanted / (part * plan.facts.rows))
+        return Share(calibration.trials(task, self.module(site), samples.only(some)))
+
+
+class ReportSums(_Final):
+    kind = "evaluate.report"
+
+    @classmethod
+    def is_asked(cls, run: Prospect) -> bool:
+        return run.job.holds_back and bool(run.methods and DISCLOSED[run.job.data.task_name].report)
+
+    @classmethod
+    def lines(cls, run: Prospect) -> Iterable[str]:
+        job = run.job
+        yield f"once, for the report, of the held-back rows pooled: {DISCLOSED[job.data.task_name].report}"
+        if not (job.privacy.blind_server or job.data.text):
+            yield "once, for the report, their pooled loss with each column of a table shuffled in turn"
+
+    def _schema(self, context: Context) -> Schema:
+        """A blind server knows no columns, so it is not told which matter."""
+        schema = calibrated(context.training, self.calibration)
+        hides = context.job.privacy.blind_server and not schema.is_blind
+        return schema.blinded().calibrated(schema.calibration) if hides else schema
+
+    def layout(self, context: Context) -> Whole:
+        return Whole(study_length(self._schema(context)))
+
+    def share(self, site: Site) -> Share:
+        briefing, schema = site.briefing, self._schema(site.briefing)
+        self.module(site)
+        model, held = briefing.model.on_columns(schema, site.rows.held, site.held)
+        return Share(study_tally(schema, model, held, briefing.plan.facts.rows * _held_for_each(briefing)))
+
+
+def _held_for_each(context: Context) -> float:
+    """Held-back rows for each training row."""
+    return context.job.data.holdout / (1 - context.job.data.holdout)

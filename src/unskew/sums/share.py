@@ -1,0 +1,77 @@
+"""What a site has worked out from its rows, on its way to the guards."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unskew.protos.payload import Body
+from unskew.secagg.secret import Secret
+
+
+@dataclass(frozen=True)
+class Share:
+    """Numbers, or for the census names, that may leave once every guard has passed them."""
+
+    values: NDArray[Any]
+    public: bool = False  # whether they follow from the form of the file, and from no row
+
+    @classmethod
+    def of(cls, items: Sequence[str] | Sequence[int], *, public: bool = False) -> Share:
+        """For names, and for integers of any size."""
+        return cls(np.array(items, object), public)
+
+    def saved(self) -> bytes:
+        np.save(buffer := io.BytesIO(), self.values.reshape(-1))
+        return buffer.getvalue()
+
+    @classmethod
+    def loaded(cls, saved: bytes) -> Share:
+        return cls(np.load(io.BytesIO(saved), allow_pickle=False))
+
+
+@dataclass(frozen=True)
+class Bounded:
+    """A sum to which one unit adds a vector no longer than 1. It leaves only with noise, under `charge`.
+
+    `draw` works it out, from the secret of this one release. `request` names the release, given the identity
+    of the other sites in it. With `names`, the sum is their weights, and only the heavy ones leave; one unit
+    then gives weight to at most `most`.
+    """
+
+    charge: str
+    draw: Callable[[Secret], NDArray[Any]]
+    request: Callable[[bytes], bytes] = lambda peers: peers
+    names: Sequence[str] | None = None
+    most: int = 1
+
+
+class SurveyShares(NamedTuple):
+    """A site's side of an encrypted sum: its names, and its numbers given the union of all sites' names."""
+
+    words: Sequence[Share | Bounded]
+    numbers: Callable[[Sequence[str]], Sequence[Share | Bounded]]
+    bits: Literal[64, 256] = 64
+
+
+class Draft(NamedTuple):
+    """A reply that is no part of a sum, such as a single update. `seal` makes it, from the guarded values."""
+
+    share: Share
+    seal: Callable[[NDArray[Any]], Body]
+
+
+class Pause(NamedTuple):
+    """Work that goes on once it has the total of this share, as BatchNorm across sites does."""
+
+    share: Share
+    resume: Callable[[Tensor], Answer]
+
+
+Answer = Body | Draft | Share | Bounded | Pause
