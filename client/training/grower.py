@@ -51,6 +51,9 @@ class Grower:
         return self._share(Counts(cells.numpy(), request.length, inputs))
 
     def histograms(self, request: Histograms) -> Share:
+        return self._share(self.level(request))
+
+    def level(self, request: Histograms) -> Level:
         forest, splits, nodes = self._forest(request), request.splits, request.nodes
         shapes = [(forest.grown, 2**level - 1, SPLIT) for level in range(forest.depth)]
         _expect(
@@ -60,7 +63,7 @@ class Grower:
             len(set(nodes)) == len(nodes) and max(nodes, default=0) < forest.grown * (splits.shape[1] + 1)
         )
         draw = Draw(tuple(map(tuple, request.reaches)), request.validating)
-        return self._share(Level(forest, draw, splits.numpy(), np.array(nodes, np.int64)))
+        return Level(forest, draw, splits.numpy(), np.array(nodes, np.int64))
 
     def _forest(self, request: Histograms) -> Forest:
         if self._held and self._held[1] == request.digest:

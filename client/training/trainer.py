@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ class Trainer:
     rng: Callable[[str], np.random.Generator]
     steps: int = 0
     seen: int = 0
+    drawn: list[Tensor] = field(default_factory=list)  # the rows of each gradient and step so far
 
     def descend(self, params: Tensor, batches: Iterable[Tensor], rates: Iterable[float]) -> None:
         for _ in self.descent(params, batches, rates):
@@ -89,6 +90,7 @@ class Trainer:
         Where other sites hold more of the batch, all take it in the same number of `slices`, and BatchNorm
         can train on one row.
         """
+        self.drawn.append(rows)
         most = self.train.micro_batch or self.samples.inputs.most_rows or len(rows)
         pieces = slices or math.ceil(len(rows) / most)
         more = torch.empty_like(out) if pieces > 1 else out
@@ -116,7 +118,10 @@ class Trainer:
         return params
 
     def _load(self, batches: Iterable[Tensor]) -> Iterator[tuple[Batch, Tensor]]:
-        return ((x, y.to(self.model.device)) for x, y in self.samples.pairs(batches, self._augmenter()))
+        ahead, due = itertools.tee(batches)
+        for (x, y), rows in zip(self.samples.pairs(ahead, self._augmenter()), due, strict=False):
+            self.drawn.append(rows)
+            yield x, y.to(self.model.device)
 
     def _augmenter(self) -> np.random.Generator | None:
         return self.rng("augment") if self.samples.is_random else None

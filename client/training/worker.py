@@ -73,6 +73,7 @@ class Worker:
         self._task, self._copy, self._owners = briefing.task, briefing.copy, owners
         self._loss: tuple[object, RowLoss] | None = None
         self._paused: SyncBatchNorm | None = None
+        self.drawn: list[Tensor] = []  # the rows in its latest answer, for `unskew audit`
 
     def profile(self, counts: Sequence[int] | None = None) -> dict[str, Any]:
         """Only what the method's parts declare, of the site's own class counts unless others are given."""
@@ -239,6 +240,7 @@ class Worker:
             self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
         rng = streams(self.plan.seed, *purpose)
         trainer = Trainer(self.model, self.samples, self.plan.train, self.loss_for(request.prior), rng)
+        self.drawn = trainer.drawn
         return trainer, params.to(self.model.device, torch.float32)
 
     def loss_for(self, prior: list[float] | None) -> RowLoss:
