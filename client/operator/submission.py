@@ -47,7 +47,7 @@ def evaluation(run: Path, job: Job, sites: Sequence[str]) -> tuple[Submission, F
     read_weights(run, card)
     data = card.data.model_dump(mode="json", exclude_defaults=True) | given.get("data", {})
     table: dict[str, Any] = {
-        **{key: given[key] for key in ("title", "purpose") if key in given},
+        **{key: value for key, value in given.items() if key in ("title", "purpose")},
         "data": {key: value for key, value in data.items() if key not in ("source", "test")},
         "model": card.model.model_dump(mode="json", exclude_defaults=True) | {"name": card.model.name},
         "federation": given.get("federation", {}),

@@ -22,7 +22,7 @@ from unskew.client.guards.audit import Audit
 from unskew.client.policy import Refusal
 from unskew.client.transport.diagnosis import Unreachable, examine
 from unskew.client.transport.route import Route
-from unskew.client.transport.stream import Ended, Request, Stream
+from unskew.client.transport.stream import Ended, IncomingRequest, Stream
 from unskew.errors import BadMessage, InputError, RunError, Stopped
 from unskew.kits.kit import Kit
 from unskew.protos import transport_pb2 as pb
@@ -201,7 +201,7 @@ class _Site:
         self._audit.record("ready", [ready])
         stream.send([ready])
 
-    def _handle(self, request: Request, stream: Stream) -> None:
+    def _handle(self, request: IncomingRequest, stream: Stream) -> None:
         recorded = self._audit.lines
         if self._last is None or self._last.id != request.id:
             self._last = None  # its memory is free while the next is made
@@ -217,7 +217,7 @@ class _Site:
                 raise
             self._after_reply()
 
-    def _reply(self, request: Request) -> _Reply:
+    def _reply(self, request: IncomingRequest) -> _Reply:
         reply = answer(self._app, self._message(request), self._context)
         content = reply.error if reply.has_error() else reply.content
         try:
@@ -227,7 +227,7 @@ class _Site:
             body = encode(content := Error(APP_RAISED, "the site's reply could not be encoded"))
         return _Reply(request.id, "error" if isinstance(content, Error) else request.message_type, body)
 
-    def _message(self, request: Request) -> Message:
+    def _message(self, request: IncomingRequest) -> Message:
         try:
             arrival = request.arrival
             content = arrival and decode(arrival.view(), arrival.manifest_size)

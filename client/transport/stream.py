@@ -21,7 +21,7 @@ PARTING_SECONDS = 5.0  # how long the server gets to take in a last reply
 
 
 @dataclass
-class Request:
+class IncomingRequest:
     id: str
     message_type: str = ""
     group_id: str = ""
@@ -54,8 +54,8 @@ class Stream:
         self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._queued = self._sent = 0
         self._welcome: pb.Welcome | None = None
-        self._requests: deque[Request] = deque(maxlen=1)  # a new request cancels the one before
-        self._incoming: Request | None = None
+        self._requests: deque[IncomingRequest] = deque(maxlen=1)  # a new request cancels the one before
+        self._incoming: IncomingRequest | None = None
         self._ended: Ended | None = None
         join: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(f"/{SERVICE}/Join")
         self._call = join(self._outgoing(hello))
@@ -74,7 +74,7 @@ class Stream:
         self._until(lambda: self.moved_on or time.monotonic() >= end)
         return not self.moved_on
 
-    def next_request(self) -> Request:
+    def next_request(self) -> IncomingRequest:
         self._until(lambda: bool(self._requests) and self._ended is None)
         return self._requests.pop()
 
@@ -141,12 +141,12 @@ class Stream:
             self._welcome = frame.welcome
             self._changed.set()
         elif kind == "repeat":
-            self._deliver(Request(frame.repeat))
+            self._deliver(IncomingRequest(frame.repeat))
         elif kind == "header":
             header = frame.header
             if header.size > LARGEST_REQUEST:
                 raise BadMessage(f"a request of {header.size:,} bytes")
-            self._incoming = Request(header.id, header.message_type, header.group_id, Arrival(header))
+            self._incoming = IncomingRequest(header.id, header.message_type, header.group_id, Arrival(header))
         elif kind is not None or self._incoming is None:
             raise BadMessage("a frame came out of turn")
         if self._incoming is not None and (arrival := self._incoming.arrival) is not None:
@@ -154,7 +154,7 @@ class Stream:
             if arrival.complete:
                 self._deliver(self._incoming)
 
-    def _deliver(self, request: Request) -> None:
+    def _deliver(self, request: IncomingRequest) -> None:
         self._incoming = None
         self._requests.append(request)
         self._changed.set()

@@ -13,7 +13,7 @@ from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.frames import Arrival, frames, parse_frame
 from unskew.protos.messages import node_id
-from unskew.server.transport.mailbox import Mailbox, Request, Result
+from unskew.server.transport.mailbox import Mailbox, PostedRequest, Result
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Link:
         self._mailbox = mailbox
         self._ready: pb.Ready | None = None
         self._read_all = threading.Event()
-        self._incoming: tuple[Request, Arrival] | None = None
+        self._incoming: tuple[PostedRequest, Arrival] | None = None
 
     def outgoing(self) -> Iterator[bytes]:
         sent = ""
@@ -83,7 +83,7 @@ class Link:
             # Closing a socket while the site still writes to it would reset it, goodbye and all.
             self._read_all.wait(PARTING_SECONDS)
 
-    def _frames(self, request: Request) -> Iterator[bytes]:
+    def _frames(self, request: PostedRequest) -> Iterator[bytes]:
         if self._ready and self._ready.answered == request.id:
             yield pb.Frame(repeat=request.id).SerializeToString()
         elif (body := request.body) is not None:
@@ -156,7 +156,7 @@ class Link:
             self._incoming = None
             self._settle(request, arrival)
 
-    def _settle(self, request: Request, result: Result) -> None:
+    def _settle(self, request: PostedRequest, result: Result) -> None:
         self._mailbox.settle(request, result)
         if self._mailbox.next_for(self.node):
             self.wake.set()

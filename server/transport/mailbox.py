@@ -25,7 +25,7 @@ Result = Arrival | BadMessage | OSError
 
 
 @dataclass
-class Request:
+class PostedRequest:
     message: Message  # without its content, which `body` holds
     body: Encoded | None  # None once settled or withdrawn
     result: Result | None = None
@@ -48,26 +48,26 @@ class Mailbox:
         self.changed = threading.Event()
         self.seconds: dict[int, float] = defaultdict(float)  # that each node has taken to answer, in all
         self._lock = threading.Lock()
-        self._requests: dict[str, Request] = {}
-        self._unanswered: dict[int, dict[str, Request]] = {}
+        self._requests: dict[str, PostedRequest] = {}
+        self._unanswered: dict[int, dict[str, PostedRequest]] = {}
 
-    def post(self, message: Message) -> Request:
-        request = Request(message, encode(message.content))
+    def post(self, message: Message) -> PostedRequest:
+        request = PostedRequest(message, encode(message.content))
         message.content = RecordDict()
         with self._lock:
             self._requests[request.id] = request
             self._unanswered.setdefault(request.node, {})[request.id] = request
         return request
 
-    def next_for(self, node: int) -> Request | None:
+    def next_for(self, node: int) -> PostedRequest | None:
         """The node's oldest request that is still open."""
         with self._lock:
             return next(iter(self._unanswered.get(node, {}).values()), None)
 
-    def find(self, id_: str) -> Request | None:
+    def find(self, id_: str) -> PostedRequest | None:
         return self._requests.get(id_)
 
-    def settle(self, request: Request, result: Result) -> bool:
+    def settle(self, request: PostedRequest, result: Result) -> bool:
         """Whether the result counts; it does not if the request was answered or withdrawn before."""
         with self._lock:
             if counts := self._close(request):
@@ -116,7 +116,7 @@ class Mailbox:
             request.result = None
         return {request.node for request in dropped}
 
-    def _close(self, request: Request) -> bool:
+    def _close(self, request: PostedRequest) -> bool:
         request.body = None
         return self._unanswered[request.node].pop(request.id, None) is not None
 

@@ -3,7 +3,7 @@
 import pytest
 
 from unskew.comparison.design import Design
-from unskew.comparison.entries import Entry, Sweep, entries_of
+from unskew.comparison.entries import Contender, Sweep, entries_of
 from unskew.comparison.pool import Trial
 from unskew.errors import InputError
 from unskew.job import Job
@@ -36,7 +36,7 @@ def test_entries_keep_commas_and_colons_that_belong_to_values():
 )
 def test_an_entry_that_is_wrong_or_unfair_is_refused(text, remedy):
     with pytest.raises(InputError, match=remedy):
-        Entry.parse(text)
+        Contender.parse(text)
 
 
 def test_only_the_keys_that_a_method_refuses_are_dropped():

@@ -7,22 +7,19 @@ from scipy.stats import ttest_rel
 
 from unskew.comparison.summary import case_of, judge, paired, worst_rows
 from unskew.comparison.tuning import search
+from unskew.reports.standings import MethodRuns
 
 
 def row(*scores, yardstick=False):
-    return {
-        "accuracy": list(scores),
-        "balanced_accuracy": list(scores),
-        "rows": [355],
-        "yardstick": yardstick,
-    }
+    figures = {"accuracy": list(scores), "balanced_accuracy": list(scores), "rows": [355]}
+    return MethodRuns.model_construct(yardstick=yardstick, **figures)
 
 
 def test_the_interval_is_scipys_over_the_seeds_that_both_finished():
     found = paired([0.81, 0.9, None, 0.7, 0.75], [0.8, 0.85, 0.5, 0.62, None])
     stock = ttest_rel([0.81, 0.9, 0.7], [0.8, 0.85, 0.62]).confidence_interval(0.95)
-    assert found["interval"] == pytest.approx([stock.low, stock.high])
-    assert found["mean"] == pytest.approx(0.14 / 3)
+    assert found.interval == pytest.approx([stock.low, stock.high])
+    assert found.mean == pytest.approx(0.14 / 3)
 
 
 def test_pairing_finds_a_steady_lead_that_the_seeds_spread_would_hide():
@@ -40,7 +37,7 @@ def test_a_winner_must_beat_every_rival_not_only_the_second():
 
 def test_a_lead_of_one_test_row_on_every_seed_is_no_win():
     rows = {"a": row(331 / 355, 336 / 355, 329 / 355), "b": row(330 / 355, 335 / 355, 328 / 355)}
-    assert case_of(rows, "b")["winner"] is None
+    assert case_of(rows, "b").winner is None
 
 
 def test_equal_scores_and_single_seeds_name_no_winner():
@@ -58,8 +55,8 @@ def test_neither_a_yardstick_nor_a_method_that_failed_a_seed_wins():
         "pooled": row(0.99, 0.99, 0.99, yardstick=True),
     }
     case = case_of(rows, "fedavg")
-    assert case["winner"] == "steady"
-    assert "every seed: fragile" in case["verdict"]
+    assert case.winner == "steady"
+    assert "every seed: fragile" in case.verdict
 
 
 def test_each_method_has_its_own_worst_attack_and_a_broken_run_is_the_worst():
@@ -69,7 +66,7 @@ def test_each_method_has_its_own_worst_attack_and_a_broken_run_is_the_worst():
             "foe": {"a": row(0.7, 0.7), "b": row(0.5, 0.9), "c": row(0.9, None)},
         }
     )
-    assert {label: own["worst_attack"] for label, own in worst.items()} == {
+    assert {label: own.worst_attack for label, own in worst.items()} == {
         "a": "alie",
         "b": "foe",
         "c": "foe",
@@ -95,5 +92,5 @@ def peak_at(best):
 )
 def test_the_search_steps_outward_while_the_best_is_at_an_edge(score, tried, chosen, at_edge):
     found = search(lambda rates: [(lr or 0.9, score(lr or 0.9)) for lr in rates])
-    assert [step["lr"] for step in found["tried"]] == tried
-    assert (found["chosen"], found["at_edge"]) == (chosen, at_edge)
+    assert [step["lr"] for step in found.tried] == tried
+    assert (found.chosen, found.at_edge) == (chosen, at_edge)

@@ -19,7 +19,7 @@ from unskew.kits.grant import Grant
 from unskew.kits.issuer import Issuer
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
-from unskew.kits.request import Request, write_request
+from unskew.kits.request import EnrolmentRequest, write_request
 from unskew.server.serve import check_start
 
 
@@ -103,11 +103,15 @@ def test_no_changed_byte_of_a_request_changes_what_it_asks(kits, tmp_path, renew
     if renewal:
         enrolled(kits, "north")
     text, changed = ask(kits, "north").read_bytes(), tmp_path / "changed.pem"
-    true, ca, refusals = Request.read(tmp_path / "north/request.pem"), (kits / "old/ca.pem").read_bytes(), 0
+    true, ca, refusals = (
+        EnrolmentRequest.read(tmp_path / "north/request.pem"),
+        (kits / "old/ca.pem").read_bytes(),
+        0,
+    )
     for place in range(len(text)):
         changed.write_bytes(text[:place] + bytes([text[place] ^ 1]) + text[place + 1 :])
         try:
-            request = Request.read(changed)
+            request = EnrolmentRequest.read(changed)
             request.vet(ca, ["north"] * renewal, {}, compared=False)
         except InputError:
             refusals += 1

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 import shutil
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from unskew.base import repeats
-from unskew.base.files import make_folder, owner_only, write_atomically
+from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed
 from unskew.errors import InputError
 
@@ -56,6 +55,8 @@ def claimed(
     If bad input ends the first command in it, `stub()` names what to remove beside the mark, so that all is
     as it was found; or nothing, once there is anything worth keeping.
     """
+    from filelock import FileLock, Timeout  # slow to import, and checking a job needs no lock
+
     try:
         made = [path for path in (folder, *folder.parents) if not path.exists()]
         make_folder(folder)
@@ -65,14 +66,14 @@ def claimed(
             raise InputError(
                 f"{folder} holds other files ({listed(sorted(others), 3)}). Choose another --out."
             )
-        lock = open(folder / ".lock", "a", opener=owner_only)  # noqa: SIM115
+        lock = FileLock(folder / ".lock", mode=0o600, thread_local=False).acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"Another unskew process is using {folder}. Wait for it, or choose another --out."
+        ) from None
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     with lock:
-        if not _locked(lock):
-            raise InputError(
-                f"Another unskew process is using {folder}. Wait for it, or choose another --out."
-            )
         if is_first := not (folder / mark).exists():
             write_json(folder / mark, {"format": FORMAT, **fresh})
         repeats.forget()
@@ -94,16 +95,3 @@ def _remove_own(entries: Collection[Path], made: Sequence[Path]) -> None:
                 path.unlink(missing_ok=True)
         for path in made:
             path.rmdir()
-
-
-def _locked(file: IO[str]) -> bool:
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:  # some network file systems have no locks
-            pass
-    return True

@@ -67,16 +67,17 @@ def _stop(number: int, frame: object) -> None:
     raise Stopped("Stopped. The same command carries on.")
 
 
-def _show(summary: Mapping[str, Any]) -> None:
-    from unskew.reports.standings import failures, standings
+def _show(stored: Mapping[str, Any]) -> None:
+    from unskew.reports.standings import Comparison, failures, standings
 
+    summary = Comparison.model_validate(stored)
     for standing in standings(summary):
         say("")
         for part in _parts([standing.headers, *standing.rows]):
             table(part[0], part[1:], standing.title or None)
         say(standing.verdict)
     say("")
-    for line in (*failures(summary), *summary["notes"]):
+    for line in (*failures(summary), *summary.notes):
         say(line)
 
 

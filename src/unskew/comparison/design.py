@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from unskew.base.text import listed, printable
-from unskew.comparison.entries import Entry, Fit, Sweep, fitted
+from unskew.comparison.entries import Contender, Fit, Sweep, fitted
 from unskew.errors import InputError
 from unskew.job import Job
 
@@ -19,14 +19,14 @@ Cell = tuple[str, str]  # an entry's label, and the swept key's value ("" withou
 @dataclass(frozen=True)
 class Design:
     job: Job
-    entries: Sequence[Entry]
+    entries: Sequence[Contender]
     seeds: Sequence[int]
     sweep: Sweep | None
     jobs: Mapping[Cell, Job]
     notes: Sequence[str]
 
     @classmethod
-    def of(cls, job: Job, entries: Sequence[Entry], seeds: int, sweep: Sweep | None) -> Design:
+    def of(cls, job: Job, entries: Sequence[Contender], seeds: int, sweep: Sweep | None) -> Design:
         if seeds < 1:
             raise InputError("--seeds must be at least 1; three or more give a usable interval.")
         fits: dict[Cell, Fit] = {}
@@ -88,7 +88,7 @@ def _check_rounds(jobs: Mapping[str, Job]) -> None:
         )
 
 
-def _yardstick_budget(entries: Sequence[Entry]) -> list[str]:
+def _yardstick_budget(entries: Sequence[Contender]) -> list[str]:
     names = [entry.label for entry in entries if entry.yardstick and not entry.sets("passes", "rounds")]
     text = (
         f"The budget is in rounds, so the yardsticks ({listed(names)}) get the default number of passes;"

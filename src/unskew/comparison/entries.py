@@ -47,7 +47,7 @@ def _full_key(key: str) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Contender:
     """One row of the table: a preset, and KEY=VALUE texts that hold for it alone."""
 
     label: str
@@ -55,7 +55,7 @@ class Entry:
     own: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, text: str) -> Entry:
+    def parse(cls, text: str) -> Contender:
         method, *pairs = re.split(r":(?=\s*[\w.]+\s*=)", text)
         where = f"--methods {printable(text)}"
         if ":" in method:
@@ -76,14 +76,14 @@ class Entry:
         return any(pair.startswith((f"{key}=", f"{key}.")) for pair in self.own for key in keys)
 
 
-def entries_of(methods: str | Iterable[str], yardsticks: Iterable[str]) -> list[Entry]:
+def entries_of(methods: str | Iterable[str], yardsticks: Iterable[str]) -> list[Contender]:
     """The methods in the order given, then the yardsticks. One that is named with keys is not added again."""
     texts = [methods] if isinstance(methods, str) else methods
-    entries = [Entry.parse(item) for item in dict.fromkeys(i for text in texts for i in split_list(text))]
+    entries = [Contender.parse(item) for item in dict.fromkeys(i for text in texts for i in split_list(text))]
     if not entries:
         raise InputError("--methods names no method. Write, for example, --methods fedavg,scaffold.")
     named = {entry.method for entry in entries}
-    entries += [Entry.parse(name) for name in yardsticks if name not in named]
+    entries += [Contender.parse(name) for name in yardsticks if name not in named]
     return sorted(entries, key=lambda entry: entry.yardstick)
 
 
@@ -123,7 +123,7 @@ class Fit:
     reason: str = ""
 
 
-def fitted(job: Job, entry: Entry, changes: Sequence[str] = ()) -> Fit:
+def fitted(job: Job, entry: Contender, changes: Sequence[str] = ()) -> Fit:
     """Keep as many of the shared [method] and [train] keys as the entry's method takes.
 
     Keys are tried together, since some are valid only beside others, as a rule is beside `tolerate`.

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import os
-import subprocess
-import sys
+import re
 import threading
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -14,11 +11,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from loky import ProcessPoolExecutor, cpu_count
+from loky.process_executor import TerminatedWorkerError
+
 from unskew.base.folders import RESULT
 from unskew.base.text import printable
+from unskew.comparison import worker
+from unskew.comparison.worker import WorkerReply
 from unskew.errors import Stopped
 from unskew.job import Job
 from unskew.job.paths import respelt
@@ -29,7 +32,6 @@ from unskew.trained.result import read_result
 
 log = logging.getLogger(__name__)
 
-GRACE = 15.0  # seconds that a stopped worker gets to save its checkpoint
 MOST_WORKERS = 8  # by default; each holds torch and the data
 _ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), "1"
@@ -37,8 +39,7 @@ _ONE_THREAD = dict.fromkeys(
 
 
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MOST_WORKERS)
+    return min(int(cpu_count()), MOST_WORKERS)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Ending:
+class TrialOutcome:
     """How a trial ended: with a result, or with an error."""
 
     folder: str
@@ -73,13 +74,14 @@ class Pool:
     def __init__(self, out: Path, workers: int, device: str, mark: Mapping[str, Any]) -> None:
         self._out, self._device, self._mark = out.absolute(), device, mark
         self._threads = ThreadPoolExecutor(workers)  # each waits on one process
-        self._futures: dict[str, Future[Ending]] = {}
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}  # by thread
+        self._futures: dict[str, Future[TrialOutcome]] = {}
+        self._executors: dict[int, ProcessPoolExecutor] = {}  # by thread
+        self._lifeline, self._alive = Pipe(duplex=False)
         self._lock = threading.Lock()
         self._warned: set[str] = set()
         self._closed, self._queued, self._done = False, 0, 0
 
-    def run(self, trials: Sequence[Trial]) -> list[Ending]:
+    def run(self, trials: Sequence[Trial]) -> list[TrialOutcome]:
         """Safe to call from several threads."""
         trials = [replace(trial, mark=self._mark) for trial in trials]
         if trials and not may_keep(self._mark, trials[0].job, [self._out / trial.folder for trial in trials]):
@@ -91,30 +93,21 @@ class Pool:
                     self._futures[trial.folder] = self._submit(trial)
         return [self._futures[trial.folder].result() for trial in trials]
 
-    def _submit(self, trial: Trial) -> Future[Ending]:
+    def _submit(self, trial: Trial) -> Future[TrialOutcome]:
         if (self._out / trial.folder / RESULT).exists():
-            finished: Future[Ending] = Future()
-            finished.set_result(self._ending(trial, {}))
+            finished: Future[TrialOutcome] = Future()
+            finished.set_result(self._ending(trial, WorkerReply()))
             return finished
         self._queued += 1
         return self._threads.submit(self._work, trial)
 
-    def _work(self, trial: Trial) -> Ending:
-        answer = self._ask(
-            {
-                "job": trial.job.to_table(),
-                "folder": str(trial.job.folder),
-                "defaults": trial.job.defaults,
-                "out": str(self._out / trial.folder),
-                "device": self._device,
-                "validate": trial.validate,
-            }
-        )
+    def _work(self, trial: Trial) -> TrialOutcome:
+        answer = self._ask(trial)
         ending = self._ending(trial, answer)
         with self._lock:
             self._check_open()
             self._done += 1
-            for warning in answer.get("warnings", ()):
+            for warning in answer.warnings:
                 if warning not in self._warned:
                     self._warned.add(warning)
                     log.warning("%s: %s", trial.name, warning)
@@ -123,42 +116,41 @@ class Pool:
             log.info("[%d/%d] %s: %s", self._done, self._queued, trial.name, outcome)
         return ending
 
-    def _ask(self, order: Mapping[str, Any]) -> dict[str, Any]:
-        process = self._process()
-        assert process.stdin and process.stdout
-        with suppress(OSError, ValueError):  # the process has gone, and its exit code says how
-            process.stdin.write(json.dumps(order).encode() + b"\n")
-            process.stdin.flush()
-            return dict(json.loads(process.stdout.readline()))
-        _end([process])
-        hint = " If memory ran out, lower --jobs." if process.returncode == -9 else ""
-        return {"error": f"Its process ended with code {process.returncode}.{hint}"}
+    def _ask(self, trial: Trial) -> WorkerReply:
+        table, folder, defaults = trial.job.to_table(), trial.job.folder, trial.job.defaults
+        order = self._out / trial.folder, self._device, trial.validate
+        try:
+            done: Future[WorkerReply] = self._executor().submit(
+                worker.run, lambda: Job.from_table(table, folder).with_defaults(defaults), *order
+            )
+            return done.result()
+        except TerminatedWorkerError as error:
+            with self._lock:
+                self._executors.pop(threading.get_ident()).shutdown()
+            code = "".join(re.findall(r"\((-?\d+)\)}", str(error)))
+            hint = " If memory ran out, lower --jobs." * (code == "-9")
+            return WorkerReply(f"Its process ended with code {code or 'unknown'}.{hint}")
 
-    def _process(self) -> subprocess.Popen[bytes]:
+    def _executor(self) -> ProcessPoolExecutor:
+        """Each thread has its own, since a process that dies takes its whole executor with it."""
         with self._lock:
             self._check_open()
-            process = self._processes.get(threading.get_ident())
-            if process is None or process.poll() is not None:
-                # In a group of its own, Ctrl-C reaches it once, by way of `close`.
-                process = self._processes[threading.get_ident()] = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "unskew.comparison.worker"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                    process_group=0,
+            if (thread := threading.get_ident()) not in self._executors:
+                self._executors[thread] = ProcessPoolExecutor(
+                    1, initializer=worker.prepare, initargs=(self._lifeline,), env=_ONE_THREAD
                 )
-            return process
+            return self._executors[thread]
 
-    def _ending(self, trial: Trial, answer: Mapping[str, Any]) -> Ending:
+    def _ending(self, trial: Trial, answer: WorkerReply) -> TrialOutcome:
         folder, lr = self._out / trial.folder, None
         with suppress(OSError, KeyError, ValueError):
             train = tomllib.loads((folder / "job.toml").read_text("utf-8"))["train"]
             # `alone` leaves its defaults to each site, and writes only the keys that were given.
             lr = train.get("lr", Train().lr) if trial.job.method.name == "alone" else train["lr"]
         if (folder / RESULT).exists():
-            return Ending(trial.folder, read_result(folder), lr)
-        error = printable(" ".join(answer["error"].split()), 600)
-        return Ending(trial.folder, None, lr, error, answer.get("bad_input", False))
+            return TrialOutcome(trial.folder, read_result(folder), lr)
+        error = printable(" ".join(answer.error.split()), 600)
+        return TrialOutcome(trial.folder, None, lr, error, answer.bad_input)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -167,23 +159,9 @@ class Pool:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        _end(list(self._processes.values()))
-        self._threads.shutdown()
-
-
-def _end(processes: Sequence[subprocess.Popen[bytes]]) -> None:
-    try:
-        for process in processes:
-            assert process.stdin
-            with suppress(OSError):
-                process.stdin.close()
-        for process in processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(GRACE)
-    finally:  # also on a second Ctrl-C
-        for process in processes:
-            assert process.stdout
-            process.kill()
-            process.wait()
-            process.stdout.close()
+        self._alive.close()
+        try:
+            self._threads.shutdown(cancel_futures=True)
+        finally:  # also on a second Ctrl-C
+            for executor in list(self._executors.values()):
+                executor.shutdown(kill_workers=True)

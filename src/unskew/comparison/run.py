@@ -15,18 +15,20 @@ from typing import Any
 from unskew.base.folders import FORMAT, write_json
 from unskew.base.text import printable
 from unskew.comparison.design import Cell, Design
-from unskew.comparison.entries import YARDSTICKS, Entry, Sweep, entries_of
+from unskew.comparison.entries import YARDSTICKS, Contender, Sweep, entries_of
 from unskew.comparison.folder import comparison_folder, default_folder
-from unskew.comparison.pool import Ending, Pool, Trial, default_workers
-from unskew.comparison.summary import Row, case_of, row_of, worst_rows
+from unskew.comparison.pool import Pool, Trial, TrialOutcome, default_workers
+from unskew.comparison.summary import case_of, worst_rows
 from unskew.comparison.tuning import search
 from unskew.errors import InputError, RunError
 from unskew.job import Job
 from unskew.reports.page import leave_report
-from unskew.tasks.measures import judged_by
+from unskew.reports.standings import Comparison, MethodRuns, SweptRankings, Tuning
+from unskew.tasks.measures import compared, judged_by
 
 log = logging.getLogger(__name__)
 
+FIGURES = ("rows", "rounds", "passes", "bytes_up", "bytes_down", "seconds")  # of a run's result
 UNEQUAL_PASSES = 1.1  # a ratio; a last round overshoots the budget a little
 
 
@@ -67,12 +69,12 @@ def compare(
 
 
 @dataclass(frozen=True)
-class Finding:
-    endings: Sequence[Ending]  # one per seed
-    tuning: Mapping[str, Any] | None
+class CellRuns:
+    endings: Sequence[TrialOutcome]  # one per seed
+    tuning: Tuning | None
 
 
-def _study(design: Design, pool: Pool, tune: bool) -> dict[Cell, Finding]:
+def _study(design: Design, pool: Pool, tune: bool) -> dict[Cell, CellRuns]:
     """A thread per cell only waits for the pool, so that one method's search holds up no other's runs."""
     with ThreadPoolExecutor(len(design.jobs)) as threads, closing(pool):
         futures = {
@@ -83,17 +85,17 @@ def _study(design: Design, pool: Pool, tune: bool) -> dict[Cell, Finding]:
         return {cell: future.result() for cell, future in futures.items()}
 
 
-def _find(design: Design, pool: Pool, entry: Entry, value: str, tune: bool) -> Finding:
+def _find(design: Design, pool: Pool, entry: Contender, value: str, tune: bool) -> CellRuns:
     sweep, job, tuning = design.sweep, design.jobs[entry.label, value], None
     if tune and not entry.sets("train.lr") and not (sweep and sweep.key == "train.lr"):
         # Nobody knows in advance which attack will come, so one rate must serve against all.
         tuned_on = design.values[0] if sweep and sweep.over_attacks else value
         tuning = search(partial(_validate, design, pool, (entry.label, tuned_on)), judged_by(design.task))
-    if tuning and tuning["chosen"] != tuning["default"]:
-        job = _at_rate(job, tuning["chosen"])
+    if tuning and tuning.chosen != tuning.default:
+        job = _at_rate(job, tuning.chosen)
     name = design.name((entry.label, value))
     trials = [Trial(job.with_overrides([f"seed={seed}"]), f"{name}, seed {seed}") for seed in design.seeds]
-    return Finding(pool.run(trials), tuning)
+    return CellRuns(pool.run(trials), tuning)
 
 
 def _validate(
@@ -110,12 +112,12 @@ def _at_rate(job: Job, lr: float | None) -> Job:
     return job if lr is None else job.with_overrides([f"train.lr={lr!r}"])
 
 
-def check_any_finished(endings: Sequence[Ending]) -> None:
+def check_any_finished(endings: Sequence[TrialOutcome]) -> None:
     if not any(ending.result for ending in endings):
         raise (InputError if endings[0].bad_input else RunError)(f"No run finished. {endings[0].error}")
 
 
-def summary_of(design: Design, findings: Mapping[Cell, Finding]) -> dict[str, Any]:
+def summary_of(design: Design, findings: Mapping[Cell, CellRuns]) -> dict[str, Any]:
     sweep, baseline = design.sweep, design.baseline
     rows = {
         value: {
@@ -130,34 +132,44 @@ def summary_of(design: Design, findings: Mapping[Cell, Finding]) -> dict[str, An
         else None
     )
     notes = [*design.notes, *(note for own in rows.values() for note in _caveats(own))]
-    return {
-        "format": FORMAT,
-        "task": design.task,
-        "seeds": list(design.seeds),
-        "baseline": baseline,
-        **(worst or cases[design.values[0]]),
-        "sweep": sweep and {"key": sweep.key, "worst_case": worst is not None, "cases": cases},
-        "notes": list(dict.fromkeys(notes)),
-    }
+    return Comparison(
+        **dict(worst or cases[design.values[0]]),
+        format=FORMAT,
+        task=design.task,
+        seeds=list(design.seeds),
+        baseline=baseline,
+        sweep=SweptRankings(key=sweep.key, worst_case=worst is not None, cases=cases) if sweep else None,
+        notes=list(dict.fromkeys(notes)),
+    ).model_dump(exclude_unset=True)
 
 
-def _row(entry: Entry, found: Finding, task: str) -> Row:
-    head = {"method": entry.method, "keys": list(entry.own), "yardstick": entry.yardstick}
-    return head | row_of(found.endings, task) | {"lr": [e.lr for e in found.endings], "tuning": found.tuning}
+def _row(entry: Contender, found: CellRuns, task: str) -> MethodRuns:
+    keys = (*(measure.key for measure in compared(task)), *FIGURES)
+    figures: dict[str, Any] = {key: [ending.score(key) for ending in found.endings] for key in keys}
+    return MethodRuns(
+        method=entry.method,
+        keys=list(entry.own),
+        yardstick=entry.yardstick,
+        runs=[ending.folder for ending in found.endings],
+        errors=[ending.error or None for ending in found.endings],
+        lr=[ending.lr for ending in found.endings],
+        tuning=found.tuning,
+        **figures,
+    )
 
 
-def _caveats(rows: Mapping[str, Row]) -> Iterable[str]:
+def _caveats(rows: Mapping[str, MethodRuns]) -> Iterable[str]:
     passes = {
         printable(label): statistics.fmean(done)
         for label, row in rows.items()
-        if not row["yardstick"] and (done := [count for count in row["passes"] if count is not None])
+        if not row.yardstick and (done := [count for count in row.passes if count is not None])
     }
     if passes and max(passes.values()) > UNEQUAL_PASSES * min(passes.values()):
         least, *_, most = sorted(passes, key=lambda label: passes[label])
         yield f"The budgets differ: {most} made {passes[most]:.3g} passes, and {least} {passes[least]:.3g}."
     for label, row in rows.items():
-        if (tuning := row["tuning"]) and tuning["at_edge"] and tuning["chosen"]:
+        if (tuning := row.tuning) and tuning.at_edge and tuning.chosen:
             yield (
-                f"The best rate for {printable(label)}, {tuning['chosen']:g}, is at the end of the search;"
+                f"The best rate for {printable(label)}, {tuning.chosen:g}, is at the end of the search;"
                 " set train.lr to search around another."
             )

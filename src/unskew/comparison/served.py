@@ -11,8 +11,8 @@ from unskew.base.folders import RESULT, write_json
 from unskew.base.wording import joined
 from unskew.comparison.design import Design
 from unskew.comparison.entries import entries_of
-from unskew.comparison.pool import Ending
-from unskew.comparison.run import Finding, check_any_finished, summary_of
+from unskew.comparison.pool import TrialOutcome
+from unskew.comparison.run import CellRuns, check_any_finished, summary_of
 from unskew.job import Job
 from unskew.reports.page import leave_report
 from unskew.reports.record import Record
@@ -33,7 +33,7 @@ class ServedComparison:
 
     def conclude(self, folder: Path, errors: Mapping[str, str]) -> str:
         findings = {
-            (label, ""): Finding(
+            (label, ""): CellRuns(
                 [_ending(folder, f"runs/{name}", errors.get(name, "")) for name in names], None
             )
             for label, names in self._names.items()
@@ -51,8 +51,8 @@ class ServedComparison:
         return " ".join([summary["verdict"], *causes])
 
 
-def _ending(folder: Path, run: str, error: str) -> Ending:
+def _ending(folder: Path, run: str, error: str) -> TrialOutcome:
     if not (folder / run / RESULT).exists():
-        return Ending(run, None, None, error)
+        return TrialOutcome(run, None, None, error)
     record = Record.read(folder / run)
-    return Ending(run, record.result, record.mark.get("plan", {}).get("train", {}).get("lr"))
+    return TrialOutcome(run, record.result, record.mark.get("plan", {}).get("train", {}).get("lr"))

@@ -5,27 +5,15 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from unskew.base.wording import joined
-from unskew.comparison.pool import Ending
+from unskew.reports.standings import Difference, MethodRuns, Ranking
 from unskew.tasks.measures import BALANCED, Measure, compared, judged_by
-
-COSTS = ("rounds", "passes", "bytes_up", "bytes_down", "seconds")
-
-Row = dict[str, Any]
-
-
-def row_of(endings: Sequence[Ending], task: str) -> Row:
-    """Lists with an entry per seed; a run that failed has None for its figures."""
-    keys = (*(measure.key for measure in compared(task)), "rows", *COSTS)
-    row: Row = {key: [ending.score(key) for ending in endings] for key in keys}
-    return row | {"runs": [e.folder for e in endings], "errors": [e.error or None for e in endings]}
 
 
 def paired(
     ours: Sequence[float | None], theirs: Sequence[float | None], grain: float = 0.0
-) -> dict[str, Any] | None:
+) -> Difference | None:
     """The mean difference over the seeds that both finished, with its 95% Student's t interval.
 
     The deviation is at least `grain`, the worth of one scored row. On a small test set, a few seeds often
@@ -35,38 +23,43 @@ def paired(
 
     gaps = [a - b for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None]
     if len(gaps) < 2:
-        return {"mean": gaps[0], "interval": None} if gaps else None
+        return Difference(mean=gaps[0], interval=None) if gaps else None
     mean, deviation = statistics.fmean(gaps), max(statistics.stdev(gaps), grain)
     reach = float(stdtrit(len(gaps) - 1, 0.975)) * deviation / math.sqrt(len(gaps))
-    return {"mean": mean, "interval": [mean - reach, mean + reach]}
+    return Difference(mean=mean, interval=[mean - reach, mean + reach])
 
 
-def case_of(rows: Mapping[str, Row], baseline: str, task: str = "classification") -> dict[str, Any]:
+def case_of(rows: Mapping[str, MethodRuns], baseline: str, task: str = "classification") -> Ranking:
     """One table: the rows with their differences from the baseline, and what they show."""
-    grain = max((1 / count for row in rows.values() for count in row["rows"] if count), default=0.0)
+    grain = max((1 / count for row in rows.values() for count in row.rows if count), default=0.0)
     methods, judged = {}, judged_by(task)
-    grains = {measure.key: 0.0 if measure.kind == "amount" else grain for measure in compared(task)}
+    grains = {measure: 0.0 if measure.kind == "amount" else grain for measure in compared(task)}
     for label, row in rows.items():
         gaps = {
-            m: None if label == baseline else paired(row[m], rows[baseline][m], grains[m]) for m in grains
+            m.key: None if label == baseline else paired(row.scores(m), rows[baseline].scores(m), grains[m])
+            for m in grains
         }
-        methods[label] = row | {"difference": gaps}
-    rivals = {label: row[judged.key] for label, row in rows.items() if not row["yardstick"]}
-    winner, verdict = judge(rivals, grains[judged.key], judged)
-    return {"methods": methods, "winner": winner, "verdict": verdict}
+        methods[label] = row.model_copy(update={"difference": gaps})
+    rivals = {label: row.scores(judged) for label, row in rows.items() if not row.yardstick}
+    winner, verdict = judge(rivals, grains[judged], judged)
+    return Ranking(methods=methods, winner=winner, verdict=verdict)
 
 
-def worst_rows(cases: Mapping[str, Mapping[str, Row]], judged: Measure = BALANCED) -> dict[str, Row]:
+def worst_rows(
+    cases: Mapping[str, Mapping[str, MethodRuns]], judged: Measure = BALANCED
+) -> dict[str, MethodRuns]:
     """Each method under the attack that hurts it most. One that breaks a run is worse than any score."""
 
-    def standing(row: Row) -> tuple[int, float]:
-        return -row[judged.key].count(None), judged.sign * sum(score or 0.0 for score in row[judged.key])
+    def standing(row: MethodRuns) -> tuple[int, float]:
+        return -row.scores(judged).count(None), judged.sign * sum(
+            score or 0.0 for score in row.scores(judged)
+        )
 
     worst = {}
     for label in next(iter(cases.values())):
         _, attack = min((standing(rows[label]), attack) for attack, rows in cases.items())
         row = cases[attack][label]
-        worst[label] = row | {"worst_attack": None if row["yardstick"] else attack}
+        worst[label] = row.model_copy(update={"worst_attack": None if row.yardstick else attack})
     return worst
 
 
@@ -95,10 +88,11 @@ def judge(
             None,
             f"One seed cannot tell a difference from noise, so there is no verdict; use --seeds 3.{aside}",
         )
-    gaps = {label: gap for label in rest if (gap := paired(whole[leader], whole[label], grain))}
-    close = [label for label in rest if gaps[label]["interval"][0] <= 0]
+    found = {label: paired(whole[leader], whole[label], grain) for label in rest}
+    gaps = {label: (gap.mean, *gap.interval) for label, gap in found.items() if gap and gap.interval}
+    close = [label for label in rest if gaps[label][1] <= 0]
     rival = (close or rest)[0]
-    gap_shown, low, high = map(judged.bare, (gaps[rival]["mean"], *gaps[rival]["interval"]))
+    gap_shown, low, high = map(judged.bare, gaps[rival])
     lead = (
         f"{gap_shown}{' points' * (judged.kind == 'share')} ahead of {rival} (95% interval {low} to {high})"
     )

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
+from unskew.reports.standings import Tuning
 from unskew.tasks.measures import BALANCED, Measure
 
 STEP = 3.0
@@ -14,7 +14,7 @@ MOST_STEPS = 3  # from the default, either way
 Scorer = Callable[[Sequence[float | None]], Sequence[tuple[float | None, float | None]]]
 
 
-def search(score: Scorer, judged: Measure = BALANCED) -> dict[str, Any] | None:
+def search(score: Scorer, judged: Measure = BALANCED) -> Tuning | None:
     """Try the default, a third and three times it, then step outward while the best is at an edge.
 
     A tie goes to the rate nearer the default. None if the method fails before it has a rate.
@@ -31,12 +31,12 @@ def search(score: Scorer, judged: Measure = BALANCED) -> dict[str, Any] | None:
         best = _best(scores, judged.sign)
         beyond = [best - 1] if best == min(scores) else [best + 1] if best == max(scores) else []
         steps = [step for step in beyond if step in rates]
-    return {
-        "default": default,
-        "chosen": None if scores[best] is None else rates[best],
-        "at_edge": bool(beyond),
-        "tried": [{"lr": rates[step], judged.key: scores[step]} for step in sorted(scores)],
-    }
+    return Tuning(
+        default=default,
+        chosen=None if scores[best] is None else rates[best],
+        at_edge=bool(beyond),
+        tried=[{"lr": rates[step], judged.key: scores[step]} for step in sorted(scores)],
+    )
 
 
 def _best(scores: Mapping[int, float | None], sign: int) -> int:

@@ -16,7 +16,7 @@ from unskew.kits.certificates import dump_key, load_key, new_key
 from unskew.kits.grant import Grant, federation_fingerprint
 from unskew.kits.kit import Kit, write_kit
 from unskew.kits.names import check_site_names
-from unskew.kits.request import Request, matches, write_request
+from unskew.kits.request import EnrolmentRequest, matches, write_request
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Installed:
     new_secrets: bool
 
 
-def request(name: str, out: Path) -> Request:
+def request(name: str, out: Path) -> EnrolmentRequest:
     """Make a key and ask for a certificate. A kit in `out` goes on working; a second call asks the same."""
     held = None
     if _manifest(name, out):
@@ -38,7 +38,7 @@ def request(name: str, out: Path) -> Request:
     elif (out / folder.REQUEST).exists() and (other := _asked_name(out)) not in (None, name):
         raise InputError(f"{out} holds a request of {other}. Give another --out, or delete that folder.")
     folder.write_files(out, {folder.REQUEST: write_request(name, _key(out, folder.REQUEST_KEY), held)})
-    return Request.read(out / folder.REQUEST)
+    return EnrolmentRequest.read(out / folder.REQUEST)
 
 
 def install(name: str, grant_file: Path, out: Path, fingerprint: str | None = None) -> Installed:
@@ -96,7 +96,7 @@ def _key(out: Path, file: str) -> ec.EllipticCurvePrivateKey:
 
 def _asked_name(out: Path) -> str | None:
     try:
-        return Request.read(out / folder.REQUEST).name
+        return EnrolmentRequest.read(out / folder.REQUEST).name
     except InputError:  # a damaged request is made again
         return None
 

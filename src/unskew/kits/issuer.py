@@ -14,7 +14,7 @@ from unskew.kits.certificates import Authority, Role, dump_key, dump_public_key,
 from unskew.kits.folder import Register
 from unskew.kits.grant import Grant
 from unskew.kits.kit import Kit
-from unskew.kits.request import Request
+from unskew.kits.request import EnrolmentRequest
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Issuer:
     def rotated(self) -> Issuer:
         return replace(self, group_secret=secrets.token_bytes(32), ckks_secret=ckks_keys.new_secret())
 
-    def enrolling(self, requests: Sequence[Request], register: Register, compared: bool) -> Issuer:
+    def enrolling(self, requests: Sequence[EnrolmentRequest], register: Register, compared: bool) -> Issuer:
         enrolled = dict(self.enrolled)
         for request in requests:
             request.vet(self.authority.cert_pem, (*register.sites, *register.operators), enrolled, compared)

@@ -18,7 +18,7 @@ from unskew.kits.grant import SUFFIX, federation_fingerprint
 from unskew.kits.issuer import Issuer
 from unskew.kits.kit import Kit, write_kit
 from unskew.kits.names import check_site_names, tidy_host
-from unskew.kits.request import Request, read_requests
+from unskew.kits.request import EnrolmentRequest, read_requests
 
 DEFAULT_DAYS = 730
 
@@ -36,7 +36,7 @@ class Changes:
     founded: bool
     register_changed: bool
     granted: tuple[str, ...]
-    requests: tuple[Request, ...]
+    requests: tuple[EnrolmentRequest, ...]
     federation: str
 
 

@@ -40,7 +40,7 @@ def matches(fingerprint: str, typed: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Request:
+class EnrolmentRequest:
     """`renews` is the certificate whose key countersigned it. `source` names it in messages."""
 
     name: str
@@ -53,7 +53,7 @@ class Request:
         return short_digest(b"unskew request", self.name.encode(), dump_public_key(self.key).encode())
 
     @classmethod
-    def read(cls, path: Path) -> Request:
+    def read(cls, path: Path) -> EnrolmentRequest:
         text = folder.read_received(path, MAX_PEM_BYTES, "request")
         heading = _HEADING.search(text)
         if heading and int(heading[1]) > FORMAT:
@@ -101,10 +101,10 @@ class Request:
         return dump_public_key(holder.public_key)
 
 
-def read_requests(paths: Sequence[Path], fingerprints: Sequence[str]) -> tuple[Request, ...]:
+def read_requests(paths: Sequence[Path], fingerprints: Sequence[str]) -> tuple[EnrolmentRequest, ...]:
     if fingerprints and not paths:
         raise InputError("--fingerprint is checked against a request; add --sign FILE.")
-    requests = tuple(map(Request.read, paths))
+    requests = tuple(map(EnrolmentRequest.read, paths))
     check_site_names([request.name for request in requests])
     for request in requests:
         if fingerprints and not any(matches(request.fingerprint, typed) for typed in fingerprints):

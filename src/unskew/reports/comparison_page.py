@@ -12,26 +12,26 @@ from unskew.base.wording import counted, joined, size
 from unskew.reports import curves, grids, rankings
 from unskew.reports.canvas import Chart, Pen
 from unskew.reports.record import Record
-from unskew.reports.standings import Row, Standing, failures, mean, standings, tried
+from unskew.reports.standings import Comparison, MethodRuns, Standing, failures, mean, standings, tried
 from unskew.tasks.measures import Measure
 
 Runs = Mapping[str, Sequence[Record]]  # each method's finished runs, by seed
 
 
 def content(folder: Path) -> dict[str, Any]:
-    summary = read_json(folder / "compare.json")
-    tables, sweep, baseline = standings(summary), summary["sweep"], summary["baseline"]
-    main = tables[-1] if sweep and sweep["worst_case"] else tables[0]
-    pens = rankings.pens_of(summary["methods"])
+    summary = Comparison.model_validate(read_json(folder / "compare.json"))
+    tables, sweep, baseline = standings(summary), summary.sweep, summary.baseline
+    main = tables[-1] if sweep and sweep.worst_case else tables[0]
+    pens = rankings.pens_of(summary.methods)
     runs = {label: found for label, row in main.methods.items() if (found := _records(folder, row))}
-    firsts = {label: own[0] for label, own in runs.items() if not main.methods[label]["yardstick"]}
+    firsts = {label: own[0] for label, own in runs.items() if not main.methods[label].yardstick}
     shown = {label: firsts[label] for label in (*list(firsts)[:1], baseline) if label in firsts}
-    rivals = sum(not row["yardstick"] for row in main.methods.values())
+    rivals = sum(not row.yardstick for row in main.methods.values())
     return {
-        "title": f"{counted(rivals, 'method')} over {counted(len(summary['seeds']), 'seed')}",
+        "title": f"{counted(rivals, 'method')} over {counted(len(summary.seeds), 'seed')}",
         "kind": f"Comparison: {folder.resolve().name}",
         "sentences": _sentences(main, tables, baseline),
-        "warnings": [*failures(summary), *summary["notes"]],
+        "warnings": [*failures(summary), *summary.notes],
         "main": main,
         "others": [table for table in tables if table is not main],
         "pens": pens.values(),
@@ -48,22 +48,22 @@ def content(folder: Path) -> dict[str, Any]:
             *curves.method_notes([(pens[label], run) for label, run in firsts.items()]),
             *(grids.weights(run, f"Each site's weight in {printable(name)}") for name, run in firsts.items()),
         ],
-        "tuning": _tuning(tables[: len(sweep["cases"])] if sweep and not sweep["worst_case"] else [main]),
+        "tuning": _tuning(tables[: len(sweep.cases)] if sweep and not sweep.worst_case else [main]),
         "disclosed": _disclosed(firsts),
-        "folders": [[printable(label), " ".join(row["runs"])] for label, row in main.methods.items()],
+        "folders": [[printable(label), " ".join(row.runs)] for label, row in main.methods.items()],
         "job": (folder / "job.toml").read_text("utf-8"),
     }
 
 
-def _records(folder: Path, row: Row) -> list[Record]:
-    return [Record.read(folder / run) for run in row["runs"] if (folder / run / RESULT).exists()]
+def _records(folder: Path, row: MethodRuns) -> list[Record]:
+    return [Record.read(folder / run) for run in row.runs if (folder / run / RESULT).exists()]
 
 
 def _sentences(main: Standing, tables: Sequence[Standing], baseline: str) -> list[str]:
     if main.title and main is tables[0]:
         return [f"With {table.title}, {_in_short(table)}." for table in tables]
     lines = [_verdict(main)]
-    scores = {label: mean(row[main.judged.key]) for label, row in main.methods.items()}
+    scores = {label: mean(row.scores(main.judged)) for label, row in main.methods.items()}
     wording = {"pooled": "all the data in one place gives", "alone": "a site by itself gets on average"}
     if marks := [
         f"{text} {main.judged.shown(scores[name])}" for name, text in wording.items() if scores.get(name)
@@ -76,9 +76,9 @@ def _sentences(main: Standing, tables: Sequence[Standing], baseline: str) -> lis
 
 def _in_short(table: Standing) -> str:
     label, row = next(iter(table.methods.items()))
-    if row["yardstick"] or None in row[table.judged.key]:
+    if row.yardstick or None in row.scores(table.judged):
         return "no method finished every seed"
-    name, score = printable(label), table.judged.shown(mean(row[table.judged.key]))
+    name, score = printable(label), table.judged.shown(mean(row.scores(table.judged)))
     return f"{name} wins at {score}" if table.winner else f"{name} is first at {score}, with no clear winner"
 
 
@@ -87,21 +87,19 @@ def _verdict(table: Standing) -> str:
     return f"With {title}, {verdict}" if title else table.verdict
 
 
-def _cost(label: str, row: Row) -> str | None:
-    up, down, rounds = (mean(row[key]) or 0 for key in ("bytes_up", "bytes_down", "rounds"))
+def _cost(label: str, row: MethodRuns) -> str | None:
+    up, down, rounds = (mean(own) or 0 for own in (row.bytes_up, row.bytes_down, row.rounds))
     return f"{label} sent {size(up + down)} in {counted(round(rounds), 'round')}" if up + down else None
 
 
 def _learning(
-    methods: Mapping[str, Row], runs: Runs, pens: Mapping[str, Pen], judged: Measure
+    methods: Mapping[str, MethodRuns], runs: Runs, pens: Mapping[str, Pen], judged: Measure
 ) -> list[Chart | None]:
-    series = [
-        (pens[label], judged.key, own) for label, own in runs.items() if not methods[label]["yardstick"]
-    ]
+    series = [(pens[label], judged.key, own) for label, own in runs.items() if not methods[label].yardstick]
     levels = [
         (pens[label], level)
         for label, row in methods.items()
-        if row["yardstick"] and (level := mean(row[judged.key])) is not None
+        if row.yardstick and (level := mean(row.scores(judged))) is not None
     ]
     costs = (curves.ROUNDS, curves.BYTES)
     return [curves.learning(judged, cost, series, levels) for cost in costs]
@@ -125,12 +123,12 @@ def _tuning(tables: Sequence[Standing]) -> list[list[str]]:
     return [
         [
             printable(f"{label}, {table.title}" if len(tables) > 1 else label),
-            f"{t['chosen'] or '-'}",
+            f"{t.chosen or '-'}",
             tried(t, table.judged),
         ]
         for table in tables
         for label, row in table.methods.items()
-        if (t := row["tuning"])
+        if (t := row.tuning)
     ]
 
 

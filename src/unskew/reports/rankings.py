@@ -14,15 +14,15 @@ from unskew.reports.canvas import COLOUR, FULL, HALF, Chart, Pen, canvas, room_f
 from unskew.reports.curves import score_axis, within_scores
 from unskew.reports.grids import grid
 from unskew.reports.record import Record
-from unskew.reports.standings import Row, known, mean
+from unskew.reports.standings import MethodRuns, SweptRankings, known, mean
 from unskew.tasks.measures import Measure
 
 _DASHES = ((), (7, 3), (2, 3))
 
 
-def pens_of(methods: Mapping[str, Row]) -> dict[str, Pen]:
+def pens_of(methods: Mapping[str, MethodRuns]) -> dict[str, Pen]:
     """Colours for the methods, then dashes once those run out; greys for the yardsticks."""
-    rivals = [label for label, row in methods.items() if not row["yardstick"]]
+    rivals = [label for label, row in methods.items() if not row.yardstick]
     pens = {label: Pen(label, f"c{i % 8}", _DASHES[i // 8 % 3]) for i, label in enumerate(rivals)}
     others = [label for label in methods if label not in pens]
     return pens | {
@@ -42,11 +42,11 @@ def _name_lines(axes: Axes, labels: Sequence[str]) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def final_scores(methods: Mapping[str, Row], pens: Mapping[str, Pen], judged: Measure) -> Chart:
+def final_scores(methods: Mapping[str, MethodRuns], pens: Mapping[str, Pen], judged: Measure) -> Chart:
     with canvas(f"Final {judged.title}", *_frame(list(methods))) as drawing:
         axes = drawing.axes
         for place, (label, row) in enumerate(methods.items()):
-            if scores := known(row[judged.key]):
+            if scores := known(row.scores(judged)):
                 colour = COLOUR[pens[label].colour]
                 axes.plot(scores, [place] * len(scores), "o", color=colour, alpha=0.5, ms=8, mew=0)
                 axes.plot([np.mean(scores)], [place], "|", color=colour, ms=18, mew=2.5)
@@ -57,11 +57,11 @@ def final_scores(methods: Mapping[str, Row], pens: Mapping[str, Pen], judged: Me
 
 
 def differences(
-    methods: Mapping[str, Row], pens: Mapping[str, Pen], baseline: str, judged: Measure
+    methods: Mapping[str, MethodRuns], pens: Mapping[str, Pen], baseline: str, judged: Measure
 ) -> Chart | None:
     unit, name = (100, f"points of {judged.title}") if judged.kind == "share" else (1, judged.title)
-    gaps = {label: row["difference"][judged.key] for label, row in methods.items()}
-    if not any(gap and gap["interval"] for gap in gaps.values()):
+    gaps = {label: row.difference[judged.key] for label, row in methods.items()}
+    if not any(gap and gap.interval for gap in gaps.values()):
         return None
     with canvas(f"Difference from {printable(baseline)}", *_frame(list(methods))) as drawing:
         axes = drawing.axes
@@ -69,8 +69,8 @@ def differences(
         for place, (label, gap) in enumerate(gaps.items()):
             if gap:
                 colour = COLOUR[pens[label].colour]
-                axes.plot(gap["interval"] or [gap["mean"]] * 2, [place, place], color=colour)
-                axes.plot([gap["mean"]], [place], "o", color=colour, ms=7)
+                axes.plot(gap.interval or [gap.mean] * 2, [place, place], color=colour)
+                axes.plot([gap.mean], [place], "o", color=colour, ms=7)
         _name_lines(axes, list(methods))
         axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda gap, _: f"{unit * gap:+.3g}" if gap else "0"))
@@ -79,15 +79,15 @@ def differences(
         return drawing.chart("Paired by seed, with a 95% interval. One that crosses zero is within noise.")
 
 
-def swept(sweep: Mapping[str, Any], pens: Mapping[str, Pen], judged: Measure) -> Chart:
+def swept(sweep: SweptRankings, pens: Mapping[str, Pen], judged: Measure) -> Chart:
     """Numbers are joined by lines. Names, such as attacks, have no order, so their marks stand apart."""
-    cases, key = sweep["cases"], printable(sweep["key"])
+    cases, key = sweep.cases, printable(sweep.key)
     ordered = all(value.replace(".", "", 1).replace("e-", "", 1).isdigit() for value in cases)
     rivals = sum(pen.colour != "muted" for pen in pens.values())
     with canvas(f"{judged.heading} by {key}", FULL, 320) as drawing:
         axes = drawing.axes
         for index, (label, pen) in enumerate(pens.items()):
-            scores = [known(case["methods"][label][judged.key]) or [np.nan] for case in cases.values()]
+            scores = [known(case.methods[label].scores(judged)) or [np.nan] for case in cases.values()]
             means, lows, highs = (np.array([f(own) for own in scores]) for f in (np.mean, min, max))
             joined = ordered or pen.colour == "muted"
             x = np.arange(len(cases)) + (0 if joined else 0.3 * ((index + 0.5) / rivals - 0.5))
