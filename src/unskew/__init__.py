@@ -11,16 +11,18 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 if TYPE_CHECKING:
     from unskew.errors import InputError, RunError
     from unskew.job import Job
+    from unskew.server.transport.local_grid import LocalGrid
     from unskew.simulation.run import simulate
     from unskew.trained.model import load
 
 __version__ = "0.3.0"
-__all__ = ["InputError", "Job", "RunError", "load", "simulate"]
+__all__ = ["InputError", "Job", "LocalGrid", "RunError", "load", "simulate"]
 
 _HOMES = {
     "InputError": "unskew.errors",
     "RunError": "unskew.errors",
     "Job": "unskew.job",
+    "LocalGrid": "unskew.server.transport.local_grid",
     "simulate": "unskew.simulation.run",
     "load": "unskew.trained.model",
 }

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg, Strategy
 from sklearn.datasets import load_digits
 
+from unskew import LocalGrid
 from unskew.strategies import MethodStrategy
 
 NODES, LIAR, TEST_ROWS = 5, 0, 300
@@ -66,8 +67,6 @@ def main(grid: Grid, context: Context) -> None:
 
 
 if __name__ == "__main__":
-    from unskew.server.transport.local_grid import LocalGrid
-
     apps = {f"node-{partition}": ClientApp() for partition in range(NODES)}
     for partition, app in enumerate(apps.values()):
         app.train()(lambda message, context, partition=partition: train(message, partition))

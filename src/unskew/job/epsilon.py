@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from unskew.base.settings import Settings
 from unskew.base.wording import joined
+from unskew.job.keys import JobKeys
 from unskew.models.spec import PRETRAINED
 from unskew.strategies import auto
 from unskew.strategies.auto.dp_sgd import blur
@@ -16,7 +17,6 @@ from unskew.strategies.parts.objectives import Balanced, Focal
 
 if TYPE_CHECKING:
     from unskew.dp.budget import Guarantee
-    from unskew.job.job import Job
     from unskew.strategies.plan import Plan
 
 WEAK, FEEBLE = 8.0, 0.1  # ε above which it promises little, and below which little can be learnt
@@ -37,7 +37,7 @@ _MODELS = {
 }
 
 
-def check(job: Job) -> None:
+def check(job: JobKeys) -> None:
     """ValueError with the reason, as a validator of the job raises it."""
     given = job.privacy.model_dump(exclude_defaults=True).keys() & {"delta", "colluders", "unit"}
     if job.privacy.epsilon is None and (given or isinstance(job.method.loop, Noised)):
@@ -51,7 +51,7 @@ def check(job: Job) -> None:
         raise ValueError(f"privacy.epsilon cannot cover {problem}.")
 
 
-def _obstacles(job: Job) -> Iterator[str]:
+def _obstacles(job: JobKeys) -> Iterator[str]:
     method = job.method
     if method.tolerate or not method.defence.is_mean:
         yield "method.tolerate or a robust rule: it compares single sites' updates, which noise would drown"
@@ -115,7 +115,7 @@ def cautions(promise: Guarantee) -> Iterator[str]:
         yield f"privacy.delta = {promise.delta:g} may expose one {promise.unit} in {1 / promise.delta:,.0f}."
 
 
-def warnings(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
+def warnings(job: JobKeys, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
     budget = plan.budget
     assert budget is not None
     promise, facts = budget.guarantee, plan.facts

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
-from pydantic import Field, PrivateAttr, ValidationError, model_validator
+from pydantic import PrivateAttr, ValidationError, model_validator
 
 from unskew.base.rng import seed_for
 from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
-from unskew.dp.budget import Guarantee
 from unskew.errors import InputError
 from unskew.job import epsilon
+from unskew.job.keys import JobKeys
 from unskew.job.mistakes import describe
 from unskew.job.models import check_model
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
@@ -40,32 +40,8 @@ SECTIONS: dict[str, type[Settings]] = {
 OPERATIONAL = ("federation", "evaluate_every")  # may change between restarts of one run
 
 
-class Job(Settings):
+class Job(JobKeys):
     """One training run. Make one with `Job.load(path)` or `Job.from_table({...})`."""
-
-    title: str = Field("", max_length=200, description="The study's name, shown to whoever approves it.")
-    purpose: str = Field(
-        "", max_length=4000, description="Why it is run, in a few plain sentences for whoever approves it."
-    )
-    seed: int = Field(0, ge=0, lt=2**63, description="Every random choice derives from it.")
-    passes: float | None = Field(
-        None,
-        gt=0,
-        le=1e9,
-        description="The budget: stop once the honest sites have trained on this many times the rows they"
-        " hold. Default: a number that suits the data's size.",
-    )
-    rounds: int | None = Field(None, ge=0, description="Or this budget: updates of the global model.")
-    evaluate_every: int | None = Field(
-        None, ge=1, description="Rounds between scores. Default: about 50 scores a run."
-    )
-    data: DataSpec = Field(default_factory=DataSpec)
-    model: ModelSpec = Field(default_factory=ModelSpec)
-    method: Method = Field(default_factory=lambda: Method.model_validate({}))
-    train: Train = Field(default_factory=Train)
-    simulation: SimulationSpec = Field(default_factory=SimulationSpec)
-    federation: Federation = Field(default_factory=Federation)
-    privacy: Privacy = Field(default_factory=Privacy)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
     _defaults: dict[str, Any] = PrivateAttr(default_factory=dict)
@@ -207,14 +183,6 @@ class Job(Settings):
     @property
     def secure(self) -> bool:
         return bool(self.privacy.secure_aggregation) and not self.method.loop.is_reference
-
-    @property
-    def guarantee(self) -> Guarantee | None:
-        """None without `privacy.epsilon`, and for a reference method, which sends nothing anywhere."""
-        privacy = self.privacy
-        if privacy.epsilon is None or self.method.loop.is_reference:
-            return None
-        return Guarantee(privacy.epsilon, privacy.delta, privacy.colluders, privacy.unit)
 
     @property
     def has_test(self) -> bool:

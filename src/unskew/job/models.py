@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from unskew.job.keys import JobKeys
 from unskew.strategies import auto
 from unskew.strategies.auto.trees import boosting
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Boosting
 from unskew.strategies.parts.objectives import Balanced
 
-if TYPE_CHECKING:
-    from unskew.job.job import Job
-
-
 CHOICES = ("linear", "mlp", "cnn", "scattering", "trees")  # what `auto` may become
 
 
-def check_model(job: Job) -> None:
+def check_model(job: JobKeys) -> None:
     if job.model.name != "trees" and isinstance(job.method.loop, Boosting):
         raise ValueError('the boosting loop grows trees; set model.name = "trees".')
     if job.model.name == "trees" and (found := next(against_trees(job), None)):
@@ -27,7 +23,7 @@ def check_model(job: Job) -> None:
         )
 
 
-def against_trees(job: Job) -> Iterator[tuple[str, str]]:
+def against_trees(job: JobKeys) -> Iterator[tuple[str, str]]:
     """Each key that rules trees out, and why."""
     method, model = job.method, job.model
     if method.tolerate or not method.defence.is_mean:
@@ -56,7 +52,7 @@ def against_trees(job: Job) -> Iterator[tuple[str, str]]:
     yield from ((key, why) for key, (is_set, why) in keys.items() if is_set)
 
 
-def why_no_trials(job: Job) -> str | None:
+def why_no_trials(job: JobKeys) -> str | None:
     """What keeps the model `auto` from trying models."""
     if job.privacy.epsilon is not None:
         return "trials would spend privacy.epsilon"
@@ -71,11 +67,11 @@ def why_no_trials(job: Job) -> str | None:
     return "rounds = 0 trains nothing" if job.rounds == 0 else None
 
 
-def tries_models(job: Job) -> bool:
+def tries_models(job: JobKeys) -> bool:
     return job.model.name == "auto" and not why_no_trials(job)
 
 
-def why_no_trees(job: Job) -> str | None:
+def why_no_trees(job: JobKeys) -> str | None:
     """What in the job keeps `auto` from trying trees."""
     if job.method.name != "auto" and not job.method.loop.is_reference:
         return f"{job.method.name} trains networks"
@@ -84,7 +80,7 @@ def why_no_trees(job: Job) -> str | None:
     return next((f"they cannot have {key}" for key, _ in against_trees(job)), None)
 
 
-def possible_methods(job: Job) -> list[Method]:
+def possible_methods(job: JobKeys) -> list[Method]:
     """The recipes that the job may turn out to run, as far as they differ in what they disclose."""
     if job.model.name == "trees":
         return [boosting(job.method)]

@@ -1,0 +1,48 @@
+"""A job's keys, each checked by itself. `Job` adds the checks of one against another."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from unskew.base.settings import Settings
+from unskew.data.spec import DataSpec
+from unskew.dp.budget import Guarantee
+from unskew.job.sections import Federation, Privacy
+from unskew.job.simulation import SimulationSpec
+from unskew.models.spec import ModelSpec
+from unskew.strategies.method import Method
+from unskew.strategies.train import Train
+
+
+class JobKeys(Settings):
+    title: str = Field("", max_length=200, description="The study's name, shown to whoever approves it.")
+    purpose: str = Field(
+        "", max_length=4000, description="Why it is run, in a few plain sentences for whoever approves it."
+    )
+    seed: int = Field(0, ge=0, lt=2**63, description="Every random choice derives from it.")
+    passes: float | None = Field(
+        None,
+        gt=0,
+        le=1e9,
+        description="The budget: stop once the honest sites have trained on this many times the rows they"
+        " hold. Default: a number that suits the data's size.",
+    )
+    rounds: int | None = Field(None, ge=0, description="Or this budget: updates of the global model.")
+    evaluate_every: int | None = Field(
+        None, ge=1, description="Rounds between scores. Default: about 50 scores a run."
+    )
+    data: DataSpec = Field(default_factory=DataSpec)
+    model: ModelSpec = Field(default_factory=ModelSpec)
+    method: Method = Field(default_factory=lambda: Method.model_validate({}))
+    train: Train = Field(default_factory=Train)
+    simulation: SimulationSpec = Field(default_factory=SimulationSpec)
+    federation: Federation = Field(default_factory=Federation)
+    privacy: Privacy = Field(default_factory=Privacy)
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        """None without `privacy.epsilon`, and for a reference method, which sends nothing anywhere."""
+        privacy = self.privacy
+        if privacy.epsilon is None or self.method.loop.is_reference:
+            return None
+        return Guarantee(privacy.epsilon, privacy.delta, privacy.colluders, privacy.unit)
