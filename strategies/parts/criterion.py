@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from unskew.data.samples import Batch, Samples
 from unskew.errors import InputError
 from unskew.models.build import last_linear
-from unskew.models.flat import FlatModel, Loss
+from unskew.models.flat import BatchLoss, FlatModel
 
-Backprop = Callable[[Batch, Tensor, Loss, int], None]  # from inputs, labels, a loss and its divisor
+Backprop = Callable[[Batch, Tensor, BatchLoss, int], None]  # from inputs, labels, a loss and its divisor
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from unskew.data.samples import Batch, Samples, as_tensor
 from unskew.errors import InputError
 from unskew.models.build import placement
-from unskew.models.flat import FlatModel, Loss
+from unskew.models.flat import BatchLoss, FlatModel
 from unskew.strategies.parts.criterion import Backprop, Criterion, Visit, head_of, needs_head
 from unskew.tasks.task import logits_in_batches
 
@@ -47,7 +47,7 @@ class Inheritance(Criterion):
         weight = self._head.weight.detach().float()
         weight = weight if place is None else params[place].view(weight.shape)
 
-        def with_noise(x: Batch, y: Tensor, loss: Loss, divisor: int) -> None:
+        def with_noise(x: Batch, y: Tensor, loss: BatchLoss, divisor: int) -> None:
             with torch.no_grad():
                 self._taught = self._teacher(as_tensor(x).to(dtype)).float()
             noisy = torch.from_numpy(self._rng.random(len(y))).to(weight) < self.chance_of_noise[y]

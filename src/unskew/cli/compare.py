@@ -68,9 +68,9 @@ def _stop(number: int, frame: object) -> None:
 
 
 def _show(stored: Mapping[str, Any]) -> None:
-    from unskew.reports.standings import Comparison, failures, standings
+    from unskew.reports.standings import ComparisonSummary, failures, standings
 
-    summary = Comparison.model_validate(stored)
+    summary = ComparisonSummary.model_validate(stored)
     for standing in standings(summary):
         say("")
         for part in _parts([standing.headers, *standing.rows]):

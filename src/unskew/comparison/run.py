@@ -23,7 +23,7 @@ from unskew.comparison.tuning import search
 from unskew.errors import InputError, RunError
 from unskew.job import Job
 from unskew.reports.page import leave_report
-from unskew.reports.standings import Comparison, MethodRuns, SweptRankings, Tuning
+from unskew.reports.standings import ComparisonSummary, MethodRuns, SweptRankings, Tuning
 from unskew.tasks.measures import compared, judged_by
 
 log = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ def summary_of(design: Design, findings: Mapping[Cell, CellRuns]) -> dict[str, A
         else None
     )
     notes = [*design.notes, *(note for own in rows.values() for note in _caveats(own))]
-    return Comparison(
+    return ComparisonSummary(
         **dict(worst or cases[design.values[0]]),
         format=FORMAT,
         task=design.task,

@@ -23,7 +23,7 @@ from torch.nn.functional import linear
 from unskew.data.samples import Samples, as_tensor
 from unskew.dp.units import some_of_each
 from unskew.models.build import placement
-from unskew.models.flat import FlatModel, Loss
+from unskew.models.flat import BatchLoss, FlatModel
 from unskew.secagg.secret import Secret
 from unskew.tasks.own import Failed
 
@@ -53,7 +53,7 @@ class Clipper:
 
     model: FlatModel
     samples: Samples
-    loss: Loss
+    loss: BatchLoss
     clip: float
     batch: int = 256
     by_row: bool = True

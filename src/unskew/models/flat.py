@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from unskew.data.raw import RawData
     from unskew.data.schema import Schema
 
-__all__ = ["FlatModel", "FlatTrees", "Loss", "pick_device"]
+__all__ = ["BatchLoss", "FlatModel", "FlatTrees", "pick_device"]
 
 
-class Loss(Protocol):
+class BatchLoss(Protocol):
     def outputs(self, model: nn.Module, x: Batch, y: Tensor) -> Tensor: ...
 
     def value(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
@@ -143,17 +143,21 @@ class FlatModel:
         pieces = zip(vector.split_with_sizes(self._sizes), self.shapes, strict=True)
         return [piece if len(shape) == 1 else piece.view(shape) for piece, shape in pieces]
 
-    def gradient(self, params: Tensor, x: Batch, y: Tensor, loss: Loss, divisor: int, out: Tensor) -> None:
+    def gradient(
+        self, params: Tensor, x: Batch, y: Tensor, loss: BatchLoss, divisor: int, out: Tensor
+    ) -> None:
         """Fill `out` with the gradient at `params` of the batch's summed loss over `divisor`."""
         self.bound(params, out)(x, y, loss, divisor)
 
-    def bound(self, params: Tensor, out: Tensor) -> Callable[[Batch, Tensor, Loss, int], None]:
+    def bound(self, params: Tensor, out: Tensor) -> Callable[[Batch, Tensor, BatchLoss, int], None]:
         """`gradient` for a loop that moves `params` in place. Cutting views anew costs a tenth of a step."""
         if self.is_dense:
             return partial(_dense_gradient, self.views(params), self.views(out))
         return partial(self._autograd, params, out)
 
-    def _autograd(self, params: Tensor, out: Tensor, x: Batch, y: Tensor, loss: Loss, divisor: int) -> None:
+    def _autograd(
+        self, params: Tensor, out: Tensor, x: Batch, y: Tensor, loss: BatchLoss, divisor: int
+    ) -> None:
         self.write(params)
         x = as_tensor(x).contiguous(memory_format=torch.channels_last) if self.channels_last else x
         with room_for(x):
@@ -235,7 +239,7 @@ def _is_dense(module: nn.Module) -> bool:
 
 
 def _dense_gradient(
-    params: list[Tensor], out: list[Tensor], x: Batch, y: Tensor, loss: Loss, divisor: int
+    params: list[Tensor], out: list[Tensor], x: Batch, y: Tensor, loss: BatchLoss, divisor: int
 ) -> None:
     """Backpropagation written out: at these sizes autograd's bookkeeping costs as much as the sums."""
     inputs = [as_tensor(x).flatten(1).float()]

@@ -12,14 +12,14 @@ from unskew.base.wording import counted, joined, size
 from unskew.reports import curves, grids, rankings
 from unskew.reports.canvas import Chart, Pen
 from unskew.reports.record import Record
-from unskew.reports.standings import Comparison, MethodRuns, Standing, failures, mean, standings, tried
+from unskew.reports.standings import ComparisonSummary, MethodRuns, Standing, failures, mean, standings, tried
 from unskew.tasks.measures import Measure
 
 Runs = Mapping[str, Sequence[Record]]  # each method's finished runs, by seed
 
 
 def content(folder: Path) -> dict[str, Any]:
-    summary = Comparison.model_validate(read_json(folder / "compare.json"))
+    summary = ComparisonSummary.model_validate(read_json(folder / "compare.json"))
     tables, sweep, baseline = standings(summary), summary.sweep, summary.baseline
     main = tables[-1] if sweep and sweep.worst_case else tables[0]
     pens = rankings.pens_of(summary.methods)

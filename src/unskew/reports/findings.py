@@ -32,7 +32,7 @@ class TextTable(NamedTuple):
     note: str = ""
 
 
-class Section(NamedTuple):
+class ChartSection(NamedTuple):
     title: str
     lead: str = ""
     charts: Sequence[Chart] = ()
@@ -75,25 +75,27 @@ class Findings:
             else None
         )
 
-    def sections(self) -> Iterator[Section]:
+    def sections(self) -> Iterator[ChartSection]:
         if "ranking" in self.tables:
             yield from self._yes_or_no()
         elif groups := self.tables.get("calibration"):
             chart = charts.calibration(
                 groups, "confidence in the predicted class", "predictions that are right"
             )
-            yield Section("Do the probabilities hold?", self._on_average("confidence", "accuracy"), [chart])
+            yield ChartSection(
+                "Do the probabilities hold?", self._on_average("confidence", "accuracy"), [chart]
+            )
         if "labels" in self.tables:
-            yield Section(
+            yield ChartSection(
                 "Label by label", table=_labels(self.card.schema.target.names, self.tables["labels"])
             )
         if "residuals" in self.tables:
             drawn = charts.residuals(self.tables["residuals"], self.card.schema.label or "value")
-            yield Section("Where it errs", charts=[drawn, charts.errors(self.tables["errors"])])
+            yield ChartSection("Where it errs", charts=[drawn, charts.errors(self.tables["errors"])])
         if groups_by_risk := [own for name, own in self.tables.items() if name.startswith("risk group")]:
             yield _by_risk(groups_by_risk, self.card.data.time or "time")
 
-    def _yes_or_no(self) -> Iterator[Section]:
+    def _yes_or_no(self) -> Iterator[ChartSection]:
         ranking, counts, classes = self.tables["ranking"], self.tables["thresholds"], self.card.schema.classes
         threshold = self.study.scores.get("threshold")
         own = int(np.abs(counts["at"] - threshold).argmin()) if threshold else None
@@ -101,12 +103,12 @@ class Findings:
         lead = "All labels are counted together, so even their base rates would beat guessing here."
         if classes:
             lead = f"Positive means “{printable(classes[1], 60)}”, the second of the job's classes."
-        yield Section(
+        yield ChartSection(
             "How well it ranks", lead, [charts.roc(ranking, point), charts.precision_recall(ranking, point)]
         )
         chart = charts.calibration(self.tables["calibration"], "predicted probability", "true rate")
         table = _thresholds(counts, ranking["false"][-1], ranking["true"][-1], own)
-        yield Section(
+        yield ChartSection(
             "Probabilities and thresholds", self._on_average("predicted risk", "true rate"), [chart], table
         )
 
@@ -166,7 +168,7 @@ def _labels(names: Sequence[str], columns: Columns) -> TextTable:
     )
 
 
-def _by_risk(groups: Sequence[Columns], time: str) -> Section:
+def _by_risk(groups: Sequence[Columns], time: str) -> ChartSection:
     pens = [Pen(name, colour) for name, colour in zip(_GROUPS[len(groups)], ("c0", "c1", "c6"), strict=False)]
     times, followed = groups[0]["time"], np.sum([group["at_risk"] for group in groups], 0)
     last = max(1, int(np.count_nonzero(followed >= 0.1 * followed[0])))
@@ -182,4 +184,4 @@ def _by_risk(groups: Sequence[Columns], time: str) -> Section:
     note = "The share still without the event, and in brackets the rows that were followed about that long."
     table = TextTable(headers, [row(*pair) for pair in zip(pens, groups, strict=True)], note=note)
     chart = charts.survival(list(zip(pens, groups, strict=True)), time)
-    return Section("Who has the event, and when", charts=[chart], table=table, pens=pens)
+    return ChartSection("Who has the event, and when", charts=[chart], table=table, pens=pens)

@@ -68,7 +68,7 @@ class SweptRankings(_Stored):
     cases: dict[str, Ranking]  # by value
 
 
-class Comparison(Ranking):
+class ComparisonSummary(Ranking):
     """Its own ranking is that of a sweep's first value, or over attacks the worst case."""
 
     format: int
@@ -98,7 +98,7 @@ def mean(values: Sequence[float | None]) -> float | None:
     return statistics.fmean(found) if (found := known(values)) else None
 
 
-def standings(summary: Comparison) -> list[Standing]:
+def standings(summary: ComparisonSummary) -> list[Standing]:
     """One table, or one for each swept value and then, over attacks, the worst case."""
     sweep = summary.sweep
     cases = {f"{sweep.key} = {value}": case for value, case in sweep.cases.items()} if sweep else {}
@@ -164,7 +164,7 @@ def _difference(gap: Difference | None, measure: Measure) -> str:
     return measure.signed(gap.mean) + (f" ({ends})" if ends else "")
 
 
-def failures(summary: Comparison) -> list[str]:
+def failures(summary: ComparisonSummary) -> list[str]:
     """A line for each method and cause, with the seeds that it struck."""
     sweep, seeds = summary.sweep, dict[tuple[str, str], list[str]]()
     cases = {f", {sweep.key}={v}": case for v, case in sweep.cases.items()} if sweep else {"": summary}

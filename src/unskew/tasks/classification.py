@@ -37,7 +37,7 @@ from unskew.tasks.sums import (
     summed,
     summed_by,
 )
-from unskew.tasks.task import Asked, Column, Graph, Output, Task
+from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task
 
 MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each site at each evaluation
 _LOSS_UNIT = 1e-6
@@ -214,10 +214,15 @@ class Classification(Task):
     def predictions(self, answers: NDArray[np.float64]) -> NDArray[np.str_]:
         return np.where(np.isnan(answers).any(axis=1), "", np.array(self.classes)[self._chosen(answers)])
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]:
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
         confidence = answers[np.arange(len(answers)), self._chosen(answers)]
-        shares = [Column(f"p_{name}", own, ".6f") for name, own in zip(self.classes, answers.T, strict=True)]
-        usual = [Column("prediction", self.predictions(answers)), Column("confidence", confidence, ".6f")]
+        shares = [
+            OutputColumn(f"p_{name}", own, ".6f") for name, own in zip(self.classes, answers.T, strict=True)
+        ]
+        usual = [
+            OutputColumn("prediction", self.predictions(answers)),
+            OutputColumn("confidence", confidence, ".6f"),
+        ]
         return usual + shares * asked.proba
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:

@@ -33,7 +33,7 @@ from unskew.tasks.sums import (
     summed,
     table,
 )
-from unskew.tasks.task import Asked, Column, Graph, Output, Task
+from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task
 
 HIGHEST_THRESHOLD = 0.35  # the best one for F1 is half of the F1 that it reaches
 
@@ -189,10 +189,12 @@ class MultiLabel(Task):
     def predictions(self, answers: NDArray[np.float64]) -> NDArray[Any]:
         return (answers >= self.thresholds).astype(np.int64)
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]:
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
         each = zip(self.target.labels, answers.T, self.predictions(answers).T, strict=True)
         return [
-            c for name, p, given in each for c in (Column(f"p_{name}", p, ".6f"), Column(name, given, "d"))
+            c
+            for name, p, given in each
+            for c in (OutputColumn(f"p_{name}", p, ".6f"), OutputColumn(name, given, "d"))
         ]
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:

@@ -31,7 +31,7 @@ from unskew.tasks.sums import (
     summed_by,
     table,
 )
-from unskew.tasks.task import Asked, Column, Graph, Output, Task
+from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task
 
 _PREDICTED, _ERRORS = AsinhBins(48, 0.3, 10.0), AsinhBins(96, 0.02, 20.0)
 _SECTIONS = (7 * WORDS, _PREDICTED.count * 4 * WORDS, _ERRORS.count)
@@ -151,9 +151,9 @@ class Regression(Task):
     def answers(self, outputs: Tensor) -> Tensor:
         return outputs * self.target.std + self.target.mean
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]:
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
         digits = 7 + max(0, int(math.log10(abs(self.target.mean) / self.target.std + 1)))
-        return [Column("prediction", answers[:, 0], f".{digits}g")]
+        return [OutputColumn("prediction", answers[:, 0], f".{digits}g")]
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:
         flat = graph.op("Reshape", outputs, graph.constant([-1], np.int64))

@@ -34,7 +34,7 @@ from unskew.tasks.sums import (
     summed,
     table,
 )
-from unskew.tasks.task import Asked, Column, Graph, Output, Task, all_outputs
+from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task, all_outputs
 
 log = logging.getLogger(__name__)
 
@@ -151,13 +151,13 @@ class Survival(Task):
         """For risks [n, 1], the chance [n, times] that the event has not happened by then."""
         return np.asarray(np.exp(-risks * self.target.expected(np.asarray(times, dtype=np.float64))))
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]:
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
         if max(asked.at, default=0) > self.target.ends[-1]:
             log.warning("No training row was followed beyond %g; later is a guess.", self.target.ends[-1])
         curves = zip(asked.at, self.survival(answers, asked.at).T, strict=True)
         return [
-            Column("risk", answers[:, 0], ".7g"),
-            *(Column(f"survival_{t:.15g}", s, ".6f") for t, s in curves),
+            OutputColumn("risk", answers[:, 0], ".7g"),
+            *(OutputColumn(f"survival_{t:.15g}", s, ".6f") for t, s in curves),
         ]
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:

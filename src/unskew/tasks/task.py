@@ -33,7 +33,7 @@ class Asked(NamedTuple):
     at: Sequence[float] = ()
 
 
-class Column(NamedTuple):
+class OutputColumn(NamedTuple):
     """One of `predict`'s. Numbers are written in the format `form`; text has none."""
 
     name: str
@@ -177,7 +177,7 @@ class Task(ABC):
         return answers[:, 0] if answers.shape[1:] == (1,) else answers
 
     @abstractmethod
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[Column]: ...
+    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]: ...
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:
         """`answers` and `predictions` as ONNX nodes."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from unskew.tasks.task import Column
+    from unskew.tasks.task import OutputColumn
 
 _ROWS = 1000  # written at once
 _NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?|[+-]")
@@ -21,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # what could dr
 
 
 def prediction_lines(
-    kept: Sequence[tuple[str, NDArray[np.str_]]], columns: Sequence[Column], lost: NDArray[np.bool_]
+    kept: Sequence[tuple[str, NDArray[np.str_]]], columns: Sequence[OutputColumn], lost: NDArray[np.bool_]
 ) -> Iterator[str]:
     """A header, then for each row `kept` and the task's `columns`, which are empty in the `lost` rows."""
     names = [column.name for column in columns]
