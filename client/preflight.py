@@ -30,9 +30,9 @@ from unskew.job import Job
 from unskew.kits.kit import Kit
 from unskew.models.build import build_model
 from unskew.models.checks.size import TO_TRAIN
-from unskew.models.checks.trial import try_model
 from unskew.models.factory import OtherWidth
 from unskew.models.flat import pick_device
+from unskew.models.trial import try_model
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import REFUSED, SERVICE, WRONG_VERSION, details_of, hello
 from unskew.tasks import task_of

@@ -18,11 +18,11 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.models.build import build_model
 from unskew.models.checks.size import TO_TRAIN
-from unskew.models.checks.trial import try_model
 from unskew.models.extras import require_extras
 from unskew.models.factory import OtherWidth, imported_factory
 from unskew.models.hub.files import locate
 from unskew.models.hub.network import HubModel
+from unskew.models.trial import try_model
 from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode
 from unskew.trained.warm_start import load_start

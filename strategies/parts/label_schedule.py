@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -38,6 +38,15 @@ def longest_runs(
     return tasks
 
 
+class LabelProgress(TypedDict):
+    """Of one label, as the state keeps it."""
+
+    epoch: int
+    lap: int
+    at: dict[str, int]  # by site
+    spent: list[str]
+
+
 class Pools:
     """For each label, how far each holder has got in its rows, and who has run out.
 
@@ -45,23 +54,26 @@ class Pools:
     """
 
     def __init__(
-        self, loop: Stratified, saved: Mapping[str, Any], holders: Mapping[int, list[str]], epoch: int
+        self,
+        loop: Stratified,
+        saved: Mapping[str, LabelProgress],
+        holders: Mapping[int, list[str]],
+        epoch: int,
     ) -> None:
         self._loop, self._saved, self._holders, self._epoch = loop, saved, holders, epoch
-        self.changed: dict[str, Any] = {}
+        self.changed: dict[str, LabelProgress] = {}
 
-    def _entry(self, label: int) -> dict[str, Any]:
+    def _entry(self, label: int) -> LabelProgress:
         key = str(label)
         if key not in self.changed:
             old = self._saved.get(key, {"epoch": self._epoch, "lap": 0, "at": {}, "spent": []})
             self.changed[key] = old | {"at": dict(old["at"]), "spent": list(old["spent"])}
             if old["epoch"] != self._epoch and self._loop.when_spent == "leave":
                 self._refill(self.changed[key])
-        entry: dict[str, Any] = self.changed[key]
-        return entry
+        return self.changed[key]
 
-    def _refill(self, entry: dict[str, Any]) -> None:
-        entry.update(epoch=self._epoch, lap=entry["lap"] + 1, at={}, spent=[])
+    def _refill(self, entry: LabelProgress) -> None:
+        entry.update({"epoch": self._epoch, "lap": entry["lap"] + 1, "at": {}, "spent": []})
 
     def pool(self, label: int, present: AbstractSet[str]) -> list[str]:
         entry, holders = self._entry(label), self._holders.get(label, [])

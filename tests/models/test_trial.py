@@ -13,8 +13,8 @@ import unskew
 from unskew.data.schema import Schema
 from unskew.errors import InputError
 from unskew.models.build import build_model
-from unskew.models.checks.trial import try_model
 from unskew.models.spec import ModelSpec
+from unskew.models.trial import try_model
 
 SCHEMA = Schema(kind="array", classes=("a", "b", "c"), input_shape=(4,), mean=(0,) * 4, std=(1,) * 4)
 TOKENS = Schema(kind="array", classes=("a", "b", "c"), input_shape=(4,), dtype="int64")

@@ -89,7 +89,7 @@ def _changed(section: Settings) -> list[str]:
     return [key for key, value in section if value != fields[key].get_default(call_default_factory=True)]
 
 
-def protection(job: Job, plan: Plan, steps: int | None, *, warm: bool) -> dict[str, Any]:
+def protection(job: JobKeys, plan: Plan, steps: int | None, *, warm: bool) -> dict[str, Any]:
     """A result's `privacy`, after this many charged steps."""
     if plan.budget is None:
         return {"masked": plan.secure}

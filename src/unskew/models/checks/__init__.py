@@ -1,1 +1,1 @@
-"""Trying a model before anyone waits for it: its size, its first run and its behaviour."""
+"""Trying a model before anyone waits for it: its size and its first run."""
