@@ -14,7 +14,7 @@ from pydantic import PrivateAttr, ValidationError, model_validator
 
 from unskew.base.rng import seed_for
 from unskew.base.settings import Settings
-from unskew.data.spec import BUILT_IN, DataSpec
+from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.job import epsilon
 from unskew.job.keys import JobKeys
@@ -183,17 +183,6 @@ class Job(JobKeys):
     @property
     def secure(self) -> bool:
         return bool(self.privacy.secure_aggregation) and not self.method.loop.is_reference
-
-    @property
-    def has_test(self) -> bool:
-        """Whether the server scores the model itself. If not, the sites keep rows back."""
-        built_in = isinstance(self.data.source, str) and self.data.source in BUILT_IN
-        return bool(self.data.test) or (built_in and not self.privacy.blind_server)
-
-    @property
-    def holds_back(self) -> bool:
-        """Whether the model is scored on rows that the sites keep back."""
-        return self.data.holdout > 0 and not self.has_test
 
     def to_table(self) -> dict[str, Any]:
         """The keys that were given, with paths made absolute."""

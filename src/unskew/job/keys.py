@@ -5,7 +5,7 @@ from __future__ import annotations
 from pydantic import Field
 
 from unskew.base.settings import Settings
-from unskew.data.spec import DataSpec
+from unskew.data.spec import BUILT_IN, DataSpec
 from unskew.dp.budget import Guarantee
 from unskew.job.sections import Federation, Privacy
 from unskew.job.simulation import SimulationSpec
@@ -46,3 +46,14 @@ class JobKeys(Settings):
         if privacy.epsilon is None or self.method.loop.is_reference:
             return None
         return Guarantee(privacy.epsilon, privacy.delta, privacy.colluders, privacy.unit)
+
+    @property
+    def has_test(self) -> bool:
+        """Whether the server scores the model itself. If not, the sites keep rows back."""
+        built_in = isinstance(self.data.source, str) and self.data.source in BUILT_IN
+        return bool(self.data.test) or (built_in and not self.privacy.blind_server)
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether the model is scored on rows that the sites keep back."""
+        return self.data.holdout > 0 and not self.has_test
