@@ -21,6 +21,7 @@ from unskew.client.standing.records import Spent
 from unskew.client.standing.setup import Setup
 from unskew.errors import InputError
 from unskew.job import Job
+from unskew.job.job import offer_hash
 from unskew.job.prospect import Prospect
 from unskew.protos.parcels import id_of
 from unskew.queries import disclosures
@@ -124,6 +125,8 @@ class Pages:
         )
 
     def _asked(self, run: Pending | Approval) -> Asked:
+        if offer_hash(run.job, run.model) != run.hash:
+            raise InputError(f"Job {run.key} can be shown once this site has heard from the server again.")
         job, setup = Job.from_wire(run.job, self._setup.folder), self._setup
         return Asked(job, run.sites, setup.site, self._policy, bool(run.model), setup.share_scores)
 

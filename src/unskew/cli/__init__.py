@@ -20,7 +20,7 @@ from unskew.errors import Stopped, UnskewError
 COMMANDS = (
     *("init", "simulate", "compare", "methods", "split"),  # on one machine
     *("provision", "enrol", "serve", "join", "check", "explain"),  # a federation
-    *("submit", "status", "cancel", "fetch", "approve"),  # a standing one
+    *("submit", "status", "cancel", "fetch", "approve", "console"),  # a standing one
     *("predict", "evaluate", "export", "report"),  # a finished run
 )
 _BAD_PATH = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)

@@ -93,6 +93,17 @@ def learning(
         return drawing.chart(cost.caption)
 
 
+def so_far(measure: Measure, points: Sequence[tuple[int, float]]) -> Chart:
+    """A running job's score, by round."""
+    with canvas(f"{measure.heading} so far", left=64) as drawing:
+        axes = drawing.axes
+        axes.plot(*zip(*points, strict=True), marker="o", markevery=[-1], clip_on=False, **Pen("").style)
+        _cost_axis(axes, ROUNDS)
+        score_axis(axes.yaxis, measure)
+        axes.set_ylim(within_scores(*axes.get_ylim(), measure))
+        return drawing.chart()
+
+
 def _aligned(runs: Sequence[Record], cost: CostAxis, metric: str) -> tuple[Any, Any] | None:
     """The first run's costs [n], and every run's scores at those costs [runs, n]."""
     points = [[(cost.of(line), line[metric]) for line in _scored(run) if metric in line] for run in runs]

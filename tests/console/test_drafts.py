@@ -1,0 +1,42 @@
+"""A job that comes through a browser gets no more than the files in the console's folder."""
+
+import pytest
+
+from unskew.console.drafts import Drafts, JobForm
+from unskew.errors import InputError
+from unskew.kits.provision import provision
+
+TABLE = "x,y\n" + "1,no\n2,yes\n" * 30
+
+
+@pytest.fixture
+def check(tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    for path in (tmp_path / "outside.csv", folder / "test.csv"):
+        path.write_text(TABLE)
+    (folder / "link.csv").symlink_to(tmp_path / "outside.csv")
+    return lambda text, **form: Drafts(folder).check(JobForm(text, **form), ["a", "b", "c"])
+
+
+@pytest.mark.parametrize("path", ["../outside.csv", "{tmp}/outside.csv", "link.csv", ".."])
+@pytest.mark.parametrize("key", ["data.test", "model.weights"])
+def test_no_file_outside_the_folder_travels(check, tmp_path, key, path):
+    with pytest.raises(InputError, match=f"{key}: .* is outside the console's folder"):
+        check(f"{key} = '{path.format(tmp=tmp_path)}'")
+
+
+def test_nor_does_a_key_but_a_test_set_within_does(check, tmp_path):
+    provision(tmp_path / "work/kits", "localhost", ["a"], operators=["ann"])
+    for key in tmp_path.glob("work/kits/*/*key*"):
+        with pytest.raises(InputError, match="part of a kit"):
+            check(f"model.weights = '{key}'")
+    assert list(check("data.test = 'test.csv'").files) == ["test/test.csv"]
+
+
+def test_the_dry_run_reads_nothing_outside_and_runs_no_code(check, tmp_path):
+    assert "outside the console's folder" in check("rounds = 1", sample="../outside.csv").why_no_dry_run
+    (tmp_path / "work/net.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    for keys in ("model.name = 'net:build'", "data.test = 'net:rows'", "data.source = 'net:rows'"):
+        draft = check(keys, sample="" if "source" in keys else "test.csv")
+        assert draft.dry_run is None and "runs no code" in draft.why_no_dry_run
+    assert not (tmp_path / "ran").exists()
