@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from unskew.data.tables.table import Table
     from unskew.strategies.plan import Plan
 
-_USING_COLUMNS = ("label", "time", "text", "dates", "numeric", "categorical", "bounds", "group")
+_USING_COLUMNS = ("use", "label", "time", "text", "dates", "numeric", "categorical", "bounds", "group")
 
 
 class Refusal(Objection):
@@ -136,6 +136,13 @@ class Policy:
         )
 
     def check_job(self, job: Job) -> None:
+        if job.data.expressions and not self.asks and (self.accept or "").strip().lower() != job.hash:
+            raise InputError(
+                f"The job has expressions ({listed(job.data.expressions)}), which a site runs only once its"
+                " operator has read them. Read `unskew explain` on the job file, and start again with"
+                f" --accept {job.hash}.",
+                public="it runs a job's expressions only with --accept, or once its operator has approved",
+            )
         for rule, problem in self.objections(job):
             raise self.refusal(rule, problem)
 
@@ -152,7 +159,9 @@ class Policy:
             used = [name for name in ([named] if isinstance(named, str) else named) if self._is_barred(name)]
             if used and not (key == "group" and name_key(used[0]) == name_key(rules.group or "")):
                 yield "never", f"data.{key} names the column {listed(used)}"
-        if self.doubt(job) and not self.asks:
+        if read := [name for name in job.data.expression_columns if self._is_barred(name)]:
+            yield "never", f"data.derive or data.where reads the column {listed(read)}"
+        if self._may_rename(job) and self.accept is None and not self.asks:
             yield (
                 "never" if rules.never else "group",
                 "data.columns could give any column another name; accept this very job with --accept, or at"
@@ -172,13 +181,23 @@ class Policy:
 
     def doubt(self, job: Job) -> str:
         """What only a person can check of the job, unless one has accepted it."""
-        if not (job.data.columns and (self.rules.never or self.rules.group)) or self.accept is not None:
-            return ""
-        return (
-            "data.columns could give any column another name, and so get round this site's rule"
-            f" `{'never' if self.rules.never else 'group'}`. Approve only if these are your file's columns,"
-            f" in order: {listed(job.data.columns, len(job.data.columns))}."
-        )
+        doubts = []
+        if self._may_rename(job):
+            names = job.data.columns or ()
+            doubts.append(
+                "data.columns could give any column another name, and so get round this site's rule"
+                f" `{'never' if self.rules.never else 'group'}`. Approve only if these are your file's"
+                f" columns, in order: {listed(names, len(names))}."
+            )
+        if job.data.expressions:
+            doubts.append(
+                "The job chooses rows or makes columns by expressions. Approve only if none is written to "
+                "single out a person."
+            )
+        return " ".join(doubts) if self.accept is None else ""
+
+    def _may_rename(self, job: Job) -> bool:
+        return bool(job.data.columns and (self.rules.never or self.rules.group))
 
     def check_budget(self, job: Job, receipt: str | None = None) -> None:
         """Whether the ledger has room for the job. The run with this `receipt` may have paid already."""
@@ -208,7 +227,7 @@ class Policy:
                 f" ε = {max(0.0, rules.epsilon - spent.epsilon):g}."
             )
         try:
-            self.admit(job.to_wire())
+            replace(self, asks=self.asks or not self._may_rename(job)).admit(job.to_wire())
             self.check_budget(job, receipt)
             if raw is not None:
                 self.check_data(job, raw)
@@ -252,19 +271,28 @@ class Policy:
 
     def check_data(self, job: Job, raw: RawData) -> None:
         """A job uses every column that it does not set aside, and the other sites vote on which are IDs."""
-        if raw.kind == "table" and job.data.text:  # it reads only the columns that it names, or a label
-            if (label := cast("Table", raw).label) and self._is_barred(label):
-                raise self.refusal("never", f"the job would take {listed([label])} for the label")
-        elif raw.kind == "table":
-            aside = {name_key(name) for name in (*job.data.ignore, job.data.group or "")}
-            names = cast("Table", raw).names
-            if used := [name for name in names if self._is_barred(name) and name_key(name) not in aside]:
-                raise self.refusal("never", f"the job would use {listed(used)}; list that in data.ignore")
+        if raw.kind != "table":
+            return
+        table = cast("Table", raw)
+        former = {name_key(name): old for name, old in table.stored.history.former.items()}
+        read = [
+            *table.features,
+            table.label,
+            *job.data.target_columns,
+            job.data.text,
+            *job.data.expression_columns,
+        ]
+        names = dict.fromkeys(filter(None, read))
+        if used := [n for n in names if self._is_barred(n) or self._is_barred(former.get(name_key(n), n))]:
+            if table.label in used and not job.data.label:
+                raise self.refusal("never", f"the job would take {listed([table.label])} for the label")
+            raise self.refusal("never", f"the job would use {listed(used)}; list that in data.ignore")
 
     def check_model(self, schema: Schema, reading: DataSpec) -> None:
         """A finished model uses the columns that it was trained on, and those that `reading` names."""
         named = [getattr(reading, key, None) or () for key in _USING_COLUMNS if key != "group"]
         names = [name for each in named for name in ([each] if isinstance(each, str) else each)]
+        names += reading.expression_columns
         if used := [name for name in (*names, *(c.name for c in schema.columns)) if self._is_barred(name)]:
             raise self.refusal("never", f"the model uses {listed(used)}")
 

@@ -16,6 +16,8 @@ from unskew.client.policy import Policy
 from unskew.data.names import name_key
 from unskew.data.raw import REASONS
 from unskew.data.read import read_data
+from unskew.data.sources import data_file
+from unskew.data.sources.tables import is_data_file
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.job import Job
@@ -69,7 +71,13 @@ def use_by(job: Job, source: str, policy: Policy) -> Use:
 
 
 def data_sets(source: str, policy: Policy) -> list[DataSet]:
-    return [_data_set(_name(source), source, DataSpec(), policy)]
+    if not is_data_file(Path(source)):
+        return [_data_set(_name(source), source, DataSpec(group=False), policy)]
+    try:
+        names = list(data_file.data_sets(Path(source)))
+    except InputError as error:
+        return [DataSet(_name(source), fault=_without_cells(error))]
+    return [_data_set(printable(name), source, DataSpec(dataset=name, group=False), policy) for name in names]
 
 
 def _data_set(name: str, source: str, spec: DataSpec, policy: Policy) -> DataSet:

@@ -146,17 +146,18 @@ def test_no_reply_has_a_size_a_score_or_anything_else_beside_the_sums(tmp_path):
     assert sum(request.kind == NoisyScores.kind for _, request, _ in scene.heard) == 3
 
 
-@pytest.mark.parametrize("keys", [[], ["data.group=patient"]])
+@pytest.mark.parametrize("keys", [["data.group=false"], ["data.group=patient"]])
 def test_a_row_is_held_back_by_a_coin_of_its_own_whatever_its_class(tmp_path, keys):
     job = table_job(tmp_path, *keys, sites=1, rows=60, extra=[ODD])
     raw, sizes, odd = read_data(str(tmp_path / "s0.csv"), job.data), [], 0
+    grouped = bool(job.data.group)
     for turn in range(150):
         train, held = units.split(raw, 0.2, Secret(bytes([turn])))
         assert sorted([*train.lines, *held.lines]) == raw.lines.tolist()
-        assert not keys or not set(train.column("patient")) & set(held.column("patient"))
+        assert not grouped or not set(train.column("patient")) & set(held.column("patient"))
         sizes.append(len(held))
         odd += "rare disease" in held.class_counts()
-    assert np.var(sizes) == pytest.approx(61 * 0.16 * (3 if keys else 1), rel=0.35) and 15 < odd < 45
+    assert np.var(sizes) == pytest.approx(61 * 0.16 * (3 if grouped else 1), rel=0.35) and 15 < odd < 45
 
 
 def test_a_cell_is_read_the_same_whatever_stands_in_its_column(tmp_path):

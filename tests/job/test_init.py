@@ -114,7 +114,7 @@ def awkward_table(rng):
     share = rng.choice([0.03, 0.06, 0.25, 0.6])
     kinds = {
         "ticket": lambda: mixed(lambda r: 17000 + 7 * r, lambda r: f"PC {r}", share),
-        "lab": lambda: mixed(lambda r: rng.integers(99), lambda r: rng.choice(["not done", "<5"]), share),
+        "lab": lambda: mixed(lambda r: rng.integers(99), lambda r: rng.choice(["no tube", "<5"]), share),
         "weight": lambda: mixed(lambda r: f"{rng.integers(99)}kg", lambda r: f"{r}lb", share),
         "pay": lambda: mixed(lambda r: rng.integers(100, 999), lambda r: f"{1 + r % 9}.{r:03}", share),
         "dose": lambda: mixed(lambda r: f"{1 + r % 9},{r:03}", lambda r: "", share),
@@ -153,13 +153,13 @@ def test_whatever_the_table_the_job_gets_through_the_census_and_encodes_every_ro
 def test_what_only_a_key_can_settle_is_guessed_and_announced(tmp_path, caplog):
     lines = [
         f"{['980', '2.400', '1.150'][n % 3]};{'PC ' * (n % 4 == 0)}{17000 + 7 * n};"
-        f"{n % 25 or 'not done'};{n % 2}"
+        f"{n % 25 or 'no tube'};{n % 2}"
         for n in range(100)
-    ] + ["980;1;not done;0"] * 5
+    ] + ["980;1;no tube;0"] * 5
     (tmp_path / "a.csv").write_text("\n".join(["pay;ticket;lab;label", *lines]))
     command([str(tmp_path / "a.csv")], out=tmp_path)
     data = Job.load(tmp_path / "job.toml").data
-    assert (data.decimal, data.ignore, data.missing) == (",", ("ticket",), {"lab": ("not done",)})
+    assert (data.decimal, data.ignore, data.missing) == (",", ("ticket",), {"lab": ("no tube",)})
     assert all(f"the job sets data.{key}" in caplog.text for key in ("decimal", "ignore", "missing"))
 
 

@@ -173,12 +173,11 @@ def test_each_listed_file_is_a_site(job, tmp_path):
     assert list(sizes.items()) == [("north-data", 4), ("south-data", 5), ("east", 6), ("attacker-0", 4)]
 
 
-def test_the_rows_of_one_group_are_not_both_trained_and_tested_on(job, tmp_path):
+def test_the_rows_of_one_group_go_to_one_site(job, tmp_path):
     write_table(tmp_path / "visits.csv", [f"patient{index // 4}" for index in range(200)])
     dealt = deal(job({"source": "visits.csv", "group": "town"}, sites=4))
-    trained = {patient for raw in dealt.sites.values() for patient in raw.column("town")}
-    assert len(dealt.test)
-    assert trained.isdisjoint(dealt.test.column("town"))
+    patients = [patient for raw in dealt.sites.values() for patient in set(raw.column("town"))]
+    assert len(patients) == len(set(patients)) == 50
 
 
 def test_any_wishes_become_names_that_can_be_provisioned():

@@ -179,12 +179,14 @@ def test_the_commands_take_the_decimal_mark_and_keep_escape_codes_from_the_termi
     assert "\x9b" not in output("evaluate", tmp_path, new, "--decimal", ",")
 
 
-def test_fractions_for_a_column_in_percent_are_warned_of(tmp_path, caplog):
+def test_fractions_for_a_column_in_percent_are_refused_unless_they_could_be_right(tmp_path, caplog):
     save_run(
         tmp_path, write(tmp_path / "all.csv", [["rate", "y"], *([f"{n % 50}%", n % 2] for n in range(80))])
     )
     unskew.load(tmp_path).predict({"rate": [0.9, 0.1]})
     assert "in percent for the model" in caplog.text
+    with pytest.raises(InputError, match="in percent for the model"):
+        unskew.load(tmp_path).predict({"rate": [0.9, 0.1] * 10})
 
 
 @pytest.mark.parametrize(

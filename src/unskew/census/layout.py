@@ -16,7 +16,7 @@ from unskew.base.text import printable
 from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS, MAX_UNIT
 from unskew.data.names import name_key, nearest_name
 from unskew.data.raw import REASONS, RawData, fingerprint
-from unskew.data.schema import DTYPES
+from unskew.data.schema import DTYPES, ZONES
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError, RunError
 from unskew.secagg.survey import Survey, Tally
@@ -48,6 +48,9 @@ class Layout:
     decimals: dict[str, str] = field(default_factory=dict)  # of the `numbers` whose mark any site knows
     units: dict[str, str] = field(default_factory=dict)  # likewise, the unit at most sites
     dates: dict[str, str] = field(default_factory=dict)  # of `data.dates`, by name key: day or month first
+    zones: dict[str, tuple[str, ...]] = field(
+        default_factory=dict
+    )  # likewise, all that the sites' times are in
     unheard_of: tuple[tuple[str, str], ...] = ()  # keys of the job, with a column that no site has
 
     @property
@@ -65,6 +68,8 @@ class Layout:
                 + (" Set data.label." if ours.label and self.label else ""),
                 public="its data is of another kind or shape than the other sites'",
             )
+        if raw.kind == "table":
+            cast("Table", raw).require_zones(self.zones)
         for key, name in self.unheard_of:
             problem = f"data.{key} names the column {name!r}, which no site has"
             raise InputError(f"{problem}; {nearest_name(name, cast('Table', raw).names)}", public=problem)
@@ -103,6 +108,11 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
         for name in spec.dates:
             order = table.convention(name).date_order if table.find(name) else None
             orders |= {_order_word(name, each): each == order for each in _ORDERS}
+            units += (
+                [_zone_prefix(name) + zone for zone in table.convention(name).zones]
+                if table.find(name)
+                else []
+            )
         present = [int(table.find(name) is not None) for _, name in _named(spec)]
     else:
         form_word = (
@@ -144,6 +154,8 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     depth = max((bits for bits in _DEPTHS if votes.pop(f"depth:{bits}", [0])[0]), default=None)
     units = {word: votes.pop(word)[0] for word in sorted(votes) if word.startswith("unit:")}
     dates = {name_key(name): _date_order(name, votes) for name in spec.dates}
+    stated = [word for word in sorted(votes) if word.startswith("zone:") and votes.pop(word)[0]]
+    zones = {name_key(name): _zones(name, stated) for name in spec.dates}
     forms = {word: votes.pop(word)[0] for word in sorted(votes) if not word.startswith("column:")}
     winner = max(forms, key=forms.__getitem__, default="")
     kind, _, detail = winner.partition(":")
@@ -151,7 +163,11 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
         unheard_of = tuple(entry for entry, sites in zip(named, tally.totals, strict=False) if not sites)
         ballots = {word: dict(zip(choices, counts, strict=True)) for word, counts in votes.items()}
         return replace(
-            _table_layout(ballots, units, forms[winner]), label=detail, dates=dates, unheard_of=unheard_of
+            _table_layout(ballots, units, forms[winner]),
+            label=detail,
+            dates=dates,
+            zones=zones,
+            unheard_of=unheard_of,
         )
     sides = detail.split(",")
     dtype = kind if re.fullmatch(DTYPES, kind) else None
@@ -194,6 +210,15 @@ def _table_layout(votes: dict[str, dict[str, int]], units: dict[str, int], sites
 
 def _unit_prefix(column: str) -> str:
     return f"unit:{fingerprint(name_key(column).encode()):x}:"  # a long name would leave no room
+
+
+def _zone_prefix(column: str) -> str:
+    return f"zone:{fingerprint(name_key(column).encode()):x}:"
+
+
+def _zones(column: str, words: Sequence[str]) -> tuple[str, ...]:
+    names = (word.removeprefix(_zone_prefix(column)) for word in words)
+    return tuple(name for name in names if re.fullmatch(ZONES, name))[:200]
 
 
 def _order_word(column: str, order: str) -> str:

@@ -268,6 +268,7 @@ def _number_column(
     written = {"decimal": layout.decimals.get(name), "unit": layout.units.get(name)}
     if (date := layout.dates.get(name_key(name))) or part:
         gaps["missing"], written = (), {"date": date, "part_of": part_of, "part": part}
+        gaps["zones"] = layout.zones.get(name_key(name)) or None
     return NumberColumn.model_validate({"name": name, **scaling, **gaps, **written})
 
 

@@ -24,6 +24,9 @@ def command(
             "timm:NAME; add =FOLDER for your own copy). Repeatable.",
         ),
     ] = None,
+    accept: Annotated[
+        str | None, typer.Option(metavar="HASH", help="The job's hash, which one with expressions needs.")
+    ] = None,
     device: DeviceOption = "auto",
     policy_file: PolicyOption = None,
 ) -> None:
@@ -42,7 +45,7 @@ def command(
     from unskew.client.policy import Policy
     from unskew.client.preflight import preflight
 
-    failed, policy = False, Policy(allow=tuple(allow or ()), device=device).under(policy_file)
+    failed, policy = False, Policy(accept, allow=tuple(allow or ()), device=device).under(policy_file)
     for finding in preflight(loaded, server, data, proxy=proxy, policy=policy):
         say(f"{finding.status:<8} {finding.check:<12} {finding.text}")
         failed |= finding.status == "FAILED"

@@ -11,6 +11,7 @@ from unskew.cli.predict import (
     DecimalOption,
     RunArgument,
     ThresholdOption,
+    TimeZoneOption,
     load_model,
     print_lines,
 )
@@ -23,11 +24,12 @@ def command(
     allow: AllowOption = None,
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
+    time_zone: TimeZoneOption = None,
 ) -> None:
     """Print JSON: the model's scores on labelled data, as result.json has them."""
     from unskew.trained.csv_output import escaped
 
-    scores = load_model(run, allow, decimal, date_order, threshold).evaluate(data)
+    scores = load_model(run, allow, decimal, date_order, threshold, time_zone).evaluate(data)
     # A key to a line: indenting throughout would give each cell of the confusion matrix its own.
     entries = [
         f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in scores.items()

@@ -39,6 +39,9 @@ def command(
     text: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Learn from this column of free text, and no other.")
     ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which data set of a site's data file to read.")
+    ] = None,
     out: Annotated[Path, typer.Option(help="The job file to write; - prints it.")] = Path("job.toml"),
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
@@ -53,7 +56,9 @@ def command(
         if not force:
             raise InputError(f"{out} already exists. Choose another --out, or pass --force to replace it.")
     names = [name.strip() for name in columns.split(",")] if columns else None
-    starter = starter_job(data, out.parent, label=label, columns=names, task=task, time=time, text=text)
+    starter = starter_job(
+        data, out.parent, label=label, columns=names, task=task, time=time, text=text, dataset=dataset
+    )
     if printing:
         print(starter.text, end="")
         return

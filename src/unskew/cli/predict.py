@@ -45,6 +45,12 @@ DateOrderOption = Annotated[
         metavar="dmy|mdy", help="Whether 01/02/2024 has the day or the month first. Default: training's."
     ),
 ]
+TimeZoneOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ZONE", help="Where times that are stored in UTC were taken, such as Europe/Berlin."
+    ),
+]
 ThresholdOption = Annotated[
     float | None,
     typer.Option(
@@ -75,6 +81,7 @@ def command(
     allow: AllowOption = None,
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
+    time_zone: TimeZoneOption = None,
 ) -> None:
     """Print CSV: a row for each input, in order, with its class and confidence, or its task's answer."""
     import numpy as np
@@ -91,7 +98,7 @@ def command(
             "--out writes only the model's answers, so it cannot have --at, --keep or --threshold. For those,"
             " leave it out and redirect the CSV."
         )
-    asked, model = Asked(proba, _times(at)), load_model(run, allow, decimal, date_order, threshold)
+    asked, model = Asked(proba, _times(at)), load_model(run, allow, decimal, date_order, threshold, time_zone)
     if proba and not model.task.gives_probabilities:
         raise InputError(f"--proba is for classes and labels, and this model is for {model.schema.task}.")
     task = model.survival_task(asked.at) if asked.at else model.task
@@ -122,17 +129,26 @@ def _times(at: str | None) -> list[float]:
 
 
 def load_model(
-    run: Path, allow: list[str] | None, decimal: str | None, date_order: str | None, threshold: float | None
+    run: Path,
+    allow: list[str] | None,
+    decimal: str | None,
+    date_order: str | None,
+    threshold: float | None,
+    time_zone: str | None = None,
 ) -> TrainedModel:
+    from unskew.data.spec import is_zone
     from unskew.trained.model import load
 
     if decimal not in (None, ".", ","):
         raise InputError("--decimal is a point or a comma.")
     if date_order not in (None, "dmy", "mdy", "ymd"):
         raise InputError("--date-order is dmy, mdy or ymd.")
+    if time_zone and not is_zone(time_zone):
+        raise InputError("--time-zone is a name such as UTC, Europe/Berlin or America/New_York.")
     model = load(run, allow or ())
     model = model if threshold is None else model.with_threshold(threshold)
-    given = {key: value for key, value in {"decimal": decimal, "date_order": date_order}.items() if value}
+    flags = {"decimal": decimal, "date_order": date_order, "time_zone": time_zone}
+    given = {key: value for key, value in flags.items() if value}
     return replace(model, reading=model.reading.model_copy(update=given))
 
 

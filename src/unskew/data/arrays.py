@@ -19,6 +19,7 @@ from unskew.base.text import listed, printable
 from unskew.data.labels import Labels, read_labels
 from unskew.data.limits import MAX_AXES, MAX_COLUMNS, MAX_INPUTS, MAX_MAGNITUDE
 from unskew.data.moments import Moments, channel_moments
+from unskew.data.names import class_key
 from unskew.data.raw import RawData, fingerprint
 from unskew.data.spec import DataSpec
 from unskew.data.targets import TARGETS
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 22  # numbers converted to float64 at once
 _DEPTH = "image_depth"  # in an .npz that `save` made of image files
+_KEYS = "group_keys"  # likewise, of rows that had groups
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class Arrays(RawData):
     x: NDArray[Any]
     file_depth: Literal[8, 16] | None = None  # of the image files that these were
     is_raw: bool = False
+    group_keys: NDArray[np.uint64] | None = None
 
     kind = "arrays"
 
@@ -70,6 +73,9 @@ class Arrays(RawData):
 
     def fingerprints(self) -> NDArray[np.uint64]:
         return np.fromiter(map(fingerprint, self.x), np.uint64, len(self))
+
+    def groups(self) -> NDArray[np.uint64] | None:
+        return self.group_keys
 
     def inputs(self, schema: Schema) -> Inputs:
         import torch
@@ -119,6 +125,8 @@ class Arrays(RawData):
     def save(self, folder: Path, stem: str) -> Path:
         path = folder / f"{stem}.npz"
         arrays: dict[str, Any] = {"x": self.x} | ({_DEPTH: self.depth} if self.depth else {})
+        if self.group_keys is not None:
+            arrays[_KEYS] = self.group_keys
         if self.target_values is not None:
             arrays["y"] = self.target_values
         elif self.targets:
@@ -139,20 +147,26 @@ class Arrays(RawData):
         )
 
     def _rows(self, indices: NDArray[np.intp]) -> dict[str, Any]:
-        return {"x": self.x.take(indices, axis=0)}
+        keys = None if self.group_keys is None else self.group_keys[indices]
+        return {"x": self.x.take(indices, axis=0), "group_keys": keys}
 
     def _joined(self, others: Sequence[Self]) -> dict[str, Any]:
         parts = (self, *others)
         depth = max((part.depth for part in parts if part.depth), default=None)
-        return {"x": np.concatenate([part.x for part in parts]), "file_depth": depth}
+        keys = None
+        if any(part.group_keys is not None for part in parts):
+            keys = np.concatenate([p.fingerprints() if p.group_keys is None else p.group_keys for p in parts])
+        return {"x": np.concatenate([part.x for part in parts]), "file_depth": depth, "group_keys": keys}
 
     def _content(self) -> bytes | memoryview:
         return self.x.reshape(-1).view(np.uint8).data
 
 
 def read_arrays(path: Path, spec: DataSpec, *, labelled: bool) -> Arrays:
-    """An .npz with `x`, `y` and perhaps `classes`, which names y's numbers; or an .npy of unlabelled rows."""
-    wanted = ("x", "y", "classes") if labelled else ("x",)
+    """An .npz with `x` and `y`, and perhaps `classes` and `groups`; or an .npy of unlabelled rows."""
+    named = [spec.group] if spec.group else []
+    groups = [] if spec.group is False else [*named, "groups", _KEYS]
+    wanted = ("x", "y", "classes", *groups) if labelled else ("x",)
     try:
         stored = np.load(path, allow_pickle=False)
         if isinstance(stored, np.ndarray):
@@ -174,8 +188,28 @@ def read_arrays(path: Path, spec: DataSpec, *, labelled: bool) -> Arrays:
             public="its data file lacks x or y",
         )
     rows = from_arrays(str(path), arrays["x"], arrays.get("y"), spec, arrays.get("classes"))
+    if key := next((key for key in groups if key in arrays), None):
+        rows = replace(rows, group_keys=_group_keys(rows, arrays[key], key))
     depth: Any = np.asarray(arrays.get(_DEPTH)).tolist()
     return replace(rows, file_depth=depth) if depth in (8, 16) and not spec.raw else rows
+
+
+def _group_keys(rows: Arrays, groups: NDArray[Any], key: str) -> NDArray[np.uint64]:
+    """A row whose group is empty or NaN is a group of its own."""
+    if groups.size != len(rows) or (key == _KEYS and groups.dtype != np.uint64):
+        raise _unusable(
+            rows.name, f"`{printable(key)}` must have one entry for each of x's {len(rows):,} samples"
+        )
+    if key == _KEYS:
+        return groups.ravel()
+    names, codes = np.unique(groups.ravel(), return_inverse=True)
+    spelt = [
+        class_key(name.decode(errors="replace") if isinstance(name, bytes) else str(name)) for name in names
+    ]
+    keys = np.array([0 if name in ("", "nan") else fingerprint(name.encode()) for name in spelt], np.uint64)[
+        codes
+    ]
+    return keys if keys.all() else np.where(keys == 0, rows.fingerprints(), keys)
 
 
 def from_arrays(name: str, x: Any, y: Any, spec: DataSpec, classes: Any = None) -> Arrays:

@@ -74,25 +74,22 @@ def frame_of(data: Any, name: str) -> pl.DataFrame:
 
 
 def table_of(frame: pl.DataFrame, spec: DataSpec, name: str, *, labelled: bool) -> RawData:
-    from unskew.data.tables.files import grid_of
-    from unskew.data.tables.tidying import table_from
+    from unskew.data.tables.formats.typed import grid_of
+    from unskew.data.tables.tidying import cells_from, table_from
 
-    return table_from(grid_of(frame), spec, name, labelled=labelled)
+    return table_from(cells_from(grid_of(frame), spec, name, labelled=labelled), spec, labelled=labelled)
 
 
 def _frame(columns: Mapping[Any, Any]) -> pl.DataFrame:
     import polars as pl
 
-    from unskew.data.tables.cells import unambiguous
+    from unskew.data.tables.formats.typed import cells_of
 
     def series(cells: Any) -> pl.Series:
         if isinstance(cells, pl.Series):
             return cells
-        if hasattr(cells, "dtype") and np.asarray(cells).dtype.kind in "iuf":
-            return pl.Series(np.asarray(cells))
-        text = pl.Series([None if cell is None else str(cell) for cell in cells], dtype=pl.String)
-        written = pl.Series([isinstance(cell, str) for cell in cells], dtype=pl.Boolean)
-        return text.zip_with(written, unambiguous(text))
+        is_plain = hasattr(cells, "dtype") and np.asarray(cells).dtype.kind in "iufm"
+        return cells_of(np.asarray(cells) if is_plain else list(cells))
 
     if len({len(cells) for cells in columns.values()}) != 1:
         raise ValueError("it has no columns, or they differ in length")

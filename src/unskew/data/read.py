@@ -10,7 +10,9 @@ from unskew.data.arrays import read_arrays
 from unskew.data.builtin import read_built_in
 from unskew.data.limits import IMAGE_SUFFIXES
 from unskew.data.raw import RawData
-from unskew.data.spec import BUILT_IN, DataSpec, factory_of
+from unskew.data.schema import TrainedSpec
+from unskew.data.sources.parquet_folder import holds_parquet
+from unskew.data.spec import ADDRESS_BELONGS, BUILT_IN, DataSpec, factory_of, is_address
 from unskew.errors import InputError
 
 _ARRAY_SUFFIXES = frozenset({".npz", ".npy"})
@@ -23,8 +25,32 @@ def read_data(
 
     With `labelled` false every row is read, and labels are neither needed nor looked at.
     """
+    return _honouring(spec, _read(source, spec, labelled, allow), labelled)
+
+
+def _honouring(spec: DataSpec, raw: RawData, labelled: bool) -> RawData:
+    """Refuse the keys that would have no effect on these rows, and whose absence would change the result."""
+    if raw.kind == "table" or not labelled:
+        return raw
+    if keys := [key for key in ("derive", "where", "use") if getattr(spec, key)]:
+        raise InputError(
+            f"data.{keys[0]} is for tables, and {raw.name} is not one. Remove the key.",
+            public=f"data.{keys[0]} is set, and its data is not a table",
+        )
+    if spec.group and raw.groups() is None and not isinstance(spec, TrainedSpec):
+        raise InputError(
+            f"data.group is set, but {raw.name} doesn't say whose each row is. Give an .npz file or a "
+            "Dataset `groups`, with an entry for each row; or list images in a table, beside the group's "
+            "column.",
+            public="data.group is set, and its data has no groups",
+        )
+    return raw
+
+
+def _read(source: str | Path, spec: DataSpec, labelled: bool, allow: Sequence[str]) -> RawData:
     if str(source) in BUILT_IN:
         return read_built_in(str(source), spec, train=True, labelled=labelled)
+    refuse_address(str(source))
     try:
         path = Path(source).expanduser()
         if path.exists():
@@ -49,8 +75,14 @@ def read_test(spec: DataSpec, *, allow: Sequence[str] = ()) -> RawData | None:
     return read_data(spec.test, spec, allow=allow) if spec.test else None
 
 
+def refuse_address(source: str) -> None:
+    if is_address(source):
+        raise InputError(f"Give a file or a folder: {ADDRESS_BELONGS}.", public="its data was not found")
+
+
 def check_source(source: str) -> None:
     """Refuse a site's data if no job could read it. Whether a table fits depends on the job's keys."""
+    refuse_address(source)
     path = Path(source).expanduser()
     if source in BUILT_IN or (factory_of(source) and not path.exists()):
         return
@@ -60,13 +92,19 @@ def check_source(source: str) -> None:
         raise InputError(f"{source} is one image. Give a folder with a folder of images for each class.")
     if path.is_file() and not path.stat().st_size:
         raise InputError(f"{source} is empty. Give this site's table, .npz file or image folder.")
-    if not is_table(path):
+    if path.suffix.lower() == ".toml":
+        from unskew.data.sources.tables import check_data_file
+
+        check_data_file(path)
+    elif not is_table(path):
         read_data(source, DataSpec(raw=path.is_file()), labelled=False)
 
 
 def is_table(path: Path) -> bool:
     """Any file but an image or an array is taken for a table, whatever its name ends in."""
-    return path.exists() and not path.is_dir() and path.suffix.lower() not in IMAGE_SUFFIXES | _ARRAY_SUFFIXES
+    if path.is_dir():
+        return holds_parquet(path)
+    return path.exists() and path.suffix.lower() not in IMAGE_SUFFIXES | _ARRAY_SUFFIXES
 
 
 def _read_path(path: Path, spec: DataSpec, labelled: bool) -> RawData:
@@ -83,7 +121,7 @@ def _read_path(path: Path, spec: DataSpec, labelled: bool) -> RawData:
             public="data.raw is set, and its data is not arrays",
         )
     if is_table(path):
-        from unskew.data.tables.files import read_table
+        from unskew.data.sources.tables import read_table
 
         return read_table(path, spec, labelled=labelled)
     from unskew.data.images import read_images

@@ -30,6 +30,7 @@ FORMAT = 1
 
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Spread = Annotated[float, Field(gt=0)]
+ZONES = r"UTC|none|[+-]\d\d:\d\d"  # see `tables.times.zones`
 DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)"  # that both NumPy and torch have
 # The cycles of a date. Each counts from 0; Monday is 0.
 PERIODS = {"day of year": 365.25, "weekday": 7.0, "hour": 24.0}
@@ -46,7 +47,7 @@ class NumberColumn(_Frozen):
     the mark that the sites' files have in this column, and `unit` what their cells carry, such as kg or %.
 
     A column of dates has `date`, the order in which the sites write 01/02/2024, and its value is the
-    moment. The columns that follow from it name it in `part_of`; see `tables.date_parts`.
+    moment, on the clocks of its `zones`. The columns that follow from it name it in `part_of`.
     """
 
     type: Literal["number"] = "number"
@@ -58,6 +59,7 @@ class NumberColumn(_Frozen):
     decimal: Literal[".", ",", "both"] | None = None
     unit: str | None = Field(None, min_length=1, max_length=MAX_UNIT)
     date: Literal["dmy", "mdy", "both", "neither"] | None = None
+    zones: tuple[Annotated[str, Field(pattern=f"^({ZONES})$")], ...] | None = Field(None, max_length=200)
     part_of: Name | None = None
     part: str | None = Field(None, pattern=f"^({'|'.join(PERIODS)})(, (sin|cos))?$")
 
@@ -289,7 +291,13 @@ def _as_written_in(ours: Column | None, earlier: Column) -> Column:
             f"model.weights: the earlier run has {listed([earlier.name])} in {listed([earlier.unit])}, "
             f"and the sites have it in {listed([unit])}. Convert that column."
         )
-    return earlier.model_copy(update={"decimal": decimal, "unit": unit, "date": date})
+    zones = ours.zones if isinstance(ours, NumberColumn) else None
+    if zones and earlier.zones and (zones == ("UTC",)) != (earlier.zones == ("UTC",)):
+        raise InputError(
+            f"model.weights: {listed([earlier.name])} is in UTC in only one of the two runs. Set "
+            "data.time_zone."
+        )
+    return earlier.model_copy(update={"decimal": decimal, "unit": unit, "date": date, "zones": zones})
 
 
 class TrainedSpec(DataSpec):

@@ -4,26 +4,43 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from unskew.base.settings import Settings
-from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE, MAX_MAGNITUDE
+from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE, MAX_MAGNITUDE, MAX_NAME_BYTES
 from unskew.data.names import class_key, name_key
 
 BUILT_IN = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
 DEFAULT_COLLATE = "default"
 SCALE_KEYS = ("verbatim", "image_bits")  # a model's scaling holds only under those that it was trained with
+ADDRESS_BELONGS = "a database's address belongs in a site's data file; docs/site-data.md has an example"
 
 _FACTORY = re.compile(r"(?P<module>[A-Za-z_][\w.]*|.+\.py):(?P<name>[A-Za-z_]\w*)")
+_ADDRESS = re.compile(r"^[\w+:.-]{2,}://|\b(password|pwd) ?=", re.IGNORECASE)
 
 
 def factory_of(source: str) -> tuple[str, str] | None:
     """The two halves of `module:factory` or `path/module.py:factory`; None for any other source."""
     match = _FACTORY.fullmatch(source)
     return (match["module"], match["name"]) if match else None
+
+
+def is_address(source: str) -> bool:
+    """Whether this names a server and no file. It may hold a password, so it is never shown."""
+    return bool(_ADDRESS.search(source))
+
+
+def is_zone(name: str) -> bool:
+    import polars as pl
+
+    try:
+        return bool(name) and pl.Series([0], dtype=pl.Datetime).dt.convert_time_zone(name).dtype is not None
+    except pl.exceptions.PolarsError:
+        return False
 
 
 def _as_text(value: Any) -> Any:
@@ -36,8 +53,34 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | float) else value
 
 
+def _allowed(expression: str) -> str:
+    from unskew.data.expressions import parse
+
+    parse(expression)
+    return expression
+
+
+def _derivable(derive: dict[str, str]) -> dict[str, str]:
+    for name, expression in derive.items():
+        if not re.fullmatch(r"\w.*", name) or len(name.encode()) > MAX_NAME_BYTES:
+            raise ValueError(f"{name!r} is no name for a column")
+        try:
+            _allowed(expression)
+        except ValueError as error:
+            raise ValueError(f"for {name!r}, {error}") from None
+    if len(set(map(name_key, derive))) < len(derive):
+        raise ValueError("it has a name twice")
+    if derive:
+        from unskew.data.expressions import in_order
+
+        in_order(derive)
+    return derive
+
+
 Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]
+Expression = Annotated[str, AfterValidator(_allowed)]
+Expressions = Annotated[dict[str, Text], AfterValidator(_derivable)]
 
 
 class DataSpec(Settings):
@@ -45,8 +88,22 @@ class DataSpec(Settings):
 
     source: Text | tuple[Text, ...] | None = Field(
         None,
-        description=f"What a simulation trains on: {', '.join(BUILT_IN)}; a table, an .npz file or a folder "
-        "of images; `module:factory` for a torch Dataset; or a list of paths, one per site.",
+        description=f"What a simulation trains on: {', '.join(BUILT_IN)}; a table, a site's data file, an "
+        ".npz file or a folder of images; `module:factory` for a torch Dataset; or a list of paths, one per "
+        "site.",
+    )
+    dataset: Text | None = Field(
+        None, description="Which data set of a site's data file to read. Needed only if it has several."
+    )
+    derive: Expressions = Field(
+        default_factory=dict,
+        description="Tables: columns to work out, each by an SQL expression over one row, as in "
+        '{ bmi = "kg / '
+        '(m * m)" }.',
+    )
+    where: Expression | None = Field(
+        None,
+        description="Tables: the cohort, as an SQL condition on one row. It may use what `derive` makes.",
     )
     test: Text | None = Field(
         None,
@@ -91,6 +148,9 @@ class DataSpec(Settings):
     columns: Texts | None = Field(
         None, min_length=2, max_length=MAX_COLUMNS, description="Tables: names for a file with no header."
     )
+    use: Texts = Field(
+        (), description="Tables: the only columns to learn from. Default: all that are usable."
+    )
     ignore: Texts = Field((), description="Tables: columns to leave out.")
     categorical: Texts = Field(
         (),
@@ -106,6 +166,16 @@ class DataSpec(Settings):
     date_order: Literal["dmy", "mdy", "ymd"] | None = Field(
         None, description="Tables: how to read 01/02/24 in a file whose other dates don't show it."
     )
+    first_year: dict[str, Annotated[int, Field(ge=1100, le=2800)]] = Field(
+        default_factory=dict,
+        description='Tables: by column (`"*"` for all), the earliest year that two digits can mean. Default: '
+        "1940, unless that puts a date in the future.",
+    )
+    time_zone: str | None = Field(
+        None,
+        description="Tables: the zone, such as Europe/Berlin, to which times that state an offset or are in "
+        "UTC are converted. Default: the clock counts as written.",
+    )
     missing: dict[str, Texts] = Field(
         default_factory=dict,
         description='Tables: values that mean "not measured", by column (`"*"` for all), beside the '
@@ -116,8 +186,11 @@ class DataSpec(Settings):
         description='Public ranges of numbers, by column (`"*"` for all others, or for an array), as in '
         "{ age = [0, 110] }. With `privacy.epsilon` they save the budget that finding them takes.",
     )
-    group: Text | None = Field(
-        None, description="Tables: rows that share this column's value stay on one side of the holdout."
+    group: Annotated[Literal[False] | Text | None, Field(union_mode="left_to_right")] = Field(
+        None,
+        description="The column that says whose each row is, so that no split parts a person's rows; false "
+        "if each row is another person. Default: an ID that repeats, or the `groups` of an .npz file or "
+        "Dataset.",
     )
     decimal: Literal[".", ","] | None = Field(
         None, description="Tables: the decimal mark. Default: found in each file."
@@ -153,6 +226,22 @@ class DataSpec(Settings):
         description="Images: random changes while training. `flip` mirrors left and right; `crop` shifts "
         "by up to an eighth of the side.",
     )
+
+    _is_private: bool = PrivateAttr(False)
+
+    @field_validator("source", "test", mode="before")
+    @classmethod
+    def _no_address(cls, source: Any) -> Any:
+        if any(is_address(str(each)) for each in (source if isinstance(source, list | tuple) else [source])):
+            raise ValueError(ADDRESS_BELONGS)
+        return source
+
+    @field_validator("time_zone")
+    @classmethod
+    def _known_zone(cls, zone: str | None) -> str | None:
+        if zone is not None and not is_zone(zone):
+            raise ValueError(f"unknown time zone {zone!r}; try UTC, Europe/Berlin or America/New_York")
+        return zone
 
     @field_validator("source", mode="before")
     @classmethod
@@ -198,6 +287,7 @@ class DataSpec(Settings):
             ("classes", self.classes, class_key),
             ("columns", self.columns, name_key),
             ("dates", self.dates, name_key),
+            ("use", self.use, name_key),
         ):
             seen: set[str] = set()
             for name in names or ():
@@ -208,6 +298,15 @@ class DataSpec(Settings):
         if unused := [name for name in self.target_columns if name_key(name) in others]:
             role = "time" if unused[0] == self.time else "label"
             raise ValueError(f"{unused[0]!r} is the {role}; take it out of `ignore` and `group`")
+        others |= set(map(name_key, self.target_columns))
+        if both := [name for name in self.use if name_key(name) in others]:
+            raise ValueError(
+                f"{both[0]!r} is in `use`, so it can't be the label, the group or in `ignore` too"
+            )
+        if self.group and name_key(self.group) in map(name_key, self.derive):
+            raise ValueError(f"{self.group!r} says whose each row is, so a job can't derive it")
+        if self.use and self.text:
+            raise ValueError("a text model reads only `text`; remove `use`")
         for name, (low, high) in self.bounds.items():
             if not -MAX_MAGNITUDE < low < high < MAX_MAGNITUDE:
                 raise ValueError(f"the bounds of {name!r} should be [lowest, highest], both below 4e18")
@@ -227,7 +326,7 @@ class DataSpec(Settings):
             raise ValueError(f"a list in `label` means multi-label; for {task}, name one column")
         if self.time is not None and not (task == "survival" and self.label):
             raise ValueError("`time` is for survival, and needs `label`, the column that has 1 for an event")
-        if self.classes and (task in ("regression", "survival") or (task == "multi-label" and self.label)):
+        if self.classes and (task in ("regression", "survival") or (task == "multi-label" and is_list)):
             raise ValueError(f"{task} has no classes; remove `classes`")
         if self.relabel and task in ("regression", "custom"):
             raise ValueError(f"{task} has no classes; remove `relabel`")
@@ -249,6 +348,47 @@ class DataSpec(Settings):
         return tuple(name for name in (self.time, *labels) if name is not None)
 
     @property
+    def lists_labels(self) -> bool:
+        """Whether one column's cells each name any number of the `classes`."""
+        return self.task_name == "multi-label" and bool(self.label and self.classes)
+
+    @property
+    def expressions(self) -> dict[str, str]:
+        """By key."""
+        derived = {f"data.derive.{name}": text for name, text in self.derive.items()}
+        return derived | ({"data.where": self.where} if self.where else {})
+
+    @property
+    def expression_columns(self) -> list[str]:
+        """Those that `derive` and `where` read."""
+        return [name for text in self.expressions.values() for name in _columns_in(text)]
+
+    def replaces(self, column: str) -> bool:
+        """Whether this one of `derive` is made from the file's column of the same name."""
+        return name_key(column) in map(name_key, _columns_in(self.derive[column]))
+
+    def sources_of(self, names: Iterable[str]) -> set[str]:
+        """By `name_key`, these columns and all that they are derived from."""
+        derived = {name_key(name): text for name, text in self.derive.items()}
+        found, new = set[str](), set(map(name_key, names))
+        while new:
+            found |= new
+            new = {
+                name_key(name) for key in new & derived.keys() for name in _columns_in(derived[key])
+            } - found
+        return found
+
+    @property
+    def is_private(self) -> bool:
+        """Under `privacy.epsilon`, where nothing is guessed and no row may change how another is read."""
+        return self._is_private
+
+    def private(self, is_private: bool = True) -> DataSpec:
+        spec = self.model_copy()
+        spec._is_private = is_private
+        return spec
+
+    @property
     def label_column(self) -> str | None:
         """The label, or the first of several."""
         return self.label[0] if isinstance(self.label, tuple) else self.label
@@ -264,6 +404,10 @@ class DataSpec(Settings):
 
     def bounds_of(self, column: str) -> tuple[float, float] | None:
         by_key = {name_key(name): bounds for name, bounds in self.bounds.items()}
+        return by_key.get(name_key(column), by_key.get("*"))
+
+    def first_year_of(self, column: str) -> int | None:
+        by_key = {name_key(name): year for name, year in self.first_year.items()}
         return by_key.get(name_key(column), by_key.get("*"))
 
     def missing_in(self, column: str) -> tuple[str, ...]:
@@ -282,6 +426,12 @@ class DataSpec(Settings):
             source = self.source and _anchor(self.source, base)
         paths = {"source": source, "test": self.test and _anchor(self.test, base)}
         return self.model_copy(update={key: path for key, path in paths.items() if path})
+
+
+def _columns_in(expression: str) -> list[str]:
+    from unskew.data.expressions import columns_in
+
+    return columns_in(expression)
 
 
 def _anchor(source: str, base: Path) -> str:

@@ -95,7 +95,9 @@ class Job(JobKeys):
         }
         for problem in filter(problems.get, problems):
             raise InputError(f"{source}: {problem}")
-        return self.model_copy(update={"model": model})
+        return self.model_copy(
+            update={"model": model, "data": data.private(self.privacy.epsilon is not None)}
+        )
 
     @classmethod
     def _checked(cls, table: Mapping[str, Any], source: str) -> Job:

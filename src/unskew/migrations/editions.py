@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 _FIRST_READING = {"verbatim": True, "image_bits": 8}
+_PIVOT = {"first_year": {"*": 1940}}  # whatever the column
 
 
 def edition_of(record: Mapping[str, Any], of: str) -> int:
@@ -21,8 +22,9 @@ def released_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
     run goes here, with the value that leaves the run as it was.
     """
     reading = _FIRST_READING if edition_of(record, "reading") == 1 else {}
-    return {f"data.{key}": value for key, value in reading.items()}
+    return {f"data.{key}": value for key, value in (reading | _PIVOT | {"group": False}).items()}
 
 
 def card_with_reading_keys(card: dict[str, Any], folder: Path) -> dict[str, Any]:
-    return card | {"data": card["data"] | {1: _FIRST_READING, 2: {}}[card["rules"]]}
+    pivot = _PIVOT if card["data"].get("dates") else {}
+    return card | {"data": card["data"] | pivot | {1: _FIRST_READING, 2: {}}[card["rules"]]}

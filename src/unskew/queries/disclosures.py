@@ -92,9 +92,9 @@ def _columns(job: Job, raw: RawData | None) -> str:
     )
     if data.text:
         return f"of a table, {label}, and the text in {listed([data.text])}; no other column"
-    unused = [*data.ignore, *filter(None, [data.group])]
+    unused = [*data.ignore, *filter(None, [data.group or None])]
     less = f" but {listed(unused, len(unused))}" if unused else ""
-    named = [name for name in data.columns or () if name not in (*targets, *unused)]
+    named = [name for name in data.use or data.columns or () if name not in (*targets, *unused)]
     used = listed(named, len(named)) if named else f"every other column{less}"
     dates = f", and any dates but {listed(data.dates, len(data.dates))}," if data.dates else ""
     unused_kinds = f"IDs and free text{dates}" if dates else "IDs, dates and free text"
@@ -128,17 +128,12 @@ def columns_of(job: Job, table: Table) -> Columns:
         from unskew.data.raw import REASONS
 
         home = [name for name, role in table.roles.items() if role in REASONS]
-    used = [name for name in table.names if name in table.features and name not in home]
-    if job.data.text:
-        used, labels = [table.find(job.data.text) or ""], map(table.find, job.data.target_columns)
-        home = list(set(table.names) - {table.label, *labels})
-    read = [name for name in table.names if name not in used and name_key(name) not in _aside(job, home)]
-    doubtful = [] if job.data.text or job.guarantee else [name for name in table.names if name in home]
-    return Columns(read, used, doubtful, [n for n in table.names if n not in (*read, *used, *doubtful)])
-
-
-def _aside(job: Job, more: list[str]) -> set[str]:
-    return {name_key(name) for name in (*job.data.ignore, job.data.group or "", *more)}
+    outcome = list(dict.fromkeys(filter(None, (*map(table.find, job.data.target_columns), table.label))))
+    read = set(map(name_key, (*job.data.expression_columns, job.data.text or "")))
+    read |= {name_key(name) for name in table.features if name not in home}
+    used = [name for name in table.names if name_key(name) in read and name not in outcome]
+    doubtful = [] if job.guarantee else [name for name in table.names if name in home and name not in used]
+    return Columns(outcome, used, doubtful, [n for n in table.names if n not in (*outcome, *used, *doubtful)])
 
 
 def to_sites(task: str = "classification", *, noised: bool = False, batch_norm: bool = True) -> list[str]:
@@ -218,6 +213,7 @@ def page(job: Job, raw: RawData | None = None, *, standing: bool = False, sites:
         f"Method:   {method.name} ({recipe})",
         f"Model:    {job.model.name}, for {budget}",
         f"Data:     {_columns(job, raw)}",
+        *(f"          {key} = {printable(text, len(text))}" for key, text in job.data.expressions.items()),
         f"Keys set: {', '.join(_keys(parse(job.to_wire(), 'The job'))) or 'none'}",
         f"Code run at a site: {_code(job)}",
         *[f"Fetched by a site: {job.model.name}, {_FETCHED}"] * bool(job.model.hub),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -60,12 +60,14 @@ def deal(job: Job, frames: Frames | None = None) -> Dealt:
     _warn_of_unused_keys(job)
     read: Reader = frames.read if frames else lambda path, data: read_data(path, data, allow=[path])
     paths, sources = _read(list(frames.frames) if frames else paths, job, read)
-    if column := _site_column(sources[0], job):
-        job = _with_data(job, ignore=[*job.data.ignore, column])
+    if keys := _keys_for_site_column(sources[0], job):
+        job = _with_data(job, **keys)
         sources = [read(paths[0], job.data)]
     test = read_test(job.data, allow=[job.data.test or ""]) if job.has_test else None
+    if test is not None:
+        _check_apart(test, sources)
     # A Dataset's rows are held back by their position, which a written split does not keep.
-    if test is None and (_needs_clean_test(job) or sources[0].kind == "dataset"):
+    if test is None and (_needs_clean_test(job, sources[0]) or sources[0].kind == "dataset"):
         sources, test = _set_test_aside(sources, job)
         job = job if test is None else _with_data(job, holdout=0.0)
     classes = numbering(sources, job.data)
@@ -139,28 +141,54 @@ def _with_data(job: Job, **keys: object) -> Job:
     return Job.from_table(table | {"data": table["data"] | keys}, job.folder).with_defaults(job.defaults)
 
 
-def _site_column(raw: RawData, job: Job) -> str | None:
-    """`by`, if it would be a feature unasked. A model that read it could not serve a new site."""
+def _keys_for_site_column(raw: RawData, job: Job) -> dict[str, object]:
+    """`by` is no feature unasked, since a model that read it could serve no new site. Nor is it a person."""
     by = job.simulation.by
     if by is None or job.simulation.chosen_split != "column" or isinstance(job.data.source, tuple):
-        return None
+        return {}
     from unskew.data.tables.roles import declared_roles
     from unskew.data.tables.table import Table
 
-    if not isinstance(raw, Table) or name_key(by) in declared_roles(job.data):
-        return None
-    return by if raw.find(by) in raw.features else None
+    if not isinstance(raw, Table) or name_key(by) in (
+        *declared_roles(job.data),
+        *map(name_key, job.data.use),
+    ):
+        return {}
+    keys: dict[str, object] = {"ignore": [*job.data.ignore, by]} if raw.find(by) in raw.features else {}
+    return keys | ({"group": False} if raw.person == raw.find(by) and not job.data.group else {})
+
+
+def _check_apart(test: RawData, sources: Sequence[RawData]) -> None:
+    for raw in (raw for raw in sources if raw.groups() is not None):
+        from unskew.data.tables.table import Table
+
+        scored = test
+        if isinstance(raw, Table) and isinstance(test, Table) and raw.person:  # which may not repeat there
+            scored = replace(test, person=test.find(raw.person))
+        own, theirs = raw.groups(), scored.groups()
+        if own is not None and theirs is not None and (shared := len(np.intersect1d(own, theirs))):
+            raise InputError(
+                f"{shared:,} people are in both {test.name} and {raw.name}, so the score would flatter. Give "
+                "data.test other people; or, if the two only number their people alike, other IDs."
+            )
 
 
 def _sites_are_given(job: Job) -> bool:
     return isinstance(job.data.source, tuple) or job.simulation.chosen_split == "column"
 
 
-def _needs_clean_test(job: Job) -> bool:
+def _needs_clean_test(job: Job, raw: RawData) -> bool:
     """Whether rows kept back at the sites would be mislabelled, unbalanced, or trained on elsewhere."""
     spec = job.simulation
-    scatters_groups = job.data.group is not None and not _sites_are_given(job)
-    return spec.label_noise > 0 or spec.long_tail < 1 or spec.attackers > 0 or scatters_groups
+    return spec.label_noise > 0 or spec.long_tail < 1 or spec.attackers > 0 or _are_at_two_sites(job, raw)
+
+
+def _are_at_two_sites(job: Job, raw: RawData) -> bool:
+    """Whether the column that names the sites parts some person's rows."""
+    if job.simulation.chosen_split != "column" or isinstance(job.data.source, tuple) or raw.groups() is None:
+        return False
+    people, sites = raw.people(), np.unique(raw.column(job.simulation.by or ""), return_inverse=True)[1]
+    return len(np.unique(people * (sites.max() + 1) + sites)) > int(people.max()) + 1
 
 
 def _set_test_aside(sources: list[RawData], job: Job) -> tuple[list[RawData], RawData | None]:

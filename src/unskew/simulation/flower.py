@@ -60,13 +60,14 @@ def _node_config(context: Context) -> dict[str, Any]:
         text = f"the job has {len(sites)} sites and Flower simulates {nodes}; set num-supernodes={len(sites)}"
         raise InputError(text, public=text)
     name, file = sites[int(context.node_config["partition-id"])]
-    model = folders.served_job().model
+    job = folders.served_job()
     return {
         "kit": folders.kits / name,
         "data": str(folders.data / file),
         "out": folders.path / name,
         "device": config.device,
-        "allow": ",".join(model.to_allow),
+        "allow": ",".join(job.model.to_allow),
+        "accept": job.hash,
         "min-sites": 1,
         "share-counts": True,
     }

@@ -49,7 +49,7 @@ class Frames:
 
 
 def _digest(name: str, frame: pl.DataFrame) -> str:
-    from unskew.data.tables.files import grid_of
+    from unskew.data.tables.formats.typed import grid_of
 
     content = repr([name, *frame.columns]) + grid_of(frame).cells.write_csv()
     return hashlib.sha256(content.encode()).hexdigest()[:16]

@@ -31,13 +31,19 @@ def partition(
             f"The default of {DEFAULT_SITES} sites less {spec.attackers} attackers leaves no honest one. "
             f"Set simulation.sites, which includes the attackers, above {spec.attackers}."
         )
-    y, rng = classes.of(raw), stream(seed, "split")
+    people, rng = raw.people(), stream(seed, "split")
+    y = classes.of(raw)
+    if raw.groups() is not None:  # people are dealt, each under the class of their first row
+        used, y = np.unique(y[np.unique(people, return_index=True)[1]], return_inverse=True)
+        classes = Numbering([classes.names[at] for at in used])
     if spec.chosen_split == "rotations":
         domain = assign_domains(y, _domains(spec), rng)
         rows = _by_domain(domain, spec, rng)
-        raw = rotate(raw, domain)
+        raw = rotate(raw, domain[people])
     else:
         rows = _by_class(y, classes, spec, rng)
+    if raw.groups() is not None:
+        rows = [np.flatnonzero(np.isin(people, own)) for own in rows]
     return [f"site-{index}" for index in range(len(rows))], [raw.take(own) for own in rows]
 
 

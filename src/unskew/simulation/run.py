@@ -269,7 +269,7 @@ def _cast(
 ) -> tuple[Kit, dict[str, Site]]:
     server_kit, kits = kits_in_memory(list(rows), job.seed)
     policy = Policy(
-        allow=job.model.to_allow, folder=job.folder, min_sites=1, share_counts=True, device=device
+        allow=job.model.to_allow, folder=job.folder, min_sites=1, share_counts=True, device=device, asks=True
     )
     sites, shared = dict[str, Site](), dict[str, Any]()
     for name, own in rows.items():

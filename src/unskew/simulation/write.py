@@ -55,6 +55,12 @@ def write_split(job: Job, out: Path, *, dealt: Dealt | None = None, force: bool 
 
 
 def _write_all(job: Job, dealt: Dealt, folder: Path) -> dict[str, str]:
+    changed = job.simulation.label_noise or (dealt.attackers and job.simulation.attack.flips_labels)
+    if changed and any(getattr(raw, "keeps_labels", False) for raw in dealt.sites.values()):
+        raise InputError(
+            "The job makes its label from the file's cells, so files can't hold the labels that the "
+            "simulation changes. Simulate it in one process."
+        )
     sites = {name: _sharp(job, raw).save(folder, name).name for name, raw in dealt.sites.items()}
     test = None if dealt.test is None else _sharp(job, dealt.test).save(folder, "test").name
     (folder / JOB).write_text(tomli_w.dumps(_served_job(dealt, test)), encoding="utf-8")

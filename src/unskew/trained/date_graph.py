@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from onnx import TensorProto
 
 from unskew.data.tables.date_parts import DAY, EPOCH_WEEKDAY, PARTS
+from unskew.data.tables.times.stand_ins import NO_DATES
 from unskew.trained.nodes import Nodes
 
 _ISO = (
     r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
-    r"([ T]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)?)?"
+    r"([ T]([01]\d|2[0-3]):[0-5]\d(:[0-5]\d(\.\d+)?)?({})?)?"
 )
+_GAP = rf"\D*|({NO_DATES.replace(' ', '|')}|(0001|4712|9999)-\d\d-\d\d)([ T]00:00(:00)?)?"
+_ANY_ZONE = r"Z|[+-]\d\d(:?\d\d)?"
+
+
+def _zones(trained: Sequence[str] | None) -> str:
+    """The graph reads the clock as written, so it takes only the offsets that training had."""
+    if not trained:
+        return _ANY_ZONE
+    offsets = ["+00:00" if name == "UTC" else name for name in trained if name != "none"]
+    forms = [f"[{name[0]}]{name[1:3]}(:?{name[4:]})" + "?" * (name[4:] == "00") for name in offsets]
+    return "|".join([*forms, *["Z"] * ("+00:00" in offsets)])
 
 
 class DateInput:
-    """Text with no digit is a gap. Any other form stops the runtime, rather than pass for one."""
+    """Text with no digit is a gap, as is 1900-01-01. Any other form stops the runtime."""
 
-    def __init__(self, graph: Nodes, name: str) -> None:
+    def __init__(self, graph: Nodes, name: str, zones: Sequence[str] | None) -> None:
         self.graph = graph
         text = graph.input(
             name, TensorProto.STRING, doc="2024-01-31 or 2024-01-31 14:05:00; empty if missing"
         )
-        self.absent = graph.op("RegexFullMatch", text, pattern=r"\D*")
+        self.absent = graph.op("RegexFullMatch", text, pattern=_GAP)
         other = graph.op("Where", self.absent, self._text("1970-01-01"), self._text("not ISO 8601"))
-        text = graph.op("Where", graph.op("RegexFullMatch", text, pattern=_ISO), text, other)
+        text = graph.op(
+            "Where", graph.op("RegexFullMatch", text, pattern=_ISO.replace("{}", _zones(zones))), text, other
+        )
         date, clock = self._split(text, "T", 2)
         date, clock = self._split(self._joined(date, clock, " 00:00"), None, 2)
         for zone in "Z+-":

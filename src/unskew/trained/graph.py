@@ -50,8 +50,8 @@ def _scaled_array(graph: Nodes, schema: Schema) -> str:
 
 
 def _table(graph: Nodes, schema: Schema) -> Iterator[str]:
-    named = [column.name for column in schema.columns if isinstance(column, NumberColumn) and column.date]
-    dates = {name_key(name): DateInput(graph, name) for name in named}
+    named = [column for column in schema.columns if isinstance(column, NumberColumn) and column.date]
+    dates = {name_key(column.name): DateInput(graph, column.name, column.zones) for column in named}
     for column in schema.columns:
         if isinstance(column, CategoryColumn):
             yield from _category(graph, column)

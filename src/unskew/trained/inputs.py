@@ -19,6 +19,7 @@ from unskew.data.raw import RawData
 from unskew.data.read import read_data
 from unskew.data.schema import NumberColumn, Schema, TrainedSpec
 from unskew.data.spec import BUILT_IN, DataSpec
+from unskew.data.tables.cells import is_number
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -28,14 +29,17 @@ def reading_keys(data: DataSpec, schema: Schema) -> DataSpec:
     """The job's [data] keys, with what training settled filled in."""
     relabel = data.relabel
     if "*" in relabel:
-        relabel = {name: name for name in schema.target.final_spellings(relabel)} | relabel
+        final = schema.target.final_spellings(relabel)
+        is_coded = any(map(is_number, relabel))  # then 0 and 1 may be among the raw codes
+        relabel = {name: name for name in final if not (is_coded and is_number(name))} | relabel
     keys: dict[str, Any] = dict(data) | {"label": data.label or schema.label, "relabel": relabel}
     numbers = [column for column in schema.file_columns if isinstance(column, NumberColumn)]
-    if data.date_order != "ymd" and {column.date for column in numbers} <= {None, "dmy", "mdy"}:
+    remembers = not data.expressions  # the columns that they read are not the model's
+    if remembers and data.date_order != "ymd" and {column.date for column in numbers} <= {None, "dmy", "mdy"}:
         keys["date_order"] = None
-    used = {name_key(column.name) for column in numbers}
+    used = {name_key(name) for name in (*(column.name for column in numbers), *data.expression_columns)}
     keys["dates"] = tuple(name for name in data.dates if name_key(name) in used)
-    if {column.decimal for column in numbers if not column.date} == {data.decimal}:
+    if remembers and {column.decimal for column in numbers if not column.date} == {data.decimal}:
         keys["decimal"] = None  # the columns remember it, and give way to a file that shows the other
     return TrainedSpec.model_construct(**keys, trained=schema)
 

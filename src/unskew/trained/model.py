@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from unskew.base.files import make_folder, write_atomically
-from unskew.base.text import listed
+from unskew.base.text import listed, printable
+from unskew.data.names import name_key
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration, Schema
@@ -143,6 +144,14 @@ class TrainedModel:
         """Write an ONNX file that holds the preprocessing too. Returns the names of its outputs."""
         from unskew.trained.export import export_onnx  # onnx is slow to import
 
+        inputs = {name_key(column.name) for column in self.schema.file_columns}
+        for name, text in self.reading.derive.items():
+            if name_key(name) in inputs and self.reading.replaces(name):
+                raise InputError(
+                    f"An ONNX file takes derived columns as inputs, so its {printable(name)!r} would be "
+                    f"taken for the file's, and not for {printable(text, 60)}. Give that column a new name "
+                    "in data.derive."
+                )
         schema = self.module.as_exported(self.schema) if isinstance(self.module, HubModel) else self.schema
         return export_onnx(self.module, schema, Path(path))
 

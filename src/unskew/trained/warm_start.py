@@ -135,6 +135,10 @@ def check_columns(spec: ModelSpec, data: DataSpec) -> None:
                 f"model.weights: the earlier run uses the column {listed(lost)}, which {key} leaves out."
                 f" Take it out of {key}, or remove model.weights to train afresh without it."
             )
+    if data.use and (lost := [c.name for c in columns if name_key(c.name) not in map(name_key, data.use)]):
+        raise InputError(
+            f"model.weights: the earlier run uses the column {listed(lost)}; add it to data.use."
+        )
 
 
 def _starting_card(spec: ModelSpec) -> card.Card | None:

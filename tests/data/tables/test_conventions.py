@@ -133,9 +133,11 @@ def test_a_workbooks_numbers_have_no_decimal_mark_but_its_text_has(tmp_path):
 def test_codes_that_are_one_number_are_named(tmp_path):
     codes = ["250.1", "250.10", "401.9"] * 20
     for spec in (SPEC, DataSpec(label="y", categorical=["code"])):
-        read = table(tmp_path, "icd", spec, code=codes, y=codes)
-        label, column = review(local_schema(read, spec), read)
-        assert "labels 250.1 and 250.10" in label and "'code' has 250.1 and 250.10" in column
+        with pytest.raises(InputError, match=r"labels 250\.1 and 250\.10.*data\.relabel"):
+            table(tmp_path, "icd", spec, code=codes, y=codes)
+        read = table(tmp_path, "icd", spec, code=codes, y=[0, 1] * 30)
+        [column] = review(local_schema(read, spec), read)
+        assert "'code' has 250.1 and 250.10" in column
     apart = DataSpec(label="y", relabel={"250.1": "D250.1", "250.10": "D250.10"})
     assert len(table(tmp_path, "icd", apart, code=codes, y=codes).class_counts()) == 3
 

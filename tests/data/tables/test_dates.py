@@ -81,7 +81,7 @@ def test_every_usual_form_is_read(tmp_path):
         "Jan 31, 2024 at 2:05:00 p.m.",
         "2024-01-31 14:05:00-0500",
     ]
-    assert set(read(site(tmp_path, times))) == {"2024-01-31 14:05:00"}
+    assert {read(site(tmp_path, [time]))[0] for time in times} == {"2024-01-31 14:05:00"}
     others = {"2024-03": "2024-03-01", "Mär 2024": "2024-03-01", "1 juillet 1955": "1955-07-01"}
     others |= {"13/2/55": "1955-02-13", "1987": "1987-01-01", "14:05": "1970-01-01 14:05"}
     assert all(map(str.startswith, read(site(tmp_path, list(others))), others.values()))
@@ -188,16 +188,23 @@ def test_the_exported_model_takes_iso_dates(weekends, tmp_path):
         "2022-04-03",
         "",
         "NA",
-        "2024-02-29T23:59:59.9Z",
+        "2024-02-29T23:59:59.9",
         "2021-01-01 07:30",
-        "2023-12-31T10:00:00-05:00",
+        "2023-12-31T10:00:00",
     ]
-    cells += ["1900-03-01", "1969-12-31", "2000-03-01 01:02:03+01:00", *written(moments(200, 2), "%F %T")]
+    cells += [
+        "1900-03-01",
+        "1900-01-01",
+        "1969-12-30",
+        "2000-03-01 01:02:03",
+        *written(moments(200, 2), "%F %T"),
+    ]
     for chosen in (cells[:1], cells[1:2], cells):
         (found,) = session.run(["probabilities"], {"seen": np.array(chosen, dtype=object)})
         np.testing.assert_allclose(found, model.predict_proba({"seen": chosen}), atol=1e-5)
-    with pytest.raises(Exception, match="Cast"):
-        session.run(None, {"seen": np.array(["04/03/2022"], dtype=object)})
+    for unlike_training in ("04/03/2022", "2022-04-03T10:00:00Z"):
+        with pytest.raises(Exception, match="Cast"):
+            session.run(None, {"seen": np.array([unlike_training], dtype=object)})
 
 
 def test_init_lists_the_dates_and_the_job_learns_from_them(tmp_path):

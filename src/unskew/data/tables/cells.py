@@ -16,16 +16,34 @@ import polars as pl
 from numpy.typing import NDArray
 
 from unskew.base.text import printable
-from unskew.data.names import NARROW, class_key, missing_numbers
+from unskew.data.names import NARROW, class_key, missing_numbers, name_key
+from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
 
 Values = NDArray[np.float64]
 
-_SPREADSHEET_ERRORS = {"#n/a", "#value!", "#div/0!", "#ref!", "#num!"}
-GAPS = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "nat", "\\n", *_SPREADSHEET_ERRORS})
-GAPS_AMONG_NUMBERS = frozenset({"-", "--", "–", "—", ".", "none", "nil", "missing", "unknown"})
+_SPREADSHEET_ERRORS = {"#n/a", "#value!", "#div/0!", "#ref!", "#num!", "#null!", "#name?"}
+_REASONS = (
+    *(f"not {how}" for how in ("available", "applicable", "reported", "recorded", "evaluated", "assessed")),
+    *(f"not {how}" for how in ("done", "measured", "performed", "tested", "collected", "known", "asked")),
+    *(f"not {how}" for how in ("answered", "stated", "specified", "documented", "provided", "examined")),
+    *("unknown", "missing", "unavailable", "no data", "no answer", "pending", "refused", "declined"),
+    *("don't know", "do not know", "discrepancy", "cancelled", "canceled", "hemolyzed", "haemolysed"),
+)
+NOT_KNOWN = frozenset(form for words in _REASONS for form in (words, words.replace(" ", "_")))
+_MARKED = {
+    form.format(words) for words in (*_REASONS, "null", "na", "n/a") for form in ("[{}]", "({})", "<{}>")
+}
+GAPS = frozenset(
+    {"", "?", "na", "n/a", "n.a.", "nan", "null", "nat", "\\n", "'--", *_MARKED, *_SPREADSHEET_ERRORS}
+)
+GAPS_AMONG_NUMBERS = NOT_KNOWN | {
+    *("-", "--", "---", "–", "—", ".", "..", "...", "*", "**", "***", "??", "none", "nil", "k.a.", "n.v."),
+    *("nk", "n/k", "unk", "ni", "nav", "nask", "asku", "qns", "tnp"),  # of trials, HL7 and laboratories
+    *(f".{letter}" for letter in "_abcdefghijklmnopqrstuvwxyz"),  # of Stata and SAS
+}
 
 MARKS = {".": "point", ",": "comma"}
 SAMPLE = 2_000
@@ -40,6 +58,7 @@ _FORMS = {
     ".": r"^[-+]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE][-+]?\d+)?$",
     ",": r"^[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?$",
 }
+_THOUSANDS = {".": r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$", ",": r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"}
 
 
 class Convention(NamedTuple):
@@ -52,6 +71,7 @@ class Convention(NamedTuple):
     bare: int = 0  # numbers with no unit, beside those in the only one
     is_coded: bool = False  # whether its few values, such as 10mg or >7, stand for categories
     date_order: str | None = None
+    zones: tuple[str, ...] = ()  # see `times.zones`
 
 
 class Parsed(NamedTuple):
@@ -60,11 +80,16 @@ class Parsed(NamedTuple):
 
 
 class Unsettled(InputError):
-    """What a key of [data] would settle. `init` writes the `guess` into its job, with `why` as a comment."""
+    """What a key of [data] would settle. `init` writes the `guess` into its job, with `why` as a comment.
 
-    def __init__(self, message: str, *, public: str, guess: dict[str, Any], why: str) -> None:
+    A guess that could turn the result on its head is not safe, and is written only as a comment.
+    """
+
+    def __init__(
+        self, message: str, *, public: str, guess: dict[str, Any], why: str, is_safe: bool = True
+    ) -> None:
         super().__init__(message, public=public)
-        self.guess, self.why = guess, why
+        self.guess, self.why, self.is_safe = guess, why, is_safe
 
 
 def is_number(cell: str) -> bool:
@@ -150,6 +175,26 @@ def _read_with(bare: pl.Series, mark: str) -> pl.Series:
     digits = bare.str.replace_all("," if mark == "." else ".", "", literal=True)
     numbers = digits.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     return pl.select(pl.when(bare.str.contains(_FORMS[mark])).then(numbers)).to_series()
+
+
+def plain_values(column: pl.Series, spec: DataSpec) -> Values:
+    """Each cell by itself: a plain number, a gap, or else a word. 1,234 is over a thousand by default."""
+    mark = spec.decimal or "."
+    cell = pl.col("cell").str.replace_all("−", "-").str.strip_chars("$€£¥₹% ").str.strip_suffix(" days")
+    whole = cell.str.replace_all("," if mark == "." else ".", "", literal=True)
+    plain = pl.when(cell.str.contains(_THOUSANDS[mark])).then(whole).otherwise(cell).str.replace(",", ".")
+    written = column.cast(pl.String).alias("cell")
+    numbers = column if column.dtype.is_numeric() else written.to_frame().select(plain).to_series()
+    values = numbers.cast(pl.Float64, strict=False).to_numpy()
+    missing = spec.missing_in(column.name)
+    gaps = {*GAPS, *map(class_key, missing)}
+    others = written.filter(~np.isfinite(values)).drop_nulls().unique()
+    spellings = pl.Series([cell for cell in others if class_key(cell) in gaps], dtype=pl.String)
+    is_gap = written.is_in(spellings.to_list()).fill_null(True).to_numpy() | np.isin(
+        values, missing_numbers(missing)
+    )
+    is_number = np.isfinite(values) & (name_key(column.name) not in map(name_key, spec.categorical))
+    return np.where(is_gap, np.nan, np.where(is_number, values, np.inf))
 
 
 def with_words(

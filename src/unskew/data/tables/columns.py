@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from unskew.base.files import replacing
 from unskew.data.names import name_key, tidy_value
 from unskew.data.tables.cells import Convention, Values
+from unskew.data.tables.history import History
 from unskew.data.tables.units import NUMERAL
 
 _FORMULA = r"^\s*([=@]|[+-].*[^\d.eE+-])"
@@ -45,7 +46,7 @@ class Coded(NamedTuple):
         del counts[""]
         return counts
 
-    def mapped(self, number_for: Callable[[str], int], dtype: type) -> NDArray[Any]:
+    def mapped(self, number_for: Callable[[str], float], dtype: type) -> NDArray[Any]:
         """Each row's number, asking once for each spelling in use."""
         used = np.flatnonzero(np.bincount(self.codes))
         numbers: NDArray[Any] = np.zeros(len(self.spellings), dtype)
@@ -66,6 +67,7 @@ class Columns:
     unit: str
     conventions: dict[str, Convention]
     warned: set[str] = field(default_factory=set)
+    history: History = field(default_factory=History)
     _coded: dict[str, Coded] = field(default_factory=dict)
 
     @cached_property
@@ -81,7 +83,14 @@ class Columns:
 
     def take(self, rows: NDArray[np.intp] | slice) -> Columns:
         values = {name: column[rows] for name, column in self.values.items()}
-        return Columns(self.text[rows], values, self.lines[rows], self.unit, self.conventions)
+        return Columns(
+            self.text[rows],
+            values,
+            self.lines[rows],
+            self.unit,
+            self.conventions,
+            history=self.history.take(rows),
+        )
 
     @staticmethod
     def concat(parts: Sequence[Columns]) -> Columns:
@@ -100,7 +109,15 @@ class Columns:
             if all(name in part.values for part in parts)
         }
         lines = np.concatenate([part.lines for part in parts])
-        return Columns(pl.concat(texts, how="vertical_relaxed"), values, lines, parts[0].unit, {})
+        text, history = pl.concat(texts, how="vertical_relaxed"), History.concat([p.history for p in parts])
+        return Columns(text, values, lines, parts[0].unit, {}, history=history)
+
+    def as_given(self, derived: Collection[str]) -> Columns:
+        """As they were before the job derived these columns, named by `name_key`."""
+        if self.history.given is None:
+            return self
+        values = {name: column for name, column in self.values.items() if name_key(name) not in derived}
+        return replace(self, text=self.history.given, values=values, _coded={})
 
     def write_csv(self, path: Path, replaced: dict[str, pl.Series]) -> None:
         """An apostrophe keeps a spreadsheet from running a cell as a formula; `names.tidy` takes it off."""

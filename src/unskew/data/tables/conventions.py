@@ -54,6 +54,22 @@ def parse_columns(
     return parsed
 
 
+def parse_among(
+    column: pl.Series,
+    others: pl.DataFrame,
+    spec: DataSpec,
+    where: Callable[[int], str],
+    usual_mark: str | None,
+) -> tuple[cells.Values, Convention]:
+    """One column. Only the `others` can tell what 12,500 is."""
+    is_unclear = column.dtype == pl.String and column.str.contains(r"[.,．，]\d{3}").any()
+    is_unclear = is_unclear and (column.str.contains(",").any() or usual_mark != ".")
+    parsed = parse_columns(
+        others.with_columns(column) if is_unclear else column.to_frame(), spec, where, usual_mark
+    )
+    return parsed.values[column.name], parsed.conventions[column.name]
+
+
 def _undressed(column: pl.Series, plain: pl.Series, spec: DataSpec, lenient: bool) -> Undressed:
     as_stored = spec.verbatim or name_key(column.name) in map(name_key, spec.categorical)
     if as_stored or plain.null_count() == column.null_count():

@@ -1,6 +1,6 @@
 """The numbers that a column of dates gives. Each is a column of its own to the census and to every model.
 
-The column itself holds the moment: seconds since 1970 on the clock that the cell shows, whatever its zone.
+The column itself holds the moment: seconds since 1970 on the cell's clock, or in `data.time_zone`.
 Each cycle comes as it stands, which trees can split, and as a sine and a cosine, so that midnight is next
 to 23:00 for a network too.
 """

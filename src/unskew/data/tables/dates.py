@@ -6,6 +6,7 @@ import datetime
 import logging
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +15,20 @@ from numpy.typing import NDArray
 
 from unskew.base.text import printable
 from unskew.data.names import NARROW, name_key
-from unskew.data.schema import NumberColumn, trained_columns
+from unskew.data.schema import NumberColumn, TrainedSpec, trained_columns
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import SAMPLE, Unsettled, Values, with_words
-from unskew.data.tables.date_parts import DAY
+from unskew.data.tables.date_parts import DAY, part_name
 from unskew.data.tables.roles import few_strays
+from unskew.data.tables.times.centuries import FIRST_YEAR, in_their_century
+from unskew.data.tables.times.stand_ins import without_stand_ins
+from unskew.data.tables.times.zones import are_whole_days, offset_name, on_one_clock, stated_offsets
 
 log = logging.getLogger(__name__)
 
 ORDERS = {"dmy": "day first", "mdy": "month first"}
+SPREADSHEET_EPOCH = 25_569  # their number for the first day of 1970
 
-_NO_DATES = ("0000-00-00", "0000-00-00 00:00:00", "00/00/0000", "00.00.0000", "9999-12-31", "31.12.9999")
 _MONTHS = (  # how their names begin in English, German, French, Spanish, Italian, Portuguese and Dutch
     "jan|jän|ene|gen", "feb|f[eé]v", "mar|mär|mrz|mrt|maa", "a[pbv]r", "ma[yig]|mei", "jui?n|giu",
     "jui?l|lug", "aug|ao[uû]|ago", "se[pt]", "o[cktu]t", "nov", "d[eé][cz]|dic",
@@ -34,13 +38,22 @@ _CLOCK = (
     r"(?::(?P<second>\d\d)(?:[.,]\d+)?)?"
     r"\s*(?:(?P<half>[ap])\.?m\.?)?\s*[a-z]{0,4}\s*(?:[+-]\d\d?(?::?\d\d)?)?)?$"
 )
-_COMPACT = r"^((?:1[89]|2[01])\d{6})t?(\d\d)(\d\d)(\d\d)(z|[+-]\d{4})?$"  # as HL7 and DICOM write
+_COMPACT_DAY = r"\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])"
+_COMPACT = {  # as HL7 and DICOM write, to any precision. Unix's seconds pass 19… only in 2030
+    rf"^((?:1[89]|2[01]){_COMPACT_DAY})[t _]?(\d\d)(\d\d)(\d\d)(?:\.\d+)?(?:z|[+-]\d{{4}})?$": "$1 $2:$3:$4",
+    rf"^((?:1[89]|2[01]){_COMPACT_DAY})[t _]?(\d\d)(\d\d)(?:\.0)?(?:z|[+-]\d{{4}})?$": "$1 $2:$3",
+    rf"^((?:19|20){_COMPACT_DAY})t?([01]\d|2[0-3])(?:\.0)?$": "$1 $2:00",
+    rf"^((?:19|20){_COMPACT_DAY})[+-]\d{{4}}$": "$1",
+    r"^((?:19|20)\d\d)(0[1-9]|1[0-2])(?:\.0)?$": "$1-$2",
+}
+_NO_DATE = (
+    r"^\s*(0000|0001|4712|9999)[-/.]\d|\d[-/.]\d+[-/.](0000|0001|4712|9999)\b"
+    r"|^\s*(0+|0001010\d+|9999[19]\d{3,}|1900-01-00.*|0?0[/.]0?[01][/.]1900.*|0?1/0?0/1900.*)\s*$"
+)
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 _TOKEN = re.compile(r"[0-9]+|[^\W\d_]+")
 _FILLERS = frozenset({"st", "nd", "rd", "th", "er", "of", "de", "年", "月", "日", "년", "월", "일"})
 _EPOCH = datetime.date(1970, 1, 1).toordinal()
-_SPREADSHEET_EPOCH = 25_569  # their number for the first day of 1970
-_CENTURY_TURNS = 40  # the year 39 is 2039, and 40 is 1940
 
 
 class Dates(NamedTuple):
@@ -48,6 +61,7 @@ class Dates(NamedTuple):
 
     moments: Values
     order: str | None
+    zones: tuple[str, ...]
 
 
 def read_dates(columns: list[pl.Series], spec: DataSpec, where: Callable[[int], str]) -> dict[str, Dates]:
@@ -57,11 +71,12 @@ def read_dates(columns: list[pl.Series], spec: DataSpec, where: Callable[[int], 
     found = {}
     for name, each in readings.items():
         trained = trained_columns(spec).get(name_key(name))
-        learnt = trained.date if isinstance(trained, NumberColumn) else None
+        trained = trained if isinstance(trained, NumberColumn) else None
+        learnt = trained.date if trained else None
         told = next((order for order in (spec.date_order, learnt) if order in ORDERS), None)
         hinted = None if each.is_mixed else min(in_file) if len(in_file) == 1 else each.customary
-        order = each.shown or told or hinted
-        for row in each.unclear[:1].tolist():
+        order = told if spec.is_private else each.shown or told or hinted
+        for row in [] if spec.is_private else each.unclear[:1].tolist():
             cell = f"{where(row)}, column {printable(name)!r}: {printable(each.cells[row])!r}"
             if order is None:
                 raise _ambiguous(cell)
@@ -69,9 +84,38 @@ def read_dates(columns: list[pl.Series], spec: DataSpec, where: Callable[[int], 
                 log.warning(
                     "%s is read %s, as the column's other cells show.", printable(cell), ORDERS[order]
                 )
-        first, second = (each.mdy, each.dmy) if order == "mdy" else (each.dmy, each.mdy)
-        found[name] = Dates(np.where(np.isinf(first), second, first), order if each.has_order else None)
+        moments, zones = _meant(each, order, spec, trained, where)
+        found[name] = Dates(moments, order if each.has_order else None, zones)
     return found
+
+
+def _meant(
+    each: _Readings,
+    order: str | None,
+    spec: DataSpec,
+    trained: NumberColumn | None,
+    where: Callable[[int], str],
+) -> tuple[Values, tuple[str, ...]]:
+    """The moments in their century and on one clock, without those that stand for none; and their zones."""
+    cells, moments = each.cells, each.in_order(order)
+    if not (spec.first_year_of(cells.name) or spec.is_private):
+        moments = in_their_century(
+            moments, cells, lambda year: _Readings.of(cells, spec, year).in_order(order), trained, where
+        )
+    listed = _moments(pl.Series(spec.missing_in(cells.name), dtype=pl.String), False, FIRST_YEAR)[0]
+    days = np.floor(np.where(np.isfinite(moments), moments, np.nan) / DAY) * DAY
+    moments = np.where(np.isin(days, listed.drop_nulls().to_numpy()), np.nan, moments)
+    moments = without_stand_ins(moments, cells.name, trained, where, by_cell=spec.is_private)
+    is_unix = cells.cast(pl.Float64, strict=False).to_numpy() >= 1e8
+    is_unix &= ~cells.str.contains("|".join(_COMPACT)).fill_null(False).to_numpy() if is_unix.any() else False
+    offsets = np.where(is_unix, 0, stated_offsets(cells))
+    inputs = spec.trained.columns if isinstance(spec, TrainedSpec) else ()
+    has_hours = name_key(part_name(cells.name, "hour")) in (name_key(column.name) for column in inputs)
+    is_as_written = not spec.time_zone and (spec.is_private or (trained and not trained.zones))
+    if is_as_written or (are_whole_days(moments, offsets) and not (has_hours or spec.is_private)):
+        offsets = np.full(len(moments), np.nan)
+    column = f"{where(0).rpartition(', ')[0]}: column {printable(cells.name)!r}"
+    return on_one_clock(moments, offsets, spec.time_zone, (trained and trained.zones) or (), column)
 
 
 def holds_dates(column: pl.Series, spec: DataSpec, *, numbers: bool) -> bool:
@@ -88,12 +132,16 @@ def holds_dates(column: pl.Series, spec: DataSpec, *, numbers: bool) -> bool:
     )
 
 
-def iso(moments: Values, cells: pl.Series) -> pl.Series:
+def iso(moments: Values, cells: pl.Series, *, zoned: bool) -> pl.Series:
     """In the one form that any few rows can be read in. What is no date stays as it was written."""
     known = np.isfinite(moments)
     stamps = pl.Series(np.where(known, moments, 0).astype(np.int64) * 1000).cast(pl.Datetime("ms"))
-    text = stamps.dt.to_string("%Y-%m-%d %H:%M:%S").str.strip_suffix(" 00:00:00")
-    return text.zip_with(pl.Series(known), cells.cast(pl.String))
+    cells, text = cells.cast(pl.String), stamps.dt.to_string("%Y-%m-%d %H:%M:%S")
+    if zoned and not np.isnan(offsets := stated_offsets(cells)).all():
+        names = {offset: offset_name(offset) for offset in np.unique(offsets[~np.isnan(offsets)]).tolist()}
+        text += pl.Series(offsets).replace_strict(names, default="")
+    words = cells.set(pl.Series(np.isnan(moments)), None)
+    return text.str.strip_suffix(" 00:00:00").zip_with(pl.Series(known), words)
 
 
 def _ambiguous(cell: str) -> Unsettled:
@@ -117,19 +165,30 @@ class _Readings(NamedTuple):
     is_mixed: bool
 
     @classmethod
-    def of(cls, column: pl.Series, spec: DataSpec) -> _Readings:
-        cells = column.cast(pl.String)
-        missing = [*spec.missing_in(column.name), *_NO_DATES]
-        listed = cells.str.strip_chars().is_in(missing).fill_null(False).to_numpy()
+    def of(cls, column: pl.Series, spec: DataSpec, first_year: int | None = None) -> _Readings:
+        cells, missing = column.cast(pl.String), list(spec.missing_in(column.name))
+        first_year = first_year or spec.first_year_of(column.name) or FIRST_YEAR
+        listed = (
+            (cells.str.strip_chars().is_in(missing) | cells.str.contains(_NO_DATE))
+            .fill_null(False)
+            .to_numpy()
+        )
         dmy, mdy = (
             np.where(listed, np.nan, with_words(cells, moments, missing, among_numbers=True))
-            for moments in _moments(cells, year_first=spec.date_order == "ymd")
+            for moments in _moments(cells, spec.date_order == "ymd", first_year)
         )
         by_day, by_month = np.isfinite(dmy), np.isfinite(mdy)
         needs = {"dmy": int((by_day & ~by_month).sum()), "mdy": int((by_month & ~by_day).sum())}
         is_mixed = 20 * min(needs.values()) > max(needs.values())
         shown = max(needs, key=needs.__getitem__) if any(needs.values()) and not is_mixed else None
         return cls(cells, dmy, mdy, np.flatnonzero(by_day & by_month & (dmy != mdy)), shown, is_mixed)
+
+    def in_order(self, order: str | None) -> Values:
+        """With no order, a cell that could be read both ways is a gap."""
+        first, second = (self.mdy, self.dmy) if order == "mdy" else (self.dmy, self.mdy)
+        moments = np.where(np.isinf(first), second, first)
+        moments[self.unclear if order is None else []] = np.nan
+        return moments
 
     @property
     def has_order(self) -> bool:
@@ -141,7 +200,7 @@ class _Readings(NamedTuple):
         return "dmy" if self.cells.gather(self.unclear).str.contains(r"^\s*\d+\.\s?\d+\.").all() else None
 
 
-def _moments(cells: pl.Series, *, year_first: bool) -> list[pl.Series]:
+def _moments(cells: pl.Series, year_first: bool, first_year: int) -> list[pl.Series]:
     """With the day first, and with the month first; null for what is no date."""
     quick = cells.str.strptime(pl.Datetime("ms"), "%Y-%m-%d %H:%M:%S", strict=False)
     known = (quick.dt.epoch("s").cast(pl.Float64)).set(
@@ -152,8 +211,10 @@ def _moments(cells: pl.Series, *, year_first: bool) -> list[pl.Series]:
         return [known, known]
     text = rest.str.replace_many({chr(wide): chr(narrow) for wide, narrow in NARROW.items()})
     text = text.str.to_lowercase().str.replace_all(r"\s+", " ").str.strip_chars(" '")
-    parts = text.str.replace(_COMPACT, "${1} ${2}:${3}:${4}").str.extract_groups(_CLOCK).struct.unnest()
-    days = {day: _days(day, year_first) for day in parts["day"].drop_nulls().unique()}
+    for pattern, spread in _COMPACT.items():
+        text = text.str.replace(pattern, spread)
+    parts = text.str.extract_groups(_CLOCK).struct.unnest()
+    days = {day: _days(day, year_first, first_year) for day in parts["day"].drop_nulls().unique()}
     counted = _counted(text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False))
     readings = []
     for way in (0, 1):
@@ -186,7 +247,7 @@ def _counted(numbers: pl.Series) -> pl.Series:
     n = pl.col("n")
     moments = (
         pl.when(n.is_between(1e4, 1e5, closed="left"))
-        .then(((n - _SPREADSHEET_EPOCH) * DAY).round())
+        .then(((n - SPREADSHEET_EPOCH) * DAY).round())
         .when(n.is_between(1e8, 1e10))
         .then(n.floor())
         .when(n.is_between(1e11, 1e13))
@@ -195,10 +256,11 @@ def _counted(numbers: pl.Series) -> pl.Series:
     return pl.DataFrame({"n": numbers}).select(moments).to_series()
 
 
-def _days(text: str, year_first: bool) -> tuple[float | None, float | None]:
+def _days(text: str, year_first: bool, first_year: int) -> tuple[float | None, float | None]:
     """Days since 1970, read day first and month first. A time with no date is on day 0."""
     if not text:
         return 0.0, 0.0
+    _day = partial(_day_from, first_year)
     if compact := re.fullmatch(r"([0-9]{4})(?:([0-9]{2})([0-9]{2}))?(?:\.0)?", text):
         return (_day(compact[1], compact[2] or "1", compact[3] or "1"),) * 2
     if len(text) > 50 or re.fullmatch(r"[-+]?\d*[.,]?\d*", text):
@@ -225,8 +287,8 @@ def _days(text: str, year_first: bool) -> tuple[float | None, float | None]:
     return None, None
 
 
-def _day(year: str, month: str, day: str) -> float | None:
-    full = int(year) + (len(year) == 2) * (2000 if int(year) < _CENTURY_TURNS else 1900)
+def _day_from(first_year: int, year: str, month: str, day: str) -> float | None:
+    full = first_year + (int(year) - first_year) % 100 if len(year) == 2 else int(year)
     try:
         return (
             float(datetime.date(full, int(month), int(day)).toordinal() - _EPOCH)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import codecs
+import difflib
 import gzip
 import io
 import logging
@@ -11,10 +12,10 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 from fastexcel import FastExcelError
 
@@ -23,9 +24,9 @@ from unskew.data.names import name_key
 from unskew.data.schema import trained_columns
 from unskew.data.spec import DataSpec
 from unskew.data.tables.formats.delimited import Grid, read_delimited
+from unskew.data.tables.formats.statistical import read_statistical, reader_of
+from unskew.data.tables.formats.typed import grid_of
 from unskew.data.tables.formats.workbook import read_workbook
-from unskew.data.tables.table import Table
-from unskew.data.tables.tidying import table_from
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -45,13 +46,10 @@ _DAMAGE = (
 )
 
 
-def read_table(path: Path, spec: DataSpec, *, labelled: bool) -> Table:
-    return table_from(read_grid(path, spec, labelled=labelled), spec, str(path), labelled=labelled)
-
-
-def read_grid(path: Path, spec: DataSpec, *, labelled: bool) -> Grid:
+def read_grid(path: Path, spec: DataSpec, *, labelled: bool, codes: Collection[str] = ()) -> Grid:
+    """`codes` are columns to be read without their value labels."""
     data, as_shown = path.read_bytes(), not spec.verbatim
-    try:
+    with damage_to(path):
         data = _unpacked(data, path)
         if data.startswith(b"PAR1") and (data.endswith(b"PAR1") or path.suffix == ".parquet"):
             return grid_of(pl.read_parquet(data))
@@ -61,8 +59,8 @@ def read_grid(path: Path, spec: DataSpec, *, labelled: bool) -> Grid:
             return read_workbook(data, spec, str(path), labelled=labelled, as_shown=as_shown)
         if _JSON.match(data):
             return grid_of(_with_absent_keys(_json_rows(data, spec), spec, str(path)))
-    except _DAMAGE as error:
-        raise _damaged(str(path), error) from error
+        if reader_of(data):
+            return grid_of(read_statistical(data, path, spec, codes))
     if path.suffix.lower() in (".json", ".jsonl", ".xml", ".html", ".pdf"):
         raise InputError(
             f"{path} is not a table. Save it as CSV, xlsx, Parquet, or JSON with an object for each row.",
@@ -117,30 +115,24 @@ def _flattened(column: pl.Series) -> Iterator[pl.Series]:
 def _with_absent_keys(frame: pl.DataFrame, spec: DataSpec, source: str) -> pl.DataFrame:
     """JSON leaves out what is missing, so a trained model's few rows may lack a key altogether."""
     own, known = set(map(name_key, frame.columns)), trained_columns(spec)
+    own |= set(map(name_key, spec.derive))
     absent = [column.name for key, column in known.items() if key not in own]
     if len(absent) in (0, len(known)):
         return frame
+    spare = own - known.keys() - spec.sources_of((*known, *spec.ignore, *spec.target_columns))
+    if any(difflib.get_close_matches(name_key(name), spare, cutoff=0.8) for name in absent):
+        return frame  # misspelt, and not missing
     log.warning("%s: no row has the key %s, which is taken as missing.", printable(source), listed(absent))
     return frame.with_columns(pl.lit(None, pl.String).alias(name) for name in absent)
 
 
-def grid_of(frame: pl.DataFrame) -> Grid:
-    """From typed columns. Numbers stay numbers, and all else becomes text."""
-    cells = pl.DataFrame([_plain(column).alias(str(index)) for index, column in enumerate(frame)])
-    return Grid(cells, frame.columns, np.arange(1, frame.height + 1), usual_mark=".")
-
-
-def _plain(column: pl.Series) -> pl.Series:
-    if column.dtype.is_numeric():
-        return column
-    if column.dtype.is_nested() or column.dtype in (pl.Object, pl.Binary, pl.Duration):
-        return pl.Series([None if cell is None else str(cell) for cell in column.to_list()], dtype=pl.String)
-    return column.cast(pl.String)
-
-
-def _damaged(source: str, error: BaseException) -> InputError:
-    cause = printable(str(error).partition("\n")[0])
-    return InputError(
-        f"{source} is damaged, locked with a password, or not a table: {cause}",
-        public="its data file can't be read",
-    )
+@contextmanager
+def damage_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        cause = printable(str(error).partition("\n")[0])
+        raise InputError(
+            f"{path} is damaged, locked with a password, or not a table: {cause}",
+            public="its data file can't be read",
+        ) from error

@@ -31,6 +31,9 @@ class Header(NamedTuple):
 
 def find_header(head: Sequence[Row], spec: DataSpec, source: str, *, labelled: bool) -> Header:
     filled = [sum(bool(cell.strip()) for cell in row) for row in head]
+    notes = len(list(takewhile(lambda row: row and row[0].startswith("#"), head)))
+    if 1 < notes < len(head) - 1 and _is_header(head[notes], head[notes + 1 :], sure=True):
+        filled[:notes] = [0] * notes  # such as each column's title, description and type
     if not any(filled):
         raise InputError(f"{source} is empty.", public="its data has no rows")
     rows = [

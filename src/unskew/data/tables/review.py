@@ -96,8 +96,6 @@ def _digits(name: str) -> list[str]:
 def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
     """What holds for a whole file, whichever site has which of its rows."""
     if in_training:  # whoever only wants predictions has no use for these
-        if schema.classes and (merged := _merged_codes(table, table.label or "")):
-            yield f"the labels {merged} count as one class. To keep them apart, rename both in data.relabel."
         by_reason = defaultdict(list)
         for name, reason in schema.left_out.items():
             if table.find(name):

@@ -23,7 +23,10 @@ from unskew.data.tables.cells import Convention, Unsettled, Values
 from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.date_parts import parts_of
 from unskew.data.tables.dates import iso
+from unskew.data.tables.people import is_nobody
 from unskew.data.tables.roles import ENOUGH, declared_roles, few_strays, role_of
+from unskew.data.tables.times.zones import UTC, needs_zone
+from unskew.data.targets import TARGETS
 from unskew.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +38,7 @@ class Table(RawData):
     """The `rows` of a file's `stored` columns. Columns are asked for by name, in any spacing or case.
 
     `private` holds the roles of the columns that the whole file showed to be IDs, text or dates, which a
-    few of its rows might not.
+    few of its rows might not. `person` is the column that says whose each row is, if any has several.
     """
 
     stored: Columns
@@ -43,6 +46,7 @@ class Table(RawData):
     private: dict[str, str]
     label: str | None
     spec: DataSpec
+    person: str | None = None
 
     kind = "table"
 
@@ -95,6 +99,12 @@ class Table(RawData):
                     guess={"ignore": [name]},
                     why=f"its units differ: {listed([own, unit])}",
                 )
+
+    def require_zones(self, zones: Mapping[str, Sequence[str]]) -> None:
+        """Times in UTC show other hours than the other sites' local ones."""
+        for name, found in zones.items():
+            if self.find(name) and self.convention(name).zones == (UTC,) != tuple(found):
+                raise needs_zone(f"{self.name}: column {printable(name)!r} is in UTC, unlike other sites'")
 
     def require(self, names: Sequence[str]) -> None:
         parts = parts_of(self.spec.dates)
@@ -201,29 +211,81 @@ class Table(RawData):
 
     def groups(self) -> NDArray[np.uint64] | None:
         """A row whose group is empty is a group of its own."""
-        if self.spec.group is None:
+        if self.person is None:
             return None
-        keys = self._coded(self.spec.group).mapped(_key_hash, np.uint64)
-        ungrouped = keys == _key_hash("")
-        return np.where(ungrouped, self.fingerprints(), keys) if ungrouped.any() else keys
+        keys = self._coded(self.person).mapped(
+            lambda cell: 0 if is_nobody(cell, self.spec) else _key_hash(cell), np.uint64
+        )
+        return np.where(keys == 0, self.fingerprints(), keys) if not keys.all() else keys
+
+    def row_keys(self) -> NDArray[np.uint64]:
+        """A hash of each row's cells, as the site offers them. No job's cohort or columns change it."""
+        given = self.stored.history.given
+        total = np.zeros(len(self), np.uint64)
+        for cells in (self.stored.text if given is None else given)[self.rows]:
+            values = cells.cast(pl.Float64, strict=False).to_numpy()
+            keys = (values + 0.0).view(np.uint64)
+            if (words := ~np.isfinite(values)).any():
+                keys[words] = Coded.of(cells.filter(words)).mapped(_key_hash, np.uint64)
+            total += mixed(keys ^ np.uint64(fingerprint(name_key(cells.name).encode())))
+        return total
+
+    def branches(self) -> dict[str, NDArray[np.bool_]]:
+        """Which rows take each branch of the job's expressions. All sites have the same, in one order."""
+        return {name: taken[self.rows] for name, taken in self.stored.history.branches.items()}
+
+    def dropped(self) -> dict[str, int]:
+        """By reason, the rows that were left out. Sites that share a file each count some, and none twice."""
+        return {why: int(counts[self.rows].sum()) for why, counts in self.stored.history.dropped.items()}
 
     def save(self, folder: Path, stem: str) -> Path:
+        """Before the job's `derive`, which whoever reads the file applies again."""
         labels = {self.label: pl.Series(self.labels, dtype=pl.String)} if self.label else {}
-        if self.target_values is not None:
-            columns = zip(self.spec.target_columns, self.target_values.T, strict=True)
-            labels = {self._own(name): _as_cells(values) for name, values in columns}
+        if self.keeps_labels:
+            labels = {}
+        elif self.target_values is not None:
+            kind, columns = (
+                TARGETS[self.spec.task_name],
+                zip(self.spec.target_columns, self.target_values.T, strict=True),
+            )
+            labels = {
+                self._own(name): _as_cells(own)
+                for at, (name, own) in enumerate(columns)
+                if not kind.is_flag(at)
+            }
         path = folder / f"{stem}.csv"
-        stored = self.stored.take(self.rows)
-        dates = {name: iso(stored.values[name], stored.text[name]) for name in self._dates}
+        stored = self.stored.take(self.rows).as_given(set(map(name_key, self.spec.derive)))
+        dates = {
+            name: iso(stored.values[name], stored.text[name], zoned=not self.spec.time_zone)
+            for name in self._dates
+            if name in stored.values
+        }
         stored.write_csv(path, labels | dates)
         return path
 
     def saved_spec(self, spec: DataSpec) -> DataSpec:
         """Also names the label and the private columns, which one site's few rows might not give away."""
-        ignore = tuple(dict.fromkeys((*spec.ignore, *self.private)))
-        label = self.label if spec.has_classes else spec.label
-        keys: dict[str, Any] = {"label": label, "ignore": ignore, "relabel": {}}
-        return spec.model_copy(update=keys | {"decimal": None, "encoding": None})
+        ignore = () if spec.use else (name for name in self.private if name != self.person)
+        keys: dict[str, Any] = {"ignore": tuple(dict.fromkeys((*spec.ignore, *ignore))), "dataset": None}
+        keys["label"] = self.label if spec.has_classes else spec.label
+        if self.person and not (spec.is_private or (spec.use and self.person in self.features)):
+            keys["group"] = spec.group if isinstance(spec.source, tuple) else self.person
+        if spec.has_classes and not self.keeps_labels:
+            keys["relabel"] = {}
+        elif spec.task_name == "multi-label" and "" not in spec.relabel:  # as the whole file was read
+            keys["missing"] = spec.missing | {
+                name: (*spec.missing_in(name), "") for name in spec.target_columns
+            }
+        return spec.model_copy(
+            update=keys | {"encoding": None} | ({} if spec.expressions else {"decimal": None})
+        )
+
+    @property
+    def keeps_labels(self) -> bool:
+        """Whether `save` writes the labels' cells as they were, since the job makes more of them."""
+        involved = set(map(name_key, (*self.spec.derive, *self.spec.expression_columns)))
+        outcome = map(name_key, (self.label or "", *self.spec.target_columns))
+        return self.spec.lists_labels or not involved.isdisjoint(outcome)
 
     @property
     def _dates(self) -> list[str]:
@@ -305,6 +367,9 @@ class Table(RawData):
         return {
             "stored": Columns.concat([part.stored.take(part.rows) for part in parts]),
             "rows": slice(None),
+            "person": next(
+                (p.person for p in parts if p.person and all(q.find(p.person) for q in parts)), None
+            ),
         }
 
 

@@ -6,6 +6,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from unskew.base.text import listed, printable
-from unskew.data.labels import Labels, read_labels
+from unskew.data.labels import Labels
 from unskew.data.limits import MAX_NAME_BYTES
-from unskew.data.names import class_key, name_key, nearest_name, tidy, tidy_value
+from unskew.data.names import class_key, name_key, tidy
 from unskew.data.raw import REASONS
 from unskew.data.schema import CategoryColumn, NumberColumn, TrainedSpec, trained_columns
 from unskew.data.spec import DataSpec
@@ -25,51 +26,81 @@ from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.conventions import parse_columns
 from unskew.data.tables.date_parts import part_values, parts_of
 from unskew.data.tables.dates import read_dates
+from unskew.data.tables.doubts import refuse_misreadings
 from unskew.data.tables.formats.delimited import Grid, check_width
 from unskew.data.tables.header import HEAD
-from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, is_serial, role_of
+from unskew.data.tables.history import Cells
+from unskew.data.tables.outcomes.classes import label_column, read_classes
+from unskew.data.tables.outcomes.targets import read_targets
+from unskew.data.tables.people import person_column
+from unskew.data.tables.roles import SAMPLE, declared_roles, is_padded, is_serial, role_of
 from unskew.data.tables.table import Table
-from unskew.data.tables.targets import read_targets
+from unskew.data.tables.times.durations import with_days
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
-
-LABEL_NAMES = ("label", "class", "target", "y")
-FEW_CLASSES = 50  # a column with more values is never guessed to be the label
 
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 _FOOTER_ROWS = 10
 
 
-def table_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Table:
-    text, lines = named_cells(grid, source), grid.lines
+def cells_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Cells:
+    """Under their names, and without the lines that are no rows."""
+    cells = Cells(named_cells(grid, source), grid.lines, source, grid.unit, grid.usual_mark)
     if grid.usual_mark is None or grid.unit == "line":  # typed columns have no blank lines or footers
-        text, lines = _without(text, lines, _clutter(text, grid, spec, source, labelled))
-    if not text.height:
+        cells = cells.without(_clutter(cells.text, grid, spec, source, labelled))
+    if not cells.text.height:
         raise InputError(f"{source} has a header but no rows.", public="its data has no rows")
-    label = _label_column(text, spec, source) if labelled else None
-    targets = None
-    if label:
-        if spec.group:
-            _column(text, spec.group, "group", source)
-        if spec.has_classes:
-            text, lines = _without(text, lines, _unlabelled(text[label], lines, spec, source, grid.unit))
-            targets = _labels(text[label], spec, source)
-        else:
-            targets, lacking = read_targets(
-                text, _target_columns(text, spec, source), lines, spec, source, grid
-            )
-            text, lines = _without(text, lines, lacking)
+    return cells
 
-    unused = {name_key(name) for name in (*spec.ignore, spec.group, label, *spec.target_columns) if name}
+
+def table_from(cells: Cells, spec: DataSpec, *, labelled: bool) -> Table:
+    is_trained = isinstance(spec, TrainedSpec)
+    predicting = is_trained and not labelled
+    cells = whole = replace(cells, text=with_days(cells.text, spec))
+    if spec.expressions:
+        from unskew.data.tables.views.view import cohort_views
+
+        for view in cohort_views(spec, predicting=predicting):
+            cells = view(cells, spec)
+    label = label_column(cells, spec) if labelled else None
+    targets: Labels | None = None
+    if label:
+        targets, cells = read_classes(cells, label, spec) if spec.has_classes else read_targets(cells, spec)
+    person = None
+    if spec.group and not predicting:
+        person = cells.column(spec.group, "data.group").name
+    elif spec.group is None and not predicting:  # of the whole file, so that every cohort has the same
+        person = person_column(whole.text.drop(label or (), strict=False), spec, cells.source)
+    parsed = _parsed(_features(cells, label, spec), spec, cells.where, cells.usual_mark)
+    private = _private(cells.text, parsed, spec) if labelled and not trained_columns(spec) else {}
+    private |= {person: "id"} if person and person in parsed.values and not is_trained else {}
+    stored = Columns(
+        cells.text, parsed.values, cells.lines, cells.unit, parsed.conventions, history=cells.history
+    )
+    table = Table(cells.source, targets, stored, slice(None), private, label, spec, person)
+    if not (spec.is_private or spec.verbatim):
+        refuse_misreadings(table)
+    return table
+
+
+def _features(cells: Cells, label: str | None, spec: DataSpec) -> pl.DataFrame:
+    """Unless `data.use` says otherwise, what the outcome is derived from would give it away."""
     if spec.text:  # nothing about the other columns is then worked out, or shared
-        _column(text, spec.text, "text", source)
-        unused = set(map(name_key, text.columns))
-    features = pl.DataFrame([column for column in text if name_key(column.name) not in unused])
-    parsed = _parsed(features, spec, lambda row: f"{source}, {grid.unit} {lines[row]}", grid.usual_mark)
-    private = _private(text, parsed, spec) if labelled and not trained_columns(spec) else {}
-    stored = Columns(text, parsed.values, lines, grid.unit, parsed.conventions)
-    return Table(source, targets, stored, slice(None), private, label, spec)
+        cells.column(spec.text, "data.text")
+        return pl.DataFrame()
+    own = {name_key(column.name): column for column in cells.text}
+    if spec.use:
+        for name in spec.use if label and not isinstance(spec, TrainedSpec) else ():
+            cells.column(name, "data.use")
+        used = set(map(name_key, spec.use))
+        return pl.DataFrame([column for key, column in own.items() if key in used])
+    outcome = [name for name in (label, *spec.target_columns) if name]
+    unused = set(map(name_key, (*spec.ignore, spec.group or "", *outcome)))
+    behind = spec.sources_of(outcome)
+    if label and (telling := [own[key].name for key in own if key in behind - unused]):
+        log.info("%s: the outcome is derived from %s, which is thus no input.", cells.source, listed(telling))
+    return pl.DataFrame([column for key, column in own.items() if key not in unused | behind])
 
 
 def _parsed(
@@ -88,7 +119,8 @@ def _parsed(
     others = pl.DataFrame([column for column in features if name_key(column.name) not in listed_as])
     parsed, parts = _numbers(others, spec, where, usual_mark), dict[str, Values]()
     for name, dates in read_dates(columns, spec, where).items():
-        parsed.values[name], parsed.conventions[name] = dates.moments, Convention(date_order=dates.order)
+        parsed.values[name] = dates.moments
+        parsed.conventions[name] = Convention(date_order=dates.order, zones=dates.zones)
         parts |= part_values(listed_as[name_key(name)], dates.moments)
     return parsed._replace(values={name: parsed.values[name] for name in features.columns} | parts)
 
@@ -139,16 +171,6 @@ def _usable(name: str) -> str:
         name = f"{name[: half - 1]}…{name[-half:]}"
     is_pattern = name == "*" or (name.startswith("^") and name.endswith("$"))  # to polars
     return f"({name})" if is_pattern else name
-
-
-def _without(
-    text: pl.DataFrame, lines: NDArray[Any], rows: NDArray[Any]
-) -> tuple[pl.DataFrame, NDArray[Any]]:
-    if not len(rows):
-        return text, lines
-    kept = np.ones(len(lines), bool)
-    kept[rows] = False
-    return text.filter(kept), lines[kept]
 
 
 def _clutter(text: pl.DataFrame, grid: Grid, spec: DataSpec, source: str, labelled: bool) -> NDArray[Any]:
@@ -210,113 +232,6 @@ def _starts_with_units(text: pl.DataFrame) -> bool:
     return over_numbers > 1
 
 
-def _column(text: pl.DataFrame, name: str, key: str, source: str) -> str:
-    for own in text.columns:
-        if name_key(own) == name_key(name):
-            return own
-    remedy = nearest_name(name, text.columns)
-    if text.columns[0] == "column 1":
-        remedy = f"it has no header, so set data.columns, or use 'column 1' to {text.columns[-1]!r}."
-    raise InputError(
-        f"data.{key} is {printable(name)!r}, but {source} has no such column; {remedy}",
-        public=f"it lacks the column named in data.{key}",
-    )
-
-
-def _target_columns(text: pl.DataFrame, spec: DataSpec, source: str) -> list[str]:
-    if spec.task_name == "survival" and spec.time is None:
-        raise InputError(
-            f"Which column of {source} says how long a row was followed? Set data.time.",
-            public="the job needs data.time",
-        )
-    return [
-        _column(text, name, "time" if name == spec.time else "label", source) for name in spec.target_columns
-    ]
-
-
-def _label_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str:
-    if spec.label_column:
-        return _column(text, spec.label_column, "label", source)
-    if not spec.has_classes:
-        raise InputError(
-            f"Which column of {source} is to be predicted? Set data.label, to one of "
-            f"{listed(text.columns[::-1], 12)}.",
-            public="the job needs data.label",
-        )
-    unused = {name_key(name) for name in (*spec.ignore, spec.group, spec.text) if name}
-    names = [name for name in text.columns if name_key(name) not in unused]
-    named = [name for key in LABEL_NAMES for name in names if name_key(name) == key]
-    for name in named[:1] + names[-1:]:
-        if could_be_label(text[name]) or (name in named and name_key(name) != "y"):
-            if name not in named:
-                log.warning(
-                    "%s: data.label is not set, so the last column, %r, is the label.",
-                    printable(source),
-                    printable(name),
-                )
-            return name
-    likely = [name for name in names if could_be_label(text[name])]
-    raise InputError(
-        f"Which column of {source} is to be predicted? Set data.label, to one of "
-        f"{listed(likely or names, 12)}.",
-        public="the job needs data.label",
-    )
-
-
-def could_be_label(cells: pl.Series) -> bool:
-    """Few values and hardly a gap. The values must repeat, unless they are a handful that are no decimals."""
-    keys = cells.head(SAMPLE).cast(pl.String).fill_null("").str.strip_chars().str.to_lowercase()
-    if keys.n_unique() > FEW_CLASSES or keys.is_in(list(GAPS)).sum() > max(1, len(keys) // 10):
-        return False
-    has_decimals = keys.str.contains(r"\d[.,]0*[1-9]").any()
-    return 2 * keys.n_unique() <= len(keys) or (len(keys) < ENOUGH and not has_decimals)
-
-
-def _unlabelled(
-    cells: pl.Series, lines: NDArray[Any], spec: DataSpec, source: str, unit: str
-) -> NDArray[Any]:
-    """The rows with a gap for a label. NA is a class if the job names it as one."""
-    gaps = GAPS - set(map(class_key, (*(spec.classes or ()), *spec.relabel)))
-    gaps |= set(map(class_key, spec.missing_in(cells.name)))
-    cells = cells.cast(pl.String)
-    distinct = cells.drop_nulls().unique()
-    spellings = [cell for cell in distinct.head(100_000) if class_key(cell) in gaps | {""}]
-    rows = (cells.is_null() | cells.is_in(spellings) if spellings else cells.is_null()).arg_true().to_numpy()
-    if len(rows) == len(cells):
-        raise InputError(
-            f"{source}: the label column {printable(cells.name)!r} is empty.", public="it has no labels"
-        )
-    if len(rows):
-        where = f"{unit} {listed(map(str, lines[rows[:5]]))}" + (", …" if len(rows) > 5 else "")
-        log.warning(
-            "%s: left out %d of the rows for having no label (%s).", printable(source), len(rows), where
-        )
-    return rows
-
-
-def _labels(cells: pl.Series, spec: DataSpec, source: str) -> Labels:
-    cells = cells.cast(pl.String)
-    spellings = cells.unique().sort().to_list()
-    if not (spec.classes or "*" in spec.relabel or trained_columns(spec)):
-        _refuse_measurements(cells.name, spellings, len(cells), source)
-    return read_labels(spellings, cells.cast(pl.Enum(spellings)).to_physical().to_numpy(), spec, source)
-
-
-def _refuse_measurements(label: str, spellings: list[str], rows: int, source: str) -> None:
-    """Numbers that seldom repeat. Whole ones up to the limit on classes may well number the classes."""
-    if len(spellings) <= max(ENOUGH, min(rows // 5, 1_000)):
-        return
-    sample = [tidy_value(spelling) for spelling in spellings[:: 1 + len(spellings) // 1_000]]
-    measured = [cell for cell in sample if is_number(cell) and not re.fullmatch(r"-?\d{1,4}|10000", cell)]
-    if 2 * len(measured) > len(sample):
-        raise InputError(
-            f"{source}: the label {printable(label)!r} has {len(spellings):,} different values in {rows:,} "
-            f'rows, such as {listed(measured[:3])}. To predict measurements, set data.task = "regression". '
-            "If they are classes, list them in data.classes; otherwise check data.label.",
-            public="its label looks like measurements; see data.task",
-        )
-
-
 def _private(text: pl.DataFrame, parsed: Parsed, spec: DataSpec) -> dict[str, str]:
     told, first, values = declared_roles(spec), text.columns[0], parsed.values
 
@@ -329,6 +244,8 @@ def _private(text: pl.DataFrame, parsed: Parsed, spec: DataSpec) -> dict[str, st
     for name, column in values.items():
         if name_key(name) not in told:
             written = parsed.conventions.get(name, Convention())
-            serial = not written.unit and is_serial(name, column, first=name == first)
+            serial = not written.unit and (
+                is_serial(name, column, first=name == first) or is_padded(text[name])
+            )
             roles[name] = "id" if serial else role_of(name, column, written, partial(sampled, name))
     return {name: role for name, role in roles.items() if role in REASONS}

@@ -50,7 +50,7 @@ class Flags(NumericTarget):
 
     @classmethod
     def read(cls, source: str, values: Values, spec: DataSpec) -> Labels:
-        count = len(spec.target_columns or spec.classes or ()) or None
+        count = len(spec.classes or spec.target_columns) or None
         flags = as_numbers(source, values, count, f"a 0 or 1 for each of {count or 'the'} labels")
         if flags.shape[1] > MAX_LABELS:
             raise unusable(source, f"it has {flags.shape[1]:,} labels, and the limit is {MAX_LABELS:,}")
@@ -116,4 +116,4 @@ class Flags(NumericTarget):
 
 
 def _names(spec: DataSpec, count: int) -> tuple[str, ...]:
-    return spec.target_columns or spec.classes or tuple(map(str, range(count)))
+    return spec.classes or spec.target_columns or tuple(map(str, range(count)))

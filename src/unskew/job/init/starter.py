@@ -19,14 +19,14 @@ from unskew.data.names import class_key, name_key
 from unskew.data.raw import REASONS, RawData
 from unskew.data.read import is_table, read_data
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.sources.tables import read_cells
 from unskew.data.spec import BUILT_IN, DataSpec, factory_of
 from unskew.data.tables.cells import Unsettled, is_number
 from unskew.data.tables.dates import holds_dates
-from unskew.data.tables.files import read_grid
+from unskew.data.tables.outcomes.classes import LABEL_NAMES, could_be_label
 from unskew.data.tables.review import review
 from unskew.data.tables.roles import SAMPLE
 from unskew.data.tables.table import Table
-from unskew.data.tables.tidying import LABEL_NAMES, could_be_label, named_cells
 from unskew.errors import InputError
 from unskew.job.init.task_guess import task_keys
 from unskew.job.mistakes import describe
@@ -56,10 +56,11 @@ def starter_job(
     task: str | None = None,
     time: str | None = None,
     text: str | None = None,
+    dataset: str | None = None,
 ) -> Starter:
     """A job to be saved in `folder`. The data is read and surveyed just as a run would do it."""
     try:
-        spec = DataSpec.model_validate({"label": label, "columns": columns})
+        spec = DataSpec.model_validate({"label": label, "columns": columns, "dataset": dataset})
     except ValidationError:
         raise InputError("--columns needs a name of its own for each column, with commas between.") from None
     if text and label and name_key(text) == name_key(label):
@@ -116,19 +117,28 @@ def _survey(
                 continue
             return sites, _schema(sites, spec), spec, guessed
         except Unsettled as error:
-            ((key, value),) = error.guess.items()
-            guessed |= dict.fromkeys(
-                [f"ignore {name}" for name in value] if key == "ignore" else [key], error.why
-            )
-            if key in ("ignore", "missing"):
-                value = (
-                    [*dict.fromkeys([*spec.ignore, *value])] if key == "ignore" else _with_gaps(spec, value)
-                )
-            settled = DataSpec.model_validate(spec.model_dump() | {key: value})
-            if settled.model_dump() == spec.model_dump():
-                raise
-            log.warning("%s For now the job sets data.%s; check it.", error, key)
-            spec = settled
+            spec = _settled(spec, error, guessed)
+
+
+def _settled(spec: DataSpec, error: Unsettled, guessed: Guessed) -> DataSpec:
+    keys = spec.model_dump()
+    for key, value in error.guess.items():
+        guessed |= dict.fromkeys(
+            [f"ignore {name}" for name in value] if key == "ignore" else [key], error.why
+        )
+        if key == "ignore":
+            value = [*dict.fromkeys([*spec.ignore, *value])]
+        elif isinstance(value, dict):
+            value = _with_gaps(spec, value) if key == "missing" else keys[key] | value
+        keys[key] = value
+    if (settled := DataSpec.model_validate(keys)).model_dump() == spec.model_dump():
+        raise error
+    if error.is_safe:
+        log.warning("%s For now the job sets data.%s; check it.", error, key)
+    else:
+        guessed[f"unsure {key}"] = error.why
+        log.warning("%s The job has data.%s as a comment, and runs once you have settled it.", error, key)
+    return settled
 
 
 def _with_task(path: Path, spec: DataSpec, told: dict[str, str]) -> DataSpec:
@@ -137,7 +147,7 @@ def _with_task(path: Path, spec: DataSpec, told: dict[str, str]) -> DataSpec:
     keys: dict[str, Any] = told
     if is_table(path):
         first = spec.model_copy(update={"label": None}) if "," in told.get("label", "") else spec
-        keys = task_keys(named_cells(read_grid(path, first, labelled=True), str(path)), told)
+        keys = task_keys(read_cells(path, first, labelled=True)[0].text, told)
     try:
         found = DataSpec.model_validate(spec.model_dump() | keys)
     except ValidationError as error:
@@ -195,7 +205,7 @@ def _schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
 
 
 def _likely_label(path: Path, spec: DataSpec) -> str | None:
-    cells = named_cells(read_grid(path, spec, labelled=True), str(path))
+    cells = read_cells(path, spec, labelled=True)[0].text
     named = [name for key in _LIKELY_LABELS for name in cells.columns if name_key(name) == key]
     for name in [*named, cells.columns[-1], *cells.columns[:1] * (cells.columns[0] == "column 1")]:
         if could_be_label(cells[name]):
@@ -237,26 +247,41 @@ def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed
     if first.name not in BUILT_IN:
         test = {"table": "test.csv", "images": "test-images"}.get(first.kind, "test.npz")
         yield _hint("test", test, "without it, each site keeps back a fifth of its rows")
-    if schema.classes:
+    if schema.classes and "relabel" not in guessed:
         yield f'# relabel = {{ {_value(schema.classes[0])} = "no", "*" = "yes" }}  # rename or join classes'
 
 
 def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
+    if spec.dataset:
+        yield _key("dataset", spec.dataset)
     if spec.columns or table.names[0] == "column 1":
         yield _list_key("columns", table.names, "the file has no header, so these are yours to choose")
     yield from _target_keys(table, schema, spec)
-    yield from (_key(key, getattr(spec, key), guessed[key]) for key in ("sheet", "decimal") if key in guessed)
+    yield from (
+        _key(key, getattr(spec, key), guessed[key]) for key in ("sheet", "decimal", "where") if key in guessed
+    )
+    if "relabel" in guessed:
+        yield (_hint if "unsure relabel" in guessed else _key)("relabel", spec.relabel, guessed["relabel"])
     if dates := [name for name in spec.dates if name not in spec.ignore]:
         yield _list_key("dates", dates, "each gives its moment, day of the year, weekday and hour")
-    if "date_order" in guessed:
-        yield _key("date_order", spec.date_order, guessed["date_order"])
+    yield from (
+        _key(key, getattr(spec, key), guessed[key]) for key in ("date_order", "first_year") if key in guessed
+    )
+    if table.person:
+        yield _key(
+            "group", table.person, guessed.get("group", "whose each row is; no split parts their rows")
+        )
     if spec.text:
         yield _key("text", spec.text, "the model reads this column and no other; the text stays at its site")
         return
     if texts := [name for name, why in schema.left_out.items() if why == REASONS["text"]]:
         yield f"# To learn from free text (data.text), run init again with --text {_value(texts[0])}."
-    unused = {name: why for name, why in schema.left_out.items() if why in REASONS.values()}
-    if unused := unused | {name: guessed[f"ignore {name}"] for name in spec.ignore}:
+    unused = {
+        name: why for name, why in schema.left_out.items() if why in REASONS.values() and name != table.person
+    }
+    if unused := unused | {
+        name: guessed.get(f"ignore {name}", "it is another outcome") for name in spec.ignore
+    }:
         yield "ignore = ["
         yield from (f"    {_value(name)},  # {why}" for name, why in unused.items())
         yield "]"
@@ -269,16 +294,19 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) 
         yield _key(f"missing.{_value(name)}", list(words), guessed["missing"])
     if numbers and not spec.missing:
         yield f'# missing = {{ {_value(numbers[0])} = [-1] }}  # values that mean "not measured"'
-    ids = [name for name, why in unused.items() if why == REASONS["id"]]
-    yield _hint("group", [*ids, "patient"][0], "keeps rows with one value on one side of the holdout")
+    if not table.person:
+        yield _hint("group", "patient", "if a person has several rows, the column that says whose each is")
 
 
 def _target_keys(table: Table, schema: Schema, spec: DataSpec) -> Iterator[str]:
     if isinstance(spec.label, tuple):
         yield _list_key("label", list(spec.label), "a row may have any number of these")
+    elif spec.lists_labels:
+        yield _key("label", table.label, "a cell may name any number of the classes")
+        yield _list_key("classes", list(spec.classes or ()), "other names are passed over")
     elif spec.time:
         yield _key("time", spec.time, "how long each row was followed")
-        yield _key("label", table.label, "the event: 1 happened, 0 censored")
+        yield _key("label", table.label, "the event" + ": 1 happened, 0 censored" * (not spec.relabel))
     else:
         yield _key("label", table.label, "the column to predict")
     if len(schema.classes) > 4 and all(map(is_number, schema.classes)):
@@ -315,6 +343,8 @@ def _relative(source: str, folder: Path) -> str:
 def _value(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_value(key)} = {_value(each)}' for key, each in value.items())} }}"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")
 
 

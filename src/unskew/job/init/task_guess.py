@@ -9,18 +9,24 @@ from typing import Any
 
 import polars as pl
 
+from unskew.base.text import listed
 from unskew.data.names import class_key, name_key
 from unskew.data.tables.cells import GAPS, is_number
+from unskew.data.tables.outcomes.classes import FEW_CLASSES, LABEL_NAMES
+from unskew.data.tables.outcomes.flags import CENSORING, FLAGS, state_of
 from unskew.data.tables.roles import SAMPLE
-from unskew.data.tables.targets import FLAGS
-from unskew.data.tables.tidying import FEW_CLASSES, LABEL_NAMES
+from unskew.errors import InputError
 
+_ENDPOINT = r"os|dfs|pfs|pfi|rfs|dss|efs|dmfs"
 _EVENT = re.compile(
-    r"e|status|(.* )?(event|death|dead|died|relapsed?|recurrence|observed)( .*)?|(os|dfs|pfs|rfs)( status)?"
+    r"e|(f|fu |vital |surv\w* )?stat(us)?|delta"
+    r"|(.* )?(events?|death|dead|died|relapsed?|recurrence|observed)( .*)?"
+    rf"|({_ENDPOINT})( status)?|{CENSORING.pattern}"
 )
 _TIME = re.compile(
-    r"t|time|futime|duration|days|months|(time|days|months|years) to .*|follow ?up.*"
-    r"|(surv\w*|os|dfs|pfs|rfs|fu|event) (time|days|months|years)"
+    r"t|(f|fu|s|surv|rfs)?time|tte|aval|lenfol|duration|days|weeks|months|(time|days|months|years) to .*"
+    rf"|follow ?up.*|(overall )?(surv\w*|{_ENDPOINT}|fu|event) (time|days|months|years)"
+    r"|(time|survival) (in )?(days|weeks|months|years)"
 )
 _ONE_OF_SEVERAL = re.compile(r"(class|label|target|tag|dx|diagnosis|y)( .+|\d+)")
 _MOST_GRADES = 20  # whole numbers that are still taken for classes
@@ -35,11 +41,8 @@ def task_keys(cells: pl.DataFrame, given: Mapping[str, Any]) -> dict[str, Any]:
     named = own.get(name_key(label)) if label else next((own[key] for key in LABEL_NAMES if key in own), None)
     if label and not named:
         return keys  # reading the file says which columns there are
-    if task in (None, "survival"):
-        event = named if task or "time" in keys else None
-        event = event or _one(cells, _EVENT, _is_flag, among=[named] if named else cells.columns)
-        if event and (time := keys.get("time") or _one(cells, _TIME, _is_numeric, among=cells.columns)):
-            return keys | {"label": event, "time": time}
+    if task in (None, "survival") and (survival := _survival(cells, named, keys)):
+        return keys | survival
     if task in (None, "multi-label") and not (named or "time" in keys) and (labels := _labels(cells)):
         return keys | {"label": labels}
     if named and task is None and "time" not in keys and _is_measurement(cells[named]):
@@ -51,9 +54,42 @@ def _words(name: str) -> str:
     return re.sub(r"[\W_]+", " ", name.casefold()).strip()
 
 
-def _one(cells: pl.DataFrame, pattern: re.Pattern[str], fits: Any, among: list[str]) -> str | None:
-    found = [name for name in among if pattern.fullmatch(_words(name)) and fits(cells[name])]
-    return found[0] if len(found) == 1 else None
+def _survival(cells: pl.DataFrame, named: str | None, keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Of several endpoints, overall survival; the others' columns would give its answer away."""
+    every = [c.name for c in cells if _EVENT.fullmatch(_words(c.name)) and _is_status(c)]
+    events = [name for name in every if named in (None, name)]
+    events = [named] if named and ("task" in keys or "time" in keys) else events
+    found = [c.name for c in cells if _TIME.fullmatch(_words(c.name)) and _is_time(c)]
+    times = [keys["time"]] if "time" in keys else found
+    if not (pairs := [(event, time) for event in events for time in times if event != time]):
+        return {}
+    alike = [pair for pair in pairs if _words(pair[0]).split()[0] == _words(pair[1]).split()[0]]
+    pairs = [pair for pair in alike if _words(pair[0]).split()[0] == "os"] or alike or pairs
+    if len(pairs) > 1:
+        raise InputError(
+            f"This looks like survival data. Name the event ({listed(events)}) as --label and the time "
+            f"({listed(times)}) as --time, or choose another --task."
+        )
+    others = [name for name in (*every, *found) if name not in pairs[0] and re.match(_ENDPOINT, _words(name))]
+    return {"label": pairs[0][0], "time": pairs[0][1]} | ({"ignore": others} if others else {})
+
+
+def _is_status(cells: pl.Series) -> bool:
+    """Yes and no, a few codes, or words such as dead and alive."""
+    values = _values(cells).keys()
+    if any(state_of(value) is not None for value in values):
+        return len(values) <= 6
+    return _is_flag(cells) or (bool(values) and values <= {"0", "1", "2", "3"})
+
+
+def _is_time(cells: pl.Series) -> bool:
+    """Also with a unit, or as a length of time."""
+    values = _values(cells)
+    amounts = sum(
+        n for value, n in values.items() if is_number(value) or re.fullmatch(r"[\d.,]+ ?[a-z]+", value)
+    )
+    lengths = sum(n for value, n in values.items() if re.match(r"\d+ days?,? \d", value))
+    return len(values) > 2 and amounts + lengths > 0.95 * values.total()
 
 
 def _values(cells: pl.Series) -> Counter[str]:

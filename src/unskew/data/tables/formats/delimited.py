@@ -66,7 +66,7 @@ def read_delimited(data: bytes, spec: DataSpec, source: str, *, labelled: bool) 
     is_plain = separator != " " and not padded_quotes
     cells = _regular(data, separator, first_line, len(names), blank_lines=not known) if is_plain else None
     if cells is None:
-        grid = _irregular(islice(_records(data, separator, source), start, None), names, source)
+        grid = _irregular(islice(_records(data, separator, source), start, None), names, source, separator)
     else:
         grid = Grid(cells, names, np.arange(first_line, first_line + cells.height))
     return grid._replace(unit="line", usual_mark="." if separator == "," else None)
@@ -203,7 +203,9 @@ def _count(data: bytes, character: str) -> int:
     )
 
 
-def _irregular(records: Iterator[tuple[int, list[str]]], names: list[str], source: str) -> Grid:
+def _irregular(
+    records: Iterator[tuple[int, list[str]]], names: list[str], source: str, separator: str
+) -> Grid:
     lines: list[int] = []
     short, loose, blocks, width = [], [], [], len(names)
     schema = {str(index): pl.String for index in range(width)}
@@ -222,6 +224,12 @@ def _irregular(records: Iterator[tuple[int, list[str]]], names: list[str], sourc
         lines += (line for line, _ in block)
         rows = [row[:width] + [""] * (width - len(row)) for _, row in block]
         blocks.append(pl.DataFrame(list(zip(*rows, strict=True)), schema, orient="col"))
+    if short and separator == " " and int(short[0]) != lines[-1]:
+        raise InputError(
+            f"{source} has fewer than {width} cells in line {listed(short)}, and with spaces between cells "
+            "nothing shows which are empty. Write NA in those, or save the file as CSV.",
+            public="its data file is malformed",
+        )
     if short:
         log.warning(
             "%s has fewer than %d cells in line %s; the last are taken as empty.",

@@ -1,0 +1,1 @@
+"""Where a site keeps its tables, beyond single files of text: its data file, databases and folders."""

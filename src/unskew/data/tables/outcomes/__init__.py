@@ -1,0 +1,1 @@
+"""A table's outcome: its classes, events, labels or amounts."""
