@@ -15,7 +15,7 @@ from unskew.dp.releases import Spent
 from unskew.errors import BadMessage, Unbriefed, touching_rows
 from unskew.protos import census_pb2 as pb
 from unskew.protos.payload import Body
-from unskew.protos.requests import InRound, Norm, Part, Request, SumPart, SumStep
+from unskew.protos.requests import InRound, Norm, PartReply, Request, SumPart, SumStep
 from unskew.secagg.encoding import OutOfRange
 from unskew.secagg.handshake import Peers, parse
 from unskew.secagg.sum_masks import SumMasks
@@ -77,13 +77,13 @@ class Door:
             with touching_rows():
                 answer = query.share(self._site)
             if isinstance(masks := self._masks(query, answer), pb.Contribution):
-                return Part(contribution=masks.SerializeToString())
+                return PartReply(contribution=masks.SerializeToString())
             return self._sealed(query, answer, masks)
         except Spent:
-            return Part(spent=True)
+            return PartReply(spent=True)
         except OutOfRange as error:
             log.warning("Left out of the sum '%s': %s.", query.purpose, error)
-            return Part(contribution=pb.Contribution(problem=pb.OUT_OF_RANGE).SerializeToString())
+            return PartReply(contribution=pb.Contribution(problem=pb.OUT_OF_RANGE).SerializeToString())
 
     def _masks(self, query: Query[Any], answer: Answer) -> SumMasks | pb.Contribution | None:
         """They cancel only among sites that all count this as one request."""
@@ -101,7 +101,7 @@ class Door:
         if isinstance(answer, Pause):
             sums = self._passed(request, answer.share, peers)
             self._paused = _Paused(request, answer.resume, masks, turn)
-            return Part(sums=torch.from_numpy(masks.mask_statistics(sums) if masks else sums))
+            return PartReply(sums=torch.from_numpy(masks.mask_statistics(sums) if masks else sums))
         if isinstance(answer, Body):
             return answer
         assert isinstance(request, Query)

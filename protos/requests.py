@@ -143,7 +143,7 @@ def checked_served(served: list[int] | None, draws: list[Draw]) -> list[int]:
     return [within(n, "sample count", int(d[3] == CYCLE), d[2]) for n, d in zip(served, draws, strict=True)]
 
 
-class Part(Body):
+class PartReply(Body):
     """A site's part of a sum: a `contribution` of words, or its own vectors. A layout checks them."""
 
     contribution: bytes | None = None
@@ -155,7 +155,7 @@ class Part(Body):
     spent: bool | None = None  # whether its budget has no room for this one
 
 
-class Trained(Part):
+class Trained(PartReply):
     """What came of training that is no sum."""
 
     round: int | None = None

@@ -12,7 +12,7 @@ from unskew.dp.releases import receipt_in
 from unskew.errors import BadMessage, DataError, InputError
 from unskew.job import Job
 from unskew.protos.payload import Body
-from unskew.protos.requests import Brief, Claims, Description, Hello, Kind, Part, Receipt, Request
+from unskew.protos.requests import Brief, Claims, Description, Hello, Kind, PartReply, Receipt, Request
 from unskew.secagg.handshake import Peers
 from unskew.sums.query import Query
 from unskew.sums.share import Bounded, Share
@@ -71,9 +71,9 @@ class DifferentialPrivacy(Guard):
     def reply(self, request: Request[Any], reply: Body) -> Body:
         if not isinstance(request, Query):
             return ANSWERED[request.kind](reply)
-        assert isinstance(reply, Part)
+        assert isinstance(reply, PartReply)
         charged = self.site.releases.count(request.charge())
-        return Part(contribution=reply.contribution, spent=reply.spent, charged=charged)
+        return PartReply(contribution=reply.contribution, spent=reply.spent, charged=charged)
 
     def fault(self, error: InputError) -> None:
         redact(error)

@@ -17,7 +17,7 @@ from unskew.client.standing import changes, plain_words
 from unskew.client.standing.approvals import Approval, Approvals, Pending
 from unskew.client.standing.holdings import Use, use_by
 from unskew.client.standing.plain_words import Asked
-from unskew.client.standing.records import Spent
+from unskew.client.standing.records import SpentBudget
 from unskew.client.standing.setup import Setup
 from unskew.errors import InputError
 from unskew.job import Job
@@ -158,7 +158,7 @@ class Pages:
                 " it harmless: it has no proven limit on what it reveals."
             )
             return
-        spent = Spent.under(self._policy)
+        spent = SpentBudget.under(self._policy)
         cost = spent.cost_of(job) * len(runs)
         yield (
             f"It costs ε = {cost:g}. Epsilon (ε) measures how much can be learnt of one person: less is"

@@ -21,7 +21,7 @@ from unskew.data.sources.tables import is_data_file
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.queries.disclosures import Columns, columns_of
+from unskew.queries.disclosures import ColumnUse, columns_of
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table
@@ -39,7 +39,7 @@ class Use:
     name: str
     rows: int = 0
     people: int = 0
-    columns: Columns | None = None  # of a table
+    columns: ColumnUse | None = None  # of a table
     fault: str = ""  # why the site would not take part with this data
 
 
@@ -52,7 +52,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class DataSet:
+class HeldData:
     name: str
     rows: int = 0
     kind: str = ""
@@ -70,25 +70,25 @@ def use_by(job: Job, source: str, policy: Policy) -> Use:
     return Use(_name(source), len(raw), len(np.unique(raw.people())), columns)
 
 
-def data_sets(source: str, policy: Policy) -> list[DataSet]:
+def data_sets(source: str, policy: Policy) -> list[HeldData]:
     if not is_data_file(Path(source)):
         return [_data_set(_name(source), source, DataSpec(group=False), policy)]
     try:
         names = list(data_file.data_sets(Path(source)))
     except InputError as error:
-        return [DataSet(_name(source), fault=_without_cells(error))]
+        return [HeldData(_name(source), fault=_without_cells(error))]
     return [_data_set(printable(name), source, DataSpec(dataset=name, group=False), policy) for name in names]
 
 
-def _data_set(name: str, source: str, spec: DataSpec, policy: Policy) -> DataSet:
+def _data_set(name: str, source: str, spec: DataSpec, policy: Policy) -> HeldData:
     try:
         raw = read_data(source, spec, labelled=False, allow=[source])
     except InputError as error:
-        return DataSet(name, fault=_without_cells(error))
+        return HeldData(name, fault=_without_cells(error))
     if raw.kind != "table":
-        return DataSet(name, len(raw), raw.kind)
+        return HeldData(name, len(raw), raw.kind)
     table = cast("Table", raw)
-    return DataSet(name, len(raw), raw.kind, tuple(_column(table, each, policy) for each in table.features))
+    return HeldData(name, len(raw), raw.kind, tuple(_column(table, each, policy) for each in table.features))
 
 
 def _column(table: Table, name: str, policy: Policy) -> Column:

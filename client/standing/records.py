@@ -19,7 +19,7 @@ LOG = "audit.jsonl"
 
 
 @dataclass(frozen=True)
-class Spent:
+class SpentBudget:
     """For each row, or for each value of the policy's `group`."""
 
     entries: tuple[Entry, ...]
@@ -27,7 +27,7 @@ class Spent:
     group: str | None
 
     @classmethod
-    def under(cls, policy: Policy) -> Spent:
+    def under(cls, policy: Policy) -> SpentBudget:
         rules = policy.rules
         try:
             entries = Ledger(Path(rules.ledger)).entries() if policy.file else []

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from unskew.dp.noise import opened
 from unskew.job import Job
 from unskew.kits.kit import Kit
-from unskew.protos.requests import Part, SumStep
+from unskew.protos.requests import PartReply, SumStep
 from unskew.secagg.coordinator import Coordinator, SumFailed
 from unskew.server.run.accounts import Accounts
 from unskew.server.run.exchange import Again, DirectCalls, GridExchange
@@ -91,7 +91,7 @@ class GridFederation(GridExchange):
         return self.sums.masked_sum(purpose, asked.over.sites, layout.form, contribute, patient=patient)
 
     def _clear(self, asked: _Sum, layout: Layout) -> tuple[Any, tuple[str, ...]]:
-        def added(part: Part) -> bool:
+        def added(part: PartReply) -> bool:
             layout.add(running, part)
             return True
 
@@ -104,9 +104,9 @@ class GridFederation(GridExchange):
                 return running, tuple(answers)
 
     def _parts(
-        self, asked: _Sum, rosters: Mapping[str, bytes | None], take: Callable[[Part], T]
+        self, asked: _Sum, rosters: Mapping[str, bytes | None], take: Callable[[PartReply], T]
     ) -> Iterator[tuple[str, T | None]]:
-        def read(site: str, part: Part) -> T:
+        def read(site: str, part: PartReply) -> T:
             if part.spent:
                 raise BudgetSpent(query.purpose, f"the privacy budget of {site} has no room for it")
             asked.charged.append(part.charged or 0)

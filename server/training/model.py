@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from unskew.census.layout import Layout
+from unskew.census.layout import InputLayout
 from unskew.data.raw import RawData
 from unskew.data.schema import Schema
 from unskew.data.spec import BUILT_IN
@@ -93,7 +93,7 @@ def _foreseen(job: Job, test: RawData | None) -> Schema | None:
         return None
     n_classes = max(2, len(job.data.classes or (test.class_counts() if test is not None else ())))
     classes, dtype = tuple(map(str, range(n_classes))), None if test is None else test.dtype
-    return Schema(kind=Layout(shape).kind, classes=classes, input_shape=shape, dtype=dtype)
+    return Schema(kind=InputLayout(shape).kind, classes=classes, input_shape=shape, dtype=dtype)
 
 
 def _built(job: Job, schema: Schema, copies: int, seed: int, allow: Sequence[str] = ()) -> nn.Module:

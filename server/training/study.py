@@ -27,7 +27,6 @@ from unskew.strategies.lift import without_lift
 from unskew.strategies.state import State
 from unskew.sums.federation import Roster
 from unskew.tasks import calibration, task_of
-from unskew.tasks.classification import Classification
 from unskew.tasks.study import Study, study_tally
 
 log = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ class Ending:
     def study(self, schema: Schema, scores: dict[str, Any]) -> tuple[dict[str, Any], Study]:
         """The last evaluation's `scores`, anew for the calibrated schema if that can be done."""
         task, total, model = task_of(schema), None, self.federation.context.training.model
-        if schema.task == "custom":  # there is nothing to draw of outputs whose meaning is unknown
+        if not schema.target.has_width:  # there is nothing to draw of outputs whose meaning is unknown
             return scores, Study.of(schema, scores)
         if self.test is not None and self.raw_test is not None:
             module = model.write(self.state.params, self.state.buffers)
@@ -62,8 +61,7 @@ class Ending:
         elif "non_finite" in scores:  # so the last evaluation had every site
             total = self._sum(ReportSums, schema.calibration)
             scores = scores if total is None else scores | task.scores(total[: task.tally_length])
-        if isinstance(task, Classification) and task.width == 2:
-            scores = scores | {"threshold": task.threshold}
+        scores = scores | task.cutoff()
         return scores, Study.of(schema, scores, total)
 
     def _sum(

@@ -21,7 +21,7 @@ from unskew.strategies.rounds.gradients import GradientRounds
 from unskew.strategies.rounds.stratify import StratifyRounds
 from unskew.strategies.state import Cohort, State, Update
 from unskew.sums.federation import Federation, Roster, Tailor
-from unskew.sums.layouts import Mean
+from unskew.sums.layouts import MeanLayout
 from unskew.sums.query import Context, Query, Total
 from unskew.sums.share import Share
 
@@ -70,9 +70,9 @@ class MeanUpdate(WeightedMean[Total]):
     def purpose(self) -> str:
         return f"update/{self.round}"
 
-    def layout(self, context: Context) -> Mean:
+    def layout(self, context: Context) -> MeanLayout:
         facts = context.training.plan.facts
-        return Mean(self.vectors * facts.n_params + facts.n_buffers)
+        return MeanLayout(self.vectors * facts.n_params + facts.n_buffers)
 
     def share(self, site: Site) -> Share:
         return self.weighted(site.held_for(self.purpose))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unskew.base.rng import stream
 from unskew.errors import BadMessage, RunError
-from unskew.protos.requests import Part, Trained, within
+from unskew.protos.requests import PartReply, Trained, within
 from unskew.secagg.encoding import OutOfRange
 from unskew.secagg.fixed_point import Format, Words
 from unskew.secagg.sum_masks import SumMasks
@@ -115,7 +115,7 @@ class Compressed(Layout):
             "buffers": buffers,
         }
 
-    def vectors(self, part: Part) -> tuple[Tensor, Tensor]:
+    def vectors(self, part: PartReply) -> tuple[Tensor, Tensor]:
         delta = checked(part.delta, "delta", self.shape, _DTYPES[self.plan.train.compression])
         if delta.dtype is torch.int8:
             scale = checked(part.scale, "scale", [math.ceil(delta.numel() / BLOCK)])
@@ -123,13 +123,13 @@ class Compressed(Layout):
             delta = bounded(values.view(delta.shape), "delta")
         return delta, checked(part.buffers, "buffers", [self.plan.facts.n_buffers])
 
-    def part(self, values: NDArray[np.float32], site: str, masks: SumMasks | None) -> Part:
-        return Part(**self.tensors(values, site))
+    def part(self, values: NDArray[np.float32], site: str, masks: SumMasks | None) -> PartReply:
+        return PartReply(**self.tensors(values, site))
 
     def zeros(self) -> Tensor:
         return torch.zeros(math.prod(self.shape) + self.plan.facts.n_buffers)
 
-    def add(self, total: Tensor, part: Part) -> None:
+    def add(self, total: Tensor, part: PartReply) -> None:
         total += torch.cat(self.vectors(part))
 
     def values(self, total: Tensor) -> NDArray[np.float32]:

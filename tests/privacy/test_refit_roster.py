@@ -15,7 +15,7 @@ from unskew.protos.payload import Payload
 from unskew.protos.requests import Kind
 from unskew.queries import RefitMoments, RefitTrials
 from unskew.reports.outcome import sentences
-from unskew.reports.record import Record
+from unskew.reports.record import RunRecord
 from unskew.secagg.handshake import RELEASE
 from unskew.server.app import app as server_app
 from unskew.server.transport.runtime_grid import SLOWEST_POLL
@@ -54,7 +54,7 @@ def test_without_one_site_of_the_census_no_total_is_opened(tmp_path):
     last = max(refit.nodes.configs)
     assert refit.run(lambda node, step: (node, step) == (last, RefitMoments.kind)) == {"kept": False}
     assert not refit.released
-    assert any("could not be made" in line for line in sentences(Record.read(refit.out)))
+    assert any("could not be made" in line for line in sentences(RunRecord.read(refit.out)))
 
 
 def test_a_job_that_is_only_a_refit_fails_without_it_and_can_be_run_again(tmp_path):

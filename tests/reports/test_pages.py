@@ -13,7 +13,7 @@ from unskew.comparison import compare
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.reports.page import write_report
-from unskew.reports.record import Record
+from unskew.reports.record import RunRecord
 
 SITE = "<script>site()</script>"
 CHART_TEXTS = "[...document.querySelectorAll('svg text')].map(text => text.textContent)"
@@ -123,7 +123,7 @@ def test_many_rounds_stay_small_and_one_rejection_is_not_lost(copy):
     assert len(page) < 150_000
     assert "Replies were rejected from site-2 (1 round)" in page
     assert "its delta is not finite" in page
-    record = Record.read(copy)
+    record = RunRecord.read(copy)
     assert (record.scored[-1]["round"], record.tally("sites")["site-0"]) == (20_000, 20_000)
 
 

@@ -10,7 +10,7 @@ from unskew.secagg.encoding import OutOfRange
 from unskew.secagg.party import Party
 from unskew.secagg.survey import Survey
 from unskew.strategies.rounds.masked import by_weight
-from unskew.sums.layouts import Mean, Whole
+from unskew.sums.layouts import MeanLayout, Whole
 
 
 def counting(counts, bits=64):
@@ -68,7 +68,7 @@ class Federation:
         def share(site, roster):
             return self.inputs[site].astype(float) * by_weight(weights)(roster)[site]["weight"]
 
-        return self.masked_sum(purpose, weights, length, Mean, share)
+        return self.masked_sum(purpose, weights, length, MeanLayout, share)
 
     def ask(self, step, requests):
         self.steps.append(step)

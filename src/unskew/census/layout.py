@@ -33,7 +33,7 @@ _DEPTHS: tuple[Literal[8, 16], ...] = (8, 16)
 
 
 @dataclass(frozen=True)
-class Layout:
+class InputLayout:
     """`shape` is one sample's, and `scaled` says whether it is standardised. A table has the other fields."""
 
     shape: tuple[int, ...] = ()
@@ -60,7 +60,7 @@ class Layout:
     def check(self, raw: RawData) -> None:
         """Tell a site that does not fit, before it adds anything to the totals."""
         ours = _form(raw)
-        if ours != Layout(
+        if ours != InputLayout(
             self.shape, self.scaled, dtype=self.dtype, label=self.label and name_key(self.label)
         ):
             raise InputError(
@@ -140,7 +140,7 @@ def _choices(spec: DataSpec) -> tuple[str, ...]:
     return BALLOT if spec.verbatim else (*BALLOT, ".", ",")
 
 
-def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
+def agreed_layout(tally: Tally, spec: DataSpec) -> InputLayout:
     named = _named(spec)
     choices = _choices(spec)
     widths = [len(choices) if word.startswith("column:") else 1 for word in tally.vocabulary]
@@ -176,12 +176,12 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> Layout:
     shape = tuple(map(int, sides))
     if not 0 < math.prod(shape) <= MAX_INPUTS or len(shape) > 8:
         raise spoilt("the shape of a sample is impossible")
-    return Layout(
+    return InputLayout(
         shape, scaled=kind == "scaled", fixed_scaling=fixed, depth=None if fixed else depth, dtype=dtype
     )
 
 
-def _table_layout(votes: dict[str, dict[str, int]], units: dict[str, int], sites: int) -> Layout:
+def _table_layout(votes: dict[str, dict[str, int]], units: dict[str, int], sites: int) -> InputLayout:
     ballots: dict[str, Counter[str]] = defaultdict(Counter)
     spellings: dict[str, dict[str, int]] = defaultdict(dict)
     for word, counts in votes.items():
@@ -203,7 +203,7 @@ def _table_layout(votes: dict[str, dict[str, int]], units: dict[str, int], sites
     usual = {word[: word.rindex(":") + 1]: word for word in sorted(units, key=units.__getitem__)}
     in_units = {name: usual.get(_unit_prefix(name), "").rpartition(":")[2] for name in numbers}
     in_units = {name: unit for name, unit in in_units.items() if 0 < len(unit) <= MAX_UNIT}
-    return Layout(
+    return InputLayout(
         numbers=numbers, categories=categories, left_out=left_out, decimals=decimals, units=in_units
     )
 
@@ -241,10 +241,10 @@ def _verdict(votes: Counter[str], sites: int) -> str:
     return "number" if votes["number"] >= max(votes["category"], 1) else "category"
 
 
-def _form(raw: RawData) -> Layout:
+def _form(raw: RawData) -> InputLayout:
     if raw.kind == "table":
-        return Layout(label=name_key(cast("Table", raw).label or ""))
-    return Layout(raw.shape, scaled=raw.kind != "dataset" and not raw.dtype, dtype=raw.dtype)
+        return InputLayout(label=name_key(cast("Table", raw).label or ""))
+    return InputLayout(raw.shape, scaled=raw.kind != "dataset" and not raw.dtype, dtype=raw.dtype)
 
 
 def _named(spec: DataSpec) -> list[tuple[str, str]]:

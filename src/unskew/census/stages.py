@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from unskew.base.text import listed, natural_key
-from unskew.census.layout import Layout, agreed_layout, has_fixed_scaling, spoilt, survey_layout
+from unskew.census.layout import InputLayout, agreed_layout, has_fixed_scaling, spoilt, survey_layout
 from unskew.data.labels import usual_spellings
 from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_FEATURES, MAX_NAME_BYTES, MAX_ROWS
 from unskew.data.moments import Moments
@@ -143,7 +143,7 @@ def schema_without_census(raw: RawData, spec: DataSpec) -> Schema | None:
     """The schema when the job lists its classes and the data needs no statistics of its own."""
     if not _listed_classes(spec) or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset" or raw.dtype):
         return None
-    kind, channels = Layout(raw.shape).kind, raw.shape[0] if raw.is_bytes else 0
+    kind, channels = InputLayout(raw.shape).kind, raw.shape[0] if raw.is_bytes else 0
     return Schema(
         kind=kind,
         classes=tuple(map(tidy_value, _listed_classes(spec))),
@@ -170,7 +170,7 @@ def plain_schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
 
 
 def _opened(
-    tally: Tally, layout: Layout, spec: DataSpec
+    tally: Tally, layout: InputLayout, spec: DataSpec
 ) -> tuple[dict[str, dict[str, int]], Sequence[int], list[Moments], Sequence[int]]:
     """The totals, checked: counts by prefix and word, the listed classes' counts, moments, and the rest."""
     n_words = len(tally.vocabulary)
@@ -223,7 +223,7 @@ def _check_classes(counts: Mapping[str, int]) -> None:
 
 
 def _columns(
-    layout: Layout,
+    layout: InputLayout,
     words: Mapping[str, Mapping[str, int]],
     moments: Sequence[Moments],
     rows: int,
@@ -254,7 +254,7 @@ def _columns(
 
 
 def _number_column(
-    name: str, moments: Moments, rows: int, spec: DataSpec, layout: Layout
+    name: str, moments: Moments, rows: int, spec: DataSpec, layout: InputLayout
 ) -> NumberColumn | str:
     """The column, or the reason to leave it out."""
     if moments.n > rows:

@@ -86,7 +86,7 @@ def command(
     """Print CSV: a row for each input, in order, with its class and confidence, or its task's answer."""
     import numpy as np
 
-    from unskew.tasks.task import Asked
+    from unskew.tasks.task import ExtraColumns
     from unskew.trained.csv_output import prediction_lines
 
     if out and (out.suffix != ".npz" or out.resolve() == Path(data).resolve()):
@@ -98,7 +98,10 @@ def command(
             "--out writes only the model's answers, so it cannot have --at, --keep or --threshold. For those,"
             " leave it out and redirect the CSV."
         )
-    asked, model = Asked(proba, _times(at)), load_model(run, allow, decimal, date_order, threshold, time_zone)
+    asked, model = (
+        ExtraColumns(proba, _times(at)),
+        load_model(run, allow, decimal, date_order, threshold, time_zone),
+    )
     if proba and not model.task.gives_probabilities:
         raise InputError(f"--proba is for classes and labels, and this model is for {model.schema.task}.")
     task = model.survival_task(asked.at) if asked.at else model.task

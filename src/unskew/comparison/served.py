@@ -15,7 +15,7 @@ from unskew.comparison.pool import TrialOutcome
 from unskew.comparison.run import CellRuns, check_any_finished, summary_of
 from unskew.job import Job
 from unskew.reports.page import leave_report
-from unskew.reports.record import Record
+from unskew.reports.record import RunRecord
 
 
 class ServedComparison:
@@ -54,5 +54,5 @@ class ServedComparison:
 def _ending(folder: Path, run: str, error: str) -> TrialOutcome:
     if not (folder / run / RESULT).exists():
         return TrialOutcome(run, None, None, error)
-    record = Record.read(folder / run)
+    record = RunRecord.read(folder / run)
     return TrialOutcome(run, record.result, record.mark.get("plan", {}).get("train", {}).get("lr"))

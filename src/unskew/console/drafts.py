@@ -42,7 +42,7 @@ class JobForm:
 
 
 @dataclass
-class Draft:
+class DraftJob:
     form: JobForm
     job: Job
     submission: Submission
@@ -66,18 +66,18 @@ class Drafts:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder.resolve(), threading.Lock()
-        self._drafts: dict[str, Draft] = {}
+        self._drafts: dict[str, DraftJob] = {}
 
-    def find(self, name: str) -> Draft | None:
+    def find(self, name: str) -> DraftJob | None:
         return self._drafts.get(name)
 
-    def check(self, form: JobForm, everyone: Sequence[str]) -> Draft:
+    def check(self, form: JobForm, everyone: Sequence[str]) -> DraftJob:
         with self._lock:  # a dry run takes memory, and torch's random state
             draft = self._checked(form, len(form.sites or everyone))
             self._drafts = dict(list(self._drafts.items())[-KEPT:]) | {draft.name: draft}
         return draft
 
-    def _checked(self, form: JobForm, sites: int) -> Draft:
+    def _checked(self, form: JobForm, sites: int) -> DraftJob:
         from unskew.client.operator.submission import training
         from unskew.comparison.entries import labels_of
 
@@ -93,7 +93,7 @@ class Drafts:
         for file in files.values():
             self._confine("The job's files", file)
         sites = min(filter(None, [job.federation.sites, sites]), default=0)
-        return Draft(
+        return DraftJob(
             form,
             job,
             submission,

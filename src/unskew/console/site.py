@@ -13,7 +13,7 @@ from unskew.client.standing import plain_words
 from unskew.client.standing.approval_page import Page, Pages, grouped
 from unskew.client.standing.approvals import Approvals, Decision
 from unskew.client.standing.holdings import data_sets
-from unskew.client.standing.records import LOG, Sent, Spent, runs_in
+from unskew.client.standing.records import LOG, Sent, SpentBudget, runs_in
 from unskew.client.standing.setup import Setup, is_running
 from unskew.console.access import Access
 from unskew.console.app import Console, Paged, file_in
@@ -124,7 +124,7 @@ class _SitePages:
 
     def policy(self, page: int = 1) -> Response:
         policy = Setup.read(self._out).policy()
-        spent = Spent.under(policy)
+        spent = SpentBudget.under(policy)
         return self._show(
             "policy",
             policy=policy,

@@ -24,7 +24,7 @@ from unskew.data.targets.regression import Quantity
 from unskew.data.targets.target import Target
 from unskew.dp import layout, sums
 from unskew.dp.budget import Guarantee
-from unskew.dp.layout import Form, Layout
+from unskew.dp.layout import Form, PrivateLayout
 from unskew.dp.noise import opened
 from unskew.dp.units import one_row_each
 from unskew.errors import BadMessage, Objection
@@ -66,7 +66,8 @@ def survey(
         raise Unfit("its data is of another kind or shape than the other sites', or has another label")
     if raw.kind == "table" and (lacking := _lacking(cast("Table", raw), agreed)):
         raise Unfit(f"it lacks the column {listed(lacking)}; add it with empty cells, or use data.ignore")
-    word = hashlib.sha256(repr(agreed).encode()).hexdigest()
+    fields = repr(agreed).removeprefix(type(agreed).__name__)  # the noise follows from these, so not the name
+    word = hashlib.sha256(f"Layout{fields}".encode()).hexdigest()
 
     def moments(secret: Secret) -> sums.Floats:
         if raw.kind == "table":
@@ -87,11 +88,11 @@ def survey(
     return SurveyShares([Share.of([word], public=True)], numbers)
 
 
-def _lacking(table: Table, agreed: Layout) -> list[str]:
+def _lacking(table: Table, agreed: PrivateLayout) -> list[str]:
     return [name for name in agreed.ranges | agreed.categories if table.find(name) not in table.features]
 
 
-def _scaling(agreed: Layout) -> str:
+def _scaling(agreed: PrivateLayout) -> str:
     return "pixels" if agreed.form.bytes and not agreed.targets else "moments"
 
 
@@ -105,8 +106,8 @@ def _counts(raw: RawData, classes: Sequence[str]) -> sums.Floats:
     return counts
 
 
-def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee) -> Layout:
-    agreed = Layout.of(tally, spec, guarantee)
+def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee) -> PrivateLayout:
+    agreed = PrivateLayout.of(tally, spec, guarantee)
     if spec.finds_classes and len(agreed.classes) < 2:
         raise TooSmall(
             f"no site has the {6 * guarantee.noise('classes'):,.0f} or so {guarantee.unit}s of a"
@@ -182,7 +183,7 @@ def _target(spec: DataSpec, found: Sequence[sums.Estimate], units: int, noise: f
     return TARGETS[spec.task_name].concluded([*positives, *known], max(known, default=units), spec)
 
 
-def _classes(agreed: Layout, tally: Tally, *, hidden: bool) -> dict[str, Any]:
+def _classes(agreed: PrivateLayout, tally: Tally, *, hidden: bool) -> dict[str, Any]:
     if not hidden:
         return {"classes": agreed.classes}
     pairs = sorted(zip(tally.placeholders, tally.vocabulary, strict=True), reverse=True)
@@ -192,7 +193,7 @@ def _classes(agreed: Layout, tally: Tally, *, hidden: bool) -> dict[str, Any]:
 
 
 def _columns(
-    agreed: Layout, found: Mapping[str, sums.Estimate], spec: DataSpec
+    agreed: PrivateLayout, found: Mapping[str, sums.Estimate], spec: DataSpec
 ) -> tuple[NumberColumn | CategoryColumn, ...]:
     """A column with both numbers and common words is what most of its cells are."""
     columns: list[NumberColumn | CategoryColumn] = []

@@ -245,7 +245,7 @@ def _below(secret: Secret, purpose: str, count: int, limit: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PrivateLayout:
     """What every site concludes from the first stage. Columns go by their usual spelling."""
 
     form: Form
@@ -262,7 +262,7 @@ class Layout:
         return [*self.targets, *self.ranges.values()]
 
     @classmethod
-    def of(cls, tally: Tally, spec: DataSpec, guarantee: Guarantee) -> Layout:
+    def of(cls, tally: Tally, spec: DataSpec, guarantee: Guarantee) -> PrivateLayout:
         outline, sites = Outline(tally.vocabulary, spec), len(tally.roster)
         votes, slots = dict(zip(outline.public, tally.totals, strict=False)), outline.unbounded
         if len(tally.totals) != len(votes) + len(slots) * sums.BINS or not outline.forms:

@@ -21,7 +21,7 @@ from unskew.job.keys import JobKeys
 from unskew.job.mistakes import describe
 from unskew.job.models import check_model
 from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
-from unskew.job.sections import Federation, Privacy
+from unskew.job.sections import FederationSpec, Privacy
 from unskew.job.simulation import SimulationSpec
 from unskew.job.tasks import check_task, with_implied_keys
 from unskew.models.spec import TEXT_MODEL, ModelSpec
@@ -34,7 +34,7 @@ SECTIONS: dict[str, type[Settings]] = {
     "method": Method,
     "train": Train,
     "simulation": SimulationSpec,
-    "federation": Federation,
+    "federation": FederationSpec,
     "privacy": Privacy,
 }
 OPERATIONAL = ("federation", "evaluate_every")  # may change between restarts of one run

@@ -7,7 +7,7 @@ from pydantic import Field
 from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
 from unskew.dp.budget import Guarantee
-from unskew.job.sections import Federation, Privacy
+from unskew.job.sections import FederationSpec, Privacy
 from unskew.job.simulation import SimulationSpec
 from unskew.models.spec import ModelSpec
 from unskew.strategies.method import Method
@@ -36,7 +36,7 @@ class JobKeys(Settings):
     method: Method = Field(default_factory=lambda: Method.model_validate({}))
     train: Train = Field(default_factory=Train)
     simulation: SimulationSpec = Field(default_factory=SimulationSpec)
-    federation: Federation = Field(default_factory=Federation)
+    federation: FederationSpec = Field(default_factory=FederationSpec)
     privacy: Privacy = Field(default_factory=Privacy)
 
     @property

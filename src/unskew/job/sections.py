@@ -9,7 +9,7 @@ from pydantic import Field
 from unskew.base.settings import Settings
 
 
-class Federation(Settings):
+class FederationSpec(Settings):
     """Whom the server waits for, and how long."""
 
     sites: int | None = Field(

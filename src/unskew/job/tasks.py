@@ -55,7 +55,7 @@ def calibration_rows(
     return "validation" if validates else "held-back" if holds_back else "training"
 
 
-class Disclosed(NamedTuple):
+class TaskDisclosure(NamedTuple):
     """What the server learns of a task's targets: from the census, at each evaluation, and for the report."""
 
     census: str
@@ -64,24 +64,24 @@ class Disclosed(NamedTuple):
 
 
 DISCLOSED = {
-    "classification": Disclosed(
+    "classification": TaskDisclosure(
         "how many classes a site holds in effect, on average",
         "the pooled confusion matrix and score histograms of the held-back rows",
         "their summed squared error, and their hits by band of confidence",
     ),
-    "regression": Disclosed(
+    "regression": TaskDisclosure(
         "the pooled mean and variance of the target",
         "pooled sums of the held-back rows' errors and targets",
         "a histogram of their errors, and their summed error in each of 48 bands of the prediction; a band"
         " with one row shows that row's target",
     ),
-    "survival": Disclosed(
+    "survival": TaskDisclosure(
         "the pooled number of events, and their rate in up to 20 intervals of time",
         "pooled counts of the held-back rows by event, 96 bands of risk and 64 of time; many are 0 or 1",
         "the same counts once more",
     ),
-    "custom": Disclosed("the number of rows", "the held-back rows' pooled loss", ""),
-    "multi-label": Disclosed(
+    "custom": TaskDisclosure("the number of rows", "the held-back rows' pooled loss", ""),
+    "multi-label": TaskDisclosure(
         "the pooled count of each label",
         "for each label, the pooled confusion matrix and score histograms of the held-back rows",
         "the same counts once more",

@@ -101,7 +101,7 @@ def _columns(job: Job, raw: RawData | None) -> str:
     return f"of a table, {label}, and {used}; {unused_kinds} are left out"
 
 
-class Columns(NamedTuple):
+class ColumnUse(NamedTuple):
     """What a job does with each column of one site's table."""
 
     outcome: list[str]
@@ -119,7 +119,7 @@ def _own_columns(job: Job, table: Table) -> str:
     )
 
 
-def columns_of(job: Job, table: Table) -> Columns:
+def columns_of(job: Job, table: Table) -> ColumnUse:
     if job.guarantee:
         from unskew.dp.layout import set_aside
 
@@ -133,7 +133,9 @@ def columns_of(job: Job, table: Table) -> Columns:
     read |= {name_key(name) for name in table.features if name not in home}
     used = [name for name in table.names if name_key(name) in read and name not in outcome]
     doubtful = [] if job.guarantee else [name for name in table.names if name in home and name not in used]
-    return Columns(outcome, used, doubtful, [n for n in table.names if n not in (*outcome, *used, *doubtful)])
+    return ColumnUse(
+        outcome, used, doubtful, [n for n in table.names if n not in (*outcome, *used, *doubtful)]
+    )
 
 
 def to_sites(task: str = "classification", *, noised: bool = False, batch_norm: bool = True) -> list[str]:

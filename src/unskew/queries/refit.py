@@ -13,7 +13,7 @@ from unskew.models.build import last_linear
 from unskew.queries.scores import OfModel
 from unskew.strategies import refit
 from unskew.strategies.rounds.masked import WeightedMean
-from unskew.sums.layouts import Mean
+from unskew.sums.layouts import MeanLayout
 from unskew.sums.query import Context, Total
 from unskew.sums.share import Share
 from unskew.tasks.task import logits_in_batches
@@ -56,9 +56,9 @@ class _RefitMean(OfModel[tuple[Tensor, tuple[str, ...]]], WeightedMean[tuple[Ten
     def shape(self, context: Context) -> tuple[int, int]:
         raise NotImplementedError
 
-    def layout(self, context: Context) -> Mean:
+    def layout(self, context: Context) -> MeanLayout:
         rows, columns = self.shape(context)
-        return Mean(rows * columns)
+        return MeanLayout(rows * columns)
 
     def read(self, total: Total, context: Context) -> tuple[Tensor, tuple[str, ...]]:
         return torch.from_numpy(total.values).view(self.shape(context)), total.sites

@@ -11,11 +11,11 @@ from unskew.base.text import printable
 from unskew.base.wording import counted, joined, size
 from unskew.reports import curves, grids, rankings
 from unskew.reports.canvas import Chart, Pen
-from unskew.reports.record import Record
+from unskew.reports.record import RunRecord
 from unskew.reports.standings import ComparisonSummary, MethodRuns, Standing, failures, mean, standings, tried
 from unskew.tasks.measures import Measure
 
-Runs = Mapping[str, Sequence[Record]]  # each method's finished runs, by seed
+Runs = Mapping[str, Sequence[RunRecord]]  # each method's finished runs, by seed
 
 
 def content(folder: Path) -> dict[str, Any]:
@@ -55,8 +55,8 @@ def content(folder: Path) -> dict[str, Any]:
     }
 
 
-def _records(folder: Path, row: MethodRuns) -> list[Record]:
-    return [Record.read(folder / run) for run in row.runs if (folder / run / RESULT).exists()]
+def _records(folder: Path, row: MethodRuns) -> list[RunRecord]:
+    return [RunRecord.read(folder / run) for run in row.runs if (folder / run / RESULT).exists()]
 
 
 def _sentences(main: Standing, tables: Sequence[Standing], baseline: str) -> list[str]:
@@ -105,13 +105,13 @@ def _learning(
     return [curves.learning(judged, cost, series, levels) for cost in costs]
 
 
-def _confusions(shown: Mapping[str, Record]) -> list[Chart | None]:
+def _confusions(shown: Mapping[str, RunRecord]) -> list[Chart | None]:
     return [
         grids.confusion(run.result or {}, f"Confusions of {printable(name)}") for name, run in shown.items()
     ]
 
 
-def _sites(shown: Mapping[str, Record]) -> list[Chart | None]:
+def _sites(shown: Mapping[str, RunRecord]) -> list[Chart | None]:
     return [
         chart
         for label, run in list(shown.items())[:1]
@@ -132,7 +132,7 @@ def _tuning(tables: Sequence[Standing]) -> list[list[str]]:
     ]
 
 
-def _disclosed(firsts: Mapping[str, Record]) -> list[list[str]]:
+def _disclosed(firsts: Mapping[str, RunRecord]) -> list[list[str]]:
     """Each disclosure, and the methods that make it."""
     by_line: dict[str, list[str]] = {}
     for label, run in firsts.items():

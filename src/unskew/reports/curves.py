@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from unskew.base.wording import size
 from unskew.reports.canvas import COLOUR, Chart, Pen, canvas
-from unskew.reports.record import Record
+from unskew.reports.record import RunRecord
 from unskew.tasks.measures import Measure, amount
 
 LEAST_RANGE = 0.05
@@ -71,7 +71,7 @@ def _cost_axis(axes: Axes, cost: CostAxis, log: bool = False) -> None:
 def learning(
     measure: Measure,
     cost: CostAxis,
-    series: Sequence[tuple[Pen, str, Sequence[Record]]],
+    series: Sequence[tuple[Pen, str, Sequence[RunRecord]]],
     levels: Sequence[tuple[Pen, float]] = (),
 ) -> Chart | None:
     """A line for each pen's metric: the mean over its runs, in a band from the least to the most."""
@@ -104,7 +104,7 @@ def so_far(measure: Measure, points: Sequence[tuple[int, float]]) -> Chart:
         return drawing.chart()
 
 
-def _aligned(runs: Sequence[Record], cost: CostAxis, metric: str) -> tuple[Any, Any] | None:
+def _aligned(runs: Sequence[RunRecord], cost: CostAxis, metric: str) -> tuple[Any, Any] | None:
     """The first run's costs [n], and every run's scores at those costs [runs, n]."""
     points = [[(cost.of(line), line[metric]) for line in _scored(run) if metric in line] for run in runs]
     curves = [np.array(own).T for own in points if own and own[0][0] > 0]
@@ -114,14 +114,14 @@ def _aligned(runs: Sequence[Record], cost: CostAxis, metric: str) -> tuple[Any, 
     return x, np.array([[*np.interp(x[:-1], *curve), curve[1][-1]] for curve in curves])
 
 
-def _scored(run: Record) -> list[Mapping[str, Any]]:
+def _scored(run: RunRecord) -> list[Mapping[str, Any]]:
     """A refit comes after the last round, so the result has the last word."""
     if not (result := run.result) or "refit" not in result or result["balanced_accuracy"] is None:
         return list(run.scored)
     return [*run.scored, {**result, "round": result["rounds"]}]
 
 
-def method_notes(runs: Sequence[tuple[Pen, Record]]) -> list[Chart]:
+def method_notes(runs: Sequence[tuple[Pen, RunRecord]]) -> list[Chart]:
     by_key: dict[str, list[tuple[Pen, tuple[list[int], list[float]]]]] = {}
     for pen, record in runs:
         for key, series in record.notes().items():

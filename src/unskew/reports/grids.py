@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from unskew.base.text import printable
 from unskew.reports.canvas import CHAR, COLOUR, FULL, HALF, Chart, canvas, room_for, shortened
-from unskew.reports.record import Record
+from unskew.reports.record import RunRecord
 
 # A grid is one image, to keep the page small, so it cannot follow the style sheet. These hues, at varying
 # opacity, read on both light and dark.
@@ -95,7 +95,7 @@ def confusion(result: Mapping[str, Any], title: str = "Confusion matrix") -> Cha
     return _counts(title, caption, classes, classes, cells, ("true class", "predicted class"))
 
 
-def holdings(record: Record) -> Chart | None:
+def holdings(record: RunRecord) -> Chart | None:
     if not (held := record.mark.get("holdings")):
         return None
     classes = list(next(iter(held.values())))
@@ -105,12 +105,12 @@ def holdings(record: Record) -> Chart | None:
     return _counts("Who holds what", caption, _marked(list(held), record), classes, cells, ("", kind))
 
 
-def _marked(sites: Sequence[str], record: Record) -> list[str]:
+def _marked(sites: Sequence[str], record: RunRecord) -> list[str]:
     attackers = set(record.mark.get("attackers", ()))
     return [f"{site} (attacker)" if site in attackers else site for site in sites]
 
 
-def _timeline(title: str, caption: str, record: Record, pixels: NDArray[np.uint8]) -> Chart:
+def _timeline(title: str, caption: str, record: RunRecord, pixels: NDArray[np.uint8]) -> Chart:
     rows = shortened(_marked(record.sites, record), 28)
     height, rounds = min(len(rows) * 20, 500), record.spans[-1].last["round"]
     with canvas(title, FULL, height + 56, room_for(rows)) as drawing:
@@ -126,7 +126,7 @@ def _timeline(title: str, caption: str, record: Record, pixels: NDArray[np.uint8
         return drawing.chart(caption)
 
 
-def participation(record: Record, title: str = "Who took part") -> Chart | None:
+def participation(record: RunRecord, title: str = "Who took part") -> Chart | None:
     sites, spans = record.sites, record.spans
     if not spans or len(sites) < 2:
         return None
@@ -140,7 +140,7 @@ def participation(record: Record, title: str = "Who took part") -> Chart | None:
     return _timeline(title, caption, record, pixels)
 
 
-def weights(record: Record, title: str = "Each site's weight") -> Chart | None:
+def weights(record: RunRecord, title: str = "Each site's weight") -> Chart | None:
     if not any(span.weights for span in record.spans):
         return None
     means = np.array([[np.mean(s.weights.get(site, 0.0)) for s in record.spans] for site in record.sites])

@@ -10,6 +10,7 @@ from unskew.base.text import listed, printable
 from unskew.base.wording import counted
 from unskew.data.targets.survival import EventTime
 from unskew.reports.findings import Findings
+from unskew.tasks import task_of
 from unskew.tasks.measures import AUC, MEASURES, judged_by
 
 FEW = 100  # rows or events, below which a score is little more than a hint
@@ -82,7 +83,7 @@ def _probabilities(found: Findings) -> Iterator[str]:
     schema = found.card.schema
     if schema.calibration:
         yield _CALIBRATED[schema.calibration.fitted_on]
-    elif schema.task in ("classification", "multi-label", "survival"):
+    elif task_of(schema).shifts():
         yield "Its probabilities are as training left them, with no calibration."
     if (threshold := found.study.scores.get("threshold")) and len(schema.classes) == 2:
         yield f"It predicts {printable(schema.classes[1], 60)} from a probability of {threshold:.3g} up."

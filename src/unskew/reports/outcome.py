@@ -7,16 +7,16 @@ from typing import Any
 
 from unskew.base.text import listed, printable
 from unskew.base.wording import counted, duration, percent, size
-from unskew.reports.record import Record
+from unskew.reports.record import RunRecord
 from unskew.tasks.measures import main_score, measures_of, site_scores
 
 
-def sentences(record: Record) -> list[str]:
+def sentences(record: RunRecord) -> list[str]:
     ending = _finished(record, record.result) if record.result else _unfinished(record)
     return [*ending, *_troubles(record)]
 
 
-def _unfinished(record: Record) -> Iterator[str]:
+def _unfinished(record: RunRecord) -> Iterator[str]:
     if not record.spans:
         yield "No round has finished yet: the run is waiting for its sites or its census, or it has stopped."
         return
@@ -30,7 +30,7 @@ def _unfinished(record: Record) -> Iterator[str]:
         yield f"After round {scored[-1]['round']:,} its {name} was {score}."
 
 
-def _finished(record: Record, result: Mapping[str, Any]) -> Iterator[str]:
+def _finished(record: RunRecord, result: Mapping[str, Any]) -> Iterator[str]:
     main = measures_of(result)[0]
     if result[main.key] is None:
         yield f"The model is trained, and was scored on {result['scored_on']}."
@@ -77,7 +77,7 @@ def _scored_rows(result: Mapping[str, Any]) -> str:
     return f"{result['scored_on']} ({rows})"
 
 
-def _troubles(record: Record) -> Iterator[str]:
+def _troubles(record: RunRecord) -> Iterator[str]:
     if attackers := record.mark.get("attackers"):
         yield f"The simulation had {counted(len(attackers), 'attacker')}: {listed(attackers, 4)}."
     for role, lead in (("rejected", "Replies were rejected from"), ("late", "Deadlines were missed by")):

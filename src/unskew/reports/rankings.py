@@ -13,7 +13,7 @@ from unskew.base.text import printable
 from unskew.reports.canvas import COLOUR, FULL, HALF, Chart, Pen, canvas, room_for, shortened
 from unskew.reports.curves import score_axis, within_scores
 from unskew.reports.grids import grid
-from unskew.reports.record import Record
+from unskew.reports.record import RunRecord
 from unskew.reports.standings import MethodRuns, SweptRankings, known, mean
 from unskew.tasks.measures import Measure
 
@@ -100,7 +100,7 @@ def swept(sweep: SweptRankings, pens: Mapping[str, Pen], judged: Measure) -> Cha
         return drawing.chart("The mean over the seeds, with a line from the least to the most.")
 
 
-def recalls(runs: Mapping[str, Sequence[Record]]) -> Chart | None:
+def recalls(runs: Mapping[str, Sequence[RunRecord]]) -> Chart | None:
     results = {
         label: [run.result.get("recall", {}) for run in own if run.result] for label, own in runs.items()
     }

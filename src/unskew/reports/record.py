@@ -50,14 +50,14 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     mark: Mapping[str, Any]  # run.json
     job: Mapping[str, Any]
     result: Mapping[str, Any] | None  # None until the run has finished
     spans: list[Span]
 
     @classmethod
-    def read(cls, folder: Path, result: Mapping[str, Any] | None = None) -> Record:
+    def read(cls, folder: Path, result: Mapping[str, Any] | None = None) -> RunRecord:
         if result is None and (folder / RESULT).exists():
             result = read_result(folder)
         job = tomllib.loads((folder / "job.toml").read_text("utf-8"))

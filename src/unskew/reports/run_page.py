@@ -16,7 +16,7 @@ from unskew.reports.canvas import Pen
 from unskew.reports.findings import Findings
 from unskew.reports.model_card import model_card
 from unskew.reports.outcome import sentences
-from unskew.reports.record import ROLES, Record
+from unskew.reports.record import ROLES, RunRecord
 from unskew.tasks.measures import judged_by, measures_of, own_metrics, site_scores, task_in
 
 MANY_CLASSES = 30
@@ -30,7 +30,7 @@ _MODES = {
 
 
 def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    record = Record.read(folder, result)
+    record = RunRecord.read(folder, result)
     mark, result = record.mark, record.result
     job = dict(record.job)
     if mark["mode"] == "serve":
@@ -66,7 +66,7 @@ def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, 
     }
 
 
-def _tiles(record: Record) -> dict[str, str]:
+def _tiles(record: RunRecord) -> dict[str, str]:
     if not (record.result or record.spans):
         return {}
     last = record.result or record.spans[-1].last
@@ -105,7 +105,7 @@ def _totals(mark: Mapping[str, Any]) -> list[tuple[str, str, float]]:
     return _bars(dict(zip(mark["classes"], counts, strict=True)), "{:,}".format, max(*counts, 1))
 
 
-def _sites(record: Record) -> dict[str, Any] | None:
+def _sites(record: RunRecord) -> dict[str, Any] | None:
     """A table, without the columns that would be empty."""
     sites, result = record.sites, record.result or {}
     if len(sites) < 2:

@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,6 @@ from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
 from unskew.models.flat import pick_device
 from unskew.reports.page import leave_report
-from unskew.reports.standings import mean
 from unskew.server.run.folder import RunFolder, default_folder, run_folder
 from unskew.server.run.run import Environment, Run, Watch
 from unskew.server.serve import analysis_of, finished, run_job
@@ -222,7 +221,7 @@ class Simulation:
         scores = task.scores(np.sum(list(tallies.values()), 0)) | task.own.scores(
             np.sum(list(metrics.values()), 0)
         )
-        scores |= {"accuracy_interval": None} if run.schema.classes else _means(own.values(), task.name)
+        scores |= task.averaged(own.values())
         main = MEASURES[task.name][0].key
         result = run.result(scores) | {
             "rows": len(rows),
@@ -231,11 +230,6 @@ class Simulation:
             **by_site(task.name, {name: found[main] for name, found in own.items()}),
         }
         return run.close(result)
-
-
-def _means(scores: Collection[Mapping[str, Any]], task: str) -> dict[str, float | None]:
-    """A summed tally would rank one site's risks against another's."""
-    return {measure.key: mean([own[measure.key] for own in scores]) for measure in MEASURES[task]}
 
 
 def _with_all_present(job: Job) -> Job:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from unskew.errors import BadMessage
 from unskew.protos.census_pb2 import Contribution
-from unskew.protos.requests import Part
+from unskew.protos.requests import PartReply
 from unskew.secagg import encoding, fixed_point
 from unskew.secagg.fixed_point import Format, Words
 from unskew.secagg.handshake import parse
@@ -20,7 +20,7 @@ from unskew.secagg.sum_masks import SumMasks
 
 class Layout(ABC):
     @abstractmethod
-    def part(self, values: NDArray[Any], site: str, masks: SumMasks | None) -> Part:
+    def part(self, values: NDArray[Any], site: str, masks: SumMasks | None) -> PartReply:
         """At a site. OutOfRange if a value could spoil the total."""
 
     @abstractmethod
@@ -28,7 +28,7 @@ class Layout(ABC):
         """At the server: a running total."""
 
     @abstractmethod
-    def add(self, total: Any, part: Part) -> None:
+    def add(self, total: Any, part: PartReply) -> None:
         """BadMessage, with the total as it was, if the part is malformed."""
 
     @abstractmethod
@@ -50,20 +50,20 @@ class Maskable(Layout):
     @abstractmethod
     def words(self, values: NDArray[Any], site: str, sites: int) -> Words: ...
 
-    def part(self, values: NDArray[Any], site: str, masks: SumMasks | None) -> Part:
+    def part(self, values: NDArray[Any], site: str, masks: SumMasks | None) -> PartReply:
         words = self.words(values, site, len(masks.peers.names) if masks else 1)
         if masks:
             masks.mask(words)
-        return Part(contribution=Contribution(masked=self.form.pack(words)).SerializeToString())
+        return PartReply(contribution=Contribution(masked=self.form.pack(words)).SerializeToString())
 
     def zeros(self) -> Words:
         return self.form.zeros()
 
-    def add(self, total: Words, part: Part) -> None:
+    def add(self, total: Words, part: PartReply) -> None:
         self.form.add(total, parse(Contribution, contribution_in(part)).masked)
 
 
-def contribution_in(part: Part) -> bytes:
+def contribution_in(part: PartReply) -> bytes:
     if part.contribution is None:
         raise BadMessage("it sent no part of the sum")
     return part.contribution
@@ -93,7 +93,7 @@ class Whole(Maskable):
         return total.wide[: self.length].view(np.int64)
 
 
-class Mean(Whole):
+class MeanLayout(Whole):
     """Each site's weighted part of a mean, to within 2^-33."""
 
     def words(self, values: NDArray[Any], site: str, sites: int) -> Words:

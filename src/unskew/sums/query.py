@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from unskew.errors import Unbriefed
-from unskew.protos.requests import InRound, Part, Request
+from unskew.protos.requests import InRound, PartReply, Request
 from unskew.sums.layouts import Layout, Maskable, Reals, Whole
 from unskew.sums.share import Answer
 
@@ -95,10 +95,10 @@ class Disclosed:
         return False
 
 
-class Query(Disclosed, Request[Part], Generic[T]):
+class Query(Disclosed, Request[PartReply], Generic[T]):
     """Its fields travel to the sites, and are checked there. `kind` is "query." and a name of its own."""
 
-    reply = Part
+    reply = PartReply
     always_masked: ClassVar[bool] = True  # or else only where the plan of training has masks
     in_round: ClassVar[bool] = False  # whether a round depends on it, and so waits for silent sites
     per_site: ClassVar[frozenset[str]] = frozenset()  # the fields that may differ from site to site

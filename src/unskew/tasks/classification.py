@@ -12,7 +12,7 @@ training gave a rare class shows as a threshold below a half.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ from unskew.tasks.sums import (
     summed,
     summed_by,
 )
-from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task
+from unskew.tasks.task import ExtraColumns, Graph, Output, OutputColumn, Task
 
 MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each site at each evaluation
 _LOSS_UNIT = 1e-6
@@ -118,7 +118,13 @@ class Classification(Task):
             tally[self.routine_length :][:WORDS],
         )
         found["brier"] = ratio(numbers(errors)[0], found["rows"]) if len(errors) else None
-        return found | ({"threshold": self.threshold} if self.width == 2 else {})
+        return found | self.cutoff()
+
+    def cutoff(self) -> dict[str, float]:
+        return {"threshold": self.threshold} if self.width == 2 else {}
+
+    def averaged(self, scores: Collection[Mapping[str, Any]]) -> dict[str, Any]:
+        return {"accuracy_interval": None}
 
     def unscored(self) -> dict[str, Any]:
         return {"accuracy": None, "balanced_accuracy": None, "recall": {}}
@@ -214,7 +220,7 @@ class Classification(Task):
     def predictions(self, answers: NDArray[np.float64]) -> NDArray[np.str_]:
         return np.where(np.isnan(answers).any(axis=1), "", np.array(self.classes)[self._chosen(answers)])
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
+    def columns(self, answers: NDArray[np.float64], asked: ExtraColumns) -> list[OutputColumn]:
         confidence = answers[np.arange(len(answers)), self._chosen(answers)]
         shares = [
             OutputColumn(f"p_{name}", own, ".6f") for name, own in zip(self.classes, answers.T, strict=True)

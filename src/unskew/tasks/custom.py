@@ -17,7 +17,7 @@ from unskew.tasks.bounded import BoundedTally
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.own import OwnLoss
 from unskew.tasks.sums import MAX_LOSS, WORDS, numbers, ratio, summed
-from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task
+from unskew.tasks.task import ExtraColumns, Graph, Output, OutputColumn, Task
 
 MOST_COLUMNS = 1000  # of outputs that `predict` prints
 _MILLION = 10**6
@@ -68,7 +68,7 @@ class Custom(Task):
     def predictions(self, answers: NDArray[np.float64]) -> NDArray[Any]:
         return answers
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
+    def columns(self, answers: NDArray[np.float64], asked: ExtraColumns) -> list[OutputColumn]:
         if answers.ndim > 2 or math.prod(answers.shape[1:]) > MOST_COLUMNS:
             raise InputError(
                 f"Each row's outputs have the shape {list(answers.shape[1:])}, which suits no CSV file;"

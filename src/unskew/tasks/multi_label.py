@@ -33,7 +33,7 @@ from unskew.tasks.sums import (
     summed,
     table,
 )
-from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task
+from unskew.tasks.task import ExtraColumns, Graph, Output, OutputColumn, Task
 
 HIGHEST_THRESHOLD = 0.35  # the best one for F1 is half of the F1 that it reaches
 
@@ -189,7 +189,7 @@ class MultiLabel(Task):
     def predictions(self, answers: NDArray[np.float64]) -> NDArray[Any]:
         return (answers >= self.thresholds).astype(np.int64)
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
+    def columns(self, answers: NDArray[np.float64], asked: ExtraColumns) -> list[OutputColumn]:
         each = zip(self.target.labels, answers.T, self.predictions(answers).T, strict=True)
         return [
             c

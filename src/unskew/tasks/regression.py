@@ -31,7 +31,7 @@ from unskew.tasks.sums import (
     summed_by,
     table,
 )
-from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task
+from unskew.tasks.task import ExtraColumns, Graph, Output, OutputColumn, Task
 
 _PREDICTED, _ERRORS = AsinhBins(48, 0.3, 10.0), AsinhBins(96, 0.02, 20.0)
 _SECTIONS = (7 * WORDS, _PREDICTED.count * 4 * WORDS, _ERRORS.count)
@@ -151,7 +151,7 @@ class Regression(Task):
     def answers(self, outputs: Tensor) -> Tensor:
         return outputs * self.target.std + self.target.mean
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
+    def columns(self, answers: NDArray[np.float64], asked: ExtraColumns) -> list[OutputColumn]:
         digits = 7 + max(0, int(math.log10(abs(self.target.mean) / self.target.std + 1)))
         return [OutputColumn("prediction", answers[:, 0], f".{digits}g")]
 

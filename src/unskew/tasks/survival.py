@@ -34,7 +34,7 @@ from unskew.tasks.sums import (
     summed,
     table,
 )
-from unskew.tasks.task import Asked, Graph, Output, OutputColumn, Task, all_outputs
+from unskew.tasks.task import ExtraColumns, Graph, Output, OutputColumn, Task, all_outputs
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ class Survival(Task):
         """For risks [n, 1], the chance [n, times] that the event has not happened by then."""
         return np.asarray(np.exp(-risks * self.target.expected(np.asarray(times, dtype=np.float64))))
 
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]:
+    def columns(self, answers: NDArray[np.float64], asked: ExtraColumns) -> list[OutputColumn]:
         if max(asked.at, default=0) > self.target.ends[-1]:
             log.warning("No training row was followed beyond %g; later is a guess.", self.target.ends[-1])
         curves = zip(asked.at, self.survival(answers, asked.at).T, strict=True)

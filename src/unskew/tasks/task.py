@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -26,7 +27,7 @@ from unskew.tasks.sums import MAX_LOSS, Table
 _MILLION = 10**6
 
 
-class Asked(NamedTuple):
+class ExtraColumns(NamedTuple):
     """What `predict` is to add to its usual columns."""
 
     proba: bool = False
@@ -118,6 +119,15 @@ class Task(ABC):
     def unscored(self) -> dict[str, Any]:
         return dict.fromkeys(measure.key for measure in MEASURES[self.name])
 
+    def averaged(self, scores: Collection[Mapping[str, Any]]) -> dict[str, Any]:
+        """Over several models. The sum of their tallies would rank one's risks against another's."""
+        known = {m.key: [own[m.key] for own in scores if own[m.key] is not None] for m in MEASURES[self.name]}
+        return {key: statistics.fmean(found) if found else None for key, found in known.items()}
+
+    def cutoff(self) -> dict[str, float]:
+        """What is said beside the scores of where the model's answer changes."""
+        return {}
+
     def short_tally(self, tally: NDArray[np.int64]) -> NDArray[np.int64]:
         """One score's sum and the rows: all that may be summed while some sites are missing."""
         found = self.scores(tally)
@@ -177,7 +187,7 @@ class Task(ABC):
         return answers[:, 0] if answers.shape[1:] == (1,) else answers
 
     @abstractmethod
-    def columns(self, answers: NDArray[np.float64], asked: Asked) -> list[OutputColumn]: ...
+    def columns(self, answers: NDArray[np.float64], asked: ExtraColumns) -> list[OutputColumn]: ...
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:
         """`answers` and `predictions` as ONNX nodes."""
