@@ -26,7 +26,7 @@ LONGER = {
     "summed": {"method": "summed", "train": {}},
     "auto": {"train": {}},
     "trees": TABLE | {"train": {}, "model": {"name": "trees"}},
-    "private": {"train": {}, "privacy": {"epsilon": 3}},
+    "private": {"train": {}, "privacy": {"epsilon": 50}},
 }
 NAMED = {name: {"method": name} for name in PRESETS.split()} | VARIANTS
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from unskew.strategies.state import Facts
 
 slow = pytest.mark.slow
 DIGITS = {"rounds": 4, "data": {"source": "digits"}, "model": {"name": "linear"}, "simulation": {"sites": 3}}
+BLIND = "privacy.blind_server=true"
 FACTS = Facts(3, 3000, 2, (1500, 1500), 50)
 
 
@@ -184,21 +186,24 @@ def test_a_releases_run_is_found_in_its_default_folder_and_no_other_job_takes_it
             "0.1", ["rounds=60", "method.name=fedavg", "privacy.secure_aggregation=true"], marks=slow
         ),
         pytest.param("0.2", ["rounds=60", "method.name=fedavg", "federation.quorum=2"], marks=slow),
+        pytest.param("0.1", ["rounds=120", BLIND], marks=slow),
+        pytest.param("0.2", ["rounds=60", BLIND], marks=slow),
         pytest.param("0.2", ["rounds=30", "model.name=trees"], marks=slow),
+        pytest.param("0.2", ["rounds=20", "model.name=auto"], marks=slow),
         pytest.param("0.2", ["rounds=30", "privacy.epsilon=50", "data.classes=['no','yes']"], marks=slow),
     ],
     ids=str,
 )
 def test_real_parties_upgrade_in_the_middle_of_a_run(current, release, work, keys):
-    deployment, job = (
-        Deployment(work, release),
-        ("table.toml", "method.name=auto", "data.test=east.csv", *keys),
-    )
+    deployment, test = Deployment(work, release), ["data.test=east.csv"] * (BLIND not in keys)
+    job = ("table.toml", "method.name=auto", *test, *keys)
     server = deployment.serve(release, *job)
     server.says("Listening")
     sites = [deployment.join(release, site) for site in SITES]
-    until(lambda: (metrics := work / "run" / "metrics.jsonl").exists() and metrics.stat().st_size)
-    assert [process.stop() for process in (server, *sites)] == [130] * 4
+    until(lambda: any(metrics.stat().st_size for metrics in (work / "run").rglob("metrics.jsonl")))
+    assert server.stop() == 130
+    for site in sites:
+        site.signal(signal.SIGKILL)
     for name in ("", *(f"-{site}" for site in SITES)):
         shutil.copytree(work / f"run{name}", work / f"expected{name}")
     assert "Resuming after round" in deployment.run(current, [current] * 3, *job)

@@ -1,4 +1,4 @@
-"""Images of more than 8 bits a channel, under both editions of the reading rules."""
+"""Images of more than 8 bits a channel."""
 
 import struct
 import zlib
