@@ -83,10 +83,12 @@ class Ledger:
     path: Path
 
     def entries(self) -> list[Entry]:
-        with _reporting("read"):
+        try:
             # In this order, another process's charge can only make the ledger the longer of the two.
             counted = self._witness.read_bytes() if self._witness.exists() else b"0"
             stored = self.path.read_bytes() if self.path.exists() else None
+        except OSError as error:
+            raise Unreadable(f"cannot be read ({error.strerror})") from None
         try:
             kept = (
                 _File(format=1, runs=[], sha256=_digest([]))
@@ -103,9 +105,12 @@ class Ledger:
         return kept.runs
 
     def charge(self, entry: Entry, check: Callable[[list[Entry]], None]) -> None:
-        """Add the entry unless it is there. `check` gets the ledger as it would be, and may raise."""
+        """Add the entry unless it is there. `check` gets the ledger as it would be, and may raise.
+
+        An OSError has changed nothing that a second call would not finish, so it is one to wait out.
+        """
         lock = FileLock(self.path.with_name(f".{self.path.name}.lock"), mode=FILE_MODE)
-        with _reporting("written"), lock:
+        with _naming(self.path), lock:
             runs = self.entries()
             if is_new := all(run.receipt != entry.receipt for run in runs):
                 runs.append(entry)
@@ -122,11 +127,11 @@ class Ledger:
 
 
 @contextmanager
-def _reporting(done: str) -> Iterator[None]:
+def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Unreadable(f"cannot be {done} ({error.strerror})") from None
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def _digest(runs: Sequence[Entry]) -> str:

@@ -26,7 +26,12 @@ LARGEST_FRAME = 4 << 20  # gRPC refuses more before it has buffered it
 # Some firewalls drop a link after a few idle seconds. gRPC's own threads send the pings, so
 # they go on during local training.
 PING_SECONDS = 1.5
-DEAD_SECONDS = 30.0  # generous, since on a slow link a ping queues behind megabytes of data
+UNACKNOWLEDGED_SECONDS = 30.0  # after which TCP gives a link up, as when a cable is pulled
+DEAD_SECONDS = 120.0  # for a ping's answer. It may queue behind a whole window, which takes 42 s at 50 kB/s
+
+# What a peer may send ahead of the reading. Left to itself gRPC raises this to tens of megabytes for each
+# link, and a slow one then passes for dead. It caps a transfer at 40 MB/s on a 50 ms round trip.
+WINDOW = 2 << 20
 
 Options = list[tuple[str, int | str]]
 
@@ -35,8 +40,10 @@ def link_options() -> Options:
     return [
         ("grpc.max_receive_message_length", LARGEST_FRAME),
         ("grpc.keepalive_time_ms", int(PING_SECONDS * 1000)),
-        ("grpc.keepalive_timeout_ms", int(DEAD_SECONDS * 1000)),
+        ("grpc.keepalive_timeout_ms", int(UNACKNOWLEDGED_SECONDS * 1000)),
         ("grpc.http2.ping_timeout_ms", int(DEAD_SECONDS * 1000)),
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", WINDOW),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),

@@ -103,6 +103,9 @@ class Offer(_message.Message):
     OPEN_FIELD_NUMBER: _builtins.int
     EXPOSURES_FIELD_NUMBER: _builtins.int
     CONSENTS_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    REVOKED_FIELD_NUMBER: _builtins.int
+    MAY_LOSE_SITES_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """The job's id; for one run of a comparison, ID.NAME."""
     job: _builtins.str
@@ -111,6 +114,10 @@ class Offer(_message.Message):
     operator: _builtins.str
     open: _builtins.bool
     """Whether it can be joined now."""
+    attempt: _builtins.int
+    """Rises when the job is resumed, or goes back to its checkpoint. The sites then judge it afresh."""
+    may_lose_sites: _builtins.bool
+    """Whether the run goes on without a silent site. Each then tells the others that it has joined."""
     @_builtins.property
     def sites(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those who are to take part, sorted. Empty while that is not known."""
@@ -121,6 +128,10 @@ class Offer(_message.Message):
 
     @_builtins.property
     def consents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Consent]: ...
+    @_builtins.property
+    def revoked(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Sites that can no longer be asked for their consent."""
+
     def __init__(
         self,
         *,
@@ -132,10 +143,13 @@ class Offer(_message.Message):
         open: _builtins.bool = ...,
         exposures: _abc.Iterable[Global___Exposure] | None = ...,
         consents: _abc.Iterable[Global___Consent] | None = ...,
+        attempt: _builtins.int = ...,
+        revoked: _abc.Iterable[_builtins.str] | None = ...,
+        may_lose_sites: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["consents", b"consents", "exposures", b"exposures", "job", b"job", "key", b"key", "model", b"model", "open", b"open", "operator", b"operator", "sites", b"sites"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "consents", b"consents", "exposures", b"exposures", "job", b"job", "key", b"key", "may_lose_sites", b"may_lose_sites", "model", b"model", "open", b"open", "operator", b"operator", "revoked", b"revoked", "sites", b"sites"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -176,16 +190,20 @@ class Stance(_message.Message):
         DESCRIPTOR: _descriptor.EnumDescriptor
         UNAPPROVED: Stance._Verdict.ValueType  # 0
         HELD_UP: Stance._Verdict.ValueType  # 1
-        """The job is approved, and something else is in the way for now."""
+        """The job is approved, and whom it would expose is not."""
         AGREES: Stance._Verdict.ValueType  # 2
         REFUSES: Stance._Verdict.ValueType  # 3
+        STALLED: Stance._Verdict.ValueType  # 4
+        """It agrees, and a fault of its own, such as a full disk, is in the way for now."""
 
     class Verdict(_Verdict, metaclass=_VerdictEnumTypeWrapper): ...
     UNAPPROVED: Stance.Verdict.ValueType  # 0
     HELD_UP: Stance.Verdict.ValueType  # 1
-    """The job is approved, and something else is in the way for now."""
+    """The job is approved, and whom it would expose is not."""
     AGREES: Stance.Verdict.ValueType  # 2
     REFUSES: Stance.Verdict.ValueType  # 3
+    STALLED: Stance.Verdict.ValueType  # 4
+    """It agrees, and a fault of its own, such as a full disk, is in the way for now."""
 
     KEY_FIELD_NUMBER: _builtins.int
     VERDICT_FIELD_NUMBER: _builtins.int
@@ -193,9 +211,15 @@ class Stance(_message.Message):
     SITES_FIELD_NUMBER: _builtins.int
     EXPOSURES_FIELD_NUMBER: _builtins.int
     CONSENTS_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    OBJECTS_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     verdict: Global___Stance.Verdict.ValueType
     reason: _builtins.str
+    attempt: _builtins.int
+    """The offer's."""
+    objects: _builtins.bool
+    """Whether its operator has refused, and so gives no consent either."""
     @_builtins.property
     def sites(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The offer's, when the site judged it."""
@@ -215,10 +239,12 @@ class Stance(_message.Message):
         sites: _abc.Iterable[_builtins.str] | None = ...,
         exposures: _abc.Iterable[Global___Exposure] | None = ...,
         consents: _abc.Iterable[Global___Consent] | None = ...,
+        attempt: _builtins.int = ...,
+        objects: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["consents", b"consents", "exposures", b"exposures", "key", b"key", "reason", b"reason", "sites", b"sites", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "consents", b"consents", "exposures", b"exposures", "key", b"key", "objects", b"objects", "reason", b"reason", "sites", b"sites", "verdict", b"verdict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

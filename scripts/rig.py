@@ -72,6 +72,7 @@ def _child(
     folder: Path, log: Path, before: Callable[[], Any], target: Callable[..., Any], *args: Any
 ) -> None:
     os.chdir(folder)
+    os.environ["XDG_STATE_HOME"] = str(folder / ".state")
     for name in ("https_proxy", "HTTPS_PROXY"):
         os.environ.pop(name, None)
     with log.open("ab") as file:

@@ -22,7 +22,7 @@ from unskew.errors import BadMessage, InputError, RunError
 from unskew.kits.kit import Kit
 from unskew.protos import standing_pb2 as pb
 from unskew.protos.channel import BAD_INPUT, OPERATORS, REFUSED
-from unskew.protos.parcels import is_id, pieces, unpack
+from unskew.protos.parcels import is_id, pieces, unpack, whole_id
 
 MARK = "fetched.json"
 SECONDS = 60.0  # for a call that carries no files
@@ -46,10 +46,7 @@ class Remote:
 
         try:
             with self._channel(" The job may be queued all the same: see `unskew status`.") as channel:
-                raw = channel.stream_unary(f"/{OPERATORS}/Submit")(outgoing())
-                if not is_id(id_ := pb.JobId.FromString(raw).id):
-                    raise BadMessage("it is no job's id")
-                return id_
+                return _job_id(channel.stream_unary(f"/{OPERATORS}/Submit")(outgoing()))
         finally:
             if unreadable:
                 raise unreadable[0]
@@ -62,6 +59,18 @@ class Remote:
     def cancel(self, id_: str) -> None:
         with self._channel() as channel:
             channel.unary_unary(f"/{OPERATORS}/Cancel")(_named(id_), timeout=SECONDS)
+
+    def resume(self, id_: str) -> str:
+        """Have a failed job go on where it stopped, at no new charge to any site. Returns its whole id."""
+        with self._channel() as channel:
+            raw = channel.unary_unary(f"/{OPERATORS}/Resume")(_named(id_), timeout=SECONDS)
+            return _job_id(raw)
+
+    def whole_id(self, name: str) -> str:
+        """Of the job with this id or number."""
+        if is_id(name) and not name.isdigit():
+            return name
+        return whole_id(name, filter(is_id, (job["id"] for job in self.status(name or " ")["jobs"])))
 
     def fetch(self, id_: str, out: Path) -> None:
         """Into a folder that is empty, or holds this job from before. Its result comes last."""
@@ -102,6 +111,12 @@ class Remote:
             return RunError(details)
         examine(self._route, self._kit)
         return RunError(f"The call to {self._route} failed ({details}).{if_cut}")
+
+
+def _job_id(raw: bytes) -> str:
+    if not is_id(id_ := pb.JobId.FromString(raw).id):
+        raise BadMessage("it is no job's id")
+    return id_
 
 
 def _named(id_: str) -> bytes:

@@ -35,10 +35,11 @@ class _File(BaseModel):
     job: str = ""  # as the server sent it
     model: str = ""  # the digest of a finished one, if the run only scores it
     sites: tuple[str, ...] = ()  # none, while the server has not said
+    attempt: int = 0
 
 
 class Pending(_File):
-    """A run that is offered to this site, and that its policy allows."""
+    """An offered run that this site's policy allows, or that would expose the site by leaving it out."""
 
     place: int  # in the queue
     begun: bool
@@ -66,6 +67,10 @@ class Approval(_File, Decision):
     user: str  # the account under which it was recorded
     exposures: tuple[Pair, ...] = ()
     earlier: tuple[Approval, ...] = ()  # those that it replaced
+
+    def has_lapsed(self, attempt: int) -> bool:
+        """A refusal ends a job. If that is resumed, the question is put again."""
+        return self.refused and self.attempt < attempt
 
     @property
     def signer(self) -> str:
@@ -117,7 +122,9 @@ class Approvals:
 
     def _is_answered(self, pending: Pending) -> bool:
         given = self.approval(pending.key, pending.hash)
-        return given is not None and (given.refused or set(pending.exposures) <= set(given.exposures))
+        if given is None or given.has_lapsed(pending.attempt):
+            return False
+        return given.refused or set(pending.exposures) <= set(given.exposures)
 
     def named(self, name: str) -> list[Pending]:
         """A hash names the first run that has it, preferring one that waits; an id or number, all."""
@@ -142,7 +149,11 @@ class Approvals:
                 time=datetime.now(UTC).isoformat(timespec="milliseconds"),
                 user=_user(),
                 earlier=(*before.earlier, before.model_copy(update={"earlier": ()})) if before else (),
-                exposures=tuple(dict.fromkeys((*(before.exposures if before else ()), *run.exposures))),
+                exposures=tuple(
+                    dict.fromkeys(
+                        (*(before.exposures if before and not before.refused else ()), *run.exposures)
+                    )
+                ),
             )
             write_json(folder / f"{run.key}.json", approval.model_dump())
 

@@ -13,7 +13,8 @@ from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed, printable
 from unskew.client.policy import Policy, may_mask
 from unskew.client.standing.approvals import UNTITLED, Approval, Approvals, Pending
-from unskew.client.standing.rosters import Exposure, Roster, Rosters
+from unskew.client.standing.consents import JOINING, Consents, message_of
+from unskew.client.standing.rosters import FILE, Exposure, Roster, Rosters, home_of
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import offer_hash
@@ -39,6 +40,7 @@ class _Case:
 
     offer: pb.Offer
     hash: str
+    consents: Consents
     policy: Policy | None = None  # by which `job` and `refusal` were found
     charged: int = 0  # when the ledger had last changed by then
     sites: int = 0  # how many the offer named then
@@ -48,7 +50,7 @@ class _Case:
     withdrawal: str = ""
     obstacle: str = ""
     asked: set[Roster] = field(default_factory=set)  # by the run's sums, whatever the offer said
-    consents: dict[Exposure, pb.Consent] = field(default_factory=dict)
+    told: set[Exposure] = field(default_factory=set)  # those that the log has named
     approval: Approval | None = None
     stance: Stance = field(default_factory=Stance)
 
@@ -67,7 +69,12 @@ class Review:
     def __init__(self, kit: Kit, policy: Callable[[], Policy], out: Path) -> None:
         """`policy()` reads the policy file afresh."""
         self._kit, self._policy, self._out = kit, policy, out
-        self._approvals, self._rosters = Approvals(out), Rosters(out)
+        if not (out / FILE).exists() and any((out / BEGUN).glob("*")):
+            raise InputError(
+                f"{out / FILE} is missing, and without it this site cannot tell whom a job would expose."
+                " Restore it."
+            )
+        self._approvals, self._rosters = Approvals(out), Rosters(home_of(kit), out)
         self._cases: dict[str, _Case] = {}
         self._lock = threading.RLock()
 
@@ -82,8 +89,11 @@ class Review:
     def _case(self, offer: pb.Offer) -> _Case:
         case = self._cases.get(offer.key)
         if case is None or (case.offer.job, case.offer.model) != (offer.job, offer.model):
-            return _Case(offer, offer_hash(offer.job, offer.model))
+            case = _Case(offer, offer_hash(offer.job, offer.model), Consents(self._kit, offer))
+        elif case.offer.attempt != offer.attempt:
+            case = _Case(offer, case.hash, case.consents)
         case.offer = offer
+        case.consents.hear(offer)
         return case
 
     def _current_policy(self) -> Policy | None:
@@ -100,39 +110,61 @@ class Review:
             self._admit(case, policy)
         case.approval = self._approvals.approval(offer.key, case.hash)
         own, others = self._exposures(case)
-        verdict, reason = self._verdict(case, policy, own, others)
-        case.stance = Stance(key=offer.key, verdict=verdict, reason=reason, sites=offer.sites)
-        if verdict == Stance.REFUSES or not self._is_invited(offer) or case.job is None:
+        case.stance = stance = self._stance(case, self._verdict(case, policy, own, others), own, others)
+        takes_part = self._is_invited(offer) and stance.verdict != Stance.REFUSES
+        if stance.objects or not (takes_part or own):
             return None
-        case.stance.exposures.extend(each.message() for each in others)
-        for each in (e for e in own if self._kit.name in e.newcomers and self._is_approved(case, e)):
-            if each not in case.consents:
-                case.consents[each] = each.consent(self._kit, offer)
-            case.stance.consents.append(case.consents[each])
-        unapproved = [each for each in own if not self._is_approved(case, each)]
-        waits, warnings = (
-            bool(unapproved) or verdict == Stance.UNAPPROVED,
-            [*filter(None, [case.doubt]), *(e.told_to(self._kit.name) for e in own)],
-        )
-        if waits and reason != before.reason:
-            out = shlex.quote(str(self._out.absolute()))
-            log.info("Job %s waits for `unskew approve %s --out %s`.", offer.key, case.hash, out)
-            if case.doubt:
-                log.warning("Job %s: %s", offer.key, case.doubt)
-            for each in unapproved:
-                log.warning("Job %s: %s", offer.key, each.told_to(self._kit.name))
+        unapproved = {each for each in own if not self._is_approved(case, each)}
+        is_asked = takes_part and stance.verdict == Stance.UNAPPROVED
+        if (is_asked and stance.reason != before.reason) or unapproved - case.told:
+            self._call_operator(case, unapproved)
+        return self._pending(case, place, own, waits=is_asked or bool(unapproved))
+
+    def _stance(self, case: _Case, verdict: Verdict, own: list[Exposure], others: list[Exposure]) -> Stance:
+        offer, name = case.offer, self._kit.name
+        stance = Stance(key=offer.key, verdict=verdict[0], reason=verdict[1], sites=offer.sites)
+        stance.attempt, stance.objects = offer.attempt, _objects(case)
+        given = [each for each in own if name in each.exposed and self._is_approved(case, each)]
+        if (
+            stance.verdict == Stance.AGREES
+            and offer.open
+            and self._is_invited(offer)
+            and offer.may_lose_sites
+        ):
+            given.append(JOINING)
+        stance.consents.extend(map(case.consents.give, given))
+        if stance.verdict != Stance.REFUSES:
+            stance.exposures.extend(map(message_of, others))
+        return stance
+
+    def _call_operator(self, case: _Case, exposures: set[Exposure]) -> None:
+        key, out = case.offer.key, shlex.quote(str(self._out.absolute()))
+        log.info("Job %s waits for `unskew approve %s --out %s`.", key, case.hash, out)
+        for warning in filter(
+            None, [case.doubt, *(each.told_to(self._kit.name) for each in sorted(exposures))]
+        ):
+            log.warning("Job %s: %s", key, warning)
+        case.told |= exposures
+
+    def _pending(self, case: _Case, place: int, own: list[Exposure], *, waits: bool) -> Pending | None:
+        offer = case.offer
+        try:
+            job = case.job or Job.from_wire(offer.job)
+        except InputError:
+            return None
         return Pending(
             key=offer.key,
             hash=case.hash,
             place=place,
-            title=printable(" ".join(case.job.title.split())) or UNTITLED,
+            title=printable(" ".join(job.title.split())) or UNTITLED,
             operator=printable(offer.operator, 80),
             job=offer.job,
             model=offer.model,
             sites=tuple(offer.sites),
+            attempt=offer.attempt,
             begun=self._has_state(offer.key),
             exposures=tuple(own),
-            warnings=tuple(warnings),
+            warnings=(*filter(None, [case.doubt]), *(each.told_to(self._kit.name) for each in own)),
             waits=waits,
         )
 
@@ -160,28 +192,29 @@ class Review:
             )
 
     def _exposures(self, case: _Case) -> tuple[list[Exposure], list[Exposure]]:
-        """Those that take this site's approval, and those that take another site's consent."""
+        """Those that take this site's approval, and those that still take another site's consent."""
         offer, name = case.offer, self._kit.name
+        told = (Exposure.of(each.earlier, each.now) for each in offer.exposures)
+        own = [each for each in told if each.is_telling and name in each.exposed][:MOST_EXPOSURES]
         if case.job is None or case.job.guarantee:
-            return [], []
+            return [each for each in own if name in each.absent], []
         # Scoring goes on without a sum where the sites are too few for one.
         fewest = max(2, case.policy.min_sites) if offer.model and case.policy else 1
         is_summed = name in offer.sites and len(offer.sites) >= fewest
         rosters = {*case.asked, *[tuple(offer.sites)] * is_summed}
+        joined = case.consents.signers(JOINING)
         known = {
             each
             for roster in rosters
-            for each in self._rosters.exposures(roster, offer.key, drawn=roster == case.drawn_from)
+            for each in self._rosters.exposures(roster, offer.key, joined, drawn=roster == case.drawn_from)
         }
-        told = (Exposure.of(each.earlier, each.now) for each in offer.exposures)
-        own = [each for each in told if each.is_telling and name in each.newcomers][:MOST_EXPOSURES]
         own += [each for each in known if each.absent or not each.earlier]
-        return sorted(set(own)), sorted(e for e in known if e.newcomers)
+        return sorted(set(own)), sorted(each for each in known if case.consents.lacking(each, offer))
 
     def _verdict(
         self, case: _Case, policy: Policy | None, own: list[Exposure], others: list[Exposure]
     ) -> Verdict:
-        if case.approval and case.approval.refused:
+        if case.approval and _objects(case):
             why = printable(case.approval.reason, 300) if case.approval.sends_reason else ""
             return Stance.REFUSES, "its operator has refused the job" + (why and f": {why}")
         if (self._out / BEGUN / case.offer.key).exists() and not self._has_state(case.offer.key):
@@ -189,18 +222,19 @@ class Review:
         if reason := case.withdrawal or case.refusal:
             return Stance.REFUSES, reason
         if policy is None:
-            return Stance.HELD_UP, "its policy file cannot be read"
-        if (policy.rules.approve or case.doubt) and not case.approval and policy.accept != case.hash:
+            return Stance.STALLED, "its policy file cannot be read"
+        needs_word = (policy.rules.approve or case.doubt) and policy.accept != case.hash
+        if case.approval.refused if case.approval else needs_word:
             return Stance.UNAPPROVED, "its operator has yet to approve the job"
         if unapproved := [each for each in own if not self._is_approved(case, each)]:
-            exposed = sorted({site for each in unapproved for site in (*each.newcomers, *each.absent)})
+            exposed = sorted({site for each in unapproved for site in each.exposed})
             return Stance.HELD_UP, f"its operator has yet to approve that the job exposes {listed(exposed)}"
-        if lacking := sorted({site for e in others for site in e.lacking_consent(self._kit, case.offer)}):
+        if lacking := sorted({site for e in others for site in case.consents.lacking(e, case.offer)}):
             return Stance.HELD_UP, f"it needs the consent of {listed(lacking)}, which the job would expose"
-        return (Stance.HELD_UP, case.obstacle) if case.obstacle else (Stance.AGREES, "")
+        return (Stance.STALLED, case.obstacle) if case.obstacle else (Stance.AGREES, "")
 
     def _is_approved(self, case: _Case, exposure: Exposure) -> bool:
-        return case.approval is not None and exposure in case.approval.exposures
+        return case.approval is not None and not case.approval.refused and exposure in case.approval.exposures
 
     def _is_invited(self, offer: pb.Offer) -> bool:
         return not offer.sites or self._kit.name in offer.sites
@@ -222,12 +256,16 @@ class Review:
     def _has_state(self, key: str) -> bool:
         return (folder_of(self._out, key) / "state").exists()
 
-    def is_open(self, key: str) -> bool:
-        return (case := self._cases.get(key)) is not None and case.offer.open
+    def is_open(self, offer: pb.Offer) -> bool:
+        return (case := self._same_attempt(offer)) is not None and case.offer.open
+
+    def _same_attempt(self, offer: pb.Offer) -> _Case | None:
+        case = self._cases.get(offer.key)
+        return case if case is not None and case.offer.attempt == offer.attempt else None
 
     def check(self, offer: pb.Offer, policy: Policy) -> None:
         """HeldUp unless the site still agrees to the run, and by this same policy."""
-        case = self._cases.get(offer.key)
+        case = self._same_attempt(offer)
         if case is None or (case.offer.job, case.offer.model, case.policy) != (
             offer.job,
             offer.model,
@@ -237,7 +275,9 @@ class Review:
         if case.stance.verdict != Stance.AGREES:
             raise HeldUp
 
-    def clear(self, offer: pb.Offer, policy: Policy, roster: Roster, *, is_step: bool = False) -> None:
+    def clear(
+        self, offer: pb.Offer, policy: Policy, roster: Roster, purpose: str = "", *, is_step: bool = False
+    ) -> None:
         """Before the site's part of any sum. HeldUp unless all whom this very roster concerns have agreed.
 
         A step over some of the sites, where the job plans that, counts as one over all that it draws from.
@@ -248,17 +288,31 @@ class Review:
             if is_step and set(roster) <= set(case.drawn_from):
                 roster = case.drawn_from
             case.asked.add(roster)
+            self._rosters.refresh()
             self._judge(case, 0, case.policy)
             self.check(offer, policy)
             if case.job is not None and not case.job.guarantee:
-                self._rosters.remember(roster, offer.key, drawn=roster == case.drawn_from)
+                joined = case.consents.signers(JOINING)
+                self._rosters.remember(roster, offer.key, joined, purpose, drawn=roster == case.drawn_from)
 
-    def note(self, key: str, *, withdrawal: str = "", obstacle: str = "") -> None:
-        """Why the site has left the run: for good, or for now."""
+    def withdraw(self, offer: pb.Offer, why: str) -> None:
+        """Leave the run, unless it is resumed."""
         with self._lock:
-            if (case := self._cases.get(key)) is not None:
-                case.withdrawal, case.obstacle = case.withdrawal or withdrawal, obstacle
+            if case := self._same_attempt(offer):
+                case.withdrawal = case.withdrawal or why
                 self._judge(case, 0, case.policy)
+
+    def stall(self, offer: pb.Offer, obstacle: str) -> None:
+        """Say what is in the way for now, or that nothing is."""
+        with self._lock:
+            if case := self._same_attempt(offer):
+                case.obstacle = obstacle
+                self._judge(case, 0, case.policy)
+
+
+def _objects(case: _Case) -> bool:
+    answer = case.approval
+    return answer is not None and answer.refused and not answer.has_lapsed(case.offer.attempt)
 
 
 def _last_charge(policy: Policy) -> int:

@@ -5,25 +5,31 @@ Two totals whose rosters differ by one or two sites can be subtracted, which lea
 
 from __future__ import annotations
 
-import hashlib
-import json
+import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from filelock import FileLock
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from unskew.base.files import FILE_MODE, make_folder
 from unskew.base.folders import FORMAT, read_json, write_json
 from unskew.base.text import listed
 from unskew.base.wording import joined
-from unskew.errors import BadMessage, InputError
-from unskew.kits import proof
+from unskew.errors import InputError
+from unskew.kits.grant import federation_fingerprint
 from unskew.kits.kit import Kit
-from unskew.protos import standing_pb2 as pb
 
 FILE = "rosters.json"
 MOST_EXPOSED = 2
 
 Roster = tuple[str, ...]
+
+
+def roster_of(*groups: Iterable[str]) -> Roster:
+    return tuple(sorted(set().union(*groups)))
 
 
 class Exposure(NamedTuple):
@@ -34,7 +40,11 @@ class Exposure(NamedTuple):
 
     @classmethod
     def of(cls, earlier: Iterable[str], now: Iterable[str]) -> Exposure:
-        return cls(tuple(sorted(set(earlier))), tuple(sorted(set(now))))
+        return cls(roster_of(earlier), roster_of(now))
+
+    @property
+    def exposed(self) -> list[str]:
+        return [*self.newcomers, *self.absent]
 
     @property
     def newcomers(self) -> list[str]:
@@ -48,9 +58,6 @@ class Exposure(NamedTuple):
     def is_telling(self) -> bool:
         return not self.earlier or 0 < len(set(self.earlier) ^ set(self.now)) <= MOST_EXPOSED
 
-    def message(self) -> pb.Exposure:
-        return pb.Exposure(earlier=self.earlier, now=self.now)
-
     def told_to(self, site: str) -> str:
         if not self.earlier:
             return (
@@ -60,7 +67,7 @@ class Exposure(NamedTuple):
                 " neither checked nor remembered. Approving covers later jobs over these same sites too."
                 " A job with privacy.epsilon exposes no site."
             )
-        exposed = [name if name != site else "this site" for name in (*self.newcomers, *self.absent)]
+        exposed = [name if name != site else "this site" for name in self.exposed]
         return (
             f"This job would expose {joined(exposed)}. An earlier job was summed over {listed(self.earlier)},"
             f" and this one is over {listed(self.now)}. Whoever sees both can subtract them, and learn the"
@@ -69,70 +76,125 @@ class Exposure(NamedTuple):
             " sites too. A job with privacy.epsilon exposes no site."
         )
 
-    def consent(self, kit: Kit, offer: pb.Offer) -> pb.Consent:
-        signature = proof.sign_consent(kit, self._statement(offer))
-        return pb.Consent(exposure=self.message(), certificate=kit.cert_pem, signature=signature)
 
-    def lacking_consent(self, kit: Kit, offer: pb.Offer) -> list[str]:
-        """The newcomers of whom the offer carries no true signature. The server's word is not enough."""
-        lacking, message = set(self.newcomers), self.message()
-        for consent in (consent for consent in offer.consents if consent.exposure == message):
-            try:
-                lacking.discard(
-                    proof.consenter(kit, consent.certificate, consent.signature, self._statement(offer))
-                )
-            except BadMessage:
-                continue
-        return sorted(lacking)
+class _Used(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
-    def _statement(self, offer: pb.Offer) -> bytes:
-        return hashlib.sha256(json.dumps([offer.key, offer.job, offer.model, *self]).encode()).digest()
+    sites: Roster
+    first: str  # the run
+    only_for: str = ""  # the purpose of the one sum that it was tried for, until a second has it too
+
+
+class _Memory(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    format: int = FORMAT
+    rosters: tuple[_Used, ...]
+    approved: tuple[tuple[Roster, Roster], ...]
+    joined: dict[str, Roster] = {}  # by run. Each of them has agreed that it may drop out of that run
+
+
+def home_of(kit: Kit) -> Path:
+    """Where this account keeps the site's rosters, whatever the command and its --out."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    return state / "unskew" / "".join(filter(str.isalnum, federation_fingerprint(kit.ca_pem))) / kit.name
 
 
 class Rosters:
-    """Each roster with the run that first used it, and the earlier ones beside which it was approved."""
+    """Each of the `folders` gets all that any of them knows. Safe across threads and processes."""
 
-    def __init__(self, out: Path) -> None:
-        self._path, self._lock = out / FILE, threading.Lock()
-        self._first: dict[Roster, str] = {}
-        self._approved: set[Exposure] = set()
-        if self._path.exists():
-            self._read()
-        elif any(out.glob("*/state/sum-roster-*")) or any(out.glob("*/runs/*/state/sum-roster-*")):
-            raise InputError(
-                f"{self._path} is missing, and without it this site cannot tell whom a job would expose."
-                " Restore it."
-            )
-        else:
-            self._write(self._first, self._approved)
+    def __init__(self, *folders: Path) -> None:
+        self._paths, self._lock = [folder / FILE for folder in folders], threading.Lock()
+        self._memory = self._read()
+        for path in (path for path in self._paths if not path.exists()):
+            try:
+                write_json(make_folder(path.parent) / FILE, self._memory.model_dump())
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write {path}, where this site remembers with whom it has summed:"
+                    f" {error.strerror}. Mend that, or set XDG_STATE_HOME to a folder that lasts."
+                ) from error
 
-    def exposures(self, roster: Sequence[str], key: str, *, drawn: bool = False) -> list[Exposure]:
+    def joined(self, key: str) -> Roster:
+        return self._memory.joined.get(key, ())
+
+    def exposures(
+        self, roster: Sequence[str], key: str, joined: Collection[str] = (), *, drawn: bool = False
+    ) -> list[Exposure]:
         """Those that summing over this roster in the run `key` would add, beside other runs' rosters.
 
-        If it is `drawn`, each round is summed over a part of it.
+        A site that has `joined` a run counts as in all its sums. If the roster is `drawn`, each round is
+        summed over a part of it.
         """
-        with self._lock:
-            pairs = [Exposure.of(earlier, roster) for earlier, run in self._first.items() if run != key]
-            pairs += [Exposure.of((), roster)] * drawn
-            return [pair for pair in pairs if pair.is_telling and pair not in self._approved]
+        memory, now = self._memory, set(roster)
+        members, found = {*joined, *self.joined(key)}, {Exposure.of((), roster)} if drawn else set()
+        for used in memory.rosters:
+            if used.first != key and len(now ^ (then := set(used.sites))) <= MOST_EXPOSED:
+                earlier = then | now.intersection(memory.joined.get(used.first, ()))
+                found.add(Exposure.of(earlier, now | (then & members)))
+        return sorted(each for each in found if each.exposed and each not in memory.approved)
 
-    def remember(self, roster: Sequence[str], key: str, *, drawn: bool = False) -> None:
+    def refresh(self) -> None:
+        """Another process may have used the kit."""
+        self._memory = self._read()
+
+    def remember(
+        self,
+        roster: Sequence[str],
+        key: str,
+        joined: Collection[str] = (),
+        purpose: str = "",
+        *,
+        drawn: bool = False,
+    ) -> None:
         """Before the site's part of a sum leaves, and once all that it exposes has been approved."""
-        new, roster = self.exposures(roster, key, drawn=drawn), tuple(sorted(roster))
-        with self._lock:
-            if new or roster not in self._first:
-                first, approved = {roster: key} | self._first, self._approved.union(new)
-                self._write(first, approved)
-                self._first, self._approved = first, approved
+        with self._lock, FileLock(self._paths[0].with_name(f".{FILE}.lock"), mode=FILE_MODE):
+            self._memory = before = self._read()
+            approved = sorted({*before.approved, *self.exposures(roster, key, joined, drawn=drawn)})
+            members = before.joined | {key: roster_of(self.joined(key), joined, roster)}
+            rosters = _with(before.rosters, _Used(sites=roster_of(roster), first=key, only_for=purpose))
+            rosters = _distinct(rosters, members, key)
+            members = {used.first: members[used.first] for used in rosters if used.first in members}
+            if (
+                memory := _Memory(rosters=tuple(rosters), approved=tuple(approved), joined=members)
+            ) != before:
+                for path in self._paths:
+                    write_json(path, memory.model_dump())
+                self._memory = memory
 
-    def _write(self, first: dict[Roster, str], approved: set[Exposure]) -> None:
-        rosters = [{"sites": sites, "first": run} for sites, run in first.items()]
-        write_json(self._path, {"format": FORMAT, "rosters": rosters, "approved": sorted(approved)})
+    def _read(self) -> _Memory:
+        found = [_parsed(path) for path in self._paths if path.exists()]
+        return _Memory(
+            rosters=tuple(
+                {(used.first, used.sites): used for each in found for used in each.rosters}.values()
+            ),
+            approved=tuple(sorted({pair for each in found for pair in each.approved})),
+            joined={key: sites for each in found for key, sites in each.joined.items()},
+        )
 
-    def _read(self) -> None:
-        try:
-            kept = read_json(self._path)
-            self._first = {tuple(sorted(each["sites"])): each["first"] for each in kept["rosters"]}
-            self._approved = {Exposure.of(*pair) for pair in kept["approved"]}
-        except (KeyError, TypeError):
-            raise InputError(f"{self._path} is damaged. Restore it.") from None
+
+def _parsed(path: Path) -> _Memory:
+    try:
+        return _Memory.model_validate(read_json(path))
+    except ValidationError:
+        raise InputError(f"{path} is damaged. Restore it.") from None
+
+
+def _with(rosters: Sequence[_Used], new: _Used) -> list[_Used]:
+    """A sum is completed with one roster only, so a second for the same purpose replaces the first."""
+    kept = []
+    for used in rosters:
+        if (used.first, used.sites) == (new.first, new.sites):
+            new = new if used == new else new.model_copy(update={"only_for": ""})
+        elif not (used.first == new.first and used.only_for and used.only_for == new.only_for):
+            kept.append(used)
+    return [*kept, new]
+
+
+def _distinct(rosters: Sequence[_Used], joined: dict[str, Roster], key: str) -> list[_Used]:
+    """Job after job has the same sites, and one of them stands for all but the run in hand."""
+    kept: dict[tuple[Roster, Roster, bool], _Used] = {}
+    for used in rosters:
+        alike = used.sites, joined.get(used.first, used.sites), used.first == key
+        kept[alike] = kept[alike].model_copy(update={"only_for": ""}) if alike in kept else used
+    return list(kept.values())

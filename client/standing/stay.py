@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
+from unskew.base.files import full_disk_behind
 from unskew.base.folders import RESULT, read_json
 from unskew.client.guards.audit import Audit, Unrecorded
 from unskew.client.join import Watch, compare_alone, own_folder, take_part
@@ -95,7 +96,7 @@ class _Stay:
                         except InputError as error:  # as while it is being copied
                             log.warning("%s No job starts until that is mended.", error)
                             if due:
-                                self._hold_up(due[0].key, "its kit cannot be read", KIT_SECONDS)
+                                self._hold_up(due[0], "its kit cannot be read", KIT_SECONDS)
                             continue
                 if due is None:
                     self._judged.wait(LOOK_SECONDS)
@@ -128,24 +129,28 @@ class _Stay:
         key = offer.key
         try:
             self._take_part(offer, policy, approval)
-            self._wait_until_closed(key, 0.5)
+            self._wait_until_closed(offer, 0.5)
         except HeldUp:
             log.info("Job %s: this site has stepped out of the run.", key)
         except Stopped:
             raise
-        except (OSError, Unrecorded) as error:
-            log.warning("Job %s waits for this site's disk: %s", key, error)
-            self._hold_up(key, "it cannot write to its disk", DISK_SECONDS)
-        except UnskewError as error:
-            log.warning("Job %s: %s", key, error)
-            if isinstance(error, RunError):  # most often the server's own news that the run has failed
-                self._wait_until_closed(key, CLOSING_SECONDS)
-            if not isinstance(error, RunError) or self._review.is_open(key):
-                self._review.note(key, withdrawal=error.public or "it met an error (its log has the details)")
         except Exception as error:
-            log.error("Job %s met an error", key, exc_info=error)
-            self._review.note(key, withdrawal=f"it met a {type(error).__name__} (its log has the details)")
+            if isinstance(error, OSError | Unrecorded) or full_disk_behind(error):
+                log.warning("Job %s waits for this site's disk: %s", key, error)
+                self._hold_up(offer, "it cannot write to its disk", DISK_SECONDS)
+            else:
+                self._withdraw(offer, error)
         self._news.set()
+
+    def _withdraw(self, offer: Offer, error: Exception) -> None:
+        if not isinstance(error, UnskewError):
+            log.error("Job %s met an error", offer.key, exc_info=error)
+            return self._review.withdraw(offer, f"it met a {type(error).__name__} (its log has the details)")
+        log.warning("Job %s: %s", offer.key, error)
+        if isinstance(error, RunError):  # most often the server's own news that the run has failed
+            self._wait_until_closed(offer, CLOSING_SECONDS)
+        if not isinstance(error, RunError) or self._review.is_open(offer):
+            self._review.withdraw(offer, error.public or "it met an error (its log has the details)")
 
     def _take_part(self, offer: Offer, policy: Policy, approval: Approval | None) -> None:
         terms, folder = self._terms, folder_of(self._terms.out, offer.key)
@@ -166,13 +171,13 @@ class _Stay:
                 if terms.report and not offer.model:
                     leave_report(folder)
 
-    def _hold_up(self, key: str, obstacle: str, seconds: float) -> None:
-        self._review.note(key, obstacle=obstacle)
-        self._wait_until_closed(key, seconds)
-        self._review.note(key)
+    def _hold_up(self, offer: Offer, obstacle: str, seconds: float) -> None:
+        self._review.stall(offer, obstacle)
+        self._wait_until_closed(offer, seconds)
+        self._review.stall(offer, "")
 
-    def _wait_until_closed(self, key: str, seconds: float) -> None:
+    def _wait_until_closed(self, offer: Offer, seconds: float) -> None:
         self._news.set()
         end = time.monotonic() + seconds
-        while self._review.is_open(key) and time.monotonic() < end and self._standby.fatal is None:
+        while self._review.is_open(offer) and time.monotonic() < end and self._standby.fatal is None:
             time.sleep(0.02)

@@ -202,7 +202,10 @@ class GridExchange:
             self._pull(asking, [site])
             if site not in asking.waiting:
                 break
-            if (waited := time.monotonic() - asking.began) >= self._allowed(asking):
+            now = time.monotonic()
+            if self._grid.is_waking:
+                asking.began, asking.absent_since = now, {}
+            elif (waited := now - asking.began) >= self._allowed(asking):
                 self._at_deadline(asking)
             elif waited > QUIET_SECONDS:
                 self._mind_the_absent(asking)

@@ -15,7 +15,7 @@ import tomli_w
 from torch import Tensor
 
 from unskew import migrations
-from unskew.base.files import make_folder, write_atomically
+from unskew.base.files import append_whole, make_folder, write_atomically
 from unskew.base.folders import RESULT, claimed, write_json
 from unskew.base.store import FolderStore
 from unskew.errors import InputError
@@ -162,9 +162,7 @@ class RunFolder:
 
     def record(self, line: Mapping[str, Any]) -> None:
         assert self._metrics is not None
-        data = json.dumps(line).encode() + b"\n"
-        while data:  # on a full disk the first write is short, and the second raises
-            data = data[self._metrics.write(data) :]
+        append_whole(self._metrics, json.dumps(line).encode() + b"\n")
 
     @property
     def save_is_due(self) -> bool:

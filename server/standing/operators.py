@@ -1,4 +1,4 @@
-"""The operators' service: submit, status, cancel and fetch, for the holders of an operator's kit alone."""
+"""The operators' service: submit, status, cancel, resume and fetch, for operators' kits alone."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from unskew.kits.certificates import identify
 from unskew.protos import standing_pb2 as pb
 from unskew.protos.channel import BAD_INPUT, REFUSED
 from unskew.protos.parcels import pieces, unpack, whole_id
-from unskew.server.standing.active_run import invited
 from unskew.server.standing.audit import OperatorLog
+from unskew.server.standing.lineup import invited
 from unskew.server.standing.queue import QueuedJob, now
 from unskew.server.standing.runner import Runner
 from unskew.server.standing.work import Work
@@ -33,6 +33,11 @@ log = logging.getLogger(__name__)
 
 MOST_QUEUED = 1000
 STATUS_BYTES = 2 << 20  # some thousands of jobs
+_UNRESUMABLE = {
+    "done": "it is done",
+    "cancelled": "it was cancelled",
+    "failed": "the server no longer has what it came with. Submit it again",
+}
 
 
 class _NotAdmitted(Exception):
@@ -69,6 +74,7 @@ class OperatorService:
             "Submit": grpc.stream_unary_rpc_method_handler(self._submit),
             "Status": grpc.unary_unary_rpc_method_handler(self._status),
             "Cancel": grpc.unary_unary_rpc_method_handler(self._cancel),
+            "Resume": grpc.unary_unary_rpc_method_handler(self._resume),
             "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch),
         }
 
@@ -88,8 +94,7 @@ class OperatorService:
         except OSError as error:
             code, reason = grpc.StatusCode.ABORTED, f"The server's disk failed: {error.strerror}."
         reason = printable(reason, 1500)
-        with suppress(OSError):
-            self._audit.record_once(caller.name, caller.address, action, refused=reason)
+        self._audit.record_once(caller.name, caller.address, action, refused=reason)
         refuse(context, f"to {action} for {printable(caller.name) or 'a stranger'}", reason, code)
 
     def _named(self, raw: bytes) -> QueuedJob:
@@ -114,7 +119,7 @@ class OperatorService:
                 details = {"job": record.id, "hashes": record.hashes, "bytes": asked.size}
                 self._audit.record(caller.name, caller.address, "submit", **details)
             log.info("%s submitted job %s: %s.", caller.name, record.id, printable(record.title))
-        self._runner.announce()
+        self._runner.agenda.announce()
         return pb.JobId(id=record.id).SerializeToString()
 
     def _check_submission(self, asked: pb.Submission) -> None:
@@ -146,8 +151,7 @@ class OperatorService:
     def _status(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
         with self._serving("status", context) as caller:
             records = [self._named(raw)] if pb.JobId.FromString(raw).id else self._queue.all()
-            with suppress(OSError):  # a full disk is just what an operator must be able to see
-                self._audit.record_once(caller.name, caller.address, "status")
+            self._audit.record_once(caller.name, caller.address, "status")
             jobs = self._described(records)
         report = {"format": FORMAT, "sites": self._sites(), "jobs": jobs}
         return pb.Report(json=json.dumps(report)).SerializeToString()
@@ -172,16 +176,28 @@ class OperatorService:
 
     def _cancel(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
         with self._serving("cancel", context) as caller:
-            if (record := self._named(raw)).ending is None:
-                self._audit.record(caller.name, caller.address, "cancel", job=record.id)
-                self._queue.end(record.id, "cancelled", f"{caller.name} cancelled it.")
+            if (record := self._named(raw)).ending in (None, "failed"):
+                self._audit.record_anyway(caller.name, caller.address, "cancel", job=record.id)
+                self._queue.cancel(record.id, f"{caller.name} cancelled it.")
             if (ending := self._queue[record.id].ending) != "cancelled":
                 raise InputError(f"Job {record.id} has ended already ({ending}).")
         active = self._runner.active
         if active is None or active.id != record.id:  # or the runner does, when it stops
             self._queue.tidy(record.id)
-        self._runner.announce()
+        self._runner.agenda.announce()
         return b""
+
+    def _resume(self, raw: bytes, context: grpc.ServicerContext) -> bytes:
+        """A job that has not ended is left as it is, so a call that was cut can be made again."""
+        with self._serving("resume", context) as caller:
+            if (record := self._named(raw)).ending is not None:
+                if not record.is_resumable:
+                    raise InputError(f"Job {record.id} cannot be resumed: {_UNRESUMABLE[record.ending]}.")
+                self._audit.record(caller.name, caller.address, "resume", job=record.id)
+                self._queue.resume(record.id)
+                log.info("%s resumed job %s.", caller.name, record.id)
+        self._runner.agenda.announce()
+        return pb.JobId(id=record.id).SerializeToString()
 
     def _fetch(self, raw: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
         with self._serving("fetch", context) as caller:
@@ -192,7 +208,7 @@ class OperatorService:
                 )
             if not (files := _results(self._runner.out / record.id)):
                 raise InputError(f"The folder of job {record.id} has been removed from the server.")
-            self._audit.record(caller.name, caller.address, "fetch", job=record.id)
+            self._audit.record_anyway(caller.name, caller.address, "fetch", job=record.id)
             for piece in caller.checking(pieces(files)):
                 yield piece.SerializeToString()
 

@@ -1,11 +1,9 @@
-"""Running the queue's jobs one after another. Nothing that goes wrong in a job reaches beyond it."""
+"""Running the queue's jobs one at a time. Nothing that goes wrong in a job reaches beyond it."""
 
 from __future__ import annotations
 
-import errno
 import gc
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from unskew.base.files import full_disk_behind
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import listed, printable
 from unskew.errors import RunError, Stopped, UnskewError
@@ -23,10 +22,12 @@ from unskew.protos.standing_pb2 import Offer
 from unskew.server.run.folder import run_folder
 from unskew.server.run.run import Publish
 from unskew.server.serve import dialled_in, run_job, to_the_end
-from unskew.server.standing.active_run import ActiveRun, Cancelled, invited, scores_in
+from unskew.server.standing.active_run import ActiveRun, Cancelled, StepAside, scores_in
+from unskew.server.standing.agenda import Agenda
 from unskew.server.standing.evaluation import evaluate
-from unskew.server.standing.queue import Queue, QueuedJob
-from unskew.server.standing.work import MOST_RUNS, Permissions, Work
+from unskew.server.standing.lineup import Lineup
+from unskew.server.standing.queue import Queue, QueuedJob, serial_of
+from unskew.server.standing.work import Permissions, Work
 from unskew.server.transport.grpc_grid import HubGrid
 from unskew.server.transport.hub import Hub
 
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 
 MOST_CRASHES = 20  # of the server, at one place in one job
 FULL_DISK_SECONDS = 10.0
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNSHOWN = {"format", "job", "only", "running", "standing", "attempt", "errors", "crashes", "ending"}
 
 
 class Runner:
@@ -42,91 +43,54 @@ class Runner:
         self, hub: Hub, queue: Queue, allowance: Permissions, out: Path, device: str, publish: Publish
     ) -> None:
         self.hub, self.queue, self.allowance, self.out = hub, queue, allowance, out
+        self.agenda = Agenda(hub, queue, allowance, out)
         self.active: ActiveRun | None = None
-        self.obstacle = ""  # what keeps the server itself from going on
+        self._in_hand: str | None = None
+        self._obstacle = ""  # what keeps the server itself from going on
         self._device, self._publish = device, publish
-        self._works: dict[str, Work | UnskewError] = {}  # of the unfinished jobs
-        self._lock, self._news = threading.RLock(), threading.Event()
-
-    def announce(self) -> None:
-        """Bring the offers to the sites up to date with the queue. From any thread."""
-        with self._lock:
-            records = self.queue.unfinished()
-            self._works = {r.id: self._works.get(r.id) or self._checked(r) for r in records}
-            offers: list[Offer] = []
-            for record in records:
-                if len(offers) < MOST_RUNS:
-                    offers += self._offers(record)
-            self.hub.board.post(offers)
-        self._news.set()
-
-    def _checked(self, record: QueuedJob) -> Work | UnskewError:
-        try:
-            return self.allowance.work(record, self.queue.inputs(record.id))
-        except UnskewError as error:
-            return error.with_traceback(None)
-        except Exception as error:  # or this job would keep the server from starting
-            return RunError(f"It cannot be read back: {type(error).__name__}: {printable(str(error))}")
-
-    def _offers(self, record: QueuedJob) -> Iterator[Offer]:
-        if not isinstance(work := self._works[record.id], Work):
-            return
-        for name, key in self._open_runs(record, work).items():
-            is_settled = record.sites or work.runs[name].federation.sites is None
-            sites = sorted(invited(record, self.hub)) if is_settled else []
-            if (active := self.active) is not None and active.key == key and active.sites:
-                sites = list(active.sites)
-            yield Offer(
-                key=key, job=work.wires[name], model=work.model, operator=record.operator, sites=sites
-            )
-
-    def _open_runs(self, record: QueuedJob, work: Work) -> dict[str, str]:
-        """The keys of those that have not ended, by name."""
-        keys = {name: f"{record.id}.{name}".rstrip(".") for name in work.runs}
-        ended = {key for key in keys.values() if (folder_of(self.out, key) / RESULT).exists()}
-        return {name: key for name, key in keys.items() if key not in ended and key not in record.errors}
 
     def run(self, stop: Callable[[], None]) -> NoReturn:
         """Until `stop` raises."""
         while True:
             stop()
-            if not (records := self.queue.unfinished()):
-                self._news.wait(0.2)
-                self._news.clear()
+            if (id_ := self.agenda.next_job()) is None:
+                self.agenda.news.wait(0.2)
+                self.agenda.news.clear()
                 continue
+            self._in_hand = id_
             try:
-                self._take(records[0].id, stop)
-            except (OSError, _DiskFull) as error:
-                self._wait_for_room(error, stop)
+                self._take(id_, stop)
+            except StepAside:
+                pass
+            except OSError as error:
+                self._wait_for_room(id_, error, stop)
             self.active = None
-            self.announce()
-            self.queue.tidy(records[0].id)
+            self.agenda.announce()
+            self.queue.tidy(id_)
             gc.collect()  # or a run's model and rows, held in cycles, would stay for several jobs
 
-    def _wait_for_room(self, error: Exception, stop: Callable[[], None]) -> None:
-        self.obstacle = f"it cannot write to its disk ({getattr(error, 'strerror', None) or error})"
-        log.warning("The server waits, since %s. No job is lost.", self.obstacle)
+    def _wait_for_room(self, id_: str, error: OSError, stop: Callable[[], None]) -> None:
+        self._obstacle = f"it cannot write to its disk ({error.strerror or error})"
+        log.warning("The server waits, since %s. No job is lost.", self._obstacle)
         end = time.monotonic() + FULL_DISK_SECONDS
-        while time.monotonic() < end:
+        while time.monotonic() < end and self.queue[id_].ending is None:
             stop()
             time.sleep(0.2)
-        self.obstacle = ""
+        self._obstacle = ""
 
     def _take(self, id_: str, stop: Callable[[], None]) -> None:
-        with self._lock:
-            self.announce()
-            if (work := self._works.get(id_)) is None:  # cancelled just now
-                return
-        record = self.queue[id_]
+        self.agenda.announce()
+        lineup, work = self.agenda.lineup(id_), self.agenda.work(id_)
+        if work is None:  # cancelled just now
+            return
         if isinstance(work, UnskewError):
             self.queue.end(id_, "failed", str(work))
-        elif runs := self._open_runs(record, work):
-            name, key = next(iter(runs.items()))
-            if error := _failure(partial(self._play, id_, key, work, name, stop)):
-                self.queue.update(id_, errors=self.queue[id_].errors | {key: error})
+        elif lineup is not None:
+            if error := _failure(partial(self._play, lineup, work, stop)):
+                self.queue.update(id_, errors=self.queue[id_].errors | {lineup.key: error})
             elif self.active is not None:
                 self.queue.update(id_, slowest=self.active.slowest())
-        elif error := _failure(partial(self._conclude, record, work)):
+        elif error := _failure(partial(self._conclude, self.queue[id_], work)):
             self.queue.end(id_, "failed", error)
 
     def _conclude(self, record: QueuedJob, work: Work) -> None:
@@ -140,18 +104,23 @@ class Runner:
             reason = _scored(record.id, result) if work.model else ""
             self.queue.end(record.id, "done", reason, scores=scores_in(result))
 
-    def _play(self, id_: str, key: str, work: Work, name: str, stop: Callable[[], None]) -> None:
+    def _play(self, lineup: Lineup, work: Work, stop: Callable[[], None]) -> None:
+        id_, key = lineup.id, lineup.key
+        if lineup.is_whole_again():
+            log.info("Job %s has its sites back, and needs no approval to go on without them.", key)
+            lineup.attempt_again()
+            self.agenda.announce()
         log.info("Job %s: %s, from %s.", key, printable(work.title), self.queue[id_].operator)
         if self.hub.kit.is_replaced():
             log.warning("The server's kit has changed. Restart the server, which still uses the old one.")
         elif warning := self.hub.kit.expiry_warning():
             log.warning("%s", warning)
-        self.active = active = ActiveRun(self.hub, self.queue, id_, key, work.runs[name], stop)
-        offer = Offer(key=key, job=work.wires[name], model=work.model)
+        self.active = active = ActiveRun(self.hub, self.queue, self.agenda, lineup, stop)
+        offer = Offer(key=key, job=work.wires[key.partition(".")[2]], model=work.model)
         try:
             if work.model:
                 grid = HubGrid(self.hub, offer)
-                active.gather(grid, self.announce)
+                active.gather(grid)
                 evaluate(active, grid, self.hub.kit, self.queue.inputs(id_) / MODEL, folder_of(self.out, key))
                 grid.close("done")
             else:
@@ -161,8 +130,7 @@ class Runner:
                 active.grid.close("failed", str(error))
             raise
         finally:
-            if active.grid is not None:
-                active.grid.close("paused")
+            active.release()
 
     def _train(self, active: ActiveRun, offer: Offer) -> None:
         kit, path = self.hub.kit, folder_of(self.out, active.key)
@@ -171,7 +139,7 @@ class Runner:
                 grid_for = partial(HubGrid, self.hub, offer)
                 env, grid = dialled_in(folder.job, kit, self._device, grid_for, self.allowance.code)
                 active.grid = grid
-            active.gather(grid, self.announce)
+            active.gather(grid)
             check_cohort(folder.job, len(active.sites))
             terms = folder.job.federation.model_copy(update={"sites": None})  # they are chosen
             job = folder.job.model_copy(update={"federation": terms})
@@ -198,14 +166,20 @@ class Runner:
 
     def describe(self, record: QueuedJob) -> Mapping[str, Any]:
         """A job, as `status` shows it. From any thread."""
-        shown = record.model_dump(exclude={"format", "job", "only", "running", "errors", "crashes", "ending"})
+        shown = record.model_dump(exclude=_UNSHOWN) | {"resumable": record.is_resumable}
         shown = {"id": record.id, "state": record.ending or "queued", "waits_for": {}} | shown
-        if record.ending is None and (active := self.active) is not None and active.id == record.id:
+        if record.ending is not None:
+            return shown
+        if (active := self.active) is not None and active.id == record.id:
             shown |= active.describe()
-            if self.obstacle:
-                shown |= {"state": "waiting", "waits_for": {"server": self.obstacle}}
-        elif record.ending is None and record.started:
+        elif record.id != self._in_hand:
+            is_passed = record.started or serial_of(record.id) < serial_of(self._in_hand or "")
+            if is_passed and (lineup := self.agenda.lineup(record.id)) and (awaited := lineup.awaited()):
+                shown |= {"state": "waiting", "waits_for": awaited}
+        elif record.started:
             shown["state"] = "running"
+        if self._obstacle and record.id == self._in_hand:
+            shown |= {"state": "waiting", "waits_for": {"server": self._obstacle}}
         return shown
 
 
@@ -218,10 +192,6 @@ def _scored(id_: str, result: Mapping[str, Any]) -> str:
     )
 
 
-class _DiskFull(Exception):
-    pass
-
-
 def _failure(action: Callable[[], None]) -> str:
     """Why it failed; empty if it did not."""
     try:
@@ -231,12 +201,8 @@ def _failure(action: Callable[[], None]) -> str:
     except Cancelled:
         pass
     except Exception as error:
-        for cause in (error, error.__cause__, error.__context__):
-            # safetensors gives no number, and `run_job` makes a RunError of that
-            if isinstance(cause, OSError) and (
-                cause.errno in _NO_ROOM if cause.errno else type(error) is RunError
-            ):
-                raise _DiskFull(cause.strerror or str(cause)) from None
+        if cause := full_disk_behind(error):
+            raise OSError(cause.errno, cause.strerror or str(cause)) from None
         if isinstance(error, UnskewError):
             return str(error)
         log.error("The job met an error", exc_info=error)

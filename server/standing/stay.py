@@ -35,13 +35,19 @@ def stay(kit: Kit, listen: str, out: Path, allowance: Permissions, device: str, 
     with claimed(out, MARK, {}, stub=lambda: (".spool",)), deferred_signals() as stop:
         hub, queue = Hub(kit, listen, out / ".spool"), Queue(out / "queue")
         runner = Runner(hub, queue, allowance, out, device, publish)
-        hub.add_service(OPERATORS, OperatorService(runner, OperatorLog(out / "audit.jsonl")).methods())
-        runner.announce()  # before any site asks, or it would take the queue for empty
+        audit = OperatorLog(out / "audit.jsonl")
+        hub.add_service(OPERATORS, OperatorService(runner, audit).methods())
+        runner.agenda.announce()  # before any site asks, or it would take the queue for empty
         hub.start()
         gc.freeze()  # so that collecting after each job does not go through all of torch
         log.info("Listening on %s, with %d in the queue.", hub.address, len(queue.unfinished()))
+
+        def look() -> None:
+            audit.catch_up()
+            stop()
+
         try:
-            runner.run(stop)
+            runner.run(look)
         except Stopped:
             raise Stopped("Stopped. The same command carries on with the queue.") from None
         finally:

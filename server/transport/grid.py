@@ -45,6 +45,11 @@ class SiteGrid(Grid):
     def close(self, outcome: Outcome, reason: str = "") -> None:
         """Tell the sites how the run ended, and let go of them. After "paused" they wait for a restart."""
 
+    @property
+    def is_waking(self) -> bool:
+        """Whether the server itself has just stood still. No deadline runs meanwhile."""
+        return False
+
     def node(self, site: str) -> int:
         """Where to address a site, connected or not."""
         return node_id(site)

@@ -56,6 +56,10 @@ class HubGrid(SiteGrid):
     def is_closed(self) -> bool:
         return self._goodbye is not None
 
+    @property
+    def is_waking(self) -> bool:
+        return self.hub.is_waking
+
     def limit_replies(self, n_bytes: int) -> None:
         """Refuse, from its header alone, a reply of more than this much content plus room for framing."""
         self._mailbox.reply_limit = n_bytes + WHOLE

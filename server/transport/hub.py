@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +21,15 @@ from unskew.errors import BadMessage
 from unskew.kits.kit import Kit
 from unskew.protos import standing_pb2
 from unskew.protos import transport_pb2 as pb
-from unskew.protos.channel import REFUSED, SERVICE, SITES, WRONG_VERSION, Address, version_mismatch
+from unskew.protos.channel import (
+    REFUSED,
+    SERVICE,
+    SITES,
+    UNACKNOWLEDGED_SECONDS,
+    WRONG_VERSION,
+    Address,
+    version_mismatch,
+)
 from unskew.server.transport.board import Board
 from unskew.server.transport.link import PARTING_SECONDS, Call
 from unskew.server.transport.listener import bind
@@ -29,6 +38,7 @@ from unskew.server.transport.spool import Spool
 log = logging.getLogger(__name__)
 
 MOST_STREAMS = 4  # for one site at once, so that none can use up the server's threads
+FROZEN_SECONDS = 2.0  # between two ticks that should be one apart
 
 
 class OpenRun(Protocol):
@@ -50,6 +60,7 @@ class Hub:
         self._run: OpenRun | None = None
         self._goodbye: pb.Goodbye | None = None
         self._stopped = threading.Event()
+        self._tick, self._awake_from = math.inf, 0.0
         address = Address.parse(listen, "--listen", listening=True)
         self._server, self.port = bind(kit, address)
         self.address = Address(address.host, self.port)
@@ -66,6 +77,7 @@ class Hub:
 
     def start(self) -> None:
         self._server.start()
+        self._note_tick()
         threading.Thread(target=self._watch_certificates, daemon=True).start()
 
     def stop(self, goodbye: pb.Goodbye) -> None:
@@ -76,6 +88,11 @@ class Hub:
         self._stopped.set()
         self._health.enter_graceful_shutdown()
         self._server.stop(PARTING_SECONDS).wait()
+
+    @property
+    def is_waking(self) -> bool:
+        """Whether this process has just stood still, so that a site's silence may not be its own doing."""
+        return (now := time.monotonic()) > self._tick + FROZEN_SECONDS or now < self._awake_from
 
     def open(self, run: OpenRun | None) -> None:
         with self._lock:
@@ -154,11 +171,18 @@ class Hub:
         with self._lock:
             self._calls.remove(call)
 
+    def _note_tick(self) -> None:
+        now = time.monotonic()
+        if (gap := now - self._tick) > FROZEN_SECONDS:  # after a long one, the sites have to dial again
+            self._awake_from = max(self._awake_from, now + min(gap, UNACKNOWLEDGED_SECONDS))
+        self._tick = now
+
     def _watch_certificates(self) -> None:
         """Drop a connected site within a second of its revocation, and a minute of its expiry."""
         for second in itertools.count(1):
             if self._stopped.wait(1.0):
                 return
+            self._note_tick()
             trusted = set(self.kit.sites() if second % 60 else ())
             with self._lock:
                 doubtful = [call for call in self._calls if call.name not in trusted and not call.over]

@@ -20,10 +20,6 @@ from unskew.server.health import probe_authority
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# What a site may send ahead of the server's reading. Left to itself gRPC raises this to tens of
-# megabytes for each site. It caps one site's upload at a window per round trip: 40 MB/s at 50 ms.
-WINDOW = 2 << 20
-
 _REMEDIES = {
     errno.EADDRINUSE: "the port is in use. Stop the program that holds it, or choose another port",
     errno.EADDRNOTAVAIL: "this machine has no such address. Listen on 0.0.0.0, whatever name the sites dial",
@@ -44,13 +40,7 @@ def bind(kit: Kit, address: Address) -> tuple[grpc.Server, int]:
     """A server that is not yet started, and its port."""
     context_of(kit.ckks)
     _check_free(address)
-    options = [
-        *link_options(),
-        ("grpc.so_reuseport", 0),
-        ("grpc.max_concurrent_streams", 8),
-        ("grpc.http2.bdp_probe", 0),
-        ("grpc.http2.lookahead_bytes", WINDOW),
-    ]
+    options = [*link_options(), ("grpc.so_reuseport", 0), ("grpc.max_concurrent_streams", 8)]
     server = grpc.server(_ThreadPerCall(), options=options)
     credentials = grpc.ssl_server_credentials(
         [(kit.key_pem, kit.cert_pem)], kit.ca_pem + probe_authority(kit), require_client_auth=True

@@ -55,7 +55,9 @@ class Presence:
 
     def wait_for_return(self, sites: Collection[str], seconds: float) -> None:
         end = time.monotonic() + seconds
-        while (missing := set(sites) - self.present() - set(self.barred())) and time.monotonic() < end:
+        while (missing := set(sites) - self.present() - set(self.barred())) and (
+            time.monotonic() < end or self.grid.is_waking
+        ):
             self.say("Waiting for the run's sites to come back", missing)
             self.pause()
 

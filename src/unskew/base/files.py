@@ -5,12 +5,15 @@ Whatever the umask, only their owner can open the files and folders that are mad
 
 from __future__ import annotations
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 FILE_MODE, FOLDER_MODE = 0o600, 0o700
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def make_folder(path: Path) -> Path:
@@ -72,18 +75,36 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def append_line(path: Path, line: bytes) -> None:
-    """The whole line, or on a full disk none of it."""
     if not path.parent.is_dir():
         make_folder(path.parent)
     with open(path, "ab+", buffering=0, opener=owner_only) as file:
-        if length := file.tell():
+        if file.tell():
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":  # a power cut left the last line short
                 line = b"\n" + line
-        left = memoryview(line + b"\n")
-        try:
-            while left:
-                left = left[file.write(left) :]
-        except OSError:
-            file.truncate(length)
-            raise
+        append_whole(file, line + b"\n")
+
+
+def append_whole(file: IO[bytes], data: bytes) -> None:
+    """To an unbuffered file: all of it, or on a full disk none."""
+    length, left = file.seek(0, os.SEEK_END), memoryview(data)
+    try:
+        while left:
+            left = left[file.write(left) :]
+    except OSError:
+        file.truncate(length)
+        raise
+
+
+def full_disk_behind(error: BaseException | None) -> OSError | None:
+    """The lack of room that an error stems from, in whatever words it was passed on."""
+    while error is not None:
+        # safetensors gives no number, and names the cause
+        if isinstance(error, OSError) and (error.errno in _NO_ROOM or _names_no_room(str(error))):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _names_no_room(text: str) -> bool:
+    return any(os.strerror(number) in text for number in _NO_ROOM)

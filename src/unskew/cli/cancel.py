@@ -7,6 +7,6 @@ from unskew.cli.options import say
 
 
 def command(id_: IdArgument, kit: KitOption, server: ServerOption, proxy: ProxyOption = None) -> None:
-    """Cancel a job on a standing server, whether it is queued or running."""
+    """Cancel a job on a standing server, for good: a queued, running or failed one."""
     remote(kit, server, proxy).cancel(id_)
     say(f"Job {id_} is cancelled.")

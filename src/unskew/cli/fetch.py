@@ -19,10 +19,7 @@ def command(
     proxy: ProxyOption = None,
 ) -> None:
     """Copy a finished job's model, result and report from a standing server."""
-    from unskew.protos.parcels import is_id, whole_id
-
     link = remote(kit, server, proxy)
-    if id_.isdigit() or not is_id(id_):  # completed or refused, before any folder is named after it
-        id_ = whole_id(id_, filter(is_id, (job["id"] for job in link.status(id_ or " ")["jobs"])))
+    id_ = link.whole_id(id_)  # or refused, before any folder is named after it
     link.fetch(id_, out := out or Path("runs", id_))
     say(f"Job {id_} is in {out}")

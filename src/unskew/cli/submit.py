@@ -40,18 +40,26 @@ def command(
     evaluate: Annotated[
         str | None,
         typer.Option(
-            metavar="RUN", help="Score this finished model on the sites' rows: a folder, or a job's id."
+            metavar="RUN",
+            help="Score this finished model on the sites' rows: a folder, or a job's id or number.",
         ),
     ] = None,
     sites: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="Ask only these sites. Default: all.")
     ] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="ID", help="Have this failed job go on, at no new privacy charge.")
+    ] = None,
     proxy: ProxyOption = None,
 ) -> None:
     """Queue a job on a standing server, with its test set and starting weights, and print its id."""
     link = remote(kit, server, proxy)
+    if resume is not None:
+        if job_file or overrides or methods or evaluate or sites or seeds > 1:
+            raise InputError("--resume takes the job as it was submitted, so only --wait goes with it.")
+        return _queued(link, link.resume(resume), wait=wait)
     if job_file is None and not evaluate:
-        raise InputError("Give a job file, or --evaluate RUN.")
+        raise InputError("Give a job file, --evaluate RUN or --resume ID.")
     if (methods and evaluate) or (seeds > 1 and not methods):
         raise InputError("--seeds goes with --methods, and --evaluate with neither.")
 
@@ -70,6 +78,10 @@ def command(
             id_ = link.submit(*evaluation(_folder_of(evaluate, link, Path(scratch)), job, asked))
     else:
         id_ = link.submit(*training(job, labels_of(methods or ()), seeds, asked))
+    _queued(link, id_, wait=wait)
+
+
+def _queued(link: Remote, id_: str, *, wait: bool) -> None:
     print(id_, flush=True)
     if wait:
         _follow(link, id_)
@@ -78,9 +90,9 @@ def command(
 def _folder_of(run: str, link: Remote, scratch: Path) -> Path:
     from unskew.protos.parcels import is_id
 
-    if Path(run).exists() or not is_id(run):
+    if Path(run).exists() or not (is_id(run) or run.isdigit()):
         return Path(run)
-    link.fetch(run, scratch)
+    link.fetch(link.whole_id(run), scratch)
     if (scratch / "compare.json").exists():
         raise InputError(f"Job {run} is a comparison. Fetch it, and give --evaluate a folder in its runs/.")
     return scratch
@@ -107,6 +119,7 @@ def _follow(link: Remote, id_: str) -> None:
         raise Stopped(f"Job {id_} goes on. `unskew status` shows it, and `unskew cancel` ends it.") from None
     reason = printable(job["reason"], 2000)
     if job["state"] != "done":
+        reason += f" Once that is mended: unskew submit --resume {id_}" * job["resumable"]
         raise RunError(f"Job {id_} {'failed' if job['state'] == 'failed' else 'was cancelled'}: {reason}")
     score = progress(job)
     say(" ".join(filter(None, [f"Job {id_} is done{score and ': '}{score}.", reason])))

@@ -187,7 +187,7 @@ def test_scoring_says_why_one_site_that_keeps_its_scores_leaves_no_pooled_ones(s
     rig.ended(trained := rig.enqueue(*QUICK))
     reason = rig.ended(rig.submit(more=("--evaluate", trained)))["reason"]
     assert "site-2 alone keeps its scores" in reason and "--min-sites" not in reason
-    rig.ended(rig.submit(more=("--evaluate", trained, "--sites", "site-2")))
+    rig.ended(rig.submit(more=("--evaluate", "1", "--sites", "site-2")))
 
 
 @slow

@@ -12,6 +12,7 @@ import pytest
 import torch
 from flwr.app import RecordDict
 from support.federation import PATIENCE, RawSite, Relay, app_of, until
+from support.slow_link import SlowLink
 
 from unskew.client.guards.audit import Audit
 from unskew.errors import InputError, RunError
@@ -141,6 +142,26 @@ def test_both_ends_notice_a_dead_link(federation, monkeypatch):
         until(lambda: not federation.names())
         site.go.set()
         assert federation.reply(id_).has_content()
+        federation.close()
+
+
+@pytest.mark.parametrize(
+    ("faster", "numbers"), [(40, 2_000_000), pytest.param(1, 1_250_000, marks=pytest.mark.slow)]
+)
+def test_megabytes_cross_a_link_of_50_kb_a_second_both_ways_on_one_connection(
+    federation, monkeypatch, faster, numbers
+):
+    """The quick form has the link's speed and the waits in the same proportion."""
+    monkeypatch.setattr(channel, "PING_SECONDS", channel.PING_SECONDS / faster)
+    monkeypatch.setattr(channel, "DEAD_SECONDS", channel.DEAD_SECONDS / faster)
+    federation.grid.close("paused")
+    federation.serve()
+    with SlowLink(federation.port, 50_000 * faster) as link:
+        federation.join("a", server=link.address)
+        id_ = federation.push("a", Payload(tensors={"x": (sent := torch.rand(numbers))}))
+        until(lambda: federation.grid.seconds_taken(id_) or link.connections > 1, 500, pause=0.1)
+        assert link.connections == 1
+        assert Payload.from_records(federation.reply(id_).content).tensors["x"].equal(sent)
         federation.close()
 
 
