@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from unskew.client.guards.audit import Audit, Recorded
 from unskew.client.guards.guard import Guard
 from unskew.client.policy import Policy
 from unskew.client.site import Site
+from unskew.client.training.devices import assistants
 from unskew.client.training.rows import Rows
+from unskew.client.training.worker import Worker
 from unskew.client.transport.connection import Via, run_site
 from unskew.data.raw import RawData
 from unskew.data.read import check_source, read_data
@@ -95,6 +98,16 @@ class JoinedSite(Site):
             )
         self._digest = raw.digest().encode()
         return Rows.of(raw, job)
+
+    @cached_property
+    def worker(self) -> Worker:
+        worker = super().worker
+        worker.state = (self._out / "state").absolute()
+        if assistants and (self.job.guarantee or worker.method.loop.steps_at_sites):
+            log.warning(
+                "Local epochs, and steps under privacy.epsilon, use only the first of this site's devices."
+            )
+        return worker
 
     def on_job(self, wire: str) -> str:
         """Before anything is sent: is this a job to take part in, and is all as it was?"""

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +26,19 @@ Event = Tensor | BaseException | None  # a site's part of a sum, or how the work
 Inbox = SimpleQueue[tuple[Callable[[], Event], SimpleQueue[Event]]]
 
 _current = threading.local()
+
+
+class OtherParts(Protocol):
+    """The site's other processes, which hold more of the batch."""
+
+    def gather(self) -> Tensor: ...
+
+    def scatter(self, total: Tensor) -> None: ...
+
+
+def running_step() -> SyncBatchNorm:
+    step: SyncBatchNorm = _current.step
+    return step
 
 
 class _Abandoned(Exception):
@@ -57,6 +70,7 @@ class SyncBatchNorm(TorchFunctionMode):
     def __init__(self, model: FlatModel, work: Callable[[], None], *, own_mean: bool = False) -> None:
         super().__init__()
         self.own_mean = own_mean
+        self.also: OtherParts | None = None
         for layer in model.norms:
             if "forward" not in vars(layer):
                 layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
@@ -108,7 +122,7 @@ class SyncBatchNorm(TorchFunctionMode):
         """Pause until the sum over all sites is in, on the CPU. Other simulated sites may use the model."""
         model = self._model
         model.before_writing = self._set_aside
-        self._events.put(own.cpu())
+        self._events.put(own.cpu() + self.also.gather() if self.also else own.cpu())
         total = self._totals.get()
         aside, self._aside = self._aside, None
         if aside is None:
@@ -117,6 +131,8 @@ class SyncBatchNorm(TorchFunctionMode):
             raise _Abandoned
         if total.shape != own.shape:
             raise BadMessage("the summed BatchNorm statistics are for another layer")
+        if self.also:
+            self.also.scatter(total)
         if aside:
             model.restore_buffers(aside[1])
             model.generator.set_state(aside[0])

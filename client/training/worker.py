@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from torch import Tensor
 
 from unskew.base.rng import seed_for, streams
 from unskew.client.training.briefing import Briefing
+from unskew.client.training.devices import Note, assistants
 from unskew.client.training.rows import Sampler
+from unskew.client.training.sharing import SharingTrainer
 from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
 from unskew.data.samples import Samples
@@ -53,6 +56,8 @@ from unskew.tasks.loss import Loss, RowLoss
 
 
 class Worker:
+    state: Path | None = None  # the site's store, from which its other processes follow the run
+
     def __init__(
         self,
         name: str,
@@ -93,7 +98,7 @@ class Worker:
 
     def epochs(self, request: requests.Epochs) -> Answer:
         self._expect(isinstance(self.method.loop, Epochs | Relay))
-        trainer, start = self._prepare(request, request.params)
+        trainer, start = self.prepare(request, request.params)
         params, warm, loss = start.clone(), request.warm, None
         if warm and self.method.curriculum.watches_loss:
             loss = float(trainer.score(start)[0].nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS).mean())
@@ -138,7 +143,7 @@ class Worker:
 
     def sequence(self, request: requests.Sequence) -> Answer:
         self._expect(isinstance(self.method.loop, StratifiedRelay))
-        (trainer, start), rows = self._prepare(request, request.params), self._rows(request.draws)
+        (trainer, start), rows = self.prepare(request, request.params), self._rows(request.draws)
         params = start.clone()
         trainer.descend(params, (row for row in rows if len(row)), itertools.repeat(request.lr))
         return self._reply(request, torch.sub(start, params, out=params), served=_served(rows))
@@ -155,7 +160,7 @@ class Worker:
             isinstance(loop, Minibatch | Stratified | Gradient | Strata)
             and not isinstance(loop, StratifiedRelay)
         )
-        (trainer, params), rows = self._prepare(request, request.params), self._rows(request.draws)
+        (trainer, params), rows = self.prepare(request, request.params), self._rows(request.draws)
         if isinstance(loop, Strata):
             out = params.new_empty(len(rows), len(params))
             for row, batch in zip(out, rows, strict=True):
@@ -176,7 +181,7 @@ class Worker:
         facts = self.plan.facts
         self._expect(isinstance(self.method.loop, Summed))
         self._expect(query.fraction * facts.rows > min(LEAST_ROWS, facts.rows) - 0.5)
-        trainer, params = self._prepare(query, self._copy.rebuilt(query))
+        trainer, params = self.prepare(query, self._copy.rebuilt(query))
         count = rows_in_step(len(self.samples), query.fraction, query.slices)
         rows, out = self._sampler.window(query.position, count), torch.empty_like(params)
         slices = query.slices if self.plan.sync_batchnorm else 0
@@ -230,7 +235,7 @@ class Worker:
         self._expect("classes" in self._needs or all(draw[0] == ANY_CLASS for draw in draws))
         return [self._sampler.indices(draw) for draw in draws]
 
-    def _prepare(self, request: InRound, params: Tensor) -> tuple[Trainer, Tensor]:
+    def prepare(self, request: InRound, params: Tensor) -> tuple[Trainer, Tensor]:
         if self._paused:
             self._paused.abandon()
             self._paused = None
@@ -240,6 +245,9 @@ class Worker:
             self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
         rng = streams(self.plan.seed, *purpose)
         trainer = Trainer(self.model, self.samples, self.plan.train, self.loss_for(request.prior), rng)
+        if self.state and assistants:
+            work = Note(kind="work", state=str(self.state), round=request.round, prior=request.prior)
+            trainer = SharingTrainer(**vars(trainer), peers=assistants, work=work)
         self.drawn = trainer.drawn
         return trainer, params.to(self.model.device, torch.float32)
 

@@ -2,14 +2,19 @@ from __future__ import annotations
 
 import itertools
 import signal
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from unskew.cli.options import DeviceOption, OutOption, PolicyOption, export_proxy, say, table
 from unskew.errors import InputError, Stopped
+
+if TYPE_CHECKING:
+    from unskew.client.policy import Policy
+    from unskew.kits.kit import Kit
 
 
 def command(
@@ -74,12 +79,15 @@ def command(
     from unskew.cli.watching import progress_display
     from unskew.client.join import join
     from unskew.client.policy import Policy
+    from unskew.client.training.devices import own_device, own_rank, together
     from unskew.models.flat import pick_device
 
-    pick_device(device)
+    pick_device(device := own_device(device))
     context_of(site_kit.ckks)
     export_proxy(proxy)
     policy = Policy(accept, tuple(allow or ()), share_counts=share_counts, share_score=score, device=device)
+    if own_rank():
+        return _assist(site_kit, data, partial(policy.under, policy_file, min_sites))
     if stay:
         from unskew.client.standing import stay as standing
 
@@ -87,24 +95,13 @@ def command(
             out or Path("runs", f"standing-{site_kit.name}"),
             partial(policy.under, policy_file, min_sites),
         )
-        standing.stay(
-            standing.Terms(
-                site_kit,
-                server,
-                data,
-                folder,
-                rules,
-                proxy,
-                bool(alone),
-                share_scores,
-                progress_display,
-                report,
-            )
-        )
+        more = (proxy, bool(alone), share_scores, progress_display, report)
+        with together():
+            standing.stay(standing.Terms(site_kit, server, data, folder, rules, *more))
     if share_scores:
         raise InputError("--share-scores is for a standing site; add --stay.")
     out, policy = out or _unfinished_folder(site_kit.name), policy.under(policy_file, min_sites)
-    with progress_display() as watch:
+    with together(), progress_display() as watch:
         result = join(
             site_kit,
             server,
@@ -117,6 +114,16 @@ def command(
             watch=watch,
         )
     _summarise(result, out)
+
+
+def _assist(kit: Kit, data: str, policy: Callable[[], Policy]) -> None:
+    from unskew.client.assist import assist
+    from unskew.client.training.devices import together
+
+    for number in (signal.SIGINT, signal.SIGTERM):  # no handler would run while it waits for work
+        signal.signal(number, signal.SIG_DFL)
+    with together():
+        assist(kit, data, policy)
 
 
 def _stop(number: int, frame: object) -> None:
