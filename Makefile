@@ -9,7 +9,7 @@ INSTALLED := .venv/installed-$(firstword $(shell sed -n '/^\[project\]/,/^\[tool
 
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: help install run test test-slow lint protos docs benchmarks
+.PHONY: help install run test test-slow test-gpu lint protos docs benchmarks
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1 /p' Makefile | while read -r name text; do printf '%-10s %s\n' $$name "$$text"; done
@@ -35,6 +35,11 @@ test: install ## Run the tests
 test-slow: install ## Run the tests that are too long for CI, the fuzzers among them
 	$(BIN)/python -m pip install --quiet --editable ".[dev,fuzz]"
 	$(BIN)/python -m pytest -m slow
+
+test-gpu: install ## On a CUDA GPU: its tests, and CIFAR-10 beside a bare loop
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no CUDA GPU.")'
+	$(BIN)/python -m pytest tests/simulation/test_cuda.py
+	$(BIN)/python benchmarks/gpu.py
 
 lint: install ## Check style, types and the layers
 	$(BIN)/ruff check .

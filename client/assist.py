@@ -36,7 +36,7 @@ def assist(kit: Kit, data: str, policy: Callable[[], Policy]) -> None:
             store = FolderStore(Path(note.state))
             if (key := (note.state, store["brief"])) not in sites:
                 sites = {key: Site(kit, load, ChainMap({}, store), policy())}
-            request = InRound.model_construct(round=note.round, prior=note.prior, buffers=tensors["buffers"])
+            request = InRound(round=note.round, progress=0, prior=note.prior, buffers=tensors["buffers"])
             trainer, params = sites[key].worker.prepare(request, tensors["params"])
             do_part(first, own_rank(), trainer, params, tensors["rows"], note.slices)
         except UnskewError as error:

@@ -32,7 +32,18 @@ if TYPE_CHECKING:
     from unskew.data.tables.table import Table
     from unskew.strategies.plan import Plan
 
-_USING_COLUMNS = ("use", "label", "time", "text", "dates", "numeric", "categorical", "bounds", "group")
+_USING_COLUMNS = (
+    "use",
+    "label",
+    "time",
+    "text",
+    "files",
+    "dates",
+    "numeric",
+    "categorical",
+    "bounds",
+    "group",
+)
 
 
 class Refusal(Objection):
@@ -280,6 +291,7 @@ class Policy:
             table.label,
             *job.data.target_columns,
             job.data.text,
+            *job.data.files,
             *job.data.expression_columns,
         ]
         names = dict.fromkeys(filter(None, read))

@@ -59,7 +59,8 @@ class Briefing(TrainingContext):
         if isinstance(model, HeadModel) and job.guarantee and job.model.is_factory:
             model.most_rows = 1  # or a backbone that mixes a batch's rows would let one row move many
         on_cpu = model.device.type == "cpu"
-        model.channels_last = on_cpu and job.model.name == "cnn" and isinstance(plan.method.loop, Summed)
+        is_flat_cnn = job.model.name == "cnn" and schema.kind == "image"
+        model.channels_last = on_cpu and is_flat_cnn and isinstance(plan.method.loop, Summed)
         params, buffers = (vector.cpu() for vector in model.read())
         if (len(params), len(buffers)) != (plan.facts.n_params, plan.facts.n_buffers):
             raise InputError(

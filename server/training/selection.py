@@ -44,7 +44,7 @@ def candidates(job: Job, schema: Schema) -> tuple[list[str], tuple[str, ...]]:
             )
         return [name], (f"The model is {name}, as in the run that model.weights names.",)
     if (name := usual(schema.input_shape)) == "cnn":
-        if job.guarantee and not schema.augment and job.model.norm == "none":
+        if job.guarantee and schema.kind == "image" and not schema.augment and job.model.norm == "none":
             return ["scattering"], ("The model is scattering, whose few weights bear noise best on images.",)
         return [name], ("The model is cnn, since the data is images.",)
     if why := why_no_trials(job):

@@ -22,6 +22,7 @@ from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_FEATURES, MAX_NA
 from unskew.data.moments import Moments
 from unskew.data.names import class_key, missing_numbers, name_key, tidy_value
 from unskew.data.raw import RawData
+from unskew.data.scans.layout import N_FACTS, input_fields
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.spec import DataSpec
 from unskew.data.tables.date_parts import parts_of
@@ -52,7 +53,7 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
         table = cast("Table", raw)
         table.require([*layout.numbers, *layout.categories])
         table.require_units(layout.units)
-        moments = [Moments.of(table.numbers(name)) for name in layout.numbers]
+        moments = [*(Moments.of(table.numbers(name)) for name in layout.numbers), *moments]
         for index, name in enumerate(layout.categories):
             words += [f"{index}:{value}" for value in table.shareable(name)]
             counts |= {f"{index}:{value}": rows for value, rows in table.value_counts(name).items()}
@@ -94,8 +95,10 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
         _classes(tally, words["class"], declared, spec, blind) if spec.has_classes else _target(rest, spec)
     )
     if layout.kind == "table":
-        fields |= _columns(layout, words, moments, sum(fields["counts"]), spec)
-        return Schema(kind="table", label=spec.label_column or layout.label, **fields)
+        numbers, scans = moments[: len(layout.numbers)], moments[len(layout.numbers) :]
+        fields |= {"kind": "table"} | _columns(layout, words, numbers, sum(fields["counts"]), spec)
+        fields |= input_fields(scans, fields["columns"], spec) if spec.files else {}
+        return Schema(label=spec.label_column or layout.label, **fields)
     scaling = [_FIXED_SCALING if layout.fixed_scaling else (each.mean, each.std or 1.0) for each in moments]
     return Schema(
         kind=layout.kind,
@@ -175,7 +178,7 @@ def _opened(
     """The totals, checked: counts by prefix and word, the listed classes' counts, moments, and the rest."""
     n_words = len(tally.vocabulary)
     n_counts = n_words + len(_listed_classes(spec))
-    n_moments = layout.shape[0] if layout.scaled else len(layout.numbers)
+    n_moments = layout.shape[0] if layout.scaled else len(layout.numbers) + N_FACTS * len(spec.files)
     rest = tally.totals[(end := n_counts + 3 * n_moments) :]
     if not rest or (spec.has_classes and len(rest) > 1):
         raise spoilt("it has the wrong number of totals")
@@ -241,7 +244,7 @@ def _columns(
     left_out = {name: why for name, why in left_out.items() if name_key(name) not in parts}
     columns = [found[name] for name in sorted(found, key=lambda name: natural_key(name_key(name)))]
     used = tuple(column for column in columns if not isinstance(column, str))
-    if not used:
+    if not (used or spec.files):
         reasons = listed(f"{name} ({why})" for name, why in left_out.items())
         raise InputError(
             f"No column is left to learn from{': ' if reasons else ''}{reasons}. Check the sites' headers, "

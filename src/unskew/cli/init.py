@@ -28,7 +28,10 @@ def command(
     ] = None,
     task: Annotated[
         str | None,
-        typer.Option(help="classification, regression, survival or multi-label. Default: the likeliest."),
+        typer.Option(
+            help="classification, regression, survival, multi-label, segmentation or generation. "
+            "Default: the likeliest."
+        ),
     ] = None,
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="For survival: how long each row was followed.")

@@ -75,7 +75,8 @@ def command(
     out: Annotated[
         Path | None,
         typer.Option(
-            metavar="FILE.npz", help="Write the answers as the array `outputs`, in the CSV's place."
+            metavar="FILE.npz",
+            help="Write the array `outputs` in the CSV's place; for segmentation, a folder of masks.",
         ),
     ] = None,
     allow: AllowOption = None,
@@ -86,22 +87,16 @@ def command(
     """Print CSV: a row for each input, in order, with its class and confidence, or its task's answer."""
     import numpy as np
 
+    from unskew.tasks.structured.structured import Structured
     from unskew.tasks.task import ExtraColumns
     from unskew.trained.csv_output import prediction_lines
 
-    if out and (out.suffix != ".npz" or out.resolve() == Path(data).resolve()):
-        raise InputError(
-            "--out takes the name of an .npz file other than the data. For CSV, redirect the output."
-        )
-    if out and (at is not None or keep or threshold is not None):
-        raise InputError(
-            "--out writes only the model's answers, so it cannot have --at, --keep or --threshold. For those,"
-            " leave it out and redirect the CSV."
-        )
     asked, model = (
         ExtraColumns(proba, _times(at)),
         load_model(run, allow, decimal, date_order, threshold, time_zone),
     )
+    if out and not isinstance(model.task, Structured):
+        _check_archive(out, data, has_options=at is not None or bool(keep) or threshold is not None)
     if proba and not model.task.gives_probabilities:
         raise InputError(f"--proba is for classes and labels, and this model is for {model.schema.task}.")
     task = model.survival_task(asked.at) if asked.at else model.task
@@ -109,6 +104,8 @@ def command(
     kept = [(name, raw.column(name)) for name in dict.fromkeys(keep or ())]
     if raw.ids is not None:
         kept.insert(0, ("path", raw.ids))
+    if isinstance(task, Structured):
+        return print_lines(prediction_lines(kept, model.written(raw, out), np.zeros(len(raw), bool)))
     answers = model.answers(raw)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -122,6 +119,18 @@ def command(
             np.asarray(np.isnan(answers).reshape(len(answers), -1).any(axis=1)),
         )
     )
+
+
+def _check_archive(out: Path, data: str, *, has_options: bool) -> None:
+    if out.suffix != ".npz" or out.resolve() == Path(data).resolve():
+        raise InputError(
+            "--out takes the name of an .npz file other than the data. For CSV, redirect the output."
+        )
+    if has_options:
+        raise InputError(
+            "--out writes only the model's answers, so it cannot have --at, --keep or --threshold. For those,"
+            " leave it out and redirect the CSV."
+        )
 
 
 def _times(at: str | None) -> list[float]:

@@ -30,7 +30,10 @@ def from_memory(data: Any, spec: DataSpec, *, labelled: bool = False) -> RawData
         data = data.detach().cpu()
     if spec.text and not (isinstance(data, Mapping) or hasattr(data, "columns")):
         data = [row if isinstance(row, Mapping) else {spec.text: row} for row in data]
-    if isinstance(data, Sequence) and data and all(isinstance(item, str | Path) for item in data):
+    are_paths = isinstance(data, Sequence) and data and all(isinstance(item, str | Path) for item in data)
+    if are_paths and spec.files:
+        data = {spec.files[0]: list(map(str, data))}
+    elif are_paths:
         from unskew.data.images import image_files
 
         return image_files(_NAME, [Path(item) for item in data], None, spec)
@@ -77,7 +80,12 @@ def table_of(frame: pl.DataFrame, spec: DataSpec, name: str, *, labelled: bool) 
     from unskew.data.tables.formats.typed import grid_of
     from unskew.data.tables.tidying import cells_from, table_from
 
-    return table_from(cells_from(grid_of(frame), spec, name, labelled=labelled), spec, labelled=labelled)
+    table = table_from(cells_from(grid_of(frame), spec, name, labelled=labelled), spec, labelled=labelled)
+    if not spec.files:
+        return table
+    from unskew.data.scans.rows import with_files
+
+    return with_files(table, Path())
 
 
 def _frame(columns: Mapping[Any, Any]) -> pl.DataFrame:

@@ -96,8 +96,14 @@ def check_source(source: str) -> None:
         from unskew.data.sources.tables import check_data_file
 
         check_data_file(path)
-    elif not is_table(path):
+    elif not (is_table(path) or _holds_scans(path)):
         read_data(source, DataSpec(raw=path.is_file()), labelled=False)
+
+
+def _holds_scans(path: Path) -> bool:
+    from unskew.data.scans.listing import holds_medical_scans
+
+    return path.is_dir() and holds_medical_scans(path)
 
 
 def is_table(path: Path) -> bool:
@@ -108,6 +114,10 @@ def is_table(path: Path) -> bool:
 
 
 def _read_path(path: Path, spec: DataSpec, labelled: bool) -> RawData:
+    if spec.files:
+        from unskew.data.scans.listing import read_scans
+
+        return read_scans(path, spec, labelled=labelled)
     if spec.text and not is_table(path):
         raise InputError(
             f"data.text names a column, and {path} is not a table. Put the texts in one, such as a CSV file.",

@@ -86,6 +86,24 @@ class CategoryColumn(_Frozen):
 Column = Annotated[NumberColumn | CategoryColumn, Field(discriminator="type")]
 
 
+class Files(_Frozen):
+    """The columns of paths. Their channels come first in the input, and then one for each other input.
+
+    A scan that `is_own` is standardised by its own mean and deviation. Scans are resampled to `spacing`, in
+    millimetres. With none, an image is stretched to the input, or for segmentation left as it is.
+    """
+
+    names: tuple[Name, ...] = Field(min_length=1)
+    channels: tuple[Annotated[int, Field(ge=1)], ...]
+    is_own: tuple[bool, ...]
+    spacing: tuple[Spread, ...] | None = None
+
+    def fit(self, shape: tuple[int, ...], columns: Sequence[Column]) -> bool:
+        is_whole = len(self.names) == len(self.channels) == len(self.is_own) and len(shape) in (3, 4)
+        width = sum(self.channels) + sum(column.width for column in columns)
+        return is_whole and shape[0] == width and len(self.spacing or shape[1:]) == len(shape) - 1
+
+
 class Calibration(_Frozen):
     """Answers come from scale * outputs + shift. `fitted_on` is None if this only undoes training's lift."""
 
@@ -116,6 +134,7 @@ class Schema(_Frozen):
     input_shape: tuple[Annotated[int, Field(ge=1)], ...] = Field(min_length=1, max_length=8)
     label: Name | None = None
     text: Name | None = None  # the one column that a text model reads
+    files: Files | None = None
     columns: tuple[Column, ...] = Field((), max_length=MAX_COLUMNS)
     left_out: dict[Name, Name] = Field(default_factory=dict)
     mean: tuple[float, ...] = ()
@@ -155,6 +174,8 @@ class Schema(_Frozen):
             ),
             "columns do not match the input": self.input_shape == (sum(c.width for c in self.columns),)
             if has_columns
+            else self.files.fit(self.input_shape, self.columns) and bool(self.mean)
+            if self.files
             else not self.columns,
         }
         if failed := [problem for problem, passed in checks.items() if not passed]:
@@ -265,8 +286,8 @@ class Schema(_Frozen):
 
         if self.is_blind:
             raise InputError("A blind server's folder has no class names or scaling; use a site's folder.")
-        if (raw.kind == "table") != (self.kind == "table"):
-            wanted = "a table with named columns" if self.kind == "table" else "images or arrays"
+        if (raw.kind == "table") != (is_table := self.kind == "table" or bool(self.files)):
+            wanted = "a table with named columns" if is_table else "images or arrays"
             raise InputError(f"{raw.name}: this model takes {wanted}.", public=f"its data is not {wanted}")
         return Samples.of(raw.inputs(self), self.target.of_rows(raw), self.augment)
 

@@ -11,7 +11,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from unskew.base.settings import Settings
-from unskew.data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_IMAGE_SIDE, MAX_MAGNITUDE, MAX_NAME_BYTES
+from unskew.data.limits import (
+    MAX_CLASSES,
+    MAX_COLUMNS,
+    MAX_IMAGE_SIDE,
+    MAX_MAGNITUDE,
+    MAX_MASK_LABELS,
+    MAX_NAME_BYTES,
+)
 from unskew.data.names import class_key, name_key
 
 BUILT_IN = ("digits", "mnist", "fashion-mnist", "cifar10", "cifar100")
@@ -125,9 +132,16 @@ class DataSpec(Settings):
     relabel: dict[str, Text] = Field(
         default_factory=dict, description='New names for labels; `"*"` stands for all that are not listed.'
     )
-    task: Literal["classification", "regression", "survival", "multi-label", "custom"] | None = Field(
+    task: (
+        Literal[
+            "classification", "regression", "survival", "multi-label", "segmentation", "generation", "custom"
+        ]
+        | None
+    ) = Field(
         None,
-        description="What is predicted: classification, regression, survival, multi-label, or custom "
+        description="What is predicted: classification, regression, survival, multi-label, "
+        "segmentation (`label` is a column of masks' paths), "
+        "generation (`text` is the prompt and `label` the response), or custom "
         "for `model.loss` on targets of any shape. Default: "
         "survival if `time` is given, multi-label if `label` is a list, else classification.",
     )
@@ -144,6 +158,17 @@ class DataSpec(Settings):
     text: Text | None = Field(
         None,
         description="Tables: the column of text that an `hf:` model reads. No other column is then an input.",
+    )
+    files: Texts = Field(
+        (),
+        max_length=16,
+        description="Tables: columns of paths, from the table's folder, to images, DICOM files or series, "
+        "NIfTI, NRRD or .npy files. Other columns are then inputs only if `use` lists them.",
+    )
+    intensity: Literal["shared", "own"] | None = Field(
+        None,
+        description="With `files`: standardise all scans alike, or each by its own mean and deviation. "
+        "Default: alike for photographs, CT and arrays, and else each by its own.",
     )
     columns: Texts | None = Field(
         None, min_length=2, max_length=MAX_COLUMNS, description="Tables: names for a file with no header."
@@ -218,7 +243,11 @@ class DataSpec(Settings):
         f"Dataset's items. Default: \"{DEFAULT_COLLATE}\", which is torch's.",
     )
     image_size: int = Field(
-        64, ge=4, le=MAX_IMAGE_SIDE, description="Image files: the side of the square they are resized to."
+        64,
+        ge=4,
+        le=MAX_IMAGE_SIDE,
+        description="Image files: the side of the square they are resized to. Volumes: the longest side. "
+        "Segmentation: the longest side of a patch, by default what suits the scans.",
     )
     image_bits: Literal[8, 16] = Field(16, description="Image files: the most bits of a channel to keep.")
     augment: Annotated[tuple[Literal["flip", "crop"], ...], BeforeValidator(_as_list)] = Field(
@@ -326,10 +355,40 @@ class DataSpec(Settings):
             raise ValueError(f"a list in `label` means multi-label; for {task}, name one column")
         if self.time is not None and not (task == "survival" and self.label):
             raise ValueError("`time` is for survival, and needs `label`, the column that has 1 for an event")
-        if self.classes and (task in ("regression", "survival") or (task == "multi-label" and is_list)):
+        if self.classes and (
+            task in ("regression", "survival", "generation") or (task == "multi-label" and is_list)
+        ):
             raise ValueError(f"{task} has no classes; remove `classes`")
-        if self.relabel and task in ("regression", "custom"):
+        if self.relabel and task in ("regression", "generation", "custom"):
             raise ValueError(f"{task} has no classes; remove `relabel`")
+        return self
+
+    @model_validator(mode="after")
+    def _files_and_texts(self) -> Self:
+        task, files = self.task_name, set(map(name_key, self.files))
+        others = set(map(name_key, (*self.ignore, *self.use, *self.target_columns)))
+        paths = files | set(map(name_key, self.target_columns if task == "segmentation" else ()))
+        problems = {
+            "segmentation needs `files`, the column of scans, and `label`, that of masks": task
+            == "segmentation"
+            and not (files and self.label),
+            "generation needs `text`, the column of prompts, and `label`, that of responses": task
+            == "generation"
+            and not (self.text and self.label),
+            "`relabel` gives a mask's numbers other numbers; name them in `classes`": task == "segmentation"
+            and not all(new.isdecimal() for new in self.relabel.values()),
+            f"`classes` may name {MAX_MASK_LABELS} labels of masks": task == "segmentation"
+            and len(self.classes or ()) > MAX_MASK_LABELS,
+            "`files` goes with neither `text` nor `raw`": files and (self.text or self.raw),
+            "`intensity` is for `files`": self.intensity and not files,
+            "a column of `files` is named twice, or also in `label`, `use` or `ignore`": files & others
+            or len(files) < len(self.files),
+            # Or a job could have a site read any of its files.
+            "`derive` can't make paths; a site may do that in its own data file": paths
+            & set(map(name_key, self.derive)),
+        }
+        for problem in filter(problems.get, problems):
+            raise ValueError(problem)
         return self
 
     @property

@@ -24,7 +24,7 @@ from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.sections import FederationSpec, Privacy
 from unskew.job.simulation import SimulationSpec
 from unskew.job.tasks import check_task, with_implied_keys
-from unskew.models.spec import TEXT_MODEL, ModelSpec
+from unskew.models.spec import CAUSAL_MODEL, TEXT_MODEL, ModelSpec
 from unskew.strategies.method import Method
 from unskew.strategies.train import Train
 
@@ -77,6 +77,17 @@ class Job(JobKeys):
         data, task, objective = self.data, self.data.task_name, self.method.objective
         model = self.model.placed(folder, data)
         problems = {
+            f'generation needs a causal model, such as model.name = "{CAUSAL_MODEL}".': model.generates
+            and model.hub != "hf",
+            "generation has its own loss and scores; remove model.loss and model.metrics.": model.generates
+            and (model.loss or model.metrics),
+            'segmentation needs model.name = "unet", or a model of your own.': task == "segmentation"
+            and not (model.name == "unet" or model.is_factory),
+            'unet gives a class for each voxel; set data.task = "segmentation".': model.name == "unet"
+            and not model.any_outputs,
+            f"{model.name} takes one image; remove data.use and all but one of data.files.": model.hub
+            and data.files
+            and len(data.files) + len(data.use) > 1,
             f'data.text needs a text model, such as model.name = "{TEXT_MODEL}".': data.text
             and model.hub != "hf",
             "model.train_embeddings is for a text model; remove it, or set data.text.": model.train_embeddings

@@ -16,7 +16,7 @@ from unskew.strategies import auto
 from unskew.strategies.auto import trees
 from unskew.strategies.auto.choice import ALIGNED, balancing
 from unskew.strategies.auto.dp_sgd import choose as choose_private
-from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, HEAD, FineTuning
+from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, GENERATION, HEAD, FineTuning
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone, Boosting, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
@@ -83,6 +83,8 @@ def _with_own_loss(job: Job, plan: Plan) -> Plan:
 
 
 def fine_tuning(model: ModelSpec) -> FineTuning | None:
+    if model.generates:
+        return GENERATION
     if model.lora or not model.hub:
         return ADAPTERS if model.lora else None
     return BACKBONE if model.freeze == "none" else HEAD
@@ -158,7 +160,7 @@ def filled_in(job: Job, plan: Plan) -> dict[str, Any]:
     table = whole.model_dump(mode="json", exclude_none=True)
     if job.model.hub:
         table["model"]["name"] = job.model.name_from_anywhere(job.folder)
-    if job.model.hub and not job.model.image_side:  # left out, it is the model's own
+    if job.model.has_own_size and not job.model.image_side:  # left out, it is the model's own
         del table["data"]["image_size"]
     # Alone, each site sizes the defaults for its own rows, so there is no one value to write.
     return table | {"train": job.train.given()} if isinstance(plan.method.loop, Alone) else table

@@ -9,6 +9,9 @@ from unskew.data.spec import DEFAULT_COLLATE, DataSpec
 from unskew.job.simulation import SimulationSpec
 from unskew.strategies.method import Method
 
+_RANK = 8  # of a language model's adapters
+_UNCALIBRATED = ("regression", "segmentation", "generation", "custom")
+
 
 def with_implied_keys(table: Any) -> Any:
     """A job's table with the keys that another section's keys call for, unless it has its own."""
@@ -19,6 +22,10 @@ def with_implied_keys(table: Any) -> Any:
         return table
     if model.get("step"):
         return table | {"data": {"task": "custom", "collate": DEFAULT_COLLATE} | data}
+    if data.get("task") == "segmentation" and model.get("name", "auto") == "auto":
+        return table | {"model": model | {"name": "unet"}}
+    if data.get("task") == "generation":
+        return table | {"model": {"lora": _RANK} | model}
     return table
 
 
@@ -50,7 +57,7 @@ def calibration_rows(
     data: DataSpec, method: Method, *, validates: bool, holds_back: bool
 ) -> Literal["validation", "held-back", "training"] | None:
     """Unlearnt rows are best. A test set is never used, nor a sum that liars can bend."""
-    if method.tolerate or not method.defence.is_mean or data.task_name in ("regression", "custom"):
+    if method.tolerate or not method.defence.is_mean or data.task_name in _UNCALIBRATED:
         return None
     return "validation" if validates else "held-back" if holds_back else "training"
 
@@ -79,6 +86,16 @@ DISCLOSED = {
         "the pooled number of events, and their rate in up to 20 intervals of time",
         "pooled counts of the held-back rows by event, 96 bands of risk and 64 of time; many are 0 or 1",
         "the same counts once more",
+    ),
+    "segmentation": TaskDisclosure(
+        "the number of rows, and the highest label in the masks",
+        "the held-back scans' pooled loss, and their pooled Dice for each structure",
+        "",
+    ),
+    "generation": TaskDisclosure(
+        "the number of rows, and the responses' mean length to a power of two",
+        "the held-back rows' pooled loss, and their number of tokens",
+        "",
     ),
     "custom": TaskDisclosure("the number of rows", "the held-back rows' pooled loss", ""),
     "multi-label": TaskDisclosure(

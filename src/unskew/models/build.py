@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
@@ -22,6 +23,9 @@ from unskew.models.hub.loading import open_model
 from unskew.models.scattering import scattering
 from unskew.models.spec import ModelSpec
 from unskew.models.trees import Trees
+
+if TYPE_CHECKING:
+    from unskew.models.hub.causal import CausalModel
 
 __all__ = ["build_model", "last_linear", "placement"]
 
@@ -81,6 +85,8 @@ def _construct(
         return classifier(spec.name, shape, n_classes, spec.norm)
     if spec.name == "scattering":
         return scattering(shape, n_classes)
+    if spec.name == "unet":
+        return builtin.unet(shape, n_classes)
     if spec.name == "trees":
         return Trees(shape, n_classes)
     if (name := builtin.usual(shape) if spec.name == "auto" else spec.name) == "cnn":
@@ -89,6 +95,8 @@ def _construct(
 
 
 def _choose_what_trains(model: nn.Module, spec: ModelSpec, shape: tuple[int, ...]) -> None:
+    if spec.generates:
+        return cast("CausalModel", model).adapt(spec.lora or 0)
     if spec.hub and len(shape) == 1 and not spec.train_embeddings:
         for layer in model.modules():
             if isinstance(layer, nn.Embedding):

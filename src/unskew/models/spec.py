@@ -12,10 +12,11 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from unskew.base.settings import Settings, suggestion
 from unskew.data.spec import DEFAULT_COLLATE, DataSpec
 
-BUILT_IN = ("linear", "mlp", "cnn", "scattering", "trees", "auto")
+BUILT_IN = ("linear", "mlp", "cnn", "unet", "scattering", "trees", "auto")
 PRETRAINED = "pretrained"
 HUBS = ("hf", "timm")
 TEXT_MODEL = "hf:sentence-transformers/all-MiniLM-L6-v2"  # small, and good at English when frozen
+CAUSAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"  # small enough to try on a CPU
 
 # One member of each torchvision family, keyed by how the family's names begin. Importing torchvision
 # takes seconds, so a job's check stops at the family; the exact name is checked when the model is built.
@@ -58,7 +59,7 @@ class ModelSpec(Settings):
     name: str = Field(
         default="mlp",
         max_length=400,
-        description="linear, mlp (two hidden layers of 200), cnn, "
+        description="linear, mlp (two hidden layers of 200), cnn, unet (for segmentation), "
         "scattering (a linear layer on fixed image features), trees (gradient-boosted), "
         "auto (tries linear, mlp and trees on validation rows; cnn for images), "
         "a torchvision classifier such as "
@@ -107,7 +108,7 @@ class ModelSpec(Settings):
 
     _is_module: bool = PrivateAttr(False)  # whether there is an hf.py or timm.py that the name means
     _image_side: int | None = PrivateAttr(None)
-    _any_outputs: bool = PrivateAttr(False)
+    _task: str | None = PrivateAttr(None)
     _collate: str | None = PrivateAttr(None)
 
     @property
@@ -128,8 +129,21 @@ class ModelSpec(Settings):
 
     @property
     def any_outputs(self) -> bool:
-        """Whether the task is custom, so that a row's outputs may have any shape."""
-        return self._any_outputs
+        """Whether the task lets a row's outputs have any shape."""
+        return self._task in ("custom", "segmentation")
+
+    @property
+    def generates(self) -> bool:
+        return self._task == "generation"
+
+    @property
+    def has_own_size(self) -> bool:
+        """Whether the size of its input is found, unless the job gives `data.image_size`."""
+        return bool(self.hub) or self._task == "segmentation"
+
+    @property
+    def needs_monai(self) -> bool:
+        return self.name == "unet" or self._task == "segmentation"
 
     @property
     def collate(self) -> str | None:
@@ -178,8 +192,8 @@ class ModelSpec(Settings):
         files = (folder / f"{module}.py", folder / module / "__init__.py") if module in HUBS else ()
         spec = self.model_copy()
         spec._is_module = function.isidentifier() and any(file.is_file() for file in files)
-        spec._image_side = data.image_size if spec.hub and "image_size" in data.model_fields_set else None
-        spec._any_outputs = data.task == "custom"
+        spec._task, is_given = data.task, "image_size" in data.model_fields_set
+        spec._image_side = data.image_size if spec.has_own_size and is_given else None
         spec._collate = None if data.collate == DEFAULT_COLLATE else data.collate
         return spec
 

@@ -40,6 +40,8 @@ class ExactCensus(Disclosed):
             )
         else:
             yield "the pooled totals: class and column names, categories, class counts, means and variances"
+            if data.files:
+                yield "the scans' typical size, spacing and intensity, rounded; nothing else of their headers"
             if data.dates:
                 yield "the mean and variance of each date, and of its day of the year, weekday and hour"
         yield DISCLOSED[data.task_name].census

@@ -92,6 +92,9 @@ def _columns(job: Job, raw: RawData | None) -> str:
     )
     if data.text:
         return f"of a table, {label}, and the text in {listed([data.text])}; no other column"
+    if data.files:
+        beside = listed(data.use, len(data.use)) or "no other column"
+        return f"of a table, {label}, the whole of each file in {listed(data.files, 16)}, and {beside}"
     unused = [*data.ignore, *filter(None, [data.group or None])]
     less = f" but {listed(unused, len(unused))}" if unused else ""
     named = [name for name in data.use or data.columns or () if name not in (*targets, *unused)]
@@ -129,7 +132,7 @@ def columns_of(job: Job, table: Table) -> ColumnUse:
 
         home = [name for name, role in table.roles.items() if role in REASONS]
     outcome = list(dict.fromkeys(filter(None, (*map(table.find, job.data.target_columns), table.label))))
-    read = set(map(name_key, (*job.data.expression_columns, job.data.text or "")))
+    read = set(map(name_key, (*job.data.expression_columns, *job.data.files, job.data.text or "")))
     read |= {name_key(name) for name in table.features if name not in home}
     used = [name for name in table.names if name_key(name) in read and name not in outcome]
     doubtful = [] if job.guarantee else [name for name in table.names if name in home and name not in used]

@@ -98,7 +98,7 @@ class ReportSums(_Final):
     def lines(cls, run: Prospect) -> Iterable[str]:
         job = run.job
         yield f"once, for the report, of the held-back rows pooled: {DISCLOSED[job.data.task_name].report}"
-        if not (job.privacy.blind_server or job.data.text):
+        if not (job.privacy.blind_server or job.data.text or job.data.files):
             yield "once, for the report, their pooled loss with each column of a table shuffled in turn"
 
     def _schema(self, context: Context) -> Schema:

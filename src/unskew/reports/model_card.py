@@ -50,8 +50,15 @@ def _purpose(found: Findings) -> Iterator[str]:
 
 def _inputs(found: Findings) -> Iterator[str]:
     schema, data = found.card.schema, found.card.data
-    if not schema.columns:
+    if schema.files:
+        spacing = " x ".join(f"{length:g}" for length in schema.files.spacing or ())
+        size = f"inputs of shape {list(schema.input_shape)}" + (
+            f", in voxels of {spacing} mm" if spacing else ""
+        )
+        yield f"The files in {listed(schema.files.names, _MOST_NAMES)}, as {size}."
+    elif not schema.columns:
         yield f"{schema.kind.capitalize()}s, as inputs of shape {list(schema.input_shape)}."
+    if not schema.columns:
         return
     used = [column.name for column in schema.file_columns]
     yield f"{counted(len(used), 'column')}: {listed(used, _MOST_NAMES)}."

@@ -94,7 +94,7 @@ def _served_job(dealt: Dealt, test: str | None) -> dict[str, Any]:
     table["data"] = saved.model_dump(mode="json", exclude_defaults=True, exclude={"source", "test"})
     if (model := dealt.job.model).hub:
         table["model"]["name"] = model.name_from_anywhere(dealt.job.folder)
-        table["data"] |= {"image_size": model.image_side} if model.image_side else {}
+    table["data"] |= {"image_size": model.image_side} if model.image_side else {}
     if test:
         table["data"]["test"] = test
     table.setdefault("federation", {})["sites"] = len(dealt.sites)

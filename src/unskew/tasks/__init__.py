@@ -35,5 +35,13 @@ def _plain(schema: Schema) -> Task:
             return Survival(target, calibration=calibration)
         case "multi-label":
             return MultiLabel(target, calibration=calibration)
+        case "segmentation":
+            from unskew.tasks.structured.segmentation import Segmentation
+
+            return Segmentation(target, schema.input_shape[1:])
+        case "generation":
+            from unskew.tasks.structured.generation import Generation
+
+            return Generation(target)
         case "custom":
             return Custom(target)

@@ -76,6 +76,21 @@ MEASURES: dict[str, tuple[Measure, ...]] = {  # the first is the task's main sco
         Measure("macro_f1", "macro-F1", "The same for each label by itself, then averaged."),
         Measure("auc", "AUC", f"{AUC.meaning[:-1]}, averaged over the labels."),
     ),
+    "segmentation": (
+        Measure(
+            "dice", "Dice", "The overlap of found and true masks, averaged over structures and then scans."
+        ),
+    ),
+    "generation": (
+        Measure("loss", "loss", "The mean cross-entropy of a response's token.", "amount", -1),
+        Measure(
+            "perplexity",
+            "perplexity",
+            "Its exponential: among how many tokens the model wavers.",
+            "amount",
+            -1,
+        ),
+    ),
     "custom": (LOSS,),
 }
 KEYS = tuple(dict.fromkeys([*(m.key for own in MEASURES.values() for m in own), LOSS.key]))

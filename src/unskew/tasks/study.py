@@ -69,7 +69,7 @@ def _columns(schema: Schema) -> dict[str, list[int]]:
     for column in schema.columns:
         name = (isinstance(column, NumberColumn) and column.part_of) or column.name
         inputs.setdefault(name, []).extend(itertools.islice(places, column.width))
-    return inputs if len(inputs) <= MOST_COLUMNS else {}
+    return inputs if len(inputs) <= MOST_COLUMNS and not schema.files else {}
 
 
 def study_length(schema: Schema) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -215,14 +216,20 @@ def outputs_in_batches(
         size = max(1, min(size if row.ndim <= 2 else min(size, 256), 2**22 // max(1, row.numel())))
     batches = torch.arange(len(samples)).split(size)
     device, dtype = placement(model)
-    modes = [(layer, layer.training) for layer in model.modules()]
-    model.eval()
-    try:
+    with evaluating(model):
         for indices, (x, y) in zip(batches, samples.pairs(batches), strict=True):
             with torch.no_grad(), room_for(x):
                 x = x.to(device, dtype)
                 outputs = run(model, x, y.to(device)) if run else model(as_tensor(x))
             yield indices, outputs.cpu().double(), y
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    try:
+        yield
     finally:
         for layer, training in modes:
             layer.training = training

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,10 +35,14 @@ from unskew.models.state import fill, misfit, write_state
 from unskew.models.trees import Trees
 from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode
+from unskew.tasks.structured.structured import Structured
 from unskew.tasks.survival import Survival
-from unskew.tasks.task import Task, all_outputs
+from unskew.tasks.task import OutputColumn, Task, all_outputs
 from unskew.trained.card import CARD, CODE, WEIGHTS, read_card, read_weights, write_card
 from unskew.trained.inputs import labelled_with, read_input, reading_keys
+
+if TYPE_CHECKING:
+    from unskew.models.hub.causal import CausalModel
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +88,13 @@ class TrainedModel:
     def predict(self, data: Any) -> NDArray[Any]:
         """For each row, in order: its class, its number, its risk, or a 0 or 1 for each label.
 
-        A class is empty text where the model's output is not finite.
+        A class is empty text where the model's output is not finite. A response is text, and a mask an array
+        whose axes are as SimpleITK or Pillow reads its scan.
         """
+        if isinstance(task := self.task, Structured):
+            samples = self._encode(self.read(data))
+            with _running():
+                return np.fromiter(task.predicted(self.module, samples), object, len(samples))
         return self.likeliest(self.answers(data))
 
     def predict_proba(self, data: Any) -> NDArray[np.float64]:
@@ -110,13 +119,21 @@ class TrainedModel:
 
     def answers(self, data: Any) -> NDArray[np.float64]:
         """[n, k]: the probabilities, numbers or risks behind `predict`."""
-        samples, task = self._encode(self.read(data)), self.task
+        if isinstance(task := self.task, Structured):
+            raise task.no_numbers()
+        samples = self._encode(self.read(data))
         with _running():
             outputs = all_outputs(self.module, samples, task.width)
         answers = task.answers(outputs).nan_to_num(math.nan, math.nan, math.nan).numpy()
         if lost := int(np.isnan(answers).any(axis=tuple(range(1, answers.ndim))).sum()):
             log.warning("The model's output is not finite for %d of the rows, which get no prediction.", lost)
         return answers
+
+    def written(self, raw: RawData, out: Path | None) -> list[OutputColumn]:
+        """The columns that `unskew predict` prints of masks, which go into `out`, or of responses."""
+        samples = self._encode(raw)
+        with _running():
+            return cast(Structured, self.task).written(self.module, samples, out)
 
     def likeliest(self, probabilities: NDArray[np.float64]) -> NDArray[Any]:
         """The predictions for what `predict_proba` or `answers` returned."""
@@ -144,6 +161,12 @@ class TrainedModel:
         """Write an ONNX file that holds the preprocessing too. Returns the names of its outputs."""
         from unskew.trained.export import export_onnx  # onnx is slow to import
 
+        if self.schema.files and (
+            self.schema.depth != 8 or self.schema.columns or self.schema.task == "segmentation"
+        ):
+            raise InputError(
+                "An ONNX file can't hold how this model's scans are read and resampled; use predict."
+            )
         inputs = {name_key(column.name) for column in self.schema.file_columns}
         for name, text in self.reading.derive.items():
             if name_key(name) in inputs and self.reading.replaces(name):
@@ -172,7 +195,7 @@ def _running() -> Iterator[None]:
     """A user's model may fail on new rows, as on a token id beyond its table."""
     try:
         yield
-    except UnskewError:
+    except (UnskewError, OSError):
         raise
     except Exception as error:
         raise InputError(f"The model failed on this data: {described(error)}.") from error
@@ -218,6 +241,10 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
     state = read_weights(folder, card)
     shape, width = schema.input_shape, task_of(schema).width
     own = partial(OwnCode.of, spec, allow, folder / CODE)
+    if spec.generates:  # the folder has only its adapters
+        tuned = cast("CausalModel", build_model(card.model, shape, width, 0, allow=allow))
+        tuned.load_adapters(state, folder)
+        return TrainedModel(tuned.eval(), schema, reading_keys(card.data, schema), allow, own)
     if spec.hub:
         return TrainedModel(
             reopen(spec, folder, shape, width, state), schema, reading_keys(card.data, schema), allow, own

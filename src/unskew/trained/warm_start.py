@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
 
@@ -15,7 +15,7 @@ from unskew.errors import InputError
 from unskew.models.adapters import merged
 from unskew.models.build import last_linear
 from unskew.models.hub.loading import load_head, reopen
-from unskew.models.hub.network import HubModel
+from unskew.models.hub.network import Backbone, HubModel
 from unskew.models.spec import PRETRAINED, ModelSpec
 from unskew.models.state import fill, misfit, read_state
 from unskew.trained import card
@@ -23,6 +23,7 @@ from unskew.trained import card
 if TYPE_CHECKING:
     from unskew.data.schema import Schema
     from unskew.data.spec import DataSpec
+    from unskew.models.hub.causal import CausalModel
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,10 @@ def _go_on_from_run(model: HubModel, spec: ModelSpec) -> None:
         return
     if not (folder := _existing(str(spec.weights))).is_dir():
         raise InputError(f"model.weights: {spec.name} brings its own; give a run folder, or remove the key.")
-    saved, width = _earlier_run(folder, spec), model.head.out_features
+    saved = _earlier_run(folder, spec)
+    if not isinstance(model, Backbone):
+        return cast("CausalModel", model).load_adapters(card.read_weights(folder, saved), folder)
+    width = model.head.out_features
     earlier = reopen(
         saved.model, folder, saved.schema.input_shape, width, state := card.read_weights(folder, saved)
     )

@@ -82,14 +82,16 @@ class DatasetRows(RawData):
         return Drawn(self.items, load, self.is_random, max(1, VALUES_AT_ONCE // math.prod(self.shape)))
 
     def save(self, folder: Path, stem: str) -> Path:
-        if self.is_collated or self.is_random or self.owners is not None:
-            lost = "items" if self.is_collated else "augmentation" if self.is_random else "groups"
+        if self.is_collated or self.is_random:
+            lost = "items" if self.is_collated else "augmentation"
             raise InputError(
                 f"A file of arrays can't keep the {lost} of {self.name}. Simulate in one process, or give "
                 "each site's `unskew join` a factory of its own."
             )
         x, y = self._load(self.dtype, self.items, None)
-        return Arrays(self.name, self.targets if y is None else Labels.numbers(y), x).save(folder, stem)
+        return Arrays(
+            self.name, self.targets if y is None else Labels.numbers(y), x, group_keys=self.owners
+        ).save(folder, stem)
 
     def _load(
         self, dtype: str | None, items: NDArray[Any], seeds: Seeds

@@ -33,8 +33,11 @@ class Source:
         random.seed(own)
         np.random.seed(own % 2**32)
         torch.default_generator.manual_seed(own)
+        dataset = self.scoring if seed is None else self.training
         with self.blamed(f", item {index}"):
-            return (self.scoring if seed is None else self.training)[index]
+            if reseed := getattr(getattr(dataset, "transform", None), "set_random_state", None):
+                reseed(own % 2**32)  # MONAI's have generators of their own
+            return dataset[index]
 
     def labelled(self, index: int, seed: int | None = None) -> tuple[NDArray[Any], Any]:
         """The sample, and its label or None."""

@@ -45,6 +45,23 @@ def photograph(path: str) -> Image.Image:
         return _plain(image, 3)
 
 
+def full_size(path: str) -> NDArray[Any]:
+    """What `decode` gives, in colour and at the image's own size."""
+    with _opened(path) as image:
+        if (deep := _deep_pixels(image, path)) is None:
+            return np.asarray(_plain(image, 3)).transpose(2, 0, 1)
+        return _fitted(deep, (3, *deep.shape[:2]))
+
+
+def label_pixels(path: str) -> NDArray[Any]:
+    """A mask's numbers [H, W] as they are stored: of a palette, its indices."""
+    with _opened(path) as image:
+        pixels = _upright(image)
+        if pixels.shape[2] > 2 and (pixels[..., :3] != pixels[..., :1]).any():
+            raise ValueError("it is in colours, and a mask has a number or a palette's index for each pixel")
+        return pixels[..., 0].astype(np.uint8 if pixels.dtype == bool else pixels.dtype)
+
+
 @contextmanager
 def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     try:

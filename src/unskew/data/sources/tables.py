@@ -22,6 +22,12 @@ def read_table(path: Path, spec: DataSpec, *, labelled: bool) -> Table:
     return table_from(cells, spec, labelled=labelled)
 
 
+def folder_of(path: Path, spec: DataSpec) -> Path:
+    """Where the paths in a table start: beside it, or for a database's beside the site's data file."""
+    source = chosen(path, spec.dataset)[1].source if is_data_file(path) else str(path)
+    return (path if is_address(source) else Path(source)).parent
+
+
 def read_cells(path: Path, spec: DataSpec, *, labelled: bool) -> tuple[Cells, DataSpec]:
     """The cells as the site offers them to every job, and the keys by which they are to be read."""
     if not is_data_file(path):

@@ -84,7 +84,7 @@ def _has_names(row: Row, spec: DataSpec) -> bool:
     keys = set(map(name_key, row))
     if spec.columns:
         return 2 * len(keys & set(map(name_key, spec.columns))) > len(keys)
-    if spec.text and name_key(spec.text) in keys:
+    if any(name and name_key(name) in keys for name in (spec.text, *spec.files)):
         return True
     return spec.label_column is not None and name_key(spec.label_column) in keys and len(keys) > len(row) / 2
 

@@ -34,7 +34,7 @@ _CODE = r"^[\w-]*\d[\w-]*$"
 
 def person_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str | None:
     """The ID that repeats, for a job with no `data.group`. If several could be it, no training begins."""
-    told = {*roles.declared_roles(spec), *map(name_key, (*spec.target_columns, spec.text or ""))}
+    told = {*roles.declared_roles(spec), *map(name_key, (*spec.target_columns, *spec.files, spec.text or ""))}
     if spec.is_private:
         return _named_for_a_person([column for column in text if name_key(column.name) not in told], source)
     found = {c.name: kind for c in text if name_key(c.name) not in told and (kind := _evidence(c))}
@@ -84,7 +84,7 @@ def identifies(column: pl.Series, spec: DataSpec) -> bool:
     key = name_key(column.name)
     is_named = roles.is_id_name(column.name) and not _THINGS.fullmatch(roles.spaced(column.name))
     is_named |= roles.is_person_id(roles.spaced(column.name))
-    if key in (name_key(spec.group or ""), name_key(spec.text or "")):
+    if key in (name_key(spec.group or ""), name_key(spec.text or ""), *map(name_key, spec.files)):
         return True
     if spec.is_private:  # where no row may decide what becomes of the others
         return is_named or (roles.is_private_name(column.name) and key not in roles.declared_roles(spec))

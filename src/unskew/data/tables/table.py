@@ -183,7 +183,7 @@ class Table(RawData):
             if name_key(schema.text) != name_key(self.spec.text or ""):  # the job was accepted; this was not
                 problem = "the model reads another column of text than data.text"
                 raise InputError(f"{self.name}: {problem}.", public=problem)
-            return Texts(self._texts(schema.text))
+            return Texts(self.texts(schema.text))
         self.require([column.name for column in schema.columns])
         if self.label and schema.label and name_key(self.label) != name_key(schema.label):
             raise InputError(
@@ -204,7 +204,7 @@ class Table(RawData):
     def fingerprints(self) -> NDArray[np.uint64]:
         total = np.zeros(len(self), np.uint64)
         if self.spec.text:
-            total += np.array([fingerprint(text.encode()) for text in self._texts(self.spec.text)], np.uint64)
+            total += np.array([fingerprint(text.encode()) for text in self.texts(self.spec.text)], np.uint64)
         for name in self.stored.values.keys() - self.private.keys():
             total += mixed(self._hashed(name) ^ np.uint64(fingerprint(name_key(name).encode())))
         return total
@@ -260,7 +260,7 @@ class Table(RawData):
             for name in self._dates
             if name in stored.values
         }
-        stored.write_csv(path, labels | dates)
+        stored.write_csv(path, labels | dates | self._rewritten())
         return path
 
     def saved_spec(self, spec: DataSpec) -> DataSpec:
@@ -285,13 +285,18 @@ class Table(RawData):
         """Whether `save` writes the labels' cells as they were, since the job makes more of them."""
         involved = set(map(name_key, (*self.spec.derive, *self.spec.expression_columns)))
         outcome = map(name_key, (self.label or "", *self.spec.target_columns))
-        return self.spec.lists_labels or not involved.isdisjoint(outcome)
+        is_text = not self.spec.has_classes and TARGETS[self.spec.task_name].in_cells
+        return self.spec.lists_labels or is_text or not involved.isdisjoint(outcome)
+
+    def _rewritten(self) -> dict[str, pl.Series]:
+        """Further columns that `save` can't write as they were."""
+        return {}
 
     @property
     def _dates(self) -> list[str]:
         return [own for name in self.spec.dates if (own := self.find(name)) and own in self.stored.values]
 
-    def _texts(self, name: str) -> list[str]:
+    def texts(self, name: str) -> list[str]:
         """Without the apostrophe that keeps a spreadsheet from taking a cell for a formula."""
         cells = self.stored.text[self._own(name)][self.rows].cast(pl.String).fill_null("")
         return cells.str.replace(r"^'(\s*[=@+-])", "${1}").str.strip_chars().to_list()

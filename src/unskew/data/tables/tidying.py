@@ -89,6 +89,10 @@ def _features(cells: Cells, label: str | None, spec: DataSpec) -> pl.DataFrame:
     if spec.text:  # nothing about the other columns is then worked out, or shared
         cells.column(spec.text, "data.text")
         return pl.DataFrame()
+    for name in spec.files:
+        cells.column(name, "data.files")
+    if spec.files and not spec.use:
+        return pl.DataFrame()
     own = {name_key(column.name): column for column in cells.text}
     if spec.use:
         for name in spec.use if label and not isinstance(spec, TrainedSpec) else ():

@@ -75,6 +75,8 @@ class Target(BaseModel):
 class NumericTarget(Target):
     """Each row has some numbers. The class methods are for use before the census."""
 
+    in_cells: ClassVar[bool] = False  # the targets are text, and the numbers its length and its hash
+
     @classmethod
     def is_flag(cls, position: int) -> bool:
         """Whether this one of a table's `target_columns` holds yes or no, rather than numbers."""

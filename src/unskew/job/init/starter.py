@@ -18,8 +18,9 @@ from unskew.census.stages import plain_schema
 from unskew.data.names import class_key, name_key
 from unskew.data.raw import REASONS, RawData
 from unskew.data.read import is_table, read_data
+from unskew.data.scans.listing import holds_medical_scans
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
-from unskew.data.sources.tables import read_cells
+from unskew.data.sources.tables import folder_of, read_cells
 from unskew.data.spec import BUILT_IN, DataSpec, factory_of
 from unskew.data.tables.cells import Unsettled, is_number
 from unskew.data.tables.dates import holds_dates
@@ -28,9 +29,10 @@ from unskew.data.tables.review import review
 from unskew.data.tables.roles import SAMPLE
 from unskew.data.tables.table import Table
 from unskew.errors import InputError
+from unskew.job.init.file_guess import file_keys
 from unskew.job.init.task_guess import task_keys
 from unskew.job.mistakes import describe
-from unskew.models.spec import TEXT_MODEL
+from unskew.models.spec import CAUSAL_MODEL, TEXT_MODEL
 
 log = logging.getLogger(__name__)
 
@@ -145,11 +147,15 @@ def _with_task(path: Path, spec: DataSpec, told: dict[str, str]) -> DataSpec:
     if not spec.has_classes:
         return spec
     keys: dict[str, Any] = told
-    if is_table(path):
+    if path.is_dir() and holds_medical_scans(path):
+        keys = told | {"files": ["scan"], "label": "label"}
+    elif is_table(path):
         first = spec.model_copy(update={"label": None}) if "," in told.get("label", "") else spec
-        keys = task_keys(read_cells(path, first, labelled=True)[0].text, told)
+        cells = read_cells(path, first, labelled=True)[0].text
+        files = {} if spec.text else file_keys(cells, folder_of(path, spec), told)
+        keys = files if files.get("task") == "segmentation" else task_keys(cells, told) | files
     try:
-        found = DataSpec.model_validate(spec.model_dump() | keys)
+        found = DataSpec.model_validate(spec.model_dump(exclude_unset=True) | keys)
     except ValidationError as error:
         raise InputError(describe(error, "init", {})) from None
     if not (found.has_classes or "task" in told):
@@ -170,7 +176,12 @@ def _dates(sites: Sequence[RawData], spec: DataSpec) -> Iterator[str]:
 
 def _only_text(site: RawData) -> str | None:
     """The longest column of free text, in a table that has nothing else to learn from."""
-    if not isinstance(site, Table) or site.spec.dates or not set(site.roles.values()) <= {"text", "id"}:
+    if (
+        not isinstance(site, Table)
+        or site.spec.dates
+        or site.spec.files
+        or not set(site.roles.values()) <= {"text", "id"}
+    ):
         return None
     words = {name: _spaces(site.stored.text[name]) for name in site.roles}
     texts = [name for name in words if site.roles[name] == "text" or words[name] >= 2 * len(site)]
@@ -178,6 +189,13 @@ def _only_text(site: RawData) -> str | None:
 
 
 def _model_keys(site: RawData, spec: DataSpec) -> Iterator[str]:
+    if spec.task == "generation":
+        yield _key("name", CAUSAL_MODEL, "a causal language model on the Hugging Face Hub, or its folder")
+        yield _key("lora", 8, "the rank of the adapters, which alone train")
+        return
+    if spec.task == "segmentation":
+        yield _key("name", "unet", "or module:factory")
+        return
     if spec.text:
         yield _key("name", TEXT_MODEL, "a text encoder on the Hugging Face Hub, or its folder")
         yield _key("freeze", "backbone", "train only a last layer; or, in its place, lora = 8")
@@ -205,7 +223,9 @@ def _schema(sites: Sequence[RawData], spec: DataSpec) -> Schema:
 
 
 def _likely_label(path: Path, spec: DataSpec) -> str | None:
-    cells = read_cells(path, spec, labelled=True)[0].text
+    cells = read_cells(path, spec, labelled=True)[0].text.drop(spec.files)
+    if not cells.width:
+        raise InputError(f"{path} has only paths. Add a column to predict, or name the masks with --label.")
     named = [name for key in _LIKELY_LABELS for name in cells.columns if name_key(name) == key]
     for name in [*named, cells.columns[-1], *cells.columns[:1] * (cells.columns[0] == "column 1")]:
         if could_be_label(cells[name]):
@@ -240,7 +260,7 @@ def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed
         yield _key("task", schema.task, "classification, regression, survival or multi-label")
     if isinstance(first, Table):
         yield from _table_keys(first, schema, spec, guessed)
-    if first.kind == "images":
+    if first.kind == "images" or (spec.files and spec.task != "segmentation"):
         yield _key("image_size", spec.image_size, "pretrained models do best at 224")
     if schema.kind == "image":
         yield _hint("augment", ["flip", "crop"], "random changes while training")
@@ -271,6 +291,11 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) 
         yield _key(
             "group", table.person, guessed.get("group", "whose each row is; no split parts their rows")
         )
+    if spec.files:
+        yield _list_key("files", list(spec.files), "columns of paths, which start at the table's folder")
+        if others := [name for name in table.names if name not in (*spec.files, table.label, table.person)]:
+            yield _hint("use", others[:8], "columns to give the model beside the files")
+        return
     if spec.text:
         yield _key("text", spec.text, "the model reads this column and no other; the text stays at its site")
         return

@@ -25,6 +25,7 @@ _FILES = [
     *(WEIGHTS, "model-*.safetensors", f"{WEIGHTS}.index.json", "config.json", "preprocessor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "*.model"),
     *("vocab.txt", "vocab.json", "merges.txt", MODULES, SENTENCES, PROMPTS, "*Pooling/config.json"),
+    *("chat_template.jinja", "generation_config.json"),
 ]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import torch
@@ -21,10 +21,13 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Inputs, Lazy, Samples
 from unskew.data.schema import Schema
 from unskew.models.hub.files import unusable
-from unskew.models.hub.network import HubModel
+from unskew.models.hub.network import Backbone
+
+if TYPE_CHECKING:
+    from unskew.data.scans.rows import Scans
 
 
-class ImageModel(HubModel):
+class ImageModel(Backbone):
     """Takes what `transform` gives. Images of another size, or grey ones, are stretched to that."""
 
     def __init__(self, name: str, net: nn.Module, head: object, width: int) -> None:
@@ -58,6 +61,11 @@ class ImageModel(HubModel):
             return samples
         if isinstance(raw, Images) and raw.is_bytes:
             return replace(samples, inputs=Lazy(raw.paths, self._files, None, prefetch=True))
+        if schema.files:
+            paths = cast("Scans", raw).paths[:, 0]
+            return replace(
+                samples, inputs=Lazy(paths, self._files, None), augment=cast("Scans", raw).spec.augment
+            )
         return replace(samples, inputs=_Mapped(samples.inputs, partial(self._arrays, schema)))
 
     def _files(self, paths: NDArray[Any]) -> NDArray[Any]:

@@ -15,12 +15,12 @@ from unskew.base.text import printable
 from unskew.errors import InputError, UnskewError
 from unskew.models.extras import require_extras
 from unskew.models.hub.files import unusable
-from unskew.models.hub.network import HubModel
+from unskew.models.hub.network import Backbone, HubModel
 from unskew.models.spec import ModelSpec
 
 
 def open_model(spec: ModelSpec, folder: Path, input_shape: tuple[int, ...], width: int) -> HubModel:
-    """With a head of zeros."""
+    """With a head of zeros, or for generation with new adapters."""
     is_image = len(input_shape) == 3 and input_shape[0] in (1, 3)
     if not is_image and (spec.hub == "timm" or len(input_shape) > 1):
         problem = (
@@ -46,6 +46,10 @@ def _opened(spec: ModelSpec, folder: Path, width: int, is_image: bool) -> HubMod
     from unskew.models.hub import hf
 
     with hf.quiet():
+        if spec.generates:
+            from unskew.models.hub.causal import CausalModel
+
+            return CausalModel(spec.name, folder)
         if is_image:
             from unskew.models.hub.hf_images import HfImageModel
 
@@ -57,17 +61,17 @@ def _opened(spec: ModelSpec, folder: Path, width: int, is_image: bool) -> HubMod
 
 def reopen(
     spec: ModelSpec, folder: Path, input_shape: tuple[int, ...], width: int, state: Mapping[str, Tensor]
-) -> HubModel:
+) -> Backbone:
     """A finished run's model, whose weights are `state`. It needs nothing from the hub."""
     require_extras(spec)
     with torch.random.fork_rng(devices=[]):
         model = open_model(spec, folder, input_shape, width)
-    if not load_head(model, state):
+    if not (isinstance(model, Backbone) and load_head(model, state)):
         raise unusable(spec.name, f"has no head for {width} outputs in {folder}; copy the run folder again")
     return model.eval()
 
 
-def load_head(model: HubModel, state: Mapping[str, Tensor]) -> bool:
+def load_head(model: Backbone, state: Mapping[str, Tensor]) -> bool:
     """From what `save_files` wrote. False if that has no head of this shape."""
     weight, bias = (state.get(f"{model.head_name}.{key}") for key in ("weight", "bias"))
     if weight is None or bias is None or weight.flatten(1).shape != model.head.weight.shape:

@@ -1,4 +1,4 @@
-"""A pretrained backbone under a new linear head."""
+"""What all pretrained models share, and a backbone under a new linear head."""
 
 from __future__ import annotations
 
@@ -23,24 +23,20 @@ _SAME_FEATURES = 0.02  # of their length; other processors and library versions 
 
 
 class HubModel(nn.Module, ABC):
-    """head(features(x) * gain), where `gain` brings features to about 1, so that one rate suits any backbone.
+    """A pretrained `net`, which every party has a copy of, and checks by its seal.
 
-    The backbone is always in evaluation mode: BatchNorm keeps its published statistics, which skewed sites
-    would otherwise pull apart, and there is no dropout.
+    It is always in evaluation mode: BatchNorm keeps its published statistics, which skewed sites would
+    otherwise pull apart, and there is no dropout.
     """
 
-    def __init__(self, name: str, net: nn.Module, head_name: str, features: int, width: int) -> None:
-        """`head_name` is where the head goes in `net` when the model is saved."""
+    def __init__(self, name: str, net: nn.Module) -> None:
         super().__init__()
-        self.name, self.net, self.head_name, self.gain = name, net.eval(), head_name, 1.0
-        self.head = nn.Linear(features, width)
-        for weight in self.head.parameters():
-            nn.init.zeros_(weight)
+        self.name, self.net, self.gain = name, net.eval(), 1.0
         self._seal: dict[str, Tensor] = {}
 
     @abstractmethod
     def features(self, x: Tensor) -> Tensor:
-        """[n, head.in_features]"""
+        """[n, k]"""
 
     @abstractmethod
     def encode(self, schema: Schema, raw: RawData) -> Samples:
@@ -58,19 +54,9 @@ class HubModel(nn.Module, ABC):
     def as_exported(self, schema: Schema) -> Schema:
         """The schema of the input that an ONNX file of this model takes."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        outputs: Tensor = self.head(self.features(x) * self.gain)
-        return outputs
-
     def train(self, mode: bool = True) -> Self:
-        self.training = self.head.training = mode
+        self.training = mode
         return self
-
-    def plain_head(self) -> nn.Linear:
-        """The head for features as the library gives them."""
-        head = nn.Linear(self.head.in_features, self.head.out_features, device="meta")
-        head.load_state_dict({"weight": self.head.weight * self.gain, "bias": self.head.bias}, assign=True)
-        return head
 
     def identity(self) -> bytes:
         """What must be the same everywhere, beside the weights."""
@@ -121,6 +107,31 @@ class HubModel(nn.Module, ABC):
             f" with --allow {self.name}=FOLDER, or have the job name a revision, as NAME@REVISION.",
             public="its copy of the pretrained model differs from the server's",
         )
+
+
+class Backbone(HubModel):
+    """head(features(x) * gain), where `gain` brings features to about 1, so that one rate suits them all."""
+
+    def __init__(self, name: str, net: nn.Module, head_name: str, features: int, width: int) -> None:
+        """`head_name` is where the head goes in `net` when the model is saved."""
+        super().__init__(name, net)
+        self.head_name, self.head = head_name, nn.Linear(features, width)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs: Tensor = self.head(self.features(x) * self.gain)
+        return outputs
+
+    def train(self, mode: bool = True) -> Self:
+        self.head.train(mode)
+        return super().train(mode)
+
+    def plain_head(self) -> nn.Linear:
+        """The head for features as the library gives them."""
+        head = nn.Linear(self.head.in_features, self.head.out_features, device="meta")
+        head.load_state_dict({"weight": self.head.weight * self.gain, "bias": self.head.bias}, assign=True)
+        return head
 
 
 def encoded(model: nn.Module, schema: Schema, raw: RawData) -> Samples:

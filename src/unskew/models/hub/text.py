@@ -21,24 +21,16 @@ from unskew.errors import InputError
 from unskew.models.checks.first_run import INPUT
 from unskew.models.hub import hf
 from unskew.models.hub.files import SENTENCES, read_config, unusable
-from unskew.models.hub.network import HubModel
+from unskew.models.hub.network import Backbone
 from unskew.models.hub.pooling import SAVED, Pooling
-from unskew.models.hub.tokens import PAD, Tokens
+from unskew.models.hub.tokens import PAD, PROBES, Tokens, alike
 
 log = logging.getLogger(__name__)
 
 MOST_TOKENS = 512  # of one text
-_AT_ONCE = 2048  # tokens in one pass through the encoder
-_WORTH_A_PASS = 64  # padding tokens that cost as much as starting another
-_PROBES = (
-    "The parcel has not arrived, and nobody answers the phone.",
-    "Mild pain in the left knee since March; no swelling.",
-    "Can I change the date of my appointment?",
-    "Prices rose by 3% in the second quarter.",
-)
 
 
-class TextModel(HubModel):
+class TextModel(Backbone):
     """Takes token ids [n, length], filled up with PAD."""
 
     def __init__(self, name: str, folder: Path, width: int) -> None:
@@ -59,7 +51,7 @@ class TextModel(HubModel):
 
     def features(self, x: Tensor) -> Tensor:
         lengths, order = (x != PAD).sum(1).sort(descending=True, stable=True)
-        parts = [self._pooled(x[order[rows], :length]) for rows, length in _alike(lengths.tolist())]
+        parts = [self._pooled(x[order[rows], :length]) for rows, length in alike(lengths.tolist())]
         return torch.cat(parts)[order.argsort()]
 
     def _pooled(self, ids: Tensor) -> Tensor:
@@ -88,7 +80,7 @@ class TextModel(HubModel):
         return Tokens.of(rows())
 
     def probes(self) -> Tensor:
-        return self._tokens(_PROBES).fetch(torch.arange(len(_PROBES)))
+        return self._tokens(PROBES).fetch(torch.arange(len(PROBES)))
 
     def identity(self) -> bytes:
         return json.dumps(
@@ -131,15 +123,3 @@ def _positions(net: Any) -> int | None:
     padding = getattr(next(tables, None), "padding_idx", None)
     places: int | None = getattr(net.config, "max_position_embeddings", None)
     return places - padding - 1 if places and padding is not None else places
-
-
-def _alike(lengths: Sequence[int]) -> Iterator[tuple[slice, int]]:
-    """Runs of these falling lengths, with the longest of each, that waste little work on padding."""
-    start = 0
-    for row, length in enumerate(lengths):
-        is_full = (row - start + 1) * lengths[start] > _AT_ONCE
-        saved = (lengths[start] - length) * (len(lengths) - row)
-        if row > start and (is_full or (saved > _WORTH_A_PASS and length < 0.8 * lengths[start])):
-            yield slice(start, row), lengths[start]
-            start = row
-    yield slice(start, None), lengths[start]

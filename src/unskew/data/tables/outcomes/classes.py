@@ -39,7 +39,9 @@ def label_column(cells: Cells, spec: DataSpec) -> str:
             f"{listed(text.columns[::-1], 12)}.",
             public="the job needs data.label",
         )
-    unused = {name_key(name) for name in (*spec.ignore, *spec.use, spec.group, spec.text) if name}
+    unused = {
+        name_key(name) for name in (*spec.ignore, *spec.use, *spec.files, spec.group, spec.text) if name
+    }
     names = [name for name in text.columns if name_key(name) not in unused]
     named = [name for key in LABEL_NAMES for name in names if name_key(name) == key]
     for name in named[:1] + names[-1:] * (not (spec.derive or spec.use)):

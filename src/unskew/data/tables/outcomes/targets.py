@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from unskew.base.text import listed, printable
 from unskew.data.labels import Labels
+from unskew.data.raw import fingerprint
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import Unsettled, Values
 from unskew.data.tables.conventions import parse_among
@@ -31,6 +32,8 @@ def read_targets(cells: Cells, spec: DataSpec) -> tuple[Labels, Cells]:
         _check_survival(cells, spec)
     kind = TARGETS[spec.task_name]
     columns = [cells.column(n, "data.time" if n == spec.time else "data.label") for n in spec.target_columns]
+    if kind.in_cells:
+        return _of_texts(columns[0], cells)
     if spec.lists_labels:
         values = read_lists(columns[0], spec, cells.source)
     else:
@@ -39,6 +42,17 @@ def read_targets(cells: Cells, spec: DataSpec) -> tuple[Labels, Cells]:
         names = listed(column.name for column in columns)
         raise InputError(f"{cells.source}: no row has a value in {names}.", public="it has no labels")
     return kind.read(cells.source, values[usable], spec), without_unlabelled(cells, np.flatnonzero(~usable))
+
+
+def _of_texts(column: pl.Series, cells: Cells) -> tuple[Labels, Cells]:
+    """Only an empty cell is a gap: "None" may well be a response."""
+    texts = [text.encode() for text in column.cast(pl.String).fill_null("").str.strip_chars()]
+    values = np.array([(len(text), fingerprint(text) >> 1) for text in texts], np.int64).reshape(-1, 2)
+    if not (usable := values[:, 0] > 0).any():
+        raise InputError(
+            f"{cells.source}: no row has a value in {listed([column.name])}.", public="it has no labels"
+        )
+    return Labels.numbers(values[usable]), without_unlabelled(cells, np.flatnonzero(~usable))
 
 
 def without_unlabelled(cells: Cells, rows: NDArray[Any]) -> Cells:

@@ -1,0 +1,1 @@
+"""Tasks whose answer for a row is no vector of numbers, but a mask or a text."""
