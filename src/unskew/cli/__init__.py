@@ -18,7 +18,7 @@ from unskew.cli.options import say
 from unskew.errors import Stopped, UnskewError
 
 COMMANDS = (
-    *("init", "simulate", "compare", "methods", "split"),  # on one machine
+    *("init", "simulate", "compare", "methods", "split", "audit"),  # on one machine
     *("provision", "enrol", "serve", "join", "check", "explain"),  # a federation
     *("submit", "status", "cancel", "fetch", "approve", "console"),  # a standing one
     *("predict", "evaluate", "export", "report"),  # a finished run

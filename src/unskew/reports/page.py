@@ -13,6 +13,7 @@ from unskew.base.files import write_atomically
 from unskew.base.folders import RESULT
 from unskew.base.text import printable
 from unskew.errors import InputError
+from unskew.reports.audit_result import AUDIT
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +22,17 @@ SITE = "site.json"  # marks a site's folder
 
 
 def write_report(folder: str | Path, out: Path | None = None) -> Path:
-    """Write the page of a run, finished or not, of a site, or of a comparison. Returns its path."""
+    """Write the page of a run, finished or not, of a site, a comparison or an audit. Returns its path."""
     folder = Path(folder)
     if (folder / "identity.json").exists() and not (folder / "compare.json").exists():
         raise InputError(
             f"The comparison in {folder} has not finished. Its runs can be reported singly: give a folder"
             f" in {folder / 'runs'}."
         )
-    if not any((folder / name).exists() for name in ("compare.json", "run.json", SITE)):
-        raise InputError(f"{folder} holds no run. Give the --out folder of simulate, serve, join or compare.")
+    if not any((folder / name).exists() for name in ("compare.json", "run.json", SITE, AUDIT)):
+        raise InputError(
+            f"{folder} holds no run. Give the --out folder of simulate, serve, join, compare or audit."
+        )
     if (folder / SITE).exists() and not (folder / RESULT).exists():
         raise InputError(
             f"The site in {folder} has no model yet. Its report comes when the run has finished."
@@ -55,10 +58,12 @@ def leave_report(folder: Path, result: Mapping[str, Any] | None = None) -> None:
 def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
     import jinja2
 
-    from unskew.reports import comparison_page, run_page, site_page
+    from unskew.reports import audit_page, comparison_page, run_page, site_page
 
     if (folder / "compare.json").exists():
         name, content = "comparison.html", comparison_page.content(folder)
+    elif (folder / AUDIT).exists():
+        name, content = "audit.html", audit_page.content(folder)
     elif (folder / SITE).exists():
         name, content = "site.html", site_page.content(folder)
     else:

@@ -1,0 +1,1 @@
+"""Fitting made-up rows to the gradients of `linear` and `mlp`."""

@@ -1,0 +1,195 @@
+"""A simulated site that notes all that it sends, as it is once past its guards, and all that it can read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from unskew.audit.observations import Observation, SentVector, Term
+from unskew.audit.recording import SentHistograms, SiteRows, Trace
+from unskew.client.guards.guard import Guard
+from unskew.client.site import Site
+from unskew.data.raw import RawData
+from unskew.protos import requests
+from unskew.protos.payload import Body
+from unskew.secagg.handshake import Peers
+from unskew.strategies.parts.loops import Strata
+from unskew.strategies.rounds.boosting import Histograms
+from unskew.strategies.rounds.downlink import ModelQuery
+from unskew.strategies.rounds.masked import MeanUpdate
+from unskew.sums.share import Bounded, Share
+
+_ALWAYS_KEPT = 16  # rounds
+
+
+@dataclass
+class Recorder:
+    """What the sites of one run have sent. Past `room` bytes, it keeps only every so many rounds."""
+
+    others: RawData | None  # that no site trains on, if the sites hold none back
+    room: int
+    sites: dict[str, Witness] = field(default_factory=dict)
+    traces: dict[str, Trace] = field(default_factory=dict)
+    round: int = 0
+    _stride: int = 1
+    _model: Tensor = field(default_factory=lambda: torch.zeros(0))
+
+    def unseen(self) -> RawData:
+        return self.others or RawData.concat([site.rows.held for site in self.sites.values()])
+
+    def trace_at(self, site: Witness) -> Trace:
+        """That of the model which the site was last briefed for."""
+        briefing = site.briefing
+        if (key := briefing.stage + briefing.job.model.name) not in self.traces:
+            model, others = briefing.model, site.encode(site.usable(self.unseen()))
+            name, schema = briefing.job.model.name, briefing.schema
+            self.traces[key] = Trace(name, briefing.trial, schema, model.shapes, model.is_dense, others)
+        self.traces[key] = trace = self.traces.pop(key)  # the latest comes last
+        if site.name not in trace.sites:
+            trace.sites[site.name] = SiteRows(site.fitting[0], site.worker.samples)
+        return trace
+
+    def keeps(self, round_: int) -> bool:
+        return round_ <= _ALWAYS_KEPT or round_ % self._stride == 0
+
+    def shared(self, model: Tensor) -> Tensor:
+        """One copy for all the sites that were sent it."""
+        self._model = self._model if self._model.equal(model) else model.clone()
+        return self._model
+
+    def add(self, trace: Trace, sent: SentVector) -> None:
+        trace.sent.append(sent)
+        if 2 * len(trace.sent) * sent.part.vector.nbytes > self.room and self._stride < self.round:
+            self._stride *= 2
+            trace.sent[:] = [one for one in trace.sent if self.keeps(one.part.round)]
+
+
+class Witness(Site):
+    recorder: Recorder
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.heard, self.said = set[str](), set[str]()
+        self.finished: requests.Finish | None = None
+        self._before = _Before()
+        self._after = _After(self, self._before)
+
+    @property
+    def guards(self) -> Sequence[Guard]:
+        return [self._before, *super().guards, self._after]
+
+    def given(self, rows: Any) -> None:
+        self._load = lambda job: rows
+
+    def answer(self, request: requests.Request[Any]) -> Body:
+        reply = super().answer(request)
+        if isinstance(request, requests.Brief):
+            self.recorder.trace_at(self)
+        if isinstance(request, requests.Finish):
+            self.finished = request
+        if isinstance(request, requests.InRound):
+            self.recorder.round = request.round
+        else:
+            self.heard.add(json.dumps(request.payload().values, ensure_ascii=False))
+            self.said.add(json.dumps(reply.payload().values, ensure_ascii=False))
+        return reply
+
+    def readable(self) -> bytes:
+        """Its requests, what it keeps, and the names in the totals that it decrypted."""
+        names = (word for tally in self.tallies().values() for word in tally.vocabulary)
+        words = [*self.heard, *(json.dumps(name.partition(":")[2]) for name in names)]
+        return b"\n".join([*map(str.encode, words), *self.store.values()])
+
+
+class _Before(Guard):
+    """Notes the request for the next vector, and that vector before any noise."""
+
+    request: requests.InRound | None = None
+    values: NDArray[Any] | None = None
+
+    def admit(self, request: requests.Request[Any]) -> None:
+        if isinstance(request, requests.OnModel | ModelQuery):
+            self.request = request
+
+    def share(self, request: requests.Request[Any], share: Share | Bounded, peers: Peers) -> Share | Bounded:
+        self.values = share.values.copy() if isinstance(share, Share) else None
+        return share
+
+
+@dataclass
+class _After(Guard):
+    site: Witness
+    before: _Before
+
+    def share(self, request: requests.Request[Any], share: Share | Bounded, peers: Peers) -> Share | Bounded:
+        assert isinstance(share, Share)
+        site, hidden_among = self.site, peers.names or (self.site.name,)
+        if isinstance(request, Histograms):
+            sent = SentHistograms(
+                site.name, (request.purpose, hidden_among), site.grower.level(request), share.values.copy()
+            )
+            site.recorder.trace_at(site).histograms.append(sent)
+        elif isinstance(request, requests.OnModel | ModelQuery | MeanUpdate) and site.recorder.keeps(
+            request.round
+        ):
+            trace, weight = site.recorder.trace_at(site), getattr(request, "weight", 1.0)
+            if trace.starts_dense and len(share.values) >= site.briefing.plan.facts.n_params:
+                for at, part in enumerate(self._observations(trace, share.values, weight)):
+                    mask = (request.round, hidden_among, at if peers.names else len(trace.sent))
+                    site.recorder.add(trace, SentVector(site.name, part, mask, request.round, weight))
+        return share
+
+    def _observations(self, trace: Trace, values: NDArray[Any], weight: float) -> Iterator[Observation]:
+        site, request, size = self.site, self.before.request, self.site.briefing.plan.facts.n_params
+        assert isinstance(request, requests.OnModel | ModelQuery)
+        start = site.briefing.copy.rebuilt(request) if isinstance(request, ModelQuery) else request.params
+        start, exact = (
+            site.recorder.shared(start.float()),
+            values if self.before.values is None else self.before.values,
+        )
+        for at, drawn in enumerate(self._batches(request)):
+            vector, clean = (
+                torch.tensor(own[at * size :][:size], dtype=torch.float32) for own in (values, exact)
+            )
+            is_local = isinstance(request, requests.Epochs | requests.Sequence)
+            model = start - vector / (2 * weight) if is_local else start
+            rows, counts = drawn.unique(return_counts=True)
+            term = Term(rows, counts.float(), site.worker.loss_for(request.prior))
+            gain, known = (
+                self._explained(clean, model, term, request) if trace.is_dense and len(rows) else (1.0, 0.0)
+            )
+            term = Term(rows + trace.places[site.name].start, term.weights * gain, term.loss)
+            yield Observation(request.round, model, vector - known, (term,) if len(rows) else ())
+
+    def _batches(self, request: requests.InRound) -> list[Tensor]:
+        """The rows in each vector of the reply. Of a secret sample, all that may be."""
+        worker = self.site.worker
+        if self.before.values is None:
+            return [torch.arange(len(worker.samples))]
+        drawn = torch.cat([torch.zeros(0, dtype=torch.long), *worker.drawn])
+        if isinstance(worker.method.loop, Strata) and isinstance(request, requests.Gradient):
+            return [drawn[worker.samples.y[drawn] == draw[0]] for draw in request.draws]
+        return [drawn]
+
+    def _explained(
+        self, vector: Tensor, model: Tensor, term: Term, request: requests.InRound
+    ) -> tuple[float, Tensor]:
+        """How much the rows' gradient counts in the vector, and the part that follows from the request.
+
+        Both follow from the method's public settings. Least squares finds them for any method alike.
+        """
+        flat, samples = self.site.briefing.model, self.site.worker.samples
+        x, y = samples.pair(term.rows.repeat_interleave(term.weights.long()))
+        gradient = torch.empty_like(model, device=flat.device)
+        flat.gradient(model.to(flat.device), x, y.to(flat.device), term.loss, 1, gradient)
+        decays = self.site.briefing.plan.train.weight_decay and not isinstance(request, ModelQuery)
+        shifts = [shift.float() for _, shift in getattr(request, "steers", {}).values()]
+        parts = torch.stack([gradient.cpu(), *[model] * bool(decays), *shifts]).double().nan_to_num(0, 0, 0)
+        gains = torch.linalg.pinv(parts @ parts.T, hermitian=True) @ parts @ vector.double()
+        return float(gains[0]), (gains[1:] @ parts[1:]).float()

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from unskew.cli.options import DeviceOption, JobArgument, SetOption, say, table
+
+
+def command(
+    job_file: JobArgument,
+    out: Annotated[Path, typer.Option(help="The folder for audit.json and report.html.", show_default=False)],
+    overrides: SetOption = None,
+    effort: Annotated[
+        float, typer.Option(help="How long the attacks try. 1 takes a few minutes, and 0.1 is a quick look.")
+    ] = 1.0,
+    runs: Annotated[int, typer.Option(help="Train this often with other seeds, and attack all at once.")] = 1,
+    keep_view: Annotated[
+        bool,
+        typer.Option("--keep-view", help="Also write view.safetensors: the server's sums, and the rows."),
+    ] = False,
+    device: DeviceOption = "auto",
+) -> None:
+    """Try to rebuild your rows from what the server and a site would get."""
+    from unskew.job import Job
+
+    job = Job.load(job_file, overrides or ())
+
+    from unskew.audit.run import audit
+    from unskew.reports import audit_page
+    from unskew.reports.page import REPORT
+
+    result = audit(job, out, effort=effort, runs=runs, keep_view=keep_view, device=device)
+    rows = [
+        [one.title, *(audit_page.cell(one, who)[1] for who in ("server", "site"))]
+        for one in result.attacks.values()
+    ]
+    rows += [[one.title, "Not tried", "Not tried"] for one in result.not_tried.values()]
+    table(["Attack", "By the server", "By the largest site"], rows)
+    say(" ".join([f"{audit_page.headline(result)}.", *audit_page.sentences(result)]))
+    say(f"The page is {out / REPORT}.")
