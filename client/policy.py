@@ -21,8 +21,8 @@ from unskew.errors import InputError, Objection
 from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.job.mistakes import describe
-from unskew.job.models import possible_methods
 from unskew.job.overrides import read_table
+from unskew.job.prospect import Prospect
 from unskew.models.extras import require_extras
 from unskew.models.spec import is_allowed
 
@@ -54,6 +54,7 @@ class Rules(Settings):
     """A policy file: a site's standing rules, which hold whatever a job says."""
 
     masked: bool = Field(False, description="Send only shares of masked sums, never this site's own update.")
+    guard: bool = Field(True, description="With false, also take jobs that set `privacy.guard = false`.")
     min_sites: int | None = Field(
         None, ge=1, description="The fewest sites in a job and in any private sum. Default: 3 in a sum."
     )
@@ -103,6 +104,7 @@ class Policy:
     device: str = "auto"
     rules: Rules = field(default_factory=Rules)
     file: Path | None = None  # of the rules
+    unguarded: bool = False  # whether it takes jobs without the guard
     asks: bool = False  # whether a job with a `doubt` waits for `unskew approve`, and so is not refused
 
     def under(self, file: Path | None, min_sites: int | None = None) -> Policy:
@@ -111,7 +113,9 @@ class Policy:
         fewest = max(filter(None, [min_sites, rules.min_sites]), default=self.min_sites)
         if rules.masked and fewest < 2:
             raise InputError(f"{file}: a sum of one site hides nothing; with `masked`, raise `min_sites`.")
-        return replace(self, allow=(*self.allow, *rules.allow), min_sites=fewest, rules=rules, file=file)
+        unguarded = not rules.guard if "guard" in rules.model_fields_set else self.unguarded
+        allow = (*self.allow, *rules.allow)
+        return replace(self, allow=allow, unguarded=unguarded, min_sites=fewest, rules=rules, file=file)
 
     def admit(self, wire: str) -> Job:
         """The job, if its text breaks no rule. The other checks come as the site learns more."""
@@ -125,6 +129,12 @@ class Policy:
         if names := [name for name in job.model.to_allow if not is_allowed(name, self.allow)]:
             raise self._not_allowed(names, is_code=names[0] in job.model.code)
         require_extras(job.model)
+        if not (job.privacy.guard or self.unguarded):
+            raise Refusal(
+                "The job sets privacy.guard = false, so the server could rebuild this site's rows. To agree,"
+                " start again with --unguarded, or set guard = false in the policy.",
+                public="it takes only guarded jobs; remove privacy.guard, or have it join with --unguarded",
+            )
         if "counts" in job.method.needs() and not self.share_counts:
             raise InputError(
                 "The job has each site send its class counts in clear. To agree, start again with"
@@ -160,7 +170,7 @@ class Policy:
     def objections(self, job: Job) -> Iterator[tuple[str, str]]:
         """Each rule of the file that the job's text breaks, and how."""
         rules = self.rules
-        if rules.masked and not may_mask(job):
+        if rules.masked and not Prospect(job).may_mask:
             yield (
                 "masked",
                 "the job would show this site's own updates; use auto, or privacy.secure_aggregation",
@@ -325,7 +335,7 @@ class Policy:
         """What the job left open is now settled, and every request of training is held to this plan."""
         self.check_sites(plan.facts.sites)
         if self.rules.masked and not plan.secure:
-            raise self.refusal("masked", "the run has no masks, which need three sites and a quorum of three")
+            raise self.refusal("masked", "the run has no masks, since it has too few sites")
 
     def refusal(self, rule: str, problem: str) -> Refusal:
         return Refusal(
@@ -335,9 +345,3 @@ class Policy:
 
     def _is_barred(self, column: str) -> bool:
         return name_key(column) in map(name_key, self.rules.never)
-
-
-def may_mask(job: Job) -> bool:
-    if job.privacy.secure_aggregation is not None:
-        return job.secure
-    return all(method.loop.masks_unasked for method in possible_methods(job))

@@ -53,11 +53,21 @@ class NodeConfig(Settings):
     min_sites: int | None = Field(None, ge=1, description="The fewest sites in a private sum. Default: 3.")
     policy: Path | None = Field(None, description="The file of this site's standing rules.")
     share_counts: bool = Field(False, description="Agree to a job that sends class counts in clear.")
+    unguarded: bool = Field(False, description="Also take jobs that set privacy.guard = false.")
     score: bool = Field(True, description="Tell the server the model's accuracy at this site.")
 
     def site_policy(self, folder: Path) -> Policy:
         allow = tuple(name.strip() for name in self.allow.split(",") if name.strip())
-        flags = Policy(self.accept, allow, folder, 3, self.share_counts, self.score, self.device)
+        flags = Policy(
+            self.accept,
+            allow,
+            folder,
+            3,
+            self.share_counts,
+            self.score,
+            self.device,
+            unguarded=self.unguarded,
+        )
         return flags.under(self.policy, self.min_sites)
 
 

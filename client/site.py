@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import logging
+import secrets
 from collections.abc import Callable, MutableMapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from unskew.client.door import Door
 from unskew.client.guards.consent import Explained, WithinPolicy
 from unskew.client.guards.differential import Charged, DifferentialPrivacy
 from unskew.client.guards.guard import Guard
+from unskew.client.guards.noise import Noised
 from unskew.client.policy import Policy
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.grower import Grower
@@ -46,6 +48,7 @@ from unskew.protos.requests import Kind
 from unskew.queries import QUERIES, study
 from unskew.queries.census import ExactCensus, NoisyCensus
 from unskew.secagg.party import Party
+from unskew.secagg.secret import Secret
 from unskew.secagg.survey import Tally
 from unskew.sums.query import Context
 from unskew.sums.share import Answer, Share, SurveyShares
@@ -56,6 +59,7 @@ from unskew.tasks.verdict import validation_split
 log = logging.getLogger(__name__)
 
 KNOWN = requests.REQUESTS | QUERIES  # all that a site can be asked, by kind
+SECRET = "secret"
 _TRAINING = frozenset({Kind.EPOCHS, Kind.SEQUENCE, Kind.RESERVE, Kind.GRADIENT})
 _DECIDE_MASKS = ("sites", "small_quorum")  # facts; with others, a later model could be trained in clear
 
@@ -76,7 +80,7 @@ def _says_the_same(before: dict[str, Any], brief: dict[str, Any]) -> bool:
 
 class Site:
     mistake: UnskewError | None = None  # what ends it, of which the server has heard only the public part
-    secret: bytes | None = None  # for a private job's noise. A simulation sets it; a real site draws its own
+    secret: bytes | None = None  # for its noise. A simulation sets it; a real site draws its own
     follows_server = False  # in a simulation that goes on with a run, of which the site has no folder
     _terms_told: dict[str, Any] | None = None
     _features: MutableMapping[str, bytes] | None = None  # keeps a frozen backbone's, across restarts
@@ -133,12 +137,17 @@ class Site:
 
     @cached_property
     def _job_guards(self) -> Sequence[Guard]:
-        private = [DifferentialPrivacy(self), Charged(self.policy, self.job, self.store)]
-        return [
-            WithinPolicy(self.policy, self.job),
-            Explained(self._prospect),
-            *private * bool(self.job.guarantee),
-        ]
+        guards: list[Guard] = [WithinPolicy(self.policy, self.job), Explained(self._prospect)]
+        if self.job.guarantee:
+            return [*guards, DifferentialPrivacy(self), Charged(self.policy, self.job, self.store)]
+        return [*guards, Noised(self)] if self.job.is_guarded else guards
+
+    @cached_property
+    def noise_secret(self) -> Secret:
+        """The guard's. It stays in the site's folder, so that a run resumes to the same weights."""
+        if SECRET not in self.store:
+            self.store[SECRET] = self.secret or secrets.token_bytes(32)
+        return Secret(self.store[SECRET])
 
     def respond(self, request: requests.Request[Any]) -> Answer:
         """By the method, of the site or of its worker, that is named like the request's kind."""

@@ -49,6 +49,7 @@ def prepare(job_file: Path, volumes: Path, run: Path, overrides: list[str]) -> N
     model = fill_server(volumes / "server", kits / "server", split, job, files.values())
     # Whoever starts this stack owns the job and every site, so the sites agree to what the job asks.
     options = ["--share-counts", f"--min-sites={min(len(files), 3)}"]
+    options += ["--unguarded"] * (not job.privacy.guard)
     options += [f"--allow={name}" for name in job.model.code]
     options += [f"--allow={model}={PRETRAINED}"] if job.model.hub else []
     hub_files = locate(job.model, [job.model.name], job.folder) if job.model.hub else None

@@ -166,6 +166,7 @@ class Rig:
     def prepare(self, sites: int = 3, **job: Any) -> list[str]:
         """Split a job's data, by default digits, and provision the kits. Returns the sites' names."""
         job = {"data": {"source": "digits"}, "model": {"name": "linear"}, "train": {"lr": 0.05}} | job
+        job.setdefault("privacy", {"guard": False})  # so that a run can be held to its simulation
         job["simulation"] = {"sites": sites, **job.get("simulation", {"split": "dirichlet", "alpha": 0.5})}
         (self.data.parent / "job.toml").write_text(tomli_w.dumps(job))
         names = [f"site-{number}" for number in range(sites)]
@@ -180,9 +181,10 @@ class Rig:
         flags = ["--kit", self.kits / "server", "--listen", self.address, "--out", out, "--device=cpu"]
         return self.command("serve", self.data / "job.toml", *flags, *sets(settings), before=before)
 
-    def join(self, site: str, *more: object, before: Callable[[], Any] = int) -> Party:
+    def join(self, site: str, *more: object, before: Callable[[], Any] = int, plain: bool = False) -> Party:
         """Flags in `more` take the place of the usual ones."""
         flags = ["--kit", self.kits / site, "--server", self.address, "--data", self.file_of(site)]
+        flags += [] if plain else ["--unguarded"]
         return self.command(
             "join", *flags, "--out", site, "--device=cpu", "--no-alone", "--no-report", *more, before=before
         )

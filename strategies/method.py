@@ -14,7 +14,7 @@ from unskew.strategies.parts.loops import LOOPS, Epochs, Loop, Relay
 from unskew.strategies.parts.objectives import OBJECTIVES, Objective, Replacement
 from unskew.strategies.parts.optimizers import OPTIMIZERS, Extrapolation, Optimizer
 from unskew.strategies.parts.weightings import WEIGHTINGS, ByRarity, Weighting
-from unskew.strategies.presets import HEAVY_BALL, PRESETS
+from unskew.strategies.presets import PRESETS
 from unskew.strategies.robust.defence import Defence
 from unskew.strategies.robust.preaggregators import PREAGGREGATORS, Pre
 from unskew.strategies.robust.rules import RULES, Rule, Vetted
@@ -205,9 +205,9 @@ def _auto_start(given: Mapping[str, Any]) -> dict[str, Any]:
         return {"weighting": "size"}
     if _tolerates(given):
         return {"loop": "strata"} | ({} if "pre" in given else {"rule": "vetted"})
-    if {"weighting", "rule", "pre", "optimizer"} & given.keys():
-        return {"weighting": "size"}
-    return {"loop": "minibatch", "optimizer": HEAVY_BALL}
+    if {"weighting", "rule", "pre"} & given.keys():
+        return {"weighting": "size" if "weighting" in given else "uniform"}
+    return PRESETS["summed"].parts
 
 
 def recipe(preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from pydantic import TypeAdapter
 
 from unskew.dp.budget import Budget
 from unskew.strategies.method import Method
-from unskew.strategies.parts.loops import Strata
+from unskew.strategies.parts.loops import Relay, Strata
 from unskew.strategies.refit import MAX_INPUTS
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 
-_TERMS = ("method", "train", "passes", "rounds", "secure", "budget")
+_TERMS = ("method", "train", "passes", "rounds", "secure", "budget", "guarded")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Plan:
     reasons: tuple[str, ...] = ()  # what `auto` saw and chose
     warnings: tuple[str, ...] = ()  # of what the server can read, for its operator and each site's
     budget: Budget | None = None  # under `privacy.epsilon`
+    guarded: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return dict(_codec().dump_python(self, mode="json"))
@@ -54,6 +55,16 @@ class Plan:
     def private_budget(self) -> Budget:
         assert self.budget is not None
         return self.budget
+
+    @property
+    def noised(self) -> bool:
+        """Whether the guard's noise is under its gradients. `privacy.epsilon` brings its own."""
+        return self.guarded and self.budget is None
+
+    def exposures(self, drawn: float) -> float:
+        """How many updates a person is in over the run, if each has this fraction of the site's people."""
+        sites = 1 if isinstance(self.method.loop, Relay) else self.cohort_size
+        return self.round_count() * drawn * sites / self.facts.sites
 
     @property
     def cohort_size(self) -> int:
@@ -79,7 +90,7 @@ class Plan:
 
     def least_sites(self) -> int:
         """The fewest sites with which a round can do anything."""
-        for count in range(3 if self.secure else 1, self.cohort_size):
+        for count in range(1 + self.secure, self.cohort_size):
             with suppress(ValueError):
                 self.method.defence.check(count)
                 return count

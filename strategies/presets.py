@@ -21,7 +21,7 @@ PRESETS = {
     "auto": Preset("Any case: picks parts and settings from the census, and says why."),
     "summed": Preset("Any skew, in about a hundred masked rounds.", {"loop": "summed", "optimizer": MUON}),
     "minibatch": Preset(
-        "Any skew, by pooled training's own small steps; the server can read rows.",
+        "Any skew, by pooled training's own small steps.",
         {"loop": "minibatch", "optimizer": HEAVY_BALL},
     ),
     "fedavg": Preset("The baseline; few rounds, and fine when sites are alike.", {"weighting": "size"}),

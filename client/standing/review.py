@@ -11,13 +11,14 @@ from pathlib import Path
 
 from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed, printable
-from unskew.client.policy import Policy, may_mask
+from unskew.client.policy import Policy
 from unskew.client.standing.approvals import UNTITLED, Approval, Approvals, Pending
 from unskew.client.standing.consents import JOINING, Consents, message_of
 from unskew.client.standing.rosters import FILE, Exposure, Roster, Rosters, home_of
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import offer_hash
+from unskew.job.prospect import Prospect
 from unskew.kits.kit import Kit
 from unskew.protos import standing_pb2 as pb
 from unskew.protos.parcels import folder_of
@@ -58,7 +59,7 @@ class _Case:
     def drawn_from(self) -> Roster:
         """The run's sites, if its job plans masked rounds over only some of them."""
         sites = tuple(self.offer.sites) or max(self.asked, key=len, default=())  # a one-job server names none
-        if self.job is None or self.offer.model or not may_mask(self.job):
+        if self.job is None or self.offer.model or not Prospect(self.job).may_mask:
             return ()
         return sites if 3 <= (self.job.train.sites_per_round or 0) < len(sites) else ()
 

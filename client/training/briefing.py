@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ from unskew.sums.query import TrainingContext
 from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode
 
+TEXT_INPUTS = 500  # and for any other sample whose shape is unknown
+
 
 @dataclass(frozen=True)
 class Briefing(TrainingContext):
@@ -30,6 +33,13 @@ class Briefing(TrainingContext):
 
     fresh: tuple[Tensor, Tensor]  # the vectors of the model as it was built
     copy: ModelCopy  # of the global model, which summed steps move
+
+    @property
+    def inputs(self) -> int:
+        """About how many numbers a row is to the weights that train."""
+        if self.model.is_dense:
+            return self.model.shapes[0][1]
+        return TEXT_INPUTS if self.schema.input_shape == (1,) else math.prod(self.schema.input_shape)
 
     @classmethod
     def build(

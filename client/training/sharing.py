@@ -37,7 +37,10 @@ class SharingTrainer(Trainer):
                 running_step().also = parts
             super().gradient(params, own, out, mean=False, slices=slices)
             out += parts.gather().to(out)
-        self.drawn[-1] = rows
+        self.drawn[-1] = torch.cat([own, *others])
+        if self.guarded:
+            lengths = torch.cat([self.lengths[-1], *(theirs.to(out) for theirs in parts.lengths)])
+            self.lengths[-1] = lengths / (len(rows) if mean else 1)
         if mean:
             self.train.condition(out.div_(len(rows)), params)
 
@@ -47,6 +50,7 @@ class _Parts:
 
     def __init__(self, peers: Sequence[Peer]) -> None:
         self._busy, self._paused = list(peers), list[Peer]()
+        self.lengths: list[Tensor] = []  # of their rows' gradients, under the guard
 
     def __enter__(self) -> _Parts:
         return self
@@ -60,6 +64,7 @@ class _Parts:
                 raise InputError(note.error, public=note.public)
             self._paused += [peer] * (note.kind == "sums")
             total = total + tensors["values"]
+            self.lengths += [tensors["lengths"]] if "lengths" in tensors else []
         return total
 
     def scatter(self, total: Tensor) -> None:
@@ -90,4 +95,6 @@ def do_part(first: Peer, rank: int, trainer: Trainer, params: Tensor, rows: Tens
             if note.kind != "total":
                 return step.abandon()
             sums = step.resume(tensors["values"])
-    first.send(Note(kind="gradient"), values=out)
+    first.send(
+        Note(kind="gradient"), values=out, **({"lengths": trainer.lengths[-1]} if trainer.guarded else {})
+    )

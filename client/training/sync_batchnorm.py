@@ -67,10 +67,13 @@ class SyncBatchNorm(TorchFunctionMode):
     `own_mean` says that each site divides its loss by its own number of rows, and not all by the same.
     """
 
-    def __init__(self, model: FlatModel, work: Callable[[], None], *, own_mean: bool = False) -> None:
+    def __init__(
+        self, model: FlatModel, work: Callable[[], None], *, own_mean: bool = False, guarded: bool = False
+    ) -> None:
         super().__init__()
-        self.own_mean = own_mean
         self.also: OtherParts | None = None
+        self.own_mean, self.guarded = own_mean, guarded
+        self.worth: Tensor | None = None  # if `guarded`: what one row adds to each sum that it has paused for
         for layer in model.norms:
             if "forward" not in vars(layer):
                 layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
@@ -163,9 +166,15 @@ class SyncBatchNorm(TorchFunctionMode):
     ) -> Tensor:
         axes, shape = [0, *range(2, x.dim())], [1, -1, *[1] * (x.dim() - 2)]
         var, mean = (stat.double() for stat in torch.var_mean(x.detach().float(), axes, correction=0))
+        if self.guarded:
+            rows = x.detach().float().reshape(*x.shape[:2], -1)
+            self.worth = torch.cat([rows.new_zeros(1), _stray(rows), _stray(rows.square())]).cpu()
         total = self.summed(torch.cat([mean.new_ones(1), mean, var + mean**2]) * (x.numel() // x.shape[1]))
         count, (mean, square) = float(total[0]), (total[1:] / total[0]).to(x.device).chunk(2)
         var = (square - mean**2).clamp(min=0)
+        var = (
+            var.maximum(square.abs() * 1e-3) if self.guarded else var
+        )  # which noise may have taken below zero
         if running_mean is not None and running_var is not None:
             running_mean.copy_(running_mean.double().lerp(mean, momentum))
             running_var.copy_(running_var.double().lerp(var * count / max(count - 1, 1), momentum))
@@ -173,6 +182,12 @@ class SyncBatchNorm(TorchFunctionMode):
         out: Tensor = _Normalise.apply(x.float(), mean.float().view(shape), spread, count, self)
         out = out if weight is None else out * weight.view(shape)
         return (out if bias is None else out + bias.view(shape)).to(x.dtype)
+
+
+def _stray(values: Tensor) -> Tensor:
+    """For each channel of [rows, channels, places], how far a row's sum lies from the others'."""
+    sums = values.sum(2)
+    return sums.std(0) if len(sums) > 1 else sums.abs().sum(0)
 
 
 def _forward(layer: _BatchNorm, *args: Any, **kwargs: Any) -> Any:
@@ -199,6 +214,9 @@ class _Normalise(torch.autograd.Function):
         axes = [0, *range(2, slope.dim())]
         rows = len(slope) if ctx.step.own_mean else 1
         own = torch.cat([slope.sum(axes), (slope * normal).sum(axes)]).double()
+        if ctx.step.guarded:
+            each = [part.reshape(*slope.shape[:2], -1) for part in (slope, slope * normal)]
+            ctx.step.worth = torch.cat([_stray(part) for part in each]).cpu() * rows
         total = ctx.step.summed(own * rows).to(own.device) / rows
         plain, along = (half.float().view(spread.shape) for half in (total / ctx.count).chunk(2))
         return (slope - plain - normal * along) / spread, None, None, None, None

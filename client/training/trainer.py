@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unskew.data.samples import Batch, Samples
 from unskew.models.flat import FlatModel
-from unskew.strategies.parts.corrections import Correction, Steer
+from unskew.strategies.parts.corrections import Correction, SharedMomentum, Steer
 from unskew.strategies.parts.criterion import Criterion
 from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
 from unskew.strategies.parts.steppers import stepper
@@ -31,9 +31,11 @@ class Trainer:
     train: Train
     loss: RowLoss | Criterion
     rng: Callable[[str], np.random.Generator]
+    guarded: bool = False
     steps: int = 0
     seen: int = 0
     drawn: list[Tensor] = field(default_factory=list)  # the rows of each gradient and step so far
+    lengths: list[Tensor] = field(default_factory=list)  # if `guarded`, of what each of those rows has added
 
     def descend(self, params: Tensor, batches: Iterable[Tensor], rates: Iterable[float]) -> None:
         for _ in self.descent(params, batches, rates):
@@ -53,7 +55,7 @@ class Trainer:
         """
         start, grad = params.clone() if corrections else params, torch.empty_like(params)
         step = stepper(self.train, params)
-        fill_grad = self.model.bound(params, grad)
+        fill_grad = self.model.bound(params, grad, self.lengths if self.guarded else None)
         if isinstance(self.loss, Criterion):
             fill_grad = self.loss.around(fill_grad, params, grad)
         for (x, y), lr in zip(self._load(batches), rates, strict=False):
@@ -63,9 +65,36 @@ class Trainer:
             self.train.condition(grad, params)
             for correction, steer in corrections:
                 correction.direction(grad, params, start, steer)
+            if self.guarded:
+                self.lengths[-1] *= lr * self._leverage(grad, corrections)
             step(grad, lr)
             self.steps, self.seen = self.steps + 1, self.seen + n
             yield
+
+    def _leverage(self, grad: Tensor, corrections: Sequence[tuple[Correction, Steer | None]]) -> float:
+        """How far a gradient moves the weights in the end, at a rate of 1."""
+        if self.train.optimizer == "adamw":
+            return math.sqrt(len(grad)) / max(float(grad.norm()), 1e-12)
+        kept = math.prod(
+            steer.gain for part, steer in corrections if steer and isinstance(part, SharedMomentum)
+        )
+        return kept / (1 - self.train.momentum)
+
+    def gain(self, params: Tensor) -> float:
+        """What turns `lengths` into those of gradients by the weights. It costs the gradient of one row."""
+        if self.model.is_dense or not len(rows := torch.cat(self.drawn)):
+            return 1.0
+        longest, out, own = (
+            rows[torch.cat(self.lengths).argmax().cpu()][None],
+            torch.empty_like(params),
+            list[Tensor](),
+        )
+        buffers = self.model.copy_buffers()
+        for x, y in self.samples.pieces(longest, 1, self._augmenter()):
+            with self.model.batch_of(1):
+                self.model.bound(params, out, own)(x, y, self.loss, 1)
+        self.model.restore_buffers(buffers)
+        return float((out.norm() / own[0][0]).nan_to_num(0.0, 0.0))
 
     def epochs(self, params: Tensor, curriculum: Curriculum, count: int) -> Iterator[Tensor]:
         """The batches of some epochs. A curriculum scores samples under `params` as they are by then."""
@@ -93,12 +122,16 @@ class Trainer:
         self.drawn.append(rows)
         most = self.train.micro_batch or self.samples.inputs.most_rows or len(rows)
         pieces = slices or math.ceil(len(rows) / most)
-        more = torch.empty_like(out) if pieces > 1 else out
+        more, lengths = torch.empty_like(out) if pieces > 1 else out, list[Tensor]() if self.guarded else None
         for i, (x, y) in enumerate(self.samples.pieces(rows, pieces, self._augmenter())):
             with self.model.batch_of(0 if slices else len(y)):
-                self.model.gradient(params, x, y, self.loss, len(rows) if mean else 1, more if i else out)
+                self.model.bound(params, more if i else out, lengths)(
+                    x, y, self.loss, len(rows) if mean else 1
+                )
             if i:
                 out += more
+        if lengths:
+            self.lengths.append(torch.cat(lengths))
         if mean:
             self.train.condition(out, params)
 

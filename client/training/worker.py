@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,7 @@ from unskew.strategies.rounds.uplink import (
     Upload,
     uplink_for,
 )
-from unskew.sums.share import Answer, Pause, Share
+from unskew.sums.share import Answer, Influence, Pause, Share
 from unskew.tasks.loss import Loss, RowLoss
 
 
@@ -76,6 +77,7 @@ class Worker:
         repeats = self.plan.train.batch_size if isinstance(self.method.loop, Stratified) else 0
         self._sampler = Sampler(classes, self.plan.seed, name, repeats)
         self._task, self._copy, self._owners = briefing.task, briefing.copy, owners
+        self.people, self._inputs = len(samples) if owners is None else len(set(owners)), briefing.inputs
         self._loss: tuple[object, RowLoss] | None = None
         self._paused: SyncBatchNorm | None = None
         self.drawn: list[Tensor] = []  # the rows in its latest answer, for `unskew audit`
@@ -139,14 +141,18 @@ class Worker:
         delta, factors = torch.sub(start, params, out=params), self._factors(trainer.steps, request.lr)
         memory = trainer.loss.memory if isinstance(trainer.loss, Criterion) else None
         done = {"steps": trainer.steps, "samples": trainer.seen, "loss": loss}
-        return self._reply(request, delta, factors, **done, memory=None if memory is None else memory.cpu())
+        return self._reply(
+            request, trainer, start, delta, factors, **done, memory=None if memory is None else memory.cpu()
+        )
 
     def sequence(self, request: requests.Sequence) -> Answer:
         self._expect(isinstance(self.method.loop, StratifiedRelay))
         (trainer, start), rows = self.prepare(request, request.params), self._rows(request.draws)
         params = start.clone()
         trainer.descend(params, (row for row in rows if len(row)), itertools.repeat(request.lr))
-        return self._reply(request, torch.sub(start, params, out=params), served=_served(rows))
+        return self._reply(
+            request, trainer, start, torch.sub(start, params, out=params), served=_served(rows)
+        )
 
     def reserve(self, request: requests.Reserve) -> Served:
         self._expect(
@@ -165,9 +171,9 @@ class Worker:
             out = params.new_empty(len(rows), len(params))
             for row, batch in zip(out, rows, strict=True):
                 trainer.gradient(params, batch, row, mean=True)
-            return self._reply(request, out, served=_served(rows))
+            return self._reply(request, trainer, params, out, served=_served(rows))
         out, batch = torch.empty_like(params), rows[0] if len(rows) == 1 else torch.cat(rows)
-        reply = functools.partial(self._reply, request, out, served=_served(rows))
+        reply = functools.partial(self._reply, request, trainer, params, out, served=_served(rows))
         if request.lockstep:
             self._expect(self.plan.sync_batchnorm)
             return self._synced(lambda: trainer.gradient(params, batch, out, mean=False, slices=1), reply)
@@ -188,8 +194,16 @@ class Worker:
         work = functools.partial(trainer.gradient, params, rows, out, mean=False, slices=slices)
 
         def share() -> Share:
-            moved = self._moved(query) * (count / query.rows)
-            return Upload(self.name, query.round, out.cpu().div_(query.rows), moved).share()
+            upload = self._upload(query, trainer, params, out.cpu().div_(query.rows))
+            weight = count / query.rows
+            influences = [
+                own.times(1 / query.rows)._replace(weight=weight * self.plan.secure)
+                for own in upload.influences
+            ]
+            worth = None if upload.buffers_worth is None else upload.buffers_worth * weight
+            return replace(
+                upload, buffers=upload.buffers * weight, influences=influences, buffers_worth=worth
+            ).share()
 
         if slices:
             return self._synced(work, share)
@@ -217,15 +231,25 @@ class Worker:
         self, work: Callable[[], None], done: Callable[[], Answer], *, own_mean: bool = False
     ) -> Answer:
         """Start work that pauses at each BatchNorm layer for the other sites' statistics."""
-        step = self._paused = SyncBatchNorm(self.model, work, own_mean=own_mean)
+        step = self._paused = SyncBatchNorm(self.model, work, own_mean=own_mean, guarded=self.plan.noised)
 
         def after(sums: Tensor | None) -> Answer:
             if sums is None:
                 self._paused = None
                 return done()
-            return Pause(Share(sums.numpy()), lambda total: after(step.resume(total)))
+            return Pause(
+                Share(sums.numpy(), influence=self._on_statistics(step)),
+                lambda total: after(step.resume(total)),
+            )
 
         return after(step.start())
+
+    def _on_statistics(self, step: SyncBatchNorm) -> Influence | None:
+        """Each of a layer's sums is a figure of its own, so its noise is not spread over a row's inputs."""
+        if step.worth is None:
+            return None
+        typical = step.worth.numpy() * math.sqrt(self._inputs)
+        return Influence(typical, 1.0, self.people, len(self.drawn[-1]) / len(self.samples))
 
     def _expect(self, fits: bool) -> None:
         if not fits:
@@ -244,7 +268,9 @@ class Worker:
             self.model.write_buffers(request.buffers)
             self.model.generator.manual_seed(seed_for(self.plan.seed, "dropout", *purpose))
         rng = streams(self.plan.seed, *purpose)
-        trainer = Trainer(self.model, self.samples, self.plan.train, self.loss_for(request.prior), rng)
+        trainer = Trainer(
+            self.model, self.samples, self.plan.train, self.loss_for(request.prior), rng, self.plan.noised
+        )
         if self.state and assistants:
             work = Note(kind="work", state=str(self.state), round=request.round, prior=request.prior)
             trainer = SharingTrainer(**vars(trainer), peers=assistants, work=work)
@@ -263,10 +289,38 @@ class Worker:
         return self._loss[1]
 
     def _reply(
-        self, request: InRound, delta: Tensor, factors: Sequence[float] = (1.0,), **values: Any
+        self,
+        request: InRound,
+        trainer: Trainer,
+        params: Tensor,
+        delta: Tensor,
+        factors: Sequence[float] = (1.0,),
+        **values: Any,
     ) -> Answer:
-        upload = Upload(self.name, request.round, delta.cpu(), self._moved(request), factors)
+        upload = replace(self._upload(request, trainer, params, delta.cpu()), factors=factors)
         return self.uplink.send(upload, self._hold, **values)
+
+    def _upload(self, request: InRound, trainer: Trainer, params: Tensor, delta: Tensor) -> Upload:
+        upload = Upload(self.name, request.round, delta, self._moved(request))
+        if not trainer.guarded:
+            return upload
+        if not trainer.drawn:
+            return replace(upload, influences=[Influence.of(np.zeros(0), 0.0)])
+        gain, parts = trainer.gain(params), list(zip(trainer.drawn, trainer.lengths, strict=True))
+        parts = parts if delta.ndim > 1 else [(torch.cat(trainer.drawn), torch.cat(trainer.lengths))]
+        influences = [self.influence(rows, lengths * gain) for rows, lengths in parts]
+        # One row of a batch is worth about that batch's stray from the mean, over the root of its rows.
+        worth = upload.buffers.abs() * math.sqrt(self._inputs / max(map(len, trainer.drawn)))
+        return replace(
+            upload, influences=influences, buffers_worth=None if self.plan.sync_batchnorm else worth
+        )
+
+    def influence(self, rows: Tensor, lengths: Tensor) -> Influence:
+        """From the length of each drawn row's part. A person's parts add up, as like visits' would."""
+        drawn = rows.numpy()
+        persons = np.unique(drawn if self._owners is None else self._owners[drawn], return_inverse=True)[1]
+        each = np.bincount(persons, torch.nan_to_num(lengths).cpu().numpy())
+        return Influence.of(each.astype(float), len(each) / self.people)
 
     def _moved(self, request: InRound) -> Tensor:
         """The buffers before, less the buffers now."""

@@ -67,7 +67,7 @@ class GridFederation(GridExchange):
     def fewest(self) -> int:
         if not self.context.training.plan.secure:
             return 1
-        return self.sums.agree_keys(set(self._sites) - self._refused - self.accounts.late_now)
+        return max(2, self.sums.agree_keys(set(self._sites) - self._refused - self.accounts.late_now))
 
     def sum(self, query: Query[T], over: Roster, tailor: Tailor | None = None) -> T:
         """A round is begun again if sites must be reminded or replaced, and any other sum is asked again."""

@@ -20,6 +20,7 @@ from unskew.base.folders import RESULT, claimed, write_json
 from unskew.base.store import FolderStore
 from unskew.errors import InputError
 from unskew.job import Job
+from unskew.job.guard import check_new
 from unskew.job.job import OPERATIONAL
 from unskew.job.paths import paths_of, respelt
 from unskew.job.settle import filled_in
@@ -82,6 +83,7 @@ def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
             folder.note()
         try:
             if not folder.started:
+                check_new(folder.job)
                 write_atomically(path / "job.toml", job.to_toml())
             yield folder
         finally:

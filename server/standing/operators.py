@@ -17,6 +17,7 @@ from unskew.base.folders import FORMAT
 from unskew.base.text import listed, natural_key, printable
 from unskew.base.wording import size
 from unskew.errors import BadMessage, InputError
+from unskew.job.guard import check_new
 from unskew.job.settle import check_cohort
 from unskew.kits.certificates import identify
 from unskew.protos import standing_pb2 as pb
@@ -146,6 +147,7 @@ class OperatorService:
                 raise InputError(
                     f"federation.sites = {job.federation.sites} is more than the {count} sites; lower it."
                 )
+            check_new(job)
             check_cohort(job, job.federation.sites or count)
 
     def _status(self, raw: bytes, context: grpc.ServicerContext) -> bytes:

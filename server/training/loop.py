@@ -184,6 +184,9 @@ class Training(Analysis):
             self.federation.begin(self.members.profiles)
         else:
             self.members.wait_for_quorum()
+            if (fewest := min(3, self.federation.fewest())) > self.federation.least:  # as the sites say
+                self.federation.least = fewest
+                self.members.wait_for_quorum()
         self.federation.news = self._attendance()
         try:
             return self.rounds.run(self.state, self.federation, self.progress)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unskew.strategies.method import Method, recipe
-from unskew.strategies.parts.loops import Strata, Summed
+from unskew.strategies.parts.loops import LEAST_ROWS, Pace, Strata, Summed
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 
@@ -41,23 +41,36 @@ class Case:
     passes: float | None
     rounds: int | None
     secure: bool | None  # as the job gives it
+    guarded: bool = False
 
     def settled(self, choice: Choice) -> Train:
         loop = choice.method.loop
-        train = self.train.over(loop.defaults(self.facts) | choice.train)
-        return train.model_copy(update=loop.paced(self.facts, self.train, self.passes, self.rounds).train)
+        own = loop.defaults(self.facts) | (loop.guarded(self.facts) if self.guarded else {})
+        train = self.train.over(own | choice.train)
+        return train.model_copy(update=self._paced(choice).train)
+
+    def _paced(self, choice: Choice) -> Pace:
+        """To `auto`, a batch too small for a large step is only how many rows a site holds at once."""
+        given = self.train.given()
+        if self.method.name == "auto" and given.get("batch_size", LEAST_ROWS) < min(
+            LEAST_ROWS, self.facts.rows
+        ):
+            del given["batch_size"]
+        return choice.method.loop.paced(self.facts, Train(**given), self.passes, self.rounds)
 
     def budget(self, choice: Choice) -> tuple[float | None, int | None]:
         """Passes or rounds."""
         if choice.rounds is not None:
             return None, choice.rounds
-        return choice.method.loop.paced(self.facts, self.train, self.passes, self.rounds)[:2]
+        return self._paced(choice)[:2]
 
     @property
     def why_unmasked(self) -> str | None:
         """What keeps a job that does not insist on masks from having them."""
         if self.secure is not None:
             return None if self.secure else "privacy.secure_aggregation is false"
+        if self.guarded and self.method.loop.masks_unasked:  # which takes in as many sites as it needs
+            return "there is only one site" if self.facts.sites < 2 else None
         if self.facts.sites < 3:
             return "there are fewer than three sites"
         if (self.train.sites_per_round or 3) < 3:
@@ -65,7 +78,10 @@ class Case:
         return "federation.quorum is under 3" if self.facts.small_quorum else None
 
     def masks(self, choice: Choice) -> bool:
-        wanted = self.secure or choice.masked or choice.method.loop.masks_unasked
+        method, facts = choice.method, self.facts
+        shares_norm = method.loop.shares_batch or any(part.shares_norm for part in method.corrections)
+        can = self.guarded and not method.why_not_maskable() and not (facts.batch_norm and shares_norm)
+        wanted = self.secure or choice.masked or method.loop.masks_unasked or can
         return wanted and not self.why_unmasked
 
     def round_count(self, choice: Choice) -> float:

@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import Any
 
 from unskew.strategies.auto.choice import Case, Choice, aligned, balancing, robust, with_parts
-from unskew.strategies.auto.small_steps import LOCAL
 from unskew.strategies.method import Method
-from unskew.strategies.parts.loops import LARGE_STEPS, default_passes, muon_rate
+from unskew.strategies.parts.loops import LARGE_STEPS, LEAST_ROWS, default_passes, muon_rate
+from unskew.strategies.parts.optimizers import Muon
 from unskew.strategies.presets import MUON, PRESETS
 from unskew.strategies.state import Facts
 
 CONVOLUTION_ROUNDS, CHEAP_ROUND = 300, 1_000_000  # for networks of up to that many weights
+LOCAL = {"loop": "epochs", "weighting": "size"}
 ROBUST_ROUNDS = 200
 TWO_CLASS_IMBALANCE = 20  # that gets the whole lift; it only sets a threshold, which the user can move
 AMPLE_ROWS, LEAST_RATE = 30_000, 0.35  # a table with fewer rows gets shorter steps, down to that share
@@ -60,6 +61,11 @@ def _summed(case: Case) -> Choice:
     longer = {"loop": {"name": "summed", "steps": CONVOLUTION_ROUNDS}} if _gains_from_more(case.facts) else {}
     shorter, decay, why_held = _for_tables(case.facts)
     notes += why_held
+    if (batch := case.train.given().get("batch_size", LEAST_ROWS)) < min(LEAST_ROWS, case.facts.rows):
+        decay |= {"micro_batch": batch}
+        notes += (
+            f"A site holds train.batch_size = {batch} rows at once, and adds up such batches for a step.",
+        )
     choice = Choice(
         with_parts(case.method, PRESETS["summed"].parts | balance | longer | shorter), decay, notes
     )
@@ -109,7 +115,8 @@ def _steadied(case: Case, choice: Choice) -> Choice:
     """A step on some of the sites has their mix of classes. A longer memory evens that out."""
     if (case.train.sites_per_round or case.facts.sites) >= case.facts.sites:
         return choice
-    muon = choice.method.optimizer
+    if not isinstance(muon := choice.method.optimizer, Muon) or "optimizer" in case.method.given():
+        return choice
     muon = muon.model_copy(update={"beta": 0.85, "lr": min(muon.lr, 0.6)})
     choice = replace(choice, method=choice.method.model_copy(update={"optimizer": muon}))
     return choice.but("A round has only some of the sites, so steps are shorter and have more momentum.")

@@ -55,6 +55,10 @@ class Loop(Part):
         """The [train] keys that suit this loop and this much data."""
         return {"batch_size": _batch(facts.rows, 50)}
 
+    def guarded(self, facts: Facts) -> dict[str, Any]:
+        """Those that differ under the guard, whose noise is as large under a small batch as under any."""
+        return {}
+
     def paced(self, facts: Facts, train: Train, passes: float | None, rounds: int | None) -> Pace:
         """The budget as this loop spends it, and the [train] keys that follow from it."""
         return Pace(passes, rounds, {})
@@ -76,6 +80,10 @@ def _batch(rows: int, most: int) -> int:
 def _one_batch(rows: int) -> dict[str, Any]:
     """For steps that are those of pooled training. Little data is overfitted without weight decay."""
     return {"batch_size": _batch(rows, 100), "weight_decay": float(f"{min(0.01, 8 / rows):.2g}")}
+
+
+def _larger_batch(rows: int) -> dict[str, Any]:
+    return {"batch_size": max(64, min(256, rows // 10)), "lr": 0.1}
 
 
 class Epochs(Loop):
@@ -142,6 +150,9 @@ class Minibatch(Loop):
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
         return _one_batch(facts.rows) | {"sites_per_round": 10}
+
+    def guarded(self, facts: Facts) -> dict[str, Any]:
+        return _larger_batch(facts.rows)
 
     def discloses(self) -> tuple[str, ...]:
         return (FEW_SAMPLES,)
@@ -289,6 +300,9 @@ class Stratified(Loop):
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
         return _one_batch(facts.rows)
+
+    def guarded(self, facts: Facts) -> dict[str, Any]:
+        return _larger_batch(facts.rows)
 
     def discloses(self) -> tuple[str, ...]:
         spent = (

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Generic, TypeVar
 
 import numpy as np
@@ -43,7 +42,10 @@ class WeightedMean(Query[T], Generic[T]):
 
     def weighted(self, share: Share) -> Share:
         check_range(share.values)
-        return replace(share, values=np.multiply(share.values.reshape(-1), self.weight, dtype=np.float64))
+        influence = share.influence and share.influence.times(self.weight)._replace(weight=self.weight)
+        return Share(
+            np.multiply(share.values.reshape(-1), self.weight, dtype=np.float64), influence=influence
+        )
 
 
 def by_weight(weights: Mapping[str, float]) -> Tailor:
@@ -64,7 +66,7 @@ class MeanUpdate(WeightedMean[Total]):
 
     @classmethod
     def is_asked(cls, run: Prospect) -> bool:
-        return run.masked and any(not method.loop.masks_unasked for method in run.methods)
+        return run.may_mask and any(not method.loop.masks_unasked for method in run.methods)
 
     @property
     def purpose(self) -> str:

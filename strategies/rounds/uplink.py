@@ -22,7 +22,7 @@ from unskew.secagg.sum_masks import SumMasks
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State, Update
 from unskew.sums.layouts import Layout, Maskable, Overflow
-from unskew.sums.share import Draft, Share
+from unskew.sums.share import Draft, Influence, Share
 
 BLOCK = 4096  # values that share one int8 scale
 LARGEST = 1e30  # leaves float32 room for differences and running means of what sites send
@@ -39,10 +39,31 @@ class Upload:
     delta: Tensor
     buffers: Tensor
     factors: Sequence[float] = (1.0,)
+    influences: Sequence[Influence] = ()  # under the guard: on the delta, or on each of its rows
+    buffers_worth: Tensor | None = None  # and on each buffer, unless those have their noise already
 
-    def share(self) -> Share:
+    def share(self, factors: Sequence[float] = (1.0,)) -> Share:
+        """The delta times each of these, and then the buffers."""
         flat = self.delta.numpy().reshape(-1)
-        return Share(np.concatenate([flat, self.buffers.numpy()]) if len(self.buffers) else flat)
+        parts = [flat if factor == 1 else flat * np.float32(factor) for factor in factors]
+        parts += [self.buffers.numpy()] * bool(len(self.buffers))
+        return Share(
+            np.concatenate(parts) if len(parts) > 1 else parts[0], influence=self._influence(factors)
+        )
+
+    def _influence(self, factors: Sequence[float]) -> Influence | None:
+        if not (each := self.influences):
+            return None
+        # Noise on two copies of one vector could be averaged.
+        lengths = [own.typical * factor * math.sqrt(len(factors)) for factor in factors for own in each]
+        whole = max(each, key=lambda own: own.largest)._replace(
+            people=min(own.people for own in each), drawn=sum(own.drawn for own in each)
+        )
+        if len(lengths) == 1 and not len(self.buffers):
+            return whole._replace(typical=np.asarray(lengths[0]))
+        worth = torch.zeros_like(self.buffers) if self.buffers_worth is None else self.buffers_worth
+        typical = np.repeat(np.array(lengths, np.float32), self.delta.numel() // len(each))
+        return whole._replace(typical=np.concatenate([typical, worth.numpy()]))
 
 
 @dataclass(frozen=True)
@@ -81,10 +102,9 @@ class Held(Uplink):
     """A site keeps its vectors for the masked mean that follows the replies."""
 
     def send(self, upload: Upload, hold: Hold, **counts: Any) -> Trained:
-        vector = torch.cat([*(upload.delta * factor for factor in upload.factors), upload.buffers])
-        if not is_finite(vector):
+        if not is_finite(torch.from_numpy((share := upload.share(upload.factors)).values)):
             raise diverged()
-        hold(f"update/{upload.round}", Share(vector.numpy()))
+        hold(f"update/{upload.round}", share)
         return Trained(round=upload.round, **counts)
 
 

@@ -12,7 +12,7 @@ from unskew import Job
 from unskew.comparison.design import Design
 from unskew.comparison.entries import entries_of
 from unskew.models.build import build_model
-from unskew.strategies.auto import small_step_keys
+from unskew.strategies.auto import misfits
 from unskew.strategies.parts.cross_layer import pairs
 
 PAPERS = Path(__file__).parents[2] / "examples" / "papers"
@@ -36,7 +36,7 @@ def test_every_entry_takes_the_job_and_auto_keeps_its_large_steps(path):
     found = design(path)
     assert not [note for note in found.notes if "refuses" in note]
     for job in found.jobs.values():
-        assert job.method.name != "auto" or not small_step_keys(job.method, job.train)
+        assert not list(misfits(job.method, job.train))
     assert network(found.job)(torch.zeros(2, 3, 32, 32)).shape == (2, 10)
 
 

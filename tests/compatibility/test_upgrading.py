@@ -21,7 +21,7 @@ from unskew.client.training.plans import plan_for
 from unskew.job.sections import Privacy
 from unskew.job.settle import settle
 from unskew.migrations import identities, stores
-from unskew.strategies import auto
+from unskew.strategies.parts.loops import Summed
 from unskew.strategies.state import Facts
 
 slow = pytest.mark.slow
@@ -86,7 +86,7 @@ def test_a_run_keeps_its_plan_when_auto_changes(tmp_path, monkeypatch):
     simulate(job, tmp_path / "unbroken", report=False)
     with pytest.raises(Killed):
         simulate(job, tmp_path / "broken", watch=kill)
-    monkeypatch.setattr(auto, "small_step_keys", lambda method, train: ["train.lr"])
+    monkeypatch.setattr(Summed, "defaults", lambda loop, facts: {"schedule": "constant"})
     for name in ("broken", "later"):
         simulate(job, tmp_path / name, report=False)
     assert weights(tmp_path / "broken") == weights(tmp_path / "unbroken") != weights(tmp_path / "later")
@@ -103,7 +103,7 @@ def terms(table):
 
 def test_a_site_keeps_its_plan_and_a_new_one_takes_none_from_the_server(monkeypatch):
     begun = planned({}, store := {}, terms({})).terms
-    monkeypatch.setattr(auto, "small_step_keys", lambda method, train: ["train.lr"])
+    monkeypatch.setattr(Summed, "defaults", lambda loop, facts: {"schedule": "constant"})
     assert planned({}, store, None).terms == begun != terms({})
     with pytest.raises(InputError, match="whose folder shows that run"):
         planned({}, {}, begun)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from unskew import Job
+from unskew import InputError, Job
+from unskew.job.guard import check_new
 from unskew.job.settle import filled_in, settle
 from unskew.queries import disclosures
 from unskew.strategies.parts.loops import Strata
@@ -25,18 +26,14 @@ CASES = [
     ({"method": {"refit": True, "objective": [], "max_bytes": 1e8}}, EVEN, "summed", True),
     (SECURE, replace(EVEN, sites=2), "summed", True),
     ({"privacy": {"secure_aggregation": False}}, EVEN, "summed", False),
-    ({"train": {"sites_per_round": 2}}, EVEN, "summed", False),
-    ({}, replace(EVEN, sites=2), "summed", False),
-    ({}, replace(EVEN, small_quorum=True), "summed", False),
+    ({"train": {"sites_per_round": 2}}, EVEN, "summed", True),
+    ({}, replace(EVEN, sites=2), "summed", True),
+    ({}, replace(EVEN, small_quorum=True), "summed", True),
+    ({"privacy": {"guard": False}}, replace(EVEN, sites=2), "summed", False),
     ({"method": {"tolerate": 2}}, EVEN, "strata", False),
     ({"method": {"tolerate": 2}}, replace(EVEN, classes_per_site=8.0), "gradient", False),
     ({"method": {"rule": "median"}}, EVEN, "strata", False),
-    (SMALL, EVEN, "minibatch", False),
-    (SMALL | SECURE, EVEN, "minibatch", True),
-    (SMALL | SECURE, NORMED, "epochs", True),
-    (SMALL | {"rounds": 20}, EVEN, "epochs", False),
-    (SMALL, replace(EVEN, n_params=25_000_000), "epochs", False),
-    ({"method": {"curriculum": "easy-first"}}, EVEN, "epochs", False),
+    (SMALL, EVEN, "summed", True),
 ]
 
 
@@ -62,28 +59,13 @@ def test_the_choice_is_explained_beforehand_and_repeats_from_the_run_folder(tabl
 @pytest.mark.parametrize(
     "key",
     [
-        *(
-            "train.lr=0.1",
-            "train.batch_size=20",
-            "train.momentum=0.5",
-            "train.epochs=2",
-            "train.compression=int8",
-        ),
-        *(
-            "method.loop=minibatch",
-            "method.optimizer=adam",
-            "method.corrections=proximal",
-            "method.weighting=size",
-        ),
+        *("train.lr=0.0001", "train.momentum=0.5", "train.epochs=2", "method.optimizer=adam"),
+        *("method.corrections=proximal", "method.weighting=size", "method.curriculum=easy-first"),
     ],
 )
-def test_a_key_for_small_steps_gets_small_steps_and_is_named(key):
-    job = Job.from_table({}).with_overrides([key])
-    now = settle(job, EVEN)
-    assert now.method.loop.name in ("minibatch", "epochs") and not now.secure
-    assert (
-        "rows can be read" in now.warnings[0] and f"gives {key.partition('=')[0]}; remove" in now.warnings[0]
-    )
+def test_a_key_that_large_steps_cannot_honour_is_refused_with_the_method_that_takes_it(key):
+    with pytest.raises(InputError, match=rf"{key.partition('=')[0]}.*method.name = "):
+        check_new(Job.from_table({}).with_overrides([key]))
 
 
 def test_the_budget_is_a_hundred_steps_of_at_least_512_rows():
@@ -115,18 +97,9 @@ def test_the_jobs_own_keys_win():
     assert plan({"method": {"tolerate": 2, "rule": "median"}}).method.rule.name == "median"
 
 
-def test_many_rounds_against_liars_get_batches_that_make_twenty_passes():
-    def batch(rounds, **train):
-        table = {"method": {"tolerate": 2}, "rounds": rounds, "train": train | SMALL["train"]}
-        return plan(table, replace(EVEN, classes_per_site=8.0)).train.batch_size
-
-    assert [batch(500), batch(3000), batch(100_000)] == [64, 20 * 60_000 // (3000 * 20), 8]
-    assert batch(3000, batch_size=64) == 64
-
-
 def test_refit_is_chosen_only_for_a_model_that_allows_it():
-    assert plan(SMALL | {"rounds": 20}).method.refit
-    assert not plan(SMALL | {"rounds": 20}, replace(EVEN, can_refit=False)).method.refit
+    local = replace(NORMED, long_lived=False)
+    assert plan({}, local).method.refit and not plan({}, replace(local, can_refit=False)).method.refit
 
 
 def test_a_byte_limit_is_kept_by_what_is_really_sent(lab):

@@ -41,7 +41,7 @@ def _play(kit_folder, server, data, script):
     kit = load_kit(kit_folder, "site")
     with claimed(Path(kit.name), MARK, {"site": kit.name}):  # so that a real `join` can take over
         pass
-    site = JoinedSite(kit, data, Path(kit.name), Policy(device="cpu"), lambda line: None)
+    site = JoinedSite(kit, data, Path(kit.name), Policy(device="cpu", unguarded=True), lambda line: None)
 
     def serve(kind, message, context):
         request = Payload.from_records(message.content)

@@ -47,6 +47,12 @@ def command(
     share_counts: Annotated[
         bool, typer.Option("--share-counts", help="Agree to a job that sends class counts in clear.")
     ] = False,
+    unguarded: Annotated[
+        bool,
+        typer.Option(
+            "--unguarded", help="Also take jobs without the guard, which can show this site's rows."
+        ),
+    ] = False,
     score: Annotated[bool, typer.Option(help="Tell the server the model's main score at this site.")] = True,
     alone: Annotated[
         bool | None,
@@ -85,7 +91,14 @@ def command(
     pick_device(device := own_device(device))
     context_of(site_kit.ckks)
     export_proxy(proxy)
-    policy = Policy(accept, tuple(allow or ()), share_counts=share_counts, share_score=score, device=device)
+    policy = Policy(
+        accept,
+        tuple(allow or ()),
+        share_counts=share_counts,
+        share_score=score,
+        device=device,
+        unguarded=unguarded,
+    )
     if own_rank():
         return _assist(site_kit, data, partial(policy.under, policy_file, min_sites))
     if stay:

@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from unskew.base.settings import Settings
-from unskew.base.wording import joined
 from unskew.job.keys import JobKeys
 from unskew.models.spec import PRETRAINED
-from unskew.strategies import auto
 from unskew.strategies.auto.dp_sgd import blur
 from unskew.strategies.parts.loops import Noised, Summed
 from unskew.strategies.parts.objectives import Balanced, Focal
@@ -59,13 +57,10 @@ def _obstacles(job: JobKeys) -> Iterator[str]:
     if method.refit:
         yield "method.refit: its sums are not bounded for each row; remove it"
     if not isinstance(method.loop, Summed):
-        if method.name != "auto":
-            yield (
-                f"the method {method.name}: its {method.loop.name} loop does not sample and clip each"
-                " row; use auto or summed"
-            )
-        if keys := auto.small_step_keys(method, job.train):
-            yield f"auto with {joined(keys)}, for small steps; remove that, or name the method summed"
+        yield (
+            f"the method {method.name}: its {method.loop.name} loop does not sample and clip each row; use"
+            " auto or summed, with no keys for other loops"
+        )
     for part in method.objective:
         if not isinstance(part, Balanced | Focal):
             yield f"the {part.name} objective: it makes a row's loss depend on the site's other rows"
@@ -92,11 +87,10 @@ def _changed(section: Settings) -> list[str]:
 
 def protection(job: JobKeys, plan: Plan, steps: int | None, *, warm: bool) -> dict[str, Any]:
     """A result's `privacy`, after this many charged steps."""
+    terms = {"masked": plan.secure, "guarded": plan.guarded}
     if plan.budget is None:
-        return {"masked": plan.secure}
-    return (
-        {"masked": plan.secure} | plan.budget.summary(steps, scored=job.holds_back) | (WARM if warm else {})
-    )
+        return terms
+    return terms | plan.budget.summary(steps, scored=job.holds_back) | (WARM if warm else {})
 
 
 def cautions(promise: Guarantee) -> Iterator[str]:

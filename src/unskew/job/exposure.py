@@ -1,12 +1,11 @@
-"""Warnings of what a settled plan lets the server read."""
+"""Warnings of what a plan without the guard lets the server read."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from unskew.base.wording import counted, joined
+from unskew.base.wording import counted
 from unskew.job.job import Job
-from unskew.strategies import auto
 from unskew.strategies.parts.loops import LEAST_ROWS, Boosting, Summed
 from unskew.strategies.plan import Plan
 
@@ -18,6 +17,8 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
         if job.privacy.epsilon is not None:
             yield f"{job.method.name} is a reference with no noise: privacy.epsilon does not cover it."
         return
+    if plan.guarded:
+        return
     if job.model.train_embeddings:
         yield "With model.train_embeddings, the updates show the server which words the texts hold."
     rows = loop.rows_in_view(plan.facts, plan.train, plan.cohort_size, plan.secure)
@@ -25,7 +26,6 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
     readable = None
     if rows is not None and rows < LEAST_ROWS:
         readable = f"The server sees {whose} of about {counted(max(1, round(rows)), 'row')}"
-    keys = auto.small_step_keys(job.method, job.train) if job.method.name == "auto" else []
     if isinstance(loop, Boosting):
         if why_unmasked:
             yield f"No masks, since {why_unmasked}: the server may read rows from a site's own histograms."
@@ -34,13 +34,6 @@ def exposure(job: Job, plan: Plan, why_unmasked: str | None) -> Iterator[str]:
             yield f"No masks, since {why_unmasked}: the server sees each site's own gradient."
         if readable:
             yield f"{readable}. From fewer than {LEAST_ROWS}, some rows can be read."
-    elif keys:
-        seen = readable or f"The server sees {'the mean of the' if plan.secure else 'single'} sites' updates"
-        yield (
-            f"{seen}, and rows can be read from them. auto keeps to this because the job gives"
-            f" {joined(keys)}; remove {'that' if len(keys) == 1 else 'those'} for its large steps, or tune"
-            ' them with method.name = "summed".'
-        )
     elif readable:
         better = "" if plan.method.tolerate else " The methods auto and summed send large masked sums."
         yield f"{readable}, and rows can be read from them.{better}"

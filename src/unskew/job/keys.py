@@ -40,6 +40,11 @@ class JobKeys(Settings):
     privacy: Privacy = Field(default_factory=Privacy)
 
     @property
+    def is_guarded(self) -> bool:
+        """A reference method sends nothing anywhere."""
+        return self.privacy.guard and not self.method.loop.is_reference
+
+    @property
     def guarantee(self) -> Guarantee | None:
         """None without `privacy.epsilon`, and for a reference method, which sends nothing anywhere."""
         privacy = self.privacy

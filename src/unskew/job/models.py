@@ -75,8 +75,8 @@ def why_no_trees(job: JobKeys) -> str | None:
     """What in the job keeps `auto` from trying trees."""
     if job.method.name != "auto" and not job.method.loop.is_reference:
         return f"{job.method.name} trains networks"
-    if keys := [key for key in auto.small_step_keys(job.method, job.train) if key.startswith("train.")]:
-        return f"{keys[0]} is given, and suits networks"
+    if keys := [key for key in ("lr", "batch_size", "compression", "optimizer") if key in job.train.given()]:
+        return f"train.{keys[0]} is given, and suits networks"
     return next((f"they cannot have {key}" for key, _ in against_trees(job)), None)
 
 
@@ -85,4 +85,4 @@ def possible_methods(job: JobKeys) -> list[Method]:
     if job.model.name == "trees":
         return [boosting(job.method)]
     trees = [boosting(job.method)] if tries_models(job) and not why_no_trees(job) else []
-    return auto.candidates(job.method, job.train) + trees
+    return auto.candidates(job.method) + trees

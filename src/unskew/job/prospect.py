@@ -30,16 +30,24 @@ class Prospect:
     @property
     def masked(self) -> bool:
         """Whether masks are sure to hide each site's updates from the server."""
-        return self.plan.secure if self.plan else self.job.secure and self.sites != 1
+        if self.plan:
+            return self.plan.secure
+        job = self.job
+        is_sure = job.is_guarded and job.privacy.secure_aggregation is None and self._masks_unasked
+        return (job.secure or is_sure) and self.sites != 1
 
     @property
     def may_mask(self) -> bool:
         """Whether they will, unless the run starts with too few sites."""
         job = self.job
-        if self.plan or job.privacy.secure_aggregation is not None:
+        if self.plan or self.masked or job.privacy.secure_aggregation is not None:
             return self.masked
-        enough = min(self.sites or 3, job.train.sites_per_round or 3) >= 3
-        return enough and (bool(job.guarantee) or any(m.loop.masks_unasked for m in self.methods[:1]))
+        can = job.is_guarded and not any(method.why_not_maskable() for method in self.methods)
+        return min(self.sites or 3, job.train.sites_per_round or 3) >= 3 and (self._masks_unasked or can)
+
+    @property
+    def _masks_unasked(self) -> bool:
+        return bool(self.methods) and all(method.loop.masks_unasked for method in self.methods)
 
     @property
     def batch_norm(self) -> bool:

@@ -29,13 +29,18 @@ class FederationSpec(Settings):
 class Privacy(Settings):
     """What is kept from the server, beyond each site's class counts."""
 
+    guard: bool = Field(
+        True,
+        description="Noise under every gradient and update, and five people behind every name and figure."
+        " Only sites that agree take a job without it. Left out, a paper's method is simulated without.",
+    )
     blind_server: bool = Field(
         False, description="The server never learns class names or feature statistics."
     )
     secure_aggregation: bool | None = Field(
         None,
-        description="The server sees only the sum of the updates. Left out, auto and summed mask wherever the"
-        " job allows it, and other methods do not.",
+        description="The server sees only the sum of the updates. Left out, a guarded job masks wherever its"
+        " method allows it, and without the guard only auto and summed do.",
     )
     epsilon: float | None = Field(
         None,

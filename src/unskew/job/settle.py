@@ -35,7 +35,7 @@ def settle(job: Job, facts: Facts) -> Plan:
     tuning = fine_tuning(job.model)
     passes = job.passes if job.passes or job.rounds is not None else usual_passes(job.model, facts.rows)
     secure = False if job.method.loop.is_reference else job.privacy.secure_aggregation
-    case = auto.Case(job.method, job.train, facts, passes, job.rounds, secure)
+    case = auto.Case(job.method, job.train, facts, passes, job.rounds, secure, job.is_guarded)
     choice = auto.Choice(job.method, PRESETS[job.method.name].train)
     if job.model.name == "trees":
         case = replace(case, passes=job.passes)
@@ -46,10 +46,10 @@ def settle(job: Job, facts: Facts) -> Plan:
     if train.optimizer == "adamw" and "optimizer" in method.loop.slots and not method.loop.steps_at_sites:
         method = _with_adamw(job, method, train)
     plan = Plan(method, train, facts, job.seed, *budget, secure=case.masks(choice), reasons=choice.reasons)
-    plan = _gentler(job, _with_own_loss(job, plan))
+    plan = _gentler(job, _with_own_loss(job, replace(plan, guarded=job.is_guarded)))
     _check(plan)
     scores = 4 if isinstance(method.loop, Boosting) else SCORES_PER_RUN  # it has its validation rows
-    if job.data.holdout > 0 and not job.has_test:  # each score then takes four exchanges
+    if job.data.holdout > 0 and not job.has_test:  # each score then takes a sum
         scores = 5 if facts.sites > 16 or isinstance(method.loop, Summed) else scores
     if tuning and tuning.backbone:  # each score takes the scored rows through the whole model
         scores = 5
@@ -61,7 +61,9 @@ def _private(job: Job, guarantee: Guarantee, facts: Facts) -> Plan:
     if facts.batch_norm:
         problem = f"privacy.epsilon cannot cover the BatchNorm of {job.model.name}, which mixes rows"
         raise InputError(f'{problem}. Use GroupNorm (model.norm = "group"), or freeze it.', public=problem)
-    case = auto.Case(job.method, job.train, facts, job.passes, job.rounds, job.privacy.secure_aggregation)
+    case = auto.Case(
+        job.method, job.train, facts, job.passes, job.rounds, job.privacy.secure_aggregation, job.is_guarded
+    )
     choice, budget = choose_private(case, guarantee)
     method, train = choice.method, job.train.over(choice.train)
     if train.optimizer == "adamw":
@@ -70,7 +72,7 @@ def _private(job: Job, guarantee: Guarantee, facts: Facts) -> Plan:
     if job.holds_back:  # the held-back rows' budget is for the final model
         every = budget.steps + 1
     plan = Plan(method, train, facts, job.seed, None, budget.steps, every, case.masks(choice), choice.reasons)
-    plan = _gentler(job, _with_own_loss(job, replace(plan, budget=budget)))
+    plan = _gentler(job, _with_own_loss(job, replace(plan, budget=budget, guarded=job.is_guarded)))
     return replace(plan, warnings=tuple(epsilon.warnings(job, plan, case.why_unmasked)))
 
 
@@ -158,6 +160,8 @@ def filled_in(job: Job, plan: Plan) -> dict[str, Any]:
         privacy = job.privacy.model_copy(update={"secure_aggregation": plan.secure})
         whole = whole.model_copy(update={"privacy": privacy})
     table = whole.model_dump(mode="json", exclude_none=True)
+    if "privacy.guard" in job.defaults and "guard" not in job.privacy.model_fields_set:
+        del table["privacy"]["guard"]  # or a job made from this one would ask real sites to go without
     if job.model.hub:
         table["model"]["name"] = job.model.name_from_anywhere(job.folder)
     if job.model.has_own_size and not job.model.image_side:  # left out, it is the model's own

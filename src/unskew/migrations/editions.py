@@ -22,7 +22,8 @@ def released_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
     run goes here, with the value that leaves the run as it was.
     """
     reading = _FIRST_READING if edition_of(record, "reading") == 1 else {}
-    return {f"data.{key}": value for key, value in (reading | _PIVOT | {"group": False}).items()}
+    keys = reading | _PIVOT | {"group": False}
+    return {f"data.{key}": value for key, value in keys.items()} | {"privacy.guard": False}
 
 
 def card_with_reading_keys(card: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 Store = MutableMapping[str, bytes]
 UNPLANNED = "unplanned"  # in the store of a site that was briefed by a version which kept no plan
+_FOR_SMALL_STEPS = {  # with any of these keys, 0.2's `auto` chose as 0.1's did
+    *("lr", "batch_size", "momentum", "epochs", "compression"),
+    *("loop", "optimizer", "corrections", "curriculum", "weighting"),
+}
 
 
 def add_checksums(store: Store, folder: Path) -> None:
@@ -65,7 +69,8 @@ def may_adopt(store: Store, job: Job, own: Plan, told: Plan) -> bool:
 
     The server's word is not enough to take away masks or noise, or to override a key of the job.
     """
-    never_masked = json.loads(store[UNPLANNED])["auto"] == 1 and not job.secure
+    small = bool(_FOR_SMALL_STEPS & {*job.train.given(), *job.method.given()})
+    never_masked = (json.loads(store[UNPLANNED])["auto"] == 1 or small) and not job.secure
     return (
         job.method.name == "auto"
         and job.guarantee is None

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 __all__ = ["BatchLoss", "FlatModel", "FlatTrees", "pick_device"]
 
+FAR_OUT = 3.0  # times the length of the usual row's inputs
+
 
 class BatchLoss(Protocol):
     def outputs(self, model: nn.Module, x: Batch, y: Tensor) -> Tensor: ...
@@ -149,14 +151,27 @@ class FlatModel:
         """Fill `out` with the gradient at `params` of the batch's summed loss over `divisor`."""
         self.bound(params, out)(x, y, loss, divisor)
 
-    def bound(self, params: Tensor, out: Tensor) -> Callable[[Batch, Tensor, BatchLoss, int], None]:
-        """`gradient` for a loop that moves `params` in place. Cutting views anew costs a tenth of a step."""
+    def bound(
+        self, params: Tensor, out: Tensor, lengths: list[Tensor] | None = None
+    ) -> Callable[[Batch, Tensor, BatchLoss, int], None]:
+        """`gradient` for a loop that moves `params` in place. Cutting views anew costs a tenth of a step.
+
+        Under the guard, `lengths` gets those of each batch's rows' gradients: by the weights if the model is
+        dense, and else by its outputs.
+        """
         if self.is_dense:
-            return partial(_dense_gradient, self.views(params), self.views(out))
-        return partial(self._autograd, params, out)
+            return partial(_dense_gradient, self.views(params), self.views(out), lengths)
+        return partial(self._autograd, params, out, lengths)
 
     def _autograd(
-        self, params: Tensor, out: Tensor, x: Batch, y: Tensor, loss: BatchLoss, divisor: int
+        self,
+        params: Tensor,
+        out: Tensor,
+        lengths: list[Tensor] | None,
+        x: Batch,
+        y: Tensor,
+        loss: BatchLoss,
+        divisor: int,
     ) -> None:
         self.write(params)
         x = as_tensor(x).contiguous(memory_format=torch.channels_last) if self.channels_last else x
@@ -167,7 +182,10 @@ class FlatModel:
             ):
                 outputs = loss.outputs(self.module, x.to(self.device, self._input_dtype), y)
                 value = loss.value(outputs.float(), y, divisor)
-            grads = torch.autograd.grad(value, self.trainable, allow_unused=True, materialize_grads=True)
+            wanted = self.trainable if lengths is None else [*self.trainable, outputs]
+            grads = list(torch.autograd.grad(value, wanted, allow_unused=True, materialize_grads=True))
+        if lengths is not None:
+            lengths.append(grads.pop().reshape(len(y), -1).float().norm(dim=1))
         for view, grad in zip(self.views(out), grads, strict=True):
             view.copy_(grad.to_dense())  # an embedding's may be sparse
 
@@ -239,15 +257,29 @@ def _is_dense(module: nn.Module) -> bool:
 
 
 def _dense_gradient(
-    params: list[Tensor], out: list[Tensor], x: Batch, y: Tensor, loss: BatchLoss, divisor: int
+    params: list[Tensor],
+    out: list[Tensor],
+    lengths: list[Tensor] | None,
+    x: Batch,
+    y: Tensor,
+    loss: BatchLoss,
+    divisor: int,
 ) -> None:
     """Backpropagation written out: at these sizes autograd's bookkeeping costs as much as the sums."""
     inputs = [as_tensor(x).flatten(1).float()]
     for weight, bias in zip(params[:-2:2], params[1:-2:2], strict=True):
         inputs.append(linear(inputs[-1], weight, bias).relu_())
     slope = loss.slope(linear(inputs[-1], *params[-2:]), y, divisor)
+    if lengths is not None:
+        squares = [a.norm(dim=1).square_().add_(1) for a in inputs]
+        # A row far out counts for less, by its inputs alone, which biases no prediction.
+        slope *= (FAR_OUT**2 * squares[0].median().clamp(min=2) / squares[0]).clamp_(max=1).sqrt_()[:, None]
     for layer in reversed(range(len(inputs))):
         torch.mm(slope.T, inputs[layer], out=out[2 * layer])
         torch.sum(slope, 0, out=out[2 * layer + 1])
+        if lengths is not None:
+            squares[layer] *= slope.norm(dim=1).square_()
         if layer:
             slope = torch.mm(slope, params[2 * layer]).mul_(inputs[layer].sign())
+    if lengths is not None:
+        lengths.append(torch.stack(squares).sum(0).sqrt_())

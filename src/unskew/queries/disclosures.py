@@ -29,8 +29,17 @@ if TYPE_CHECKING:
 _LAYER_STATISTICS = "with BatchNorm, each site's mean and variance at every such layer, in every step"
 _FETCHED = "from huggingface.co unless it has a copy, only with --allow; weights and settings, never code"
 _UNLESS = (
-    "each site's own gradients instead, if the server starts with fewer than three sites or a quorum under 3;"
-    " the site is warned first, and privacy.secure_aggregation = true rules it out"
+    "each site's own updates instead, if the server starts with fewer than three sites or a quorum under 3;"
+    " privacy.secure_aggregation = true rules that out"
+)
+_GUARDED = (
+    "The guard: this site puts noise under every gradient and update, whatever the server asks.",
+    "That is measured against known attacks (`unskew audit`), and is no proof. No differential privacy: it"
+    " does not stop a server that forges requests, or hide whether a known person took part.",
+)
+_UNGUARDED = (
+    "No guard: the server can rebuild rows from the sums, and the model's files can hold rare cells.",
+    "No differential privacy: nothing limits what the sums and the model can show of a row.",
 )
 
 
@@ -159,11 +168,7 @@ def to_sites(task: str = "classification", *, noised: bool = False, batch_norm: 
 
 def _protection(job: Job) -> list[str]:
     if (promise := job.guarantee) is None:
-        return [
-            "No differential privacy: nothing limits what the sums and the model can show of a row.",
-            "The census is encrypted, but training can still show what it hides.",
-            "A masked sum is not differential privacy.",
-        ]
+        return [*(_GUARDED if job.is_guarded else _UNGUARDED), "A masked sum is not differential privacy."]
     epsilon, unit = (
         promise.epsilon,
         f"one {printable(job.data.group or '')}'s rows" if promise.unit == "group" else "one row",

@@ -79,9 +79,14 @@ class RefitMoments(_RefitMean):
 
     def share(self, site: Site) -> Share:
         total, weights = torch.zeros(self.shape(site.briefing), dtype=torch.float64), _class_weights(site)
+        lengths = []
         for h, _, y in _inputs(self.module(site), site.worker.samples):
             total += refit.moments(h, y, weights)
-        return self.weighted(Share(total.numpy()))
+            lengths.append(weights[y] * (h.square().sum(1) + 1))
+        influence = site.worker.influence(torch.arange(len(site.worker.samples)), torch.cat(lengths))
+        return self.weighted(
+            Share(total.numpy(), influence=influence._replace(exposures=2))
+        )  # it is symmetric
 
 
 class RefitTrials(_RefitMean):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -38,6 +39,16 @@ class Secret:
         angle.mul_(2 * math.pi * 2.0**-62)
         return torch.cat([angle.cos().mul_(radius), angle.sin_().mul_(radius)])[:count].numpy()
 
+    def rough_normal(self, purpose: str, count: int) -> NDArray[np.float32]:
+        """From 16 bits each, which reach 4.3 deviations. Much faster, for noise that no proof rests on."""
+        return _quantiles()[self.words(purpose, math.ceil(count / 4)).view(np.uint16)[:count]]
+
     def seed(self, purpose: str) -> int:
         """For generators on which the guarantee does not rest, as long as no other row can steer them."""
         return int(self.words(purpose, 1)[0] >> np.uint64(1))
+
+
+@cache
+def _quantiles() -> NDArray[np.float32]:
+    levels = (torch.arange(2**16, dtype=torch.float64) + 0.5) / 2**16
+    return np.asarray(torch.special.ndtri(levels), np.float32)

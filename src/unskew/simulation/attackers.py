@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from unskew.base.rng import stream
@@ -18,7 +19,7 @@ from unskew.strategies.rounds.uplink import (
     Upload,
 )
 from unskew.strategies.state import State
-from unskew.sums.share import Answer
+from unskew.sums.share import Answer, Influence
 
 
 class Attacker(Site):
@@ -45,7 +46,8 @@ class Attacker(Site):
         rows = [len(request.draws)] * isinstance(self.briefing.plan.method.loop, Strata)
         blank = torch.zeros(*rows, len(request.params)), torch.zeros_like(request.buffers)
         served = [draw[2] for draw in request.draws]
-        return self.worker.uplink.send(Upload(self.name, request.round, *blank), self.hold, served=served)
+        upload = Upload(self.name, request.round, *blank, influences=[Influence.of(np.zeros(0), 0.0)])
+        return self.worker.uplink.send(upload, self.hold, served=served)
 
 
 @dataclass(frozen=True)

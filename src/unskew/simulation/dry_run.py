@@ -29,6 +29,7 @@ from unskew.dp.census import TooSmall
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.epsilon import cautions
+from unskew.job.guard import as_published
 from unskew.job.models import tries_models
 from unskew.job.settle import filled_in
 from unskew.kits.kit import Kit
@@ -80,7 +81,7 @@ class StandIn(Site):
 
 def dry_run(job: Job, device: str = "auto") -> dict[str, Any]:
     """The cost of simulating `job`."""
-    return _estimate(deal(job), device)
+    return _estimate(deal(as_published(job)), device)
 
 
 def dry_run_for_sites(

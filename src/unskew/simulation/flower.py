@@ -70,6 +70,7 @@ def _node_config(context: Context) -> dict[str, Any]:
         "accept": job.hash,
         "min-sites": 1,
         "share-counts": True,
+        "unguarded": True,
     }
 
 

@@ -55,7 +55,7 @@ def simulate_processes(
         assert isinstance(env.grid, GrpcGrid)
         flags = [f"--server=127.0.0.1:{env.grid.port}", "--proxy=", f"--device={device}", "--no-alone"]
         flags += ["--share-counts", "--min-sites=1", *(f"--allow={name}" for name in served.model.to_allow)]
-        flags.append(f"--accept={served.hash}")
+        flags += [f"--accept={served.hash}", "--unguarded"]
         flags.append("--no-report")  # the processes end with the run, so this one writes their pages
         sites = {name: _start(stack, folders, name, file, flags) for name, file in files.items()}
         env = replace(env, barred=lambda: _none_lost(sites, folders.path), publish=leave_report)

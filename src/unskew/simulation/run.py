@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from unskew.base.rng import stream
 from unskew.client.alone import train_alone
 from unskew.client.app import site_app
 from unskew.client.policy import Policy
@@ -25,6 +24,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.errors import InputError, RunError
 from unskew.job import Job
+from unskew.job.guard import as_published
 from unskew.job.settle import check_cohort, usual_passes
 from unskew.kits.kit import Kit
 from unskew.kits.provision import kits_in_memory
@@ -38,6 +38,7 @@ from unskew.server.transport.local_grid import LocalGrid
 from unskew.simulation.attackers import Attacker, Forgery
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.frames import Frames
+from unskew.simulation.site_folders import seeded_secret
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Alone
 from unskew.strategies.parts.objectives import Aligned
@@ -55,6 +56,7 @@ def simulate(
     watch: Watch = lambda line: None,
     validate: bool = False,
     report: bool = True,
+    secrets: Mapping[str, bytes] | None = None,
 ) -> dict[str, Any]:
     """Train with all sites in this process, into the run folder `out`. Returns what result.json holds.
 
@@ -64,12 +66,14 @@ def simulate(
     An unfinished run in `out` is resumed. `watch` gets each round's metrics. With `validate`, the sites keep
     back `data.validation` of their training rows and the scores are on those: use it to choose settings.
     `report=False` saves the second or so that report.html takes.
+
+    The sites' noise follows from the job's seed, or from their `secrets`, by name.
     """
     job = job if isinstance(job, Job) else Job.load(Path(job))
     if frames := None if data is None else Frames.of(data):
         job = frames.as_source_of(job)
-    mode = "validate" if validate else "simulate"
-    _check_attack(job, job.method)
+    job, mode = as_published(job), "validate" if validate else "simulate"
+    _check_attack(job, job.method, masked=job.secure)
     pick_device(device)
     with run_folder(Path(out) if out else default_folder(job, mode), job, mode) as folder:
         if folder.result() is not None:
@@ -79,12 +83,23 @@ def simulate(
         stage = Simulation.of(folder.job, device, validate=validate, frames=frames)
         stage.describe(folder)
         for site in stage.sites.values():
-            site.follows_server = folder.started or bool(folder.job.defaults)
+            site.follows_server |= folder.started
+            site.secret = (secrets or {}).get(site.name, site.secret)
+        if not (
+            folder.job.privacy.guard
+            or "guard" in job.privacy.model_fields_set
+            or job.method.loop.is_reference
+        ):
+            log.info(
+                "This trains %s as published, with no noise. Real sites would be guarded.", job.method.name
+            )
         env = replace(stage.env, publish=leave_report) if report else stage.env
 
         def play(run: Run) -> dict[str, Any]:
             if isinstance(analysis := analysis_of(run), Training):
-                _check_attack(stage.job, analysis.plan.method)  # again, now that auto has chosen
+                _check_attack(
+                    stage.job, analysis.plan.method, masked=analysis.plan.secure
+                )  # again, once settled
                 stage.report_coverage(analysis)
                 if isinstance(stage.job.method.loop, Alone):
                     return stage.each_alone(analysis)
@@ -115,14 +130,15 @@ def _check_finished(folder: RunFolder) -> None:
     _digests(dealt, folder)
 
 
-def _check_attack(job: Job, method: Method) -> None:
+def _check_attack(job: Job, method: Method, *, masked: bool) -> None:
     spec = job.simulation
     if not spec.attackers or spec.attack.flips_labels or method.loop.is_reference:
         return
-    if job.secure or "rule" not in method.loop.slots:
+    has_rule = "rule" in method.loop.slots
+    if masked or not has_rule:
         raise InputError(
             f"simulation.attack = {spec.attack.name} forges one update among comparable ones, which"
-            f" {'secure aggregation hides' if job.secure else f'the {method.loop.name} loop does not have'}."
+            f" {'secure aggregation hides' if has_rule else f'the {method.loop.name} loop does not have'}."
             ' Set method.tolerate, choose another method, or use attack = "label-flip".'
         )
 
@@ -263,13 +279,19 @@ def _cast(
 ) -> tuple[Kit, dict[str, Site]]:
     server_kit, kits = kits_in_memory(list(rows), job.seed)
     policy = Policy(
-        allow=job.model.to_allow, folder=job.folder, min_sites=1, share_counts=True, device=device, asks=True
+        allow=job.model.to_allow,
+        folder=job.folder,
+        min_sites=1,
+        share_counts=True,
+        device=device,
+        unguarded=True,
+        asks=True,
     )
     sites, shared = dict[str, Site](), dict[str, Any]()
     for name, own in rows.items():
         role = Attacker if name in dealt.attackers else honest
         sites[name] = site = role(kits[name], lambda _, own=own: own, {}, policy, shared)  # type: ignore[misc]
-        site.secret = stream(job.seed, "secret", name).bytes(32)
+        site.secret, site.follows_server = seeded_secret(job, name), bool(job.defaults)
         if isinstance(site, Attacker):
             site.forges = not job.simulation.attack.flips_labels
             site.claims = _rarest(dealt) if job.simulation.false_counts else None

@@ -5,12 +5,21 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
+from unskew.base.folders import claimed
+from unskew.base.rng import stream
+from unskew.base.store import FolderStore
+from unskew.client.join import MARK
+from unskew.client.site import SECRET
 from unskew.job import Job
 from unskew.kits.kit import Kit, load_kit
 from unskew.kits.provision import provision
 from unskew.server.run.folder import RunFolder
 from unskew.simulation.deal import Dealt
 from unskew.simulation.write import JOB, write_split
+
+
+def seeded_secret(job: Job, site: str) -> bytes:
+    return stream(job.seed, "secret", site).bytes(32)
 
 
 class SiteFolders:
@@ -26,6 +35,9 @@ class SiteFolders:
             shutil.rmtree(self.path, ignore_errors=True)
         files = write_split(job, self.data, dealt=dealt)
         provision(self.kits, host, list(files))
+        for name in files:  # so that the weights are those of a simulation in one process
+            with claimed(self.path / name, MARK, {"site": name}):
+                FolderStore(self.path / name / "state")[SECRET] = seeded_secret(job, name)
         holdings = None if job.privacy.blind_server else dealt.holdings()
         folder.note(holdings=holdings, attackers=sorted(dealt.attackers))
         return files

@@ -11,8 +11,31 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unskew.errors import Unbriefed
 from unskew.protos.payload import Body
 from unskew.secagg.secret import Secret
+
+
+class Influence(NamedTuple):
+    """How much one person has added to a share."""
+
+    typical: NDArray[
+        np.floating[Any]
+    ]  # the root mean square of their parts' lengths: one, or one for each value
+    largest: float  # over the typical
+    people: int
+    drawn: float  # the fraction of the site's rows that are in it
+    weight: float = 0.0  # the site's fraction of a masked sum, where that is known
+    exposures: float = 0.0  # how many such shares a person is in; left out, as the plan of training has it
+
+    @classmethod
+    def of(cls, lengths: NDArray[np.float64], drawn: float) -> Influence:
+        """From the length of each person's part."""
+        typical = float(np.sqrt(np.mean(np.square(lengths)))) if len(lengths) else 0.0
+        return cls(np.array(typical), float(lengths.max()) / typical if typical else 1.0, len(lengths), drawn)
+
+    def times(self, factor: float) -> Influence:
+        return self._replace(typical=self.typical * factor)
 
 
 @dataclass(frozen=True)
@@ -21,6 +44,7 @@ class Share:
 
     values: NDArray[Any]
     public: bool = False  # whether they follow from the form of the file, and from no row
+    influence: Influence | None = None  # for a gradient or an update, under the guard
 
     @classmethod
     def of(cls, items: Sequence[str] | Sequence[int], *, public: bool = False) -> Share:
@@ -28,12 +52,17 @@ class Share:
         return cls(np.array(items, object), public)
 
     def saved(self) -> bytes:
-        np.save(buffer := io.BytesIO(), self.values.reshape(-1))
+        np.savez(buffer := io.BytesIO(), self.values.reshape(-1), *self.influence or ())
         return buffer.getvalue()
 
     @classmethod
     def loaded(cls, saved: bytes) -> Share:
-        return cls(np.load(io.BytesIO(saved), allow_pickle=False))
+        if not saved.startswith(b"PK"):  # so the request that made it has to come again
+            raise Unbriefed
+        values, *parts = np.load(io.BytesIO(saved), allow_pickle=False).values()
+        return cls(
+            values, influence=Influence(parts[0], *(part.item() for part in parts[1:])) if parts else None
+        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,78 @@
+"""The guard's noise: under every gradient and update, enough that no known attack rebuilds a row from it."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from unskew.client.guards.guard import Guard
+from unskew.errors import BadMessage
+from unskew.protos.requests import Request
+from unskew.secagg.handshake import Peers
+from unskew.sums.share import Bounded, Influence, Share
+
+if TYPE_CHECKING:
+    from unskew.client.site import Site
+
+SPREAD = 16  # with this, someone who knew all else would still be off by a quarter of a row's length
+FEW_INPUTS, FEW_PEOPLE = 600, 100  # below these, rows are easier to tell apart and noise costs less
+MOST_MARGIN = 3.2  # which is room for ten runs on the same rows
+SMALL_SITE = 20  # people; its rows may be unlike all that the other sites' noise is sized for
+COVERED, STANDS_OUT = 3.0, 8.0  # times the typical person's part
+
+
+def multiplier(exposures: float, inputs: int, people: float) -> float:
+    """The noise in each value of an opened vector, over the length of one person's part of it.
+
+    What leaks grows with the number of vectors that a person is in, and is spread over a row's inputs.
+    """
+    margin = min(MOST_MARGIN, math.sqrt(max(FEW_INPUTS / inputs, FEW_PEOPLE / people)))
+    return margin * math.sqrt(max(exposures, 1) / (SPREAD * inputs))
+
+
+def own_variance(influence: Influence, sharers: int, site_people: int) -> float:
+    """What a site adds, where 1 is all the noise that its typical person needs.
+
+    The others' shares must be enough without any one site's, which knows its own. A site that outweighs the
+    rest, or is very small, adds it all; so does one with a person who stands far out, for that person.
+    """
+    weight, is_alone = influence.weight, sharers < 2 or influence.weight >= 0.5 or site_people < SMALL_SITE
+    part = 1.0 if is_alone else max(1 / (sharers - 1), weight / (1 - weight))
+    standing_out = (influence.largest / STANDS_OUT) ** 2 if influence.largest > STANDS_OUT else 0.0
+    return max(part * max(1.0, influence.largest / COVERED) ** 2, standing_out)
+
+
+@dataclass
+class Noised(Guard):
+    """The site sizes it from its own plan and rows, and draws it from its secret and the very values.
+
+    So a repeated request gets the same bytes, and any other gets noise that cancels against nothing.
+    """
+
+    site: Site
+
+    def share(self, request: Request[Any], share: Share | Bounded, peers: Peers) -> Share | Bounded:
+        if isinstance(share, Bounded):
+            return share
+        if (influence := share.influence) is None:
+            if request.kind.startswith("train.") and share.values.dtype.kind == "f":
+                raise BadMessage(f"the guard cannot size the noise for {request.kind}")
+            return share
+        if not influence.people:
+            return share
+        briefing, values = self.site.briefing, np.ascontiguousarray(share.values)
+        exposures = influence.exposures or briefing.plan.exposures(influence.drawn)
+        in_view = influence.people / (influence.weight or 1 / peers.sharers)
+        deviation = influence.typical * (
+            multiplier(exposures, briefing.inputs, in_view)
+            * math.sqrt(own_variance(influence, peers.sharers, self.site.worker.people))
+        )
+        drawn_for = hashlib.sha256(values.data)
+        drawn_for.update(np.asarray(deviation).tobytes())
+        noise = self.site.noise_secret.rough_normal(drawn_for.hexdigest(), len(values))
+        noise *= deviation
+        return Share(values + noise)
