@@ -23,6 +23,7 @@ from unskew.kits.kit import Kit
 from unskew.protos import standing_pb2 as pb
 from unskew.protos.channel import BAD_INPUT, OPERATORS, REFUSED
 from unskew.protos.parcels import is_id, pieces, unpack, whole_id
+from unskew.protos.status import ServerStatus
 
 MARK = "fetched.json"
 SECONDS = 60.0  # for a call that carries no files
@@ -51,10 +52,11 @@ class Remote:
             if unreadable:
                 raise unreadable[0]
 
-    def status(self, id_: str = "") -> dict[str, Any]:
+    def status(self, id_: str = "") -> ServerStatus:
         with self._channel() as channel:
             raw = channel.unary_unary(f"/{OPERATORS}/Status")(_named(id_), timeout=SECONDS)
-            return dict(json.loads(pb.Report.FromString(raw).json))
+            report: ServerStatus = json.loads(pb.Report.FromString(raw).json)
+            return report
 
     def cancel(self, id_: str) -> None:
         with self._channel() as channel:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from unskew.base.text import listed, printable
 from unskew.base.wording import clock
+from unskew.protos.status import JobStatus, SiteStatus
 from unskew.tasks.measures import main_score
 
 
-def site_state(site: Mapping[str, Any]) -> str:
+def site_state(site: SiteStatus) -> str:
     return printable(
         f"in job {site['job']}" if site["job"] else "standing by" if site["connected"] else "away"
     )
 
 
-def progress(job: Mapping[str, Any]) -> str:
+def progress(job: JobStatus) -> str:
     """As in "40%, round 40, accuracy 91.0%, 0:01:30 left, slowest: north"."""
     parts = (
         [f"run {job['run'].partition('.')[2]} of {len(job['hashes'])}"] if "." in job.get("run", "") else []
@@ -25,12 +23,12 @@ def progress(job: Mapping[str, Any]) -> str:
     parts += [f"trying {job['trial']}"] if job.get("trial") else []
     parts += [f"{job['progress']:.0%}", f"round {job['round']:,}"] if job.get("round") else []
     parts.append(main_score(job["scores"]))
-    parts += [f"{clock(job['seconds_left'])} left"] if job.get("seconds_left") else []
+    parts += [f"{clock(left)} left"] if (left := job.get("seconds_left")) else []
     parts += [f"slowest: {job['slowest']}"] if job["slowest"] and job["state"] == "running" else []
     return printable(", ".join(filter(None, parts)))
 
 
-def waits(job: Mapping[str, Any]) -> list[str]:
+def waits(job: JobStatus) -> list[str]:
     """A line for each cause."""
     by_cause: dict[str, list[str]] = {}
     for site, cause in job["waits_for"].items():

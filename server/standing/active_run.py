@@ -10,6 +10,7 @@ from typing import Any
 
 from unskew.base.forecast import Forecast
 from unskew.errors import RunError, Stopped
+from unskew.protos.status import RunStatus
 from unskew.server.run.exchange import QUIET_SECONDS
 from unskew.server.standing.agenda import Agenda
 from unskew.server.standing.lineup import Lineup
@@ -122,7 +123,7 @@ class ActiveRun:
             return None
         return max(taken, key=taken.__getitem__)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> RunStatus:
         lineup = self._lineup
         progress = self._line.get("progress", 0.0)
         left = self._forecast.seconds_left(progress)

@@ -23,6 +23,7 @@ from unskew.kits.certificates import identify
 from unskew.protos import standing_pb2 as pb
 from unskew.protos.channel import BAD_INPUT, REFUSED
 from unskew.protos.parcels import pieces, unpack, whole_id
+from unskew.protos.status import SiteStatus
 from unskew.server.standing.audit import OperatorLog
 from unskew.server.standing.lineup import invited
 from unskew.server.standing.queue import QueuedJob, now
@@ -167,7 +168,7 @@ class OperatorService:
                 room -= len(json.dumps(jobs[-1]))
         return jobs[::-1]
 
-    def _sites(self) -> list[dict[str, Any]]:
+    def _sites(self) -> list[SiteStatus]:
         hub, active = self._runner.hub, self._runner.active
         joined = set(active.grid.names().values()) if active and active.grid else set()
         here = (hub.board.present() | joined) - hub.kit.revoked()

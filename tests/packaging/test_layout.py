@@ -1,6 +1,7 @@
 """The tree stays one in which a newcomer finds their way."""
 
 import re
+from collections import Counter
 
 from support.pages import PAGES, ROOT
 
@@ -19,6 +20,14 @@ def test_every_file_on_the_architecture_page_exists():
     homes = [ROOT, SOURCES[0], ROOT / "strategies"]
     assert len(named) > 30
     assert [name for name in named if not any((home / name).exists() for home in homes)] == []
+
+
+def test_no_two_public_classes_share_a_name():
+    files = {path.resolve() for source in SOURCES for path in source.rglob("*.py") if "_pb2" not in path.name}
+    code = "".join(path.read_text("utf-8") for path in files)
+    names = Counter(re.findall(r"(?m)^class ([A-Z]\w*)", code))
+    assert names["Job"] == 1
+    assert {name for name, count in names.items() if count > 1} <= {"Epochs", "Gradient", "Noised"}
 
 
 def test_an_example_imports_only_what_the_docs_show():

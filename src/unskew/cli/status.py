@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from unskew.base.text import printable
 from unskew.cli.operating import KitOption, ProxyOption, ServerOption, remote
 from unskew.client.operator.status import progress, site_state, waits
+from unskew.protos.status import ServerStatus
 
 LAST_ENDED = 10
 
@@ -27,7 +27,7 @@ def command(
     print(json.dumps(report, indent=1) if as_json else "\n".join(_lines(report)))
 
 
-def _lines(report: Mapping[str, Any]) -> list[str]:
+def _lines(report: ServerStatus) -> list[str]:
     lines, jobs = ["Sites"], report["jobs"]
     width = max((len(site["name"]) for site in report["sites"]), default=0)
     for site in report["sites"]:

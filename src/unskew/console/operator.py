@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import FastAPI, File, Form, HTTPException, Response, UploadFile
 from fastapi.responses import RedirectResponse
@@ -18,6 +17,7 @@ from unskew.console.drafts import Drafts, JobForm
 from unskew.console.server_view import Downloads, ServerView
 from unskew.errors import InputError, UnskewError
 from unskew.job.overrides import text_of
+from unskew.protos.status import JobStatus
 
 MENU = {"Sites and queue": "/", "Ended jobs": "/ended", "Submit a job": "/submit"}
 RECENT = 5
@@ -100,10 +100,9 @@ class _OperatorPages:
             return self._show("submit", 400, seen=seen, form=found.form, draft=None, problem=str(error))
         return RedirectResponse(f"/jobs/{id_}", 303)
 
-    def _done(self, id_: str) -> Mapping[str, Any]:
+    def _done(self, id_: str) -> JobStatus:
         """Asked of the server each time, so that a revoked kit gets no copy that is kept here."""
-        job: Mapping[str, Any] = self._remote.status(id_)["jobs"][0]
-        return job
+        return self._remote.status(id_)["jobs"][0]
 
     def files(self, id_: str) -> Response:
         job = self._done(id_)

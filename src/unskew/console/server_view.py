@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import shutil
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from fastapi import HTTPException
 
 from unskew.client.operator.remote import MARK, Remote
 from unskew.errors import RunError, UnskewError
 from unskew.protos.parcels import is_id
+from unskew.protos.status import JobStatus, SiteStatus
 
 PATIENCE = 4.0  # seconds for which a page waits for the server
 KEPT = 4  # jobs whose files stay here
@@ -24,16 +24,18 @@ KEPT = 4  # jobs whose files stay here
 class Seen:
     """The sites and jobs as `status --json` has them."""
 
-    sites: Sequence[Mapping[str, Any]] = ()
-    jobs: Sequence[Mapping[str, Any]] = ()
+    sites: Sequence[SiteStatus] = ()
+    jobs: Sequence[JobStatus] = ()
     time: str = ""  # when the server last answered
     fault: str = ""  # why it has not since
 
     @property
-    def ended(self) -> list[Mapping[str, Any]]:
-        return sorted((job for job in self.jobs if job["ended"]), key=lambda job: job["ended"], reverse=True)
+    def ended(self) -> list[JobStatus]:
+        return sorted(
+            (job for job in self.jobs if job["ended"]), key=lambda job: job["ended"] or "", reverse=True
+        )
 
-    def job(self, id_: str) -> Mapping[str, Any]:
+    def job(self, id_: str) -> JobStatus:
         for job in self.jobs:
             if job["id"] == id_:
                 return job
