@@ -20,7 +20,7 @@ from unskew.secagg.encoding import OutOfRange
 from unskew.secagg.handshake import Peers, parse
 from unskew.secagg.sum_masks import SumMasks
 from unskew.secagg.survey import Survey
-from unskew.sums.query import Query
+from unskew.sums.query import Context, Query
 from unskew.sums.share import Answer, Bounded, Draft, Pause, Share
 
 if TYPE_CHECKING:
@@ -69,8 +69,11 @@ class Door:
         assert isinstance(share, Share), "a bounded sum leaves only with noise"
         return share.values
 
+    def _context(self, query: Query[Any]) -> Context:
+        return self._site.context if query.needs_census else Context.before_census(self._site.job)
+
     def _part_of(self, query: Query[Any]) -> Body:
-        context = self._site.context
+        context = self._context(query)
         if (query.roster is not None) != query.is_masked(context):
             raise BadMessage("the server asked for something that is no part of the job")
         try:
@@ -89,7 +92,7 @@ class Door:
         """They cancel only among sites that all count this as one request."""
         if query.roster is None:
             return None
-        roster, purpose = parse(pb.Roster, query.roster), self._site.context.stage + query.purpose
+        roster, purpose = parse(pb.Roster, query.roster), self._context(query).stage + query.purpose
         peers = Peers.of(roster).identity
         asked = answer.request(peers) if isinstance(answer, Bounded) else query.terms() + peers
         return self._site.party.masks(purpose, roster, asked, repeats=isinstance(answer, Bounded))
@@ -105,7 +108,7 @@ class Door:
         if isinstance(answer, Body):
             return answer
         assert isinstance(request, Query)
-        layout = request.wire_layout(self._site.context)
+        layout = request.wire_layout(self._context(request))
         return layout.part(self._passed(request, answer, peers), self._site.name, masks)
 
     def _resumed(self, request: Norm) -> Body:

@@ -17,6 +17,7 @@ from torch import nn
 
 from unskew.census import stages
 from unskew.client.door import Door
+from unskew.client.guards.branches import PopulousBranches
 from unskew.client.guards.consent import Explained, WithinPolicy
 from unskew.client.guards.differential import Charged, DifferentialPrivacy
 from unskew.client.guards.guard import Guard
@@ -46,6 +47,7 @@ from unskew.protos.messages import excuse
 from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Kind
 from unskew.queries import QUERIES, study
+from unskew.queries.branches import counts_branches
 from unskew.queries.census import ExactCensus, NoisyCensus
 from unskew.secagg.party import Party
 from unskew.secagg.secret import Secret
@@ -140,6 +142,8 @@ class Site:
         guards: list[Guard] = [WithinPolicy(self.policy, self.job), Explained(self._prospect)]
         if self.job.guarantee:
             return [*guards, DifferentialPrivacy(self), Charged(self.policy, self.job, self.store)]
+        if counts_branches(self.job):
+            guards.append(PopulousBranches(self))
         return [*guards, Noised(self)] if self.job.is_guarded else guards
 
     @cached_property
@@ -247,6 +251,14 @@ class Site:
         run, wire = self.greeting["run"], self.greeting["job"]
         tag, check = self.census.noise_tag, self._door.check_roster
         return Party(self._kit, run, job_hash(wire), self.store, self.policy.min_sites, tag, check)
+
+    @cached_property
+    def shared_secret(self) -> Secret:
+        """Of this run. All sites have it, and the server does not."""
+        return Secret(self._kit.group_secret).branch(f"run {self.greeting['run']}")
+
+    def cleared(self, request: requests.Cleared) -> Body:
+        return Body()
 
     def validate(self, request: requests.Validate) -> requests.Validated:
         raise BadMessage("only a standing site scores a finished model")

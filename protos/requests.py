@@ -26,6 +26,7 @@ class Kind(StrEnum):
     """As Flower message types. Each query has one of its own."""
 
     HELLO = "query.hello"
+    CLEARED = "query.cleared"
     SUM = "query.sum"
     TOTALS = "query.totals"
     BRIEF = "query.brief"
@@ -81,6 +82,14 @@ class Hello(Request[Description]):
     job: str
     defaults: dict[str, Any] = Field(default_factory=dict)  # the run's own, for `Job.with_defaults`
     sites: int | None = None  # how many the run starts with, so that a site which needs more can say so
+
+
+class Cleared(Request[Body]):
+    """The proof, from `sums.thresholds`, that no branch of the job's expressions is rare at these sites."""
+
+    kind = Kind.CLEARED
+    sites: list[str]
+    tickets: list[int]
 
 
 class SumPart(Body):
@@ -253,5 +262,19 @@ class Validate(Request[Validated]):
     files: bytes  # the model's, as `trained.parcel` packs them
 
 
-_ALL = (Ping, Hello, SumStep, Totals, Brief, Reserve, Epochs, Sequence, Gradient, Norm, Finish, Validate)
+_ALL = (
+    Ping,
+    Hello,
+    Cleared,
+    SumStep,
+    Totals,
+    Brief,
+    Reserve,
+    Epochs,
+    Sequence,
+    Gradient,
+    Norm,
+    Finish,
+    Validate,
+)
 REQUESTS: dict[str, type[Request[Any]]] = {request.kind: request for request in _ALL}

@@ -10,10 +10,14 @@ from dataclasses import dataclass
 from unskew.census.stages import STAGES
 from unskew.data.limits import MAX_ROWS
 from unskew.data.schema import Schema
-from unskew.errors import BadMessage, RunError
-from unskew.protos.requests import Description, Hello, Totals, within
+from unskew.errors import BadMessage, InputError, RunError
+from unskew.job import Job
+from unskew.protos.requests import Cleared, Description, Hello, Totals, within
+from unskew.queries.branches import Branches, branches_of, counts_branches
 from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.federation import GridFederation
+from unskew.sums.federation import Roster
+from unskew.sums.query import Context
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +31,7 @@ class Census:
 
 def take_census(
     federation: GridFederation,
+    job: Job,
     sites: list[str],
     hello: Hello,
     sealed: MutableMapping[str, bytes],
@@ -49,10 +54,12 @@ def take_census(
         )
     if all(reply.schema_ for reply in greeted.values()):
         return _declared(federation, greeted)
-    sites = list(greeted)
+    sites, cleared = list(greeted), list[str]()
     for stage in STAGES:
         try:
             if stage not in sealed:
+                if counts_branches(job) and cleared != sites:
+                    sites = cleared = _clear_branches(federation, job, sites)
                 sealed[stage] = federation.sums.encrypted_sum(f"census/{stage}", sites)
             sites = federation.sums.deliver(
                 sealed[stage], [s for s in sites if s not in federation.accounts.rejected_now]
@@ -62,6 +69,19 @@ def take_census(
             raise RunError(f"{error} {federation.accounts.explain(str(error))}".strip()) from None
     schema, sites = _agreed(federation, federation.ask_all(sites, Totals()))
     return Census(schema, sites, sum(schema.counts or ()))
+
+
+def _clear_branches(federation: GridFederation, job: Job, sites: list[str]) -> list[str]:
+    """The sites that have taken in the proof that no branch of the job's expressions holds a few people."""
+    federation.context, sites = Context.before_census(job), sorted(sites)
+    tickets = federation.sum(Branches(sites=sites), Roster.whole(sites)).tolist()
+    if rare := [name for name, ticket in zip(branches_of(job), tickets, strict=True) if not ticket]:
+        problem = (
+            f"Only one to four people, at all sites together, are in this branch of {rare[0]}. Each must "
+            "hold nobody or five: join it to another, or leave those people out with data.where."
+        )
+        raise InputError(problem, public=problem)
+    return list(federation.ask_all(sites, Cleared(sites=sites, tickets=tickets)))
 
 
 def _declared(federation: GridFederation, greeted: Mapping[str, Description]) -> Census:

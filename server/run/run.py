@@ -82,7 +82,9 @@ class Run:
         sites = self.presence.wait_for_any(job.federation.sites, self.env.expected)
         hello = self.hello.model_copy(update={"sites": len(sites)})
         least = federation.needed(job.federation.sites or len(sites)) if job.guarantee else 1
-        census = federation.with_retries(partial(take_census, federation, sites, hello, self._kept, least))
+        census = federation.with_retries(
+            partial(take_census, federation, job, sites, hello, self._kept, least)
+        )
         return replace(census, schema=starting_schema(job.model, census.schema))
 
     def _recall(self) -> Census:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from unskew.queries.branches import Branches as Branches
 from unskew.queries.refit import RefitMoments as RefitMoments
 from unskew.queries.refit import RefitTrials as RefitTrials
 from unskew.queries.scores import Hits as Hits

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from numpy.typing import NDArray
 from pydantic import Field
@@ -34,6 +34,11 @@ class Context:
 
     job: Job
     schema: Schema
+
+    @classmethod
+    def before_census(cls, job: Job) -> Context:
+        """For a query whose `needs_census` is false, which reads no schema."""
+        return cls(job, cast("Schema", None))
 
     @property
     def training(self) -> TrainingContext:
@@ -100,6 +105,7 @@ class Query(Disclosed, Request[PartReply], Generic[T]):
 
     reply = PartReply
     always_masked: ClassVar[bool] = True  # or else only where the plan of training has masks
+    needs_census: ClassVar[bool] = True
     in_round: ClassVar[bool] = False  # whether a round depends on it, and so waits for silent sites
     per_site: ClassVar[frozenset[str]] = frozenset()  # the fields that may differ from site to site
     per_unit: ClassVar[bool] = False  # whether `bound` holds for all of one `data.group`'s rows together

@@ -46,7 +46,11 @@ def evaluate(text: str, operands: Operands, kind: Kind | None = None) -> tuple[p
     for name in expressions.columns_in(text):
         has_gap |= operands.has_gap(name)
     counts = values.is_not_null() | ~has_gap
-    branches = [*run.branches, ("no value", values.is_null())]
+    branches = [
+        *run.branches,
+        ("no value", values.is_null()),
+        *[("the rows that it keeps", values)] * (kind == "truth"),
+    ]
     return values, [(name, rows.fill_null(False) & counts) for name, rows in branches]
 
 

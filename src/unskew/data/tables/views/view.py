@@ -6,6 +6,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
@@ -76,10 +77,12 @@ class Recode(View):
 class _Expression(View):
     """A job's expression is `guarded`: it reads no ID, and its branches are kept to be counted."""
 
+    gives: ClassVar[Kind | None] = None
+
     text: str
     guarded: bool = False
 
-    def _run(self, cells: Cells, spec: DataSpec, kind: Kind | None) -> tuple[pl.Series, Cells]:
+    def _run(self, cells: Cells, spec: DataSpec) -> tuple[pl.Series, Cells]:
         for name in columns_in(self.text):
             column, given = cells.column(name, self.key), cells.history.given
             is_own = given is None or column.name in given.columns
@@ -90,14 +93,17 @@ class _Expression(View):
                     "data.categorical or data.numeric.",
                     public=f"{self.key} reads an ID",
                 )
+        values, branches = self.evaluated(cells, spec)
+        return values, self._noting(cells, branches) if self.guarded else cells
+
+    def evaluated(self, cells: Cells, spec: DataSpec) -> tuple[pl.Series, list[Branch]]:
         try:
-            values, branches = evaluate(self.text, Operands(cells, spec, self.key), kind)
+            return evaluate(self.text, Operands(cells, spec, self.key), self.gives)
         except pl.exceptions.PolarsError as error:
             cause = printable(str(error).partition("\n")[0])
             raise InputError(
                 f"{cells.source}: {self.key} can't be worked out: {cause}", public=f"it can't run {self.key}"
             ) from error
-        return values, self._noting(cells, branches) if self.guarded else cells
 
     def _noting(self, cells: Cells, branches: Iterable[Branch]) -> Cells:
         noted = dict(cells.history.branches)
@@ -114,7 +120,7 @@ class Derive(_Expression):
     column: str
 
     def __call__(self, cells: Cells, spec: DataSpec) -> Cells:
-        values, cells = self._run(cells, spec, None)
+        values, cells = self._run(cells, spec)
         if self.guarded and cells.history.given is None:
             cells = replace(cells, history=replace(cells.history, given=cells.text))
         return cells.with_column(tidy(self.column), values)
@@ -124,14 +130,14 @@ class Where(_Expression):
     """Keeps the rows for which an expression is true."""
 
     name: str = "where"
+    gives = "truth"
 
     def __call__(self, cells: Cells, spec: DataSpec) -> Cells:
-        holds, cells = self._run(cells, spec, "truth")
+        holds, cells = self._run(cells, spec)
         holds = holds.fill_null(False)
         if not holds.any():
             raise InputError(f"{cells.source}: no row meets {self.key}.", public="its data has no rows")
         if self.guarded:
-            cells = self._noting(cells, [("the rows that it keeps", holds)])
             log.info(
                 "%s: %s keeps %d of %d rows.", printable(cells.source), self.key, holds.sum(), len(holds)
             )
@@ -153,7 +159,7 @@ def site_views(
     ]
 
 
-def cohort_views(spec: DataSpec, *, predicting: bool) -> list[View]:
+def cohort_views(spec: DataSpec, *, predicting: bool) -> list[Derive | Where]:
     """A trained model derives only what it needs, and when `predicting` it answers every row."""
     where, names = None if predicting else spec.where, in_order(spec.derive)
     if isinstance(spec, TrainedSpec):
@@ -165,3 +171,13 @@ def cohort_views(spec: DataSpec, *, predicting: bool) -> list[View]:
         for name in names
     )
     return [*derived, *([Where(key="data.where", text=where, guarded=True)] if where else [])]
+
+
+def branch_names(spec: DataSpec) -> list[str]:
+    """In the order of every site's `Table.branches`, for a party that has no rows."""
+    names = []
+    for view in cohort_views(spec, predicting=False):
+        columns = {name_key(name): name for name in (*columns_in(view.text), "")}.values()
+        empty = Cells(pl.DataFrame(dict.fromkeys(columns, (None,))).cast(pl.String), np.ones(1), "", "", ".")
+        names += [f"{view.key}: {name}" for name, _ in view.evaluated(empty, spec)[1]]
+    return names
