@@ -213,6 +213,11 @@ def _sees_too(each: Sequence[Asked]) -> Iterator[str]:
 
 
 def _data(asked: Asked, use: Use) -> Iterator[str]:
+    data = asked.job.data
+    for name, text in data.derive.items():
+        yield f"It works out {printable(name)} for each row, as: {printable(text, len(text))}"
+    if data.where:
+        yield f"It takes only the rows where: {printable(data.where, len(data.where))}"
     if use.fault:
         yield (
             f"{use.name} could not be read for this job: {use.fault}. The rows and columns that it would"

@@ -94,6 +94,14 @@ def test_named_columns_wait_for_approval_under_never_and_the_logged_command_give
     assert review.judge(offers)[0].verdict == Stance.AGREES
 
 
+def test_expressions_wait_for_approval_whatever_the_policy_says(out):
+    review, offers = review_of(out, "approve = false"), [offer('data.where="age > 65"')]
+    assert review.judge(offers)[0].verdict == Stance.UNAPPROVED
+    assert "only the rows where: age > 65" in " ".join(approve("--out", out).split())
+    approve(offers[0].key, "--out", out)
+    assert review.judge(offers)[0].verdict == Stance.AGREES
+
+
 @pytest.mark.parametrize(
     ("rules", "keys", "refuses"),
     [
