@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _TOO_FEW = (1, 4)
 
 def counts_branches(job: Job) -> bool:
     """Under `privacy.epsilon` noise covers a branch of any size, and an exact answer would not be covered."""
-    return bool(job.data.expressions) and job.guarantee is None
+    return bool(job.data.expressions) and job.is_guarded and job.guarantee is None
 
 
 def branches_of(job: Job) -> list[str]:
@@ -47,8 +47,9 @@ def secret_for(site: Site, sites: Sequence[str]) -> Secret:
 class Branches(Query[Ints]):
     """It comes before the census, whose means would give a rare branch's values away. It reads tickets."""
 
-    kind, needs_census = "query.branches", False
-    reveals = "for each branch of the job's expressions, whether it holds one to four people, but no count"
+    kind: ClassVar[str] = "query.branches"
+    needs_census: ClassVar[bool] = False
+    reveals: ClassVar[str] = "whether any branch of the job's expressions holds one to four people, and which"
 
     sites: list[str]
 
