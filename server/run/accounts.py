@@ -23,6 +23,10 @@ class Accounts:
     late_now: set[str] = field(default_factory=set)
     causes: dict[str, str] = field(default_factory=dict)  # why each site failed, since the last useful round
 
+    @property
+    def sent(self) -> int:
+        return self.bytes_up + self.bytes_down
+
     def reject(self, site: str, reason: str) -> None:
         self.causes[site] = reason = printable(reason, 400)
         if site not in self.rejected_now:

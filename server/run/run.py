@@ -18,6 +18,7 @@ from unskew.data.schema import Schema
 from unskew.job import Job
 from unskew.kits.kit import Kit
 from unskew.protos.requests import Hello
+from unskew.queries import QUERIES
 from unskew.secagg.encoding import MAX_CENSUS_REPLY
 from unskew.secagg.roster import SumFailed
 from unskew.server.run.accounts import Accounts
@@ -28,6 +29,7 @@ from unskew.server.run.folder import RunFolder
 from unskew.server.transport.grid import SiteGrid
 from unskew.server.transport.presence import Presence
 from unskew.strategies.rounds.aggregate import AttackHook
+from unskew.sums.federation import Roster
 from unskew.sums.query import Context
 from unskew.trained.warm_start import starting_schema
 
@@ -111,6 +113,10 @@ class Run:
                     federation.reject(site, "it could not open the encrypted total")
                 return []
             return greeted
+
+    def total(self, kind: str) -> Any:
+        """What the query of this kind, which has no fields, reads in its sum over all the census's sites."""
+        return self.federation.sum(QUERIES[kind](), Roster.whole(self.census.sites))
 
     def close(self, result: dict[str, Any]) -> dict[str, Any]:
         """Let the sites go, and write the result, which marks the run as finished."""

@@ -24,6 +24,7 @@ from unskew.server.training.scoring import Scorer
 from unskew.server.training.selection import choose_model
 from unskew.server.training.setup import Pick, set_up
 from unskew.server.training.study import Ending
+from unskew.server.training.traffic import Allowance
 from unskew.strategies.rounds.noised import CHARGED
 from unskew.strategies.rounds.runners import rounds_for
 from unskew.strategies.rounds.uplink import (
@@ -78,6 +79,9 @@ class Training(Analysis):
         env.grid.limit_replies(self.rounds.most_reply_bytes())
         self.state = self._start()
         self.state.shapes, self.state.names = self.model.shapes, self.model.names
+        self.allowance = Allowance.of(
+            context, self.state.values.setdefault("sent before", self.accounts.sent)
+        )
         self.federation.least = self.plan.least_sites()
         self._announce()
 
@@ -132,8 +136,10 @@ class Training(Analysis):
         if self.state.values.get("finished"):  # stopped early
             return 1.0
         if self.plan.passes is not None:
-            return min(1.0, self.state.seen / (self.plan.passes * self.rows))
-        return min(1.0, self.rounds.done(self.state) / self.plan.rounds) if self.plan.rounds else 1.0
+            done = self.state.seen / (self.plan.passes * self.rows)
+        else:
+            done = self.rounds.done(self.state) / self.plan.rounds if self.plan.rounds else 1.0
+        return min(1.0, max(done, self.allowance.used(self.accounts.sent)))
 
     def train(self, watch: Watch) -> None:
         self.save()

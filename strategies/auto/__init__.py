@@ -62,6 +62,8 @@ def choose(case: Case) -> Choice:
         return replace(choice, reasons=(seen(case.facts), why))
     cost = f"Training sends about {size(case.cost(choice))} in {math.ceil(case.round_count(choice)):,} rounds"
     over = (
-        "; `method.max_bytes` sets a limit." if case.fits(choice) else ", over the limit; lower the budget."
+        "; `method.max_bytes` sets a limit."
+        if case.fits(choice)
+        else ", and ends sooner if `method.max_bytes` is reached."
     )
     return replace(choice, reasons=(seen(case.facts), *choice.reasons, cost + over))

@@ -93,7 +93,7 @@ def test_the_jobs_own_keys_win():
         {"method": {"objective": [], "max_bytes": 1e6, "refit": False}, "train": {"epochs": 3}}, TAIL
     )
     assert (chosen.method.objective, chosen.method.refit, chosen.train.epochs) == ((), False, 3)
-    assert "over the limit" in chosen.reasons[-1]
+    assert "ends sooner" in chosen.reasons[-1]
     assert plan({"method": {"tolerate": 2, "rule": "median"}}).method.rule.name == "median"
 
 
@@ -104,7 +104,7 @@ def test_refit_is_chosen_only_for_a_model_that_allows_it():
 
 def test_a_byte_limit_is_kept_by_what_is_really_sent(lab):
     sites = dict.fromkeys("abc", (60, 60, 60))
-    keys = {"passes": 6, "model": {"name": "mlp"}}
+    keys = {"rounds": 60, "model": {"name": "mlp"}, "train": None}
 
     def sent(**method):
         result = lab.run({"name": "auto", **method}, sites, **keys).result
@@ -112,7 +112,8 @@ def test_a_byte_limit_is_kept_by_what_is_really_sent(lab):
 
     free = sent()
     assert free / 10 < sent(max_bytes=free / 2) <= free / 2
-    assert sent(max_bytes=free / 20) <= free / 20
+    with pytest.raises(InputError, match=r"method.max_bytes.*before any training"):
+        sent(max_bytes=2e6)
 
 
 def test_a_few_wrong_labels_do_not_make_a_site_a_holder():

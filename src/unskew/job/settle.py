@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from unskew.base.wording import size
 from unskew.dp.budget import Guarantee
 from unskew.errors import InputError
 from unskew.job import epsilon
@@ -27,6 +28,7 @@ from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 
 SCORES_PER_RUN = 50
+CENSUS_BYTES = 400_000  # for each site, at the least: two ciphertexts each way
 
 
 def settle(job: Job, facts: Facts) -> Plan:
@@ -127,6 +129,11 @@ def check_cohort(job: Job, sites: int) -> None:
         raise InputError(
             f"method.tolerate = {job.method.tolerate} with {cohort} sites a round: {error}"
         ) from None
+    if (limit := job.method.max_bytes) and limit < CENSUS_BYTES * sites:
+        raise InputError(
+            f"method.max_bytes is {size(limit)}, and the census of {sites} sites alone takes about"
+            f" {size(CENSUS_BYTES * sites)}; raise it."
+        )
     if job.secure and cohort < min(3, sites):
         raise InputError("privacy.secure_aggregation needs three sites a round; raise train.sites_per_round.")
     if (quorum := job.federation.quorum) and quorum > sites:
