@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal, cast
 
 from unskew.base.text import printable
 from unskew.data.limits import MAX_COLUMNS, MAX_INPUTS, MAX_UNIT
-from unskew.data.names import name_key, nearest_name
+from unskew.data.names import missing_numbers, name_key, nearest_name
 from unskew.data.raw import REASONS, RawData, fingerprint
 from unskew.data.schema import DTYPES, ZONES
 from unskew.data.spec import DataSpec
@@ -47,6 +47,7 @@ class InputLayout:
     left_out: dict[str, str] = field(default_factory=dict)
     decimals: dict[str, str] = field(default_factory=dict)  # of the `numbers` whose mark any site knows
     units: dict[str, str] = field(default_factory=dict)  # likewise, the unit at most sites
+    codes: dict[str, tuple[float, ...]] = field(default_factory=dict)  # that any site took for gaps
     dates: dict[str, str] = field(default_factory=dict)  # of `data.dates`, by name key: day or month first
     zones: dict[str, tuple[str, ...]] = field(
         default_factory=dict
@@ -104,12 +105,13 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
         for name, role in table.roles.items():
             found = table.convention(name)
             votes[f"column:{name}"] = role, found.decimal if role in ("number", "unsure") else None
-            units += [_unit_prefix(name) + found.unit] if found.unit and role == "number" else []
+            units += [_prefix("unit", name) + found.unit] if found.unit and role == "number" else []
+            units += [f"{_prefix('code', name)}{code:.15g}" for code in found.codes]
         for name in spec.dates:
             order = table.convention(name).date_order if table.find(name) else None
             orders |= {_order_word(name, each): each == order for each in _ORDERS}
             units += (
-                [_zone_prefix(name) + zone for zone in table.convention(name).zones]
+                [_prefix("zone", name) + zone for zone in table.convention(name).zones]
                 if table.find(name)
                 else []
             )
@@ -154,16 +156,21 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> InputLayout:
     depth = max((bits for bits in _DEPTHS if votes.pop(f"depth:{bits}", [0])[0]), default=None)
     units = {word: votes.pop(word)[0] for word in sorted(votes) if word.startswith("unit:")}
     dates = {name_key(name): _date_order(name, votes) for name in spec.dates}
-    stated = [word for word in sorted(votes) if word.startswith("zone:") and votes.pop(word)[0]]
-    zones = {name_key(name): _zones(name, stated) for name in spec.dates}
+    stated = [word for word in sorted(votes) if word.startswith(("zone:", "code:")) and votes.pop(word)[0]]
+    zones = {name_key(name): _said_of("zone", name, stated, ZONES) for name in spec.dates}
     forms = {word: votes.pop(word)[0] for word in sorted(votes) if not word.startswith("column:")}
     winner = max(forms, key=forms.__getitem__, default="")
     kind, _, detail = winner.partition(":")
     if kind == "table" and detail:
         unheard_of = tuple(entry for entry, sites in zip(named, tally.totals, strict=False) if not sites)
         ballots = {word: dict(zip(choices, counts, strict=True)) for word, counts in votes.items()}
+        layout = _table_layout(ballots, units, forms[winner])
+        codes = {
+            name: _said_of("code", name, stated, r"-?\d{1,10}(\.\d\d?)?") for name in layout.numbers if stated
+        }
         return replace(
-            _table_layout(ballots, units, forms[winner]),
+            layout,
+            codes={name: missing_numbers(found) for name, found in codes.items()},
             label=detail,
             dates=dates,
             zones=zones,
@@ -201,24 +208,22 @@ def _table_layout(votes: dict[str, dict[str, int]], units: dict[str, int], sites
     marks = {name: [mark for mark in ".," if ballots[name_key(name)][mark]] for name in numbers}
     decimals = {name: found[0] if len(found) == 1 else "both" for name, found in marks.items() if found}
     usual = {word[: word.rindex(":") + 1]: word for word in sorted(units, key=units.__getitem__)}
-    in_units = {name: usual.get(_unit_prefix(name), "").rpartition(":")[2] for name in numbers}
+    in_units = {name: usual.get(_prefix("unit", name), "").rpartition(":")[2] for name in numbers}
     in_units = {name: unit for name, unit in in_units.items() if 0 < len(unit) <= MAX_UNIT}
     return InputLayout(
         numbers=numbers, categories=categories, left_out=left_out, decimals=decimals, units=in_units
     )
 
 
-def _unit_prefix(column: str) -> str:
-    return f"unit:{fingerprint(name_key(column).encode()):x}:"  # a long name would leave no room
+def _prefix(kind: str, column: str) -> str:
+    return f"{kind}:{fingerprint(name_key(column).encode()):x}:"  # a long name would leave no room
 
 
-def _zone_prefix(column: str) -> str:
-    return f"zone:{fingerprint(name_key(column).encode()):x}:"
-
-
-def _zones(column: str, words: Sequence[str]) -> tuple[str, ...]:
-    names = (word.removeprefix(_zone_prefix(column)) for word in words)
-    return tuple(name for name in names if re.fullmatch(ZONES, name))[:200]
+def _said_of(kind: str, column: str, words: Sequence[str], pattern: str) -> tuple[str, ...]:
+    """What any site has found in this column."""
+    prefix = _prefix(kind, column)
+    found = (word.removeprefix(prefix) for word in words if word.startswith(prefix))
+    return tuple(each for each in found if re.fullmatch(pattern, each))[:200]
 
 
 def _order_word(column: str, order: str) -> str:

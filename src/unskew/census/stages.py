@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unskew.base.text import listed, natural_key
 from unskew.census.layout import InputLayout, agreed_layout, has_fixed_scaling, spoilt, survey_layout
@@ -53,7 +54,10 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
         table = cast("Table", raw)
         table.require([*layout.numbers, *layout.categories])
         table.require_units(layout.units)
-        moments = [*(Moments.of(table.numbers(name)) for name in layout.numbers), *moments]
+        moments = [
+            *(Moments.of(_without(table.numbers(name), layout.codes.get(name))) for name in layout.numbers),
+            *moments,
+        ]
         for index, name in enumerate(layout.categories):
             words += [f"{index}:{value}" for value in table.shareable(name)]
             counts |= {f"{index}:{value}": rows for value, rows in table.value_counts(name).items()}
@@ -63,6 +67,10 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
     declared = np.bincount(raw.class_indices(classes), minlength=len(classes)).tolist() if classes else []
     rest = [*declared, *(number for column in moments for number in column), *_of_targets(raw, spec)]
     return Survey(words, lambda vocabulary: [*(counts.get(word, 0) for word in vocabulary), *rest], bits=256)
+
+
+def _without(values: NDArray[np.float64], codes: Sequence[float] | None) -> NDArray[np.float64]:
+    return np.where(np.isin(values, codes), np.nan, values) if codes else values
 
 
 def _listed_classes(spec: DataSpec) -> tuple[str, ...]:
@@ -267,7 +275,10 @@ def _number_column(
     if not moments.n or not (moments.std or flag):
         return "it is constant" if moments.n else "it is empty"
     scaling = {"mean": moments.mean, "std": moments.std or 1.0}
-    gaps = {"missing": missing_numbers(spec.missing_in(name)), "flag_missing": flag}
+    gaps = {
+        "missing": (*missing_numbers(spec.missing_in(name)), *layout.codes.get(name, ())),
+        "flag_missing": flag,
+    }
     written = {"decimal": layout.decimals.get(name), "unit": layout.units.get(name)}
     if (date := layout.dates.get(name_key(name))) or part:
         gaps["missing"], written = (), {"date": date, "part_of": part_of, "part": part}

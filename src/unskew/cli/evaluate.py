@@ -9,6 +9,7 @@ from unskew.cli.predict import (
     DataArgument,
     DateOrderOption,
     DecimalOption,
+    DiffersOption,
     RunArgument,
     ThresholdOption,
     TimeZoneOption,
@@ -25,11 +26,12 @@ def command(
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
     time_zone: TimeZoneOption = None,
+    differs: DiffersOption = None,
 ) -> None:
     """Print JSON: the model's scores on labelled data, as result.json has them."""
     from unskew.trained.csv_output import escaped
 
-    scores = load_model(run, allow, decimal, date_order, threshold, time_zone).evaluate(data)
+    scores = load_model(run, allow, decimal, date_order, threshold, time_zone, differs).evaluate(data)
     # A key to a line: indenting throughout would give each cell of the confusion matrix its own.
     entries = [
         f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in scores.items()

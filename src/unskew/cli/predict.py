@@ -51,6 +51,10 @@ TimeZoneOption = Annotated[
         metavar="ZONE", help="Where times that are stored in UTC were taken, such as Europe/Berlin."
     ),
 ]
+DiffersOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN", help="Take this column, though it is far from training's. Repeatable."),
+]
 ThresholdOption = Annotated[
     float | None,
     typer.Option(
@@ -83,6 +87,7 @@ def command(
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
     time_zone: TimeZoneOption = None,
+    differs: DiffersOption = None,
 ) -> None:
     """Print CSV: a row for each input, in order, with its class and confidence, or its task's answer."""
     import numpy as np
@@ -93,7 +98,7 @@ def command(
 
     asked, model = (
         ExtraColumns(proba, _times(at)),
-        load_model(run, allow, decimal, date_order, threshold, time_zone),
+        load_model(run, allow, decimal, date_order, threshold, time_zone, differs),
     )
     if out and not isinstance(model.task, Structured):
         _check_archive(out, data, has_options=at is not None or bool(keep) or threshold is not None)
@@ -147,6 +152,7 @@ def load_model(
     date_order: str | None,
     threshold: float | None,
     time_zone: str | None = None,
+    differs: list[str] | None = None,
 ) -> TrainedModel:
     from unskew.data.spec import is_zone
     from unskew.trained.model import load
@@ -160,7 +166,8 @@ def load_model(
     model = load(run, allow or ())
     model = model if threshold is None else model.with_threshold(threshold)
     flags = {"decimal": decimal, "date_order": date_order, "time_zone": time_zone}
-    given = {key: value for key, value in flags.items() if value}
+    given: dict[str, object] = {key: value for key, value in flags.items() if value}
+    given["differs"] = (*model.reading.differs, *(differs or ()))
     return replace(model, reading=model.reading.model_copy(update=given))
 
 

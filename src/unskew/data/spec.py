@@ -177,6 +177,9 @@ class DataSpec(Settings):
         (), description="Tables: the only columns to learn from. Default: all that are usable."
     )
     ignore: Texts = Field((), description="Tables: columns to leave out.")
+    differs: Texts = Field(
+        (), description="Tables: columns that really differ between sites, so that no check refuses them."
+    )
     categorical: Texts = Field(
         (),
         description="Tables: columns of numbers that stand for categories, or of text with so many values "

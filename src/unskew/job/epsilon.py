@@ -27,7 +27,7 @@ _LEAST = 1500  # units times ε; with less, even the census finds little
 _KEYS = {
     "data": "task source test holdout validation classes relabel label columns ignore categorical numeric"
     " missing group decimal encoding sheet raw image_size augment bounds text dataset derive where use"
-    " first_year time_zone",
+    " differs first_year time_zone",
     "model": "name norm weights freeze loss metrics lora train_embeddings",
 }
 _TASKS = ("classification", "regression", "multi-label", "custom")

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from support.data_files import table, write_csv
 
-from unskew.census.stages import local_schema
+from unskew.census.stages import local_schema, plain_schema
 from unskew.data.memory import from_memory
 from unskew.data.read import read_data
 from unskew.data.spec import DataSpec
@@ -189,3 +189,37 @@ def test_a_short_line_between_spaces_is_refused(tmp_path):
     (tmp_path / "t.dat").write_text("age crp y\n" + "61 1.5 0\n" * 5 + "70 1\n" + "55 2.5 1\n" * 5)
     with pytest.raises(InputError, match="nothing shows which are empty"):
         read_data(tmp_path / "t.dat", DataSpec())
+
+
+@pytest.mark.parametrize("code", [999, -9, 9999.9, 888])
+def test_a_code_for_unknown_is_a_gap_at_every_site_and_for_the_model(tmp_path, code):
+    ages, spec = FOLLOWED["age"].tolist(), DataSpec(label="y")
+    north = table(tmp_path, "north", spec, age=[code] * 3 + ages[3:], y=DIED)
+    south = table(tmp_path, "south", spec, age=[code, 50], y=[0, 1])
+    schema = plain_schema([north, south], spec)
+    assert schema.columns[0].mean == pytest.approx(np.mean([*ages[3:], 50]))
+    assert np.isnan(from_memory({"age": [code]}, reading_keys(spec, schema)).numbers("age")).all()
+    assert read_data(tmp_path / "north.csv", DataSpec(numeric=["age"])).numbers("age")[0] == code
+    with pytest.raises(InputError, match=r"far from its other values.*data\.missing"):
+        read_data(tmp_path / "north.csv", DataSpec(label="age", task="regression"))
+
+
+def test_such_a_code_does_not_slip_into_an_expression(tmp_path):
+    cells = {"age": [999, *FOLLOWED["age"][1:]], "spo2": [99, *RNG.integers(90, 99, 59)], "y": DIED}
+    with pytest.raises(InputError, match=r"data\.derive\.old reads 'age', which has 999"):
+        table(tmp_path, "t", DataSpec(label="y", derive={"old": "age > 65"}), **cells)
+    raw = table(tmp_path, "t", DataSpec(label="y", derive={"old": "NULLIF(age, 999) > 65"}), **cells)
+    assert np.isnan(raw.numbers("old")[0]) and raw.numbers("spo2")[0] == 99
+
+
+@pytest.mark.parametrize("name", ["creatinine", "sex"])
+def test_a_model_refuses_a_file_in_another_unit_or_coding(tmp_path, name):
+    cells, spec = {"creatinine": RNG.lognormal(0, 0.3, 60), "sex": coded("F", "M")}, DataSpec(label="y")
+    reading = reading_keys(spec, local_schema(table(tmp_path, "t", spec, **cells, y=DIED), spec))
+    other = {"creatinine": 88.4 * cells["creatinine"], "sex": coded("female", "male")}
+    with pytest.raises(InputError, match=f"'{name}' .* in training.*--differs"):
+        from_memory(cells | {name: other[name]}, reading)
+    assert (
+        len(from_memory(cells | {name: other[name]}, reading.model_copy(update={"differs": (name,)}))) == 60
+    )
+    assert len(from_memory({key: values[:1] for key, values in other.items()}, reading)) == 1

@@ -71,6 +71,7 @@ class Convention(NamedTuple):
     bare: int = 0  # numbers with no unit, beside those in the only one
     is_coded: bool = False  # whether its few values, such as 10mg or >7, stand for categories
     date_order: str | None = None
+    codes: tuple[float, ...] = ()  # such as 999, that stand for gaps
     zones: tuple[str, ...] = ()  # see `times.zones`
 
 

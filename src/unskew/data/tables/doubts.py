@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 
 from unskew.base.text import listed, printable
-from unskew.data.names import name_key
-from unskew.data.schema import NumberColumn, trained_columns
+from unskew.data.names import class_key, name_key
+from unskew.data.schema import CategoryColumn, NumberColumn, trained_columns
 from unskew.data.tables.cells import Unsettled
-from unskew.data.tables.roles import few_strays
+from unskew.data.tables.roles import ENOUGH, few_strays
 from unskew.data.tables.table import Table
 from unskew.errors import InputError
 
@@ -22,7 +22,8 @@ _RESULT = re.compile(  # what a laboratory writes for an amount beyond what it c
     re.IGNORECASE,
 )
 _TIMES = re.compile(r"d|day|w|wk|week|mo|mon|month|h|hr|hour")
-_FAR = 4  # standard deviations
+_FAR, _OUT_OF_REACH = 4, 6  # standard deviations
+_LEAST_FACTOR = 2  # between units
 
 
 def refuse_misreadings(table: Table) -> None:
@@ -32,6 +33,9 @@ def refuse_misreadings(table: Table) -> None:
         written = table.convention(name)
         if isinstance(column := trained.get(name_key(name)), NumberColumn):
             _check_percent(table, name, column)
+            _check_scale(table, name, column)
+        elif column:
+            _check_spellings(table, name, column)
         elif trained or name in table.private or name_key(name) in map(name_key, table.spec.categorical):
             continue
         elif few_strays(words := int(np.isinf(values).sum()), int(np.isfinite(values).sum())):
@@ -85,4 +89,39 @@ def _check_percent(table: Table, name: str, column: NumberColumn) -> None:
             f"{table.name}: column {printable(name)!r} is in percent for the model, but has only fractions "
             "here. Write 0.9 as 90 or 90%.",
             public="it has fractions where the model takes percent",
+        )
+
+
+def _check_scale(table: Table, name: str, column: NumberColumn) -> None:
+    """One very ill patient must get an answer; a whole file of them is likelier to be in another unit."""
+    values = table.numbers(name, strict=False)
+    values = values[~np.isnan(values)]
+    is_far = np.abs(values - column.mean) > _OUT_OF_REACH * column.std
+    if column.date or len(values) < ENOUGH or is_far.mean() < 0.95 or not column.mean:
+        return
+    if not 1 / _LEAST_FACTOR < (middle := float(np.median(values))) / column.mean < _LEAST_FACTOR:
+        _refuse_unlike(table, name, f"is around {middle:.4g}, but was around {column.mean:.4g} in training")
+
+
+def _check_spellings(table: Table, name: str, column: CategoryColumn) -> None:
+    """One new value may be a new ward. Several, and no known one, are another coding."""
+    counts, known = table.value_counts(name), set(map(class_key, column.categories))
+    if (
+        counts.total() >= ENOUGH
+        and 1 < len(counts) <= len(known)
+        and known.isdisjoint(map(class_key, counts))
+    ):
+        _refuse_unlike(
+            table,
+            name,
+            f"has {listed(sorted(counts), 4)}, but had {listed(column.categories, 4)} in training",
+        )
+
+
+def _refuse_unlike(table: Table, name: str, problem: str) -> None:
+    if name_key(name) not in map(name_key, table.spec.differs):
+        raise InputError(
+            f"{table.name}: column {printable(name)!r} {problem}. Convert or recode it, as a site's data "
+            "file can. If it really differs, give `predict` or `evaluate` its name as --differs.",
+            public="one of its columns is in another unit or coding than the model's",
         )

@@ -29,7 +29,7 @@ _THINGS = re.compile(  # IDs of what many people share, and codes
     r"|zipcode|postcode|postal|index|row|unnamed|surname|address|#)(s|id)?\d*( .*)?"
 )
 _FEWEST = 10  # values of an ID that is not named for a person; fewer are sites or kinds
-_CODE = r"^[\w-]*\d[\w-]*$"
+_CODE = re.compile(r"(?!-?\d{1,5}$)(?=.*\d)[\w-]+")
 
 
 def person_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str | None:
@@ -39,12 +39,13 @@ def person_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str | None
         return _named_for_a_person([column for column in text if name_key(column.name) not in told], source)
     found = {c.name: kind for c in text if name_key(c.name) not in told and (kind := _evidence(c))}
     keys = {name: _keys(text[name]) for name in found}
-    repeating = [name for name in found if _is_shared(keys[name], found[name])]
+    distinct = {name: own.n_unique() - own.has_nulls() for name, own in keys.items()}
+    repeating = [name for name in found if _is_shared(keys[name], distinct[name], found[name])]
     if "person" in map(found.get, repeating):
         repeating = [name for name in repeating if found[name] != "values"]
-    elif any(found[name] == "person" and keys[name].n_unique() > 2 for name in found):
+    elif any(found[name] == "person" and distinct[name] > 1 for name in found):
         return None
-    repeating.sort(key=lambda name: (found[name] != "person", keys[name].n_unique()))
+    repeating.sort(key=lambda name: (found[name] != "person", distinct[name]))
     if not repeating:
         return None
     first, rivals = (
@@ -106,9 +107,8 @@ def _evidence(column: pl.Series) -> Evidence | None:
         return None
     if roles.is_id_name(column.name):
         return "id"
-    head = column.head(100).drop_nulls().cast(pl.String).str.strip_chars().str.strip_suffix(".0")
-    is_code = head.str.contains(_CODE) & ~head.str.contains(r"^-?\d{1,5}$")
-    looks_so = 2 * is_code.sum() > len(head) or roles.is_person_name(name)
+    head = [str(cell).strip().removesuffix(".0") for cell in column.head(100).to_list() if cell is not None]
+    looks_so = 2 * sum(bool(_CODE.fullmatch(cell)) for cell in head) > len(head) or roles.is_person_name(name)
     return "values" if looks_so and _role(column) == "id" else None
 
 
@@ -137,9 +137,9 @@ def is_nobody(cell: str, spec: DataSpec) -> bool:
     return class_key(cell) in GAPS or class_key(cell) in GAPS_AMONG_NUMBERS
 
 
-def _is_shared(keys: pl.Series, evidence: Evidence) -> bool:
+def _is_shared(keys: pl.Series, distinct: int, evidence: Evidence) -> bool:
     """Among codes that only look like IDs, a few may well meet by chance."""
-    rows, distinct = keys.count(), keys.drop_nulls().n_unique()
+    rows = keys.count()
     if evidence == "values":
         return ENOUGH <= distinct <= 0.95 * rows and 2 * rows > len(keys)
     is_person = evidence == "person" or roles.spaced(keys.name) == "id"

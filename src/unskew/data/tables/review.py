@@ -167,6 +167,9 @@ def _of_cells(column: NumberColumn, table: Table) -> Iterator[str]:
     if strays := table.strays(column.name):
         yield f"has text among its {'dates' if column.date else 'numbers'}, taken as missing: {strays}."
     written = table.convention(column.name)
+    if written.codes:
+        codes = listed(f"{code:.15g}" for code in written.codes)
+        yield f"has {codes} far from its other values, taken as missing. data.numeric keeps such numbers."
     if written.units and not column.unit and (len(written.units) == 1 or isinstance(table.spec, TrainedSpec)):
         yield f"has cells in {listed(written.units)}, read as they stand. Are the bare numbers in that unit?"
     elif written.unit and written.bare:

@@ -19,6 +19,13 @@ from unskew.data.tables.date_parts import parts_of
 ENOUGH = 20  # filled cells needed to judge a column by how often its values repeat
 SAMPLE = 20_000  # cells that are plenty for it
 
+_NINES = [10**digits - 1 for digits in range(2, 11)]
+_CODES = (  # as questionnaires and registries write "unknown", "refused" and "not asked"
+    *(sign * nines for nines in (9, *_NINES, 99.9, 999.9, 9999.9, 99.99, 999.99) for sign in (1, -1)),
+    *(nines - less for nines in _NINES[:4] for less in (1, 2)),
+    *(sign * nines // 9 * digit for nines in _NINES[:3] for digit in (7, 8) for sign in (1, -1)),
+    *(-7, -8),
+)
 _FEW_UNITS = 4
 _PERSON = "patient|customer|client|subject|person|user|employee|student|member|participant|doctor|physician"
 _ID_NAME = re.compile(
@@ -133,6 +140,24 @@ def _are_long_codes(name: str, values: Values) -> bool:
         return False
     at_top = (distinct >= high - (high - low) / 10).mean()
     return bool(at_top >= 0.055 or (is_unique and low >= 1e8))
+
+
+def missing_codes(values: Values) -> tuple[float, ...]:
+    """Such numbers as 999 and -9, where they stand far apart from all the others."""
+    ends = (
+        np.fmin.reduce(values, initial=np.inf),
+        np.fmax.reduce(values, where=values < np.inf, initial=-np.inf),
+    )
+    if not np.isin(ends, _CODES).any():
+        return ()
+    is_code = np.isin(values, _CODES)
+    if len(rest := values[np.isfinite(values) & ~is_code]) < ENOUGH or not (span := np.ptp(rest)):
+        return ()
+    codes, counts = np.unique(values[is_code], return_counts=True)
+    is_apart = (
+        (codes > rest.max() + 3 * span) | (codes < rest.min() - 3 * span) | (codes < 0) & (rest.min() >= 0)
+    )
+    return tuple(codes[is_apart & ((counts >= 3) | (np.abs(codes) > 700))].tolist())
 
 
 def is_padded(cells: pl.Series) -> bool:

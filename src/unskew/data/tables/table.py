@@ -129,7 +129,11 @@ class Table(RawData):
         return np.array(cells.cast(pl.String).fill_null("").to_list(), dtype=str)
 
     def numbers(self, name: str, *, strict: bool = True) -> Values:
-        """NaN for gaps and stray words. If `strict`, a file for training may have only a few of those."""
+        """NaN for gaps, their codes and stray words. If `strict`, training allows only a few such words."""
+        values, codes = self._numbers(name, strict), self.convention(name).codes
+        return np.where(np.isin(values, codes), np.nan, values) if codes else values
+
+    def _numbers(self, name: str, strict: bool = True) -> Values:
         values = self._values(name)
         unusable = np.abs(values) >= MAX_MAGNITUDE
         if not unusable.any():
@@ -340,7 +344,7 @@ class Table(RawData):
         return Coded(spellings, codes[self.rows])
 
     def _scaled(self, column: NumberColumn) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-        values = self.numbers(column.name)
+        values = self._numbers(column.name)  # the schema has the codes that count
         absent = np.isnan(values)
         if column.missing:
             absent |= np.isin(values, column.missing)

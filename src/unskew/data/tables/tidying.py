@@ -33,7 +33,7 @@ from unskew.data.tables.history import Cells
 from unskew.data.tables.outcomes.classes import label_column, read_classes
 from unskew.data.tables.outcomes.targets import read_targets
 from unskew.data.tables.people import person_column
-from unskew.data.tables.roles import SAMPLE, declared_roles, is_padded, is_serial, role_of
+from unskew.data.tables.roles import SAMPLE, declared_roles, is_padded, is_serial, missing_codes, role_of
 from unskew.data.tables.table import Table
 from unskew.data.tables.times.durations import with_days
 from unskew.errors import InputError
@@ -134,14 +134,25 @@ def _numbers(
 ) -> Parsed:
     """For a trained model, only its columns of numbers are read as numbers, whatever the others look like."""
     if not (known := trained_columns(spec)):
-        return parse_columns(features, spec, where, usual_mark)
+        return _with_codes(parse_columns(features, spec, where, usual_mark), spec)
     numbers = [column for column in features if isinstance(known.get(name_key(column.name)), NumberColumn)]
     parsed = parse_columns(pl.DataFrame(numbers), spec, where, usual_mark)
     for column in features:
         if isinstance(trained := known.get(name_key(column.name)), CategoryColumn):
             parsed.values[column.name] = _as_words(column, trained, spec)
+        elif trained and trained.missing:
+            values = parsed.values[column.name]
+            parsed.values[column.name] = np.where(np.isin(values, trained.missing), np.nan, values)
         elif trained is None:
             parsed.values[column.name] = np.broadcast_to(np.inf, len(column))
+    return parsed
+
+
+def _with_codes(parsed: Parsed, spec: DataSpec) -> Parsed:
+    told = declared_roles(spec)
+    for name, values in () if spec.is_private or spec.verbatim else parsed.values.items():
+        if name_key(name) not in told and (codes := missing_codes(values)):
+            parsed.conventions[name] = parsed.conventions[name]._replace(codes=codes)
     return parsed
 
 

@@ -11,13 +11,16 @@ from numpy.typing import NDArray
 
 from unskew.base.text import listed, printable
 from unskew.data.labels import Labels
+from unskew.data.names import name_key
 from unskew.data.raw import fingerprint
+from unskew.data.schema import TrainedSpec
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import Unsettled, Values
 from unskew.data.tables.conventions import parse_among
 from unskew.data.tables.history import Cells
 from unskew.data.tables.outcomes.flags import read_flags
 from unskew.data.tables.outcomes.lists import read_lists
+from unskew.data.tables.roles import missing_codes
 from unskew.data.targets import TARGETS
 from unskew.errors import InputError
 
@@ -105,5 +108,20 @@ def _numbers(column: pl.Series, cells: Cells, spec: DataSpec) -> Values:
             f"{cells.source}: column {printable(column.name)!r} has several units: {listed(written.units)}. "
             "Convert it to one.",
             public="its targets are in several units",
+        )
+    is_told = (
+        isinstance(spec, TrainedSpec)
+        or spec.is_private
+        or spec.verbatim
+        or name_key(column.name) in map(name_key, spec.numeric)
+    )
+    if not is_told and (codes := [f"{code:.15g}" for code in missing_codes(values)]):
+        raise Unsettled(
+            f"{cells.source}: column {printable(column.name)!r} has {listed(codes)}, far from its other "
+            "values. If that means unknown, list it in data.missing. If it is real, list the column in "
+            "data.numeric.",
+            public="its targets seem to have a code for unknown; see data.missing",
+            guess={"missing": {column.name: codes}},
+            why="a guess: such codes mean unknown",
         )
     return values

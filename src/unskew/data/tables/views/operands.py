@@ -6,6 +6,7 @@ read a derived one.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -21,7 +22,7 @@ from unskew.data.tables.date_parts import DAY
 from unskew.data.tables.dates import SPREADSHEET_EPOCH, holds_dates, read_dates
 from unskew.data.tables.history import Cells
 from unskew.data.tables.outcomes.flags import FLAGS
-from unskew.data.tables.roles import few_strays, is_date_name
+from unskew.data.tables.roles import few_strays, is_date_name, missing_codes
 from unskew.data.tables.times.durations import durations_in_days
 from unskew.errors import InputError
 
@@ -31,7 +32,9 @@ _AS_READ = {"missing", "decimal", "date_order", "time_zone", "first_year"}
 class Operands:
     """Under `privacy.epsilon` each cell is read by itself, and one that is unreadable is a gap."""
 
-    def __init__(self, cells: Cells, spec: DataSpec, key: str) -> None:
+    def __init__(self, cells: Cells, spec: DataSpec, key: str, text: str) -> None:
+        self._told = set(map(name_key, spec.numeric))
+        self._named = re.findall(r"-?[\d.]+", " ".join([text, *spec.expressions.values()]))
         self._cells, self._key, self._dates = cells, key, set(map(name_key, spec.dates))
         # What a model has learnt of a column is of the derived one, and not of the cells that it came from.
         self._spec = DataSpec().model_copy(update=spec.model_dump(include=_AS_READ))
@@ -95,10 +98,24 @@ class Operands:
             large = np.nanmin(values, initial=np.inf) > 10_000
             if large and holds_dates(cells, spec, numbers=is_date_name(cells.name)):
                 return self._days(cells)
+            self._refuse_codes(cells.name, values)
         if np.isinf(values).any():
             flags = mapped(as_text(cells), class_key).replace_strict(FLAGS, default=np.inf).to_numpy()
             values = np.where(np.isinf(values), flags, values)
         return values
+
+    def _refuse_codes(self, name: str, values: Values) -> None:
+        """Arithmetic would hide a 999 for good. An expression that names it is taken to deal with it."""
+        codes = [f"{code:.15g}" for code in missing_codes(values) if abs(code) > 9]
+        if name_key(name) not in self._told and (
+            codes := [code for code in codes if code not in self._named]
+        ):
+            raise InputError(
+                f"{self._cells.source}: {self._key} reads {printable(name)!r}, which has {listed(codes)} far "
+                "from its other values. If that means unknown, list it in data.missing. If it is real, list "
+                "the column in data.numeric.",
+                public=f"{self._key} reads what seems to be a code for unknown; see data.missing",
+            )
 
     def _days(self, cells: pl.Series) -> Values:
         moments = read_dates([cells], self._spec, self._cells.where)[cells.name].moments

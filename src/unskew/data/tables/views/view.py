@@ -98,7 +98,7 @@ class _Expression(View):
 
     def evaluated(self, cells: Cells, spec: DataSpec) -> tuple[pl.Series, list[Branch]]:
         try:
-            return evaluate(self.text, Operands(cells, spec, self.key), self.gives)
+            return evaluate(self.text, Operands(cells, spec, self.key, self.text), self.gives)
         except pl.exceptions.PolarsError as error:
             cause = printable(str(error).partition("\n")[0])
             raise InputError(
