@@ -21,7 +21,7 @@ from unskew.client.guards.branches import PopulousBranches
 from unskew.client.guards.consent import Explained, WithinPolicy
 from unskew.client.guards.differential import Charged, DifferentialPrivacy
 from unskew.client.guards.guard import Guard
-from unskew.client.guards.noise import Noised
+from unskew.client.guards.noise import NoiseGuard
 from unskew.client.policy import Policy
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.grower import Grower
@@ -144,7 +144,7 @@ class Site:
             return [*guards, DifferentialPrivacy(self), Charged(self.policy, self.job, self.store)]
         if counts_branches(self.job):
             guards.append(PopulousBranches(self))
-        return [*guards, Noised(self)] if self.job.is_guarded else guards
+        return [*guards, NoiseGuard(self)] if self.job.is_guarded else guards
 
     @cached_property
     def noise_secret(self) -> Secret:

@@ -47,7 +47,7 @@ def own_variance(influence: Influence, sharers: int, site_people: int) -> float:
 
 
 @dataclass
-class Noised(Guard):
+class NoiseGuard(Guard):
     """The site sizes it from its own plan and rows, and draws it from its secret and the very values.
 
     So a repeated request gets the same bytes, and any other gets noise that cancels against nothing.

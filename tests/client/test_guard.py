@@ -12,7 +12,7 @@ from support.wiretap import Wiretap
 from torch.func import functional_call, grad, vmap
 
 from unskew import InputError, Job
-from unskew.client.guards.noise import Noised, multiplier, own_variance
+from unskew.client.guards.noise import NoiseGuard, multiplier, own_variance
 from unskew.client.policy import Policy, Refusal
 from unskew.client.training.trainer import Trainer
 from unskew.data.samples import Dense, Samples
@@ -84,7 +84,7 @@ def test_without_any_one_sites_share_the_rest_is_enough_or_that_site_is_nearly_a
 
 def released(monkeypatch):
     """Each share with an influence, before and after the noise."""
-    seen, add = [], Noised.share
+    seen, add = [], NoiseGuard.share
 
     def noted(guard, request, share, peers):
         passed = add(guard, request, share, peers)
@@ -92,7 +92,7 @@ def released(monkeypatch):
             seen.append((guard.site, share, passed.values - share.values))
         return passed
 
-    monkeypatch.setattr(Noised, "share", noted)
+    monkeypatch.setattr(NoiseGuard, "share", noted)
     return seen
 
 

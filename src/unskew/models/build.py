@@ -15,7 +15,7 @@ from unskew.errors import InputError
 from unskew.models import builtin
 from unskew.models.adapters import add_adapters
 from unskew.models.checks.first_run import HEAD, first_run, made_up_batch, placement
-from unskew.models.checks.size import TO_PREDICT, Allowance
+from unskew.models.checks.size import TO_PREDICT, MemoryBudget
 from unskew.models.extras import require_extras
 from unskew.models.factory import call_factory, refuse_uncalled
 from unskew.models.hub.files import locate
@@ -50,7 +50,7 @@ def build_model(
     """
     shape = tuple(input_shape)
     require_extras(spec)
-    allowance = Allowance(spec, shape, copies)
+    allowance = MemoryBudget(spec, shape, copies)
     with torch.random.fork_rng(devices=[]), allowance.building():
         torch.default_generator.manual_seed(seed_for(seed, "model"))
         model = _construct(spec, shape, n_classes, allow, folder)

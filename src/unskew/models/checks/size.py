@@ -19,7 +19,7 @@ from unskew.models.spec import ModelSpec
 TO_PREDICT, TO_TRAIN, TO_SIMULATE = 0, 3, 5
 
 
-class Allowance:
+class MemoryBudget:
     """The memory that is free for one model and for `copies` of what it trains."""
 
     def __init__(self, spec: ModelSpec, input_shape: tuple[int, ...], copies: int) -> None:
