@@ -24,17 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aunskew/protos/census.proto\x12\runskew.census\"\x83\x01\n\nInvitation\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x10\n\x08job_hash\x18\x03 \x01(\t\x12\x0f\n\x07purpose\x18\x04 \x01(\t\x12!\n\x04kind\x18\x05 \x01(\x0e\x32\x13.unskew.census.Kind\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\x0c\"v\n\tStatement\x12-\n\ninvitation\x18\x01 \x01(\x0b\x32\x19.unskew.census.Invitation\x12\x12\n\npublic_key\x18\x02 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\x12\x11\n\tnoise_tag\x18\x04 \x01(\x0c\"B\n\x05Hello\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\x12\x11\n\tstatement\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"j\n\x08Greeting\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x14.unskew.census.Hello\x12\x0e\n\x06tokens\x18\x02 \x03(\x0c\x12\x11\n\tmin_sites\x18\x03 \x01(\r\x12\x16\n\x0esettled_roster\x18\x04 \x01(\x0c\"\x16\n\x05Names\x12\r\n\x05names\x18\x01 \x03(\t\"j\n\x04Plan\x12-\n\ninvitation\x18\x01 \x01(\x0b\x32\x19.unskew.census.Invitation\x12\x0e\n\x06roster\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x03(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\x0c\"<\n\x06Roster\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\x12$\n\x06hellos\x18\x02 \x03(\x0b\x32\x14.unskew.census.Hello\";\n\x0b\x43iphertexts\x12\x0e\n\x06length\x18\x01 \x01(\r\x12\x0c\n\x04\x62its\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x0c\"\xa1\x01\n\x0c\x43ontribution\x12/\n\tencrypted\x18\x01 \x01(\x0b\x32\x1a.unskew.census.CiphertextsH\x00\x12\x10\n\x06masked\x18\x02 \x01(\x0cH\x00\x12)\n\x07problem\x18\x03 \x01(\x0e\x32\x16.unskew.census.ProblemH\x00\x12\x18\n\x0esettled_roster\x18\x04 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\"A\n\x06Sealed\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\x12)\n\x05total\x18\x02 \x01(\x0b\x32\x1a.unskew.census.Ciphertexts\"\x19\n\x07Receipt\x12\x0e\n\x06opened\x18\x01 \x01(\x08\"\x17\n\x07Release\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\"\x12\n\x03Pad\x12\x0b\n\x03key\x18\x01 \x01(\x0c\":\n\x05\x42lock\x12\r\n\x05sizes\x18\x01 \x03(\r\x12\x13\n\x0b\x63iphertexts\x18\x02 \x03(\x0c\x12\r\n\x05scale\x18\x03 \x01(\x01\"m\n\x07\x41ttempt\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12-\n\ninvitation\x18\x02 \x01(\x0b\x32\x19.unskew.census.Invitation\x12\x13\n\x0bprivate_key\x18\x03 \x01(\x0c\x12\x0e\n\x06masked\x18\x04 \x01(\x0c\"6\n\x05Spent\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05plans\x18\x03 \x03(\x0c\"\x83\x01\n\x07Settled\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06roster\x18\x03 \x01(\x0c\x12\x0e\n\x06opened\x18\x04 \x01(\x08\x12\x12\n\nvocabulary\x18\x05 \x03(\x0c\x12\x14\n\x0cplaceholders\x18\x06 \x03(\t\x12\x0e\n\x06totals\x18\x07 \x03(\t*X\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n\rENCRYPTED_SUM\x10\x01\x12\x0b\n\x07RUN_KEY\x10\x04\x12\x0e\n\nMASKED_SUM\x10\x05\"\x04\x08\x02\x10\x02\"\x04\x08\x03\x10\x03*W\n\x07Problem\x12\x17\n\x13PROBLEM_UNSPECIFIED\x10\x00\x12\r\n\tSTALE_KEY\x10\x01\x12\x10\n\x0cOUT_OF_RANGE\x10\x02\x12\x12\n\x0e\x42\x41\x44_VOCABULARY\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aunskew/protos/census.proto\x12\runskew.census\"\x83\x01\n\nInvitation\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x10\n\x08job_hash\x18\x03 \x01(\t\x12\x0f\n\x07purpose\x18\x04 \x01(\t\x12!\n\x04kind\x18\x05 \x01(\x0e\x32\x13.unskew.census.Kind\x12\x0f\n\x07\x61ttempt\x18\x06 \x01(\x0c\"v\n\tStatement\x12-\n\ninvitation\x18\x01 \x01(\x0b\x32\x19.unskew.census.Invitation\x12\x12\n\npublic_key\x18\x02 \x01(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\x12\x11\n\tnoise_tag\x18\x04 \x01(\x0c\"B\n\x05Hello\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\x12\x11\n\tstatement\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"j\n\x08Greeting\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x14.unskew.census.Hello\x12\x0e\n\x06tokens\x18\x02 \x03(\x0c\x12\x11\n\tmin_sites\x18\x03 \x01(\r\x12\x16\n\x0esettled_roster\x18\x04 \x01(\x0c\"\x16\n\x05Names\x12\r\n\x05names\x18\x01 \x03(\t\"|\n\x04Plan\x12-\n\ninvitation\x18\x01 \x01(\x0b\x32\x19.unskew.census.Invitation\x12\x0e\n\x06roster\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x03(\x0c\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\x0c\x12\x10\n\x08unpadded\x18\x05 \x01(\x08\"<\n\x06Roster\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\x12$\n\x06hellos\x18\x02 \x03(\x0b\x32\x14.unskew.census.Hello\";\n\x0b\x43iphertexts\x12\x0e\n\x06length\x18\x01 \x01(\r\x12\x0c\n\x04\x62its\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x0c\"\xa1\x01\n\x0c\x43ontribution\x12/\n\tencrypted\x18\x01 \x01(\x0b\x32\x1a.unskew.census.CiphertextsH\x00\x12\x10\n\x06masked\x18\x02 \x01(\x0cH\x00\x12)\n\x07problem\x18\x03 \x01(\x0e\x32\x16.unskew.census.ProblemH\x00\x12\x18\n\x0esettled_roster\x18\x04 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\"A\n\x06Sealed\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\x12)\n\x05total\x18\x02 \x01(\x0b\x32\x1a.unskew.census.Ciphertexts\"\x19\n\x07Receipt\x12\x0e\n\x06opened\x18\x01 \x01(\x08\"\x17\n\x07Release\x12\x0c\n\x04plan\x18\x01 \x01(\x0c\"\x12\n\x03Pad\x12\x0b\n\x03key\x18\x01 \x01(\x0c\":\n\x05\x42lock\x12\r\n\x05sizes\x18\x01 \x03(\r\x12\x13\n\x0b\x63iphertexts\x18\x02 \x03(\x0c\x12\r\n\x05scale\x18\x03 \x01(\x01\"m\n\x07\x41ttempt\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12-\n\ninvitation\x18\x02 \x01(\x0b\x32\x19.unskew.census.Invitation\x12\x13\n\x0bprivate_key\x18\x03 \x01(\x0c\x12\x0e\n\x06masked\x18\x04 \x01(\x0c\"6\n\x05Spent\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05plans\x18\x03 \x03(\x0c\"\x83\x01\n\x07Settled\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06roster\x18\x03 \x01(\x0c\x12\x0e\n\x06opened\x18\x04 \x01(\x08\x12\x12\n\nvocabulary\x18\x05 \x03(\x0c\x12\x14\n\x0cplaceholders\x18\x06 \x03(\t\x12\x0e\n\x06totals\x18\x07 \x03(\t*X\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x11\n\rENCRYPTED_SUM\x10\x01\x12\x0b\n\x07RUN_KEY\x10\x04\x12\x0e\n\nMASKED_SUM\x10\x05\"\x04\x08\x02\x10\x02\"\x04\x08\x03\x10\x03*W\n\x07Problem\x12\x17\n\x13PROBLEM_UNSPECIFIED\x10\x00\x12\r\n\tSTALE_KEY\x10\x01\x12\x10\n\x0cOUT_OF_RANGE\x10\x02\x12\x12\n\x0e\x42\x41\x44_VOCABULARY\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'unskew.protos.census_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_KIND']._serialized_start=1394
-  _globals['_KIND']._serialized_end=1482
-  _globals['_PROBLEM']._serialized_start=1484
-  _globals['_PROBLEM']._serialized_end=1571
+  _globals['_KIND']._serialized_start=1412
+  _globals['_KIND']._serialized_end=1500
+  _globals['_PROBLEM']._serialized_start=1502
+  _globals['_PROBLEM']._serialized_end=1589
   _globals['_INVITATION']._serialized_start=46
   _globals['_INVITATION']._serialized_end=177
   _globals['_STATEMENT']._serialized_start=179
@@ -46,27 +46,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NAMES']._serialized_start=475
   _globals['_NAMES']._serialized_end=497
   _globals['_PLAN']._serialized_start=499
-  _globals['_PLAN']._serialized_end=605
-  _globals['_ROSTER']._serialized_start=607
-  _globals['_ROSTER']._serialized_end=667
-  _globals['_CIPHERTEXTS']._serialized_start=669
-  _globals['_CIPHERTEXTS']._serialized_end=728
-  _globals['_CONTRIBUTION']._serialized_start=731
-  _globals['_CONTRIBUTION']._serialized_end=892
-  _globals['_SEALED']._serialized_start=894
-  _globals['_SEALED']._serialized_end=959
-  _globals['_RECEIPT']._serialized_start=961
-  _globals['_RECEIPT']._serialized_end=986
-  _globals['_RELEASE']._serialized_start=988
-  _globals['_RELEASE']._serialized_end=1011
-  _globals['_PAD']._serialized_start=1013
-  _globals['_PAD']._serialized_end=1031
-  _globals['_BLOCK']._serialized_start=1033
-  _globals['_BLOCK']._serialized_end=1091
-  _globals['_ATTEMPT']._serialized_start=1093
-  _globals['_ATTEMPT']._serialized_end=1202
-  _globals['_SPENT']._serialized_start=1204
-  _globals['_SPENT']._serialized_end=1258
-  _globals['_SETTLED']._serialized_start=1261
-  _globals['_SETTLED']._serialized_end=1392
+  _globals['_PLAN']._serialized_end=623
+  _globals['_ROSTER']._serialized_start=625
+  _globals['_ROSTER']._serialized_end=685
+  _globals['_CIPHERTEXTS']._serialized_start=687
+  _globals['_CIPHERTEXTS']._serialized_end=746
+  _globals['_CONTRIBUTION']._serialized_start=749
+  _globals['_CONTRIBUTION']._serialized_end=910
+  _globals['_SEALED']._serialized_start=912
+  _globals['_SEALED']._serialized_end=977
+  _globals['_RECEIPT']._serialized_start=979
+  _globals['_RECEIPT']._serialized_end=1004
+  _globals['_RELEASE']._serialized_start=1006
+  _globals['_RELEASE']._serialized_end=1029
+  _globals['_PAD']._serialized_start=1031
+  _globals['_PAD']._serialized_end=1049
+  _globals['_BLOCK']._serialized_start=1051
+  _globals['_BLOCK']._serialized_end=1109
+  _globals['_ATTEMPT']._serialized_start=1111
+  _globals['_ATTEMPT']._serialized_end=1220
+  _globals['_SPENT']._serialized_start=1222
+  _globals['_SPENT']._serialized_end=1276
+  _globals['_SETTLED']._serialized_start=1279
+  _globals['_SETTLED']._serialized_end=1410
 # @@protoc_insertion_point(module_scope)

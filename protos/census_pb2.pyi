@@ -238,9 +238,12 @@ class Plan(_message.Message):
     ROSTER_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    UNPADDED_FIELD_NUMBER: _builtins.int
     roster: _builtins.bytes
     """Names"""
     fingerprint: _builtins.bytes
+    unpadded: _builtins.bool
+    """so a site that contributes takes no other roster for the purpose"""
     @_builtins.property
     def invitation(self) -> Global___Invitation: ...
     @_builtins.property
@@ -254,10 +257,11 @@ class Plan(_message.Message):
         roster: _builtins.bytes = ...,
         tokens: _abc.Iterable[_builtins.bytes] | None = ...,
         fingerprint: _builtins.bytes = ...,
+        unpadded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["invitation", b"invitation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "invitation", b"invitation", "roster", b"roster", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "invitation", b"invitation", "roster", b"roster", "tokens", b"tokens", "unpadded", b"unpadded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

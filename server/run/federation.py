@@ -52,6 +52,8 @@ class GridFederation(GridExchange):
         super().__init__(job, presence, accounts, direct_calls)
         self.sums = Coordinator(kit, run_id, job.hash, self._step_of_sum, self.reject)
         self.remind: Callable[[Collection[str]], object] = lambda sites: None  # of what they have lost
+        self._waits_for_all = not (job.federation.quorum or job.method.tolerate)
+        self._is_calm = True  # whether the last sum of a round was had from all who were asked
 
     def with_retries(self, work: Callable[[], T]) -> T:
         """Do something that asks sites, and do it over if some must be briefed again or replaced."""
@@ -63,6 +65,10 @@ class GridFederation(GridExchange):
                 return work()
             except Again as again:
                 forgetful = again.forgetful
+
+    @property
+    def expects_all(self) -> bool:
+        return self._waits_for_all and self._is_calm
 
     def fewest(self) -> int:
         if not self.context.training.plan.secure:
@@ -87,8 +93,20 @@ class GridFederation(GridExchange):
             return self._parts(asked, rosters, contribution_in)
 
         assert isinstance(layout, Maskable)
-        purpose, patient = self.context.stage + asked.query.purpose, asked.query.in_round
-        return self.sums.masked_sum(purpose, asked.over.sites, layout.form, contribute, patient=patient)
+        query, over = asked.query, asked.over
+        padded = not (query.one_roster or (over.dispensable and self.expects_all))
+        self._is_calm &= not query.in_round
+        words, sites = self.sums.masked_sum(
+            self.context.stage + query.purpose,
+            over.sites,
+            layout.form,
+            contribute,
+            patient=query.in_round,
+            padded=padded,
+        )
+        if query.in_round:
+            self._is_calm = len(sites) == len(over.sites) and not self._refused
+        return words, sites
 
     def _clear(self, asked: _Sum, layout: Layout) -> tuple[Any, tuple[str, ...]]:
         def added(part: PartReply) -> bool:

@@ -174,7 +174,7 @@ class Training(Analysis):
             due = state.round % self.plan.evaluate_every == 0 or self.progress >= 1
             if due and not (self.pick and self.pick.trial):
                 state.values["scores"] = scores = self.federation.with_retries(
-                    partial(self.scores, str(state.round))
+                    partial(self.scores, str(state.round), interim=self.progress < 1)
                 )
                 state.values["scored"] = state.round
                 line |= {key: scores[key] for key in _IN_METRICS if scores.get(key) is not None}
@@ -218,13 +218,12 @@ class Training(Analysis):
             hint = diverged if "not finite" in cause else "The last good checkpoint is kept."
             raise RunError(f"No usable update in round {number}. {cause}. {hint}")
 
-    def scores(self, mark: str) -> dict[str, Any]:
+    def scores(self, mark: str, *, interim: bool = False) -> dict[str, Any]:
         if self.env.test is None:
             self.members.wait_for_quorum()
         params = self.plan.method.optimizer.output(self.state)
-        return self.score(
-            params, self.state.buffers, mark, set(self.federation.sites()) - self.accounts.late_now
-        )
+        present = set(self.federation.sites()) - self.accounts.late_now
+        return self.score(params, self.state.buffers, mark, present, interim=interim)
 
     def _dated(self, line: dict[str, Any]) -> dict[str, Any]:
         line |= {"progress": round(self.progress, 6), "passes": round(self.state.seen / self.rows, 4)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -33,8 +34,9 @@ class Scorer:
         self.test = None if test is None else test.to(context.model.device)
 
     def __call__(
-        self, params: Tensor, buffers: Tensor, mark: str, present: Collection[str]
+        self, params: Tensor, buffers: Tensor, mark: str, present: Collection[str], *, interim: bool = False
     ) -> dict[str, Any]:
+        """`interim` scores are done without if a site fails, and others are then had from the rest."""
         task = self._context.task
         if self.test is not None:
             module = self._context.model.write(params, buffers)
@@ -44,15 +46,17 @@ class Scorer:
                 "scored_on": "nothing: there is no test set, and no site holds rows back"
             }
         try:
-            return self._at_sites({"params": params, "buffers": buffers, "mark": mark}, sites)
+            return self._at_sites({"params": params, "buffers": buffers, "mark": mark}, sites, interim)
         except SumFailed as error:
             log.warning("No scores. %s", error)
             return task.unscored() | {"scored_on": f"nothing: {error}"}
 
-    def _at_sites(self, model: dict[str, Any], sites: list[str]) -> dict[str, Any]:
+    def _at_sites(self, model: dict[str, Any], sites: list[str], interim: bool) -> dict[str, Any]:
         federation, accounts = self._federation, self._federation.accounts
         if NoisyScores.is_asked(Prospect(self._context.job)):  # there is budget for one attempt only
             return federation.sum(NoisyScores(**model), Roster(federation.ask_all(sites, Ping())))
+        if sites == self._roster and interim and federation.expects_all:
+            return federation.sum(Scores(**model), replace(Roster.whole(sites), dispensable=True))
         if sites == self._roster:
             try:
                 return federation.sum(Scores(**model), Roster.whole(sites))

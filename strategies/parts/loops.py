@@ -211,7 +211,7 @@ class Boosting(Loop):
     """Each round grows a tree for each output, a level at a time, from masked sums of histograms."""
 
     name: str = "boosting"
-    depth: int = Field(6, ge=1, le=10, description="Levels of splits in a tree. Each takes two exchanges.")
+    depth: int = Field(6, ge=1, le=10, description="Levels of splits in a tree. Each takes one sum.")
     patience: int = Field(
         15,
         ge=0,

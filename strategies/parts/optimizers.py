@@ -27,6 +27,10 @@ class Optimizer(Part):
     def direction(self, state: State, cohort: Cohort) -> torch.Tensor:
         return cohort.delta
 
+    def can_coast(self, state: State) -> bool:
+        """Whether a step with no update would still move the model."""
+        return "velocity" in state.tensors and getattr(self, "beta", getattr(self, "beta1", 1)) > 0
+
     def output(self, state: State) -> torch.Tensor:
         """The parameters to score and to save."""
         return state.params

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -215,7 +215,7 @@ class _Sums:
                 known = {site: self._held.pop(site, 0) for site in roster}
                 return {site: {"known": n, "tail": vector[n:]} for site, n in known.items()}
 
-            total = self._federation.sum(self._histograms(question), over, tailor)
+            total = self._federation.sum(self._histograms(question), replace(over, dispensable=True), tailor)
             self._held |= dict.fromkeys(total.sites, len(vector))
         self.roster = total.sites
         return total.values

@@ -72,6 +72,25 @@ class SummedRounds(Rounds):
         return Downlink()
 
     def run(self, state: State, federation: Federation, progress: float) -> Outcome:
+        try:
+            return self._step(state, federation, progress)
+        except SumFailed:
+            if self._can_coast(state):
+                self._coast(state, progress)
+            raise
+
+    def _can_coast(self, state: State) -> bool:
+        return self.plan.method.optimizer.can_coast(state) and state.values.get("summed") == state.round
+
+    def _coast(self, state: State, progress: float) -> None:
+        """A late upload may yet complete the abandoned sum. So the next is of other rows at other weights, as
+        if the site had left between two rounds.
+        """
+        nothing = Cohort([], torch.zeros_like(state.params), torch.zeros_like(state.buffers))
+        self._move(state, nothing, progress)
+        state.values["position"] += self._terms(state, list(self.members))["fraction"]
+
+    def _step(self, state: State, federation: Federation, progress: float) -> Outcome:
         sites = self._enough(state, federation)
         sizes = [*map(math.prod, state.shapes), len(state.buffers)]
         for form in self._formats(state, sizes, len(sites)):
@@ -90,6 +109,7 @@ class SummedRounds(Rounds):
         self.train.condition(gradient, state.params)
         self._move(state, Cohort(list(total.sites), gradient, buffers), progress)
         state.values["position"] = terms["position"] + terms["fraction"]
+        state.values["summed"] = state.round + 1
         return Outcome(counts)
 
     def _sum(
@@ -107,7 +127,7 @@ class SummedRounds(Rounds):
             return f"the sites that are left hold under {least} rows" if too_few else None
 
         query = Step(**self.in_round(state), **terms, units=list(form.units), bits=form.bits)
-        total = federation.sum(query, Roster(sites, objection), tailor)
+        total = federation.sum(query, Roster(sites, objection, self._can_coast(state)), tailor)
         self._downlink.confirmed(total.sites)
         return total, terms
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.lab import Lab
+from support.lab import SKEWED, Lab
 from support.private_sums import Federation
 from support.wiretap import Wiretap, opened
 
@@ -71,7 +71,7 @@ class Steps(Federation):
         masks.mask(words := FORM.encode(self.inputs[site], np.random.default_rng(0)))
         return pb.Contribution(masked=FORM.pack(words))
 
-    def step(self, purpose="step/1", sites=None):
+    def step(self, purpose="step/1", sites=None, padded=True):
         def contribute(rosters):
             self.steps.append("step")
             parts = {site: self.contribution(site, purpose, roster) for site, roster in rosters.items()}
@@ -80,7 +80,9 @@ class Steps(Federation):
                 (site, part.SerializeToString()) for site, part in parts.items() if site not in self.silent
             ]
 
-        words, roster = self.coordinator.masked_sum(purpose, sites or self.inputs, FORM, contribute)
+        words, roster = self.coordinator.masked_sum(
+            purpose, sites or self.inputs, FORM, contribute, padded=padded
+        )
         return round(float(FORM.decode(words)[0]), 1), "".join(roster)
 
 
@@ -101,6 +103,47 @@ def test_a_late_upload_does_not_complete_the_sum_that_went_on_without_it():
     release = pb.Release(plan=pb.Roster.FromString(rosters["a"]).plan).SerializeToString()
     with pytest.raises(RunError, match="another roster"):
         sites.answer("release", "a", release)
+
+
+def test_without_the_pad_a_step_takes_one_exchange():
+    sites = Steps()
+    assert [sites.step(f"step/{n}", padded=False) for n in (1, 2)] == [(10, "abcd")] * 2
+    assert sites.steps == ["hello", "step", "step"]
+
+
+@pytest.mark.parametrize("padded_again", [False, True])
+def test_a_sum_that_a_late_upload_could_complete_is_had_from_no_other_roster(padded_again):
+    sites = Steps()
+    sites.step(), sites.silent.add("d")
+    with pytest.raises(SumFailed, match="lacks d"):
+        sites.step("step/2", padded=False)
+    sites.coordinator = sites.server  # restarted, with a lower quorum
+    with pytest.raises(SumFailed, match="lacks d"):
+        sites.step("step/2", "abc", padded=padded_again)
+    smaller = [parts for rosters, parts in sites.sent if len(rosters) == 3]
+    assert smaller and not any(part.masked for parts in smaller for part in parts.values())
+
+
+def test_a_run_that_waits_for_every_site_needs_one_exchange_a_step(tmp_path):
+    lab, muon = Lab(tmp_path), {"name": "summed", "optimizer": "muon"}
+    short, long = (lab.run(muon, rounds=rounds) for rounds in (3, 8))
+    padded = lab.run(muon, rounds=8, federation={"quorum": 3})
+    assert long.result["exchanges"] - short.result["exchanges"] == 5
+    assert padded.result["exchanges"] - long.result["exchanges"] == 7
+    assert all(torch.equal(long.weights[name], weights) for name, weights in padded.weights.items())
+
+
+def test_after_an_abandoned_step_the_others_are_asked_at_other_weights(tmp_path, monkeypatch):
+    def fails(site, kind, request):
+        if (site, kind) == ("d", Step.kind) and request.values["round"] >= 3:
+            return Payload(request.values | {"fraction": 0.1}, request.tensors, request.blobs)
+        return None
+
+    tap, holdings = Wiretap(monkeypatch, fails), SKEWED | {"d": (4, 4, 4)}
+    ran = Lab(tmp_path).run({"name": "summed", "optimizer": "muon"}, holdings, rounds=5)
+    assert ["".join(line["sites"]) for line in ran.metrics] == ["abcd", "abcd", "", "abc", "abc"]
+    models = {r.values["round"]: r.blobs["digest"] for site, r, _ in tap.of(Step.kind) if site == "a"}
+    assert len(set(models.values())) == 5
 
 
 def test_a_request_that_is_replayed_gets_no_second_vector_under_its_masks():

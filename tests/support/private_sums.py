@@ -58,10 +58,12 @@ class Federation:
         except OutOfRange:
             return pb.Contribution(problem=pb.OUT_OF_RANGE).SerializeToString()
 
-    def masked_sum(self, purpose, sites, length, kind=Whole, share=None):
+    def masked_sum(self, purpose, sites, length, kind=Whole, share=None, padded=True):
         """The total and its roster, by a server that has just started."""
         self.layout, self.share = kind(length), share or (lambda site, roster: self.inputs[site])
-        words, roster = self.server.masked_sum(purpose, sites, self.layout.form, partial(self.ask, "query"))
+        words, roster = self.server.masked_sum(
+            purpose, sites, self.layout.form, partial(self.ask, "query"), padded=padded
+        )
         return self.layout.values(words), roster
 
     def masked_mean(self, purpose, weights, length):

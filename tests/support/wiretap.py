@@ -9,6 +9,7 @@ from unskew.protos import census_pb2 as pb
 from unskew.protos.requests import Kind
 from unskew.queries import Step
 from unskew.secagg.fixed_point import Format
+from unskew.secagg.handshake import read_plan
 from unskew.secagg.masks import Mask
 
 
@@ -30,13 +31,17 @@ class Wiretap:
         return [(site, request, reply) for site, asked, request, reply in self.messages if asked == kind]
 
     def masked_steps(self, shapes):
-        """For each completed attempt: its format, each site's bytes, and the pad's key."""
+        """For each completed attempt: its format, each site's bytes, and the pad's key if it has one."""
         parts = {}
         for site, kind, request, reply in self.messages:
             if kind == Step.kind and "contribution" in reply.blobs:
                 sizes = [*map(math.prod, shapes), len(request.tensors["buffers"])]
                 form = Format(sizes, request.values["units"], request.values["bits"])
                 parts[site] = pb.Contribution.FromString(reply.blobs["contribution"]).masked
+                plan = read_plan(pb.Roster.FromString(request.blobs["roster"]).plan)
+                if plan.unpadded and parts.keys() == set(plan.roster):
+                    yield form, parts, None
+                    parts = {}
             elif kind is Kind.SUM and request.values["step"] == "release" and parts:
                 yield form, parts, pb.Pad.FromString(reply.blobs["body"]).key
                 parts = {}

@@ -115,11 +115,13 @@ class Coordinator:
         contribute: Contribute,
         *,
         patient: bool = True,
+        padded: bool = True,
     ) -> tuple[Words, tuple[str, ...]]:
-        """The total, in two exchanges, and the sites that are in it.
+        """The total, in two exchanges or without the pad in one, and the sites that are in it.
 
         `contribute` sends each site its roster within the query, and yields the contributions. A `patient`
-        sum asks a silent site again if the others need it.
+        sum asks a silent site again if the others need it. One that is not `padded` can be had only from the
+        first roster that it is asked of.
         """
         candidates, settled = Candidates(purpose, sites, self._reject, patient), dict[str, tuple[str, ...]]()
         for attempts_left in reversed(range(MASKED_ATTEMPTS)):
@@ -132,14 +134,19 @@ class Coordinator:
             candidates.note_silence(invited, keyed)
             if (roster := candidates.roster(keyed, may_wait=patient and attempts_left > 0)) is None:
                 continue
-            plan = _plan(candidates, self._invitation(purpose, pb.MASKED_SUM), {s: keyed[s] for s in roster})
+            invitation = self._invitation(purpose, pb.MASKED_SUM)
+            plan = _plan(candidates, invitation, {s: keyed[s] for s in roster}, unpadded=not padded)
             keys = {site: self._keys.pop(site) for site in roster}  # of no more use, unless all goes well
             if self._collect(
                 candidates, _rosters(plan, keyed), total := MaskedTotal(form), contribute, settled
             ):
                 self._keys |= keys
-                if self._unpadded(candidates, plan, total):
+                if not (padded or total.words.unmasked):
+                    raise candidates.failure(f"the masks did not cancel: {_UNTRACEABLE}")
+                if not padded or self._unpadded(candidates, plan, total):
                     return total.words, tuple(roster)
+            elif not padded:
+                candidates.insist_on(roster)
         raise candidates.failure(f"none of {MASKED_ATTEMPTS} attempts was completed")
 
     def _invitation(self, purpose: str, kind: pb.Kind.ValueType) -> pb.Invitation:
@@ -238,7 +245,13 @@ def _capped(reply: bytes, most: int) -> bytes:
     return reply
 
 
-def _plan(candidates: Candidates, invitation: pb.Invitation, members: Mapping[str, Participant]) -> bytes:
+def _plan(
+    candidates: Candidates,
+    invitation: pb.Invitation,
+    members: Mapping[str, Participant],
+    *,
+    unpadded: bool = False,
+) -> bytes:
     if len(members) > ckks.MAX_SITES:
         raise candidates.failure(f"a sum takes at most {ckks.MAX_SITES:,} sites")
     union = sorted({token for member in members.values() for token in member.tokens})
@@ -249,7 +262,9 @@ def _plan(candidates: Candidates, invitation: pb.Invitation, members: Mapping[st
         )
     names = pb.Names(names=members).SerializeToString()
     fingerprint = next(iter(members.values())).fingerprint
-    plan = pb.Plan(invitation=invitation, roster=names, tokens=union, fingerprint=fingerprint)
+    plan = pb.Plan(
+        invitation=invitation, roster=names, tokens=union, fingerprint=fingerprint, unpadded=unpadded
+    )
     return plan.SerializeToString()
 
 

@@ -105,6 +105,7 @@ class Agreement:
     tokens: tuple[bytes, ...]
     fingerprint: bytes
     digest: bytes
+    unpadded: bool
 
     def __contains__(self, site: str) -> bool:
         return site in self._seats
@@ -135,7 +136,7 @@ def read_plan(data: bytes) -> Agreement:
     if any(a >= b for a, b in pairwise(tokens)):
         raise BadMessage("the vocabulary is not sorted and distinct")
     roster, digest = read_names(plan.roster), hashlib.sha256(data).digest()
-    return Agreement(plan.invitation, plan.roster, roster, tokens, plan.fingerprint, digest)
+    return Agreement(plan.invitation, plan.roster, roster, tokens, plan.fingerprint, digest, plan.unpadded)
 
 
 class Peers(NamedTuple):

@@ -102,7 +102,9 @@ class Party:
             return pb.Contribution(problem=pb.STALE_KEY)
         pairs = [mask.branch(asked) for mask in self._masks(plan, roster, key)]
         self._warn_of_differencing(plan)
-        pad = Mask(pad_key(self._kit.group_secret, plan.digest), adds=True)
+        if plan.unpadded:  # this contribution may complete it, now or at any later time
+            self._settle(plan)
+        pad = None if plan.unpadded else Mask(pad_key(self._kit.group_secret, plan.digest), adds=True)
         sites_pad = Mask(derive_key(self._kit.group_secret, b"sites' pad", plan.digest + asked), adds=True)
         return SumMasks(Peers.of(roster), pairs, pad, sites_pad, self._kit.name == plan.roster[0])
 
@@ -204,8 +206,11 @@ class Party:
         if plan.invitation.kind != pb.MASKED_SUM:
             raise BadMessage("only a masked sum has a pad")
         self._check_member(plan)
-        self._history.settle(plan.invitation.purpose, settled_record(plan.invitation.purpose, plan.names))
+        self._settle(plan)
         return pb.Pad(key=pad_key(self._kit.group_secret, plan.digest))
+
+    def _settle(self, plan: Agreement) -> None:
+        self._history.settle(plan.invitation.purpose, settled_record(plan.invitation.purpose, plan.names))
 
     @property
     def _label_key(self) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -91,6 +91,12 @@ class Candidates:
             return None
         raise self._shortfall(participants)
 
+    def insist_on(self, roster: Sequence[str]) -> None:
+        """Fail if one of them is lost, since the others will take no roster without it."""
+        if lost := self._silent.union(self._rejected).intersection(roster):
+            self._needed = tuple(roster)
+            raise self._shortfall(set(roster) - lost)
+
     def judge(self, problems: Mapping[str, pb.Problem.ValueType], answers: int) -> None:
         """Deal with the sites that sent a reason instead of a contribution."""
         if problems and 2 * list(problems.values()).count(pb.BAD_VOCABULARY) >= answers:
@@ -109,7 +115,7 @@ class Candidates:
         """Why the sites that are present won't do."""
         if self._needed:
             absent = listed(site for site in self._needed if site not in present) or "some of them"
-            cause = f"it was completed before and may be repeated only by the same sites, but lacks {absent}"
+            cause = f"it was asked before and may be repeated only by the same sites, but lacks {absent}"
         elif not present:
             cause = "no site took part"
         else:

@@ -23,13 +23,13 @@ class SumMasks:
 
     peers: Peers
     pairs: list[Mask]
-    pad: Mask
+    pad: Mask | None
     sites_pad: Mask
     is_first: bool
     turn: int = 0
 
     def mask(self, words: Words) -> None:
-        for mask in [*self.pairs, *[self.pad] * self.is_first]:
+        for mask in [*self.pairs, *([self.pad] if self.pad and self.is_first else [])]:
             words.mask(mask)
 
     def mask_statistics(self, values: NDArray[np.float64]) -> NDArray[np.int64]:

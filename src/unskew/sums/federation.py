@@ -22,10 +22,15 @@ class BudgetSpent(SumFailed):
 
 @dataclass(frozen=True)
 class Roster:
-    """Whom a sum is over. It goes on without sites that drop out, unless `objection` says why it may not."""
+    """Whom a sum is over. It goes on without sites that drop out, unless `objection` says why it may not.
+
+    A `dispensable` sum is not asked of other sites if it fails. Where no site is expected to drop out, it
+    then takes one exchange instead of two.
+    """
 
     sites: Collection[str]
     objection: Callable[[Sequence[str]], str | None] = lambda left: None
+    dispensable: bool = False
 
     @classmethod
     def whole(cls, sites: Collection[str], present: Collection[str] | None = None) -> Roster:

@@ -107,6 +107,8 @@ class Query(Disclosed, Request[PartReply], Generic[T]):
     always_masked: ClassVar[bool] = True  # or else only where the plan of training has masks
     needs_census: ClassVar[bool] = True
     in_round: ClassVar[bool] = False  # whether a round depends on it, and so waits for silent sites
+    # Whether a guard holds it to one roster. No retry could then be subtracted, so it needs no pad.
+    one_roster: ClassVar[bool] = False
     per_site: ClassVar[frozenset[str]] = frozenset()  # the fields that may differ from site to site
     per_unit: ClassVar[bool] = False  # whether `bound` holds for all of one `data.group`'s rows together
 
