@@ -15,6 +15,7 @@ services:
     # A site opens no port to probe. It is unhealthy once bad input has stopped it.
     healthcheck: {test: [CMD, test, "!", -e, /tmp/unskew-held]}
     environment:
+      XDG_STATE_HOME: /results/.state
       HTTPS_PROXY: ${HTTPS_PROXY:-${https_proxy:-}}
       NO_PROXY: ${NO_PROXY:-${no_proxy:-}}
     # Where a module:factory model's file is looked for.

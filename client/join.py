@@ -15,7 +15,9 @@ from unskew.base.wording import counted
 from unskew.client.alone import Tallied, beside_alone
 from unskew.client.app import site_app
 from unskew.client.guards.audit import Audit, Recorded
+from unskew.client.guards.exposure import Agreed, ExposesNobody, read_consent
 from unskew.client.guards.guard import Guard
+from unskew.client.guards.rosters import Rosters, home_of
 from unskew.client.policy import Policy
 from unskew.client.site import Site
 from unskew.client.training.devices import assistants
@@ -203,6 +205,19 @@ class JoinedSite(Site):
         }
 
 
+class OneJobSite(JoinedSite):
+    def __init__(self, *arguments: Any, agreed: Agreed) -> None:
+        super().__init__(*arguments)
+        self._rosters, self._agreed = Rosters(home_of(self._kit)), agreed
+
+    @property
+    def guards(self) -> Sequence[Guard]:
+        if "hello" not in self.store:
+            return super().guards
+        own = ExposesNobody(self.name, self._rosters, self._agreed, self.greeting["run"][:12], self.job)
+        return [own, *super().guards]
+
+
 def join(
     kit: Kit,
     server: str,
@@ -214,6 +229,8 @@ def join(
     alone: bool = True,
     report: bool = True,
     watch: Watch = lambda line: None,
+    consents: Sequence[Path] = (),
+    revoked: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Take part until the job is done. Returns the site's result, with `alone` its own model's scores too."""
     with own_folder(out, kit):
@@ -222,7 +239,8 @@ def join(
             return read_site_result(out)
         if warning := kit.expiry_warning():
             log.warning("%s", warning)
-        site = JoinedSite(kit, data, out, policy, watch)
+        agreed = Agreed([read_consent(kit, path) for path in consents], revoked)
+        site = OneJobSite(kit, data, out, policy, watch, agreed=agreed)
         take_part(site, kit, server, proxy)
         if not (out / RESULT).exists():
             raise RunError("The run ended without this site, which has no model. Ask for a copy of the run.")

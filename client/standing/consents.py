@@ -7,7 +7,7 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
-from unskew.client.standing.rosters import Exposure
+from unskew.client.guards.rosters import Exposure
 from unskew.errors import BadMessage
 from unskew.kits import proof
 from unskew.kits.kit import Kit

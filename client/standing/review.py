@@ -11,10 +11,10 @@ from pathlib import Path
 
 from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed, printable
+from unskew.client.guards.rosters import FILE, Exposure, Roster, Rosters, home_of
 from unskew.client.policy import Policy
 from unskew.client.standing.approvals import UNTITLED, Approval, Approvals, Pending
 from unskew.client.standing.consents import JOINING, Consents, message_of
-from unskew.client.standing.rosters import FILE, Exposure, Roster, Rosters, home_of
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import offer_hash
@@ -288,13 +288,15 @@ class Review:
             case = self._cases[offer.key]
             if is_step and set(roster) <= set(case.drawn_from):
                 roster = case.drawn_from
+            is_hidden = case.job is not None and case.job.guarantee
+            if is_hidden or (roster in case.asked and self._rosters.is_settled(roster, offer.key, purpose)):
+                return
             case.asked.add(roster)
             self._rosters.refresh()
             self._judge(case, 0, case.policy)
             self.check(offer, policy)
-            if case.job is not None and not case.job.guarantee:
-                joined = case.consents.signers(JOINING)
-                self._rosters.remember(roster, offer.key, joined, purpose, drawn=roster == case.drawn_from)
+            joined = case.consents.signers(JOINING)
+            self._rosters.remember(roster, offer.key, joined, purpose, drawn=roster == case.drawn_from)
 
     def withdraw(self, offer: pb.Offer, why: str) -> None:
         """Leave the run, unless it is resumed."""

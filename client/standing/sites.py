@@ -16,11 +16,11 @@ import numpy as np
 from unskew.base.folders import FORMAT, RESULT, read_json, write_json
 from unskew.client.guards.differential import redact
 from unskew.client.guards.guard import Guard
+from unskew.client.guards.rosters import Roster
 from unskew.client.join import JoinedSite, Watch
 from unskew.client.policy import Policy
 from unskew.client.site import KNOWN
 from unskew.client.standing.review import HeldUp, Review
-from unskew.client.standing.rosters import Roster
 from unskew.data.read import read_data
 from unskew.errors import BadMessage, InputError, Unbriefed, touching_rows
 from unskew.job import Job
@@ -57,7 +57,6 @@ class Approved(Guard):
     offer: Offer
     policy: Policy
     expected: Callable[[], set[str]]
-    _cleared: tuple[Roster, bool] | None = None
 
     def admit(self, request: requests.Request[Any]) -> None:
         self.review.check(self.offer, self.policy)
@@ -65,9 +64,7 @@ class Approved(Guard):
             raise BadMessage("the request is no part of the job that was approved")
 
     def roster(self, purpose: str, sites: Roster) -> None:
-        if (sites, is_step := bool(_STEP.search(purpose))) != self._cleared:
-            self.review.clear(self.offer, self.policy, sites, is_step=is_step)
-            self._cleared = sites, is_step
+        self.review.clear(self.offer, self.policy, sites, purpose, is_step=bool(_STEP.search(purpose)))
 
 
 class StandingSite(JoinedSite):

@@ -60,7 +60,7 @@ def take_census(
             if stage not in sealed:
                 if counts_branches(job) and cleared != sites:
                     sites = cleared = _clear_branches(federation, job, sites)
-                sealed[stage] = federation.sums.encrypted_sum(f"census/{stage}", sites)
+                sealed[stage] = federation.encrypted_sum(f"census/{stage}", sites)
             sites = federation.sums.deliver(
                 sealed[stage], [s for s in sites if s not in federation.accounts.rejected_now]
             )

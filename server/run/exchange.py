@@ -75,7 +75,7 @@ class GridExchange:
         self._refused: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._regroupings = 0
-        self._optional = False
+        self._optional = self._insistent = False
 
     def needed(self, asked: int) -> int:
         return max(1, min(asked, max(self._quorum or asked - self._tolerate, self.least)))
@@ -100,6 +100,15 @@ class GridExchange:
             yield
         finally:
             self._optional = before
+
+    @contextmanager
+    def insisting(self) -> Iterator[None]:
+        """For requests that wait for every site that is asked, whatever the quorum."""
+        before, self._insistent = self._insistent, True
+        try:
+            yield
+        finally:
+            self._insistent = before
 
     def sites(self) -> list[str]:
         return self._sites
@@ -175,6 +184,7 @@ class GridExchange:
     def _send(self, kind: str, requests: Mapping[str, Payload], few: bool) -> _Asking:
         spare = len(self._sites) - self.needed(len(self._sites))
         needed = len(requests) - spare if few else self.needed(len(requests))
+        needed = len(requests) if self._insistent else needed
         ids = self._grid.push_messages(
             request(self._with_news(payload).to_records(), self._grid.node(site), kind)
             for site, payload in requests.items()
@@ -254,7 +264,7 @@ class GridExchange:
         self._drop_barred(asking)
         if asking.answered >= asking.needed:
             self._give_up(asking, list(asking.waiting), "The deadline has passed")
-        elif self._others_will_do(asking.waiting.keys()):
+        elif not self._insistent and self._others_will_do(asking.waiting.keys()):
             self._regroupings += 1
             self._give_up(asking, list(asking.waiting), "The deadline has passed, and others make a quorum")
             raise Again

@@ -49,6 +49,7 @@ class Environment:
     device: str = "auto"
     long_lived: bool = True  # whether a site's process lives from one message to the next
     in_process: bool = False  # whether the sites and their kits end with this process
+    sites_stay: bool = False  # whether they are standing ones, which are there after the run too
     direct_calls: DirectCalls | None = None
     attack: AttackHook | None = None
     attackers: frozenset[str] = field(default_factory=frozenset)
@@ -74,6 +75,7 @@ class Run:
         self.hello = Hello(run=folder.mark["id"], job=job.to_wire(), defaults=job.defaults)
         # No later process could open a simulation's census, so it is taken anew at each start.
         self._kept: MutableMapping[str, bytes] = {} if env.in_process else folder.store()
+        self.federation.kept = self._kept
         env.grid.limit_replies(MAX_CENSUS_REPLY)
         self.fresh = "census" not in self._kept  # whether the census is taken just now
         self.census = self._count() if self.fresh else self._recall()

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from unskew import migrations
 from unskew.base.files import full_disk_behind
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import listed, printable
@@ -19,7 +20,7 @@ from unskew.errors import RunError, Stopped, UnskewError
 from unskew.job.settle import check_cohort
 from unskew.protos.parcels import MODEL, folder_of
 from unskew.protos.standing_pb2 import Offer
-from unskew.server.run.folder import run_folder
+from unskew.server.run.folder import MARK, run_folder
 from unskew.server.run.run import Publish
 from unskew.server.serve import dialled_in, run_job, to_the_end
 from unskew.server.standing.active_run import ActiveRun, Cancelled, StepAside, scores_in
@@ -101,7 +102,7 @@ class Runner:
             self.queue.end(record.id, "failed", record.errors[record.id])
         else:
             result = read_json(self.out / record.id / RESULT)
-            reason = _scored(record.id, result) if work.model else ""
+            reason = _scored(record.id, result) if work.model else _undelivered(self.out / record.id)
             self.queue.end(record.id, "done", reason, scores=scores_in(result))
 
     def _play(self, lineup: Lineup, work: Work, stop: Callable[[], None]) -> None:
@@ -144,7 +145,8 @@ class Runner:
             terms = folder.job.federation.model_copy(update={"sites": None})  # they are chosen
             job = folder.job.model_copy(update={"federation": terms})
             env = replace(env, expected=lambda: active.sites, barred=active.barred, publish=self._publish)
-            env = replace(env, watch_trial=active.hear)
+            stay = self.queue[active.id].standing == active.sites
+            env = replace(env, watch_trial=active.hear, sites_stay=stay)
             with self._counting_crashes(active.id, path, last=True):
                 run_job(job, env, folder, to_the_end(active.hear), active.check)
 
@@ -181,6 +183,11 @@ class Runner:
         if self._obstacle and record.id == self._in_hand:
             shown |= {"state": "waiting", "waits_for": {"server": self._obstacle}}
         return shown
+
+
+def _undelivered(folder: Path) -> str:
+    missed = migrations.read("run", folder / MARK).get("without_model")
+    return f"{listed(missed)} may not have the model; if not, send them a copy." if missed else ""
 
 
 def _scored(id_: str, result: Mapping[str, Any]) -> str:

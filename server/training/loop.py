@@ -24,7 +24,7 @@ from unskew.server.training.scoring import Scorer
 from unskew.server.training.selection import choose_model
 from unskew.server.training.setup import Pick, set_up
 from unskew.server.training.study import Ending
-from unskew.server.training.traffic import Allowance
+from unskew.server.training.traffic import Allowance, Traffic
 from unskew.strategies.rounds.noised import CHARGED
 from unskew.strategies.rounds.runners import rounds_for
 from unskew.strategies.rounds.uplink import (
@@ -75,6 +75,7 @@ class Training(Analysis):
         self.rows = (
             self.plan.facts.rows * env.honest_share * (1 - job.data.validation * self.plan.method.refit)
         )
+        self._traffic = Traffic(self.plan, self.accounts, job.holds_back)
         self._clock, self._idle = time.monotonic(), 0
         env.grid.limit_replies(self.rounds.most_reply_bytes())
         self.state = self._start()
@@ -95,7 +96,7 @@ class Training(Analysis):
                 log.info("Resuming after round %s.", f"{saved[0].round:,}")
         if self.run.fresh or not saved:
             self.federation.with_retries(members.found)
-        elif "final" not in saved[0].values:
+        elif "study" not in saved[0].values:
             self.presence.wait_for_return(members.profiles, self.federation.patience)
             self.federation.with_retries(lambda: members.admit(self.presence.present()))
         self.federation.end()
@@ -147,11 +148,19 @@ class Training(Analysis):
         try:
             while self.progress < 1:
                 watch(self.step() | self._attendance())
+                self._announce_traffic()
                 if self.folder.save_is_due or always or self.state.round % MOST_UNSAVED == 0:
                     self.save()
         except Stopped:
             self.save()
             raise
+
+    def _announce_traffic(self) -> None:
+        """A trial is only a part of its run, and trees stop when they have stopped gaining."""
+        is_whole = not (self.pick and self.pick.trial) and self.job.model.name != "trees"
+        if self.job.method.name == "auto" and is_whole and (line := self._traffic.forecast(self.state.round)):
+            log.info("auto: %s", line)
+            self.folder.note(reasons=[*self.plan.reasons, line])
 
     def _attendance(self) -> dict[str, int]:
         """Nothing in a simulation, whose sites cannot leave."""
@@ -161,7 +170,8 @@ class Training(Analysis):
         """One round. Returns its line of the metrics."""
         state = self.state
         state.values["progress"] = self.progress
-        outcome = self.federation.with_retries(self._round)
+        before, outcome = self._traffic.sent, self.federation.with_retries(self._round)
+        self._traffic.note_round(self._traffic.sent - before)
         self._check_health(outcome)
         state.round += 1
         state.seen += sum(
@@ -285,8 +295,7 @@ class Training(Analysis):
         values, roster = self.state.values, self.run.census.sites
         tests = self.score.test, self.env.test
         ending = Ending(self.federation, roster, self.state, *tests)
-        self.members.refresh()
-        self.federation.begin(self.members.profiles.keys() & self.presence.present())
+        self.members.wait_for_quorum()
         schema = self.schema.calibrated(
             self.federation.with_retries(partial(ending.calibration, self.schema))
         )
@@ -345,4 +354,5 @@ class Training(Analysis):
             log.warning(
                 "%s may not have the model; if not, send them a copy of %s.", listed(missed), self.folder.path
             )
+            self.folder.note(without_model=missed)
         return receipts

@@ -69,6 +69,8 @@ class Members:
             self.refresh()
             if not members:
                 raise RunError("No site is left: all are revoked, or their data has changed.")
+            if presence.grid.is_waking:
+                presence.wait_for_return(members, 0)
             needed = federation.needed(len(members))
             here = members if needed == len(members) else members & presence.present()
             if len(here) >= needed:
@@ -93,7 +95,9 @@ class Members:
         """Send the model to those without a receipt. A receipt is the site's main score, if it gives that."""
         self.refresh()
         main = MEASURES[self._census.schema.task][0]
-        with self._federation.optional():
+        # Sites that stay are sure to answer in the end. Any other may have the model and be gone.
+        waits = self._run.env.sites_stay and self._federation.needed(len(self.profiles)) == len(self.profiles)
+        with self._federation.insisting() if waits else self._federation.optional():
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
             for site, reply in self._federation.each(owed, lambda site, reply: reply):
                 receipts[site] = reply.score if main.allows(reply.score) else None

@@ -1,7 +1,7 @@
 """The end of a run: calibrating the model, and the one sum that its report is drawn from.
 
 Each sum takes all the sites of the census or is left out, since two totals over different sites could be
-subtracted. Neither is worth failing a run for.
+subtracted. It waits for them as a round does, and is not worth failing a run for.
 """
 
 from __future__ import annotations
@@ -74,8 +74,7 @@ class Ending:
         query = kind(calibration=text, params=state.params, buffers=state.buffers)
         present = set(federation.sites()) - federation.accounts.late_now
         try:
-            with federation.optional():
-                return federation.sum(query, Roster.whole(self.roster, present))
+            return federation.sum(query, Roster.whole(self.roster, present))
         except SumFailed as error:
             log.warning("The %s goes without the sites' sums. %s", kind.name(), error)
             return None

@@ -1,11 +1,14 @@
-"""`method.max_bytes` as a limit on all that a run really sends, whatever was estimated."""
+"""What a run really sends: `method.max_bytes` as a limit on it, and a forecast from its first rounds."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from unskew.base.wording import size
+from unskew.base.wording import counted, size
 from unskew.errors import InputError
+from unskew.server.run.accounts import Accounts
+from unskew.strategies.plan import Plan
+from unskew.strategies.rounds.downlink import KEPT
 from unskew.sums.query import TrainingContext
 from unskew.tasks.study import study_length
 
@@ -40,3 +43,50 @@ class Allowance:
 
     def used(self, sent: int) -> float:
         return (sent - self.start) / (self.end - self.start)
+
+
+def announcement(total: float, rounds: int) -> str:
+    return (
+        f"Training sends about {size(total)} in {counted(rounds, 'round')}; `method.max_bytes` sets a limit."
+    )
+
+
+@dataclass
+class Traffic:
+    """Of the census, any frozen weights, the rounds, the scoring, and the sites' copy of the final model."""
+
+    plan: Plan
+    accounts: Accounts
+    scores_at_sites: bool
+    _rounds: list[int] = field(default_factory=list)
+
+    @property
+    def sent(self) -> int:
+        return self.accounts.bytes_up + self.accounts.bytes_down
+
+    def note_round(self, sent: int) -> None:
+        if len(self._rounds) <= self._enough:
+            self._rounds.append(sent)
+
+    @property
+    def _enough(self) -> int:
+        """Where a round leaves sites out, it takes some rounds to find how many have fallen behind."""
+        usual = 3 if self.plan.cohort_size == self.plan.facts.sites else 3 * KEPT
+        return min(usual, self.plan.round_count())
+
+    def forecast(self, done: int) -> str | None:
+        """Once, when enough rounds have been seen."""
+        if len(self._rounds) != self._enough:
+            return None
+        plan, late = self.plan, self._rounds[len(self._rounds) // 3 :]
+        rounds, every = max(done, plan.round_count()), plan.evaluate_every
+        scorings = (rounds - 1) // every - done // every + 1 if self.scores_at_sites and done < rounds else 0
+        model = 4 * (plan.facts.n_params + plan.facts.n_buffers) * plan.facts.sites
+        return self._within_limit(
+            self.sent + (rounds - done) * sum(late) / len(late) + (scorings + 1) * model, rounds
+        )
+
+    def _within_limit(self, total: float, rounds: int) -> str:
+        if total <= (limit := self.plan.method.max_bytes or total):
+            return announcement(total, rounds)
+        return f"Training ends before round {rounds:,}, to keep within `method.max_bytes`, {size(limit)}."

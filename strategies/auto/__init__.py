@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from unskew.base.wording import size
 from unskew.strategies.auto import large_steps
 from unskew.strategies.auto.choice import Case, Choice, seen
 from unskew.strategies.method import Method
@@ -60,10 +58,5 @@ def choose(case: Case) -> Choice:
     if case.rounds == 0:
         why = "There are no rounds, so the refit is all the training; `--dry-run` gives its traffic."
         return replace(choice, reasons=(seen(case.facts), why))
-    cost = f"Training sends about {size(case.cost(choice))} in {math.ceil(case.round_count(choice)):,} rounds"
-    over = (
-        "; `method.max_bytes` sets a limit."
-        if case.fits(choice)
-        else ", and ends sooner if `method.max_bytes` is reached."
-    )
-    return replace(choice, reasons=(seen(case.facts), *choice.reasons, cost + over))
+    over = ["Training ends sooner if `method.max_bytes` is reached."] * (not case.fits(choice))
+    return replace(choice, reasons=(seen(case.facts), *choice.reasons, *over))

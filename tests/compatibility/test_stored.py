@@ -9,9 +9,9 @@ import pytest
 from support.releases import RELEASES, STORED, Deployment, read_json, weights
 
 import unskew
+from unskew.client.guards.rosters import Rosters
 from unskew.client.ledger import Ledger
 from unskew.client.standing.approvals import Approvals
-from unskew.client.standing.rosters import Rosters
 from unskew.kits.grant import Grant
 from unskew.kits.provision import provision
 from unskew.server.standing.queue import Queue

@@ -19,7 +19,7 @@ from unskew.errors import Stopped, UnskewError
 
 COMMANDS = (
     *("init", "simulate", "compare", "methods", "split", "audit"),  # on one machine
-    *("provision", "enrol", "serve", "join", "check", "explain"),  # a federation
+    *("provision", "enrol", "serve", "join", "check", "explain", "consent"),  # a federation
     *("submit", "status", "cancel", "fetch", "approve", "console"),  # a standing one
     *("predict", "evaluate", "export", "report"),  # a finished run
 )

@@ -69,6 +69,18 @@ def command(
         bool,
         typer.Option("--share-scores", help="With --stay: tell how a submitted, finished model scores here."),
     ] = False,
+    consent: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="From `unskew consent`, at a site that the job exposes. Repeatable."
+        ),
+    ] = None,
+    revoked: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Agree to expose this revoked site by going on without it. Repeatable."
+        ),
+    ] = None,
     report: Annotated[bool, typer.Option(help="At the end, write this site's report.html.")] = True,
 ) -> None:
     """Run one site. It only dials out."""
@@ -102,6 +114,8 @@ def command(
     if own_rank():
         return _assist(site_kit, data, partial(policy.under, policy_file, min_sites))
     if stay:
+        if consent or revoked:
+            raise InputError("--consent and --revoked are for one job. A standing site asks in `approve`.")
         from unskew.client.standing import stay as standing
 
         folder, rules = (
@@ -125,6 +139,8 @@ def command(
             alone=alone is not False,
             report=report,
             watch=watch,
+            consents=consent or (),
+            revoked=revoked or (),
         )
     _summarise(result, out)
 

@@ -40,6 +40,7 @@ from unskew.server.run.folder import run_folder
 from unskew.server.serve import check_deployable, run_job
 from unskew.server.training.loop import Training
 from unskew.server.training.selection import candidates
+from unskew.server.training.traffic import announcement
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
 from unskew.strategies.auto.dp_sgd import pace
@@ -114,7 +115,7 @@ def _estimate(dealt: Dealt, device: str) -> dict[str, Any]:
     found = each["mlp"] | {key: sum(run[key] for run in runs) for key in costs}
     found |= {key: max(run[key] for run in runs) for key in ("memory", "memory_server", "memory_site")}
     found["trials"] = {name: {key: run[key] for key in ("rounds", *costs)} for name, run in each.items()}
-    found["reasons"] = ["At most: every trial, and then the mlp.", *each["mlp"]["reasons"]]
+    found["reasons"] = ["At most: every trial, and then the mlp.", *each["mlp"]["reasons"][:-1]]
     return found | {"server_learns": disclosures.to_server(job)}
 
 
@@ -186,7 +187,7 @@ def _rehearse(stage: Simulation, run: Training) -> dict[str, Any]:
         "rows": plan.facts.rows,
         "privacy": run.protection(rounds),
         "recipe": {key: recipe[key] for key in ("model", "method", "train")},
-        "reasons": list(plan.reasons),
+        "reasons": [*plan.reasons, *[announcement(up + down, rounds)] * bool(plan.reasons and rounds)],
         "warnings": list(plan.warnings),
         "server_learns": [] if plan.method.loop.is_reference else disclosures.to_server(run.job, plan),
     }

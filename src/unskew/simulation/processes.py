@@ -87,7 +87,9 @@ def _start(
             stdout=log,
             stderr=log,
             cwd=data.parent,
-            env={"OMP_NUM_THREADS": "1"} | dict(os.environ),
+            env={"OMP_NUM_THREADS": "1"}
+            | dict(os.environ)
+            | {"XDG_STATE_HOME": str(folders.kits / ".state")},
             start_new_session=True,  # Ctrl-C is for the server, which saves first
         )
     stack.enter_context(process)

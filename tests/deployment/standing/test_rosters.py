@@ -8,11 +8,11 @@ import pytest
 from rig import until
 from support.puppets import SITES
 
+from unskew.client.guards.rosters import Exposure, Rosters
 from unskew.client.policy import Policy
 from unskew.client.standing.approvals import MARK, Approvals, Decision
 from unskew.client.standing.consents import JOINING, Consents
 from unskew.client.standing.review import HeldUp, Review
-from unskew.client.standing.rosters import Exposure, Rosters
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.kits.provision import kits_in_memory, provision
@@ -201,7 +201,7 @@ def test_drawing_sites_for_each_round_is_one_exposure_that_every_site_approves(k
     assert later.stance(asked).verdict == Stance.AGREES
     with pytest.raises(HeldUp):  # with a stranger
         later.review.clear(asked, later.policy, tuple("abce"), is_step=True)
-    unmasked = offer(ABCD, "0005", method={"name": "fedavg"}, **drawing)
+    unmasked = offer(ABCD, "0005", privacy={"secure_aggregation": False}, **drawing)
     assert judges[1].stance(unmasked).verdict == Stance.AGREES
 
 

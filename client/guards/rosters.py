@@ -134,6 +134,12 @@ class Rosters:
                 found.add(Exposure.of(earlier, now | (then & members)))
         return sorted(each for each in found if each.exposed and each not in memory.approved)
 
+    def is_settled(self, roster: Roster, key: str, purpose: str) -> bool:
+        """Whether `remember` has nothing to add for this sum, as in nearly every round."""
+        own = [used for used in self._memory.rosters if used.first == key]
+        is_kept = any(used.sites == roster and used.only_for in ("", purpose) for used in own)
+        return is_kept and not any(used.sites != roster and used.only_for == purpose for used in own)
+
     def refresh(self) -> None:
         """Another process may have used the kit."""
         self._memory = self._read()
