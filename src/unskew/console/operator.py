@@ -34,6 +34,7 @@ def operator_app(remote: Remote, name: str, folder: Path, scratch: Path, access:
     app.post("/submit")(pages.submit)
     app.get("/jobs/{id_}")(pages.job)
     app.post("/jobs/{id_}/cancel")(pages.cancel)
+    app.post("/jobs/{id_}/resume")(pages.resume)
     app.get("/jobs/{id_}/files")(pages.files)
     app.get("/jobs/{id_}/files.zip")(pages.archive)
     app.get("/jobs/{id_}/files/{name:path}")(pages.file)
@@ -62,11 +63,11 @@ class _OperatorPages:
         return self._show("job", seen=seen, job=job, curve=curve_of(job))
 
     def cancel(self, id_: str) -> Response:
-        self._remote.cancel(id_)
-        return self._to_job(id_)
+        self._remote.cancel(id_ := self._remote.whole_id(id_))
+        return RedirectResponse(f"/jobs/{id_}", 303)
 
-    def _to_job(self, id_: str) -> Response:
-        return RedirectResponse(f"/jobs/{self._server.look().job(id_)['id']}", 303)
+    def resume(self, id_: str) -> Response:
+        return RedirectResponse(f"/jobs/{self._remote.resume(id_)}", 303)
 
     def form(self) -> Response:
         return self._show("submit", seen=self._server.look(), form=JobForm(), draft=None, problem="")

@@ -95,7 +95,7 @@ class _SitePages:
         seen: Annotated[str, Form()],
         verdict: Annotated[Literal["approve", "refuse"], Form()],
         name: Annotated[str, Form(max_length=200)] = "",
-        reason: Annotated[str, Form(max_length=2000)] = "",
+        reason: Annotated[str, Form(max_length=4000)] = "",
         sends_reason: Annotated[bool, Form()] = False,
         share_scores: Annotated[bool, Form()] = False,
     ) -> Response:

@@ -153,18 +153,18 @@ def test_from_submitting_through_a_refusal_and_the_approvals_to_the_report(conso
     main(ann).to_contain_text("west will not take part: its operator has refused the job: No ethics number")
     assert not list((rig.folder / "west").glob("*/audit.jsonl"))
 
-    id_ = consoles.enqueue("Deaths, with ethics")
-    consoles.read(OPERATOR, "Deaths, with ethics")
+    id_ = ann.url.rpartition("/")[2]
+    ann.get_by_role("button", name="Resume this job").click()
     for site in ("south", "west"):
-        consoles.decide(consoles.read(site, "Deaths, with ethics"), "Approve")
+        consoles.decide(consoles.read(site, "Deaths"), "Approve")
     main(ann).to_contain_text("waits for north: its operator")
 
-    north = consoles.read("north", "Deaths, with ethics")
+    north = consoles.read("north", "Deaths")
     shown = " ".join(rig.run("approve", "--out", "north").replace("\n    >", "").split())
     points = north.locator("section :is(h2, li, p)").all_inner_texts()
     assert len(points) > 20 and [point for point in points if point not in shown] == []
     consoles.home("north")
-    tab_to(north, "Deaths, with ethics"), north.keyboard.press("Enter"), north.wait_for_url("**/jobs/*")
+    tab_to(north, "Deaths"), north.keyboard.press("Enter"), north.wait_for_url("**/jobs/*")
     tab_to(north, "Your reason"), north.keyboard.type("Ethics 12"), north.keyboard.press("Shift+Tab")
     north.keyboard.type("Dr Doe\n")  # which must not decide
     tab_to(north, "Approve this job")
@@ -186,9 +186,9 @@ def test_from_submitting_through_a_refusal_and_the_approvals_to_the_report(conso
     until((rig.folder / "north" / id_ / "report.html").exists, rig.logs)
     north.get_by_role("link", name="Sent").click()
     lines = (rig.folder / "north" / id_ / "audit.jsonl").read_text().splitlines()
-    main(north).to_contain_text(f"Deaths, with ethics {len(lines)} messages", use_inner_text=True)
+    main(north).to_contain_text(f"Deaths {len(lines)} messages", use_inner_text=True)
     north.get_by_role("link", name="Reports").click()
-    north.get_by_role("link", name="Deaths, with ethics").click()
+    north.get_by_role("link", name="Deaths").click()
     expect(north.get_by_role("heading", level=1)).to_contain_text("north")
 
 
