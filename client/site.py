@@ -230,7 +230,9 @@ class Site:
                 public="its folder holds another run",
             )
         is_known = "hello" in self.store or self.follows_server
-        if not (is_known or request.defaults.keys() <= {f"data.{key}" for key in SCALE_KEYS}):
+        if not (
+            is_known or request.defaults.keys() <= {"model.norm", *(f"data.{key}" for key in SCALE_KEYS)}
+        ):
             raise InputError(LATE, public="its folder does not show this run")
         if self.__dict__.setdefault("greeting", greeting) != greeting and "job" in self.__dict__:
             raise BadMessage("the server has changed its job")

@@ -88,7 +88,7 @@ def do_part(first: Peer, rank: int, trainer: Trainer, params: Tensor, rows: Tens
     if not slices:
         work()
     else:
-        sums = (step := SyncBatchNorm(trainer.model, work)).start()
+        sums = (step := SyncBatchNorm(trainer.model, work, guarded=trainer.guarded)).start()
         while sums is not None:
             first.send(Note(kind="sums"), values=sums)
             note, tensors = first.receive()

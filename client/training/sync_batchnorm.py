@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import partial
 from queue import SimpleQueue
@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
-from unskew.errors import BadMessage
+from unskew.errors import BadMessage, InputError
 from unskew.models.flat import FlatModel
 
 Event = Tensor | BaseException | None  # a site's part of a sum, or how the work ended
@@ -81,6 +81,8 @@ class SyncBatchNorm(TorchFunctionMode):
         self._totals: SimpleQueue[Tensor | None] = SimpleQueue()
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._work, self._is_paused = work, False
+        self._first: list[Tensor] = []  # the totals of the first slice
+        self._again: Iterator[Tensor] | None = None
         self._aside: tuple[Tensor, list[Tensor]] | None = None  # its generator's state, and its buffers
 
     def start(self) -> Tensor | None:
@@ -121,7 +123,21 @@ class SyncBatchNorm(TorchFunctionMode):
             del _current.step
         return None
 
+    def next_slice(self) -> None:
+        """Under the guard the first slice's sums serve the others, since its rows are a fair sample."""
+        self._again = iter(self._first) if self.guarded else None
+
     def summed(self, own: Tensor) -> Tensor:
+        if self._again is None:
+            self._first.append(total := self._exchanged(own))
+        elif (total := next(self._again, own[:0])).shape != own.shape:
+            problem = "the model uses other BatchNorm layers from one batch to the next"
+            raise InputError(
+                f"Sites cannot share statistics, since {problem}. Use GroupNorm.", public=problem
+            )
+        return total
+
+    def _exchanged(self, own: Tensor) -> Tensor:
         """Pause until the sum over all sites is in, on the CPU. Other simulated sites may use the model."""
         model = self._model
         model.before_writing = self._set_aside

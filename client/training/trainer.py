@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unskew.client.training.sync_batchnorm import running_step
 from unskew.data.samples import Batch, Samples
 from unskew.models.flat import FlatModel
 from unskew.strategies.parts.corrections import Correction, SharedMomentum, Steer
@@ -124,6 +125,8 @@ class Trainer:
         pieces = slices or math.ceil(len(rows) / most)
         more, lengths = torch.empty_like(out) if pieces > 1 else out, list[Tensor]() if self.guarded else None
         for i, (x, y) in enumerate(self.samples.pieces(rows, pieces, self._augmenter())):
+            if slices and i:
+                running_step().next_slice()
             with self.model.batch_of(0 if slices else len(y)):
                 self.model.bound(params, more if i else out, lengths)(
                     x, y, self.loss, len(rows) if mean else 1

@@ -30,7 +30,7 @@ from unskew.server.run import checkpoint, metrics
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import State
 from unskew.trained.result import read_result
-from unskew.trained.warm_start import check_columns, starting_defaults
+from unskew.trained.warm_start import check_columns, default_norm, starting_defaults
 
 MARK = "run.json"
 _NEEDS = ("id", "identity")
@@ -62,7 +62,9 @@ def default_folder(job: Job, mode: str) -> Path:
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
     """Go on with the folder's `job`: it has the defaults with which the run began."""
     check_columns(job.model, job.data)
-    job = job.with_defaults(starting_defaults(job.model, job.data))
+    job = job.with_defaults(
+        default_norm(job.model, job.method.name) | job.defaults | starting_defaults(job.model, job.data)
+    )
     fresh: dict[str, Any] = {"id": secrets.token_hex(16), "identity": identity(job, mode), "mode": mode}
     fresh |= {"format": migrations.newest("run"), "defaults": job.defaults, "paths": paths_of(job.to_table())}
 

@@ -178,7 +178,8 @@ class Job(JobKeys):
         job._defaults = self._defaults | dict(defaults)
         for path, value in defaults.items():
             name, _, key = path.partition(".")
-            checked = getattr(self._checked({name: {key: value}}, "The run's defaults"), name)
+            beside = {"name": job.model.name} if name == "model" else {}
+            checked = getattr(self._checked({name: beside | {key: value}}, "The run's defaults"), name)
             if key not in (section := getattr(job, name)).model_fields_set:
                 job = job.with_value(name, section.with_value(key, getattr(checked, key)))
         return job

@@ -56,7 +56,7 @@ class Prospect:
             return self.plan.facts.batch_norm
         if model.hub or model.lora:  # its statistics are frozen
             return False
-        return model.norm == "batch" if model.name in BUILT_IN else model.norm != "group"
+        return model.norm == "batch" if model.name in BUILT_IN else model.norm not in ("group", "frozen")
 
     @property
     def calibration_rows(self) -> list[str]:

@@ -23,7 +23,10 @@ def released_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
     """
     reading = _FIRST_READING if edition_of(record, "reading") == 1 else {}
     keys = reading | _PIVOT | {"group": False}
-    return {f"data.{key}": value for key, value in keys.items()} | {"privacy.guard": False}
+    return {f"data.{key}": value for key, value in keys.items()} | {
+        "privacy.guard": False,
+        "model.norm": "none",
+    }
 
 
 def card_with_reading_keys(card: dict[str, Any], folder: Path) -> dict[str, Any]:

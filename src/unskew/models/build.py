@@ -113,6 +113,8 @@ def _choose_what_trains(model: nn.Module, spec: ModelSpec, shape: tuple[int, ...
 
 
 def _is_frozen(layer: _BatchNorm, spec: ModelSpec) -> bool:
+    if spec.norm == "frozen":
+        return True
     if layer.affine:
         return not any(parameter.requires_grad for parameter in layer.parameters())
     return spec.freeze == "backbone" or bool(spec.lora)

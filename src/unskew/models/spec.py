@@ -66,10 +66,11 @@ class ModelSpec(Settings):
         'resnet18, a pretrained "hf:NAME" (transformers) or "timm:NAME" from the Hugging Face Hub or a '
         'folder, or "module:factory", which is called as factory(input_shape, n_classes).',
     )
-    norm: Literal["none", "group", "batch"] = Field(
+    norm: Literal["none", "group", "batch", "frozen"] = Field(
         default="none",
         description="The normalisation layers of cnn: none, group or batch. For a torchvision model, group "
-        "puts GroupNorm in BatchNorm's place.",
+        "puts GroupNorm in BatchNorm's place, frozen keeps BatchNorm's statistics as they start, and batch "
+        "trains them. There the method auto takes group by default, or frozen with `weights`.",
     )
     weights: str | None = Field(
         default=None,
@@ -175,6 +176,12 @@ class ModelSpec(Settings):
     def is_torchvision(self) -> bool:
         return ":" not in self.name and self.name not in BUILT_IN
 
+    @property
+    def has_batch_norm(self) -> bool:
+        """As torchvision builds it."""
+        lacks = self.name.startswith(("alexnet", "convnext", "squeezenet", "swin", "vgg", "vit"))
+        return self.is_torchvision and (not lacks or self.name.endswith("_bn"))
+
     def anchored(self, base: Path) -> Self:
         """With a relative `weights` path made to start at `base`."""
         if self.weights in (None, PRETRAINED):
@@ -230,10 +237,8 @@ class ModelSpec(Settings):
 
     @model_validator(mode="after")
     def _keys_fit_the_model(self) -> Self:
-        if self.norm == "batch" and self.is_torchvision:
-            raise ValueError(
-                f'{self.name} brings its own normalisation; remove `norm`, or set it to "group".'
-            )
+        if self.norm == "frozen" and not self.is_torchvision:
+            raise ValueError(f'norm = "frozen" is for torchvision\'s models, not for {self.name}; remove it.')
         if self.norm != "none" and not (self.name in ("cnn", "auto") or self.is_torchvision):
             raise ValueError(
                 f"`norm` applies to cnn and torchvision's models, not to {self.name}; remove it."

@@ -130,6 +130,15 @@ def starting_defaults(spec: ModelSpec, data: DataSpec) -> dict[str, Any]:
     return {f"data.{key}": value for key, value in other.items()}
 
 
+def default_norm(spec: ModelSpec, method: str) -> dict[str, str]:
+    """BatchNorm across sites costs two exchanges a layer in every step, so `auto` does without."""
+    if not spec.has_batch_norm or "norm" in spec.model_fields_set:
+        return {}
+    if (earlier := _starting_card(spec)) and earlier.model.norm == "group":
+        return {"model.norm": "group"}
+    return {"model.norm": "frozen" if spec.weights else "group"} if method == "auto" else {}
+
+
 def check_columns(spec: ModelSpec, data: DataSpec) -> None:
     """The run that `spec.weights` goes on from brings its columns, so the job must read them all."""
     columns = earlier.schema.file_columns if (earlier := _starting_card(spec)) else ()
@@ -190,7 +199,8 @@ def _earlier_run(folder: Path, spec: ModelSpec) -> card.Card:
     may_be_alike = was.hub == spec.hub and (
         was.hub or was.is_factory or spec.is_factory or spec.name == "auto"
     )
-    if not may_be_alike and (was.name, was.norm) != (spec.name, spec.norm):
+    same_layers = was.norm == spec.norm or (spec.is_torchvision and "group" not in (was.norm, spec.norm))
+    if not may_be_alike and not (was.name == spec.name and same_layers):
         norm = f' and model.norm = "{was.norm}"' if was.name == "cnn" or was.norm != spec.norm else ""
         raise InputError(f'model.weights: {folder} holds another model; set model.name = "{was.name}"{norm}.')
     return earlier
