@@ -121,7 +121,7 @@ class Trainer:
         can train on one row.
         """
         self.drawn.append(rows)
-        most = self.train.micro_batch or self.samples.inputs.most_rows or len(rows)
+        most = min(filter(None, (self.train.micro_batch, self.samples.inputs.most_rows, len(rows))))
         pieces = slices or math.ceil(len(rows) / most)
         more, lengths = torch.empty_like(out) if pieces > 1 else out, list[Tensor]() if self.guarded else None
         for i, (x, y) in enumerate(self.samples.pieces(rows, pieces, self._augmenter())):

@@ -69,6 +69,8 @@ class Worker:
     ) -> None:
         """`owners` numbers the person of each row, where people have several."""
         self.name, self.plan, self.model, self._hold = name, briefing.plan, briefing.model, hold
+        if (most := briefing.job.train.micro_batch) and samples.inputs.most_rows:  # the job knows better
+            samples = replace(samples, inputs=samples.inputs.at_most(most))
         self.method, self.samples = self.plan.method, samples.to(self.model.device)
         classes = samples.y if briefing.schema.classes else torch.zeros(len(samples), dtype=torch.long)
         self.counts = torch.bincount(classes, minlength=self.plan.facts.n_classes)

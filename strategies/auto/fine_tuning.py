@@ -24,7 +24,6 @@ class FineTuning:
 
     backbone: float | None = None  # Muon's rate for the other weights, as a share of the last layer's
     rates: dict[str, float] = field(default_factory=dict)  # the most, by `train.optimizer`
-    micro_batch: int | None = MICRO_BATCH  # None where the rows' own lengths decide
 
     def passes(self, rows: int) -> float:
         """Few, where each is dear and adds little; but enough for a hundred large steps."""
@@ -37,9 +36,7 @@ class FineTuning:
         return method.model_copy(update={"optimizer": muon.model_copy(update={"backbone": self.backbone})})
 
     def train(self, settled: Train, given: Train, method: Method) -> Train:
-        keys: dict[str, float] = (
-            {"micro_batch": self.micro_batch} if self.backbone and self.micro_batch else {}
-        )
+        keys: dict[str, float] = {"micro_batch": MICRO_BATCH} if self.backbone else {}
         if isinstance(method.optimizer, Muon):
             keys["lr"] = float(f"{settled.lr * MUON_SHARE:.3g}")
         elif self.rates:
@@ -56,5 +53,4 @@ class FineTuning:
 
 HEAD = FineTuning()
 ADAPTERS = FineTuning(1.0, {"sgd": 0.05, "adamw": 0.001})
-GENERATION = replace(ADAPTERS, micro_batch=None)
 BACKBONE = FineTuning(0.05, {"sgd": 0.003, "adamw": 0.0001})

@@ -37,6 +37,10 @@ class Criterion(ABC):
         logits: Tensor = model(x)
         return logits
 
+    def lengths(self, outputs: Tensor, slope: Tensor) -> Tensor:
+        lengths: Tensor = slope.norm(dim=1)
+        return lengths
+
     @abstractmethod
     def slope(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor:
         """What to backpropagate from the logits [n, C]. Called once for each batch."""

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -53,6 +53,10 @@ class Inputs(ABC):
 
     def only(self, rows: Tensor) -> Inputs:
         return Picked(self, rows)
+
+    def at_most(self, rows: int) -> Self:
+        """For inputs that have a `most_rows` of their own."""
+        return replace(cast(Any, self), most_rows=rows)  # type: ignore[no-any-return]
 
     @abstractmethod
     def joined(self, others: Sequence[Self]) -> Self: ...

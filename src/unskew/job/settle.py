@@ -17,9 +17,9 @@ from unskew.strategies import auto
 from unskew.strategies.auto import trees
 from unskew.strategies.auto.choice import ALIGNED, balancing
 from unskew.strategies.auto.dp_sgd import choose as choose_private
-from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, GENERATION, HEAD, FineTuning
+from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, HEAD, FineTuning
 from unskew.strategies.method import Method
-from unskew.strategies.parts.loops import Alone, Boosting, StratifiedRelay, Summed, default_passes
+from unskew.strategies.parts.loops import LEAST_ROWS, Alone, Boosting, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
 from unskew.strategies.parts.optimizers import AdamW
 from unskew.strategies.plan import Plan
@@ -29,6 +29,7 @@ from unskew.strategies.train import Train
 
 SCORES_PER_RUN = 50
 CENSUS_BYTES = 400_000  # for each site, at the least: two ciphertexts each way
+PATCH_STEPS = 100  # the fewest of a segmentation, whose pass sees only a patch of each scan
 
 
 def settle(job: Job, facts: Facts) -> Plan:
@@ -53,7 +54,9 @@ def settle(job: Job, facts: Facts) -> Plan:
     scores = 4 if isinstance(method.loop, Boosting) else SCORES_PER_RUN  # it has its validation rows
     if job.data.holdout > 0 and not job.has_test:  # each score then takes a sum
         scores = 5 if facts.sites > 16 or isinstance(method.loop, Summed) else scores
-    if tuning and tuning.backbone:  # each score takes the scored rows through the whole model
+    if (
+        tuning and tuning.backbone
+    ) or job.model.segments:  # each score takes the scored rows through the whole model
         scores = 5
     every = job.evaluate_every or max(1, math.ceil(case.round_count(choice) / scores))
     return replace(plan, evaluate_every=every, warnings=tuple(exposure(job, plan, case.why_unmasked)))
@@ -87,14 +90,14 @@ def _with_own_loss(job: Job, plan: Plan) -> Plan:
 
 
 def fine_tuning(model: ModelSpec) -> FineTuning | None:
-    if model.generates:
-        return GENERATION
     if model.lora or not model.hub:
         return ADAPTERS if model.lora else None
     return BACKBONE if model.freeze == "none" else HEAD
 
 
 def usual_passes(model: ModelSpec, rows: int) -> float:
+    if model.segments:
+        return max(default_passes(rows), PATCH_STEPS * min(1, LEAST_ROWS / rows))
     return tuning.passes(rows) if (tuning := fine_tuning(model)) else default_passes(rows)
 
 

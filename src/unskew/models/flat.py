@@ -32,6 +32,8 @@ FAR_OUT = 3.0  # times the length of the usual row's inputs
 class BatchLoss(Protocol):
     def outputs(self, model: nn.Module, x: Batch, y: Tensor) -> Tensor: ...
 
+    def lengths(self, outputs: Tensor, slope: Tensor) -> Tensor: ...
+
     def value(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
 
     def slope(self, logits: Tensor, y: Tensor, divisor: int) -> Tensor: ...
@@ -185,7 +187,7 @@ class FlatModel:
             wanted = self.trainable if lengths is None else [*self.trainable, outputs]
             grads = list(torch.autograd.grad(value, wanted, allow_unused=True, materialize_grads=True))
         if lengths is not None:
-            lengths.append(grads.pop().reshape(len(y), -1).float().norm(dim=1))
+            lengths.append(loss.lengths(outputs.detach().float(), grads.pop().float()))
         for view, grad in zip(self.views(out), grads, strict=True):
             view.copy_(grad.to_dense())  # an embedding's may be sparse
 

@@ -138,13 +138,17 @@ class ModelSpec(Settings):
         return self._task == "generation"
 
     @property
+    def segments(self) -> bool:
+        return self._task == "segmentation"
+
+    @property
     def has_own_size(self) -> bool:
         """Whether the size of its input is found, unless the job gives `data.image_size`."""
-        return bool(self.hub) or self._task == "segmentation"
+        return bool(self.hub) or self.segments
 
     @property
     def needs_monai(self) -> bool:
-        return self.name == "unet" or self._task == "segmentation"
+        return self.name == "unet" or self.segments
 
     @property
     def collate(self) -> str | None:

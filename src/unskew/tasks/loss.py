@@ -17,6 +17,11 @@ class RowLoss(ABC):
         outputs: torch.Tensor = model(x)
         return outputs
 
+    def lengths(self, outputs: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+        """For each row, what the length of its gradient is about in proportion to."""
+        lengths: torch.Tensor = slope.reshape(len(slope), -1).norm(dim=1)
+        return lengths
+
     @abstractmethod
     def rows(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """Each row's loss [n]."""
@@ -34,6 +39,11 @@ class RowLoss(ABC):
     def curvature(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """The second derivative of each row's loss by each of its outputs, or a positive stand-in."""
         return torch.ones_like(outputs)
+
+
+def lengths_by_loss(outputs: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+    """Where the first output is the loss itself, its slope is the same for all rows, and tells nothing."""
+    return slope[:, 0].abs() * (outputs[:, 0].abs() + 1e-6).sqrt()
 
 
 class Bend(Protocol):

@@ -20,7 +20,7 @@ from unskew.models.factory import described, imported_factory
 from unskew.models.spec import ModelSpec
 from unskew.models.step import OwnStep
 from unskew.tasks.bounded import MOST_LOSS, BoundedTally, cut
-from unskew.tasks.loss import RowLoss
+from unskew.tasks.loss import RowLoss, lengths_by_loss
 from unskew.tasks.sums import WORDS, Floats, numbers, ratio, summed
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,9 @@ class OwnLoss(RowLoss):
 
     def outputs(self, model: nn.Module, x: Batch, y: Tensor) -> Tensor:
         return self.step(model, x, y) if self.step else super().outputs(model, x, y)
+
+    def lengths(self, outputs: Tensor, slope: Tensor) -> Tensor:
+        return lengths_by_loss(outputs, slope) if self.step else super().lengths(outputs, slope)
 
     def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         losses = self.function(*self.terms(outputs, y))

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from unskew.data.samples import Samples
 from unskew.data.targets.generation import Responses
 from unskew.errors import InputError
-from unskew.tasks.loss import RowLoss
+from unskew.tasks.loss import RowLoss, lengths_by_loss
 from unskew.tasks.structured.structured import Structured
 from unskew.tasks.sums import WORDS, numbers, ratio, summed
 from unskew.tasks.task import OutputColumn
@@ -40,6 +40,9 @@ class TokenLoss(RowLoss):
 
     def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs[:, 0] / self.usual
+
+    def lengths(self, outputs: Tensor, slope: Tensor) -> Tensor:
+        return lengths_by_loss(outputs, slope)
 
 
 @dataclass(frozen=True)
