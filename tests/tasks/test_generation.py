@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import random
 
 import pytest
 import torch
@@ -95,3 +96,28 @@ def test_the_adapter_refuses_another_base(tuned):
     home, name, _ = tuned
     with pytest.raises(unskew.InputError, match="trained on another copy"):
         unskew.load(home / "run", [f"{name}={tiny_llama(home / 'other', seed=1)}"])
+
+
+@pytest.mark.parametrize(("passes", "leaks"), [(2, False), pytest.param(150, True, marks=pytest.mark.slow)])
+def test_the_audit_notices_a_model_that_recites_its_rows(tuned, tmp_path, passes, leaks):
+    from unskew.audit.run import audit
+
+    draw = random.Random(0)
+    table(
+        tmp_path / "rows.csv",
+        ["ask", "reply"],
+        [[" ".join(draw.choices(WORDS[4:], k=4)) for _ in "ab"] for _ in range(60)],
+    )
+    data = {"source": "rows.csv", "text": "ask", "label": "reply", "task": "generation", "holdout": 0.4}
+    job = {
+        "passes": passes,
+        "data": data,
+        "model": {"name": tuned[1], "lora": 16},
+        "simulation": {"sites": 3},
+    }
+
+    found = audit(
+        unskew.Job.from_table(job | {"privacy": {"guard": not leaks}}, tmp_path), tmp_path / "audit"
+    )
+
+    assert found.attacks["recital"].leaks == leaks and found.attacks["recital"].by_chance == 0

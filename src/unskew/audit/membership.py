@@ -36,7 +36,8 @@ def membership(view: Viewpoint) -> MembershipResult:
     parts = [own for site, own in view.run.losses.items() if site not in (None, view.site)]
     if not parts or min(members := sum(len(own.losses) for own in parts), len(view.run.others)) < _FEWEST:
         raise NotTried(f"It needs {_FEWEST} rows that were trained on, and as many that were not.")
-    pooled = Losses(*map(torch.cat, zip(*parts, view.run.losses[None], strict=True)))
+    parts.append(view.run.losses[None])
+    pooled = Losses(torch.cat([own.losses for own in parts]), torch.cat([own.classes for own in parts]))
     standing, generator = (
         _standing(pooled.losses.nan_to_num(math.inf), pooled.classes),
         view.generator("members"),

@@ -143,6 +143,7 @@ class Losses(NamedTuple):
 
     losses: Tensor
     classes: Tensor
+    said: tuple[str, ...] = ()  # a language model's responses to the first of them
 
 
 @dataclass(frozen=True, eq=False)

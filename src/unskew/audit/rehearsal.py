@@ -9,12 +9,14 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from unskew.audit.attacks.recital import with_secret
 from unskew.audit.recording import Losses, Recording
 from unskew.audit.viewpoint import Neighbour
 from unskew.audit.witness import Recorder, Witness
@@ -30,12 +32,14 @@ from unskew.server.run.folder import run_folder
 from unskew.server.serve import analysis_of, check_deployable, run_job
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
+from unskew.tasks.structured.generation import Generation
 from unskew.tasks.task import outputs_in_batches
 
 log = logging.getLogger(__name__)
 
 _HOLDOUT = 0.2  # for the control, where the job keeps no rows back
 _MOST_OTHERS = 5000
+_MOST_ASKED = 200  # prompts of each site
 _ROOM = 2**30  # bytes, for one run's vectors
 _LEFT_OUT = 8  # people, each in a run of its own
 
@@ -69,7 +73,8 @@ class Rehearsal:
 
     @functools.cached_property
     def _rows(self) -> dict[str, Rows]:
-        return {site: Rows.of(raw, self.dealt.job) for site, raw in self.dealt.sites.items()}
+        rows = {site: Rows.of(raw, self.dealt.job) for site, raw in self.dealt.sites.items()}
+        return with_secret(rows, self.job.seed) if self.job.model.generates else rows
 
     @functools.cached_property
     def run(self) -> Recording:
@@ -155,9 +160,9 @@ def _losses(recorder: Recorder) -> Iterator[tuple[str | None, Losses]]:
 
     def on(samples: Samples) -> Losses:
         losses = [loss.rows(z, y) for _, z, y in outputs_in_batches(module, samples, loss.outputs)]
-        return Losses(
-            torch.cat(losses).double(), samples.y if trace.schema.classes else torch.zeros(len(samples))
-        )
+        classes, task = samples.y if trace.schema.classes else torch.zeros(len(samples)), site.briefing.task
+        said = task.predicted(module, samples) if isinstance(task, Generation) else iter(())
+        return Losses(torch.cat(losses).double(), classes, tuple(islice(said, _MOST_ASKED)))
 
     yield from ((name, on(own.samples)) for name, own in trace.sites.items() if len(own.samples))
     yield None, on(trace.others)

@@ -4,6 +4,7 @@ from unskew.audit.attacks.attack import RowAttack
 from unskew.audit.attacks.division import Division
 from unskew.audit.attacks.histograms import HistogramReading
 from unskew.audit.attacks.matching import Matching, RareInputs
+from unskew.audit.attacks.recital import Recital
 from unskew.audit.attacks.stored_files import StoredFiles
 from unskew.audit.attacks.subtraction import Subtraction
 
@@ -14,4 +15,5 @@ ATTACKS: tuple[RowAttack, ...] = (
     Subtraction(),
     HistogramReading(),
     StoredFiles(),
+    Recital(),
 )
