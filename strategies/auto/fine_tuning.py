@@ -24,10 +24,11 @@ class FineTuning:
 
     backbone: float | None = None  # Muon's rate for the other weights, as a share of the last layer's
     rates: dict[str, float] = field(default_factory=dict)  # the most, by `train.optimizer`
+    steps: int = 100  # the fewest large ones
 
     def passes(self, rows: int) -> float:
-        """Few, where each is dear and adds little; but enough for a hundred large steps."""
-        enough = max(FEWEST_PASSES, math.ceil(1000 * LEAST_ROWS / rows) / 10)
+        """Few, where each is dear and adds little; but enough for its `steps`."""
+        enough = max(FEWEST_PASSES, math.ceil(10 * self.steps * min(1, LEAST_ROWS / rows)) / 10)
         return min(default_passes(rows), enough if self.backbone else math.inf)
 
     def method(self, method: Method) -> Method:
@@ -53,4 +54,5 @@ class FineTuning:
 
 HEAD = FineTuning()
 ADAPTERS = FineTuning(1.0, {"sgd": 0.05, "adamw": 0.001})
+GENERATION = replace(ADAPTERS, steps=16)  # a language model soon learns its rows by heart
 BACKBONE = FineTuning(0.05, {"sgd": 0.003, "adamw": 0.0001})

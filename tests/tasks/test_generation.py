@@ -53,6 +53,7 @@ def tuned(tmp_path_factory):
     data = {"source": [f"{a}.csv" for a in SOUNDS], "test": "test.csv", "text": "ask", "label": "reply"}
     name = f"hf:{tiny_llama(home / 'base')}"
     job = {"rounds": 40, "data": data | {"task": "generation"}, "model": {"name": name}}
+    job["privacy"] = {"guard": False}  # its noise would drown so few rows
     return home, name, unskew.simulate(unskew.Job.from_table(job, home), home / "run", report=False)
 
 
@@ -98,7 +99,8 @@ def test_the_adapter_refuses_another_base(tuned):
         unskew.load(home / "run", [f"{name}={tiny_llama(home / 'other', seed=1)}"])
 
 
-@pytest.mark.parametrize(("passes", "leaks"), [(2, False), pytest.param(150, True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("passes", "leaks"), [(2, False), (150, True)])
 def test_the_audit_notices_a_model_that_recites_its_rows(tuned, tmp_path, passes, leaks):
     from unskew.audit.run import audit
 

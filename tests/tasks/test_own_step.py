@@ -46,6 +46,7 @@ def home(tmp_path_factory):
 def run(home, out, **changes):
     table = {
         "rounds": 3,
+        "privacy": {"guard": False},
         "data": {"source": ["glue:notes", "glue:later"], "test": "glue:last", "collate": "glue:collate"},
         "model": {"name": "glue:Reader", "step": "glue:step", "metrics": {"error": "glue:error"}},
         "method": {"name": "summed", "optimizer": "sgd"},

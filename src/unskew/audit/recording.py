@@ -104,8 +104,13 @@ class Trace:
         ends = np.cumsum([len(own.samples) for own in self.sites.values()]).tolist()
         return dict(zip(self.sites, map(slice, [0, *ends], ends), strict=False))
 
+    def require_vectors(self) -> None:
+        if self.schema.text or not self.inputs:
+            raise NotTried("It needs rows of numbers in one shape.")
+
     @cached_property
     def population(self) -> Population:
+        self.require_vectors()
         samples = [own.samples for own in self.sites.values()]
         if self.inputs * (sum(map(len, samples)) + len(self.others)) > _MOST_VALUES:
             raise NotTried("The data is too large to hold at once; audit a part of it.")

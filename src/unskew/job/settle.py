@@ -17,7 +17,7 @@ from unskew.strategies import auto
 from unskew.strategies.auto import trees
 from unskew.strategies.auto.choice import ALIGNED, balancing
 from unskew.strategies.auto.dp_sgd import choose as choose_private
-from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, HEAD, FineTuning
+from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, GENERATION, HEAD, FineTuning
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import LEAST_ROWS, Alone, Boosting, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
@@ -90,6 +90,8 @@ def _with_own_loss(job: Job, plan: Plan) -> Plan:
 
 
 def fine_tuning(model: ModelSpec) -> FineTuning | None:
+    if model.generates:
+        return GENERATION
     if model.lora or not model.hub:
         return ADAPTERS if model.lora else None
     return BACKBONE if model.freeze == "none" else HEAD

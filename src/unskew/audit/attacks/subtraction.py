@@ -81,6 +81,7 @@ class Subtraction(RowAttack):
     ways: tuple[Subtract, ...] = (_means, _gradients, _roots)
 
     def __call__(self, view: Viewpoint) -> Count:
+        view.run.traces[0].require_vectors()  # before the further runs are paid for
         pairs = (pair for pair in view.neighbours() if pair.site != view.site)
         if not (trials := [Misses.best(ways) for pair in pairs if (ways := list(self._misses(view, pair)))]):
             raise NotTried("The run publishes no means of columns, and has no sums that this can subtract.")
