@@ -92,7 +92,7 @@ def test_division_reads_single_updates(tmp_path, method):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fedavg", "fedcm"])
 def test_matching_sees_through_local_steps_and_masks(tmp_path, method):
-    privacy = {"secure_aggregation": True, **UNGUARDED.get("privacy", {})}
+    privacy = {"secure_aggregation": True, "guard": False}
     job = job_on(tmp_path, dealt(cancer(125)), method=method, privacy=privacy)
     assert attacked(views_of(job, effort=0.1), "gradient_matching").views["server"].rebuilt > 70
 

@@ -8,7 +8,7 @@ import unskew
 from unskew.audit.attacks import ATTACKS
 from unskew.audit.run import mounted
 
-UNGUARDED = {}
+UNGUARDED = {"privacy": {"guard": False}}
 
 
 def cancer(rows=569):

@@ -32,6 +32,7 @@ from unskew.server.run.folder import run_folder
 from unskew.server.serve import analysis_of, check_deployable, run_job
 from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
+from unskew.simulation.site_folders import seeded_secret
 from unskew.tasks.structured.generation import Generation
 from unskew.tasks.task import outputs_in_batches
 
@@ -49,10 +50,9 @@ class _SeenEnough(Exception):
 
 
 def as_deployed(job: Job) -> Job:
-    """Guarded unless it says otherwise, with honest sites, and with rows that none of them trains on."""
+    """With honest sites, and with rows that none of them trains on."""
     check_deployable(job)
-    keys = ["privacy.guard=true"] * (getattr(job.privacy, "guard", 0) is None)
-    keys += ["simulation.attackers=0"] * bool(job.simulation.attackers)
+    keys = ["simulation.attackers=0"] * bool(job.simulation.attackers)
     if not (job.has_test or job.data.holdout):
         log.info("The job keeps no rows back, so the audit does: they show what chance achieves.")
         keys.append(f"data.holdout={_HOLDOUT}")
@@ -112,7 +112,7 @@ class Rehearsal:
         recorder = Recorder(self._test(), room)
         for name, site in stage.sites.items():
             assert isinstance(site, Witness)
-            site.recorder, site.secret = recorder, stream(self.job.seed, "secret", name).bytes(32)
+            site.recorder, site.secret = recorder, seeded_secret(self.job, name)
             site.given(rows[name])
             recorder.sites[name] = site
         result, files = _played(stage, recorder, rounds)
