@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from unskew.analyses.disclosure.overlap import Selection
+from unskew.analyses.run import Conclusion
 from unskew.base.folders import FORMAT, RESULT, claimed, write_json
 from unskew.base.store import FolderStore
 from unskew.base.wording import counted
@@ -42,10 +47,13 @@ from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
 from unskew.queries import disclosures
 from unskew.queries.study import read_study
+from unskew.reports.analysis.folder import write_conclusion
 from unskew.reports.page import leave_report
 from unskew.tasks import task_of
 from unskew.tasks.measures import KEYS
 from unskew.trained.card import STUDY
+from unskew.trained.formula import formula_of
+from unskew.trained.local import save_local
 from unskew.trained.model import save_model
 from unskew.trained.result import read_site_result
 
@@ -184,6 +192,24 @@ class JoinedSite(Site):
         for key in [key for key in self.store if key.startswith(KEPT)]:
             del self.store[key]
         return super().finish(request)
+
+    def released(self) -> MutableMapping[str, bytes]:
+        """Beside the job's folder, where the site's next job in this federation looks too."""
+        federation = hashlib.sha256(self._kit.ca_pem).hexdigest()[:8]
+        return FolderStore(self._out.absolute().parent / f"released-{self.name}-{federation}")
+
+    def conclude(self, request: requests.Conclude) -> Body:
+        try:
+            conclusion = Conclusion.model_validate_json(request.text)
+        except ValidationError:
+            raise BadMessage("the server's findings are malformed") from None
+        result = write_conclusion(self._out, conclusion, self.context)
+        if conclusion.predictor:
+            formula, schema = formula_of(conclusion.predictor, self.cohort.study)
+            save_local(self._out, schema, formula, [schema.encode(Selection().of(self.cohort).table)])
+        write_json(self._out / RESULT, result | {"site": self.name, "here": None})
+        self._finished = True
+        return super().conclude(request)
 
     def _here(self, schema: Schema, request: requests.Finish) -> dict[str, Any]:
         if (here := self.own_scores(schema, request)) is None:

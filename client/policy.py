@@ -44,6 +44,10 @@ _USING_COLUMNS = (
     "bounds",
     "group",
 )
+_OVERLAP = (
+    "The job sets analysis.overlap. Its people may differ from an earlier analysis's by one to four, whose"
+    " values whoever has both results could work out."
+)
 
 
 class Refusal(Objection):
@@ -157,7 +161,13 @@ class Policy:
         )
 
     def check_job(self, job: Job) -> None:
-        if job.data.expressions and not self.asks and (self.accept or "").strip().lower() != job.hash:
+        is_unread = not self.asks and (self.accept or "").strip().lower() != job.hash
+        if job.analysis and job.analysis.overlap and is_unread:
+            raise InputError(
+                f"{_OVERLAP} Read `unskew explain` on the job, and start again with --accept {job.hash}.",
+                public="it takes analysis.overlap only with --accept, or once its operator has approved",
+            )
+        if job.data.expressions and is_unread:
             raise InputError(
                 f"The job has expressions ({listed(job.data.expressions)}), which a site runs only once its"
                 " operator has read them. Read `unskew explain` on the job file, and start again with"
@@ -215,6 +225,8 @@ class Policy:
                 "The job chooses rows or makes columns by expressions. Approve only if none is written to "
                 "single out a person."
             )
+        if job.analysis and job.analysis.overlap:
+            doubts.append(_OVERLAP)
         return " ".join(doubts) if self.accept is None else ""
 
     def _may_rename(self, job: Job) -> bool:

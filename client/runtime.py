@@ -114,7 +114,7 @@ def _reply(config: NodeConfig, policy: Policy, message: Message, context: Contex
             site.audit.record("error", encode(reply.error).pieces())
         elif kind == proof.WHO:
             site.audit.record(kind, encode(reply.content).pieces())
-    if kind == Kind.FINISH and not reply.has_error():
+    if kind in (Kind.FINISH, Kind.CONCLUDE) and not reply.has_error():
         leave_report(folder)
         log.info("The model is in %s.", folder)
     return reply

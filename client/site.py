@@ -15,8 +15,11 @@ from typing import Any
 
 from torch import nn
 
+from unskew.analyses.run import Holdings
+from unskew.analyses.study import CohortRows, Seat, StudyContext
 from unskew.census import stages
 from unskew.client.door import Door
+from unskew.client.guards.analysis import NoDifferences
 from unskew.client.guards.branches import PopulousBranches
 from unskew.client.guards.consent import Explained, WithinPolicy
 from unskew.client.guards.differential import Charged, DifferentialPrivacy
@@ -33,6 +36,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
 from unskew.data.spec import SCALE_KEYS
+from unskew.data.tables.table import Table
 from unskew.dp.releases import Releases
 from unskew.dp.units import owners_of
 from unskew.errors import BadMessage, InputError, RunError, Stopped, Unbriefed, UnskewError, touching_rows
@@ -139,7 +143,11 @@ class Site:
 
     @cached_property
     def _job_guards(self) -> Sequence[Guard]:
-        guards: list[Guard] = [WithinPolicy(self.policy, self.job), Explained(self._prospect)]
+        guards: list[Guard] = [
+            WithinPolicy(self.policy, self.job),
+            Explained(self._prospect),
+            NoDifferences(self),
+        ]
         if self.job.guarantee:
             return [*guards, DifferentialPrivacy(self), Charged(self.policy, self.job, self.store)]
         if counts_branches(self.job):
@@ -300,6 +308,34 @@ class Site:
         return requests.Description(
             schema=(schema.blinded() if self.job.privacy.blind_server else schema).to_json()
         )
+
+    @cached_property
+    def cohort(self) -> CohortRows:
+        """This site's rows as an analysis reads them. The secret of its noise outlives the job."""
+        study, kit, table = StudyContext.of(self.context), self._kit, self.rows.train
+        if not isinstance(table, Table):
+            raise InputError(
+                f"An analysis needs a table, and {table.name} is none.", public="it has no table"
+            )
+        roster = tuple(sorted(self.tallies()[stages.STAGES[-1]].roster))
+        common, own = (
+            Secret(key).branch("analyses") for key in (kit.group_secret, self.secret or kit.key_pem)
+        )
+        return CohortRows.of(
+            study, Seat(self.name, self.greeting["run"], roster, common, own, self.released()), table
+        )
+
+    def released(self) -> MutableMapping[str, bytes] | None:
+        """Where it remembers whom its analyses covered."""
+        return None
+
+    def holdings(self, request: requests.AskHoldings) -> requests.HoldingsReply:
+        with touching_rows():
+            return requests.HoldingsReply(text=Holdings.of(self.cohort).model_dump_json())
+
+    def conclude(self, request: requests.Conclude) -> Body:
+        self.party.erase_run_key()
+        return Body()
 
     def brief(self, request: requests.Brief) -> requests.Claims:
         brief = request.payload().values

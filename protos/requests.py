@@ -37,6 +37,8 @@ class Kind(StrEnum):
     GRADIENT = "train.gradient"
     NORM = "train.norm"
 
+    HOLDINGS = "query.holdings"
+    CONCLUDE = "query.conclude"
     FINISH = "query.finish"
     VALIDATE = "evaluate.validate"
 
@@ -232,6 +234,23 @@ class Norm(Request[Trained]):
     sums: Tensor
 
 
+class HoldingsReply(Body):
+    text: str = Field(title="list of columns")
+
+
+class AskHoldings(Request[HoldingsReply]):
+    """For an analysis: which columns does the site have, and in which earlier analyses was it?"""
+
+    kind, reply = Kind.HOLDINGS, HoldingsReply
+
+
+class Conclude(Request[Body]):
+    """An analysis's finding, and a fit's model."""
+
+    kind = Kind.CONCLUDE
+    text: str
+
+
 class Receipt(Body):
     score: float | None = None  # the task's main one
 
@@ -276,5 +295,7 @@ _ALL = (
     Norm,
     Finish,
     Validate,
+    AskHoldings,
+    Conclude,
 )
 REQUESTS: dict[str, type[Request[Any]]] = {request.kind: request for request in _ALL}

@@ -20,6 +20,7 @@ from unskew.models.flat import pick_device
 from unskew.server.run.folder import RunFolder, run_folder
 from unskew.server.run.interrupt import deferred_signals
 from unskew.server.run.run import Analysis, Environment, Publish, Run, Watch
+from unskew.server.statistics import Statistics
 from unskew.server.training.loop import Training
 from unskew.server.training.model import try_early
 from unskew.server.transport.grid import Outcome
@@ -93,7 +94,7 @@ def to_the_end(watch: Watch) -> Callable[[Run], dict[str, Any]]:
 
 
 def analysis_of(run: Run) -> Analysis:
-    return Training(run)
+    return Statistics(run) if run.job.analysis else Training(run)
 
 
 def finished(folder: RunFolder) -> dict[str, Any] | None:

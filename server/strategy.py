@@ -99,6 +99,7 @@ def job_strategy(
     exception the run can be resumed.
     """
     server_kit = load_kit(kit, "server")
+    job.require_training("A strategy")
     check_start(job, server_kit, device)
     with run_folder(Path(out), job, "serve") as folder:
         if folder.result() is not None:

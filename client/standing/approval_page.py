@@ -230,7 +230,7 @@ def _data(asked: Asked, use: Use) -> Iterator[str]:
         yield "Each is an image or another sample. The whole of it is used, with its label."
         return
     outcome, used, doubtful, unused = (listed(names, len(names)) for names in columns)
-    yield f"The outcome: {outcome}."
+    yield from [f"The outcome: {outcome}."] * bool(outcome)
     if asked.scores_only:
         yield f"The columns that the model was trained on, from among: {used or 'none'}."
     else:

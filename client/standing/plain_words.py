@@ -20,6 +20,12 @@ _AIMS = {
     "regression": "a number for each person",
     "survival": "how soon an event happens to a person",
 }
+_ANALYSES = {
+    "describe": "counts and averages that describe the people",
+    "kaplan-meier": "how many people are still without an event as time goes by",
+    "glm": "how strongly each of some columns goes with an outcome",
+    "cox": "how strongly each of some columns goes with how soon an event happens",
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,8 @@ def aim(asked: Asked) -> Iterator[str]:
     job = asked.job
     if asked.scores_only:
         yield "It tests how well a finished prediction model works on this site's rows, and trains nothing."
+    elif job.analysis:
+        yield f"It works out {_ANALYSES[job.analysis.name]}, as if all sites' rows were in one table."
     else:
         yield f"It trains a model that predicts {_AIMS.get(job.data.task_name, 'an outcome')}."
     if job.model.code:
@@ -88,6 +96,9 @@ def what_leaves(asked: Asked) -> Iterator[str]:
         "Totals: the names of the columns, the outcomes and categories that occur and how often, and each"
         " column's average and spread."
     )
+    if asked.job.analysis:
+        yield "Exact counts and sums, for figures with five people or more behind them over all sites."
+        return
     yield (
         "Updates, many times over: long lists of numbers that say how the model should change to fit this"
         " site's rows better."
@@ -101,6 +112,9 @@ def who_sees(asked: Asked) -> Iterator[str]:
     yield f"The coordinator's server, and whoever runs it: {' '.join(_server_sees(asked))}"
     if asked.scores_only:
         yield "The other sites: nothing. Those who submit jobs can download the scores that the server has."
+        return
+    if asked.job.analysis:
+        yield "The other sites, and everyone who may submit jobs to that server: the totals and the result."
         return
     if len(asked.sites) == 2:
         yield (
@@ -126,6 +140,12 @@ def _server_sees(asked: Asked) -> Iterator[str]:
     if len(asked.sites) == 1:
         yield "all of it as this site's own, since no other site takes part."
         return
+    if job.analysis:
+        yield "the figures of all sites added up. This site's part is scrambled (masked)."
+        yield "Of this site by name, it learns which earlier analyses it was in" + (
+            ", and its columns' names." if job.analysis.name == "describe" else "."
+        )
+        return
     if asked.is_summed:
         yield "the totals, updates and scores of all sites added up."
         yield "This site's part is scrambled (masked), so that only the sum can be read."
@@ -147,6 +167,9 @@ def risks(asked: Asked) -> Iterator[str]:
             "No noise is added. Whoever submits the job chooses the model, and one made for the purpose could"
             " reveal facts about single people through its errors."
         )
+    elif asked.job.analysis:
+        yield "The figures are exact. Several analyses of nearly the same people may together show one."
+        yield "The server must be trusted to follow the rules. One that was tampered with could learn more."
     else:
         yield from _with_epsilon(asked) if asked.job.guarantee else _without_epsilon(asked)
     yield from _of_company(asked)
@@ -191,7 +214,7 @@ def _of_company(asked: Asked) -> Iterator[str]:
             "This site's rules let the job go on with fewer than three sites. If it does, the one other site"
             " can subtract its part and see this site's."
         )
-    if not (asked.scores_only or asked.job.secure or asked.policy.rules.masked):
+    if not (asked.scores_only or asked.job.analysis or asked.job.secure or asked.policy.rules.masked):
         yield (
             "If the server starts the job so that fewer than three sites are enough, it sees this site's own"
             " updates, unmasked. The rule `masked = true` in this site's policy would forbid that."

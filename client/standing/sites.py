@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from unskew.base.folders import FORMAT, RESULT, read_json, write_json
+from unskew.base.store import FolderStore
 from unskew.client.guards.differential import redact
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.rosters import Roster
@@ -79,6 +80,9 @@ class StandingSite(JoinedSite):
         review.begin(offer.key)
         self._finished = (out / RESULT).exists()
 
+    def released(self) -> MutableMapping[str, bytes]:
+        return FolderStore(self._out.parent / "released")
+
     def on_job(self, wire: str) -> str:
         self._check_offered(wire)
         if self.policy.rules.never and "hello" not in self.store and Path(self._data).is_file():
@@ -121,7 +125,7 @@ class StandingSite(JoinedSite):
         return super().answer(request)
 
     def _expected(self) -> set[str]:
-        return {Kind.FINISH, Kind.PING} if self._finished else KNOWN.keys() - {Kind.VALIDATE}
+        return {Kind.FINISH, Kind.CONCLUDE, Kind.PING} if self._finished else KNOWN.keys() - {Kind.VALIDATE}
 
     def after_reply(self) -> None:
         """It stays for the goodbye, since a server that is killed before then asks for the receipt again."""

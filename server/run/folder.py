@@ -50,8 +50,9 @@ def _is_of(job: Job, mode: str, mark: Mapping[str, Any], *, moved: bool = True) 
 
 def default_folder(job: Job, mode: str) -> Path:
     """The one that this job began, by whichever paths; else a new one."""
-    new = Path("runs", f"{job.method.name}-{identity(job, mode)[:8]}")
-    for path in sorted(new.parent.glob(f"{job.method.name}-{'[0-9a-f]' * 8}"), key=lambda path: path != new):
+    name = (job.analysis or job.method).name
+    new = Path("runs", f"{name}-{identity(job, mode)[:8]}")
+    for path in sorted(new.parent.glob(f"{name}-{'[0-9a-f]' * 8}"), key=lambda path: path != new):
         with suppress(OSError, InputError):
             if _is_of(job, mode, migrations.read("run", path / MARK, _NEEDS), moved=False):
                 return path

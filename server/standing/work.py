@@ -70,6 +70,7 @@ class Permissions:
         if record.evaluate:
             return _evaluation(job, record, inputs / MODEL)
         if record.methods:
+            job.require_training("--methods")
             if not 0 < record.seeds * len(record.methods) <= MOST_RUNS:
                 raise InputError(f"A comparison has at most {MOST_RUNS} runs; give fewer methods or seeds.")
             comparison = self.compare(job, record.methods, record.seeds)
@@ -78,7 +79,8 @@ class Permissions:
             title = job.title or f"compare {', '.join(record.methods)}"
             work = Work(comparison.runs, title, comparison=comparison)
         else:
-            work = Work({"": job}, job.title or f"model {job.model.name}, method {job.method.name}")
+            what = job.analysis.name if job.analysis else f"model {job.model.name}, method {job.method.name}"
+            work = Work({"": job}, job.title or what)
         for own in work.runs.values():  # a method's own keys may name anything
             check_deployable(own)
             self._check_code(own)

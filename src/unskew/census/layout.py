@@ -101,7 +101,7 @@ def survey_layout(raw: RawData, spec: DataSpec) -> Survey:
     present = [0] * len(_named(spec))
     if raw.kind == "table":
         table = cast("Table", raw)
-        form_word = f"table:{form.label}"
+        form_word = f"table:{form.label or ''}"
         for name, role in table.roles.items():
             found = table.convention(name)
             votes[f"column:{name}"] = role, found.decimal if role in ("number", "unsure") else None
@@ -161,7 +161,7 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> InputLayout:
     forms = {word: votes.pop(word)[0] for word in sorted(votes) if not word.startswith("column:")}
     winner = max(forms, key=forms.__getitem__, default="")
     kind, _, detail = winner.partition(":")
-    if kind == "table" and detail:
+    if kind == "table" and (detail or spec.is_described):
         unheard_of = tuple(entry for entry, sites in zip(named, tally.totals, strict=False) if not sites)
         ballots = {word: dict(zip(choices, counts, strict=True)) for word, counts in votes.items()}
         layout = _table_layout(ballots, units, forms[winner])
@@ -171,7 +171,7 @@ def agreed_layout(tally: Tally, spec: DataSpec) -> InputLayout:
         return replace(
             layout,
             codes={name: missing_numbers(found) for name, found in codes.items()},
-            label=detail,
+            label=detail or None,
             dates=dates,
             zones=zones,
             unheard_of=unheard_of,
@@ -248,7 +248,7 @@ def _verdict(votes: Counter[str], sites: int) -> str:
 
 def _form(raw: RawData) -> InputLayout:
     if raw.kind == "table":
-        return InputLayout(label=name_key(cast("Table", raw).label or ""))
+        return InputLayout(label=name_key(cast("Table", raw).label or "") or None)
     return InputLayout(raw.shape, scaled=raw.kind != "dataset" and not raw.dtype, dtype=raw.dtype)
 
 

@@ -52,6 +52,8 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
     moments = raw.moments()
     if raw.kind == "table":
         table = cast("Table", raw)
+        if spec.is_described:
+            table = table.with_gaps_for({n: layout.units.get(n) for n in layout.numbers}, layout.categories)
         table.require([*layout.numbers, *layout.categories])
         table.require_units(layout.units)
         moments = [
@@ -252,6 +254,8 @@ def _columns(
     left_out = {name: why for name, why in left_out.items() if name_key(name) not in parts}
     columns = [found[name] for name in sorted(found, key=lambda name: natural_key(name_key(name)))]
     used = tuple(column for column in columns if not isinstance(column, str))
+    if not used and spec.is_analysed:
+        return {"kind": "array", "left_out": left_out, "input_shape": (1,)}
     if not (used or spec.files):
         reasons = listed(f"{name} ({why})" for name, why in left_out.items())
         raise InputError(

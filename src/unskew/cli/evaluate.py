@@ -10,6 +10,7 @@ from unskew.cli.predict import (
     DateOrderOption,
     DecimalOption,
     DiffersOption,
+    LocalOption,
     RunArgument,
     ThresholdOption,
     TimeZoneOption,
@@ -22,6 +23,7 @@ def command(
     run: RunArgument,
     data: DataArgument,
     threshold: ThresholdOption = None,
+    local: LocalOption = False,
     allow: AllowOption = None,
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
@@ -31,7 +33,7 @@ def command(
     """Print JSON: the model's scores on labelled data, as result.json has them."""
     from unskew.trained.csv_output import escaped
 
-    scores = load_model(run, allow, decimal, date_order, threshold, time_zone, differs).evaluate(data)
+    scores = load_model(run, allow, decimal, date_order, threshold, time_zone, differs, local).evaluate(data)
     # A key to a line: indenting throughout would give each cell of the confusion matrix its own.
     entries = [
         f"  {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in scores.items()

@@ -10,7 +10,7 @@ import typer
 from unskew.base.text import listed, printable
 from unskew.base.wording import joined
 from unskew.cli.options import say
-from unskew.cli.predict import AllowOption, RunArgument, ThresholdOption
+from unskew.cli.predict import AllowOption, LocalOption, RunArgument, ThresholdOption
 from unskew.errors import InputError
 
 
@@ -20,6 +20,7 @@ def command(
     out: Annotated[
         Path | None, typer.Option("--out", metavar="FILE", help="Where to write it. Default: RUN/model.onnx.")
     ] = None,
+    local: LocalOption = False,
     allow: AllowOption = None,
     threshold: ThresholdOption = None,
 ) -> None:
@@ -31,7 +32,7 @@ def command(
         )
     from unskew.trained.model import load
 
-    model = load(run, allow or ())
+    model = load(run, allow or (), local=local)
     model = model if threshold is None else model.with_threshold(threshold)
     out = out or run / "model.onnx"
     gives = joined([f"`{name}`" for name in model.export(out)])

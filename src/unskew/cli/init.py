@@ -18,7 +18,8 @@ def command(
         list[str],
         typer.Argument(
             metavar="DATA...",
-            help="A table, an .npz file, an image folder or a built-in set; or several paths, one per site.",
+            help="A table, an .npz file, an image folder or a built-in set; several paths, one per site;"
+            " or the folder of a `describe` job.",
             show_default=False,
         ),
     ],
@@ -49,6 +50,7 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a commented job file for your data."""
+    from unskew.job.init.from_description import described_job, result_in
     from unskew.job.init.starter import starter_job
 
     printing = str(out) == "-"
@@ -59,12 +61,18 @@ def command(
         if not force:
             raise InputError(f"{out} already exists. Choose another --out, or pass --force to replace it.")
     names = [name.strip() for name in columns.split(",")] if columns else None
-    starter = starter_job(
-        data, out.parent, label=label, columns=names, task=task, time=time, text=text, dataset=dataset
-    )
+    if described := result_in(data[0]):
+        if data[1:] or columns or text or dataset:
+            raise InputError("With the result of `describe`, give only --label, --time and --task.")
+        starter = described_job(described, label=label, task=task, time=time)
+    else:
+        starter = starter_job(
+            data, out.parent, label=label, columns=names, task=task, time=time, text=text, dataset=dataset
+        )
     if printing:
         print(starter.text, end="")
         return
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, starter.text)
-    say(f"Wrote {out} for {starter.summary}. Read it, then run: unskew simulate {shlex.quote(str(out))}")
+    verb = "submit" if described else "simulate"
+    say(f"Wrote {out} for {starter.summary}. Read it, then run: unskew {verb} {shlex.quote(str(out))}")

@@ -167,6 +167,10 @@ def _unfinished_folder(name: str) -> Path:
 def _summarise(result: dict[str, Any], out: Path) -> None:
     from unskew.tasks.measures import measures_of
 
+    if "analysis" in result:
+        from unskew.cli.watching import summarise_analysis
+
+        return summarise_analysis(result, out)
     scored = {
         "federated model, all sites": result,
         "federated model, this site's held-back rows": result.get("here"),

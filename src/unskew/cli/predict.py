@@ -55,6 +55,9 @@ DiffersOption = Annotated[
     list[str] | None,
     typer.Option(metavar="COLUMN", help="Take this column, though it is far from training's. Repeatable."),
 ]
+LocalOption = Annotated[
+    bool, typer.Option("--local", help="From a site's folder: use the model as recalibrated to its rows.")
+]
 ThresholdOption = Annotated[
     float | None,
     typer.Option(
@@ -83,6 +86,7 @@ def command(
             help="Write the array `outputs` in the CSV's place; for segmentation, a folder of masks.",
         ),
     ] = None,
+    local: LocalOption = False,
     allow: AllowOption = None,
     decimal: DecimalOption = None,
     date_order: DateOrderOption = None,
@@ -98,7 +102,7 @@ def command(
 
     asked, model = (
         ExtraColumns(proba, _times(at)),
-        load_model(run, allow, decimal, date_order, threshold, time_zone, differs),
+        load_model(run, allow, decimal, date_order, threshold, time_zone, differs, local),
     )
     if out and not isinstance(model.task, Structured):
         _check_archive(out, data, has_options=at is not None or bool(keep) or threshold is not None)
@@ -153,6 +157,7 @@ def load_model(
     threshold: float | None,
     time_zone: str | None = None,
     differs: list[str] | None = None,
+    local: bool = False,
 ) -> TrainedModel:
     from unskew.data.spec import is_zone
     from unskew.trained.model import load
@@ -163,7 +168,7 @@ def load_model(
         raise InputError("--date-order is dmy, mdy or ymd.")
     if time_zone and not is_zone(time_zone):
         raise InputError("--time-zone is a name such as UTC, Europe/Berlin or America/New_York.")
-    model = load(run, allow or ())
+    model = load(run, allow or (), local=local)
     model = model if threshold is None else model.with_threshold(threshold)
     flags = {"decimal": decimal, "date_order": date_order, "time_zone": time_zone}
     given: dict[str, object] = {key: value for key, value in flags.items() if value}

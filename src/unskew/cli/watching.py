@@ -106,7 +106,24 @@ def _scores(result: Mapping[str, Any]) -> str:
     return f"accuracy {percent(result['accuracy'])}{spread}, balanced {balanced}{auc}"
 
 
+def summarise_analysis(result: Mapping[str, Any], out: Path) -> None:
+    from unskew.analyses.results import FINDING
+    from unskew.reports.analysis import page
+
+    headers, rows = page.main_table(finding := FINDING.validate_python(result))
+    if len(headers) <= 6:
+        table(
+            [*map(printable, headers)],
+            [[printable(str(cell).replace("\u2003", "  ")) for cell in row] for row in rows],
+        )
+    for line in (page.heading(finding) + ".", *page.sentences(finding), *finding.notes):
+        say(printable(line, 2000))
+    say(f"The result is in {out}" + "; open its report.html" * (out / "report.html").exists())
+
+
 def summarise(result: Mapping[str, Any], out: Path) -> None:
+    if "analysis" in result:
+        return summarise_analysis(result, out)
     recall = list(result.get("recall", {}).items())
     if recall:
         shown = recall if len(recall) <= MOST_CLASSES else sorted(recall, key=lambda item: item[1])[:10]

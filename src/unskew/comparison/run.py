@@ -49,6 +49,7 @@ def compare(
     `methods` and `vary` are written as on the command line: ["fedavg", "fedbss:curriculum.ranking=random"]
     and "simulation.alpha=0.1,1". Runs that `out` already holds are kept, and unfinished ones resumed.
     """
+    job.require_training("compare")
     design = Design.of(job, entries_of(methods, yardsticks), seeds, Sweep.parse(vary) if vary else None)
     if jobs is not None and jobs < 1:
         raise InputError("--jobs must be at least 1.")

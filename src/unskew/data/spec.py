@@ -260,6 +260,7 @@ class DataSpec(Settings):
     )
 
     _is_private: bool = PrivateAttr(False)
+    _analysis: str | None = PrivateAttr(None)
 
     @field_validator("source", "test", mode="before")
     @classmethod
@@ -397,6 +398,8 @@ class DataSpec(Settings):
     @property
     def task_name(self) -> str:
         implied = "multi-label" if isinstance(self.label, tuple) else "classification"
+        if self.is_described:
+            return "custom"
         return self.task or ("survival" if self.time is not None else implied)
 
     @property
@@ -407,7 +410,7 @@ class DataSpec(Settings):
     def target_columns(self) -> tuple[str, ...]:
         """The time, if there is one, and then the labels, as far as the keys name them."""
         labels = self.label if isinstance(self.label, tuple) else (self.label,)
-        return tuple(name for name in (self.time, *labels) if name is not None)
+        return tuple(name for name in (self.time, *labels) if name is not None and not self.is_described)
 
     @property
     def lists_labels(self) -> bool:
@@ -448,6 +451,21 @@ class DataSpec(Settings):
     def private(self, is_private: bool = True) -> DataSpec:
         spec = self.model_copy()
         spec._is_private = is_private
+        return spec
+
+    @property
+    def is_analysed(self) -> bool:
+        """Whether an analysis reads it, which can do without any input."""
+        return self._analysis is not None
+
+    @property
+    def is_described(self) -> bool:
+        """Whether that is `describe`, which has no outcome, and for which a site may lack any column."""
+        return self._analysis == "describe"
+
+    def analysed_by(self, analysis: str) -> DataSpec:
+        spec = self.model_copy()
+        spec._analysis = analysis
         return spec
 
     @property

@@ -12,6 +12,8 @@ from typing import Any, Self
 import tomli_w
 from pydantic import PrivateAttr, ValidationError, model_validator
 
+from unskew.analyses.keys import as_analysed, check_analysis
+from unskew.analyses.spec import AnalysisSpec, ValidationSpec
 from unskew.base.rng import seed_for
 from unskew.base.settings import Settings
 from unskew.data.spec import DataSpec
@@ -33,6 +35,8 @@ SECTIONS: dict[str, type[Settings]] = {
     "model": ModelSpec,
     "method": Method,
     "train": Train,
+    "analysis": AnalysisSpec,
+    "validation": ValidationSpec,
     "simulation": SimulationSpec,
     "federation": FederationSpec,
     "privacy": Privacy,
@@ -106,9 +110,8 @@ class Job(JobKeys):
         }
         for problem in filter(problems.get, problems):
             raise InputError(f"{source}: {problem}")
-        return self.model_copy(
-            update={"model": model, "data": data.private(self.privacy.epsilon is not None)}
-        )
+        data = data.private(self.privacy.epsilon is not None)
+        return as_analysed(self.model_copy(update={"model": model, "data": data}))
 
     @classmethod
     def _checked(cls, table: Mapping[str, Any], source: str) -> Job:
@@ -124,6 +127,7 @@ class Job(JobKeys):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        check_analysis(self)
         epsilon.check(self)
         if self.passes is not None and self.rounds is not None:
             raise ValueError("give `passes` or `rounds`, not both.")
@@ -149,6 +153,10 @@ class Job(JobKeys):
             key = "optimizer" if is_adamw else "momentum"
             raise ValueError(f"{self.method.name}'s correction assumes plain local SGD; remove train.{key}.")
         return self
+
+    def require_training(self, what: str) -> None:
+        if self.analysis:
+            raise InputError(f"{what} is for jobs that train, and this one has [analysis]. Just run it.")
 
     def with_overrides(self, overrides: Sequence[str]) -> Job:
         job = Job.from_table(overridden(self.to_table(), overrides), self.folder)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pydantic import Field
 
+from unskew.analyses.spec import AnalysisSpec, ValidationSpec
 from unskew.base.settings import Settings
 from unskew.data.spec import BUILT_IN, DataSpec
 from unskew.dp.budget import Guarantee
@@ -35,6 +36,8 @@ class JobKeys(Settings):
     model: ModelSpec = Field(default_factory=ModelSpec)
     method: Method = Field(default_factory=lambda: Method.model_validate({}))
     train: Train = Field(default_factory=Train)
+    analysis: AnalysisSpec | None = None
+    validation: ValidationSpec | None = None
     simulation: SimulationSpec = Field(default_factory=SimulationSpec)
     federation: FederationSpec = Field(default_factory=FederationSpec)
     privacy: Privacy = Field(default_factory=Privacy)

@@ -82,6 +82,8 @@ def why_no_trees(job: JobKeys) -> str | None:
 
 def possible_methods(job: JobKeys) -> list[Method]:
     """The recipes that the job may turn out to run, as far as they differ in what they disclose."""
+    if job.analysis:
+        return []
     if job.model.name == "trees":
         return [boosting(job.method)]
     trees = [boosting(job.method)] if tries_models(job) and not why_no_trees(job) else []

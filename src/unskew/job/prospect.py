@@ -34,13 +34,13 @@ class Prospect:
             return self.plan.secure
         job = self.job
         is_sure = job.is_guarded and job.privacy.secure_aggregation is None and self._masks_unasked
-        return (job.secure or is_sure) and self.sites != 1
+        return (job.secure or is_sure or bool(job.analysis)) and self.sites != 1
 
     @property
     def may_mask(self) -> bool:
         """Whether they will, unless the run starts with too few sites."""
         job = self.job
-        if self.plan or self.masked or job.privacy.secure_aggregation is not None:
+        if self.plan or self.masked or job.analysis or job.privacy.secure_aggregation is not None:
             return self.masked
         can = job.is_guarded and not any(method.why_not_maskable() for method in self.methods)
         return min(self.sites or 3, job.train.sites_per_round or 3) >= 3 and (self._masks_unasked or can)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from unskew.analyses.queries import STATISTICS
 from unskew.queries.branches import Branches as Branches
 from unskew.queries.refit import RefitMoments as RefitMoments
 from unskew.queries.refit import RefitTrials as RefitTrials
@@ -21,6 +22,6 @@ from unskew.sums import query
 
 QUERIES: dict[str, type[query.Query[Any]]] = {
     found.kind: found
-    for found in list(globals().values())
+    for found in [*globals().values(), *STATISTICS]
     if isinstance(found, type) and hasattr(found, "kind")
 }

@@ -49,6 +49,7 @@ class Branches(Query[Ints]):
 
     kind: ClassVar[str] = "query.branches"
     needs_census: ClassVar[bool] = False
+    one_roster: ClassVar[bool] = True  # its blinds are those of `sites`, and `share` takes no other roster
     reveals: ClassVar[str] = "whether any branch of the job's expressions holds one to four people, and which"
 
     sites: list[str]

@@ -62,6 +62,9 @@ def to_server(job: Job, plan: Plan | None = None, *, sites: int = 0) -> list[str
     for each in listed_for(run):
         is_noised = job.guarantee and issubclass(each, Query) and each.states_bound()
         lines += [f"with noise, {line}" if is_noised else line for line in each.lines(run)]
+    if job.analysis:
+        own = ["each site's own columns, with their types and units"] * (job.analysis.name == "describe")
+        return list(dict.fromkeys([*lines, *own]))
     unsummed = ["when each site answers, and whether it refuses or cannot read its data"]
     return list(dict.fromkeys([*lines, *(unsummed if job.guarantee else _of_single_sites(run))]))
 
@@ -91,6 +94,11 @@ def _of_single_sites(run: Prospect) -> Iterator[str]:
 def _columns(job: Job, raw: RawData | None) -> str:
     if raw is not None and raw.kind != "table":
         return f"every sample, of shape {list(raw.shape)}, and its label"
+    if job.analysis and (raw is None or job.data.is_described):
+        named = [*job.data.target_columns, *job.data.use]
+        less = f" but {listed(job.data.ignore, len(job.data.ignore))}" * bool(job.data.ignore)
+        every = f"every column{less}; IDs and free text are left out"
+        return f"of a table, {listed(named, len(named)) or every}"
     if raw is not None:
         return _own_columns(job, cast("Table", raw))
     data, targets = job.data, job.data.target_columns
@@ -166,7 +174,29 @@ def to_sites(task: str = "classification", *, noised: bool = False, batch_norm: 
     ]
 
 
+def analysis_to_sites(job: Job) -> list[str]:
+    matrix = "a fit's coefficients at each step" + ", and its information matrix" * bool(
+        job.validation and job.validation.new_site
+    )
+    return [
+        "the census's pooled totals, with names, and the names of the other sites",
+        "which figures are withheld, and the result",
+        *[matrix] * bool(job.analysis and job.analysis.is_fit),
+    ]
+
+
 def _protection(job: Job) -> list[str]:
+    if job.analysis and not job.is_guarded:
+        return ["Nothing: with privacy.guard = false, a figure may be that of one person."]
+    if job.analysis:
+        return [
+            "Five people over all sites stand behind each figure, and this site checks the proof of that.",
+            "WARNING: analysis.overlap lets its people differ from an earlier analysis's by one to four,"
+            " who could then be found by subtraction."
+            if job.analysis.overlap
+            else "It is refused if its people differ from an earlier analysis's by one to four.",
+            "Exact figures are not differential privacy: three analyses together may show a person.",
+        ]
     if (promise := job.guarantee) is None:
         return [*(_GUARDED if job.is_guarded else _UNGUARDED), "A masked sum is not differential privacy."]
     epsilon, unit = (
@@ -216,12 +246,14 @@ def page(job: Job, raw: RawData | None = None, *, standing: bool = False, sites:
     elif method.name == "auto":
         recipe = "worst case; the census decides"
     others = to_sites(job.data.task_name, noised=bool(job.guarantee), batch_norm=Prospect(job).batch_norm)
+    head = [f"Method:   {method.name} ({recipe})", f"Model:    {job.model.name}, for {budget}"]
+    if job.analysis:
+        head, others = [f"Analysis: {job.analysis.name}, which trains no network"], analysis_to_sites(job)
     if sites == 2:
         others.append("with two sites, this site's own totals and updates: the other subtracts its part")
     lines = [
         f"Job hash: {job.hash}",
-        f"Method:   {method.name} ({recipe})",
-        f"Model:    {job.model.name}, for {budget}",
+        *head,
         f"Data:     {_columns(job, raw)}",
         *(f"          {key} = {printable(text, len(text))}" for key, text in job.data.expressions.items()),
         f"Keys set: {', '.join(_keys(parse(job.to_wire(), 'The job'))) or 'none'}",

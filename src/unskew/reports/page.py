@@ -10,7 +10,7 @@ from typing import Any
 
 from unskew import __version__
 from unskew.base.files import write_atomically
-from unskew.base.folders import RESULT
+from unskew.base.folders import RESULT, read_json
 from unskew.base.text import printable
 from unskew.errors import InputError
 from unskew.reports.audit_result import AUDIT
@@ -37,6 +37,12 @@ def write_report(folder: str | Path, out: Path | None = None) -> Path:
         raise InputError(
             f"The site in {folder} has no model yet. Its report comes when the run has finished."
         )
+    if (
+        not (folder / RESULT).exists()
+        and (mark := folder / "run.json").exists()
+        and "analysis" in read_json(mark)
+    ):
+        raise InputError(f"The analysis in {folder} has not finished, so it has no report.")
     try:
         page = _page(folder)
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
@@ -59,8 +65,13 @@ def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
     import jinja2
 
     from unskew.reports import audit_page, comparison_page, run_page, site_page
+    from unskew.reports.analysis import page as analysis_page
 
-    if (folder / "compare.json").exists():
+    if result is None and (folder / RESULT).exists():
+        result = found if "analysis" in (found := read_json(folder / RESULT)) else None
+    if result and "analysis" in result:
+        name, content = "analysis.html", analysis_page.content(folder, result)
+    elif (folder / "compare.json").exists():
         name, content = "comparison.html", comparison_page.content(folder)
     elif (folder / AUDIT).exists():
         name, content = "audit.html", audit_page.content(folder)

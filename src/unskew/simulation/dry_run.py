@@ -105,7 +105,7 @@ def dry_run_for_sites(
 
 def _estimate(dealt: Dealt, device: str) -> dict[str, Any]:
     """For the model `auto`: every trial, and then the dearest network once more."""
-    job = dealt.job
+    (job := dealt.job).require_training("--dry-run")
     schema = plain_schema(list(dealt.sites.values()), job.data) if tries_models(job) else None
     names = candidates(job, schema)[0] if schema else []
     if len(names) < 2:

@@ -71,7 +71,7 @@ class Thresholds(NamedTuple):
 
     def _by_cell(self, slots: Ints | NDArray[np.bool_]) -> Ints:
         totals = np.append(0, np.cumsum(slots, dtype=np.int64))
-        return np.diff(totals[np.append(0, np.cumsum(self.widths))])
+        return np.asarray(np.diff(totals[np.append(0, np.cumsum(self.widths))]), np.int64)
 
 
 def _draw(secret: Secret, purpose: str, count: int) -> Ints:

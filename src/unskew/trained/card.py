@@ -109,6 +109,8 @@ def _why_absent(folder: Path) -> str:
         return f"{folder} is a file; give the run folder, which holds {CARD} and {WEIGHTS}."
     if (folder / "compare.json").exists():
         return f"{folder} holds a comparison; give one of its runs, which are in {folder / 'runs'}."
+    if (folder / "table1.csv").exists() or (folder / "curves.csv").exists():
+        return f"{folder} holds a table or curves, and no model; of the analyses, glm and cox make one."
     if (folder / "result.json").exists():
         return (
             f"The finished run in {folder} has no {CARD}; copy the whole folder, if the run made one model."

@@ -39,7 +39,9 @@ from unskew.tasks.structured.structured import Structured
 from unskew.tasks.survival import Survival
 from unskew.tasks.task import OutputColumn, Task, all_outputs
 from unskew.trained.card import CARD, CODE, WEIGHTS, read_card, read_weights, write_card
+from unskew.trained.formula import Formula
 from unskew.trained.inputs import labelled_with, read_input, reading_keys
+from unskew.trained.local import localised
 
 if TYPE_CHECKING:
     from unskew.models.hub.causal import CausalModel
@@ -228,8 +230,11 @@ def copy_code(spec: ModelSpec, source_folder: Path, folder: Path) -> None:
         write_atomically(folder / CODE / source, (source_folder / source).read_bytes())
 
 
-def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedModel:
-    """The model in a server's or a site's run folder. A module:factory is run only if `allow` names it."""
+def load(folder: str | os.PathLike[str], allow: Sequence[str] = (), *, local: bool = False) -> TrainedModel:
+    """The model in a server's or a site's run folder. A module:factory is run only if `allow` names it.
+
+    With `local`, a site's folder gives the model as it was recalibrated to that site's rows.
+    """
     folder = Path(folder)
     card = read_card(folder)
     spec, schema = card.model.model_copy(update={"lora": None}), card.schema  # adapters are stored merged
@@ -238,13 +243,15 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = ()) -> TrainedMo
             f"{folder} is a blind server's folder: it has the weights, but no class names or preprocessing. "
             "Use a site's folder (the --out of `unskew join`), which has all three."
         )
-    state = read_weights(folder, card)
+    state, schema = read_weights(folder, card), localised(folder, schema) if local else schema
     shape, width = schema.input_shape, task_of(schema).width
     own = partial(OwnCode.of, spec, allow, folder / CODE)
     if spec.generates:  # the folder has only its adapters
         tuned = cast("CausalModel", build_model(card.model, shape, width, 0, allow=allow))
         tuned.load_adapters(state, folder)
         return TrainedModel(tuned.eval(), schema, reading_keys(card.data, schema), allow, own)
+    if Formula.holds(state):
+        return TrainedModel(Formula(state).eval(), schema, reading_keys(card.data, schema), allow)
     if spec.hub:
         return TrainedModel(
             reopen(spec, folder, shape, width, state), schema, reading_keys(card.data, schema), allow, own

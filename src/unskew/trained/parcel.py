@@ -11,7 +11,8 @@ from unskew.base.files import make_folder, write_atomically
 from unskew.errors import BadMessage
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}\.(json|safetensors|txt|model)", re.ASCII)
-_RECORDS = ("result.json", "run.json", "site.json", "study.json", "fetched.json")  # some hold a site's scores
+# Some of these hold a site's scores or rates.
+_RECORDS = ("result.json", "run.json", "site.json", "study.json", "fetched.json", "local.json")
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -7,6 +7,9 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any
 
+from pydantic import ValidationError
+
+from unskew.analyses.results import FINDING
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import listed
 from unskew.errors import InputError
@@ -35,6 +38,13 @@ def read_site_result(folder: Path) -> dict[str, Any]:
 
 def _checked(path: Path, always: Kinds, of_classes: Kinds, remedy: str) -> dict[str, Any]:
     result = read_json(path)
+    if "analysis" in result:
+        try:
+            FINDING.validate_python(result)
+        except ValidationError as error:
+            where = listed(map(str, error.errors()[0]["loc"][1:2])) or "analysis"
+            raise InputError(f"{path} is damaged: it lacks a usable {where}. {remedy}") from None
+        return result
     task = str(result.get("task", "classification"))
     scores = {measure.key: _NUMBER | NoneType for measure in MEASURES.get(task, ())[:1] if always is _OF_RUN}
     kinds = {**always, **(of_classes if task == "classification" else scores)}

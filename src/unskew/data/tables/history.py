@@ -29,6 +29,7 @@ class History:
     branches: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
     dropped: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     former: dict[str, str] = field(default_factory=dict)
+    unlabelled: pl.DataFrame | None = None  # the cells, as given, of all rows that lack the outcome
 
     def take(self, rows: NDArray[np.intp] | slice) -> History:
         return replace(

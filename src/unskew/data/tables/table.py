@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -225,14 +225,37 @@ class Table(RawData):
     def row_keys(self) -> NDArray[np.uint64]:
         """A hash of each row's cells, as the site offers them. No job's cohort or columns change it."""
         given = self.stored.history.given
-        total = np.zeros(len(self), np.uint64)
-        for cells in (self.stored.text if given is None else given)[self.rows]:
-            values = cells.cast(pl.Float64, strict=False).to_numpy()
-            keys = (values + 0.0).view(np.uint64)
-            if (words := ~np.isfinite(values)).any():
-                keys[words] = Coded.of(cells.filter(words)).mapped(_key_hash, np.uint64)
-            total += mixed(keys ^ np.uint64(fingerprint(name_key(cells.name).encode())))
-        return total
+        return _keys_of((self.stored.text if given is None else given)[self.rows])
+
+    def unlabelled_keys(self) -> NDArray[np.uint64]:
+        """The same, of the file's rows that were left out for lacking the outcome."""
+        cells = self.stored.history.unlabelled
+        return _keys_of(pl.DataFrame() if cells is None else cells)
+
+    def with_gaps_for(self, numbers: Mapping[str, str | None], categories: Sequence[str]) -> Table:
+        """With an empty column for each that it lacks, or whose numbers are words here or in another unit."""
+        stored, lacking = (
+            self.stored,
+            [name for name in categories if self.find(name) not in self.stored.values],
+        )
+        for name, unit in numbers.items():
+            own = self.find(name) or name
+            is_usable = own in stored.values and _has_few_strays(stored.values[own])
+            if not (is_usable and (unit is None or self.convention(own).unit in (None, unit))):
+                lacking.append(own)
+        if not lacking:
+            return self
+        padded = Columns(
+            stored.text.with_columns(pl.lit(None, pl.String).alias(name) for name in lacking),
+            stored.values | dict.fromkeys(lacking, np.full(len(stored.lines), np.nan)),
+            stored.lines,
+            stored.unit,
+            {name: own for name, own in stored.conventions.items() if name not in lacking},
+            history=replace(
+                stored.history, given=stored.text if stored.history.given is None else stored.history.given
+            ),
+        )
+        return replace(self, stored=padded)
 
     def branches(self) -> dict[str, NDArray[np.bool_]]:
         """Which rows take each branch of the job's expressions. All sites have the same, in one order."""
@@ -380,6 +403,17 @@ class Table(RawData):
                 (p.person for p in parts if p.person and all(q.find(p.person) for q in parts)), None
             ),
         }
+
+
+def _keys_of(frame: pl.DataFrame) -> NDArray[np.uint64]:
+    total = np.zeros(frame.height, np.uint64)
+    for cells in frame:
+        values = cells.cast(pl.Float64, strict=False).to_numpy()
+        keys = (values + 0.0).view(np.uint64)
+        if (words := ~np.isfinite(values)).any():
+            keys[words] = Coded.of(cells.filter(words)).mapped(_key_hash, np.uint64)
+        total += mixed(keys ^ np.uint64(fingerprint(name_key(cells.name).encode())))
+    return total
 
 
 def _as_cells(values: Values) -> pl.Series:

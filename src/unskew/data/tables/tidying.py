@@ -63,8 +63,8 @@ def table_from(cells: Cells, spec: DataSpec, *, labelled: bool) -> Table:
 
         for view in cohort_views(spec, predicting=predicting):
             cells = view(cells, spec)
-    label = label_column(cells, spec) if labelled else None
-    targets: Labels | None = None
+    label = label_column(cells, spec) if labelled and not spec.is_described else None
+    targets = Labels.numbers(np.zeros((len(cells.lines), 1))) if spec.is_described else None
     if label:
         targets, cells = read_classes(cells, label, spec) if spec.has_classes else read_targets(cells, spec)
     person = None
@@ -94,7 +94,7 @@ def _features(cells: Cells, label: str | None, spec: DataSpec) -> pl.DataFrame:
     if spec.files and not spec.use:
         return pl.DataFrame()
     own = {name_key(column.name): column for column in cells.text}
-    if spec.use:
+    if spec.use or (spec.is_analysed and not spec.is_described):
         for name in spec.use if label and not isinstance(spec, TrainedSpec) else ():
             cells.column(name, "data.use")
         used = set(map(name_key, spec.use))

@@ -36,7 +36,7 @@ from unskew.models.spec import CAUSAL_MODEL, TEXT_MODEL
 
 log = logging.getLogger(__name__)
 
-_LIKELY_LABELS = (*LABEL_NAMES, "outcome", "diagnosis", "species", "result", "survived", "churn")
+LIKELY_LABELS = (*LABEL_NAMES, "outcome", "diagnosis", "species", "result", "survived", "churn")
 _MODELS = "or linear, mlp, trees, cnn, resnet18, module:factory"
 _ROWS_FOR_TEN_SITES = 50
 _WIDTH = 100
@@ -83,17 +83,17 @@ def starter_job(
     lines = [
         f"# {summary}: {listed(counts, 10) or schema.target.describe()}.",
         "# Try it with `unskew simulate`; the same file runs across machines with `unskew serve`.",
-        _hint("title", "My study", "shown to whoever approves the job at a site"),
-        _hint("purpose", "Why it is run, in a few plain sentences"),
-        _key("seed", 0),
-        _hint("passes", 20, "the budget; by default, one that suits the data's size"),
+        hint_line("title", "My study", "shown to whoever approves the job at a site"),
+        hint_line("purpose", "Why it is run, in a few plain sentences"),
+        key_line("seed", 0),
+        hint_line("passes", 20, "the budget; by default, one that suits the data's size"),
         "\n[data]",
-        _key("source", paths[0]) if len(paths) == 1 else _list_key("source", paths, "one for each site"),
+        key_line("source", paths[0]) if len(paths) == 1 else list_lines("source", paths, "one for each site"),
         *_data_keys(sites, schema, spec, guessed),
         "\n[model]",
         *_model_keys(sites[0], spec),
         "\n[method]",
-        _hint("name", "fedavg", "`unskew methods` lists them, and when each helps"),
+        hint_line("name", "fedavg", "`unskew methods` lists them, and when each helps"),
         *(_simulation_keys(sites[0], schema) if len(sites) == 1 else ()),
     ]
     names = listed(map(repr, spec.target_columns or filter(None, [schema.label])), 3)
@@ -190,17 +190,17 @@ def _only_text(site: RawData) -> str | None:
 
 def _model_keys(site: RawData, spec: DataSpec) -> Iterator[str]:
     if spec.task == "generation":
-        yield _key("name", CAUSAL_MODEL, "a causal language model on the Hugging Face Hub, or its folder")
-        yield _key("lora", 8, "the rank of the adapters, which alone train")
+        yield key_line("name", CAUSAL_MODEL, "a causal language model on the Hugging Face Hub, or its folder")
+        yield key_line("lora", 8, "the rank of the adapters, which alone train")
         return
     if spec.task == "segmentation":
-        yield _key("name", "unet", "or module:factory")
+        yield key_line("name", "unet", "or module:factory")
         return
     if spec.text:
-        yield _key("name", TEXT_MODEL, "a text encoder on the Hugging Face Hub, or its folder")
-        yield _key("freeze", "backbone", "train only a last layer; or, in its place, lora = 8")
+        yield key_line("name", TEXT_MODEL, "a text encoder on the Hugging Face Hub, or its folder")
+        yield key_line("freeze", "backbone", "train only a last layer; or, in its place, lora = 8")
         return
-    yield _key("name", "auto", _MODELS)
+    yield key_line("name", "auto", _MODELS)
     if site.kind == "images":
         yield "# For a pretrained one, name timm:resnet18.a1_in1k and freeze its backbone."
 
@@ -226,7 +226,7 @@ def _likely_label(path: Path, spec: DataSpec) -> str | None:
     cells = read_cells(path, spec, labelled=True)[0].text.drop(spec.files)
     if not cells.width:
         raise InputError(f"{path} has only paths. Add a column to predict, or name the masks with --label.")
-    named = [name for key in _LIKELY_LABELS for name in cells.columns if name_key(name) == key]
+    named = [name for key in LIKELY_LABELS for name in cells.columns if name_key(name) == key]
     for name in [*named, cells.columns[-1], *cells.columns[:1] * (cells.columns[0] == "column 1")]:
         if could_be_label(cells[name]):
             log.info("Taking the column %r for the label; --label chooses another.", printable(name))
@@ -257,50 +257,58 @@ def _spaces(cells: pl.Series) -> float:
 def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
     first = sites[0]
     if not spec.has_classes:
-        yield _key("task", schema.task, "classification, regression, survival or multi-label")
+        yield key_line("task", schema.task, "classification, regression, survival or multi-label")
     if isinstance(first, Table):
         yield from _table_keys(first, schema, spec, guessed)
     if first.kind == "images" or (spec.files and spec.task != "segmentation"):
-        yield _key("image_size", spec.image_size, "pretrained models do best at 224")
+        yield key_line("image_size", spec.image_size, "pretrained models do best at 224")
     if schema.kind == "image":
-        yield _hint("augment", ["flip", "crop"], "random changes while training")
+        yield hint_line("augment", ["flip", "crop"], "random changes while training")
     if first.name not in BUILT_IN:
         test = {"table": "test.csv", "images": "test-images"}.get(first.kind, "test.npz")
-        yield _hint("test", test, "without it, each site keeps back a fifth of its rows")
+        yield hint_line("test", test, "without it, each site keeps back a fifth of its rows")
     if schema.classes and "relabel" not in guessed:
-        yield f'# relabel = {{ {_value(schema.classes[0])} = "no", "*" = "yes" }}  # rename or join classes'
+        yield f'# relabel = {{ {spelt(schema.classes[0])} = "no", "*" = "yes" }}  # rename or join classes'
 
 
 def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
     if spec.dataset:
-        yield _key("dataset", spec.dataset)
+        yield key_line("dataset", spec.dataset)
     if spec.columns or table.names[0] == "column 1":
-        yield _list_key("columns", table.names, "the file has no header, so these are yours to choose")
+        yield list_lines("columns", table.names, "the file has no header, so these are yours to choose")
     yield from _target_keys(table, schema, spec)
     yield from (
-        _key(key, getattr(spec, key), guessed[key]) for key in ("sheet", "decimal", "where") if key in guessed
+        key_line(key, getattr(spec, key), guessed[key])
+        for key in ("sheet", "decimal", "where")
+        if key in guessed
     )
     if "relabel" in guessed:
-        yield (_hint if "unsure relabel" in guessed else _key)("relabel", spec.relabel, guessed["relabel"])
+        yield (hint_line if "unsure relabel" in guessed else key_line)(
+            "relabel", spec.relabel, guessed["relabel"]
+        )
     if dates := [name for name in spec.dates if name not in spec.ignore]:
-        yield _list_key("dates", dates, "each gives its moment, day of the year, weekday and hour")
+        yield list_lines("dates", dates, "each gives its moment, day of the year, weekday and hour")
     yield from (
-        _key(key, getattr(spec, key), guessed[key]) for key in ("date_order", "first_year") if key in guessed
+        key_line(key, getattr(spec, key), guessed[key])
+        for key in ("date_order", "first_year")
+        if key in guessed
     )
     if table.person:
-        yield _key(
+        yield key_line(
             "group", table.person, guessed.get("group", "whose each row is; no split parts their rows")
         )
     if spec.files:
-        yield _list_key("files", list(spec.files), "columns of paths, which start at the table's folder")
+        yield list_lines("files", list(spec.files), "columns of paths, which start at the table's folder")
         if others := [name for name in table.names if name not in (*spec.files, table.label, table.person)]:
-            yield _hint("use", others[:8], "columns to give the model beside the files")
+            yield hint_line("use", others[:8], "columns to give the model beside the files")
         return
     if spec.text:
-        yield _key("text", spec.text, "the model reads this column and no other; the text stays at its site")
+        yield key_line(
+            "text", spec.text, "the model reads this column and no other; the text stays at its site"
+        )
         return
     if texts := [name for name, why in schema.left_out.items() if why == REASONS["text"]]:
-        yield f"# To learn from free text (data.text), run init again with --text {_value(texts[0])}."
+        yield f"# To learn from free text (data.text), run init again with --text {spelt(texts[0])}."
     unused = {
         name: why for name, why in schema.left_out.items() if why in REASONS.values() and name != table.person
     }
@@ -308,34 +316,36 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) 
         name: guessed.get(f"ignore {name}", "it is another outcome") for name in spec.ignore
     }:
         yield "ignore = ["
-        yield from (f"    {_value(name)},  # {why}" for name, why in unused.items())
+        yield from (f"    {spelt(name)},  # {why}" for name, why in unused.items())
         yield "]"
     else:
-        yield _hint("ignore", [schema.columns[0].name], "leave out what is not known when you predict")
+        yield hint_line("ignore", [schema.columns[0].name], "leave out what is not known when you predict")
     numbers = [c.name for c in schema.file_columns if isinstance(c, NumberColumn) and not c.date]
     if coded := [name for name in numbers if _could_be_codes(table, name)]:
-        yield _hint("categorical", coded[:8], "keep those whose numbers stand for categories")
+        yield hint_line("categorical", coded[:8], "keep those whose numbers stand for categories")
     for name, words in spec.missing.items():
-        yield _key(f"missing.{_value(name)}", list(words), guessed["missing"])
+        yield key_line(f"missing.{spelt(name)}", list(words), guessed["missing"])
     if numbers and not spec.missing:
-        yield f'# missing = {{ {_value(numbers[0])} = [-1] }}  # values that mean "not measured"'
+        yield f'# missing = {{ {spelt(numbers[0])} = [-1] }}  # values that mean "not measured"'
     if not table.person:
-        yield _hint("group", "patient", "if a person has several rows, the column that says whose each is")
+        yield hint_line(
+            "group", "patient", "if a person has several rows, the column that says whose each is"
+        )
 
 
 def _target_keys(table: Table, schema: Schema, spec: DataSpec) -> Iterator[str]:
     if isinstance(spec.label, tuple):
-        yield _list_key("label", list(spec.label), "a row may have any number of these")
+        yield list_lines("label", list(spec.label), "a row may have any number of these")
     elif spec.lists_labels:
-        yield _key("label", table.label, "a cell may name any number of the classes")
-        yield _list_key("classes", list(spec.classes or ()), "other names are passed over")
+        yield key_line("label", table.label, "a cell may name any number of the classes")
+        yield list_lines("classes", list(spec.classes or ()), "other names are passed over")
     elif spec.time:
-        yield _key("time", spec.time, "how long each row was followed")
-        yield _key("label", table.label, "the event" + ": 1 happened, 0 censored" * (not spec.relabel))
+        yield key_line("time", spec.time, "how long each row was followed")
+        yield key_line("label", table.label, "the event" + ": 1 happened, 0 censored" * (not spec.relabel))
     else:
-        yield _key("label", table.label, "the column to predict")
+        yield key_line("label", table.label, "the column to predict")
     if len(schema.classes) > 4 and all(map(is_number, schema.classes)):
-        yield _hint("task", "regression", "if the label is an amount, and not a name")
+        yield hint_line("task", "regression", "if the label is an amount, and not a name")
 
 
 def _could_be_codes(table: Table, name: str) -> bool:
@@ -346,11 +356,13 @@ def _could_be_codes(table: Table, name: str) -> bool:
 
 def _simulation_keys(raw: RawData, schema: Schema) -> Iterator[str]:
     yield "\n[simulation]  # how `simulate` deals the rows out; by default evenly, to 10 sites"
-    yield _key("sites", min(3, len(raw))) if len(raw) < _ROWS_FOR_TEN_SITES else _hint("sites", 10)
-    yield _hint("split", "dirichlet", "iid, dirichlet, classes, shards" + ", column" * (raw.kind == "table"))
-    yield _hint("alpha", 0.5, "for dirichlet: smaller is more skewed")
+    yield key_line("sites", min(3, len(raw))) if len(raw) < _ROWS_FOR_TEN_SITES else hint_line("sites", 10)
+    yield hint_line(
+        "split", "dirichlet", "iid, dirichlet, classes, shards" + ", column" * (raw.kind == "table")
+    )
+    yield hint_line("alpha", 0.5, "for dirichlet: smaller is more skewed")
     if natural := [c.name for c in schema.columns if isinstance(c, CategoryColumn) and 3 <= c.width <= 50]:
-        yield _hint("by", natural[0], "for column: a site for each of its values")
+        yield hint_line("by", natural[0], "for column: a site for each of its values")
 
 
 def _relative(source: str, folder: Path) -> str:
@@ -365,27 +377,27 @@ def _relative(source: str, folder: Path) -> str:
     return f"./{relative}" if str(relative) in BUILT_IN else relative.as_posix()
 
 
-def _value(value: Any) -> str:
+def spelt(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_value, value))}]"
+        return f"[{', '.join(map(spelt, value))}]"
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_value(key)} = {_value(each)}' for key, each in value.items())} }}"
+        return f"{{ {', '.join(f'{spelt(key)} = {spelt(each)}' for key, each in value.items())} }}"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")
 
 
-def _key(name: str, value: Any, comment: str = "") -> str:
-    return f"{name} = {_value(value)}" + (f"  # {comment}" if comment else "")
+def key_line(name: str, value: Any, comment: str = "") -> str:
+    return f"{name} = {spelt(value)}" + (f"  # {comment}" if comment else "")
 
 
-def _list_key(name: str, values: list[str], comment: str) -> str:
+def list_lines(name: str, values: list[str], comment: str) -> str:
     """Spread over several lines if one would be too long."""
-    if len(line := _key(name, values, comment)) <= _WIDTH:
+    if len(line := key_line(name, values, comment)) <= _WIDTH:
         return line
-    items = [f"{_value(value)}," for value in values]
+    items = [f"{spelt(value)}," for value in values]
     step = max(1, _WIDTH // (2 + max(map(len, items))))
     rows = ["    " + " ".join(items[at : at + step]) for at in range(0, len(items), step)]
     return "\n".join([f"{name} = [  # {comment}", *rows, "]"])
 
 
-def _hint(name: str, value: Any, comment: str = "") -> str:
-    return f"# {_key(name, value, comment)}"
+def hint_line(name: str, value: Any, comment: str = "") -> str:
+    return f"# {key_line(name, value, comment)}"

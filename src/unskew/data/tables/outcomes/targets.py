@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,8 @@ def without_unlabelled(cells: Cells, rows: NDArray[Any]) -> Cells:
         log.warning(
             "%s: left out %d of the rows for having no label (%s).", printable(cells.source), len(rows), first
         )
+        given = cells.text if cells.history.given is None else cells.history.given
+        cells = replace(cells, history=replace(cells.history, unlabelled=given[rows]))
     return cells.without(rows, UNLABELLED)
 
 

@@ -1,0 +1,1 @@
+"""Generalised linear models and Cox regression, by Newton steps over summed scores."""

@@ -1,0 +1,25 @@
+"""Every sum of an analysis, in the order in which `explain` tells of them."""
+
+from typing import Any
+
+from unskew.analyses.curves import steps
+from unskew.analyses.describe import counts, moments
+from unskew.analyses.disclosure import overlap
+from unskew.analyses.fits import fit, newton, screening, validation
+from unskew.analyses.statistic import Statistic
+
+STATISTICS: tuple[type[Statistic[Any]], ...] = (
+    *(overlap.Levels, overlap.Overlap, overlap.Headcount),
+    *(
+        counts.CellSizes,
+        counts.CellCounts,
+        moments.Ranks,
+        moments.SpreadGate,
+        moments.Capped,
+        moments.Dominance,
+    ),
+    *(moments.MomentSums, steps.EventRanks, steps.StepSizes, steps.Events),
+    *(steps.AtRisk, steps.LogRank, screening.Screen, screening.TermProfile, screening.Limits),
+    *(newton.NewtonStep, newton.Meat, newton.Trend, fit.Anchor),
+    *(validation.SubgroupSizes, validation.Performances, validation.SiteScores),
+)
