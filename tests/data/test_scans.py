@@ -10,12 +10,14 @@ from support.scan_files import dicom_series, nifti, table
 
 import unskew
 from unskew.census.stages import local_schema, plain_schema
+from unskew.data.raw import RawData
 from unskew.data.read import read_data
 from unskew.data.scans.formats import read_scan, write_mask
 from unskew.data.scans.loading import read_mask
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.job.init.starter import starter_job
+from unskew.simulation.write import write_split
 
 RNG = np.random.default_rng(0)
 SPEC = DataSpec(files="scan", label="ill")
@@ -127,6 +129,37 @@ def test_a_folder_of_series_trains_and_no_header_reaches_a_run(tmp_path):
     assert result["accuracy"] == 1
     assert unskew.load(tmp_path / "run").predict(tmp_path / "scans/ill/1").tolist() == ["ill"]
     assert not any(b"Secret" in file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())
+
+
+def test_split_writes_tables_that_lead_to_the_same_files(photos):
+    keys = {"source": "photos.csv", "files": "scan", "label": "ill", "use": ["age"]}
+    job = unskew.Job.from_table({"data": keys, "simulation": {"sites": 2}}, photos.parent)
+
+    files = write_split(job, photos.parent / "elsewhere").values()
+
+    served = unskew.Job.load(photos.parent / "elsewhere/job.toml").data
+    rows = [read_data(photos, job.data), RawData.concat([read_data(file, served) for file in files])]
+    whole, parts = (
+        sorted(zip(own.fingerprints(), own.labels, own.numbers("age"), strict=True)) for own in rows
+    )
+    assert whole == parts
+
+
+def test_a_job_cannot_make_up_paths():
+    with pytest.raises(InputError, match="can't make paths"):
+        unskew.Job.from_table({"data": {"files": "scan", "derive": {"Scan": "'/srv/other.dcm'"}}})
+
+
+def test_init_writes_a_job_for_generation(tmp_path):
+    rows = table(
+        tmp_path / "rows.csv", ["ask", "reply"], [[f"What is {n} and 1?", "None"] for n in range(30)]
+    )
+    starter = starter_job([str(rows)], tmp_path, label="reply", columns=None, task="generation", text="ask")
+    (tmp_path / "job.toml").write_text(starter.text)
+
+    job = unskew.Job.load(tmp_path / "job.toml")
+
+    assert job.model.generates and len(read_data(rows, job.data)) == 30
 
 
 def test_init_finds_the_paths_and_the_masks(photos):

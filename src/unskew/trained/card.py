@@ -55,8 +55,10 @@ def read_card(folder: Path) -> Card:
     content = _content(folder)
     try:
         data = DataSpec.model_validate(content["data"])
+        # Without image_size, which is written out whether the job gave it or not.
+        beside = DataSpec.model_construct(task=data.task, collate=data.collate)
         return Card(
-            ModelSpec.model_validate(content["model"]).placed(folder / CODE, data),
+            ModelSpec.model_validate(content["model"]).placed(folder / CODE, beside),
             data,
             Schema.from_json(json.dumps({**content["schema"], "calibration": content.get("calibration")})),
             str(content["weights_sha256"]),

@@ -66,8 +66,8 @@ def _check_none_lost(root: Path, files: Collection[Place], places: list[Place]) 
     if lost := [place for place in unread if place[0] not in found]:
         raise InputError(
             f"{root}: the images in {listed(dict.fromkeys(place[0] for place in lost))} are in a format that "
-            f"unskew does not read, such as {listed(lost[0][-1:])}. Convert them to PNG or TIFF, or save "
-            "them as arrays.",
+            f"is not read from folders of images, such as {listed(lost[0][-1:])}. For DICOM or NIfTI, set "
+            'data.files = ["scan"]; convert others to PNG or TIFF.',
             public="its images are in a format that can't be read",
         )
 
