@@ -20,9 +20,9 @@ from unskew.data.spec import DataSpec, Text, Texts
 from unskew.errors import InputError, Objection
 from unskew.job import Job
 from unskew.job.job import job_hash
-from unskew.job.mistakes import describe
-from unskew.job.overrides import read_table
 from unskew.job.prospect import Prospect
+from unskew.job.reading.mistakes import describe
+from unskew.job.reading.overrides import read_table
 from unskew.models.extras import require_extras
 from unskew.models.spec import is_allowed
 

@@ -190,7 +190,7 @@ class OnModel(InRound, Request[Trained]):
     params: Tensor
 
 
-class Epochs(OnModel):
+class EpochsRequest(OnModel):
     kind = Kind.EPOCHS
     lr: float
     warm: bool
@@ -220,7 +220,7 @@ class Sequence(OnModel):
     draws: list[Draw]
 
 
-class Gradient(OnModel):
+class GradientRequest(OnModel):
     kind = Kind.GRADIENT
     draws: list[Draw]
     lockstep: bool | None = None  # whether to pause at each BatchNorm layer for the other sites
@@ -289,9 +289,9 @@ _ALL = (
     Totals,
     Brief,
     Reserve,
-    Epochs,
+    EpochsRequest,
     Sequence,
-    Gradient,
+    GradientRequest,
     Norm,
     Finish,
     Validate,

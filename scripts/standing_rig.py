@@ -12,7 +12,7 @@ from rig import Party, Rig, sets, until
 
 from unskew.client.operator.remote import Remote
 from unskew.errors import RunError
-from unskew.job.overrides import overridden, read_table
+from unskew.job.reading.overrides import overridden, read_table
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
 

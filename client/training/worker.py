@@ -100,7 +100,7 @@ class Worker:
         aligned = (part for part in self.method.objective if isinstance(part, Aligned))
         return next((part.coverage(self.counts, shares) for part in aligned), None)
 
-    def epochs(self, request: requests.Epochs) -> Answer:
+    def epochs(self, request: requests.EpochsRequest) -> Answer:
         self._expect(isinstance(self.method.loop, Epochs | Relay))
         trainer, start = self.prepare(request, request.params)
         params, warm, loss = start.clone(), request.warm, None
@@ -124,7 +124,7 @@ class Worker:
 
     def _finish_epochs(
         self,
-        request: requests.Epochs,
+        request: requests.EpochsRequest,
         trainer: Trainer,
         steps: Iterator[None],
         start: Tensor,
@@ -162,7 +162,7 @@ class Worker:
         )
         return Served(served=_served(self._rows(request.draws)))
 
-    def gradient(self, request: requests.Gradient) -> Answer:
+    def gradient(self, request: requests.GradientRequest) -> Answer:
         loop = self.method.loop
         self._expect(
             isinstance(loop, Minibatch | Stratified | Gradient | Strata)

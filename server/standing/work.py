@@ -12,7 +12,7 @@ from unskew.data.spec import BUILT_IN, DataSpec, factory_of
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.job import offer_hash
-from unskew.job.overrides import MAX_JOB_BYTES, parse
+from unskew.job.reading.overrides import MAX_JOB_BYTES, parse
 from unskew.models.spec import PRETRAINED, is_allowed
 from unskew.protos.parcels import MODEL, is_plain
 from unskew.server.serve import check_deployable

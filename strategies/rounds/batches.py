@@ -13,7 +13,7 @@ from unskew.protos.requests import (
     ANY_CLASS,
     CYCLE,
     Draw,
-    Gradient,
+    GradientRequest,
     Trained,
     checked_served,
 )
@@ -50,7 +50,7 @@ class BatchRounds(Rounds):
     ) -> dict[str, list[int]]:
         """Ask for the draws' gradients. Returns how many samples of each draw the answering sites served."""
         common, served = self.broadcast(state), {}
-        requests = {site: Gradient(**common, draws=own) for site, own in draws.items()}
+        requests = {site: GradientRequest(**common, draws=own) for site, own in draws.items()}
         answers = federation.each(
             requests, lambda site, reply: self._read(state, site, reply, draws[site]), few=True
         )
@@ -72,7 +72,9 @@ class BatchRounds(Rounds):
         Returns the sites that fell out. If there are any, `total` is of no use and the step must be redrawn.
         """
         common, together = self.broadcast(state), len(draws) > 1
-        requests = {site: Gradient(**common, draws=own, lockstep=together) for site, own in draws.items()}
+        requests = {
+            site: GradientRequest(**common, draws=own, lockstep=together) for site, own in draws.items()
+        }
         answers = dict(
             ask_with_norms(federation, requests, lambda s, r: self._read(state, s, r, draws[s])[0], few=True)
         )

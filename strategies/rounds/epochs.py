@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from unskew.errors import BadMessage
-from unskew.protos.requests import Epochs, Trained, within
+from unskew.protos.requests import EpochsRequest, Trained, within
 from unskew.strategies.parts.corrections import SiteRound
 from unskew.strategies.parts.curricula import EasyFirst
 from unskew.strategies.parts.optimizers import Adam
@@ -68,7 +68,7 @@ class ParallelRounds(Rounds):
             {update.site: update.samples for update in counted}, notes | self._notes(counted, weights)
         )
 
-    def _requests(self, state: State, sites: list[str], lr: float, warm: bool) -> dict[str, Epochs]:
+    def _requests(self, state: State, sites: list[str], lr: float, warm: bool) -> dict[str, EpochsRequest]:
         facts, start, requests = self.plan.facts, state.params, {}
         for part in self.method.corrections:
             part.check(state)
@@ -83,14 +83,14 @@ class ParallelRounds(Rounds):
                 if (steer := part.steer(state, turn))
             }
             memory = state.tensors.get(f"memory/{site}")
-            requests[site] = Epochs(**common, lr=turn.lr, steers=steers, memory=memory)
+            requests[site] = EpochsRequest(**common, lr=turn.lr, steers=steers, memory=memory)
         return requests
 
     def _ask(
         self,
         state: State,
         federation: Federation,
-        requests: Mapping[str, Epochs],
+        requests: Mapping[str, EpochsRequest],
         weights: Mapping[str, float],
     ) -> Iterable[tuple[str, tuple[Update, Tensor | None]]]:
         def read(site: str, reply: Trained) -> tuple[Update, Tensor | None]:

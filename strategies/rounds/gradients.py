@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from unskew.protos.requests import ANY_CLASS, CYCLE, Gradient, Trained, checked_served
+from unskew.protos.requests import ANY_CLASS, CYCLE, GradientRequest, Trained, checked_served
 from unskew.strategies.parts import loops
 from unskew.strategies.robust.rules import dissimilarity
 from unskew.strategies.rounds.aggregate import median
@@ -21,7 +21,7 @@ class GradientRounds(Rounds):
         cursors, batch = state.values.setdefault("cursors", {}), self.train.batch_size
         common = self.broadcast(state)
         requests = {
-            site: Gradient(**common, draws=[[ANY_CLASS, cursors.get(site, 0), batch, CYCLE]])
+            site: GradientRequest(**common, draws=[[ANY_CLASS, cursors.get(site, 0), batch, CYCLE]])
             for site in self.cohort(state, federation)
         }
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from unskew.base.text import listed
-from unskew.protos.requests import CYCLE, Draw, Gradient, Trained, checked_served
+from unskew.protos.requests import CYCLE, Draw, GradientRequest, Trained, checked_served
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.rounds.aggregate import median
 from unskew.strategies.rounds.base import Rounds
@@ -63,7 +63,7 @@ class StrataRounds(Rounds):
             return self.uplink.receive(state, site, reply, len(served)), served
 
         common = self.broadcast(state)
-        requests = {site: Gradient(**common, draws=own) for site, own in draws.items()}
+        requests = {site: GradientRequest(**common, draws=own) for site, own in draws.items()}
         answers = dict(federation.each(requests, read))
         gradients: dict[int, dict[str, torch.Tensor]] = {label: {} for label in chosen}
         for site, (update, served) in answers.items():

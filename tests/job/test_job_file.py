@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 
 from unskew import InputError, Job
-from unskew.job.overrides import MAX_JOB_BYTES
+from unskew.job.reading.overrides import MAX_JOB_BYTES
 from unskew.strategies.parts.optimizers import Momentum
 from unskew.strategies.presets import PRESETS
 

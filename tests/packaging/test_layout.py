@@ -27,7 +27,7 @@ def test_no_two_public_classes_share_a_name():
     code = "".join(path.read_text("utf-8") for path in files)
     names = Counter(re.findall(r"(?m)^class ([A-Z]\w*)", code))
     assert names["Job"] == 1
-    assert {name for name, count in names.items() if count > 1} <= {"Epochs", "Gradient", "Noised"}
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_an_example_imports_only_what_the_docs_show():

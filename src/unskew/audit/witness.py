@@ -157,7 +157,7 @@ class _After(Guard):
             vector, clean = (
                 torch.tensor(own[at * size :][:size], dtype=torch.float32) for own in (values, exact)
             )
-            is_local = isinstance(request, requests.Epochs | requests.Sequence)
+            is_local = isinstance(request, requests.EpochsRequest | requests.Sequence)
             model = start - vector / (2 * weight) if is_local else start
             rows, counts = drawn.unique(return_counts=True)
             term = Term(rows, counts.float(), site.worker.loss_for(request.prior))
@@ -173,7 +173,7 @@ class _After(Guard):
         if self.before.values is None:
             return [torch.arange(len(worker.samples))]
         drawn = torch.cat([torch.zeros(0, dtype=torch.long), *worker.drawn])
-        if isinstance(worker.method.loop, Strata) and isinstance(request, requests.Gradient):
+        if isinstance(worker.method.loop, Strata) and isinstance(request, requests.GradientRequest):
             return [drawn[worker.samples.y[drawn] == draw[0]] for draw in request.draws]
         return [drawn]
 

@@ -12,7 +12,7 @@ from unskew.base.settings import suggestion
 from unskew.base.text import printable
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.job.overrides import overridden
+from unskew.job.reading.overrides import overridden
 from unskew.strategies.method import Method
 from unskew.strategies.presets import PRESETS
 from unskew.strategies.train import Train

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fastapi import HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from unskew.job.overrides import MAX_JOB_BYTES
+from unskew.job.reading.overrides import MAX_JOB_BYTES
 
 MOST_BYTES = 4 * MAX_JOB_BYTES  # of a form, which may hold a job twice
 _NOTHING_ELSE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; frame-ancestors 'none'"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from unskew.tasks.measures import MEASURES, Measure
 
 if TYPE_CHECKING:
-    from unskew.reports.canvas import Chart
+    from unskew.reports.charts.canvas import Chart
 
 _drawing = threading.Lock()  # Matplotlib's settings are global
 
@@ -27,6 +27,6 @@ def curve_of(job: Mapping[str, Any]) -> Chart | None:
 
 @lru_cache(8)
 def _chart(measure: Measure, points: tuple[tuple[int, float], ...]) -> Chart:
-    from unskew.reports.curves import so_far
+    from unskew.reports.charts.curves import so_far
 
     return so_far(measure, points)

@@ -15,7 +15,7 @@ from unskew.client.operator.remote import Remote
 from unskew.data.spec import BUILT_IN, factory_of
 from unskew.errors import InputError, UnskewError
 from unskew.job import Job
-from unskew.job.overrides import MAX_JOB_BYTES, parse
+from unskew.job.reading.overrides import MAX_JOB_BYTES, parse
 from unskew.kits.folder import MANIFEST
 from unskew.models.spec import PRETRAINED
 from unskew.queries import disclosures

@@ -16,7 +16,7 @@ from unskew.console.curve import curve_of
 from unskew.console.drafts import Drafts, JobForm
 from unskew.console.server_view import Downloads, ServerView
 from unskew.errors import InputError, UnskewError
-from unskew.job.overrides import text_of
+from unskew.job.reading.overrides import text_of
 from unskew.protos.status import JobStatus
 
 MENU = {"Sites and queue": "/", "Ended jobs": "/ended", "Submit a job": "/submit"}

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from unskew.base.settings import Settings
 from unskew.errors import InputError
-from unskew.job.mistakes import describe
+from unskew.job.reading.mistakes import describe
 
 S = TypeVar("S", bound=Settings)
 

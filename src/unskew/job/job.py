@@ -20,9 +20,9 @@ from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.job import epsilon
 from unskew.job.keys import JobKeys
-from unskew.job.mistakes import describe
 from unskew.job.models import check_model
-from unskew.job.overrides import MAX_JOB_BYTES, overridden, parse, read_table
+from unskew.job.reading.mistakes import describe
+from unskew.job.reading.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.sections import FederationSpec, Privacy
 from unskew.job.simulation import SimulationSpec
 from unskew.job.tasks import check_task, with_implied_keys

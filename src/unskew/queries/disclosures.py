@@ -13,8 +13,8 @@ from unskew.data.names import name_key
 from unskew.dp.charges import OWN_BUDGET
 from unskew.job.epsilon import cautions
 from unskew.job.job import Job
-from unskew.job.overrides import parse
 from unskew.job.prospect import Prospect
+from unskew.job.reading.overrides import parse
 from unskew.queries import QUERIES
 from unskew.queries.census import ExactCensus, NoisyCensus
 from unskew.strategies.auto.dp_sgd import pace

@@ -9,8 +9,8 @@ from typing import Any
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import printable
 from unskew.base.wording import counted, joined, size
-from unskew.reports import curves, grids, rankings
-from unskew.reports.canvas import Chart, Pen
+from unskew.reports.charts import curves, grids, rankings
+from unskew.reports.charts.canvas import Chart, Pen
 from unskew.reports.record import RunRecord
 from unskew.reports.standings import ComparisonSummary, MethodRuns, Standing, failures, mean, standings, tried
 from unskew.tasks.measures import Measure

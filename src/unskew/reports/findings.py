@@ -14,9 +14,9 @@ from matplotlib.ticker import MaxNLocator
 from unskew.base.folders import read_json
 from unskew.base.text import printable
 from unskew.base.wording import percent
-from unskew.reports import study_charts as charts
-from unskew.reports.canvas import Chart, Pen
-from unskew.reports.study_charts import Columns
+from unskew.reports.charts import study_charts as charts
+from unskew.reports.charts.canvas import Chart, Pen
+from unskew.reports.charts.study_charts import Columns
 from unskew.tasks.measures import MEASURES, amount, own_metrics
 from unskew.tasks.study import Study
 from unskew.trained.card import CARD, STUDY, Card, read_card

@@ -11,8 +11,8 @@ import tomli_w
 from unskew.base.text import printable
 from unskew.base.wording import duration, percent, size
 from unskew.queries import disclosures
-from unskew.reports import curves, grids
-from unskew.reports.canvas import Pen
+from unskew.reports.charts import curves, grids
+from unskew.reports.charts.canvas import Pen
 from unskew.reports.findings import Findings
 from unskew.reports.model_card import model_card
 from unskew.reports.outcome import sentences

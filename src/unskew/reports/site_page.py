@@ -9,7 +9,7 @@ from typing import Any
 from unskew.base.text import printable
 from unskew.base.wording import counted
 from unskew.queries import disclosures
-from unskew.reports import grids
+from unskew.reports.charts import grids
 from unskew.reports.findings import Findings, TextTable
 from unskew.reports.model_card import model_card
 from unskew.tasks.measures import AUC, Measure, judged_by, measures_of, own_metrics, task_in

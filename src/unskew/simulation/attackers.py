@@ -41,7 +41,7 @@ class Attacker(Site):
 
     def respond(self, request: requests.Request[Any]) -> Answer:
         """Where it forges, a well-formed reply that costs no training."""
-        if not (self.forges and isinstance(request, requests.Gradient)):
+        if not (self.forges and isinstance(request, requests.GradientRequest)):
             return super().respond(request)
         rows = [len(request.draws)] * isinstance(self.briefing.plan.method.loop, Strata)
         blank = torch.zeros(*rows, len(request.params)), torch.zeros_like(request.buffers)

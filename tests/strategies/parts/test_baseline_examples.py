@@ -12,7 +12,7 @@ from torch import nn, tensor
 from unskew import InputError
 from unskew.data.samples import Dense, Samples
 from unskew.models.flat import FlatModel
-from unskew.protos.requests import Epochs
+from unskew.protos.requests import EpochsRequest
 from unskew.strategies.parts.corrections import Dynamic, Steer
 from unskew.strategies.parts.criterion import Visit
 from unskew.strategies.parts.cross_layer import bent, pairs, rewrite
@@ -31,7 +31,7 @@ def feddyn(steps, cohorts):
     optima = {"0": tensor([1.0, 0.0]), "1": tensor([0.0, 2.0]), "2": tensor([-1.0, 1.0])}
 
     def answer(site, payload):
-        request = Epochs.from_payload(payload)
+        request = EpochsRequest.from_payload(payload)
         start, y = request.params, request.params.clone()
         for _ in range(steps):
             Dynamic().direction(grad := y - optima[site], y, start, Steer(*request.steers["dynamic"]))

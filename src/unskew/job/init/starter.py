@@ -31,7 +31,7 @@ from unskew.data.tables.table import Table
 from unskew.errors import InputError
 from unskew.job.init.file_guess import file_keys
 from unskew.job.init.task_guess import task_keys
-from unskew.job.mistakes import describe
+from unskew.job.reading.mistakes import describe
 from unskew.models.spec import CAUSAL_MODEL, TEXT_MODEL
 
 log = logging.getLogger(__name__)

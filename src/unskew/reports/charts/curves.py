@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from unskew.base.wording import size
-from unskew.reports.canvas import COLOUR, Chart, Pen, canvas
+from unskew.reports.charts.canvas import COLOUR, Chart, Pen, canvas
 from unskew.reports.record import RunRecord
 from unskew.tasks.measures import Measure, amount
 

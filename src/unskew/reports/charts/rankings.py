@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from unskew.base.text import printable
-from unskew.reports.canvas import COLOUR, FULL, HALF, Chart, Pen, canvas, room_for, shortened
-from unskew.reports.curves import score_axis, within_scores
-from unskew.reports.grids import grid
+from unskew.reports.charts.canvas import COLOUR, FULL, HALF, Chart, Pen, canvas, room_for, shortened
+from unskew.reports.charts.curves import score_axis, within_scores
+from unskew.reports.charts.grids import grid
 from unskew.reports.record import RunRecord
 from unskew.reports.standings import MethodRuns, SweptRankings, known, mean
 from unskew.tasks.measures import Measure

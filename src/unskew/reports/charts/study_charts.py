@@ -11,8 +11,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
 from unskew.base.text import printable
-from unskew.reports.canvas import COLOUR, FULL, Chart, Pen, canvas
-from unskew.reports.curves import score_axis
+from unskew.reports.charts.canvas import COLOUR, FULL, Chart, Pen, canvas
+from unskew.reports.charts.curves import score_axis
 from unskew.tasks.binary import wilson
 from unskew.tasks.measures import amount
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
 from unskew.base.text import printable
-from unskew.reports.canvas import CHAR, COLOUR, FULL, HALF, Chart, canvas, room_for, shortened
+from unskew.reports.charts.canvas import CHAR, COLOUR, FULL, HALF, Chart, canvas, room_for, shortened
 from unskew.reports.record import RunRecord
 
 # A grid is one image, to keep the page small, so it cannot follow the style sheet. These hues, at varying
