@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from unskew.protos import transport_pb2 as unskew_dot_protos_dot_transport__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cunskew/protos/standing.proto\x12\x0funskew.standing\x1a\x1dunskew/protos/transport.proto\"\t\n\x07Nothing\"\x92\x01\n\x06Notice\x12\'\n\x05offer\x18\x01 \x01(\x0b\x32\x16.unskew.standing.OfferH\x00\x12)\n\x06\x61genda\x18\x02 \x01(\x0b\x32\x17.unskew.standing.AgendaH\x00\x12,\n\x07goodbye\x18\x03 \x01(\x0b\x32\x19.unskew.transport.GoodbyeH\x00\x42\x06\n\x04news\"\x16\n\x06\x41genda\x12\x0c\n\x04keys\x18\x01 \x03(\t\"\xf3\x01\n\x05Offer\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08operator\x18\x04 \x01(\t\x12\r\n\x05sites\x18\x05 \x03(\t\x12\x0c\n\x04open\x18\x06 \x01(\x08\x12,\n\texposures\x18\x07 \x03(\x0b\x32\x19.unskew.standing.Exposure\x12*\n\x08\x63onsents\x18\x08 \x03(\x0b\x32\x18.unskew.standing.Consent\x12\x0f\n\x07\x61ttempt\x18\t \x01(\r\x12\x0f\n\x07revoked\x18\n \x03(\t\x12\x16\n\x0emay_lose_sites\x18\x0b \x01(\x08\"B\n\x07Stances\x12\x10\n\x08instance\x18\x01 \x01(\x0c\x12%\n\x04\x65\x61\x63h\x18\x02 \x03(\x0b\x32\x17.unskew.standing.Stance\"\xb0\x02\n\x06Stance\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x30\n\x07verdict\x18\x02 \x01(\x0e\x32\x1f.unskew.standing.Stance.Verdict\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05sites\x18\x04 \x03(\t\x12,\n\texposures\x18\x05 \x03(\x0b\x32\x19.unskew.standing.Exposure\x12*\n\x08\x63onsents\x18\x06 \x03(\x0b\x32\x18.unskew.standing.Consent\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\r\x12\x0f\n\x07objects\x18\x08 \x01(\x08\"L\n\x07Verdict\x12\x0e\n\nUNAPPROVED\x10\x00\x12\x0b\n\x07HELD_UP\x10\x01\x12\n\n\x06\x41GREES\x10\x02\x12\x0b\n\x07REFUSES\x10\x03\x12\x0b\n\x07STALLED\x10\x04\"(\n\x08\x45xposure\x12\x0f\n\x07\x65\x61rlier\x18\x01 \x03(\t\x12\x0b\n\x03now\x18\x02 \x03(\t\"^\n\x07\x43onsent\x12+\n\x08\x65xposure\x18\x01 \x01(\x0b\x32\x19.unskew.standing.Exposure\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"y\n\nSubmission\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0f\n\x07methods\x18\x03 \x03(\t\x12\r\n\x05seeds\x18\x04 \x01(\r\x12\x10\n\x08\x65valuate\x18\x05 \x01(\x08\x12\r\n\x05sites\x18\x06 \x03(\t\x12\x0c\n\x04size\x18\x07 \x01(\x04\"b\n\x05Piece\x12/\n\nsubmission\x18\x01 \x01(\x0b\x32\x1b.unskew.standing.Submission\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04last\x18\x04 \x01(\x08\"\x13\n\x05JobId\x12\n\n\x02id\x18\x01 \x01(\t\"\x16\n\x06Report\x12\x0c\n\x04json\x18\x01 \x01(\t2\x7f\n\x05Sites\x12;\n\x05Stand\x12\x17.unskew.transport.Hello\x1a\x17.unskew.standing.Notice0\x01\x12\x39\n\x03Say\x12\x18.unskew.standing.Stances\x1a\x18.unskew.standing.Nothing2\xb3\x02\n\tOperators\x12:\n\x06Submit\x12\x16.unskew.standing.Piece\x1a\x16.unskew.standing.JobId(\x01\x12\x39\n\x06Status\x12\x16.unskew.standing.JobId\x1a\x17.unskew.standing.Report\x12:\n\x06\x43\x61ncel\x12\x16.unskew.standing.JobId\x1a\x18.unskew.standing.Nothing\x12\x38\n\x06Resume\x12\x16.unskew.standing.JobId\x1a\x16.unskew.standing.JobId\x12\x39\n\x05\x46\x65tch\x12\x16.unskew.standing.JobId\x1a\x16.unskew.standing.Piece0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cunskew/protos/standing.proto\x12\x0funskew.standing\x1a\x1dunskew/protos/transport.proto\"\t\n\x07Nothing\"\x92\x01\n\x06Notice\x12\'\n\x05offer\x18\x01 \x01(\x0b\x32\x16.unskew.standing.OfferH\x00\x12)\n\x06\x61genda\x18\x02 \x01(\x0b\x32\x17.unskew.standing.AgendaH\x00\x12,\n\x07goodbye\x18\x03 \x01(\x0b\x32\x19.unskew.transport.GoodbyeH\x00\x42\x06\n\x04news\"\x16\n\x06\x41genda\x12\x0c\n\x04keys\x18\x01 \x03(\t\"\x9d\x02\n\x05Offer\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08operator\x18\x04 \x01(\t\x12\r\n\x05sites\x18\x05 \x03(\t\x12\x0c\n\x04open\x18\x06 \x01(\x08\x12,\n\texposures\x18\x07 \x03(\x0b\x32\x19.unskew.standing.Exposure\x12*\n\x08\x63onsents\x18\x08 \x03(\x0b\x32\x18.unskew.standing.Consent\x12\x0f\n\x07\x61ttempt\x18\t \x01(\r\x12\x0f\n\x07revoked\x18\n \x03(\t\x12\x16\n\x0emay_lose_sites\x18\x0b \x01(\x08\x12(\n\x07\x65\x61rlier\x18\x0c \x03(\x0b\x32\x17.unskew.standing.Roster\"\x17\n\x06Roster\x12\r\n\x05sites\x18\x01 \x03(\t\"B\n\x07Stances\x12\x10\n\x08instance\x18\x01 \x01(\x0c\x12%\n\x04\x65\x61\x63h\x18\x02 \x03(\x0b\x32\x17.unskew.standing.Stance\"\xb0\x02\n\x06Stance\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x30\n\x07verdict\x18\x02 \x01(\x0e\x32\x1f.unskew.standing.Stance.Verdict\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05sites\x18\x04 \x03(\t\x12,\n\texposures\x18\x05 \x03(\x0b\x32\x19.unskew.standing.Exposure\x12*\n\x08\x63onsents\x18\x06 \x03(\x0b\x32\x18.unskew.standing.Consent\x12\x0f\n\x07\x61ttempt\x18\x07 \x01(\r\x12\x0f\n\x07objects\x18\x08 \x01(\x08\"L\n\x07Verdict\x12\x0e\n\nUNAPPROVED\x10\x00\x12\x0b\n\x07HELD_UP\x10\x01\x12\n\n\x06\x41GREES\x10\x02\x12\x0b\n\x07REFUSES\x10\x03\x12\x0b\n\x07STALLED\x10\x04\"(\n\x08\x45xposure\x12\x0f\n\x07\x65\x61rlier\x18\x01 \x03(\t\x12\x0b\n\x03now\x18\x02 \x03(\t\"^\n\x07\x43onsent\x12+\n\x08\x65xposure\x18\x01 \x01(\x0b\x32\x19.unskew.standing.Exposure\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12\x11\n\tsignature\x18\x03 \x01(\x0c\"y\n\nSubmission\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0f\n\x07methods\x18\x03 \x03(\t\x12\r\n\x05seeds\x18\x04 \x01(\r\x12\x10\n\x08\x65valuate\x18\x05 \x01(\x08\x12\r\n\x05sites\x18\x06 \x03(\t\x12\x0c\n\x04size\x18\x07 \x01(\x04\"b\n\x05Piece\x12/\n\nsubmission\x18\x01 \x01(\x0b\x32\x1b.unskew.standing.Submission\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0c\n\x04last\x18\x04 \x01(\x08\"\x13\n\x05JobId\x12\n\n\x02id\x18\x01 \x01(\t\"\x16\n\x06Report\x12\x0c\n\x04json\x18\x01 \x01(\t2\x7f\n\x05Sites\x12;\n\x05Stand\x12\x17.unskew.transport.Hello\x1a\x17.unskew.standing.Notice0\x01\x12\x39\n\x03Say\x12\x18.unskew.standing.Stances\x1a\x18.unskew.standing.Nothing2\xb3\x02\n\tOperators\x12:\n\x06Submit\x12\x16.unskew.standing.Piece\x1a\x16.unskew.standing.JobId(\x01\x12\x39\n\x06Status\x12\x16.unskew.standing.JobId\x1a\x17.unskew.standing.Report\x12:\n\x06\x43\x61ncel\x12\x16.unskew.standing.JobId\x1a\x18.unskew.standing.Nothing\x12\x38\n\x06Resume\x12\x16.unskew.standing.JobId\x1a\x16.unskew.standing.JobId\x12\x39\n\x05\x46\x65tch\x12\x16.unskew.standing.JobId\x1a\x16.unskew.standing.Piece0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,27 +39,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AGENDA']._serialized_start=240
   _globals['_AGENDA']._serialized_end=262
   _globals['_OFFER']._serialized_start=265
-  _globals['_OFFER']._serialized_end=508
-  _globals['_STANCES']._serialized_start=510
-  _globals['_STANCES']._serialized_end=576
-  _globals['_STANCE']._serialized_start=579
-  _globals['_STANCE']._serialized_end=883
-  _globals['_STANCE_VERDICT']._serialized_start=807
-  _globals['_STANCE_VERDICT']._serialized_end=883
-  _globals['_EXPOSURE']._serialized_start=885
-  _globals['_EXPOSURE']._serialized_end=925
-  _globals['_CONSENT']._serialized_start=927
-  _globals['_CONSENT']._serialized_end=1021
-  _globals['_SUBMISSION']._serialized_start=1023
-  _globals['_SUBMISSION']._serialized_end=1144
-  _globals['_PIECE']._serialized_start=1146
-  _globals['_PIECE']._serialized_end=1244
-  _globals['_JOBID']._serialized_start=1246
-  _globals['_JOBID']._serialized_end=1265
-  _globals['_REPORT']._serialized_start=1267
-  _globals['_REPORT']._serialized_end=1289
-  _globals['_SITES']._serialized_start=1291
-  _globals['_SITES']._serialized_end=1418
-  _globals['_OPERATORS']._serialized_start=1421
-  _globals['_OPERATORS']._serialized_end=1728
+  _globals['_OFFER']._serialized_end=550
+  _globals['_ROSTER']._serialized_start=552
+  _globals['_ROSTER']._serialized_end=575
+  _globals['_STANCES']._serialized_start=577
+  _globals['_STANCES']._serialized_end=643
+  _globals['_STANCE']._serialized_start=646
+  _globals['_STANCE']._serialized_end=950
+  _globals['_STANCE_VERDICT']._serialized_start=874
+  _globals['_STANCE_VERDICT']._serialized_end=950
+  _globals['_EXPOSURE']._serialized_start=952
+  _globals['_EXPOSURE']._serialized_end=992
+  _globals['_CONSENT']._serialized_start=994
+  _globals['_CONSENT']._serialized_end=1088
+  _globals['_SUBMISSION']._serialized_start=1090
+  _globals['_SUBMISSION']._serialized_end=1211
+  _globals['_PIECE']._serialized_start=1213
+  _globals['_PIECE']._serialized_end=1311
+  _globals['_JOBID']._serialized_start=1313
+  _globals['_JOBID']._serialized_end=1332
+  _globals['_REPORT']._serialized_start=1334
+  _globals['_REPORT']._serialized_end=1356
+  _globals['_SITES']._serialized_start=1358
+  _globals['_SITES']._serialized_end=1485
+  _globals['_OPERATORS']._serialized_start=1488
+  _globals['_OPERATORS']._serialized_end=1795
 # @@protoc_insertion_point(module_scope)

@@ -106,6 +106,7 @@ class Offer(_message.Message):
     ATTEMPT_FIELD_NUMBER: _builtins.int
     REVOKED_FIELD_NUMBER: _builtins.int
     MAY_LOSE_SITES_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
     key: _builtins.str
     """The job's id; for one run of a comparison, ID.NAME."""
     job: _builtins.str
@@ -132,6 +133,10 @@ class Offer(_message.Message):
     def revoked(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Sites that can no longer be asked for their consent."""
 
+    @_builtins.property
+    def earlier(self) -> _containers.RepeatedCompositeFieldContainer[Global___Roster]:
+        """Those of other jobs, also ones that this site had no part in."""
+
     def __init__(
         self,
         *,
@@ -146,14 +151,35 @@ class Offer(_message.Message):
         attempt: _builtins.int = ...,
         revoked: _abc.Iterable[_builtins.str] | None = ...,
         may_lose_sites: _builtins.bool = ...,
+        earlier: _abc.Iterable[Global___Roster] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "consents", b"consents", "exposures", b"exposures", "job", b"job", "key", b"key", "may_lose_sites", b"may_lose_sites", "model", b"model", "open", b"open", "operator", b"operator", "revoked", b"revoked", "sites", b"sites"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "consents", b"consents", "earlier", b"earlier", "exposures", b"exposures", "job", b"job", "key", b"key", "may_lose_sites", b"may_lose_sites", "model", b"model", "open", b"open", "operator", b"operator", "revoked", b"revoked", "sites", b"sites"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class Roster(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SITES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sites(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        sites: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sites", b"sites"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Roster: _TypeAlias = Roster  # noqa: Y015
 
 @_typing.final
 class Stances(_message.Message):

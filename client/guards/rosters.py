@@ -8,9 +8,11 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from filelock import FileLock
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -69,12 +71,34 @@ class Exposure(NamedTuple):
             )
         exposed = [name if name != site else "this site" for name in self.exposed]
         return (
-            f"This job would expose {joined(exposed)}. An earlier job was summed over {listed(self.earlier)},"
-            f" and this one is over {listed(self.now)}. Whoever sees both can subtract them, and learn the"
-            f" class counts, feature statistics and gradients of {joined(exposed)}"
-            f" {'alone' if len(exposed) == 1 else 'together'}. Approving covers later jobs over these same"
-            " sites too. A job with privacy.epsilon exposes no site."
+            f"This job would expose {joined(exposed)}. Earlier jobs give the totals over"
+            f" {listed(self.earlier)}, and this one those over {listed(self.now)}. Whoever sees both can"
+            f" subtract them, and learn the class counts, feature statistics and gradients of"
+            f" {joined(exposed)} {'alone' if len(exposed) == 1 else 'together'}. Approving covers later jobs"
+            " over these same sites too. A job with privacy.epsilon exposes no site."
         )
+
+
+class Hearsay(NamedTuple):
+    """What a standing site hears through the server."""
+
+    joined: Collection[str] = ()  # the sites that have signed that they are in the run
+    rosters: Collection[
+        Roster
+    ] = ()  # of other jobs, on the server's word; they can only add to what is asked
+
+
+NOTHING_HEARD = Hearsay()
+
+
+@lru_cache(maxsize=64)
+def _singled_out(rosters: frozenset[Roster]) -> frozenset[str]:
+    """The sites whose own totals follow by adding and subtracting those of these rosters."""
+    if not (sites := roster_of(*rosters)):
+        return frozenset()
+    totals = np.array([[site in roster for site in sites] for roster in map(set, rosters)], float)
+    known = np.diag(np.linalg.pinv(totals, 1e-9) @ totals)  # how much of each site lies in their span
+    return frozenset(site for site, share in zip(sites, known, strict=True) if share > 1 - 1e-9)
 
 
 class _Used(BaseModel):
@@ -119,19 +143,25 @@ class Rosters:
         return self._memory.joined.get(key, ())
 
     def exposures(
-        self, roster: Sequence[str], key: str, joined: Collection[str] = (), *, drawn: bool = False
+        self, roster: Sequence[str], key: str, hearsay: Hearsay = NOTHING_HEARD, *, drawn: bool = False
     ) -> list[Exposure]:
         """Those that summing over this roster in the run `key` would add, beside other runs' rosters.
 
-        A site that has `joined` a run counts as in all its sums. If the roster is `drawn`, each round is
+        A site that has joined a run counts as in all its sums. If the roster is `drawn`, each round is
         summed over a part of it.
         """
-        memory, now = self._memory, set(roster)
-        members, found = {*joined, *self.joined(key)}, {Exposure.of((), roster)} if drawn else set()
-        for used in memory.rosters:
-            if used.first != key and len(now ^ (then := set(used.sites))) <= MOST_EXPOSED:
-                earlier = then | now.intersection(memory.joined.get(used.first, ()))
-                found.add(Exposure.of(earlier, now | (then & members)))
+        memory, now, found = self._memory, set(roster), {Exposure.of((), roster)} if drawn else set()
+        members, earlier, dropouts = {*hearsay.joined, *self.joined(key)}, set(hearsay.rosters), set[str]()
+        for used in (used for used in memory.rosters if used.first != key):
+            then, joined_then = set(used.sites), set(memory.joined.get(used.first, ()))
+            earlier.add(used.sites)
+            dropouts |= joined_then - then
+            if len(now ^ then) <= MOST_EXPOSED:
+                found.add(Exposure.of(then | (now & joined_then), now | (then & members)))
+        whole = roster_of(now, members)
+        singled = _singled_out(frozenset({*earlier, whole})) - _singled_out(frozenset(earlier))
+        unasked = singled.difference(dropouts, *(each.exposed for each in found))
+        found.update(Exposure.of(set(whole) ^ {site}, whole) for site in unasked if whole != (site,))
         return sorted(each for each in found if each.exposed and each not in memory.approved)
 
     def is_settled(self, roster: Roster, key: str, purpose: str) -> bool:
@@ -148,7 +178,7 @@ class Rosters:
         self,
         roster: Sequence[str],
         key: str,
-        joined: Collection[str] = (),
+        hearsay: Hearsay = NOTHING_HEARD,
         purpose: str = "",
         *,
         drawn: bool = False,
@@ -156,8 +186,8 @@ class Rosters:
         """Before the site's part of a sum leaves, and once all that it exposes has been approved."""
         with self._lock, FileLock(self._paths[0].with_name(f".{FILE}.lock"), mode=FILE_MODE):
             self._memory = before = self._read()
-            approved = sorted({*before.approved, *self.exposures(roster, key, joined, drawn=drawn)})
-            members = before.joined | {key: roster_of(self.joined(key), joined, roster)}
+            approved = sorted({*before.approved, *self.exposures(roster, key, hearsay, drawn=drawn)})
+            members = before.joined | {key: roster_of(self.joined(key), hearsay.joined, roster)}
             rosters = _with(before.rosters, _Used(sites=roster_of(roster), first=key, only_for=purpose))
             rosters = _distinct(rosters, members, key)
             members = {used.first: members[used.first] for used in rosters if used.first in members}

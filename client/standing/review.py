@@ -11,7 +11,7 @@ from pathlib import Path
 
 from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed, printable
-from unskew.client.guards.rosters import FILE, Exposure, Roster, Rosters, home_of
+from unskew.client.guards.rosters import FILE, Exposure, Hearsay, Roster, Rosters, home_of, roster_of
 from unskew.client.policy import Policy
 from unskew.client.standing.approvals import UNTITLED, Approval, Approvals, Pending
 from unskew.client.standing.consents import JOINING, Consents, message_of
@@ -54,6 +54,10 @@ class _Case:
     told: set[Exposure] = field(default_factory=set)  # those that the log has named
     approval: Approval | None = None
     stance: Stance = field(default_factory=Stance)
+
+    @property
+    def hearsay(self) -> Hearsay:
+        return Hearsay(self.consents.signers(JOINING), [roster_of(each.sites) for each in self.offer.earlier])
 
     @property
     def drawn_from(self) -> Roster:
@@ -203,11 +207,12 @@ class Review:
         fewest = max(2, case.policy.min_sites) if offer.model and case.policy else 1
         is_summed = name in offer.sites and len(offer.sites) >= fewest
         rosters = {*case.asked, *[tuple(offer.sites)] * is_summed}
-        joined = case.consents.signers(JOINING)
         known = {
             each
             for roster in rosters
-            for each in self._rosters.exposures(roster, offer.key, joined, drawn=roster == case.drawn_from)
+            for each in self._rosters.exposures(
+                roster, offer.key, case.hearsay, drawn=roster == case.drawn_from
+            )
         }
         own += [each for each in known if each.absent or not each.earlier]
         return sorted(set(own)), sorted(each for each in known if case.consents.lacking(each, offer))
@@ -295,8 +300,7 @@ class Review:
             self._rosters.refresh()
             self._judge(case, 0, case.policy)
             self.check(offer, policy)
-            joined = case.consents.signers(JOINING)
-            self._rosters.remember(roster, offer.key, joined, purpose, drawn=roster == case.drawn_from)
+            self._rosters.remember(roster, offer.key, case.hearsay, purpose, drawn=roster == case.drawn_from)
 
     def withdraw(self, offer: pb.Offer, why: str) -> None:
         """Leave the run, unless it is resumed."""

@@ -113,9 +113,9 @@ class _Stay:
     def _keep_judging(self) -> None:
         while not self._over.is_set():
             try:
-                self._heartbeat.beat(connected=self._standby.is_up)
                 if (offers := self._standby.offers) is not None:
                     self._standby.say(self._review.judge(offers))
+                self._heartbeat.beat(connected=self._standby.is_up)
             except (OSError, UnskewError) as error:
                 log.warning("Cannot answer the server's offers: %s", error)
             except Exception as error:  # with this thread gone, the site would be deaf and seem well

@@ -73,7 +73,9 @@ class ActiveRun:
             if not (missing := lineup.awaited()) and (sites := lineup.sites):
                 standing = tuple(sorted(self._hub.board.present().intersection(sites)))
                 started = record.started or now()
-                self._queue.update(self.id, sites=sites, standing=standing, running=self.key, started=started)
+                summed = record.summed or (len(sites) >= 3 and not self.job.guarantee)
+                terms = {"sites": sites, "standing": standing, "summed": summed}
+                self._queue.update(self.id, running=self.key, started=started, **terms)
             else:
                 if time.monotonic() > quiet:
                     presence.say(f"Job {self.key} waits", missing)

@@ -10,7 +10,7 @@ from unskew.base.folders import RESULT
 from unskew.base.text import printable
 from unskew.errors import RunError, UnskewError
 from unskew.protos.parcels import folder_of
-from unskew.protos.standing_pb2 import Offer
+from unskew.protos.standing_pb2 import Offer, Roster
 from unskew.server.standing.lineup import Lineup, invited
 from unskew.server.standing.queue import Queue, QueuedJob
 from unskew.server.standing.work import MOST_RUNS, Permissions, Work
@@ -92,6 +92,9 @@ class Agenda:
         return None
 
     def _offers(self, record: QueuedJob, work: Work, lineup: Lineup) -> Iterator[Offer]:
+        earlier = sorted(
+            {other.sites for other in self._queue.all() if other.summed and other.id != record.id}
+        )
         for name, key in self._open_runs(record, work).items():
             job = work.runs[name]
             is_settled = record.sites or job.federation.sites is None
@@ -103,6 +106,7 @@ class Agenda:
                 operator=record.operator,
                 sites=lineup.sites if key == lineup.key and lineup.sites else sites,
                 attempt=record.attempt,
+                earlier=[Roster(sites=sites) for sites in earlier],
                 revoked=sorted(self._revoked),
                 may_lose_sites=bool(job.federation.quorum or job.method.tolerate) and not job.guarantee,
             )

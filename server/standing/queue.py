@@ -51,6 +51,7 @@ class QueuedJob(BaseModel):
     started: str | None = None
     running: str = ""  # the key of the last run that started
     standing: tuple[str, ...] = ()  # those of its sites that stay, and so can be waited for to the end
+    summed: bool = False  # whether it has totals over them that no ε hides
     attempt: int = 0
     errors: dict[str, str] = {}  # of its failed runs, by key
     crashes: tuple[int, int] = (0, 0)  # how often the server has died in a row, and at what progress

@@ -36,7 +36,18 @@ log = logging.getLogger(__name__)
 
 MOST_CRASHES = 20  # of the server, at one place in one job
 FULL_DISK_SECONDS = 10.0
-_UNSHOWN = {"format", "job", "only", "running", "standing", "attempt", "errors", "crashes", "ending"}
+_UNSHOWN = {
+    "format",
+    "job",
+    "only",
+    "running",
+    "standing",
+    "summed",
+    "attempt",
+    "errors",
+    "crashes",
+    "ending",
+}
 
 
 class Runner:

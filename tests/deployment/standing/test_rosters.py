@@ -132,6 +132,15 @@ def test_a_site_that_has_joined_may_drop_out_and_burdens_no_later_job(kits, tmp_
     assert "consent of e, f" in a.stance(offer("abcef", "0003")).reason  # three from abcd, and two from abc
 
 
+def test_a_site_that_three_rosters_single_out_is_asked(kits, tmp_path):
+    a, asked = Judge(kits["a"], tmp_path), offer("abcdefg")
+    assert a.stance(asked).verdict == Stance.AGREES
+    asked.earlier.add(sites="def")
+    assert a.stance(asked).reason == "it needs the consent of g, which the job would expose"
+    asked.earlier.add(sites="abcdefg")  # whoever was asked then is not asked again
+    assert a.stance(asked).verdict == Stance.AGREES
+
+
 def test_joining_one_job_is_no_consent_to_be_left_out_of_another(kits, tmp_path):
     a, asked = Judge(kits["a"], tmp_path, ABCD), offer(ABC)
     asked.consents.append(Consents(kits["d"], offer(ABCD, "0001")).give(JOINING))
