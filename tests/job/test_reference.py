@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from unskew import Job
+from unskew.job import reference
 from unskew.job.job import SECTIONS
-from unskew.queries import disclosures, reference
+from unskew.queries import disclosures
 from unskew.strategies.presets import PRESETS
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from unskew.cli.options import DeviceOption, PolicyOption, export_proxy, say
+from unskew.cli.options import DeviceOption, PolicyOption, SiteAllowOption, export_proxy, say
 
 
 def command(
@@ -16,14 +16,7 @@ def command(
         str | None,
         typer.Option(metavar="URL", help="An HTTP CONNECT proxy. Default: HTTPS_PROXY, less NO_PROXY."),
     ] = None,
-    allow: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="Let the job run this code (module:function) or use this pretrained model (hf:NAME, "
-            "timm:NAME; add =FOLDER for your own copy). Repeatable.",
-        ),
-    ] = None,
+    allow: SiteAllowOption = None,
     accept: Annotated[
         str | None, typer.Option(metavar="HASH", help="The job's hash, which one with expressions needs.")
     ] = None,

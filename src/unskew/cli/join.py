@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from unskew.cli.options import DeviceOption, OutOption, PolicyOption, export_proxy, say, table
+from unskew.cli.options import (
+    DeviceOption,
+    OutOption,
+    PolicyOption,
+    SiteAllowOption,
+    export_proxy,
+    say,
+    table,
+)
 from unskew.errors import InputError, Stopped
 
 if TYPE_CHECKING:
@@ -31,14 +39,7 @@ def command(
     accept: Annotated[
         str | None, typer.Option(metavar="HASH", help="Run only the job with this hash.")
     ] = None,
-    allow: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="Let the job run this code (module:function) or use this pretrained model (hf:NAME, "
-            "timm:NAME; add =FOLDER for your own copy). Repeatable.",
-        ),
-    ] = None,
+    allow: SiteAllowOption = None,
     min_sites: Annotated[
         int | None,
         typer.Option(min=1, help="The fewest sites in a private sum. Default: 3; fewer hide little."),

@@ -25,6 +25,14 @@ OutOption = Annotated[
 PolicyOption = Annotated[
     Path | None, typer.Option("--policy", metavar="FILE", help="This site's standing rules (TOML).")
 ]
+SiteAllowOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="Let the job run this code (module:function) or use this pretrained model (hf:NAME, "
+        "timm:NAME; add =FOLDER for your own copy). Repeatable.",
+    ),
+]
 DeviceOption = Annotated[
     str, typer.Option(envvar="UNSKEW_DEVICE", help="auto (CUDA if there is one), cpu, cuda or cuda:N.")
 ]
