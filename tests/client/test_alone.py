@@ -4,12 +4,12 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from support.lab import batch_sizes
 from support.private_runs import staged
 from support.tree_jobs import job_for, patients
 
 from unskew.client import alone
 from unskew.client.training.trainer import Trainer
-from unskew.models.flat import FlatModel
 from unskew.protos.requests import Finish
 from unskew.strategies.auto.fine_tuning import BACKBONE
 from unskew.strategies.train import Train
@@ -54,7 +54,6 @@ def test_a_micro_batch_bounds_the_rows_at_once_and_changes_no_step(site, monkeyp
         alone.train_alone(site, site.briefing.fresh, 1, train)
         return site.briefing.model.read()[0]
 
-    whole, sizes, gradient = weights(Train()), [], FlatModel.gradient
-    monkeypatch.setattr(FlatModel, "gradient", lambda *args: sizes.append(len(args[2])) or gradient(*args))
+    whole, sizes = weights(Train()), batch_sizes(monkeypatch)
     torch.testing.assert_close(weights(Train(micro_batch=8)), whole)
     assert max(sizes) == 8

@@ -19,10 +19,10 @@ def wire(*keys):
 @pytest.mark.parametrize(
     ("rules", "refused", "admitted"),
     [
-        ("masked = true", ["method.name=fedavg"], ["method.name=fedavg", "privacy.secure_aggregation=true"]),
+        ("masked = true", ["method.name=fedavg", "privacy.secure_aggregation=false"], ["method.name=fedavg"]),
         ("masked = true", ["privacy.secure_aggregation=false"], []),
         ("masked = true", ["method.tolerate=1"], ["method.name=summed"]),
-        ("masked = true", ["train.lr=0.1"], []),
+        ("masked = true", ["method.name=fedexp"], ["train.lr=0.1"]),
         ("masked = true", ["method.name=pooled", "privacy.secure_aggregation=true"], []),
         ('never = ["Post Code"]', ["data.label=post code"], ["data.ignore=post code"]),
         ('never = "zip"', ["data.categorical=ZIP"], []),

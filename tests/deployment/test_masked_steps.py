@@ -22,7 +22,7 @@ def test_kills_change_nothing_and_a_lower_quorum_does_not_take_the_masks_off(rig
     rig.succeed(rig.join("site-2"), server, back, sites["site-1"])
     rig.simulate(*SUMMED)
     assert rig.gap("run", "simulated") == rig.gap("run", "site-0") == 0
-    assert (rig.result()["privacy"], rig.result()["rejected"]) == ({"masked": True}, {})
+    assert (rig.result()["privacy"], rig.result()["rejected"]) == ({"masked": True, "guarded": False}, {})
     assert not list((rig.folder / "site-0" / "state").glob("*run-key*"))
 
 

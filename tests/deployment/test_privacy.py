@@ -13,7 +13,7 @@ from support.liars import Bad, recording
 from support.puppets import SITES, When, die, held_at, puppet, release
 
 from unskew.protos.requests import Kind
-from unskew.queries import Scores
+from unskew.queries import MeanUpdate, Scores
 
 slow = pytest.mark.slow
 SECURE = "privacy.secure_aggregation=true"
@@ -120,11 +120,12 @@ def test_without_tenseal_a_party_stops_and_nothing_goes_in_clear(rig4):
     assert server.wait() == 2 and "pip install tenseal" in server.log and not rig.metrics("bare")
 
 
-@pytest.mark.parametrize("step", ["contribute", *(pytest.param(s, marks=slow) for s in ("hello", "release"))])
+@pytest.mark.parametrize("step", ["contribute", pytest.param("release", marks=slow)])
 def test_after_a_drop_out_the_others_mask_again(rig4, tmp_path, homes, step):
     settings = [*FEDAVG, "federation.quorum=3", "federation.deadline=2"]
     server = rig4.serve(*settings, SECURE)
-    puppet(rig4, "site-3", When(die, step=step, after=Kind.EPOCHS))
+    when = {"kind": MeanUpdate.kind} if step == "contribute" else {"step": step}
+    puppet(rig4, "site-3", When(die, **when, after=Kind.EPOCHS))
     rig4.succeed(server, *map(rig4.join, SITES))
     counted = step == "release"  # its masked update had arrived
     assert [line["sites"] for line in rig4.metrics()] == [SITES + ["site-3"] * counted, SITES, SITES]

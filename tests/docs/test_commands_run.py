@@ -36,7 +36,7 @@ def test_the_table_walk_through(tmp_path):
     run(shell_blocks(TABLE), tmp_path)
 
     assert accuracy(tmp_path / "runs/server") > 0.95
-    assert one_model(tmp_path / "runs", ["trial", "server", "north", "south", "west"])
+    assert one_model(tmp_path / "runs", ["server", "north", "south", "west"])
     west = json.loads((tmp_path / "runs/west/result.json").read_text("utf-8"))
     assert west["gain"]["auc"]["mean"] == west["here"]["auc"] - west["alone"]["auc"]
     for site in ("north", "west"):
@@ -55,7 +55,7 @@ def test_the_image_walk_through(tmp_path):
     run(shell_blocks(IMAGES), tmp_path)
 
     assert accuracy(tmp_path / "runs/server") > 0.93
-    assert one_model(tmp_path / "runs", ["trial", "server", "north", "south", "west"])
+    assert one_model(tmp_path / "runs", ["server", "north", "south", "west"])
     predictions = rows(tmp_path / "predictions.csv")
     assert list(predictions[0]) == ["path", "prediction", "confidence"]
     assert sum(row["path"] == f"new/{row['prediction']}.png" for row in predictions) >= 8

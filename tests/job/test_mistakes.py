@@ -63,7 +63,6 @@ FINE = [
     "join --help",
     "methods",
     "methods wola",
-    "explain good.toml",
 ]
 
 # One process runs them all; what it has imported by the end, none of them needed.

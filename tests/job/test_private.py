@@ -22,7 +22,6 @@ def private(*keys):
         (["method.name=stratify"], "stratify"),
         (["method.tolerate=1"], "method.tolerate"),
         (["method.refit=true"], "method.refit"),
-        (["train.lr=0.1"], "train.lr"),
         (["method.name=summed", "method.objective=calibrated"], "other rows"),
         (["train.clip=0"], "train.clip"),
         (["model.name=cnn", "model.norm=batch"], "BatchNorm"),

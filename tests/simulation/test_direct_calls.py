@@ -56,7 +56,7 @@ def accounts(ran):
     [
         ("scaffold", {"train": {"compression": "int8"}}),
         ("fedavg", {"privacy": {"secure_aggregation": True}, "rounds": 1}),
-        ("auto", {"passes": 1}),
+        ("fedavg", {"passes": 1}),
         ({"name": "fedbss", "curriculum": {"warmup": "auto"}}, {"train": {"epochs": 2}}),
         ("heavy-ball", {}),
         ({"name": "strata", "tolerate": 1}, {"simulation": {"attackers": 1, "attack": "alie"}}),

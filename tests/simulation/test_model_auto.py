@@ -10,11 +10,10 @@ from support.tree_jobs import job_for, patients, simulated, thirds
 
 import unskew
 from unskew import Job
-from unskew.client.site import Site
 from unskew.client.training.grower import Grower
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, Stopped
-from unskew.queries import disclosures
+from unskew.queries import TrialLosses, disclosures
 from unskew.server.training import selection
 from unskew.server.training.selection import candidates
 from unskew.simulation.dry_run import dry_run
@@ -47,7 +46,7 @@ def test_its_job_names_the_winner_and_repeats_the_run(run):
 
 
 def test_stopped_in_a_trial_it_goes_on_from_there(run, tmp_path, monkeypatch):
-    job, grow, rounds = auto_job(tmp_path), Grower.grow, []
+    job, grow, rounds = auto_job(tmp_path), Grower.histograms, []
 
     def stopping(self, request):
         rounds.append(request.round)
@@ -55,7 +54,7 @@ def test_stopped_in_a_trial_it_goes_on_from_there(run, tmp_path, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return grow(self, request)
 
-    monkeypatch.setattr(Grower, "grow", stopping)
+    monkeypatch.setattr(Grower, "histograms", stopping)
     with pytest.raises(Stopped):
         simulated(job)
     before = len(rounds)
@@ -132,18 +131,20 @@ def test_a_dry_run_counts_every_trial(run, tmp_path):
 
 
 def test_a_verdict_that_lacks_a_site_is_never_summed_and_the_run_says_so(tmp_path, monkeypatch):
-    judge, source, summed = Site.judge, Site._source, set()
+    share, read, summed = TrialLosses.share, TrialLosses.read, set()
 
-    def failing(self, request):
-        if (self.name, self.briefing.job.model.name) == ("site-3", "mlp"):
+    def failing(query, site):
+        if (site.name, query.model) == ("site-3", "mlp"):
             raise BadMessage("it is away")
-        return judge(self, request)
+        return share(query, site)
 
-    monkeypatch.setattr(Site, "judge", failing)
-    monkeypatch.setattr(Site, "_source", lambda self, purpose: summed.add(purpose) or source(self, purpose))
+    monkeypatch.setattr(TrialLosses, "share", failing)
+    monkeypatch.setattr(
+        TrialLosses, "read", lambda query, *rest: summed.add(query.model) or read(query, *rest)
+    )
     run = simulated(job_for(tmp_path, [patients(200, seed) for seed in range(4)], model="auto", rounds=2))
     assert list(run.notes["trials"]) == ["linear", "trees"]
-    assert {purpose for purpose in summed if "verdict" in purpose} == {"verdict/linear", "verdict/trees"}
+    assert summed == {"linear", "trees"}
     assert "The trial of mlp does not count" in run.notes["reasons"][1]
 
 

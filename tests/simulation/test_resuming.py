@@ -34,7 +34,8 @@ def check_resuming(lab, job):
 def test_a_resumed_run_equals_an_unbroken_one(lab, name):
     model = {"name": "nets:" + {"stratify-relay": "dropout", "inco": "resnet"}.get(name, "normed_dropout")}
     keys = {"model": model, "data": {"augment": ["flip", "crop"]}, "rounds": 7, "evaluate_every": 2}
-    check_resuming(lab, lab.job(name, HOLDINGS, train=TRAIN, **keys))
+    keys |= {"train": None, "privacy": None} if name == "auto" else {"train": TRAIN}
+    check_resuming(lab, lab.job(name, HOLDINGS, **keys))
 
 
 @pytest.mark.parametrize(

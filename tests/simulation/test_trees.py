@@ -37,7 +37,7 @@ def test_they_score_as_pooled_scikit_learn_does(run):
         TEST["label"], pooled.fit(numbers(TRAIN), TRAIN["label"]).predict_proba(numbers(TEST))[:, 1]
     )
     assert run.result["auc"] > theirs - 0.015 > 0.85  # its bins are coarser, and these risks jump
-    assert (run.result["model"], run.result["privacy"]) == ("trees", {"masked": True})
+    assert (run.result["model"], run.result["privacy"]) == ("trees", {"masked": True, "guarded": True})
     assert run.result["exchanges"] < 2 * (12 * 3 + 22) + 20
 
 
@@ -47,7 +47,7 @@ def test_they_score_as_pooled_scikit_learn_does(run):
 def test_any_split_of_the_rows_gives_the_same_trees(run, tmp_path, sites):
     other = simulated(job_for(tmp_path, sites, TEST, **SHORT))
     assert_same(other.weights, run.weights, 0)
-    assert any("own histograms" in warning for warning in other.notes["warnings"]) == (len(sites) < 3)
+    assert other.result["privacy"]["masked"] == (len(sites) > 1)
 
 
 def test_a_stopped_run_resumes_to_the_same_trees_and_its_job_repeats_it(run, tmp_path):

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from unskew import Job, simulate
+from unskew.base.store import FolderStore
 from unskew.kits.provision import provision
 from unskew.simulation.write import write_split
 
@@ -27,8 +28,13 @@ class Deployment:
 
 
 def distance_from_simulation(job, scratch, *runs):
-    """The largest difference between any weight of these folders' models and the simulation's."""
-    simulate(job, scratch / "simulation", device="cpu")
+    """The largest difference between any weight of these folders' models and the simulation's.
+
+    That has the secrets of the sites whose folders are in `scratch`, and so their noise.
+    """
+    states = [FolderStore(state) for state in scratch.glob("site-*/*/state")]
+    secrets = {state.path.parts[-3]: state["secret"] for state in states if "secret" in state}
+    simulate(job, scratch / "simulation", device="cpu", secrets=secrets)
     expected = load_file(scratch / "simulation" / "model.safetensors")
     models = [load_file(run / "model.safetensors") for run in runs]
     assert all(model.keys() == expected.keys() for model in models)

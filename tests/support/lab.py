@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import unskew
 from unskew.errors import Stopped
 from unskew.models.build import build_model
+from unskew.models.flat import FlatModel
 
 CLASSES = ["0", "1", "2"]
 SKEWED = {"a": (12, 6, 2), "b": (14, 6, 0), "c": (2, 3, 5)}
@@ -38,6 +39,18 @@ def merged(table, changes):
             value = {k: v for k, v in (result[key] | value).items() if v is not None}
         result[key] = value
     return {key: value for key, value in result.items() if value is not None}
+
+
+def batch_sizes(monkeypatch):
+    """A list that gets the number of rows of each gradient from now on."""
+    sizes, bound = [], FlatModel.bound
+
+    def noting(*arguments):
+        gradient = bound(*arguments)
+        return lambda x, *rest: sizes.append(len(x)) or gradient(x, *rest)
+
+    monkeypatch.setattr(FlatModel, "bound", noting)
+    return sizes
 
 
 @dataclass

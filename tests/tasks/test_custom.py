@@ -85,7 +85,9 @@ def functions():
 
 def test_masked_sums_are_gradient_descent_on_the_pooled_rows(home):
     train = {"lr": 0.5, "schedule": "constant", "compression": "none"}
-    ran = run(home, method={"name": "summed", "optimizer": "sgd"}, train=train, rounds=4)
+    ran = run(
+        home, method={"name": "summed", "optimizer": "sgd"}, train=train, rounds=4, privacy={"guard": False}
+    )
 
     net, own = build_model(ran.job.model, (1, 6, 6), 2, 0, allow=ALLOW, folder=home), functions()
     x, y = (torch.cat([torch.tensor(np.load(home / f"{s}.npz")[key]) for s in SITES]) for key in "xy")

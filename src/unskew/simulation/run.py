@@ -67,12 +67,12 @@ def simulate(
     back `data.validation` of their training rows and the scores are on those: use it to choose settings.
     `report=False` saves the second or so that report.html takes.
 
-    The sites' noise follows from the job's seed, or from their `secrets`, by name.
+    The sites' noise follows from the job's seed. Given their `secrets`, by name, it is a real run's.
     """
     job = job if isinstance(job, Job) else Job.load(Path(job))
     if frames := None if data is None else Frames.of(data):
         job = frames.as_source_of(job)
-    job, mode = as_published(job), "validate" if validate else "simulate"
+    job, mode = job if secrets else as_published(job), "validate" if validate else "simulate"
     _check_attack(job, job.method, masked=job.secure)
     pick_device(device)
     with run_folder(Path(out) if out else default_folder(job, mode), job, mode) as folder:

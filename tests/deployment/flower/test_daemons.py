@@ -115,7 +115,8 @@ def test_fedwcm_on_three_supernodes_matches_its_simulation_though_one_is_killed(
 def test_on_ray_a_job_matches_its_simulation_and_the_stock_example_learns(runtime, tmp_path):
     runtime.superlink("--simulation")
     size = "--federation-config=num-supernodes={} client-resources-num-cpus=1 init-args-num-cpus=1"
-    log = runtime.run("ray", {"job": str(JOB), "out": str(tmp_path / "run")}, size.format(3))
+    config = {"job": str(JOB), "out": str(tmp_path / "run"), "set": "privacy.guard=false"}
+    log = runtime.run("ray", config, size.format(3))
     assert (tmp_path / "run" / "result.json").exists(), log
     distance = distance_from_simulation(Job.load(JOB), tmp_path, tmp_path / "run")
     print(log, f"Largest difference from the simulation: {distance:g}")

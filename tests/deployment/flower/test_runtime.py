@@ -69,7 +69,9 @@ def test_a_run_resumes_on_new_nodes_and_they_serve_the_next_run_too(tmp_path):
     nodes = nodes_of(deployment)
     nodes.serve(server_app)
     kinds = [kind for _, kind in nodes.handled]
-    assert "query.sum" not in kinds[: kinds.index("train.epochs")]  # no second census
+    assert (
+        kinds[: kinds.index("train.epochs")].count("query.sum") <= 3
+    )  # the masks' keys, and no second census
     assert distance_from_simulation(deployment.job, tmp_path, tmp_path / "run") < 1e-6
     nodes.run_config |= {"out": str(tmp_path / "next"), "set": "rounds=1; method.name=fedavg"}
     nodes.serve(server_app)
@@ -240,7 +242,7 @@ def simulated(tmp_path, count, *overrides):
 
 
 def test_simulated_nodes_take_their_rows_by_partition_and_leave_a_job_that_repeats_the_run(tmp_path):
-    simulated(tmp_path, 3)
+    simulated(tmp_path, 3, "privacy.guard=false")
     for name, job in {"given": Job.load(JOB, QUICK), "left": Job.load(tmp_path / "run" / "job.toml")}.items():
         assert distance_from_simulation(job, tmp_path / name, tmp_path / "run") < 1e-6
 

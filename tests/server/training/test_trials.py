@@ -15,7 +15,8 @@ from unskew.simulation.run import Simulation
 
 def test_status_follows_each_trial_from_its_own_start(tmp_path):
     stage = Simulation.of(job_for(tmp_path, thirds(patients(300)), model="auto", rounds=3), "cpu")
-    active, shown = ActiveRun(MagicMock(), MagicMock(), "id", "id", stage.job, lambda: None), []
+    lineup = MagicMock(id="id", key="id", job=stage.job, sites=())
+    active, shown = ActiveRun(MagicMock(), MagicMock(), MagicMock(), lineup, lambda: None), []
 
     def hear(line):
         active.hear(line)

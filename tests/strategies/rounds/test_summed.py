@@ -5,13 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support.lab import assert_same, distance
+from support.lab import assert_same, batch_sizes, distance
 from support.wiretap import Wiretap
 
 import unskew
 from unskew.client.training.rows import Sampler
 from unskew.errors import Unbriefed
-from unskew.models.flat import FlatModel
 from unskew.protos.requests import Kind
 from unskew.queries import Step
 from unskew.strategies.parts.newton_schulz import orthogonalised
@@ -42,7 +41,7 @@ def pooled_descent(ran, steps):
 def test_steps_on_all_rows_are_those_of_one_process(lab, model, masked):
     keys = {"train": {"compression": "none"}, "privacy": {"secure_aggregation": masked}}
     ran = lab.run(SGD, model={"name": model}, **keys)
-    assert ran.result["privacy"] == {"masked": masked}
+    assert ran.result["privacy"] == {"masked": masked, "guarded": False}
     assert_same(ran.weights, pooled_descent(ran, 3))
 
 
@@ -109,10 +108,7 @@ def test_no_row_comes_twice_in_a_step():
 
 @pytest.mark.parametrize("model", ["mlp", "nets:normed"])
 def test_a_site_holds_only_a_micro_batch_at_once(lab, monkeypatch, model):
-    sizes, gradient = [], FlatModel.gradient
-    monkeypatch.setattr(
-        FlatModel, "gradient", lambda m, p, x, *rest: sizes.append(len(x)) or gradient(m, p, x, *rest)
-    )
+    sizes = batch_sizes(monkeypatch)
     ran = lab.run(SGD, ONE_CLASS, model={"name": model}, train={"batch_size": 800, "micro_batch": 64})
     assert max(sizes) <= 64 and sum(sizes) == 3 * 800
     if model == "mlp":  # BatchNorm normalises each slice by itself
