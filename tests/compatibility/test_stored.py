@@ -129,8 +129,13 @@ def test_a_standing_site_keeps_its_ledger_its_rosters_and_its_approvals(work):
     exposures = Rosters(work / "jobs-east").exposures(["east", "north", "south", "west"], "later")
     assert [exposure.newcomers for exposure in exposures] == [["west"]]
     approvals = Approvals(work / "jobs-east")
-    (offered,) = approvals.offered()
-    assert approvals.approval(offered.key, offered.hash).user == "east-operator" and not approvals.waiting()
+    (offered,) = map(
+        read_json, (work / "jobs-east" / "offers").iterdir()
+    )  # which a site hears again as it starts
+    assert (
+        approvals.approval(offered["key"], offered["hash"]).user == "east-operator"
+        and not approvals.waiting()
+    )
 
 
 @since_the_second

@@ -114,8 +114,8 @@ def test_a_site_keeps_its_plan_and_a_new_one_takes_none_from_the_server(monkeypa
     [
         (2, {}, {"rounds": 7}, True),
         (1, {}, {"train": {"lr": 0.1}}, True),
-        (2, {}, {"train": {"lr": 0.1}}, False),  # that has no masks
-        (1, {"privacy": {"secure_aggregation": True}}, {"train": {"lr": 0.1}}, False),
+        (2, {}, {"privacy": {"secure_aggregation": False}}, False),  # that has no masks
+        (1, {"privacy": {"secure_aggregation": True}}, {"privacy": {"secure_aggregation": False}}, False),
         (2, {"train": {"clip": 1.0}}, {}, False),
         (2, {"method": "fedavg"}, {"method": "fedprox"}, False),
         (2, {"privacy": {"epsilon": 3}}, {}, False),

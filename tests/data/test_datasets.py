@@ -104,6 +104,7 @@ def test_one_dataset_that_augments_is_never_scored(home):
 
 def test_a_run_has_one_score_and_it_is_of_plain_rows(home):
     table = {"rounds": 30, "data": {"source": "own_rows:both"}, "model": {"name": "linear"}}
+    table["privacy"] = {"guard": False}  # 24 people are too few for a perfect score under its noise
     result = unskew.simulate(
         unskew.Job.from_table(table | {"simulation": {"sites": 3}}, home), home / "run", report=False
     )

@@ -13,7 +13,7 @@ from unskew.census import stages as census
 from unskew.kits import ckks_keys
 from unskew.protos import census_pb2 as pb
 from unskew.protos.payload import Payload
-from unskew.secagg import ckks
+from unskew.secagg.encrypted import ckks
 
 pytestmark = pytest.mark.slow
 FEDAVG = ["method.name=fedavg", "rounds=2"]

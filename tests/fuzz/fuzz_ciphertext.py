@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["unskew"]):
     from unskew.errors import BadMessage
     from unskew.kits import ckks_keys
     from unskew.protos.census_pb2 import Block
-    from unskew.secagg import ckks
+    from unskew.secagg.encrypted import ckks
 
 SECRET = ckks_keys.new_secret()
 PARAMETERS = ckks_keys.parameters_of(SECRET)

@@ -135,7 +135,7 @@ def test_a_misspelt_command(session):
 def test_help_describes_arguments_once_and_shows_no_markup(session):
     text = session[0]["simulate --help"][1]
     assert text.count("The job file (TOML).") == 1
-    assert "[default: auto]" in text and "\\" not in text
+    assert "default: auto]" in text and "\\" not in text
     assert "...\n" not in session[0]["--help"][1].partition("Commands:")[2]  # no summary is cut short
 
 

@@ -143,7 +143,7 @@ def test_trained_embeddings_show_the_words_and_are_declared(home, tmp_path):
     moved = (ran.weights[key] != load_file(home / "bert/model.safetensors")[key]).any(1)
     assert moved[5:].all()  # the words in use
     assert not moved[4]  # [MASK]
-    assert "which words each site's texts hold" in disclosures.page(job)
+    assert "which words the sites' texts hold" in disclosures.page(job)
     assert any("which words" in warning for warning in ran.notes["warnings"])
     assert "which words" not in disclosures.page(text_job(home, {}))
 
@@ -341,7 +341,7 @@ def test_a_split_keeps_the_texts_and_finds_the_folder(home, tmp_path):
 
     served = unskew.Job.load(tmp_path / "split/job.toml")
     assert served.model.name == f"hf:{home / 'bert'}"
-    found = [text for file in files.values() for text in read_data(file, served.data)._texts("text")]
+    found = [text for file in files.values() for text in read_data(file, served.data).texts("text")]
     assert sorted(found) == sorted(texts)
 
 

@@ -14,9 +14,9 @@ from unskew.kits import ckks_keys
 from unskew.kits.folder import Register
 from unskew.kits.provision import kits_in_memory
 from unskew.protos import census_pb2 as pb
-from unskew.secagg import ckks
 from unskew.secagg.coordinator import SumFailed
-from unskew.secagg.isolation import ChildAdder
+from unskew.secagg.encrypted import ckks
+from unskew.secagg.encrypted.isolation import ChildAdder
 from unskew.secagg.survey import Survey
 
 

@@ -15,8 +15,8 @@ from unskew.kits import ckks_keys
 from unskew.kits.kit import load_kit
 from unskew.kits.provision import provision
 from unskew.protos import census_pb2 as pb
-from unskew.secagg import ckks
 from unskew.secagg.coordinator import Coordinator, SumFailed
+from unskew.secagg.encrypted import ckks
 from unskew.secagg.survey import MAX_WORD_BYTES, Survey, plain_tally
 from unskew.sums.layouts import Reals
 

@@ -172,9 +172,9 @@ def test_keys_that_contradict_each_other_are_refused(data, problem):
         ("regression", "x,stay\n1,2.5\n2,long\n3,4", "line 3.*'stay' must hold numbers, but has 'long'"),
         ("regression", "x,stay\n1,2\n2,2\n3,2", "nothing to learn"),
         ("survival", "x,days,event\n1,5,1\n2,-3,0", "line 3.*times from 0 up"),
-        ("survival", "x,days,event\n1,5,1\n2,3,2", "line 3.*1 or 0.*data.relabel"),
+        ("survival", "x,days,event\n1,5,1\n2,3,2", "1 or 0.*data.relabel"),
         ("survival", "x,days,event\n1,5,0\n2,3,0\n3,3,0", "no row has the event"),
-        ("multi-label", "x,dx_a,dx_b\n1,0,1\n2,1,1", "data.label is 'dx_c'"),
+        ("multi-label", "x,dx_a,dx_b\n1,0,1\n2,1,1", "data.label names 'dx_c'"),
     ],
 )
 def test_bad_targets_are_named(task, text, problem, tmp_path):

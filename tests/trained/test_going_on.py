@@ -41,7 +41,8 @@ def going_on(home, earlier="line", name="linear", freeze="none", **sections):
 @pytest.mark.parametrize("data", [{}, {"test": "rows.csv"}], ids=["at the sites", "at the server"])
 def test_behind_a_frozen_backbone_it_is_still_columns_that_are_shuffled(home, tmp_path, monkeypatch, data):
     def rises(out):
-        unskew.simulate(going_on(home, "first", "narrow:net", "backbone", data=data), out, report=False)
+        job = going_on(home, "first", "narrow:net", "backbone", data=data, privacy={"guard": False})
+        unskew.simulate(job, out, report=False)
         return json.loads((out / "study.json").read_text())["importance"]
 
     on_features = rises(tmp_path / "features")

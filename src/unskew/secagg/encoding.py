@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from unskew.errors import BadMessage
 from unskew.protos.census_pb2 import Ciphertexts
-from unskew.secagg.ckks import MAX_BLOCK_BYTES, SLOTS
+from unskew.secagg.encrypted.ckks import MAX_BLOCK_BYTES, SLOTS
 from unskew.secagg.masks import Mask
 from unskew.secagg.survey import MAX_WORD_BYTES, MAX_WORDS
 

@@ -20,8 +20,8 @@ from unskew.errors import BadMessage
 from unskew.kits.certificates import identify, identify_site
 from unskew.kits.kit import Kit
 from unskew.protos import census_pb2 as pb
-from unskew.secagg.ckks import MAX_SITES
-from unskew.secagg.tokens import check_tokens
+from unskew.secagg.encrypted.ckks import MAX_SITES
+from unskew.secagg.encrypted.tokens import check_tokens
 
 FORMAT = 1
 HELLO, CONTRIBUTE, OPEN, RELEASE = "hello", "contribute", "open", "release"

@@ -7,9 +7,9 @@ from collections import Counter
 from unskew.kits.kit import Kit
 from unskew.protos import census_pb2 as pb
 from unskew.secagg import encoding
-from unskew.secagg.ckks import Adder
+from unskew.secagg.encrypted.ckks import Adder
+from unskew.secagg.encrypted.isolation import ChildAdder
 from unskew.secagg.fixed_point import Format
-from unskew.secagg.isolation import ChildAdder
 from unskew.secagg.masks import KEY_BYTES, Mask
 
 

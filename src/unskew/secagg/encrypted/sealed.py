@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 
 from unskew.protos import census_pb2 as pb
-from unskew.secagg import ckks, encoding, tokens
+from unskew.secagg import encoding
+from unskew.secagg.encrypted import ckks, tokens
 from unskew.secagg.handshake import Agreement, parse, read_plan
 from unskew.secagg.history import settled_record
 from unskew.secagg.survey import Tally

@@ -15,7 +15,7 @@ from typing import IO
 
 from unskew.errors import BadMessage, RunError
 from unskew.protos.census_pb2 import Ciphertexts
-from unskew.secagg.ckks import Adder
+from unskew.secagg.encrypted.ckks import Adder
 
 _PATIENCE = 300  # seconds; the largest contribution takes about one
 
