@@ -9,6 +9,7 @@ import torch
 from sklearn.datasets import load_diabetes
 from support.audits import UNGUARDED, attacked, cancer, dealt, job_on
 
+from unskew.audit.attacks import subtraction
 from unskew.audit.membership import membership
 from unskew.audit.observations import at_server
 from unskew.audit.run import views_of
@@ -24,7 +25,7 @@ def views(tmp_path_factory):
     """Of masked steps on 60 patients, three of whom have a rare allergy."""
     frame = cancer(75).with_columns(allergy=pl.Series(["none", "pollen"] * 36 + ["latex"] * 3))
     keys = {"data": {"categorical": ["allergy"]}, "rounds": 8, **UNGUARDED}
-    return views_of(job_on(tmp_path_factory.mktemp("job"), dealt(frame), **keys), effort=0.05)
+    return views_of(job_on(tmp_path_factory.mktemp("job"), dealt(frame), **keys), effort=0.04)
 
 
 def test_matching_rebuilds_most_rows_from_masked_sums_at_the_server_and_at_a_site(views):
@@ -35,6 +36,7 @@ def test_matching_rebuilds_most_rows_from_masked_sums_at_the_server_and_at_a_sit
     )
 
 
+@pytest.mark.slow
 def test_matching_rebuilds_nothing_from_sums_that_hold_no_rows(views):
     """So the help that it is given does not do its work for it."""
     run, noise = views["server"].run, torch.Generator().manual_seed(0)
@@ -133,3 +135,14 @@ def test_a_model_that_learns_coin_tosses_shows_who_took_part(tmp_path):
     frame = pl.DataFrame(rng.normal(size=(300, 30))).with_columns(label=rng.integers(0, 2, 300))
     test = membership(views_of(job_on(tmp_path, dealt(frame), rounds=100, **UNGUARDED))["server"])
     assert test.auc > 0.75 and 0.5 < test.by_chance < 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["_roots", "_counts"])
+def test_each_of_the_trees_sums_gives_away_the_person_between_two_runs(tmp_path, monkeypatch, way):
+    monkeypatch.setattr(subtraction.Subtraction, "ways", (getattr(subtraction, way),))
+    x = np.random.default_rng(0).integers(0, 5, (600, 12))
+    frames = dealt(pl.DataFrame(x, orient="row").with_columns(label=x[:, 0] > 2))
+    views = views_of(job_on(tmp_path, frames, rounds=3, **TREES, **UNGUARDED), effort=0.1)
+    found = attacked({"server": views["server"]}, "subtraction")
+    assert found.leaks and found.by_chance == 0

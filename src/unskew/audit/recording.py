@@ -36,6 +36,14 @@ class SentHistograms(NamedTuple):
     values: NDArray[np.int64]
 
 
+class SentCounts(NamedTuple):
+    """One site's counts in the quarters of some `cells`, as in `trees.search.Count`."""
+
+    cells: NDArray[np.int64]
+    length: int
+    values: NDArray[np.int64]
+
+
 class SiteRows(NamedTuple):
     raw: RawData
     samples: Samples
@@ -82,6 +90,7 @@ class Trace:
     sites: dict[str, SiteRows] = field(default_factory=dict)
     sent: list[SentVector] = field(default_factory=list)
     histograms: list[SentHistograms] = field(default_factory=list)
+    counts: list[SentCounts] = field(default_factory=list)
 
     @cached_property
     def inputs(self) -> int:
@@ -137,6 +146,10 @@ class Trace:
         weight, bias = vector[: units * inputs].view(units, inputs), vector[units * inputs :][:units]
         weight.sub_(torch.outer(bias, shift)).div_(gain)
         return replace(seen, model=model, vector=vector)
+
+
+def first_visits(raw: RawData) -> NDArray[np.intp]:
+    return np.sort(np.unique(raw.people(), return_index=True)[1])
 
 
 def _flat(samples: Samples) -> Tensor:

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from unskew.audit.attacks.recital import with_secret
-from unskew.audit.recording import Losses, Recording
+from unskew.audit.recording import Losses, Recording, first_visits
 from unskew.audit.viewpoint import Neighbour
 from unskew.audit.witness import Recorder, Witness
 from unskew.base.rng import seed_for, stream
@@ -52,6 +53,11 @@ class _SeenEnough(Exception):
 def as_deployed(job: Job) -> Job:
     """With honest sites, and with rows that none of them trains on."""
     check_deployable(job)
+    if job.analysis:
+        raise InputError(
+            "The audit attacks jobs that train a model, and this one is an analysis. `unskew explain` lists"
+            " the exact figures that it releases."
+        )
     keys = ["simulation.attackers=0"] * bool(job.simulation.attackers)
     if not (job.has_test or job.data.holdout):
         log.info("The job keeps no rows back, so the audit does: they show what chance achieves.")
@@ -151,20 +157,22 @@ def _played(stage: Simulation, recorder: Recorder, rounds: float) -> tuple[dict[
 
 
 def _losses(recorder: Recorder) -> Iterator[tuple[str | None, Losses]]:
-    """Of the final model, on each site's training rows and then on the others."""
+    """Of the final model, on one row of each person whom a site trained on, and then on the others."""
     if not (ended := [site for site in recorder.sites.values() if site.finished]):
         return
     site, trace = ended[0], recorder.trace_at(ended[0])
     assert site.finished is not None
     module, loss = site.module(site.finished), site.briefing.task.training_loss()
 
-    def on(samples: Samples) -> Losses:
+    def on(samples: Samples, kept: Tensor | slice = slice(None)) -> Losses:
         losses = [loss.rows(z, y) for _, z, y in outputs_in_batches(module, samples, loss.outputs)]
         classes, task = samples.y if trace.schema.classes else torch.zeros(len(samples)), site.briefing.task
         said = task.predicted(module, samples) if isinstance(task, Generation) else iter(())
-        return Losses(torch.cat(losses).double(), classes, tuple(islice(said, _MOST_ASKED)))
+        return Losses(torch.cat(losses).double()[kept], classes[kept], tuple(islice(said, _MOST_ASKED)))
 
-    yield from ((name, on(own.samples)) for name, own in trace.sites.items() if len(own.samples))
+    for name, own in trace.sites.items():
+        if len(own.samples):
+            yield name, on(own.samples, torch.from_numpy(first_visits(own.raw)))
     yield None, on(trace.others)
 
 

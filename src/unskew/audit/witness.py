@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unskew.audit.observations import Observation, SentVector, Term
-from unskew.audit.recording import SentHistograms, SiteRows, Trace
+from unskew.audit.recording import SentCounts, SentHistograms, SiteRows, Trace, first_visits
 from unskew.client.guards.guard import Guard
 from unskew.client.site import Site
 from unskew.data.raw import RawData
@@ -20,7 +20,7 @@ from unskew.protos import requests
 from unskew.protos.payload import Body
 from unskew.secagg.handshake import Peers
 from unskew.strategies.parts.loops import Strata
-from unskew.strategies.rounds.boosting import Histograms
+from unskew.strategies.rounds.boosting import BinCounts, Histograms
 from unskew.strategies.rounds.downlink import ModelQuery
 from unskew.strategies.rounds.masked import MeanUpdate
 from unskew.sums.share import Bounded, Share
@@ -41,7 +41,9 @@ class Recorder:
     _model: Tensor = field(default_factory=lambda: torch.zeros(0))
 
     def unseen(self) -> RawData:
-        return self.others or RawData.concat([site.rows.held for site in self.sites.values()])
+        """One row of each person, or a single lucky guess would count for all their visits."""
+        rows = self.others or RawData.concat([site.rows.held for site in self.sites.values()])
+        return rows.take(first_visits(rows))
 
     def trace_at(self, site: Witness) -> Trace:
         """That of the model which the site was last briefed for."""
@@ -131,41 +133,50 @@ class _After(Guard):
         assert isinstance(share, Share)
         site, hidden_among = self.site, peers.names or (self.site.name,)
         if isinstance(request, Histograms):
-            sent = SentHistograms(
-                site.name, (request.purpose, hidden_among), site.grower.level(request), share.values.copy()
-            )
-            site.recorder.trace_at(site).histograms.append(sent)
-        elif isinstance(request, requests.OnModel | ModelQuery | MeanUpdate) and site.recorder.keeps(
-            request.round
-        ):
-            trace, weight = site.recorder.trace_at(site), getattr(request, "weight", 1.0)
-            if trace.starts_dense and len(share.values) >= site.briefing.plan.facts.n_params:
-                for at, part in enumerate(self._observations(trace, share.values, weight)):
-                    mask = (request.round, hidden_among, at if peers.names else len(trace.sent))
-                    site.recorder.add(trace, SentVector(site.name, part, mask, request.round, weight))
+            mask, level = (request.purpose, hidden_among), site.grower.level(request)
+            self._trace.histograms.append(SentHistograms(site.name, mask, level, share.values.copy()))
+        elif isinstance(request, BinCounts) and request.cells is not None:
+            self._trace.counts.append(SentCounts(request.cells.numpy(), request.length, share.values.copy()))
+        elif isinstance(request, requests.OnModel | ModelQuery | MeanUpdate):
+            self._note_vectors(request.round, share.values, getattr(request, "weight", 1.0), peers)
         return share
 
-    def _observations(self, trace: Trace, values: NDArray[Any], weight: float) -> Iterator[Observation]:
-        site, request, size = self.site, self.before.request, self.site.briefing.plan.facts.n_params
+    @property
+    def _trace(self) -> Trace:
+        return self.site.recorder.trace_at(self.site)
+
+    def _note_vectors(self, round_: int, values: NDArray[Any], weight: float, peers: Peers) -> None:
+        site, trace, size = self.site, self._trace, self.site.briefing.plan.facts.n_params
+        if not (site.recorder.keeps(round_) and trace.starts_dense and len(values) >= size):
+            return
+        request, exact = self.before.request, values if self.before.values is None else self.before.values
         assert isinstance(request, requests.OnModel | ModelQuery)
-        start = site.briefing.copy.rebuilt(request) if isinstance(request, ModelQuery) else request.params
-        start, exact = (
-            site.recorder.shared(start.float()),
-            values if self.before.values is None else self.before.values,
-        )
         for at, drawn in enumerate(self._batches(request)):
-            vector, clean = (
-                torch.tensor(own[at * size :][:size], dtype=torch.float32) for own in (values, exact)
-            )
-            is_local = isinstance(request, requests.EpochsRequest | requests.Sequence)
-            model = start - vector / (2 * weight) if is_local else start
-            rows, counts = drawn.unique(return_counts=True)
-            term = Term(rows, counts.float(), site.worker.loss_for(request.prior))
-            gain, known = (
-                self._explained(clean, model, term, request) if trace.is_dense and len(rows) else (1.0, 0.0)
-            )
-            term = Term(rows + trace.places[site.name].start, term.weights * gain, term.loss)
-            yield Observation(request.round, model, vector - known, (term,) if len(rows) else ())
+            vector, clean = (torch.tensor(own[at * size :][:size]).float() for own in (values, exact))
+            part = self._observation(request, drawn, vector, clean, weight)
+            mask = (round_, peers.names, at) if peers.names else object()
+            site.recorder.add(trace, SentVector(site.name, part, mask, round_, weight))
+
+    def _observation(
+        self,
+        request: requests.OnModel | ModelQuery,
+        drawn: Tensor,
+        vector: Tensor,
+        clean: Tensor,
+        weight: float,
+    ) -> Observation:
+        site, (rows, counts) = self.site, drawn.unique(return_counts=True)
+        start = site.briefing.copy.rebuilt(request) if isinstance(request, ModelQuery) else request.params
+        model = site.recorder.shared(start.float())
+        if not len(rows):
+            return Observation(request.round, model, vector, ())
+        if isinstance(request, requests.EpochsRequest | requests.Sequence):  # halfway, less the noise's share
+            signal = (clean.dot(clean) / vector.dot(vector)).nan_to_num(0).clamp(max=1)
+            model = model - vector * (signal / (2 * weight))
+        term = Term(rows, counts.float(), site.worker.loss_for(request.prior))
+        gain, known = self._explained(clean, model, term, request) if self._trace.is_dense else (1.0, 0.0)
+        term = Term(rows + self._trace.places[site.name].start, term.weights * gain, term.loss)
+        return Observation(request.round, model, vector - known, (term,))
 
     def _batches(self, request: requests.InRound) -> list[Tensor]:
         """The rows in each vector of the reply. Of a secret sample, all that may be."""

@@ -33,6 +33,10 @@ def grid_points(values: NDArray[np.float32]) -> NDArray[np.int32]:
     return np.asarray(places.clip(0, GRID - 1), np.int32)
 
 
+def grid_values(points: Ints) -> NDArray[np.float64]:
+    return np.asarray(np.sinh((points - GRID // 2) * _STEP))
+
+
 def find_bins(columns: Sequence[InputGroup], rows: int, count: Count) -> Bins:
     starts = np.cumsum([0, *(column.width for column in columns)])
     most = min(MOST_BINS - 1, max(8, round(BINS_PER_ROOT * math.sqrt(rows))))  # and one for gaps
@@ -87,7 +91,7 @@ def _edges(cells: Ints, most: int) -> NDArray[np.float32]:
     while len(cuts := _cuts(counts.tolist(), due)) >= most:
         due *= 1.05
     after, before = cells[cuts], cells[np.array(cuts, int) - 1]
-    lower, upper = (np.sinh((p - GRID // 2) * _STEP) for p in (before[:, 0] + before[:, 1], after[:, 0]))
+    lower, upper = grid_values(before[:, 0] + before[:, 1]), grid_values(after[:, 0])
     return np.unique(((lower + upper) / 2).astype(np.float32))
 
 

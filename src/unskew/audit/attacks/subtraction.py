@@ -1,7 +1,8 @@
-"""Two runs whose data differs by one person are subtracted: their means, their first sums, their roots."""
+"""Two runs whose data differs by one person are subtracted: their means, counts and first sums."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -17,6 +18,9 @@ from unskew.audit.population import Misses, Population
 from unskew.audit.recording import Trace
 from unskew.audit.viewpoint import Neighbour, Viewpoint
 from unskew.reports.audit_result import Count
+from unskew.trees.columns import columns_of
+from unskew.trees.search import GRID, grid_values
+from unskew.trees.sums import Ints
 
 Guesses = Iterator[tuple[Population, Tensor]]  # with the population as they describe it
 Subtract = Callable[[Trace, Trace, Viewpoint, int], Guesses]  # with, without, and the rows between them
@@ -72,13 +76,38 @@ def _roots(whole: Trace, rest: Trace, view: Viewpoint, lacking: int) -> Guesses:
         yield population, torch.tensor([guess]).float()
 
 
+def _cells(trace: Trace) -> tuple[dict[tuple[int, int, int], Ints], Ints]:
+    """The totals in the quarters of each cell (column, first point, length); and of each input's flag."""
+    cells, flags = defaultdict[tuple[int, int, int], Ints](lambda: np.zeros(4, np.int64)), []
+    for sent in trace.counts:
+        for at, (column, first) in enumerate(sent.cells.tolist()):
+            cells[column, first, sent.length] = cells[column, first, sent.length] + sent.values[4 * at :][:4]
+        flags += [sent.values[4 * len(sent.cells) :]] * (4 * sent.length == GRID)
+    return dict(cells), np.sum(flags, 0)
+
+
+def _counts(whole: Trace, rest: Trace, view: Viewpoint, lacking: int) -> Guesses:
+    """The search for the trees' bins: in each column, the narrowest range that has lost a row."""
+    if view.site or not (whole.counts and rest.counts and whole.histograms):
+        return
+    (ours, our_flags), (theirs, their_flags) = _cells(whole), _cells(rest)
+    guess = (our_flags - their_flags > lacking / 2).astype(np.float32)
+    starts = np.cumsum([0, *(group.width for group in columns_of(whole.schema))])
+    for column, first, length in sorted(ours.keys() & theirs.keys(), key=lambda cell: -cell[2]):
+        lost = ours[column, first, length] - theirs[column, first, length]
+        if 0 < lost.sum() <= lacking:
+            guess[starts[column]] = grid_values(np.array(first + lost.argmax() * length + length // 2))
+    bins = whole.histograms[0].question.forest.bins
+    yield binned(whole.population, bins), bins.codes(torch.from_numpy(guess)[None]).float()
+
+
 class Subtraction(RowAttack):
     name, title, unit = "subtraction", "Subtracting two runs", "person"
     how = (
         "Runs the job again without one person, as happens when a table has grown, and subtracts what the two"
         " runs published and summed. It is tried for a few people, one at a time."
     )
-    ways: tuple[Subtract, ...] = (_means, _gradients, _roots)
+    ways: tuple[Subtract, ...] = (_means, _gradients, _roots, _counts)
 
     def __call__(self, view: Viewpoint) -> Count:
         view.run.traces[0].require_vectors()  # before the further runs are paid for
