@@ -1,4 +1,4 @@
-# The server's machine, for one job: `docker compose -f docker-compose.server.yml up`. See docs/containers.md.
+# The server's machine, for one job: `docker compose -f docker-compose.server.yml up`. See docs/reference/containers.md.
 #
 #   UNSKEW_KIT      the server's kit                            (./kits/server)
 #   UNSKEW_FOLDER   the folder with the job and its test data   (./job)

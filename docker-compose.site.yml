@@ -1,4 +1,4 @@
-# A site's machine, for one job: `docker compose -f docker-compose.site.yml up`. See docs/containers.md.
+# A site's machine, for one job: `docker compose -f docker-compose.site.yml up`. See docs/reference/containers.md.
 #
 #   UNSKEW_SERVER   the server's HOST:PORT
 #   UNSKEW_DATA     this site's file or image folder, inside UNSKEW_FOLDER

@@ -1,4 +1,4 @@
-# A standing server's machine: `docker compose -f docker-compose.standing-server.yml up -d`. See docs/containers.md.
+# A standing server's machine: `docker compose -f docker-compose.standing-server.yml up -d`. See docs/reference/containers.md.
 #
 #   UNSKEW_KIT      the server's kit                                    (./kits/server)
 #   UNSKEW_FOLDER   code, test sets and models that jobs may name       (none)

@@ -1,4 +1,4 @@
-# A standing site's machine: `docker compose -f docker-compose.standing-site.yml up -d`. See docs/containers.md.
+# A standing site's machine: `docker compose -f docker-compose.standing-site.yml up -d`. See docs/reference/containers.md.
 #
 #   UNSKEW_SERVER   the server's HOST:PORT
 #   UNSKEW_DATA     this site's file or image folder, inside UNSKEW_FOLDER

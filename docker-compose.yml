@@ -1,4 +1,4 @@
-# A whole federation on one host: `docker compose up`. See docs/containers.md.
+# A whole federation on one host: `docker compose up`. See docs/reference/containers.md.
 #
 #   UNSKEW_JOB     the job file, relative to UNSKEW_FOLDER   (examples/digits.toml)
 #   UNSKEW_FOLDER  the folder with the job and its data      (this one)

@@ -1,4 +1,4 @@
-"""Measure unskew beside its peers, and print the table of docs/performance.md. Linux only.
+"""Measure unskew beside its peers, and print the table of docs/reference/results.md. Linux only.
 
     python benchmarks [ROW ...]
 

@@ -88,7 +88,7 @@ class Rules(Settings):
     @classmethod
     def load(cls, path: Path) -> Rules:
         if not path.is_file():
-            raise InputError(f"The policy {path} is not a file. docs/policy.md has an example.")
+            raise InputError(f"The policy {path} is not a file. docs/reference/policy.md has an example.")
         try:
             rules = cls.model_validate(read_table(path))
         except ValidationError as error:

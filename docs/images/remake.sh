@@ -16,7 +16,7 @@ Image.open(sys.argv[1]).convert("RGB").quantize(256, Image.Quantize.FASTOCTREE).
 }
 
 # The walk-through's first three steps.
-sed '/^## 4/q' docs/walkthrough-table.md | awk '/^```$/ { on = 0 } on; /^```sh$/ { on = 1 }' | (cd "$work" && sh -e)
+sed '/^## 4/q' docs/first-run.md | awk '/^```$/ { on = 0 } on; /^```sh$/ { on = 1 }' | (cd "$work" && sh -e)
 picture "$work/runs/trial" 1860 report
 
 unskew compare examples/digits.toml --methods fedavg,scaffold,stratify,auto --seeds 3 --out "$work/digits"

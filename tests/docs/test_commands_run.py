@@ -11,8 +11,8 @@ from PIL import Image
 from support.pages import ROOT, run, shell_blocks
 
 README = ROOT / "README.md"
-TABLE = ROOT / "docs" / "walkthrough-table.md"
-IMAGES = ROOT / "docs" / "walkthrough-images.md"
+TABLE = ROOT / "docs" / "first-run.md"
+IMAGES = ROOT / "docs" / "images.md"
 
 
 def rows(path):
@@ -32,6 +32,7 @@ def onnx_predictions(path, feed):
     return list(session.run(["prediction"], {each.name: feed(each.name) for each in session.get_inputs()})[0])
 
 
+@pytest.mark.slow
 def test_the_table_walk_through(tmp_path):
     run(shell_blocks(TABLE), tmp_path)
 
@@ -91,7 +92,7 @@ def test_the_readme_federation(tmp_path):
 
 @pytest.mark.slow
 def test_the_text_walk_through(tmp_path):
-    run(shell_blocks(ROOT / "docs" / "walkthrough-text.md"), tmp_path)
+    run(shell_blocks(ROOT / "docs" / "text.md"), tmp_path)
 
     assert accuracy(tmp_path / "runs/server") > 0.9
     assert one_model(tmp_path / "runs", ["server", "north", "south", "west"])

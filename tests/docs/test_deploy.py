@@ -20,7 +20,7 @@ SITES = ("north", "south")
 @pytest.mark.slow
 def test_three_machines_from_nothing_to_a_second_job(tmp_path):
     address = f"localhost:{free_port()}"
-    run(shell_blocks(ROOT / "docs" / "walkthrough-table.md")[:1], tmp_path)
+    run(shell_blocks(ROOT / "docs" / "first-run.md")[:1], tmp_path)
     steps = [
         re.sub(r"(fl.example.org|0.0.0.0):8443", address, line).replace("fl.example.org", "localhost")
         for block in shell_blocks(PAGE, SECTION)

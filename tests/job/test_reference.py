@@ -12,7 +12,7 @@ from unskew.job.job import SECTIONS
 from unskew.queries import disclosures
 from unskew.strategies.presets import PRESETS
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference"
 
 
 def doc(name):

@@ -333,7 +333,7 @@ def test_the_page_runs_as_printed_and_its_site_trains_beside_kits_that_were_made
     for i in 1 2; do unskew join --kit kits/site-$i --server localhost:8443 --data sites/site-$i.npz & done
     unskew serve sites/job.toml --kit kits/server --listen localhost:8443 --out runs/server
     """
-    run([*shell_blocks(ROOT / "docs" / "enrolment.md"), federation], tmp_path)
+    run([*shell_blocks(ROOT / "docs/reference/enrolment.md"), federation], tmp_path)
     result = json.loads((tmp_path / "runs/server/result.json").read_text())
     assert result["privacy"]["masked"] and result["accuracy"] > 0.8
     assert (tmp_path / "runs/north/model.safetensors").is_file()

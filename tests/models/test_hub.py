@@ -77,7 +77,7 @@ def built(home, name, *allow, **keys):
 
 
 def plain_text_logits(folder):
-    """As docs/pretrained.md has it."""
+    """As docs/reference/pretrained.md has it."""
     from transformers import AutoModel, AutoTokenizer
 
     encoder, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)

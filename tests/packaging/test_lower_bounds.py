@@ -61,7 +61,7 @@ def test_the_main_job_runs_on_the_lower_bounds(oldest, tmp_path):
 def test_so_do_a_real_federation_on_tables_a_workbook_and_the_export(oldest, tmp_path):
     import polars as pl
 
-    run_page(shell_blocks(ROOT / "docs" / "walkthrough-table.md"), tmp_path, 1800, programs=oldest)
+    run_page(shell_blocks(ROOT / "docs" / "first-run.md"), tmp_path, 1800, programs=oldest)
     assert json.loads((tmp_path / "runs/server/result.json").read_text())["accuracy"] > 0.95
     assert (tmp_path / "model.onnx").is_file()
     pl.read_csv(tmp_path / "new-patients.csv").write_excel(tmp_path / "new.xlsx")

@@ -17,7 +17,7 @@ def example(page):
 
 def test_simulating_from_python(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(example("jobs.md"), {})
+    exec(example("reference/jobs.md"), {})
     assert capsys.readouterr().out.startswith("1\n2\n3\n4\n5\n0.")
 
 

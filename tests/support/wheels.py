@@ -26,7 +26,7 @@ def copy_checkout(folder):
 
 
 def wheels(tmp_path_factory):
-    """Made once a session, as docs/install.md says. Torch is the newest CPU build that pip finds, if any."""
+    """Made once, as docs/reference/install.md says. Torch is the newest CPU build that pip finds, if any."""
     folder, pip = tmp_path_factory.getbasetemp() / "wheels", (sys.executable, "-m", "pip")
     if not any(folder.glob("unskew-*.whl")):
         builds = re.findall(r"[\d.]+\+cpu", run(*pip, "index", "versions", "torch"))

@@ -69,7 +69,7 @@ def _about_part(key: str, part: Part) -> list[str]:
 
 
 def markdown() -> str:
-    """The text of docs/keys.md."""
+    """The text of docs/reference/keys.md."""
     lines = ["# Job keys", "", "Written from the code by `make docs`. [Jobs](jobs.md) explains the file."]
     lines += ["", "## At the top", "", *_key_table(Job)]
     for section, table in SECTIONS.items():

@@ -90,7 +90,7 @@ class TextModel(Backbone):
     def as_exported(self, schema: Schema) -> Schema:
         raise InputError(
             "An ONNX file can't hold a text model's tokeniser. The run folder itself loads without unskew,"
-            " with transformers' AutoModel and AutoTokenizer; docs/pretrained.md shows how."
+            " with transformers' AutoModel and AutoTokenizer; docs/reference/pretrained.md shows how."
         )
 
     def save(self, folder: Path, classes: Sequence[str]) -> None:
