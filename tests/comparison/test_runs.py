@@ -43,6 +43,17 @@ def test_each_score_is_what_simulate_gives_for_that_seed(done, tmp_path):
     assert [path.parent for path in out.rglob("report.html")] == [out]
 
 
+@pytest.mark.slow
+def test_it_says_which_entries_were_guarded(done, tmp_path):
+    job = Job.from_table({key: done[0].to_table()[key] for key in ("data", "simulation")} | {"rounds": 2})
+    summary = compare(job, ["auto", "fedavg"], tmp_path, seeds=1, yardsticks=(), jobs=1)
+    assert {name: row["guarded"] for name, row in summary["methods"].items()} == {
+        "auto": True,
+        "fedavg": False,
+    }
+    assert any(note.startswith("Only auto had the guard's noise") for note in summary["notes"])
+
+
 def test_methods_share_a_seeds_split_and_seeds_do_not(done):
     _, out, summary = done
     splits = [

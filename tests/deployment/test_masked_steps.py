@@ -5,6 +5,8 @@ import signal
 import pytest
 from support.puppets import SITES, When, die, held_at, hold, puppet, release
 
+import unskew
+from unskew.base.store import FolderStore
 from unskew.protos.requests import Kind
 from unskew.queries import Step
 
@@ -24,6 +26,23 @@ def test_kills_change_nothing_and_a_lower_quorum_does_not_take_the_masks_off(rig
     assert rig.gap("run", "simulated") == rig.gap("run", "site-0") == 0
     assert (rig.result()["privacy"], rig.result()["rejected"]) == ({"masked": True, "guarded": False}, {})
     assert not list((rig.folder / "site-0" / "state").glob("*run-key*"))
+
+
+@pytest.mark.parametrize("method", ["auto", pytest.param("fedwcm", marks=pytest.mark.slow)])
+def test_plain_sites_end_through_kills_where_a_simulation_with_their_secrets_does(rig, method):
+    keys = [f"method.name={method}", "model.name=mlp", "rounds=6", "privacy.guard=true"]
+    server, victim = rig.serve(*keys), puppet(rig, "site-2", When(die, 3))
+    sites = [rig.join(site, plain=True) for site in SITES[:2]]
+    assert victim.wait() == -signal.SIGKILL
+    server.stop()
+    rig.succeed(rig.serve(*keys), rig.join("site-2", plain=True), *sites)
+    assert rig.result()["privacy"] == {"masked": True, "guarded": True}
+
+    job = unskew.Job.load(rig.data.parent / "job.toml", keys)
+    secrets = {site: FolderStore(rig.folder / site / "state")["secret"] for site in SITES}
+    for out, known in ("same", secrets), ("other", secrets | {"site-0": bytes(32)}):
+        unskew.simulate(job, rig.folder / out, device="cpu", report=False, secrets=known)
+    assert rig.gap("run", "same") == 0 < rig.gap("run", "other")
 
 
 @pytest.mark.slow

@@ -66,6 +66,10 @@ class TrialOutcome:
     error: str = ""
     bad_input: bool = False
 
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.result and self.result.get("privacy", {}).get("guarded"))
+
     def score(self, metric: str) -> float | None:
         return self.result.get(metric) if self.result else None
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from unskew.base.folders import FORMAT, write_json
 from unskew.base.text import printable
+from unskew.base.wording import joined
 from unskew.comparison.design import Cell, Design
 from unskew.comparison.entries import YARDSTICKS, Contender, Sweep, entries_of
 from unskew.comparison.folder import comparison_folder, default_folder
@@ -151,6 +152,7 @@ def _row(entry: Contender, found: CellRuns, task: str) -> MethodRuns:
         method=entry.method,
         keys=list(entry.own),
         yardstick=entry.yardstick,
+        guarded=any(ending.is_guarded for ending in found.endings),
         runs=[ending.folder for ending in found.endings],
         errors=[ending.error or None for ending in found.endings],
         lr=[ending.lr for ending in found.endings],
@@ -168,6 +170,12 @@ def _caveats(rows: Mapping[str, MethodRuns]) -> Iterable[str]:
     if passes and max(passes.values()) > UNEQUAL_PASSES * min(passes.values()):
         least, *_, most = sorted(passes, key=lambda label: passes[label])
         yield f"The budgets differ: {most} made {passes[most]:.3g} passes, and {least} {passes[least]:.3g}."
+    rivals = {printable(label): row.guarded for label, row in rows.items() if not row.yardstick}
+    if len(set(rivals.values())) > 1:
+        yield (
+            f"Only {joined([label for label in rivals if rivals[label]])} had the guard's noise. To"
+            " compare like with like, set privacy.guard to true or false."
+        )
     for label, row in rows.items():
         if (tuning := row.tuning) and tuning.at_edge and tuning.chosen:
             yield (

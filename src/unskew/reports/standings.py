@@ -39,6 +39,7 @@ class MethodRuns(_Stored, extra="allow"):
     method: str
     keys: list[str]
     yardstick: bool
+    guarded: bool = False  # whether its sites added noise
     rows: BySeed
     rounds: BySeed
     passes: BySeed
@@ -131,6 +132,7 @@ def _cells(label: str, row: MethodRuns, baseline: str, task: str) -> dict[str, s
     judged = judged_by(task)
     return {
         "method": printable(label) + ("" if federated else " (reference)"),
+        "guarded": "yes" * row.guarded,
         "worst attack": row.worst_attack or "",
         **{_short(m) + ", %" * (m.kind == "share"): spread(row.scores(m), m) for m in compared(task)},
         f"{_short(judged)} vs {printable(baseline, 24)} (95%)": _difference(
