@@ -68,7 +68,11 @@ def test_the_manuals_jobs_are_valid(name):
             "objective.target=global",
         ),
         ("pooled moments", {"method": {"name": "fedavg", "refit": True}}, "refit=false"),
-        ("each site's updates", {"method": "fedavg"}, {"privacy": {"secure_aggregation": True}}),
+        (
+            "each site's updates",
+            {"method": "fedavg", "privacy": {"secure_aggregation": False}},
+            {"privacy": {}},
+        ),
         ("column names", {"method": "fedavg"}, {"privacy": {"blind_server": True}}),
     ],
 )
@@ -84,11 +88,11 @@ def test_explain_names_a_disclosure_only_when_the_job_makes_it(said, job, quiete
     assert f"--accept {loud.hash}" in disclosures.page(loud)
 
 
-@pytest.mark.parametrize("insists", [False, True])
-def test_the_page_of_a_two_site_job_is_true_for_two_sites(insists):
-    job = Job.from_table({"privacy": {"secure_aggregation": True} if insists else {}})
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_page_of_a_two_site_job_is_true_for_two_sites(masked):
+    job = Job.from_table({"privacy": {} if masked else {"secure_aggregation": False}})
     five, two = (disclosures.page(job.with_overrides([f"federation.sites={n}"])) for n in (5, 2))
-    assert "no single update" in five and "the other subtracts" not in five
+    assert ("no single update" in five) == masked and "the other subtracts" not in five
     assert "the other subtracts" in two
-    assert ("no single update" in two) == insists != ("each site's updates" in two)
+    assert ("no single update" in two) == masked != ("each site's updates" in two)
     assert "no single update" not in disclosures.page(job, sites=1)

@@ -32,8 +32,8 @@ def distance_from_simulation(job, scratch, *runs):
 
     That has the secrets of the sites whose folders are in `scratch`, and so their noise.
     """
-    states = [FolderStore(state) for state in scratch.glob("site-*/*/state")]
-    secrets = {state.path.parts[-3]: state["secret"] for state in states if "secret" in state}
+    states = {state.parts[-3]: FolderStore(state) for state in scratch.glob("site-*/*/state")}
+    secrets = {site: state["secret"] for site, state in states.items() if "secret" in state}
     simulate(job, scratch / "simulation", device="cpu", secrets=secrets)
     expected = load_file(scratch / "simulation" / "model.safetensors")
     models = [load_file(run / "model.safetensors") for run in runs]

@@ -22,10 +22,12 @@ def command(
     from unskew.client.policy import Policy
     from unskew.job import Job
     from unskew.job.guard import check_new
-    from unskew.queries import disclosures
 
     job, policy, raw = Job.load(job_file, overrides or ()), Policy().under(policy_file), None
     check_new(job)
+
+    from unskew.queries import disclosures  # torch takes seconds, and a mistake should not wait for it
+
     if data:
         from unskew.data.read import read_data
 

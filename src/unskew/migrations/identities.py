@@ -42,7 +42,7 @@ def fingerprint(job: Job, mark: Mapping[str, Any], without: Collection[str], **b
     table = {key: value for key, value in _spelt_out(job).items() if key not in without}
     table |= {"train": job.train.given()} | beside
     if job.method.name == "auto":
-        table["method"] = _spelt_out(_auto_as_released(job.method), "method") | {"name": "auto"}
+        table["method"] = _spelt_out(_auto_as_released(job.method), "method")
         table["bound"] = sorted(job.method.given().keys() & _BINDING)
         table |= {"unmasked": True} if auto > 1 and job.privacy.secure_aggregation is False else {}
     return hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:32]
@@ -54,7 +54,12 @@ def _auto_as_released(method: Method) -> Method:
     if ("loop" in given and method.loop.name in str(given["loop"])) or method.tolerate:
         return method
     is_fedavg = method.loop.name == "epochs" or "optimizer" in given
-    return type(method).model_validate(given | {"name": "fedavg" if is_fedavg else "minibatch"})
+    preset = type(method).model_validate(
+        given | {"name": "fedavg" if is_fedavg else "minibatch", "max_bytes": None}
+    )
+    return method.model_copy(
+        update={slot: getattr(preset, slot) for slot in ("loop", "weighting", "optimizer")}
+    )
 
 
 def checked(mark: Mapping[str, Any], identity: str) -> dict[str, Any]:
