@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from unskew.analyses.results import SCORES, AnyFinding, Curves, DecisionCurve, FitResult, Interval
 from unskew.base.wording import counted
 from unskew.reports.analysis.tables import MEASURES, RATIOS, effects, performances, with_interval
-from unskew.reports.canvas import COLOUR, FULL, Chart, Pen, canvas, room_for, shortened
+from unskew.reports.charts.canvas import COLOUR, FULL, Chart, Pen, canvas, room_for, shortened
 
 MOST_CURVES = 8
 _LINE = 24  # pixels

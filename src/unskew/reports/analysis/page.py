@@ -13,7 +13,7 @@ from unskew.base.wording import counted
 from unskew.reports.analysis import tables
 from unskew.reports.analysis.charts import charts, standalone
 from unskew.reports.analysis.tables import MEASURES, FigureTable, shown, shown_p, with_interval
-from unskew.reports.canvas import Chart
+from unskew.reports.charts.canvas import Chart
 
 TITLES = {
     "binomial": "Logistic regression",
