@@ -17,6 +17,7 @@ from torch import nn
 
 from unskew.analyses.run import Holdings
 from unskew.analyses.study import CohortRows, Seat, StudyContext
+from unskew.base.text import printable
 from unskew.census import stages
 from unskew.client.door import Door
 from unskew.client.guards.analysis import NoDifferences
@@ -25,6 +26,7 @@ from unskew.client.guards.consent import Explained, WithinPolicy
 from unskew.client.guards.differential import Charged, DifferentialPrivacy
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.noise import NoiseGuard
+from unskew.client.guards.people import FivePeople
 from unskew.client.policy import Policy
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.grower import Grower
@@ -52,7 +54,7 @@ from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Kind
 from unskew.queries import QUERIES, study
 from unskew.queries.branches import counts_branches
-from unskew.queries.census import ExactCensus, NoisyCensus
+from unskew.queries.census import ExactCensus, GuardedCensus, NoisyCensus, stages_of
 from unskew.secagg.party import Party
 from unskew.secagg.secret import Secret
 from unskew.secagg.survey import Tally
@@ -88,6 +90,7 @@ class Site:
     mistake: UnskewError | None = None  # what ends it, of which the server has heard only the public part
     secret: bytes | None = None  # for its noise. A simulation sets it; a real site draws its own
     follows_server = False  # in a simulation that goes on with a run, of which the site has no folder
+    compares = True  # its data with the others'; not where a simulation has dealt or spoilt it by chance
     _terms_told: dict[str, Any] | None = None
     _features: MutableMapping[str, bytes] | None = None  # keeps a frozen backbone's, across restarts
 
@@ -152,7 +155,7 @@ class Site:
             return [*guards, DifferentialPrivacy(self), Charged(self.policy, self.job, self.store)]
         if counts_branches(self.job):
             guards.append(PopulousBranches(self))
-        return [*guards, NoiseGuard(self)] if self.job.is_guarded else guards
+        return [*guards, FivePeople(self), NoiseGuard(self)] if self.job.is_guarded else guards
 
     @cached_property
     def noise_secret(self) -> Secret:
@@ -208,10 +211,12 @@ class Site:
 
     @cached_property
     def census(self) -> ExactCensus:
+        if GuardedCensus.is_for(self.job):
+            return GuardedCensus(self.job, self.noise_secret, self.shared_secret, lambda: self.rows.held)
         return NoisyCensus(self.job, self.releases) if self.job.guarantee else ExactCensus(self.job)
 
     def usable(self, raw: RawData) -> RawData:
-        return self.census.usable(raw, self.briefing.schema)
+        return self.census.usable(raw, self.context.schema)
 
     @property
     def context(self) -> Context:
@@ -275,7 +280,7 @@ class Site:
 
     def survey(self, purpose: str) -> SurveyShares:
         kind, _, stage = purpose.partition("/")
-        if kind != "census" or stage not in stages.STAGES:
+        if kind != "census" or stage not in stages_of(self.job):
             raise BadMessage("this purpose is not an encrypted sum")
         return self.census.survey(stage, self.surveyed(), self.tallies())
 
@@ -293,10 +298,12 @@ class Site:
         return Share.loaded(saved)
 
     def tallies(self) -> dict[str, Tally]:
-        return {stage: found for stage in stages.STAGES if (found := self.party.tally(f"census/{stage}"))}
+        return {
+            stage: found for stage in stages_of(self.job) if (found := self.party.tally(f"census/{stage}"))
+        }
 
     def _concluded(self) -> Schema:
-        if len(tallies := self.tallies()) < len(stages.STAGES):
+        if len(tallies := self.tallies()) < len(stages_of(self.job)):
             raise Unbriefed
         if self._shared.get("tallies") != tallies:  # simulated sites all open the same
             self._shared |= {"tallies": tallies, "schema": self.census.conclude(tallies)}
@@ -304,20 +311,25 @@ class Site:
         return concluded
 
     def totals(self, request: requests.Totals) -> requests.Description:
-        schema = self._concluded()
+        schema, is_blind = self._concluded(), self.job.privacy.blind_server
+        remarks = self.census.remarks(self.surveyed(), self.tallies(), compares=self.compares)
+        for doubt in remarks.doubts:
+            log.error("%s: %s.", printable(self.rows.train.name), doubt.own)
         return requests.Description(
-            schema=(schema.blinded() if self.job.privacy.blind_server else schema).to_json()
+            schema=(schema.blinded() if is_blind else schema).to_json(),
+            left_out=remarks.has_left_out or None,
+            doubt=next((doubt.blind if is_blind else doubt.public for doubt in remarks.doubts), None),
         )
 
     @cached_property
     def cohort(self) -> CohortRows:
         """This site's rows as an analysis reads them. The secret of its noise outlives the job."""
-        study, kit, table = StudyContext.of(self.context), self._kit, self.rows.train
+        study, kit, table = StudyContext.of(self.context), self._kit, self.usable(self.rows.train)
         if not isinstance(table, Table):
             raise InputError(
                 f"An analysis needs a table, and {table.name} is none.", public="it has no table"
             )
-        roster = tuple(sorted(self.tallies()[stages.STAGES[-1]].roster))
+        roster = tuple(sorted(self.tallies()[stages_of(self.job)[-1]].roster))
         common, own = (
             Secret(key).branch("analyses") for key in (kit.group_secret, self.secret or kit.key_pem)
         )
@@ -379,7 +391,7 @@ class Site:
     def fitting(self) -> tuple[RawData, RawData]:
         """The rows to train on, and those that judge a refit or a trial."""
         if self.briefing.trial:
-            return validation_split(self.rows.train, self.job.data.validation, self.job.seed)
+            return validation_split(self.usable(self.rows.train), self.job.data.validation, self.job.seed)
         share = self.job.data.validation if self.briefing.plan.validates else 0.0
         return hold_back(self.usable(self.rows.train), share, self.job.seed, "refit")
 
@@ -401,8 +413,12 @@ class Site:
         return Grower(self.briefing, self.fitting[0], self.worker, self.store)
 
     @cached_property
+    def held_rows(self) -> RawData:
+        return self.usable(self.rows.held)
+
+    @cached_property
     def held(self) -> Samples:
-        return self.encode(self.usable(self.rows.held))
+        return self.encode(self.held_rows)
 
     def module(self, request: requests.Finish) -> nn.Module:
         return self.briefing.model.write(request.params, request.buffers)

@@ -76,6 +76,8 @@ class Description(Body):
 
     schema_: str | None = Field(None, alias="schema")
     size: int | None = Field(None, title="claimed size")
+    left_out: bool | None = None  # whether rows of a rare class were, at any site
+    doubt: str | None = Field(None, max_length=1000)  # why its data should not be trained on as it is
 
 
 class Hello(Request[Description]):
@@ -87,7 +89,7 @@ class Hello(Request[Description]):
 
 
 class Cleared(Request[Body]):
-    """The proof, from `sums.thresholds`, that no branch of the job's expressions is rare at these sites."""
+    """The proof, by `Thresholds`, that no branch of the job's expressions is rare at these sites."""
 
     kind = Kind.CLEARED
     sites: list[str]

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 
-from unskew.census.stages import STAGES
+from unskew.base.text import printable
 from unskew.data.limits import MAX_ROWS
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.job import Job
 from unskew.protos.requests import Cleared, Description, Hello, Totals, within
 from unskew.queries.branches import Branches, branches_of, counts_branches
+from unskew.queries.census import stages_of
 from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.federation import GridFederation
 from unskew.sums.federation import Roster
@@ -55,7 +56,7 @@ def take_census(
     if all(reply.schema_ for reply in greeted.values()):
         return _declared(federation, greeted)
     sites, cleared = list(greeted), list[str]()
-    for stage in STAGES:
+    for stage in stages_of(job):
         try:
             if stage not in sealed:
                 if counts_branches(job) and cleared != sites:
@@ -67,8 +68,21 @@ def take_census(
         except SumFailed as error:
             sealed.pop(stage, None)
             raise RunError(f"{error} {federation.accounts.explain(str(error))}".strip()) from None
-    schema, sites = _agreed(federation, federation.ask_all(sites, Totals()))
+    schema, sites = _agreed(federation, said := federation.ask_all(sites, Totals()))
+    _heed({site: said[site] for site in sites})
     return Census(schema, sites, sum(schema.counts or ()))
+
+
+def _heed(said: Mapping[str, Description]) -> None:
+    """A site that has found its own data at odds with the others' stops the job, before any training."""
+    if doubts := [f"{site}: {printable(own.doubt, 400)}" for site, own in said.items() if own.doubt]:
+        problem = f"The sites' data does not fit together. {'. '.join(doubts[:5])}"
+        raise InputError(f"{problem}.", public=problem)
+    if any(own.left_out for own in said.values()):
+        log.warning(
+            "Some rows are left out, as fewer than five people have their class; the log of each site that"
+            " has such rows names it. A class in data.classes always trains."
+        )
 
 
 def _clear_branches(federation: GridFederation, job: Job, sites: list[str]) -> list[str]:

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from unskew.base.folders import RESULT, write_json
-from unskew.census.stages import STAGES
 from unskew.data.raw import RawData
 from unskew.data.schema import Schema
 from unskew.job import Job
 from unskew.kits.kit import Kit
 from unskew.protos.requests import Hello
 from unskew.queries import QUERIES
+from unskew.queries.census import stages_of
 from unskew.secagg.encoding import MAX_CENSUS_REPLY
 from unskew.secagg.roster import SumFailed
 from unskew.server.run.accounts import Accounts
@@ -108,7 +108,7 @@ class Run:
         with federation.optional():
             greeted = list(federation.ask_all(sites, self.hello))
             try:
-                for stage in STAGES if with_totals else ():
+                for stage in stages_of(self.job) if with_totals else ():
                     greeted = federation.sums.deliver(self._kept[stage], greeted)
             except SumFailed:  # the founding sites opened this total, so the fault lies with these
                 for site in greeted:

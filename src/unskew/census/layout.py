@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 BALLOT = ("number", "category", "id", "text", "date", "unsure")
 """What a site can say of a column."""
 
+LACKING = "most sites lack it"
+
 _ORDERS = ("dmy", "mdy")
 _FIXED = "fixed-scaling"
 _DEPTHS: tuple[Literal[8, 16], ...] = (8, 16)
@@ -239,7 +241,7 @@ def _date_order(column: str, votes: dict[str, list[int]]) -> str:
 def _verdict(votes: Counter[str], sites: int) -> str:
     """ "number", "category", or the reason to leave the column out. A tie goes the more private way."""
     if 2 * (voters := sum(votes[role] for role in BALLOT)) <= sites:
-        return "most sites lack it" if 2 * voters < sites else "half of the sites lack it"
+        return LACKING if 2 * voters < sites else "half of the sites lack it"
     private = sum(votes[role] for role in REASONS)
     if private and private >= votes["number"] + votes["category"]:
         return REASONS[max(REASONS, key=votes.__getitem__)]

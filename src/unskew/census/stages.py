@@ -24,10 +24,11 @@ from unskew.data.moments import Moments
 from unskew.data.names import class_key, missing_numbers, name_key, tidy_value
 from unskew.data.raw import RawData
 from unskew.data.scans.layout import N_FACTS, input_fields
-from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.schema import CategoryColumn, Column, NumberColumn, Schema
 from unskew.data.spec import DataSpec
 from unskew.data.tables.date_parts import parts_of
 from unskew.data.targets import TARGETS
+from unskew.data.targets.target import Target
 from unskew.errors import InputError
 from unskew.secagg.survey import MAX_WORDS, Survey, Tally, plain_tally
 
@@ -45,53 +46,62 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
     if stage == "layout":
         return survey_layout(raw, spec)
     layout = agreed_layout(earlier["layout"], spec)
-    layout.check(raw)
+    raw = fitted(raw, layout, spec)
     named = {} if spec.classes or not spec.has_classes else raw.class_counts()
     counts = {f"class:{name}": rows for name, rows in named.items()}
-    words = list(counts)
-    moments = raw.moments()
-    if raw.kind == "table":
-        table = cast("Table", raw)
-        if spec.is_described:
-            table = table.with_gaps_for({n: layout.units.get(n) for n in layout.numbers}, layout.categories)
-        table.require([*layout.numbers, *layout.categories])
-        table.require_units(layout.units)
-        moments = [
-            *(Moments.of(_without(table.numbers(name), layout.codes.get(name))) for name in layout.numbers),
-            *moments,
-        ]
-        for index, name in enumerate(layout.categories):
-            words += [f"{index}:{value}" for value in table.shareable(name)]
-            counts |= {f"{index}:{value}": rows for value, rows in table.value_counts(name).items()}
+    words, table = list(counts), cast("Table", raw)
+    moments = [*(Moments.of(numbers_of(table, name, layout)) for name in layout.numbers), *raw.moments()]
+    for index, name in enumerate(layout.categories):
+        words += [f"{index}:{value}" for value in table.shareable(name)]
+        counts |= {f"{index}:{value}": rows for value, rows in table.value_counts(name).items()}
     if len(words) > MAX_WORDS:
-        raise _too_wide()
-    classes = _listed_classes(spec)
+        raise too_wide()
+    classes = listed_classes(spec)
     declared = np.bincount(raw.class_indices(classes), minlength=len(classes)).tolist() if classes else []
     rest = [*declared, *(number for column in moments for number in column), *_of_targets(raw, spec)]
     return Survey(words, lambda vocabulary: [*(counts.get(word, 0) for word in vocabulary), *rest], bits=256)
 
 
-def _without(values: NDArray[np.float64], codes: Sequence[float] | None) -> NDArray[np.float64]:
+def fitted(raw: RawData, layout: InputLayout, spec: DataSpec) -> RawData:
+    """The rows, once they are found to have the layout's form, columns and units."""
+    layout.check(raw)
+    if raw.kind != "table":
+        return raw
+    table = cast("Table", raw)
+    if spec.is_described:
+        table = table.with_gaps_for({n: layout.units.get(n) for n in layout.numbers}, layout.categories)
+    table.require([*layout.numbers, *layout.categories])
+    table.require_units(layout.units)
+    return table
+
+
+def numbers_of(table: Table, name: str, layout: InputLayout) -> NDArray[np.float64]:
+    """With NaN also for what any site has taken for the code of a gap."""
+    values, codes = table.numbers(name), layout.codes.get(name)
     return np.where(np.isin(values, codes), np.nan, values) if codes else values
 
 
-def _listed_classes(spec: DataSpec) -> tuple[str, ...]:
+def listed_classes(spec: DataSpec) -> tuple[str, ...]:
     return spec.classes or () if spec.has_classes else ()
 
 
 def _of_targets(raw: RawData, spec: DataSpec) -> list[int]:
     if spec.has_classes:
-        return [_variety(raw)]
+        return [variety(raw)]
+    return [len(raw), *TARGETS[spec.task_name].sums(targets_of(raw, spec), spec)]
+
+
+def targets_of(raw: RawData, spec: DataSpec) -> NDArray[Any]:
     if raw.target_values is None:
         raise InputError(
             f"{raw.name} has classes, and no targets for {spec.task_name}. Give a table, an .npz file or a "
             "Dataset that has them, or remove data.task.",
             public="its targets do not fit data.task",
         )
-    return [len(raw), *TARGETS[spec.task_name].sums(raw.target_values, spec)]
+    return raw.target_values
 
 
-def _variety(raw: RawData) -> int:
+def variety(raw: RawData) -> int:
     """In tenths, how many classes the site holds in effect: the exponential of its labels' entropy."""
     shares = np.array([rows for rows in raw.class_counts().values() if rows]) / len(raw)
     return round(10 * float(np.exp(-shares @ np.log(shares))))
@@ -101,20 +111,31 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
     """The schema, the same at every site; RunError if no honest sites could have given these totals."""
     layout, tally = agreed_layout(tallies["layout"], spec), tallies["totals"]
     words, declared, moments, rest = _opened(tally, layout, spec)
-    fields = (
-        _classes(tally, words["class"], declared, spec, blind) if spec.has_classes else _target(rest, spec)
-    )
-    if layout.kind == "table":
-        numbers, scans = moments[: len(layout.numbers)], moments[len(layout.numbers) :]
-        fields |= {"kind": "table"} | _columns(layout, words, numbers, sum(fields["counts"]), spec)
-        fields |= input_fields(scans, fields["columns"], spec) if spec.files else {}
-        return Schema(label=spec.label_column or layout.label, **fields)
-    scaling = [_FIXED_SCALING if layout.fixed_scaling else (each.mean, each.std or 1.0) for each in moments]
+    if spec.has_classes:
+        counts = dict(zip(map(tidy_value, spec.classes or ()), declared, strict=True))
+        fields = class_fields(counts or merged(words["class"]), rest[0], tally, spec, blind=blind)
+    else:
+        fields = {"classes": (), "counts": (rest[0],), "target": target_of(rest[1:], rest[0], spec)}
+    if layout.kind != "table":
+        return array_schema(layout, spec, fields, [(each.mean, each.std) for each in moments])
+    rows, found = sum(fields["counts"]), dict[str, Column | str]()
+    for name, column in zip(layout.numbers, moments, strict=False):
+        found[name] = _exact_column(name, column, rows, spec, layout)
+    for index, name in enumerate(layout.categories):
+        found[name] = _category_column(name, merged(words.get(str(index), {})), rows)
+    return table_schema(layout, spec, fields, found, moments[len(layout.numbers) :])
+
+
+def array_schema(
+    layout: InputLayout, spec: DataSpec, fields: dict[str, Any], scaling: Sequence[tuple[float, float]]
+) -> Schema:
+    """`fields` are the outcome's, and `scaling` has each channel's mean and deviation."""
+    scaling = [_FIXED_SCALING] * layout.shape[0] if layout.fixed_scaling else scaling
     return Schema(
         kind=layout.kind,
         input_shape=layout.shape,
         mean=tuple(mean for mean, _ in scaling),
-        std=tuple(std for _, std in scaling),
+        std=tuple(std or 1.0 for _, std in scaling),
         augment=spec.augment if layout.kind == "image" else (),
         depth=layout.depth,
         dtype=layout.dtype,
@@ -122,10 +143,22 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
     )
 
 
-def _classes(
-    tally: Tally, named: Mapping[str, int], declared: Sequence[int], spec: DataSpec, blind: bool
+def table_schema(
+    layout: InputLayout,
+    spec: DataSpec,
+    fields: dict[str, Any],
+    found: Mapping[str, Column | str],
+    scans: Sequence[Moments],
+) -> Schema:
+    """`found` has each column, or the reason to leave it out."""
+    fields = fields | {"kind": "table"} | _columns(layout, found, spec)
+    fields |= input_fields(scans, fields["columns"], spec) if spec.files else {}
+    return Schema(label=spec.label_column or layout.label, **fields)
+
+
+def class_fields(
+    counts: Mapping[str, int], varieties: int, tally: Tally, spec: DataSpec, *, blind: bool
 ) -> dict[str, Any]:
-    counts = dict(zip(map(tidy_value, spec.classes or ()), declared, strict=True)) or _merged(named)
     _check_classes(counts)
     fields: dict[str, Any] = {"classes": tuple(counts)}
     if blind and not spec.classes:
@@ -133,19 +166,15 @@ def _classes(
         fields["classes"] = tuple(sorted(counts, key=lambda name: placeholders[class_key(name)]))
         fields["placeholders"] = tuple(placeholders[class_key(name)] for name in fields["classes"])
     fields["counts"] = tuple(counts[name] for name in fields["classes"])
-    fields["classes_per_site"] = float(min(max(tally.totals[-1] / (10 * len(tally.roster)), 1), len(counts)))
+    fields["classes_per_site"] = float(min(max(varieties / (10 * len(tally.roster)), 1), len(counts)))
     return fields
 
 
-def _target(totals: Sequence[int], spec: DataSpec) -> dict[str, Any]:
-    if not 0 < (rows := totals[0]) <= MAX_ROWS:
+def target_of(totals: Sequence[int], rows: int, spec: DataSpec) -> Target:
+    if not 0 < rows <= MAX_ROWS:
         raise spoilt("the number of rows is zero or impossibly large")
     try:
-        return {
-            "classes": (),
-            "counts": (rows,),
-            "target": TARGETS[spec.task_name].concluded(totals[1:], rows, spec),
-        }
+        return TARGETS[spec.task_name].concluded(totals, rows, spec)
     except InputError:
         raise
     except (ValueError, OverflowError):
@@ -154,12 +183,12 @@ def _target(totals: Sequence[int], spec: DataSpec) -> dict[str, Any]:
 
 def schema_without_census(raw: RawData, spec: DataSpec) -> Schema | None:
     """The schema when the job lists its classes and the data needs no statistics of its own."""
-    if not _listed_classes(spec) or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset" or raw.dtype):
+    if not listed_classes(spec) or not (has_fixed_scaling(raw, spec) or raw.kind == "dataset" or raw.dtype):
         return None
     kind, channels = InputLayout(raw.shape).kind, raw.shape[0] if raw.is_bytes else 0
     return Schema(
         kind=kind,
-        classes=tuple(map(tidy_value, _listed_classes(spec))),
+        classes=tuple(map(tidy_value, listed_classes(spec))),
         input_shape=raw.shape,
         mean=_FIXED_SCALING[:1] * channels,
         std=_FIXED_SCALING[1:] * channels,
@@ -187,7 +216,7 @@ def _opened(
 ) -> tuple[dict[str, dict[str, int]], Sequence[int], list[Moments], Sequence[int]]:
     """The totals, checked: counts by prefix and word, the listed classes' counts, moments, and the rest."""
     n_words = len(tally.vocabulary)
-    n_counts = n_words + len(_listed_classes(spec))
+    n_counts = n_words + len(listed_classes(spec))
     n_moments = layout.shape[0] if layout.scaled else len(layout.numbers) + N_FACTS * len(spec.files)
     rest = tally.totals[(end := n_counts + 3 * n_moments) :]
     if not rest or (spec.has_classes and len(rest) > 1):
@@ -206,7 +235,7 @@ def _opened(
     return words, tally.totals[n_words:n_counts], moments, rest
 
 
-def _merged(rows_by_spelling: Mapping[str, int]) -> dict[str, int]:
+def merged(rows_by_spelling: Mapping[str, int]) -> dict[str, int]:
     """Rows for each name, under its usual spelling and in natural order."""
     usual = usual_spellings(rows_by_spelling)
     rows: Counter[str] = Counter()
@@ -235,20 +264,9 @@ def _check_classes(counts: Mapping[str, int]) -> None:
         raise InputError(f"Check data.label: {problem}.", public=problem)
 
 
-def _columns(
-    layout: InputLayout,
-    words: Mapping[str, Mapping[str, int]],
-    moments: Sequence[Moments],
-    rows: int,
-    spec: DataSpec,
-) -> dict[str, Any]:
+def _columns(layout: InputLayout, found: Mapping[str, Column | str], spec: DataSpec) -> dict[str, Any]:
     if spec.text:
         return {"text": spec.text, "input_shape": (1,)}
-    found: dict[str, NumberColumn | CategoryColumn | str] = {}
-    for name, column in zip(layout.numbers, moments, strict=True):
-        found[name] = _number_column(name, column, rows, spec, layout)
-    for index, name in enumerate(layout.categories):
-        found[name] = _category_column(name, _merged(words.get(str(index), {})), rows)
     left_out = layout.left_out | {name: why for name, why in found.items() if isinstance(why, str)}
     parts = parts_of(spec.dates)  # nobody need be told that dates with no time have no hour
     left_out = {name: why for name, why in left_out.items() if name_key(name) not in parts}
@@ -264,21 +282,31 @@ def _columns(
             public="the sites have no usable column in common",
         )
     if (width := sum(column.width for column in used)) > MAX_FEATURES:
-        raise _too_wide()
+        raise too_wide()
     return {"columns": used, "left_out": left_out, "input_shape": (width,)}
 
 
-def _number_column(
+def _exact_column(
     name: str, moments: Moments, rows: int, spec: DataSpec, layout: InputLayout
 ) -> NumberColumn | str:
     """The column, or the reason to leave it out."""
     if moments.n > rows:
         raise spoilt("a column has more values than there are rows")
+    if not moments.n:
+        return "it is empty"
+    has_gaps = rows - moments.n >= _FLAG_FROM * rows
+    return number_column(name, (moments.mean, moments.std), has_gaps, spec, layout) or "it is constant"
+
+
+def number_column(
+    name: str, spread: tuple[float, float], has_gaps: bool, spec: DataSpec, layout: InputLayout
+) -> NumberColumn | None:
+    """From its mean and deviation; None if it is constant."""
     part_of, part = parts_of(spec.dates).get(name_key(name), (None, None))
-    flag = not part and rows - moments.n >= _FLAG_FROM * rows  # a date's own flag serves its parts
-    if not moments.n or not (moments.std or flag):
-        return "it is constant" if moments.n else "it is empty"
-    scaling = {"mean": moments.mean, "std": moments.std or 1.0}
+    (mean, std), flag = spread, has_gaps and not part  # a date's own flag serves its parts
+    if not (std or flag):
+        return None
+    scaling = {"mean": mean, "std": std or 1.0}
     gaps = {
         "missing": (*missing_numbers(spec.missing_in(name)), *layout.codes.get(name, ())),
         "flag_missing": flag,
@@ -302,6 +330,6 @@ def _category_column(name: str, counts: Mapping[str, int], rows: int) -> Categor
     return CategoryColumn(name=name, categories=tuple(counts))
 
 
-def _too_wide() -> InputError:
+def too_wide() -> InputError:
     problem = f"the columns and their categories come to more than {MAX_FEATURES:,} inputs"
     return InputError(f"List some columns in data.ignore: {problem}.", public=problem)

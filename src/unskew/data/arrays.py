@@ -89,7 +89,7 @@ class Arrays(RawData):
             raise _unusable(
                 self.name, "16-bit image files count from 0 to 255 here; divide x by 257 to match"
             )
-        if x.dtype == np.uint8:
+        if x.dtype == np.uint8 and not schema.limits:
             return Dense(torch.from_numpy(x), Scaling.of(schema.mean, schema.std, x.ndim - 1))
         by_channel = (-1, *[1] * (x.ndim - 2))
         mean, std = np.reshape(schema.mean or 0.0, by_channel), np.reshape(schema.std or 1.0, by_channel)
@@ -97,6 +97,8 @@ class Arrays(RawData):
         step = max(1, _CHUNK // math.prod(x.shape[1:]))
         for start in range(0, len(x), step):  # in float64, or a large offset would swallow the differences
             scaled[start : start + step] = (x[start : start + step] - mean) / std
+        if schema.limits:
+            scaled.clip(-(reach := np.reshape(schema.reach, by_channel)), reach, out=scaled)
         return Dense(torch.from_numpy(scaled).nan_to_num_(0.0))
 
     def rotated(self, degrees: float) -> RawData:

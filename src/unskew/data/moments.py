@@ -26,6 +26,12 @@ class Moments(NamedTuple):
         return cls(n, total << _POINT, squares << 2 * _POINT)
 
     @classmethod
+    def of_normal(cls, n: int, mean: float, variance: float) -> Moments:
+        """Of `n` values with this mean and variance."""
+        centre = round(math.ldexp(mean, _POINT))
+        return cls(n, n * centre, n * (round(math.ldexp(variance, 2 * _POINT)) + centre**2))
+
+    @classmethod
     def of(cls, values: NDArray[Any]) -> Moments:
         """Over all of `values` but NaN. Deviations are summed about the mean, so an offset costs nothing."""
         values = np.asarray(values, dtype=np.float64).ravel()

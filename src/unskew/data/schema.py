@@ -43,6 +43,7 @@ class _Frozen(BaseModel):
 class NumberColumn(_Frozen):
     """One input, (value - mean) / std, which is 0 where the value is absent or one of `missing`.
 
+    A column with values far beyond all others has a `limit`, at which the input is cut off on both sides.
     With `flag_missing` a second input follows it: 1 in those rows, and 0 in the others. `decimal` is
     the mark that the sites' files have in this column, and `unit` what their cells carry, such as kg or %.
 
@@ -56,6 +57,7 @@ class NumberColumn(_Frozen):
     std: Spread
     missing: tuple[float, ...] = ()
     flag_missing: bool = False
+    limit: Spread | None = None
     decimal: Literal[".", ",", "both"] | None = None
     unit: str | None = Field(None, min_length=1, max_length=MAX_UNIT)
     date: Literal["dmy", "mdy", "both", "neither"] | None = None
@@ -139,6 +141,7 @@ class Schema(_Frozen):
     left_out: dict[Name, Name] = Field(default_factory=dict)
     mean: tuple[float, ...] = ()
     std: tuple[Spread, ...] = ()
+    limits: tuple[Spread | None, ...] | None = None  # for each channel, as a column's `limit`
     augment: tuple[Literal["flip", "crop"], ...] = ()
     placeholders: tuple[Name, ...] = ()
     is_blind: bool = False
@@ -167,6 +170,7 @@ class Schema(_Frozen):
             "input is too large": math.prod(self.input_shape) <= MAX_INPUTS,
             "image is not [C, H, W]": self.kind != "image" or len(self.input_shape) == 3,
             "scaling does not match the input": len(self.mean) == len(self.std) in (0, self.input_shape[0]),
+            "limits do not match the scaling": self.limits is None or len(self.limits) == len(self.mean),
             "columns repeat": len({name_key(column.name) for column in self.columns}) == len(self.columns),
             "parts of dates have no date": all(
                 bool(c.part) == bool(c.part_of) and (not c.part_of or name_key(c.part_of) in dates)
@@ -193,6 +197,11 @@ class Schema(_Frozen):
     def white(self) -> float:
         """Whether an image's pixels run to 255 or to 1, going by their statistics."""
         return 255.0 if self.depth or max(self.mean, default=0) + max(self.std, default=0) > 2 else 1.0
+
+    @property
+    def reach(self) -> list[float]:
+        """`limits`, with infinity for none."""
+        return [limit or math.inf for limit in self.limits or ()]
 
     @property
     def file_columns(self) -> tuple[Column, ...]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -35,6 +36,9 @@ from unskew.sums.share import Bounded, Share, SurveyShares
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table
 
+_NUMERALS = 32  # that are tried as classes, at the least
+_STANDS_OUT = 4.5  # deviations of the noise
+
 
 class Unfit(Objection):
     def __init__(self, problem: str) -> None:
@@ -53,15 +57,18 @@ def survey(
     earlier: Mapping[str, Tally],
     guarantee: Guarantee,
     secret: Secret,
+    *,
+    pools: bool = False,
 ) -> SurveyShares:
-    """This site's part in one stage."""
+    """This site's part in one stage. If it `pools`, numbered classes are judged by all sites' rows."""
     if guarantee.unit == "group":
         raw = raw.take(one_row_each(raw, "group", secret.branch("census")))
     if stage == "layout":
         return layout.survey(raw, spec)
     if "layout" not in earlier:
         raise BadMessage("the census has had no first stage")
-    agreed = _checked(earlier["layout"], spec, guarantee)
+    agreed = _checked(earlier["layout"], spec, guarantee, pools)
+    classes = (*agreed.classes, *_numerals(agreed, spec, pools))
     if Form.of(raw, spec).essence != agreed.form.essence:
         raise Unfit("its data is of another kind or shape than the other sites', or has another label")
     if raw.kind == "table" and (lacking := _lacking(cast("Table", raw), agreed)):
@@ -82,7 +89,7 @@ def survey(
     def numbers(vocabulary: Sequence[str]) -> list[Bounded]:
         if list(vocabulary) != [word]:
             raise BadMessage("the sites have concluded different things from the census's first stage")
-        counts = Bounded("counts", lambda _: _counts(raw, agreed.classes), request)
+        counts = Bounded("counts", lambda _: _counts(raw, classes), request)
         return [counts, Bounded(_scaling(agreed), moments, request)] if agreed.measured else [counts]
 
     return SurveyShares([Share.of([word], public=True)], numbers)
@@ -106,13 +113,25 @@ def _counts(raw: RawData, classes: Sequence[str]) -> sums.Floats:
     return counts
 
 
-def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee) -> PrivateLayout:
+def _numerals(agreed: PrivateLayout, spec: DataSpec, pools: bool) -> list[str]:
+    """Small whole numbers are no secret, so they are counted though no site has named them."""
+    if not (pools and spec.finds_classes and all(name.isdecimal() for name in agreed.classes)):
+        return []
+    end = min(max(_NUMERALS, 2 * max(map(int, agreed.classes), default=0)), MAX_CLASSES)
+    return [name for name in map(str, range(end)) if name not in agreed.classes]
+
+
+def _too_few(found: int, guarantee: Guarantee) -> TooSmall:
+    return TooSmall(
+        f"no site has the {6 * guarantee.noise('classes'):,.0f} or so {guarantee.unit}s of a"
+        f" {'second ' * found}class that it takes to name one. List them in data.classes"
+    )
+
+
+def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee, pools: bool) -> PrivateLayout:
     agreed = PrivateLayout.of(tally, spec, guarantee)
-    if spec.finds_classes and len(agreed.classes) < 2:
-        raise TooSmall(
-            f"no site has the {6 * guarantee.noise('classes'):,.0f} or so {guarantee.unit}s of a"
-            f" {'second ' * len(agreed.classes)}class that it takes to name one. List them in data.classes"
-        )
+    if spec.finds_classes and len(agreed.classes) < 2 and not _numerals(agreed, spec, pools):
+        raise _too_few(len(agreed.classes), guarantee)
     if len(agreed.targets) < agreed.form.targets:
         raise TooSmall("the target's range does not stand out. Give it in data.bounds")
     if len(agreed.classes) > MAX_CLASSES:
@@ -130,13 +149,39 @@ def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee) -> PrivateLayou
     return agreed
 
 
-def conclude(tallies: Mapping[str, Tally], spec: DataSpec, guarantee: Guarantee, *, blind: bool) -> Schema:
+def _with_numerals(
+    agreed: PrivateLayout, numerals: Sequence[str], counts: sums.Floats, noise: float
+) -> tuple[PrivateLayout, sums.Floats]:
+    """Those that stand out of the noise become classes, and the rest are taken for empty."""
+    rows = dict(zip((*agreed.classes, *numerals), counts, strict=False))
+    found = [name for name in numerals if rows[name] > _STANDS_OUT * noise]
+    classes = tuple(sorted((*agreed.classes, *found), key=natural_key)) if found else agreed.classes
+    return replace(agreed, classes=classes), np.array([*map(rows.__getitem__, classes), counts[-1]])
+
+
+def _require_classes(counts: sums.Floats, noise: float, guarantee: Guarantee) -> None:
+    """A model that lacked a class as common as its others would be wrong for all those rows."""
+    if len(counts) < 3:
+        raise _too_few(len(counts) - 1, guarantee)
+    if counts[-1] > max(_STANDS_OUT * noise, counts[:-1].mean() / 2):
+        raise TooSmall(
+            f"about {counts[-1]:,.0f} {guarantee.unit}s are of classes that no site has enough of to name."
+            " List the classes in data.classes"
+        )
+
+
+def conclude(
+    tallies: Mapping[str, Tally], spec: DataSpec, guarantee: Guarantee, *, blind: bool, pools: bool = False
+) -> Schema:
     """The schema, the same at every site. Its counts are noisy, and count units."""
-    agreed, tally = _checked(tallies["layout"], spec, guarantee), tallies["totals"]
-    form, cells, sites = agreed.form, len(agreed.classes) + 1, len(tally.roster)
-    if len(tally.totals) != cells + 3 * len(agreed.measured):
+    agreed, tally = _checked(tallies["layout"], spec, guarantee, pools), tallies["totals"]
+    numerals, form, sites = _numerals(agreed, spec, pools), agreed.form, len(tally.roster)
+    if len(tally.totals) != (cells := len(agreed.classes) + len(numerals) + 1) + 3 * len(agreed.measured):
         raise spoilt("it has the wrong number of totals")
     counts, noise = opened(tally.totals[:cells], "counts", guarantee, sites)
+    agreed, counts = _with_numerals(agreed, numerals, counts, noise)
+    if pools and spec.finds_classes:
+        _require_classes(counts, noise, guarantee)
     # A count within the noise would pass for a very rare class, which training would then lift.
     known = dict(
         zip(agreed.classes, counts.clip(max(noise, 1), MAX_ROWS / cells).round().tolist(), strict=False)

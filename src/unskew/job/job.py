@@ -26,6 +26,7 @@ from unskew.job.reading.overrides import MAX_JOB_BYTES, overridden, parse, read_
 from unskew.job.sections import FederationSpec, Privacy
 from unskew.job.simulation import SimulationSpec
 from unskew.job.tasks import check_task, with_implied_keys
+from unskew.migrations.editions import is_released
 from unskew.models.spec import CAUSAL_MODEL, TEXT_MODEL, ModelSpec
 from unskew.strategies.method import Method
 from unskew.strategies.train import Train
@@ -191,6 +192,12 @@ class Job(JobKeys):
             if key not in (section := getattr(job, name)).model_fields_set:
                 job = job.with_value(name, section.with_value(key, getattr(checked, key)))
         return job
+
+    @property
+    def hides_rare_names(self) -> bool:
+        """Under the guard, and in a simulation that only leaves out its noise to train as published."""
+        is_default = "guard" not in self.privacy.model_fields_set
+        return self.privacy.guard or (is_default and not is_released(self.defaults))
 
     @property
     def trains_as_published(self) -> bool:

@@ -29,6 +29,11 @@ def released_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_released(defaults: Mapping[str, Any]) -> bool:
+    """Whether these are the defaults of a run that 0.1 or 0.2 began."""
+    return "data.group" in defaults
+
+
 def card_with_reading_keys(card: dict[str, Any], folder: Path) -> dict[str, Any]:
     pivot = _PIVOT if card["data"].get("dates") else {}
     return card | {"data": card["data"] | pivot | {1: _FIRST_READING, 2: {}}[card["rules"]]}

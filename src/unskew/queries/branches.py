@@ -9,11 +9,11 @@ import numpy as np
 
 from unskew.errors import BadMessage
 from unskew.protos import census_pb2 as pb
+from unskew.secagg.blind.thresholds import Ints, Thresholds
 from unskew.secagg.handshake import Peers, parse
 from unskew.sums.layouts import Whole
 from unskew.sums.query import Context, Query, Total, digest
 from unskew.sums.share import Share
-from unskew.sums.thresholds import Ints, Thresholds
 
 if TYPE_CHECKING:
     from unskew.client.site import Site

@@ -16,7 +16,7 @@ from unskew.job.job import Job
 from unskew.job.prospect import Prospect
 from unskew.job.reading.overrides import parse
 from unskew.queries import QUERIES
-from unskew.queries.census import ExactCensus, NoisyCensus
+from unskew.queries.census import ExactCensus, GuardedCensus, NoisyCensus
 from unskew.strategies.auto.dp_sgd import pace
 from unskew.sums.query import Disclosed, Query
 from unskew.tasks.measures import MEASURES
@@ -45,7 +45,7 @@ _UNGUARDED = (
 
 def listed_for(run: Prospect) -> list[type[Disclosed]]:
     """The census and the queries that the job asks, and that a site would answer."""
-    known: list[type[Disclosed]] = [ExactCensus, NoisyCensus, *QUERIES.values()]
+    known: list[type[Disclosed]] = [ExactCensus, GuardedCensus, NoisyCensus, *QUERIES.values()]
     asked = [each for each in known if each.is_asked(run)]
     return [each for each in asked if each.has_charge() or not run.job.guarantee]
 

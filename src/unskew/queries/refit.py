@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from unskew.census.guarded.figures import Blur
 from unskew.data.samples import Samples
 from unskew.models.build import last_linear
 from unskew.queries.scores import OfModel
+from unskew.queries.scoring import blur_for, covered
+from unskew.secagg.blind.counts import FIVE
 from unskew.strategies import refit
 from unskew.strategies.rounds.masked import WeightedMean
 from unskew.sums.layouts import MeanLayout
@@ -101,6 +106,23 @@ class RefitTrials(_RefitMean):
 
     def share(self, site: Site) -> Share:
         total, weights = torch.zeros(self.shape(site.briefing), dtype=torch.float64), _class_weights(site)
-        for h, logits, y in _inputs(self.module(site), site.encode(site.fitting[1])):
+        rows, job = site.fitting[1], site.job
+        if job.is_guarded:  # no class counts for more than one with five validation rows does
+            weights = weights.clamp(max=job.data.validation / (FIVE * len(weights)))
+        for h, logits, y in _inputs(self.module(site), site.encode(rows)):
             total += refit.trial(torch.cat([logits[None], h @ self.heads]), y, weights)
-        return self.weighted(Share(total.numpy()))
+        if job.is_guarded:
+            total = _over_classes(total, weights, blur_for(site, rows))
+        share = covered(site, total.numpy(), rows, job.data.validation)
+        return replace(self.weighted(share), covered=share.covered)
+
+
+def _over_classes(trials: Tensor, weights: Tensor, blur: Blur) -> Tensor:
+    """Weighted hits and rows, in the first class's place. Noise keeps them from being read apart."""
+    hits, losses, rows = trials.split([len(weights), len(refit.SCALES), len(weights)], 1)
+    deviation = 0.3 * weights.median() * blur.people.most_rows / math.sqrt(max(blur.sites - 1, 1))
+    sums = torch.cat([hits @ weights[:, None], losses, rows @ weights[:, None]], 1)
+    sums += deviation * torch.from_numpy(blur.normal("refit", sums.numpy(), sums.numel())).view_as(sums)
+    sums[:, -1] = sums[0, -1]
+    blank = torch.zeros_like(hits[:, 1:])
+    return torch.cat([sums[:, :1], blank, sums[:, 1:], blank], 1)

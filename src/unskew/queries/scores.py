@@ -14,6 +14,15 @@ from unskew.dp.charges import CHARGES
 from unskew.dp.units import one_row_each
 from unskew.job.models import tries_models
 from unskew.job.tasks import DISCLOSED
+from unskew.queries.scoring import (
+    PLENTY,
+    blur_for,
+    covered,
+    expected_people,
+    held_part,
+    held_tallies,
+    restored,
+)
 from unskew.secagg.roster import SumFailed
 from unskew.strategies.rounds.boosting import trivial_outputs
 from unskew.sums.layouts import Reals, Whole
@@ -66,13 +75,15 @@ class Scores(HeldBack):
         return Whole(task.routine_length + task.own.tally_length)
 
     def share(self, site: Site) -> Share:
-        tally, own = (task := site.briefing.task).tallies(self.module(site), site.held)
-        return Share(np.append(tally[: task.routine_length], own))
+        tally, own = held_tallies(site, task := site.briefing.task, self.module(site), site.held)
+        return covered(
+            site, np.append(tally[: task.routine_length], own), site.held_rows, held_part(site.briefing)
+        )
 
     def read(self, total: Total, context: Context) -> dict[str, Any]:
-        if total.values.min() < 0:
-            raise SumFailed(self.purpose, "a count is negative, and the masks hide whose")
         usual, own = np.split(total.values, [(task := context.training.task).routine_length])
+        if np.append(usual := restored(context, task, usual), own).min() < 0:
+            raise SumFailed(self.purpose, "a count is negative, and the masks hide whose")
         return task.scores(usual) | task.own.scores(own) | {"scored_on": "the sites' held-back rows"}
 
 
@@ -90,7 +101,7 @@ class Hits(HeldBack):
 
     def share(self, site: Site) -> Share:
         task = site.briefing.task
-        return Share(task.short_tally(task.tally(self.module(site), site.held)))
+        return covered(site, task.short_tally(task.tally(self.module(site), site.held)), site.held_rows)
 
     def read(self, total: Total, context: Context) -> dict[str, Any]:
         task, sites = context.training.task, context.training.plan.facts.sites
@@ -124,7 +135,7 @@ class NoisyScores(HeldBack):
 
     def share(self, site: Site) -> Share:
         held, bounded, releases = site.held, site.briefing.task.bounded_tally(), site.releases
-        rows = site.usable(site.rows.held)
+        rows = site.held_rows
         chosen = one_row_each(rows, releases.guarantee.unit, releases.secret.branch("held"))
         counts = torch.zeros(len(held), dtype=torch.bool).index_fill_(0, torch.from_numpy(chosen), True)
         tally = np.zeros(bounded.length)
@@ -161,10 +172,14 @@ class TrialLosses(OfModel[Total]):
         return Whole(verdict.LENGTH)
 
     def share(self, site: Site) -> Share:
-        rows, plan, schema = site.rows.train, site.briefing.plan, site.briefing.schema
+        rows, plan, schema = site.usable(site.rows.train), site.briefing.plan, site.briefing.schema
         validation = verdict.validation_split(rows, site.job.data.validation, site.job.seed)[1]
         loss, start = site.worker.loss_for(None), trivial_outputs(plan, schema)
-        return Share(verdict.verdict_sums(self.module(site), loss, start, schema, rows, validation))
+        sums = verdict.verdict_sums(self.module(site), loss, start, schema, rows, validation)
+        part = site.job.data.validation / (1 - site.job.data.validation)  # a trial's rows lack them
+        if site.job.is_guarded:
+            sums = verdict.folded(sums, int(expected_people(site, part) // PLENTY), blur_for(site, rows))
+        return covered(site, sums, validation, part)
 
     def read(self, total: Total, context: Context) -> Total:
         return total

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,13 @@ from unskew.data.schema import Calibration, Schema
 from unskew.errors import BadMessage
 from unskew.job.tasks import DISCLOSED, calibration_rows
 from unskew.queries.scores import OfModel
+from unskew.queries.scoring import blur_for, covered, held_part, held_tallies, restored
 from unskew.secagg.roster import SumFailed
 from unskew.sums.layouts import Whole
 from unskew.sums.query import Context, Total, TrainingContext
 from unskew.sums.share import Share
 from unskew.tasks import calibration, task_of
+from unskew.tasks.calibration import FEWEST_ROWS
 from unskew.tasks.study import Study, study_length, study_tally, thinned
 
 if TYPE_CHECKING:
@@ -51,9 +53,12 @@ class _Final(OfModel[NDArray[np.int64]]):
         return f"{self.name()}/final"
 
     def read(self, total: Total, context: Context) -> NDArray[np.int64]:
-        if total.values.min() < 0:
+        if (values := self._restored(total.values, context)).min() < 0:
             raise SumFailed(self.purpose, "a count is negative, and the masks hide whose")
-        return total.values
+        return values
+
+    def _restored(self, total: NDArray[Any], context: Context) -> NDArray[Any]:
+        return total
 
 
 class CalibrationTrials(_Final):
@@ -76,15 +81,20 @@ class CalibrationTrials(_Final):
         job, plan, schema = site.job, site.briefing.plan, calibrated(site.briefing, self.calibration)
         match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
             case "validation":
-                samples, part = site.encode(site.fitting[1]), job.data.validation
+                rows, samples, part = site.fitting[1], site.encode(site.fitting[1]), job.data.validation
             case "held-back":
-                samples, part = site.held, _held_for_each(site.briefing)
+                rows, samples, part = site.held_rows, site.held, held_part(site.briefing)
             case _:
-                samples, part = site.worker.samples, 1.0
+                rows, samples, part = site.fitting[0], site.worker.samples, 1.0
         task = task_of(schema)
         wanted = min(calibration.rows_wanted(task), 20_000 if schema.kind == "table" else 4000)
         some = thinned(len(samples), wanted / (part * plan.facts.rows))
-        return Share(calibration.trials(task, self.module(site), samples.only(some)))
+        sums = calibration.trials(task, self.module(site), samples.only(some))
+        if job.is_guarded:
+            sums = calibration.blurred(sums, blur_for(site, rows)) * (
+                2 * part * plan.facts.rows >= FEWEST_ROWS
+            )
+        return covered(site, sums, rows, part)
 
 
 class ReportSums(_Final):
@@ -113,10 +123,11 @@ class ReportSums(_Final):
     def share(self, site: Site) -> Share:
         briefing, schema = site.briefing, self._schema(site.briefing)
         self.module(site)
-        model, held = briefing.model.on_columns(schema, site.rows.held, site.held)
-        return Share(study_tally(schema, model, held, briefing.plan.facts.rows * _held_for_each(briefing)))
+        model, held = briefing.model.on_columns(schema, site.held_rows, site.held)
+        part, tally = held_part(briefing), held_tallies(site, task_of(schema), model, held)[0]
+        sums = study_tally(schema, model, held, briefing.plan.facts.rows * part, tally)
+        return covered(site, sums, site.held_rows, part)
 
-
-def _held_for_each(context: Context) -> float:
-    """Held-back rows for each training row."""
-    return context.job.data.holdout / (1 - context.job.data.holdout)
+    def _restored(self, total: NDArray[Any], context: Context) -> NDArray[Any]:
+        tally, rest = np.split(total, [(task := task_of(self._schema(context))).tally_length])
+        return np.append(restored(context, task, tally), rest)

@@ -16,6 +16,7 @@ from unskew.kits import ckks_keys
 from unskew.kits.kit import Kit
 from unskew.protos import census_pb2 as pb
 from unskew.secagg import encoding
+from unskew.secagg.blind import counts
 from unskew.secagg.encrypted import ckks, tokens
 from unskew.secagg.encrypted.sealed import open_sealed, sealed_plan
 from unskew.secagg.handshake import (
@@ -169,15 +170,20 @@ class Party:
         if set(survey.words).difference(vocabulary):
             raise BadMessage("the vocabulary lacks some of this site's words")
         numbers = survey.numbers(vocabulary)
-        if encoding.block_count(len(numbers), survey.bits) > encoding.MAX_BLOCKS:
+        is_blind, blocks = survey.bits == counts.BITS, encoding.block_count(len(numbers), survey.bits)
+        if len(numbers) > counts.MOST_COUNTS if is_blind else blocks > encoding.MAX_BLOCKS:
             message = f"{len(numbers):,} numbers are too many for an encrypted sum"
             raise InputError(f"{message}. Use fewer columns or categories.", public=message)
-        limbs = encoding.to_limbs(numbers, survey.bits, len(plan.roster))
+        limbs = encoding.to_limbs(numbers, max(survey.bits, 64), len(plan.roster))
         self._history.keep_numbers(plan.invitation.purpose, hashlib.sha256(limbs.data).digest())
         if not self._spend_key(attempt, plan, limbs):
             return pb.Contribution(problem=pb.STALE_KEY)
-        blocks = ckks.encrypt(self._kit.ckks, encoding.mask_limbs(limbs, masks))
-        return pb.Contribution(encrypted=pb.Ciphertexts(length=len(numbers), bits=survey.bits, blocks=blocks))
+        if is_blind:
+            sent = counts.hidden(numbers, self._kit.group_secret, plan, self._kit.name, masks)
+        else:
+            sent = pb.Ciphertexts(length=len(numbers), bits=survey.bits)
+            sent.blocks.extend(ckks.encrypt(self._kit.ckks, encoding.mask_limbs(limbs, masks)))
+        return pb.Contribution(encrypted=sent)
 
     def _open(self, request: bytes) -> pb.Receipt:
         plan = sealed_plan(request)
@@ -194,7 +200,7 @@ class Party:
                 public="its kit's secrets are not those of the census",
             )
         try:
-            record = open_sealed(request, self._kit.ckks, self._label_key)
+            record = open_sealed(request, self._kit.ckks, self._kit.group_secret)
         except BadMessage:
             log.warning("The total of '%s' failed its checks.", printable(purpose))
             return pb.Receipt(opened=False)

@@ -20,12 +20,12 @@ class Survey:
 
     `numbers` gets the union of all sites' words, in the order they share, and returns as many signed
     integers as every other site does. Each total must fit a signed integer of `bits` bits. Words are
-    compared exactly, so tidy them first.
+    compared exactly, so tidy them first. With one bit, a total only says whether it is five or more.
     """
 
     words: Sequence[str]
     numbers: Callable[[Sequence[str]], Sequence[int]]
-    bits: Literal[64, 256] = 64
+    bits: Literal[1, 64, 256] = 64
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections import Counter
 from unskew.kits.kit import Kit
 from unskew.protos import census_pb2 as pb
 from unskew.secagg import encoding
+from unskew.secagg.blind import counts
 from unskew.secagg.encrypted.ckks import Adder
 from unskew.secagg.encrypted.isolation import ChildAdder
 from unskew.secagg.fixed_point import Format
@@ -42,12 +43,16 @@ class EncryptedTotal:
 
     def __init__(self, kit: Kit) -> None:
         # A kit that is not on disk has no remote sites.
+        self._adder: Adder | ChildAdder | counts.TicketAdder
         self._adder = Adder(kit.ckks) if kit.path is None else ChildAdder(kit.ckks)
         self._layouts: dict[str, tuple[int, int]] = {}
 
     def add(self, site: str, contribution: pb.Contribution) -> None:
         ciphertexts = contribution.encrypted
-        encoding.check_layout(ciphertexts)
+        (counts.check if ciphertexts.bits == counts.BITS else encoding.check_layout)(ciphertexts)
+        if ciphertexts.bits == counts.BITS and not self._layouts:
+            self._adder.close()
+            self._adder = counts.TicketAdder(ciphertexts.length)
         layout = ciphertexts.length, ciphertexts.bits
         if layout == next(iter(self._layouts.values()), layout):
             self._adder.add(ciphertexts.blocks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,14 +12,18 @@ import numpy as np
 
 from unskew.base.rng import seed_for, stream
 from unskew.base.text import printable
+from unskew.census.guarded.figures import People
+from unskew.census.guarded.holding import Named
+from unskew.client.training.rows import Rows
 from unskew.data.holdout import hold_back
-from unskew.data.names import name_key
+from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData
 from unskew.data.read import read_data, read_test
 from unskew.data.spec import BUILT_IN
 from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.simulation import READERS, SimulationSpec
+from unskew.secagg.blind.counts import FIVE
 from unskew.simulation import corruptions
 from unskew.simulation.frames import Frames, Reader
 from unskew.simulation.labels import Banding, Numbering, numbering
@@ -52,6 +57,28 @@ class Dealt:
             for name, raw in self.sites.items()
         }
         return {name: dict(zip(self.classes, row, strict=True)) for name, row in counts.items()}
+
+    def stored_holdings(self) -> dict[str, dict[str, int]] | None:
+        """For the run's folder, which names no undeclared class that the census might not."""
+        job, holdings = self.job, self.holdings()
+        if job.privacy.blind_server:
+            return None
+        if not job.hides_rare_names or self.bands or job.data.classes:
+            return holdings
+        people = Counter[str]()
+        for own in (
+            Rows.of(raw, job).train for name, raw in self.sites.items() if name not in self.attackers
+        ):
+            people.update(label.people(People.of(own)) if (label := Named.label_of(own, job.data)) else {})
+        shown = {name for name in self.classes if people[class_key(name)] >= FIVE or name.isdecimal()}
+        return {site: {name: n for name, n in own.items() if name in shown} for site, own in holdings.items()}
+
+    @property
+    def is_as_found(self) -> bool:
+        """Whether the sites are real ones, from files or a column of their own, and nothing was spoilt."""
+        spec, source = self.job.simulation, self.job.data.source
+        are_real = not isinstance(source, str) or spec.chosen_split == "column"
+        return are_real and not (self.attackers or spec.label_noise)
 
 
 def deal(job: Job, frames: Frames | None = None) -> Dealt:

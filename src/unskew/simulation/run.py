@@ -195,7 +195,7 @@ class Simulation:
         return cls(job, dealt, sites, env)
 
     def describe(self, folder: RunFolder) -> None:
-        holdings = None if self.job.privacy.blind_server else self.dealt.holdings()
+        holdings = self.dealt.stored_holdings()
         folder.note(**_digests(self.dealt, folder), holdings=holdings, attackers=sorted(self.dealt.attackers))
 
     def report_coverage(self, run: Training) -> None:
@@ -292,6 +292,7 @@ def _cast(
         role = Attacker if name in dealt.attackers else honest
         sites[name] = site = role(kits[name], lambda _, own=own: own, {}, policy, shared)  # type: ignore[misc]
         site.secret, site.follows_server = seeded_secret(job, name), bool(job.defaults)
+        site.compares = dealt.is_as_found
         if isinstance(site, Attacker):
             site.forges = not job.simulation.attack.flips_labels
             site.claims = _rarest(dealt) if job.simulation.false_counts else None

@@ -38,8 +38,7 @@ class SiteFolders:
         for name in files:  # so that the weights are those of a simulation in one process
             with claimed(self.path / name, MARK, {"site": name}):
                 FolderStore(self.path / name / "state")[SECRET] = seeded_secret(job, name)
-        holdings = None if job.privacy.blind_server else dealt.holdings()
-        folder.note(holdings=holdings, attackers=sorted(dealt.attackers))
+        folder.note(holdings=dealt.stored_holdings(), attackers=sorted(dealt.attackers))
         return files
 
     def served_job(self) -> Job:

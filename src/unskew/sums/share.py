@@ -45,6 +45,7 @@ class Share:
     values: NDArray[Any]
     public: bool = False  # whether they follow from the form of the file, and from no row
     influence: Influence | None = None  # for a gradient or an update, under the guard
+    covered: bool = False  # whether five people or noise stand behind each, for the census and for scores
 
     @classmethod
     def of(cls, items: Sequence[str] | Sequence[int], *, public: bool = False) -> Share:
@@ -86,7 +87,7 @@ class SurveyShares(NamedTuple):
 
     words: Sequence[Share | Bounded]
     numbers: Callable[[Sequence[str]], Sequence[Share | Bounded]]
-    bits: Literal[64, 256] = 64
+    bits: Literal[1, 64, 256] = 64
 
 
 class Draft(NamedTuple):

@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from unskew.census.guarded.figures import Blur
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration
 from unskew.tasks.sums import MAX_LOSS
@@ -25,6 +26,7 @@ FEWEST_ROWS = 50
 
 _LOG_SCALES = np.log(2) * np.arange(-8, 4) / 2
 _EVIDENCE = 2.0  # the gain in log-likelihood that a fitted number must bring, or it is taken for noise
+_NOISE = 0.1
 _UNIT = 1e-6
 _FINE = 20  # points of the surface that are searched, for each of the grid
 _WORK = 10**7  # outputs under all trials, over all sites
@@ -56,6 +58,13 @@ def trials(task: Task, model: nn.Module, samples: Samples) -> NDArray[np.int64]:
             losses = loss.rows(tried.flatten(0, 1), y).nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS)
             sums += (losses / _UNIT).round().long().view(len(amounts), -1).sum(1)
     return np.append(len(samples), total.numpy())
+
+
+def blurred(sums: NDArray[np.int64], blur: Blur) -> NDArray[np.int64]:
+    """With noise far below the evidence. So many exact losses could be solved for the rows' outputs."""
+    noise = blur.normal("calibration", sums, len(sums) - 1).clip(-5, 5) + 5  # a constant moves no minimum
+    steps = np.rint(noise * _NOISE / math.sqrt(max(blur.sites - 1, 1)) / _UNIT)
+    return np.asarray(sums + np.append(0, steps), np.int64)
 
 
 def fitted(task: Task, total: NDArray[np.int64], source: Source) -> Calibration | None:

@@ -43,9 +43,9 @@ MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each si
 _LOSS_UNIT = 1e-6
 
 # A young model's margins lie near zero. At 100, a probability would long since have rounded to 1.
-_MARGINS = AsinhBins(4096, 0.05, 100.0)
-_CONFIDENCES = 50
-_FOR_REPORT = (WORDS, 3 * _CONFIDENCES * WORDS)
+MARGINS = AsinhBins(4096, 0.05, 100.0)
+CONFIDENCES = 50
+FOR_REPORT = (WORDS, 3 * CONFIDENCES * WORDS)
 
 # Of a bounded tally.
 _BINS, _WIDE = 16, 8.0  # few, since an empty bin has as much noise as a full one
@@ -90,26 +90,26 @@ class Classification(Task):
         """Of two classes, the second's probability from which it is predicted."""
         return float(self._leaning[1])
 
-    def _decided(self, logits: Tensor) -> Tensor:
+    def decided(self, logits: Tensor) -> Tensor:
         if self.calibration and (threshold := self.calibration.threshold) is not None:
             return (self.answers(logits)[:, 1] >= threshold).long()
         return logits.argmax(1)
 
     @property
     def tally_length(self) -> int:
-        return self.routine_length + sum(_FOR_REPORT)
+        return self.routine_length + sum(FOR_REPORT)
 
     @property
     def routine_length(self) -> int:
-        return sum(_sections(self.width))
+        return sum(routine_sections(self.width))
 
     def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
         outputs, targets = outputs[targets >= 0], targets[targets >= 0]
-        chances, guess = self.answers(outputs).nan_to_num(0.0), self._decided(outputs)
+        chances, guess = self.answers(outputs).nan_to_num(0.0), self.decided(outputs)
         truth, confidence = (chances.gather(1, own[:, None])[:, 0] for own in (targets, guess))
         errors = (chances.square().sum(1) - 2 * truth + 1) / (2 if self.width == 2 else 1)
-        bins = (confidence * _CONFIDENCES).long().clamp(max=_CONFIDENCES - 1)
-        by_confidence = summed_by(bins, _CONFIDENCES, torch.ones_like(truth), confidence, guess == targets)
+        bins = (confidence * CONFIDENCES).long().clamp(max=CONFIDENCES - 1)
+        by_confidence = summed_by(bins, CONFIDENCES, torch.ones_like(truth), confidence, guess == targets)
         return np.concatenate([tally_logits(outputs, targets, guess), summed(errors), by_confidence])
 
     def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
@@ -151,9 +151,9 @@ class Classification(Task):
         }
 
     def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
-        *_, margins, _, by_confidence = sections(tally, *_sections(self.width), *_FOR_REPORT)
+        *_, margins, _, by_confidence = sections(tally, *routine_sections(self.width), *FOR_REPORT)
         if self.width == 2:
-            logits = torch.from_numpy(np.outer(_MARGINS.centres, (0, 1)))
+            logits = torch.from_numpy(np.outer(MARGINS.centres, (0, 1)))
             negatives, positives = margins.reshape(2, -1)
             return binary.curves(negatives, positives, self.answers(logits)[:, 1].numpy(), self.threshold)
         rows, confidence, hits = numbers(by_confidence).clip(min=0).reshape(-1, 3).T
@@ -256,8 +256,8 @@ def tally_logits(logits: Tensor, labels: Tensor, guess: Tensor | None = None) ->
         else truth[truth == guess].bincount(minlength=n_classes),
     ]
     if n_classes == 2:
-        bins = _MARGINS.of(torch.where(sound, log_p[:, 1] - log_p[:, 0], 0.0))
-        parts.append((labels * _MARGINS.count + bins).bincount(minlength=2 * _MARGINS.count))
+        bins = MARGINS.of(torch.where(sound, log_p[:, 1] - log_p[:, 0], 0.0))
+        parts.append((labels * MARGINS.count + bins).bincount(minlength=2 * MARGINS.count))
     return torch.cat(parts).numpy()
 
 
@@ -268,7 +268,7 @@ def scores(vector: NDArray[np.int64] | Sequence[int], classes: Sequence[str]) ->
     class i taken for class j. `auc`, for two classes only, takes the second as positive.
     """
     n_classes = len(classes)
-    (loss, non_finite), support, cells, bins = sections(np.asarray(vector), *_sections(n_classes))
+    (loss, non_finite), support, cells, bins = sections(np.asarray(vector), *routine_sections(n_classes))
     matrix = cells.reshape(n_classes, n_classes) if n_classes <= MOST_CONFUSED else None
     hits = np.minimum(cells if matrix is None else matrix.diagonal(), support)
     rows = float(support.sum())
@@ -291,6 +291,6 @@ def _noisy_auc(negatives: Floats, positives: Floats) -> float:
     return share(positives @ (negatives.cumsum() - negatives / 2) / (negatives.sum() * positives.sum()))
 
 
-def _sections(n_classes: int) -> tuple[int, int, int, int]:
+def routine_sections(n_classes: int) -> tuple[int, int, int, int]:
     cells = n_classes**2 if n_classes <= MOST_CONFUSED else n_classes
-    return 2, n_classes, cells, 2 * _MARGINS.count if n_classes == 2 else 0
+    return 2, n_classes, cells, 2 * MARGINS.count if n_classes == 2 else 0

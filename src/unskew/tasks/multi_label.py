@@ -88,34 +88,34 @@ class MultiLabel(Task):
         return torch.ones_like(self._base), torch.linspace(-2, 2, 9, dtype=torch.float64)
 
     @property
-    def _bins(self) -> AsinhBins:
+    def bins(self) -> AsinhBins:
         return AsinhBins(min(256, 2**15 // self.width), 0.1, 20.0)
 
     @property
-    def _sections(self) -> tuple[int, int, int]:
-        return 3 * WORDS, 4 * self.width, 2 * self.width * self._bins.count
+    def lengths(self) -> tuple[int, int, int]:
+        return 3 * WORDS, 4 * self.width, 2 * self.width * self.bins.count
 
     @property
     def tally_length(self) -> int:
-        return sum(self._sections)
+        return sum(self.lengths)
 
     def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
-        lost, known, bins = outputs.isnan().any(1), ~targets.isnan(), self._bins
+        lost, known, bins = outputs.isnan().any(1), ~targets.isnan(), self.bins
         losses = self.loss().rows(self.calibrated(outputs), targets).nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS)
         given = self.answers(outputs) >= torch.from_numpy(self.thresholds)
         kinds = 2 * torch.arange(self.width) + targets.nan_to_num(0.0).long()
         parts = [
             summed(torch.ones_like(losses), lost, losses),
-            (2 * kinds + given)[known].bincount(minlength=self._sections[1]),
+            (2 * kinds + given)[known].bincount(minlength=self.lengths[1]),
             (bins.count * kinds + bins.of(outputs.nan_to_num(0.0)))[known].bincount(
-                minlength=self._sections[2]
+                minlength=self.lengths[2]
             ),
         ]
         return torch.cat(parts).numpy()
 
     def _opened(self, tally: NDArray[np.int64]) -> tuple[Floats, Floats, Floats]:
         """The sums; counts [label, truth, given]; and counts [label, truth, bin]."""
-        head, cells, bins = sections(tally, *self._sections)
+        head, cells, bins = sections(tally, *self.lengths)
         return numbers(head), cells.reshape(-1, 2, 2), bins.reshape(self.width, 2, -1)
 
     def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
@@ -149,7 +149,7 @@ class MultiLabel(Task):
 
     def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
         """Curves over all labels at once, and each label's scores."""
-        risks = self.answers(torch.from_numpy(self._bins.centres)[:, None]).numpy().T.ravel()
+        risks = self.answers(torch.from_numpy(self.bins.centres)[:, None]).numpy().T.ravel()
         order = risks.argsort()
         negatives, positives = self._opened(tally)[2].transpose(1, 0, 2).reshape(2, -1)[:, order]
         each = list(self.scores(tally)["by_label"].values())

@@ -33,8 +33,8 @@ from unskew.tasks.sums import (
 )
 from unskew.tasks.task import ExtraColumns, Graph, Output, OutputColumn, Task
 
-_PREDICTED, _ERRORS = AsinhBins(48, 0.3, 10.0), AsinhBins(96, 0.02, 20.0)
-_SECTIONS = (7 * WORDS, _PREDICTED.count * 4 * WORDS, _ERRORS.count)
+PREDICTED, ERRORS = AsinhBins(48, 0.3, 10.0), AsinhBins(96, 0.02, 20.0)
+SECTIONS = (7 * WORDS, PREDICTED.count * 4 * WORDS, ERRORS.count)
 _LOST = 1000.0  # the error of a row whose output is not finite
 _BARS = 24
 _MOST_ERROR = 3.0  # in a bounded tally
@@ -66,11 +66,11 @@ class Regression(Task):
 
     @property
     def tally_length(self) -> int:
-        return sum(_SECTIONS)
+        return sum(SECTIONS)
 
     @property
     def routine_length(self) -> int:
-        return _SECTIONS[0]
+        return SECTIONS[0]
 
     def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
         y, lost = targets[:, 0].double(), ~outputs[:, 0].isfinite()
@@ -78,13 +78,13 @@ class Regression(Task):
         one, error = torch.ones_like(y), y - predicted
         parts = [
             summed(one, lost, error**2, error.abs(), y, y**2, y.abs()),
-            summed_by(_PREDICTED.of(predicted), _PREDICTED.count, one, predicted, error, error**2),
-            _ERRORS.of(error).bincount(minlength=_ERRORS.count),
+            summed_by(PREDICTED.of(predicted), PREDICTED.count, one, predicted, error, error**2),
+            ERRORS.of(error).bincount(minlength=ERRORS.count),
         ]
         return torch.cat(parts).numpy()
 
     def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
-        rows, lost, squares, sizes, total, target_squares, _ = numbers(*sections(tally, _SECTIONS[0]))
+        rows, lost, squares, sizes, total, target_squares, _ = numbers(*sections(tally, SECTIONS[0]))
         if rows < 1:
             return self.unscored() | {"loss": None, "rows": 0, "non_finite": 0}
         spread = target_squares - total**2 / rows
@@ -104,11 +104,11 @@ class Regression(Task):
 
     def trivial(self, tally: NDArray[np.int64]) -> dict[str, float | None]:
         """Of the training rows' mean, whose errors are the targets."""
-        found = self.scores(tally[: _SECTIONS[0]].reshape(-1, WORDS)[[0, 1, 5, 6, 4, 5, 6]].ravel())
+        found = self.scores(tally[: SECTIONS[0]].reshape(-1, WORDS)[[0, 1, 5, 6, 4, 5, 6]].ravel())
         return {key: found[key] for key in self.unscored()}
 
     def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
-        _, by_prediction, errors = sections(tally, *_SECTIONS)
+        _, by_prediction, errors = sections(tally, *SECTIONS)
         counts, *sums = numbers(by_prediction).reshape(-1, 4).T
         if counts.min() < 0 or not (counts.any() and errors.any()):
             return {}
@@ -116,9 +116,9 @@ class Regression(Task):
         predicted, error, squares = (each / rows for each in sums)
         mean, std, below = self.target.mean, self.target.std, np.append(0, errors.cumsum()) / errors.sum()
         spread = np.sqrt((squares - error**2).clip(min=0))
-        low, high = _ERRORS.edges[np.searchsorted(below, (0.01, 0.99)) - (1, 0)]
+        low, high = ERRORS.edges[np.searchsorted(below, (0.01, 0.99)) - (1, 0)]
         edges = np.linspace(low, high, _BARS + 1)
-        shares = np.diff(np.interp(edges, _ERRORS.edges, below))
+        shares = np.diff(np.interp(edges, ERRORS.edges, below))
         return {
             "residuals": table(
                 rows=rows, predicted=mean + std * predicted, mean=std * error, sd=std * spread

@@ -76,17 +76,23 @@ def study_length(schema: Schema) -> int:
     return task_of(schema).tally_length + WORDS * (1 + len(_columns(schema)))
 
 
-def study_tally(schema: Schema, model: nn.Module, samples: Samples, all_rows: float) -> NDArray[np.int64]:
+def study_tally(
+    schema: Schema,
+    model: nn.Module,
+    samples: Samples,
+    all_rows: float,
+    tally: NDArray[np.int64] | None = None,
+) -> NDArray[np.int64]:
     """The task's whole tally; then the summed loss of some rows, as they are and with each column shuffled.
 
-    `all_rows` is about how many the sites score together.
+    `all_rows` is about how many the sites score together. A site has made the `tally` by its own rules.
     """
     task, columns = task_of(schema), _columns(schema)
     losses = torch.zeros(1 + len(columns), 0)
     if columns and len(samples):
         some = thinned(len(samples), max(200, _PASSES // len(columns)) / max(all_rows, 1))
         losses = _shuffled_losses(task, model, samples.take(some).cpu(), samples.y[some], columns)
-    return np.concatenate([task.tally(model, samples), summed(*losses)])
+    return np.concatenate([task.tally(model, samples) if tally is None else tally, summed(*losses)])
 
 
 def thinned(rows: int, share: float) -> Tensor:

@@ -42,7 +42,7 @@ MOST_EXPECTED = 5.0  # events of one row; beyond it the loss is linear, so no ro
 TIME_BINS = 64
 RISKS = AsinhBins(96, 0.5, 10.0)
 
-_SECTIONS = (3 * WORDS, 2 * RISKS.count * TIME_BINS)
+SECTIONS = (3 * WORDS, 2 * RISKS.count * TIME_BINS)
 _MOST_PAIRS = 10**9  # that are compared one by one
 _GROUPS = 3
 
@@ -84,7 +84,7 @@ class Survival(Task):
 
     @property
     def tally_length(self) -> int:
-        return sum(_SECTIONS)
+        return sum(SECTIONS)
 
     @property
     def _time_ends(self) -> Floats:
@@ -92,22 +92,24 @@ class Survival(Task):
         places = np.linspace(0, len(self.target.ends), TIME_BINS + 1)[1:]
         return np.interp(places, np.arange(len(self.target.ends) + 1), (0, *self.target.ends))
 
+    def time_bins(self, targets: Tensor) -> Tensor:
+        return torch.from_numpy(np.searchsorted(self._time_ends[:-1], targets[:, 0].numpy()))
+
     def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
         lost = ~outputs[:, 0].isfinite()
         losses = torch.where(lost, MAX_LOSS, self.loss().rows(self.calibrated(outputs), targets))
-        times = torch.from_numpy(np.searchsorted(self._time_ends[:-1], targets[:, 0].numpy()))
         risks = RISKS.of(torch.where(lost, 0.0, outputs[:, 0]))
-        cells = (targets[:, 1].long() * RISKS.count + risks) * TIME_BINS + times
+        cells = (targets[:, 1].long() * RISKS.count + risks) * TIME_BINS + self.time_bins(targets)
         head = summed(torch.ones_like(losses), lost, losses.clamp(max=MAX_LOSS))
-        return torch.cat([head, cells.bincount(minlength=_SECTIONS[1])]).numpy()
+        return torch.cat([head, cells.bincount(minlength=SECTIONS[1])]).numpy()
 
     def scores(self, tally: NDArray[np.int64]) -> dict[str, Any]:
-        head, cells = sections(tally, *_SECTIONS)
+        head, cells = sections(tally, *SECTIONS)
         (rows, lost, loss), (censored, events) = numbers(head), cells.reshape(2, RISKS.count, TIME_BINS)
         return {
             "c_index": _binned_c_index(censored, events),
             "loss": ratio(loss, rows),
-            "events": int(events.sum()),
+            "events": round(events.sum()),
             "rows": max(int(rows), 0),
             "non_finite": int(lost),
         }
@@ -125,7 +127,7 @@ class Survival(Task):
 
     def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
         """For each third of the rows by risk, the Kaplan-Meier curve and the model's mean curve."""
-        censored, events = sections(tally, *_SECTIONS)[1].reshape(2, RISKS.count, TIME_BINS)
+        censored, events = sections(tally, *SECTIONS)[1].reshape(2, RISKS.count, TIME_BINS)
         if not (rows := (censored + events).sum(1)).any():
             return {}
         risks = self.answers(torch.from_numpy(RISKS.centres)[:, None]).numpy()

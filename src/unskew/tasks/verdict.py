@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from unskew.census.guarded.figures import UNIT, Blur
 from unskew.data.holdout import BUCKETS, buckets, by_content, content_keys, is_repetitive
 from unskew.data.raw import RawData
 from unskew.data.schema import Schema
@@ -51,6 +52,15 @@ def verdict_sums(
             np.add.at(sums, places[some.numpy()], (own / _UNIT).round().long().numpy())
     counts = (np.bincount(own, minlength=BUCKETS) for own in (places, buckets(rows.fingerprints())))
     return np.concatenate([*counts, *losses])
+
+
+def folded(sums: NDArray[np.int64], count: int, blur: Blur) -> NDArray[np.int64]:
+    """With the validation rows in at most `count` buckets, and noise on the counts of all rows."""
+    count, table = 2 ** int(math.log2(min(max(count, 1), BUCKETS))), sums.reshape(-1, BUCKETS)
+    found = np.zeros_like(table)
+    found[:, :count] = table.reshape(len(table), -1, count).sum(1)
+    found[1] = np.rint(np.array(blur.counts("buckets", table[1], 0.5)) / UNIT)
+    return found.ravel()
 
 
 class Verdict:

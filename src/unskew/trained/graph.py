@@ -46,7 +46,8 @@ def _scaled_array(graph: Nodes, schema: Schema) -> str:
         x = graph.input("x", TensorProto.DOUBLE, schema.input_shape, "unscaled; NaN where missing")
     by_channel = (-1, *[1] * (len(schema.input_shape) - 1))
     mean, std = np.reshape(schema.mean or 0.0, by_channel), np.reshape(schema.std or 1.0, by_channel)
-    return _standardised(graph, x, graph.op("IsNaN", x), mean, std)
+    scaled = _standardised(graph, x, graph.op("IsNaN", x), mean, std)
+    return _within(graph, scaled, np.reshape(schema.reach, by_channel)) if schema.limits else scaled
 
 
 def _table(graph: Nodes, schema: Schema) -> Iterator[str]:
@@ -72,7 +73,13 @@ def _number(graph: Nodes, column: NumberColumn) -> list[str]:
 
 def _scaled(graph: Nodes, column: NumberColumn, x: str, absent: str) -> list[str]:
     scaled = _standardised(graph, x, absent, column.mean, column.std)
+    scaled = _within(graph, scaled, column.limit) if column.limit else scaled
     return [scaled, absent] if column.flag_missing else [scaled]
+
+
+def _within(graph: Nodes, x: str, limit: Any) -> str:
+    below = graph.op("Min", x, graph.constant(limit, np.float64))
+    return graph.op("Max", below, graph.constant(-limit, np.float64))
 
 
 def _standardised(graph: Nodes, x: str, absent: str, mean: Any, std: Any) -> str:

@@ -1,4 +1,4 @@
-"""Whether enough people stand behind each of some figures, asked blindly (see `sums.thresholds`).
+"""Whether enough people stand behind each of some figures, asked blindly (see `secagg.blind.thresholds`).
 
 The server shows a gate's tickets with its next request, and a site gives an exact figure only for the cells
 whose tickets are right.
@@ -15,8 +15,8 @@ from pydantic import BaseModel, ConfigDict
 from unskew.analyses.statistic import IntField, Sites, Statistic
 from unskew.analyses.study import ENOUGH, LEAST, CohortRows, Ints, Mask, StudyContext
 from unskew.errors import BadMessage
-from unskew.sums.thresholds import Range as Range
-from unskew.sums.thresholds import Thresholds
+from unskew.secagg.blind.thresholds import Range as Range
+from unskew.secagg.blind.thresholds import Thresholds
 
 FEW: Range = (1, LEAST - 1)
 UNDER_FIVE: Range = (0, LEAST - 1)

@@ -24,8 +24,9 @@ from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.date_parts import parts_of
 from unskew.data.tables.dates import iso
 from unskew.data.tables.people import is_nobody
-from unskew.data.tables.roles import ENOUGH, declared_roles, few_strays, role_of
+from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, few_strays, role_of
 from unskew.data.tables.times.zones import UTC, needs_zone
+from unskew.data.tables.units import undressed
 from unskew.data.targets import TARGETS
 from unskew.errors import InputError
 
@@ -88,6 +89,12 @@ class Table(RawData):
 
     def convention(self, name: str) -> Convention:
         return self.stored.conventions.get(self._own(name), Convention())
+
+    def unit_of(self, name: str) -> str | None:
+        """That of most cells, in any column of the file."""
+        cells = self.stored.text[self._own(name)][self.rows].head(SAMPLE).cast(pl.String)
+        units = undressed(cells, cells.cast(pl.Float64, strict=False), (), lenient=True).units
+        return next((unit for unit, count in units.items() if 2 * count > len(cells)), None)
 
     def require_units(self, units: Mapping[str, str]) -> None:
         for name, unit in units.items():
@@ -373,7 +380,7 @@ class Table(RawData):
             absent |= np.isin(values, column.missing)
         scaled = ((values - column.mean) / column.std).astype(np.float32)
         scaled[absent] = 0
-        return scaled, absent
+        return scaled.clip(-column.limit, column.limit) if column.limit else scaled, absent
 
     def _places(self, column: CategoryColumn, first: int, nowhere: int) -> NDArray[Any]:
         places = {class_key(name): place for place, name in enumerate(column.categories, first)}

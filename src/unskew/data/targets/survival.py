@@ -24,9 +24,9 @@ MOST_INTERVALS = 20
 EVENTS_PER_INTERVAL = 8
 
 _STATES = ("censored", "event")
-_GRID = np.concatenate([[0.0], 2.0 ** (np.arange(-40, 249) / 4)])  # from a thousandth to beyond 4e18
-_SPAN = np.diff(_GRID)
-_PARTS = 2**20  # time at risk is counted in this fraction of a grid cell
+GRID = np.concatenate([[0.0], 2.0 ** (np.arange(-40, 249) / 4)])  # from a thousandth to beyond 4e18
+_SPAN = np.diff(GRID)
+PARTS = 2**20  # time at risk is counted in this fraction of a grid cell
 
 Positive = Annotated[float, Field(gt=0)]
 
@@ -59,16 +59,16 @@ class EventTime(NumericTarget):
     @classmethod
     def sums(cls, values: Values, spec: DataSpec) -> list[int]:
         """For each cell of the grid, the events; then for each, the time at risk."""
-        cells = (np.searchsorted(_GRID, values[:, 0]) - 1).clip(min=0)
-        within = np.ceil((values[:, 0] - _GRID[cells]) / _SPAN[cells] * _PARTS).astype(np.int64)
+        cells = cells_of(values[:, 0])
+        within = np.ceil((values[:, 0] - GRID[cells]) / _SPAN[cells] * PARTS).astype(np.int64)
         ended = np.bincount(cells, minlength=len(_SPAN))
-        at_risk = (len(values) - ended.cumsum()) * _PARTS
+        at_risk = (len(values) - ended.cumsum()) * PARTS
         np.add.at(at_risk, cells, within)
         return [*np.bincount(cells[values[:, 1] == 1], minlength=len(_SPAN)).tolist(), *at_risk.tolist()]
 
     @classmethod
     def concluded(cls, totals: Sequence[int], rows: int, spec: DataSpec) -> Self:
-        if len(totals) != 2 * len(_SPAN) or not all(0 <= total <= rows * _PARTS for total in totals):
+        if len(totals) != 2 * len(_SPAN) or not all(0 <= total <= rows * PARTS for total in totals):
             raise ValueError("a time at risk is impossible")
         events, parts = np.array(totals, dtype=np.float64).reshape(2, -1)
         if events.sum() > rows:
@@ -81,9 +81,9 @@ class EventTime(NumericTarget):
                 public=f"at all the sites together, {problem}",
             )
         stops = _stops(events, int(np.flatnonzero(events + parts)[-1]))
-        count, time = (np.diff(own.cumsum()[stops], prepend=0) for own in (events, parts / _PARTS * _SPAN))
-        hazards = count / time.clip(min=_SPAN[stops] / _PARTS)
-        ends = tuple(float(f"{end:.6g}") for end in _GRID[stops + 1])  # so that all machines agree
+        count, time = (np.diff(own.cumsum()[stops], prepend=0) for own in (events, parts / PARTS * _SPAN))
+        hazards = count / time.clip(min=_SPAN[stops] / PARTS)
+        ends = tuple(float(f"{end:.6g}") for end in GRID[stops + 1])  # so that all machines agree
         return cls(ends=ends, hazards=tuple(float(f"{h:.6g}") for h in hazards), events=int(events.sum()))
 
     @classmethod
@@ -103,6 +103,11 @@ class EventTime(NumericTarget):
 
     def describe(self) -> str:
         return f"the time to an event, with {counted(self.events, 'event')}"
+
+
+def cells_of(times: Values) -> NDArray[np.intp]:
+    """Of the grid; each ends with its upper edge."""
+    return (np.searchsorted(GRID, times) - 1).clip(min=0)
 
 
 def _stops(events: NDArray[np.float64], last: int) -> NDArray[np.intp]:

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import stats
 
+from unskew.secagg.blind.thresholds import PRIME, Thresholds
 from unskew.secagg.secret import Secret
-from unskew.sums.thresholds import PRIME, Thresholds
 
 SECRET = Secret(bytes(32))
 

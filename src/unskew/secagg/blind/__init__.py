@@ -1,0 +1,1 @@
+"""Counts over the federation that are compared with a threshold, and never opened."""

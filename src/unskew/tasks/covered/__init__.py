@@ -1,0 +1,24 @@
+"""Tallies under the guard, in which no one person shows.
+
+Sums over all the scored rows stay exact, and with them accuracy, loss and the errors of a regression. Counts
+by class or label get noise. A histogram is made of groups of five people or more, each spread out by its mean
+and deviation, so the AUC and the C-index stay close to the truth.
+"""
+
+from __future__ import annotations
+
+from unskew.tasks.covered.classes import ClassCover, LabelCover
+from unskew.tasks.covered.cover import Cover
+from unskew.tasks.covered.quantities import ErrorCover, RiskCover
+from unskew.tasks.task import Task
+
+_COVERS: dict[str, type[Cover]] = {
+    "classification": ClassCover,
+    "multi-label": LabelCover,
+    "regression": ErrorCover,
+    "survival": RiskCover,
+}
+
+
+def cover_of(task: Task) -> Cover:
+    return _COVERS.get(task.name, Cover)(task)
