@@ -32,10 +32,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FEWEST_ROWS = 10  # of validation; fewer would choose by chance
-MOST_HISTOGRAMS = 2000  # columns times trees in a round; more would make the trial of trees long and costly
+# Columns times trees in a round. More than the first would make the trial of trees long and costly; so
+# would more than the second, for a table that has under two rows to a histogram.
+MOST_HISTOGRAMS, CHEAP_HISTOGRAMS = 2000, 500
 
 
-def candidates(job: Job, schema: Schema) -> tuple[list[str], tuple[str, ...]]:
+def candidates(job: Job, schema: Schema, rows: int) -> tuple[list[str], tuple[str, ...]]:
     """The models to choose among, the simplest first; and why there are no others."""
     if job.model.weights and Path(job.model.weights).is_dir():
         if (name := read_card(Path(job.model.weights)).model.name) not in CHOICES:
@@ -52,7 +54,8 @@ def candidates(job: Job, schema: Schema) -> tuple[list[str], tuple[str, ...]]:
             name = "linear"
         return [name], (f"The model is {name}. No other is tried, since {why}.",)
     histograms = len(columns_of(schema)) * trees_a_round(schema)
-    too_wide = f"a node would take {histograms:,} histograms" if histograms > MOST_HISTOGRAMS else None
+    most = min(MOST_HISTOGRAMS, max(CHEAP_HISTOGRAMS, rows // 2))
+    too_wide = f"a node would take {histograms:,} histograms, of {rows:,} rows" if histograms > most else None
     if why := why_no_trees(job) or too_wide:
         return ["linear", "mlp"], (f"Trees are not tried, since {why}.",)
     return ["linear", "mlp", "trees"], ()
@@ -61,7 +64,7 @@ def candidates(job: Job, schema: Schema) -> tuple[list[str], tuple[str, ...]]:
 def choose_model(training: Training) -> Pick:
     if training.folder.has_checkpoint and (plan := training.folder.mark.get("plan")):
         return Pick(training.folder.mark["model"], reasons=tuple(plan.get("reasons", ())))
-    names, notes = candidates(training.run.job, training.run.census.schema)
+    names, notes = candidates(training.run.job, training.run.census.schema, training.run.census.rows)
     if len(names) == 1:
         return Pick(names[0], reasons=notes)
     verdicts: dict[str, Verdict] = {}

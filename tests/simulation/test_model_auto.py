@@ -101,6 +101,7 @@ def test_a_blind_server_chooses_between_networks(tmp_path):
         ([], (3, 32, 32), ["cnn"], "images"),
         (["privacy.epsilon=3"], (3, 32, 32), ["scattering"], "noise"),
         ([], (5000,), ["linear", "mlp"], "5,000 histograms"),
+        ([], (1400,), ["linear", "mlp"], "1,400 histograms, of 1,500 rows"),
         (["method.tolerate=1"], (9,), ["mlp"], "a site that lies"),
         (["method.max_bytes=1e6"], (9,), ["mlp"], "method.max_bytes"),
         (["method.name=fedavg"], (9,), ["linear", "mlp"], "fedavg trains networks"),
@@ -110,7 +111,7 @@ def test_a_blind_server_chooses_between_networks(tmp_path):
 def test_it_keeps_to_what_the_job_allows(settings, shape, names, why):
     job = Job.from_table({"model": {"name": "auto"}}).with_overrides(settings)
     schema = Schema(kind="image" if len(shape) == 3 else "array", classes=("a", "b"), input_shape=shape)
-    found, (reason,) = candidates(job, schema)
+    found, (reason,) = candidates(job, schema, 1500)
     assert found == names and why in reason
     assert ("for trees" in disclosures.page(job)) == (not settings)
 

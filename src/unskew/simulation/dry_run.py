@@ -107,7 +107,7 @@ def _estimate(dealt: Dealt, device: str) -> dict[str, Any]:
     """For the model `auto`: every trial, and then the dearest network once more."""
     (job := dealt.job).require_training("--dry-run")
     schema = plain_schema(list(dealt.sites.values()), job.data) if tries_models(job) else None
-    names = candidates(job, schema)[0] if schema else []
+    names = candidates(job, schema, sum(map(len, dealt.sites.values())))[0] if schema else []
     if len(names) < 2:
         return _estimate_one(dealt, device)
     each = {name: _estimate_one(replace(dealt, job=job.with_model(name)), device) for name in names}
