@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,18 +13,17 @@ from pathlib import Path
 from unskew.base.text import listed, printable
 from unskew.base.wording import counted
 from unskew.client.policy import Policy
-from unskew.client.standing import changes, plain_words
+from unskew.client.standing import changes
 from unskew.client.standing.approvals import Approval, Approvals, Pending
 from unskew.client.standing.holdings import Use, use_by
-from unskew.client.standing.plain_words import Asked
+from unskew.client.standing.plain_words import Asked, asked_by
 from unskew.client.standing.records import SpentBudget
 from unskew.client.standing.setup import Setup
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.job.job import offer_hash
 from unskew.job.prospect import Prospect
 from unskew.protos.parcels import id_of
-from unskew.queries import disclosures
+from unskew.queries.disclosures import ColumnUse
 
 WIDTH = 100
 
@@ -34,6 +33,7 @@ class Section:
     heading: str
     points: tuple[str, ...]
     quote: tuple[str, ...] = ()  # the submitter's own paragraphs
+    has_leads: bool = False  # whether each point begins with what or who, and a colon
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,9 @@ def grouped(runs: Sequence[Pending]) -> list[tuple[Pending, ...]]:
     for run in runs:
         job = Job.from_wire(run.job)
         keys = {key: value for key, value in job.to_table().items() if key not in ("seed", "method", "train")}
-        terms = (
-            id_of(run.key),
-            run.operator,
-            run.sites,
-            run.model,
-            Prospect(job, sites=len(run.sites)).may_mask,
-        )
-        groups.setdefault(json.dumps([keys, *terms, bool(job.guarantee)]), []).append(run)
+        protection = Prospect(job, sites=len(run.sites)).may_mask, job.is_guarded, bool(job.guarantee)
+        terms = id_of(run.key), run.operator, run.sites, run.model
+        groups.setdefault(json.dumps([keys, protection, terms]), []).append(run)
     return [tuple(group) for group in groups.values()]
 
 
@@ -102,60 +97,55 @@ class Pages:
         return self._setup.policy()
 
     def of(self, runs: Sequence[Pending]) -> Page:
-        first, each = runs[0], [self._asked(run) for run in runs]
-        asked, use = each[0], self._use(each[0].job)
-        unusual = dict.fromkeys(line for one in each for line in one.unusual)
-        sees = [*plain_words.who_sees(asked), *(f"In this job the server also learns: {u}." for u in unusual)]
-        sections = (
-            _who_asks(runs, asked),
-            Section("Which of this site's data it uses", tuple(_data(asked, use))),
-            Section("What leaves this site", tuple(plain_words.what_leaves(asked))),
-            Section("Who sees it", tuple(dict.fromkeys([*sees, *_sees_too(each)]))),
-            Section("What could still go wrong", tuple(plain_words.risks(asked))),
-            Section("How it differs from the last approved job", tuple(self._changes(first, asked, use))),
-            Section("What it costs the privacy budget", tuple(self._cost(runs, asked.job))),
-        )
+        first, each = runs[0], [asked_by(run, self._setup, self._policy) for run in runs]
         return Page(
             tuple(runs),
             first.title,
             tuple(dict.fromkeys(printable(text, 4000) for run in runs for text in run.warnings)),
-            sections,
-            tuple(map(self._details, runs, each)),
+            tuple(self._sections(runs, each)),
+            tuple("\n".join(printable(line, 100_000) for line in one.details().splitlines()) for one in each),
             self._approvals.approval(first.key, first.hash),
         )
 
-    def _asked(self, run: Pending | Approval) -> Asked:
-        if offer_hash(run.job, run.model) != run.hash:
-            raise InputError(f"Job {run.key} can be shown once this site has heard from the server again.")
-        job, setup = Job.from_wire(run.job, self._setup.folder), self._setup
-        return Asked(job, run.sites, setup.site, self._policy, bool(run.model), setup.share_scores)
+    def _sections(self, runs: Sequence[Pending], each: Sequence[Asked]) -> Iterator[Section]:
+        asked = each[0]
+        yield _who_asks(runs, asked)
+        if asked.takes_part:
+            yield Section("Which of this site's data it uses", tuple(_data(asked, self._use(asked.job))))
+        yield Section("What leaves this site", _of_all(one.leaves() for one in each), has_leads=True)
+        yield Section("Who sees it", _of_all(one.seen_by() for one in each), has_leads=True)
+        yield Section("What could still go wrong", _of_all(one.risks() for one in each))
+        if asked.takes_part:
+            yield Section("How it differs from the last approved job", tuple(self._changes(runs[0], asked)))
+            yield Section("What it costs the privacy budget", tuple(self._cost(runs, asked.job)))
 
     def _use(self, job: Job) -> Use:
-        if (key := f"{job.data!r} {job.guarantee}") not in self._uses:
+        if (key := f"{job.data!r} {job.analysis!r} {job.guarantee}") not in self._uses:
             self._uses[key] = use_by(job, self._setup.data, self._policy)
         return self._uses[key]
 
-    def _changes(self, run: Pending, asked: Asked, use: Use) -> Iterator[str]:
-        approved = (each for each in self._approvals.answers() if each.job and not each.refused)
+    def _changes(self, run: Pending, asked: Asked) -> Iterator[str]:
+        answers, site = self._approvals.answers(), self._setup.site
+        approved = (each for each in answers if each.job and not (each.refused or each.leaves_out(site)))
         if (last := next((each for each in approved if id_of(each.key) != id_of(run.key)), None)) is None:
             yield "There is none to compare it with."
             return
         day = last.time[:10]
         yield f"That was “{last.title}”, job {id_of(last.key)}, approved by {last.signer} on {day}."
         try:
-            before = self._asked(last)
+            before = asked_by(last, self._setup, self._policy)
         except InputError:
             yield "This version of unskew cannot read that job, and so cannot compare the two."
             return
         found = [f"It comes from {run.operator}, not {last.operator}."] * (run.operator != last.operator)
-        found += changes.between(before, self._use(before.job), asked, use)
+        found += changes.between(before, self._use(before.job), asked, self._use(asked.job))
         yield from found or ["This one asks for the same again."]
 
     def _cost(self, runs: Sequence[Pending], job: Job) -> Iterator[str]:
         if job.guarantee is None:
             yield (
-                "Nothing is charged, because this job does not use differential privacy. That does not make"
-                " it harmless: it has no proven limit on what it reveals."
+                "Nothing. The budget counts only jobs with differential privacy, which sets a proven limit on"
+                " what they reveal of one person. This job has no such limit."
             )
             return
         spent = SpentBudget.under(self._policy)
@@ -176,24 +166,10 @@ class Pages:
         elif not has_begun:
             yield f"Its limit is {spent.limit:g}, of which {max(left, 0):.3g} would be left."
 
-    def _details(self, run: Pending, asked: Asked) -> str:
-        page = (
-            disclosures.evaluation_page(asked.job, run.hash, run.sites, max(2, self._policy.min_sites))
-            if run.model
-            else disclosures.page(asked.job, standing=True, sites=len(run.sites))
-        )
-        return "\n".join(printable(line, 100_000) for line in page.splitlines())
-
 
 def _who_asks(runs: Sequence[Pending], asked: Asked) -> Section:
     who = runs[0].operator or "The coordinator"
-    company = f"together with {asked.others}" if asked.others else "alone"
-    if not asked.sites:
-        company = "with others that the server has not yet named"
-    points = [
-        f"{who} asks this site, {asked.site}, to take part in a job {company}.",
-        *plain_words.aim(asked),
-    ]
+    points = [asked.request(who), *asked.aim()]
     if len(runs) > 1:
         points.append(f"It does so {len(runs)} times, to compare methods. All that follows holds each time.")
     purpose = [
@@ -207,34 +183,48 @@ def _who_asks(runs: Sequence[Pending], asked: Asked) -> Section:
     return Section("Who asks, and why", tuple(points), tuple(purpose))
 
 
-def _sees_too(each: Sequence[Asked]) -> Iterator[str]:
-    for asked in each[1:]:
-        yield from plain_words.who_sees(asked)
+def _of_all(runs: Iterable[Iterable[str]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(point for points in runs for point in points))
 
 
 def _data(asked: Asked, use: Use) -> Iterator[str]:
     data = asked.job.data
-    for name, text in data.derive.items():
-        yield f"It works out {printable(name)} for each row, as: {printable(text, len(text))}"
-    if data.where:
-        yield f"It takes only the rows where: {printable(data.where, len(data.where))}"
     if use.fault:
         yield (
-            f"{use.name} could not be read for this job: {use.fault}. The rows and columns that it would"
-            " use are not known, so ask whoever runs this site before you decide."
+            f"As it stands, this site cannot take part with {use.name}: {use.fault}. So the rows and columns"
+            " are not known here. Ask whoever runs this site before you decide."
         )
-        return
-    people = f"of {use.people:,} people" if use.people < use.rows else "each taken to be one person"
-    yield f"{counted(use.rows, 'row')} of {use.name}, {people}."
-    if (columns := use.columns) is None:
-        yield "Each is an image or another sample. The whole of it is used, with its label."
-        return
-    outcome, used, doubtful, unused = (listed(names, len(names)) for names in columns)
-    yield from [f"The outcome: {outcome}."] * bool(outcome)
-    if asked.scores_only:
-        yield f"The columns that the model was trained on, from among: {used or 'none'}."
     else:
-        yield f"{counted(len(columns.used), 'other column')}: {used or 'none'}."
+        people = (
+            f"which belong to {use.people:,} people"
+            if use.people < use.rows
+            else "each taken to be one person"
+        )
+        rest = f" The other {use.dropped:,} are left out." * bool(use.dropped)
+        yield f"{counted(use.rows, 'row')} of {use.name}, {people}.{rest}"
+    if data.where:
+        yield f"It takes only the rows where: {printable(data.where, len(data.where))}"
+    for name, text in data.derive.items():
+        yield f"It works out {printable(name)} for each row, as: {printable(text, len(text))}"
+    if use.columns:
+        yield from _columns(asked, use.columns, use.person)
+    elif not use.fault:
+        yield "Each is an image or another sample. The whole of it is used, with its label."
+
+
+def _columns(asked: Asked, columns: ColumnUse, person: str | None) -> Iterator[str]:
+    outcome, used = (listed(names, len(names)) for names in (columns.outcome, columns.used))
+    doubtful, unused = (
+        listed((name for name in names if name != person), len(names))
+        for names in (columns.doubtful, columns.unused)
+    )
+    if outcome:
+        yield f"The outcome: {outcome}."
+    yield f"{asked.columns}: {used or 'no other'}."
+    if files := asked.job.data.files:
+        yield f"It also reads the whole of each file, such as a scan, that is named in {listed(files, 16)}."
+    if person:
+        yield f"To tell which rows are one person's, it reads {printable(person)}, whose values stay here."
     if doubtful:
         yield (
             f"Left out, as they look like names, IDs, dates or free text: {doubtful}. Such a column is used"

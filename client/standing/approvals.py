@@ -24,7 +24,7 @@ UNTITLED = "A job without a title"
 Pair = tuple[tuple[str, ...], tuple[str, ...]]  # an earlier roster, and this run's
 
 
-class _File(BaseModel):
+class OfferedRun(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     format: int = FORMAT
@@ -35,10 +35,15 @@ class _File(BaseModel):
     job: str = ""  # as the server sent it
     model: str = ""  # the digest of a finished one, if the run only scores it
     sites: tuple[str, ...] = ()  # none, while the server has not said
+
+    def leaves_out(self, site: str) -> bool:
+        """Then the site is asked only for its consent to that."""
+        return bool(self.sites) and site not in self.sites
+
     attempt: int = 0
 
 
-class Pending(_File):
+class Pending(OfferedRun):
     """An offered run that this site's policy allows, or that would expose the site by leaving it out."""
 
     place: int  # in the queue
@@ -60,7 +65,7 @@ class Decision(BaseModel):
     share_scores: bool = False
 
 
-class Approval(_File, Decision):
+class Approval(OfferedRun, Decision):
     """A decision on record. It holds for one run, with this hash, and for no other."""
 
     time: str
@@ -124,7 +129,8 @@ class Approvals:
         given = self.approval(pending.key, pending.hash)
         if given is None or given.has_lapsed(pending.attempt):
             return False
-        return given.refused or set(pending.exposures) <= set(given.exposures)
+        is_same = given.sites in ((), pending.sites) and set(pending.exposures) <= set(given.exposures)
+        return given.refused or is_same
 
     def named(self, name: str) -> list[Pending]:
         """A hash names the first run that has it, preferring one that waits; an id or number, all."""
@@ -144,7 +150,7 @@ class Approvals:
         for run in runs:
             before = self.approval(run.key, run.hash)
             approval = Approval(
-                **run.model_dump(include=set(_File.model_fields)),
+                **run.model_dump(include=set(OfferedRun.model_fields)),
                 **decision.model_dump(),
                 time=datetime.now(UTC).isoformat(timespec="milliseconds"),
                 user=_user(),

@@ -13,8 +13,8 @@ from unskew.client.standing.plain_words import Asked
 def between(before: Asked, used: Use, now: Asked, uses: Use) -> Iterator[str]:
     if before.job.purpose != now.job.purpose:
         yield "Its purpose is another."
-    if before.scores_only != now.scores_only:
-        yield f"It {'tests a finished' if now.scores_only else 'trains a'} model, which that one did not."
+    if before.does != now.does:
+        yield f"This one {now.does}, and that one {before.does}."
     if before.sites and now.sites:
         yield from _moved(before.sites, now.sites, "New sites", "Sites that no longer take part")
     if not (used.fault or uses.fault):
@@ -43,16 +43,25 @@ def _of_data(before: Use, now: Use) -> Iterator[str]:
         yield f"It uses {now.rows:,} rows of {now.name}, where that job would today use {then}."
     if before.columns and now.columns:
         if before.columns.outcome != now.columns.outcome:
-            yield f"The outcome is {listed(now.columns.outcome)}, not {listed(before.columns.outcome)}."
+            was, is_now = (listed(use.outcome) or "none" for use in (before.columns, now.columns))
+            yield f"The outcome is {is_now}, and was {was}."
         old, new = ([*use.outcome, *use.used] for use in (before.columns, now.columns))
         yield from _moved(old, new, "Columns that are newly used", "Columns that are no longer used")
 
 
 def _of_protection(before: Asked, now: Asked) -> Iterator[str]:
-    if before.is_summed and not now.is_summed and not now.scores_only:
-        yield "Less protection: the server sees this site's own updates, where it saw only sums."
-    if now.is_summed and not before.is_summed and not before.scores_only:
-        yield "More protection: the server sees only sums, where it saw this site's own updates."
+    if before.does == now.does and before.is_summed != now.is_summed:
+        yield (
+            "More protection: this site's figures go into sums with other sites', which they did not then."
+            if now.is_summed
+            else "Less protection: this site's figures no longer go into sums with other sites'."
+        )
+    if before.job.is_guarded != now.job.is_guarded:
+        yield (
+            "More protection: the guard is on."
+            if now.job.is_guarded
+            else "Less protection: the guard is off."
+        )
     old, new = (asked.job.guarantee and asked.job.guarantee.epsilon for asked in (before, now))
     if old and not new:
         yield "Less protection: it has no proven limit (differential privacy), which that job had."

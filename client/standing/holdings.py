@@ -40,6 +40,8 @@ class Use:
     rows: int = 0
     people: int = 0
     columns: ColumnUse | None = None  # of a table
+    dropped: int = 0  # the rows that it would not take
+    person: str | None = None  # the column that says whose each row is
     fault: str = ""  # why the site would not take part with this data
 
 
@@ -61,13 +63,18 @@ class HeldData:
 
 
 def use_by(job: Job, source: str, policy: Policy) -> Use:
+    name = _name(source) if job.data.dataset is None else f"the data set {printable(job.data.dataset)}"
     try:
         raw = read_data(source, job.data, allow=[source])
         policy.check_data(job, raw)
     except InputError as error:
-        return Use(_name(source), fault=_without_cells(error))
-    columns = columns_of(job, cast("Table", raw)) if raw.kind == "table" else None
-    return Use(_name(source), len(raw), len(np.unique(raw.people())), columns)
+        return Use(name, fault=_without_cells(error))
+    people = len(np.unique(raw.people()))
+    if raw.kind != "table":
+        return Use(name, len(raw), people)
+    table = cast("Table", raw)
+    person = table.person and table.find(table.person)
+    return Use(name, len(raw), people, columns_of(job, table), sum(table.dropped().values()), person)
 
 
 def data_sets(source: str, policy: Policy) -> list[HeldData]:

@@ -32,6 +32,7 @@ class Setup(BaseModel):
     policy_file: Path | None = None
     min_sites: int = 3
     allow: tuple[str, ...] = ()
+    unguarded: bool = False
     share_score: bool = True  # of a model that it has helped to train
     share_scores: bool = False  # of finished models that it is asked to score
     connected: bool = False
@@ -44,12 +45,20 @@ class Setup(BaseModel):
             raise InputError(f"{out / FILE} cannot be read. Start the site's `join --stay` again.") from None
 
     def policy(self) -> Policy:
-        flags = Policy(allow=self.allow, folder=self.folder, share_score=self.share_score, asks=True)
+        flags = Policy(
+            allow=self.allow,
+            folder=self.folder,
+            share_score=self.share_score,
+            unguarded=self.unguarded,
+            asks=True,
+        )
         return flags.under(self.policy_file, self.min_sites)
 
     def under(self, policy: Policy) -> Setup:
         data = DataSpec(source=self.data).anchored(policy.folder).source
-        kept = {key: getattr(policy, key) for key in ("folder", "min_sites", "allow", "share_score")}
+        kept = {
+            key: getattr(policy, key) for key in ("folder", "min_sites", "allow", "share_score", "unguarded")
+        }
         return self.model_copy(
             update={"data": data, "policy_file": policy.file and policy.file.absolute(), **kept}
         )
