@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import getpass
+import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -146,6 +148,11 @@ class Approvals:
     def answer(self, runs: Sequence[Pending], decision: Decision) -> None:
         if decision.share_scores and not all(run.model for run in runs):
             raise InputError("--share-scores is for scoring a finished model, and this job trains one.")
+        if sys.platform != "win32" and (self._out / MARK).stat().st_uid != os.geteuid():
+            raise InputError(
+                f"Another account runs the site in {self._out}, and could not read what this one records."
+                " Run the command as that account."
+            )
         folder = make_folder(self._out / APPROVALS)
         for run in runs:
             before = self.approval(run.key, run.hash)

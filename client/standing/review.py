@@ -113,7 +113,7 @@ class Review:
         judged = case.policy, case.charged, case.sites
         if policy is not None and (policy, _last_charge(policy), len(offer.sites)) != judged:
             self._admit(case, policy)
-        case.approval = self._approvals.approval(offer.key, case.hash)
+        case.approval = self._answer_to(offer, case.hash)
         own, others = self._exposures(case)
         case.stance = stance = self._stance(case, self._verdict(case, policy, own, others), own, others)
         takes_part = self._is_invited(offer) and stance.verdict != Stance.REFUSES
@@ -124,6 +124,12 @@ class Review:
         if (is_asked and stance.reason != before.reason) or unapproved - case.told:
             self._call_operator(case, unapproved)
         return self._pending(case, place, own, waits=is_asked or bool(unapproved))
+
+    def _answer_to(self, offer: pb.Offer, hash_: str) -> Approval | None:
+        """Consent to being left out of a run is no approval of taking part in it."""
+        answer = self._approvals.approval(offer.key, hash_)
+        was_consent = answer and not answer.refused and answer.leaves_out(self._kit.name)
+        return None if was_consent and self._is_invited(offer) else answer
 
     def _stance(self, case: _Case, verdict: Verdict, own: list[Exposure], others: list[Exposure]) -> Stance:
         offer, name = case.offer, self._kit.name

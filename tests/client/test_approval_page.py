@@ -6,9 +6,11 @@ from support.site_folders import CELLS, SiteFolder, offer
 from unskew.client.standing.approvals import Decision
 from unskew.client.standing.holdings import data_sets
 from unskew.client.standing.setup import Setup
+from unskew.errors import InputError
 from unskew.job import Job
 from unskew.protos.standing_pb2 import Stance
-from unskew.queries import disclosures
+from unskew.queries import QUERIES, disclosures
+from unskew.sums.query import Query
 
 DIED = "data.label=died"
 ONLY_THE_SUM = "only the sum can be read"
@@ -25,9 +27,47 @@ def approve(site, **said):
 
 def test_it_names_this_site_s_columns_and_counts_its_people(site):
     said = site.says(DIED, "data.group=patient_id", "data.ignore=ward")["Which of"]
-    assert "60 rows of patients.csv, of 30 people." in said
-    assert "The outcome: died. 2 other columns: age, creatinine." in said
-    assert "free text: full_name." in said and said.endswith("Not used: patient_id, ward.")
+    assert "60 rows of patients.csv, which belong to 30 people." in said
+    assert "The outcome: died. The columns that it reads: age, creatinine." in said
+    assert "it reads patient_id, whose values stay here" in said
+    assert "free text: full_name." in said and said.endswith("Not used: ward.")
+
+
+def test_a_cohort_is_counted_and_its_condition_shown(site):
+    said = site.says(DIED, "data.where=age < 50")
+    assert (
+        said["Which of"].startswith("20 rows of patients.csv") and "other 40 are left out" in said["Which of"]
+    )
+    assert "where: age < 50" in said["Which of"] and "single out one to four" in said["What leaves"]
+
+
+def test_noise_is_promised_only_where_there_is_some(tmp_path):
+    site = SiteFolder(tmp_path / "jobs", "guard = false")
+    guarded, bare = (site.says(DIED, f"privacy.guard={on}") for on in ("true", "false"))
+    assert "Noise:" in guarded["What leaves"] and "no proof" in guarded["What could"]
+    assert "Noise:" not in bare["What leaves"] and "could rebuild people's records" in bare["What could"]
+    exact = site.says(DIED, "analysis.name=glm", "analysis.terms=['age']")
+    assert "Exact figures" in exact["What leaves"] and "Updates" not in exact["What leaves"]
+    assert "noise" not in " ".join(exact.values()).lower() and "reads: age." in exact["Which of"]
+
+
+def test_a_query_that_has_no_plain_words_is_shown_in_its_own(site, monkeypatch):
+    class Birthdays(Query):
+        kind, reveals = "query.birthdays", "how many people have each birthday"
+
+    monkeypatch.setitem(QUERIES, Birthdays.kind, Birthdays)
+    assert Birthdays.reveals in site.says(DIED)["What leaves"]
+
+
+def test_consenting_to_be_left_out_is_not_approving_to_take_part(site):
+    without = offer(DIED, sites="bcd")
+    without.exposures.add(earlier="abcd", now="bcd")
+    (page,) = site.pages(without)
+    assert "without this site" in page.text() and "patients.csv" not in page.text()
+    approve(site)
+    assert site.review.judge([without])[0].consents and not site.approvals.waiting()
+    assert site.review.judge([offer(DIED, sites="abcd")])[0].verdict == Stance.UNAPPROVED
+    assert site.approvals.waiting()
 
 
 def test_data_that_does_not_fit_is_said_so_without_a_cell(site):
@@ -35,7 +75,7 @@ def test_data_that_does_not_fit_is_said_so_without_a_cell(site):
         offer("data.label=full_name", "data.classes=['x', 'y']", "data.task=classification"),
     )
     assert not any(cell in page.text(details=True) for cell in CELLS)
-    assert "could not be read for this job" in site.says("data.label=absent")["Which of"]
+    assert "cannot take part with patients.csv" in site.says("data.label=absent")["Which of"]
 
 
 def test_the_checks_of_the_data_count_what_they_find_and_quote_nothing(tmp_path):
@@ -53,8 +93,10 @@ def test_the_page_of_two_sites_is_not_that_of_five(tmp_path):
     five, two = (site.says(DIED, sites=sites) for sites in ("abcde", "ab"))
     assert ONLY_THE_SUM in five["Who sees"] and "own updates" not in five["Who sees"]
     assert "fewer than three sites" in five["What could"]
-    assert ONLY_THE_SUM in two["Who sees"]
-    assert "The other site, b" in two["Who sees"] and "subtract" in two["Who sees"]
+    assert "The other site, b" in two["Who sees"] and "this site's own totals and updates" in two["Who sees"]
+    assert "nothing in the sums is hidden from b" in two["What could"]
+    five, two = (site.says(DIED, "method.name=fedavg", sites=sites)["Who sees"] for sites in ("abcde", "ab"))
+    assert ONLY_THE_SUM in five and ONLY_THE_SUM not in two and "this site's own updates, not mixed" in two
 
 
 @pytest.mark.parametrize(
@@ -64,7 +106,7 @@ def test_whatever_a_method_discloses_beyond_the_default_is_above_the_fold(site, 
     usual, own = (disclosures.to_server(Job.from_table({}).with_overrides(k), sites=3) for k in ([], keys))
     said = site.says(DIED, *keys)["Who sees"]
     assert (more := set(own) - set(usual)) and all(line in said for line in more)
-    assert "also learns:" not in site.says(DIED)["Who sees"]
+    assert "method, the server also" not in site.says(DIED)["Who sees"]
 
 
 def test_it_says_what_has_changed_since_the_last_approved_job(site):
@@ -100,6 +142,13 @@ def test_a_submitter_s_text_cannot_pass_for_the_page_s_own(site):
     lines = page.text(details=True).splitlines()
     assert lines.count("What leaves this site") == 1 and "    > What leaves this site" in lines
     assert all(line.isprintable() for line in lines)
+
+
+def test_a_decision_that_the_site_could_not_read_is_refused(site, monkeypatch):
+    site.pages(offer(DIED))
+    monkeypatch.setattr("os.geteuid", lambda: site.out.stat().st_uid + 1)
+    with pytest.raises(InputError, match="as that account"):
+        approve(site)
 
 
 def test_every_decision_stays_on_record_and_a_reason_travels_only_if_asked(site):

@@ -8,7 +8,7 @@ from __future__ import annotations
 from unskew.client.policy import Policy
 from unskew.client.standing.approvals import OfferedRun
 from unskew.client.standing.plain_words.asked import Asked
-from unskew.client.standing.plain_words.kinds import LeftOut, ModelScoring, Statistics
+from unskew.client.standing.plain_words.kinds import ExactStatistics, LeftOut, ModelScoring
 from unskew.client.standing.plain_words.rules import rules
 from unskew.client.standing.plain_words.training import ModelTraining
 from unskew.client.standing.setup import Setup
@@ -23,7 +23,7 @@ def asked_by(run: OfferedRun, setup: Setup, policy: Policy) -> Asked:
     if offer_hash(run.job, run.model) != run.hash:
         raise InputError(f"Job {run.key} can be shown once this site has heard from the server again.")
     job = Job.from_wire(run.job, setup.folder)
-    kind: type[Asked] = ModelScoring if run.model else Statistics if job.analysis else ModelTraining
+    kind: type[Asked] = ModelScoring if run.model else ExactStatistics if job.analysis else ModelTraining
     if run.leaves_out(setup.site):
         kind = LeftOut
     return kind(job, run.hash, run.sites, setup, policy)

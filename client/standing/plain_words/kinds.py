@@ -20,7 +20,7 @@ _ANALYSES = {  # what it works out, and from what
 }
 
 
-class Statistics(Asked):
+class ExactStatistics(Asked):
     does = "works out statistics"
 
     @property

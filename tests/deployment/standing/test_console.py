@@ -216,7 +216,7 @@ def test_markup_stays_text_and_a_page_that_has_changed_approves_nothing(consoles
     rig, title = consoles.rig, f"</title>{MARKUP}"
     id_ = consoles.enqueue(title)
     north = consoles.read("north", title)
-    main(north).to_contain_text(f"2 other columns: age, {MARKUP}")
+    main(north).to_contain_text(f"that it reads: age, {MARKUP}")
     main(north).to_contain_text("<script>alert(2)</script>")
 
     register = json.loads(before := (path := rig.kits / "server/sites.json").read_text())
