@@ -46,6 +46,7 @@ def test_noise_is_promised_only_where_there_is_some(tmp_path):
     guarded, bare = (site.says(DIED, f"privacy.guard={on}") for on in ("true", "false"))
     assert "Noise:" in guarded["What leaves"] and "no proof" in guarded["What could"]
     assert "Noise:" not in bare["What leaves"] and "could rebuild people's records" in bare["What could"]
+    assert "is never named" in guarded["What leaves"] and "never named" not in bare["What leaves"]
     exact = site.says(DIED, "analysis.name=glm", "analysis.terms=['age']")
     assert "Exact figures" in exact["What leaves"] and "Updates" not in exact["What leaves"]
     assert "noise" not in " ".join(exact.values()).lower() and "reads: age." in exact["Which of"]

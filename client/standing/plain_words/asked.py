@@ -15,6 +15,7 @@ from unskew.job import Job
 from unskew.job.prospect import Prospect
 from unskew.queries import disclosures
 from unskew.queries.branches import Branches
+from unskew.queries.census import GuardedCensus
 from unskew.sums.query import Disclosed, Query
 
 NO_ROW = "No patient's record: no row leaves this site, only figures that are worked out from the rows."
@@ -84,6 +85,12 @@ class Asked(ABC):
     def _in_short(self, sent: type[Disclosed]) -> str:
         if issubclass(sent, Query):
             return ""
+        if sent is GuardedCensus:
+            return (
+                "Totals: the names of the columns and, slightly blurred, each one's average and spread and"
+                " how often each outcome and category occurs. One that fewer than five people have, over all"
+                " sites, is never named."
+            )
         return (
             "Totals: the names of the columns, which outcomes and categories occur and how often, and each"
             " column's average and spread."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from unskew.base.wording import joined
 from unskew.client.standing.plain_words.asked import CHEATING, FOR_GOOD, NO_ROW, SERVER, Asked
 from unskew.queries import disclosures
 from unskew.sums.query import Disclosed, Query
@@ -46,10 +47,11 @@ class ExactStatistics(Asked):
         return f"Exact figures: {_ANALYSES[self._name][1]}."
 
     def seen_by(self) -> Iterator[str]:
-        own = "which earlier analyses it was in" + ", and its columns' names" * (self._name == "describe")
+        own = ["which earlier analyses it was in", *["its columns' names"] * (self._name == "describe")]
+        own += ["whether a column's unit or coding is odd here"] * self.job.is_guarded
         yield (
             f"{SERVER}: the figures of all sites added up. This site's part is scrambled (masked), so that"
-            f" only the sum can be read. About this site alone, it also learns {own}."
+            f" only the sum can be read. About this site alone, it also learns {joined(own)}."
             if self.is_summed
             else f"{SERVER}: all of it as this site's own, since no other site takes part."
         )
