@@ -102,6 +102,17 @@ class GridExchange:
             self._optional = before
 
     @contextmanager
+    def unhurried(self) -> Iterator[None]:
+        """As `optional`, for what no round waits on, so that a short deadline gains nothing."""
+        before = self.deadline, self.patience
+        self.deadline, self.patience = max(self.deadline, START_SECONDS), RETURN_SECONDS
+        try:
+            with self.optional():
+                yield
+        finally:
+            self.deadline, self.patience = before
+
+    @contextmanager
     def insisting(self) -> Iterator[None]:
         """For requests that wait for every site that is asked, whatever the quorum."""
         before, self._insistent = self._insistent, True

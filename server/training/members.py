@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
@@ -95,12 +96,18 @@ class Members:
         """Send the model to those without a receipt. A receipt is the site's main score, if it gives that."""
         self.refresh()
         main = MEASURES[self._census.schema.task][0]
-        # Sites that stay are sure to answer in the end. Any other may have the model and be gone.
-        waits = self._run.env.sites_stay and self._federation.needed(len(self.profiles)) == len(self.profiles)
-        with self._federation.insisting() if waits else self._federation.optional():
+        with self._last_wait():
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
             for site, reply in self._federation.each(owed, lambda site, reply: reply):
                 receipts[site] = reply.score if main.allows(reply.score) else None
+
+    def _last_wait(self) -> AbstractContextManager[None]:
+        """Sites that stay are sure to answer in the end. Any other may have the model and be gone."""
+        federation = self._federation
+        if not self._run.env.sites_stay:
+            return federation.optional()
+        needs_all = federation.needed(len(self.profiles)) == len(self.profiles)
+        return federation.insisting() if needs_all else federation.unhurried()
 
     def charged(self, site: str, samples: int) -> int:
         """What a site's round costs the budget. That is of the census's rows, which bound no latecomer's."""

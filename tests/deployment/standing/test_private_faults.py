@@ -91,12 +91,18 @@ def assert_nothing_lost(rig, id_):
     assert all(line["sites"] == SITES for line in rig.metrics(f"jobs/{id_}"))
 
 
-@pytest.mark.parametrize("fault", [freeze, fill_disk])
-@pytest.mark.parametrize(("victim", "quorum"), [("site", 4), ("site", 3), ("server", 3)])
+@pytest.mark.parametrize(
+    ("fault", "victim", "quorum"),
+    [
+        *((fault, "site", quorum) for fault in (freeze, fill_disk) for quorum in (3, 4)),
+        (freeze, "server", 3),
+        (fill_disk, "server", 4),  # it may go on unharmed, and the site then waits to strike again
+    ],
+)
 def test_a_fault_at_every_stage_is_waited_out(standing, fault, victim, quorum):
     """With a quorum, a site that is silent in a step is left behind, as the job asks; there it is spared."""
     rig, stages = standing(4), []
-    wanted = ("contribute", "open", "scores") if (victim, quorum) == ("site", 3) else ()
+    wanted = ("contribute", "open", "scores", "finish") if (victim, quorum) == ("site", 3) else ()
 
     def script(server):
         return partial(at_each_stage, partial(strike, fault, victim == "server" and server.pid), wanted)
