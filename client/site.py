@@ -27,6 +27,7 @@ from unskew.client.guards.differential import Charged, DifferentialPrivacy
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.noise import NoiseGuard
 from unskew.client.guards.people import FivePeople
+from unskew.client.guards.tree_noise import TreeNoise
 from unskew.client.policy import Policy
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.grower import Grower
@@ -155,7 +156,9 @@ class Site:
             return [*guards, DifferentialPrivacy(self), Charged(self.policy, self.job, self.store)]
         if counts_branches(self.job):
             guards.append(PopulousBranches(self))
-        return [*guards, FivePeople(self), NoiseGuard(self)] if self.job.is_guarded else guards
+        return (
+            [*guards, FivePeople(self), NoiseGuard(self), TreeNoise(self)] if self.job.is_guarded else guards
+        )
 
     @cached_property
     def noise_secret(self) -> Secret:
@@ -410,7 +413,8 @@ class Site:
 
     @cached_property
     def grower(self) -> Grower:
-        return Grower(self.briefing, self.fitting[0], self.worker, self.store)
+        secret = self.noise_secret if self.job.is_guarded else None
+        return Grower(self.briefing, self.fitting[0], self.worker, self.store, secret)
 
     @cached_property
     def held_rows(self) -> RawData:

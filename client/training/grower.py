@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import MutableMapping
 
 import numpy as np
@@ -13,13 +14,14 @@ from unskew.client.training.worker import Worker
 from unskew.data.holdout import by_content, content_keys
 from unskew.data.raw import RawData
 from unskew.errors import BadMessage, Unbriefed
+from unskew.secagg.secret import Secret
 from unskew.strategies.parts.loops import Boosting
-from unskew.strategies.rounds.boosting import BinCounts, Histograms, booster_for
+from unskew.strategies.rounds.boosting import BinCounts, Histograms, TreeSum, booster_for
 from unskew.strategies.rounds.downlink import digest_of
 from unskew.sums.share import Share
 from unskew.trees.columns import columns_of
 from unskew.trees.forest import SPLIT, Forest
-from unskew.trees.queries import Counts, Level, Question, Variety
+from unskew.trees.queries import Counts, Leaves, Level, NoiseNeed, Question, Variety
 from unskew.trees.search import GRID
 from unskew.trees.sums import Draw, SiteSums
 
@@ -31,31 +33,42 @@ class Grower:
         raw: RawData,
         worker: Worker,
         store: MutableMapping[str, bytes],
+        secret: Secret | None,
     ) -> None:
-        """`raw` are the worker's rows, as they were read."""
+        """`raw` are the worker's rows, as they were read. Under the guard, a `secret` draws the samples."""
         job, samples = briefing.job, worker.samples
         if not isinstance(briefing.plan.method.loop, Boosting):
             raise BadMessage("the server asked for trees, which are no part of the job")
         self._briefing, self._store, self._rows = briefing, store, len(samples)
         validates = by_content(content_keys(raw), job.data.validation, job.seed)
         columns, loss = columns_of(briefing.schema), worker.loss_for(None)
-        self._sums = SiteSums(samples.take, samples.y, raw.fingerprints(), validates, columns, loss, job.seed)
+        keys, self.people = raw.fingerprints(), raw.people()
+        # Nothing that is drawn for these rows cancels against what is drawn for any others.
+        self.secret = secret and secret.branch(f"trees {hashlib.sha256(keys.tobytes()).hexdigest()}")
+        dice = (self.secret.seed("samples"), self.people) if self.secret else (job.seed, None)
+        self._sums = SiteSums(samples.take, samples.y, keys, validates, columns, loss, *dice)
         self._held: tuple[Forest, bytes] | None = None
 
-    def counts(self, request: BinCounts) -> Share:
+    def share(self, request: TreeSum) -> Share:
+        return Share(self._question(request).answer(self._sums))
+
+    def need(self, request: TreeSum) -> NoiseNeed:
+        return self._question(request).need(self._sums)
+
+    def _question(self, request: TreeSum) -> Question:
+        if isinstance(request, Histograms):
+            return self.level(request)
+        assert isinstance(request, BinCounts)
         if (cells := request.cells) is None:
-            return self._share(Variety())
+            return Variety()
         _expect(cells.dtype == torch.int64 and cells.shape[1:] == (2,))
         _expect(bool(((cells >= 0) & (cells < GRID)).all()))
         inputs = sum(column.width for column in columns_of(self._briefing.schema))
-        return self._share(Counts(cells.numpy(), request.length, inputs))
-
-    def histograms(self, request: Histograms) -> Share:
-        return self._share(self.level(request))
+        return Counts(cells.numpy(), request.length, inputs)
 
     def level(self, request: Histograms) -> Level:
         forest, splits, nodes = self._forest(request), request.splits, request.nodes
-        shapes = [(forest.grown, 2**level - 1, SPLIT) for level in range(forest.depth)]
+        shapes = [(forest.grown, 2**level - 1, SPLIT) for level in range(forest.depth + 1)]
         _expect(
             splits.dtype == torch.float32 and splits.shape in shapes and len(request.reaches) == forest.grown
         )
@@ -63,7 +76,8 @@ class Grower:
             len(set(nodes)) == len(nodes) and max(nodes, default=0) < forest.grown * (splits.shape[1] + 1)
         )
         draw = Draw(tuple(map(tuple, request.reaches)), request.validating)
-        return Level(forest, draw, splits.numpy(), np.array(nodes, np.int64))
+        kind = Leaves if splits.shape == shapes[-1] else Level
+        return kind(forest, draw, splits.numpy(), np.array(nodes, np.int64))
 
     def _forest(self, request: Histograms) -> Forest:
         if self._held and self._held[1] == request.digest:
@@ -86,9 +100,6 @@ class Grower:
         )
         self._store["model"], self._held = stored, (forest, request.digest)
         return forest
-
-    def _share(self, question: Question) -> Share:
-        return Share(question.answer(self._sums))
 
     def alone(self) -> nn.Module:
         """The trees of this site's rows alone."""

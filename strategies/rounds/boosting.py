@@ -71,7 +71,7 @@ def booster_for(plan: Plan, schema: Schema, rows: int) -> Booster:
         sizes = f"{len(columns_of(schema)):,} columns and {trees_a_round(schema):,} outputs"
         problem = f"{sizes} are too many for trees of depth {loop.depth}"
         raise InputError(f"{problem}; lower method.loop.depth, or choose another model.name.", public=problem)
-    settings = loop.depth, plan.train.lr, loop.l2, loop.patience
+    settings = loop.depth, plan.train.lr, loop.l2, loop.patience, schema.task == "regression"
     return Booster(columns_of(schema), rows, trivial_outputs(plan, schema), trees_a_round(schema), *settings)
 
 
@@ -96,6 +96,9 @@ class TreeSum(RoundQuery):
     def layout(self, context: Context) -> Whole:
         return Whole(self.size, wraps=True)
 
+    def share(self, site: Site) -> Share:
+        return site.grower.share(self)
+
 
 class BinCounts(TreeSum):
     """The counts in the quarters of these `cells`, which find the bins; with no cells, the rows' variety."""
@@ -108,20 +111,17 @@ class BinCounts(TreeSum):
     cells: Tensor | None = None
     length: Annotated[int, Field(ge=1, le=2**24)] = 1
 
-    def share(self, site: Site) -> Share:
-        return site.grower.counts(self)
-
 
 class Histograms(TreeSum):
-    """Of these `nodes`, which lie below these `splits`.
+    """Of these `nodes`, which lie below these `splits`; or, below all levels, the leaves' sums.
 
     The trees so far have this `digest`: the first `known` values that the site has, and then `tail`.
     """
 
     kind, per_site = "train.grow", frozenset({"known", "tail"})
     reveals: ClassVar[str] = (
-        "for trees: sums of rounded gradients by node, column and bin, which can show the bins of a row"
-        " that is unlike all others in its node; and the validation rows' loss in each round"
+        "for trees: sums of rounded gradients by node, column and bin, sums of whole gradients by leaf, and"
+        " the validation rows' loss in each round"
     )
 
     digest: bytes
@@ -135,9 +135,6 @@ class Histograms(TreeSum):
     @property
     def is_frequent(self) -> bool:
         return True
-
-    def share(self, site: Site) -> Share:
-        return site.grower.histograms(self)
 
 
 class BoostingRounds(Rounds):
@@ -207,6 +204,7 @@ class _Sums:
     def total(self, question: Question) -> Ints:
         over = Roster.whole(self.roster) if self.roster else Roster(self._federation.sites())
         if not isinstance(question, Level):
+            self._held.clear()  # other bins make another forest
             total = self._federation.sum(self._counts(question), over)
         else:
             vector = question.forest.vector

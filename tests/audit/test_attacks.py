@@ -15,7 +15,7 @@ from unskew.audit.observations import at_server
 from unskew.audit.run import views_of
 from unskew.reports.audit_result import Untried
 from unskew.strategies.rounds.summed import Step
-from unskew.trees import boosting, sums
+from unskew.trees import spread, sums
 
 TREES = {"model": {"name": "trees"}}
 
@@ -117,8 +117,8 @@ def test_exact_gradients_in_small_nodes_give_rows_away(tmp_path, monkeypatch):
     for module, name, value in [
         (sums, "LEVELS", 2**12),
         (sums, "SAMPLED", 1),
-        (boosting, "LEAST_IN_NODE", 1),
-        (boosting, "CROWD", 0),
+        (spread, "LEAST_IN_NODE", 1),
+        (spread, "CROWD", 0),
     ]:
         monkeypatch.setattr(module, name, value)
     x, y = load_diabetes(return_X_y=True)
@@ -138,11 +138,12 @@ def test_a_model_that_learns_coin_tosses_shows_who_took_part(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("guard", [False, True])
 @pytest.mark.parametrize("way", ["_roots", "_counts"])
-def test_each_of_the_trees_sums_gives_away_the_person_between_two_runs(tmp_path, monkeypatch, way):
+def test_only_unguarded_trees_give_away_the_person_between_two_runs(tmp_path, monkeypatch, way, guard):
     monkeypatch.setattr(subtraction.Subtraction, "ways", (getattr(subtraction, way),))
     x = np.random.default_rng(0).integers(0, 5, (600, 12))
     frames = dealt(pl.DataFrame(x, orient="row").with_columns(label=x[:, 0] > 2))
-    views = views_of(job_on(tmp_path, frames, rounds=3, **TREES, **UNGUARDED), effort=0.1)
+    views = views_of(job_on(tmp_path, frames, rounds=3, **TREES, privacy={"guard": guard}), effort=0.1)
     found = attacked({"server": views["server"]}, "subtraction")
-    assert found.leaks and found.by_chance == 0
+    assert found.leaks != guard and found.by_chance == 0

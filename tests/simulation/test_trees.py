@@ -19,11 +19,31 @@ from unskew.simulation.dry_run import dry_run
 
 TRAIN, TEST = patients(2400), patients(6000, seed=1)
 SHORT = {"rounds": 12, "method": {"loop": {"name": "boosting", "depth": 3}}}
+UNGUARDED = {"privacy": {"guard": False}}
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     return simulated(job_for(tmp_path_factory.mktemp("trees"), thirds(TRAIN, "label"), TEST, **SHORT))
+
+
+@pytest.fixture(scope="module")
+def exact(tmp_path_factory):
+    sites = thirds(TRAIN, "label")
+    return simulated(job_for(tmp_path_factory.mktemp("exact"), sites, TEST, **SHORT, **UNGUARDED))
+
+
+def test_the_guard_changes_the_trees_and_hardly_their_score(run, exact):
+    assert not run.weights["forest"].equal(exact.weights["forest"])
+    assert run.result["auc"] == pytest.approx(exact.result["auc"], abs=0.01)
+
+
+def test_more_categories_than_bins_are_all_told_apart(tmp_path):
+    codes = np.random.default_rng(0).integers(0, 250, 9000)
+    frame = pl.DataFrame({"code": [f"k{code}" for code in codes], "label": codes % 2})
+    frame = frame.with_columns(noise=np.random.default_rng(1).normal(size=9000))
+    job = job_for(tmp_path, thirds(frame), data={"categorical": ["code"]}, **SHORT | {"rounds": 8})
+    assert simulated(job).result["accuracy"] > 0.97
 
 
 def test_they_score_as_pooled_scikit_learn_does(run):
@@ -44,10 +64,10 @@ def test_they_score_as_pooled_scikit_learn_does(run):
 @pytest.mark.parametrize(
     "sites", [thirds(TRAIN, "age"), [TRAIN[:7], TRAIN[7:].reverse()]], ids=["masked", "two"]
 )
-def test_any_split_of_the_rows_gives_the_same_trees(run, tmp_path, sites):
-    other = simulated(job_for(tmp_path, sites, TEST, **SHORT))
-    assert_same(other.weights, run.weights, 0)
-    assert other.result["privacy"]["masked"] == (len(sites) > 1)
+def test_without_the_guard_any_split_of_the_rows_gives_the_same_trees(exact, tmp_path, sites):
+    other = simulated(job_for(tmp_path, sites, TEST, **SHORT, **UNGUARDED))
+    assert_same(other.weights, exact.weights, 0)
+    assert other.result["privacy"]["masked"] == (len(sites) > 2)
 
 
 def test_a_stopped_run_resumes_to_the_same_trees_and_its_job_repeats_it(run, tmp_path):
@@ -106,7 +126,7 @@ def test_pooled_is_the_federation_and_alone_is_worse(tmp_path):
         ]
         for name in ("auto", "pooled", "alone")
     }
-    assert auc["pooled"] == pytest.approx(auc["auto"], abs=1e-3) and auc["alone"] < auc["auto"] - 0.05
+    assert auc["pooled"] == pytest.approx(auc["auto"], abs=0.01) and auc["alone"] < auc["auto"] - 0.05
 
 
 def test_a_dry_run_comes_near_the_cost(run, tmp_path):

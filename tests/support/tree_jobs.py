@@ -1,5 +1,6 @@
 """A table that trees fit and a line does not, and boosting without a federation around it."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 import unskew
+from unskew.client.guards.tree_noise import person_size, with_noise
 from unskew.data.holdout import by_content
 from unskew.data.raw import mixed
+from unskew.secagg.secret import Secret
 from unskew.trees.boosting import Booster
 from unskew.trees.columns import InputGroup
 from unskew.trees.sums import SiteSums
@@ -82,19 +85,28 @@ class SquaredError:
         return torch.ones_like(outputs)
 
 
-def site_sums(x, y, columns=None, keys=None):
+def site_sums(x, y, columns=None, keys=None, people=None):
     """For regression on the inputs `x`, which by default are all plain numbers."""
     x, y = torch.tensor(x, dtype=torch.float32), torch.tensor(y, dtype=torch.float64).view(len(x), -1)
     keys = mixed(np.arange(1, len(x) + 1, dtype=np.uint64)) if keys is None else keys
     columns = columns or [InputGroup(True, 0)] * x.shape[1]
-    return SiteSums(x.__getitem__, y, keys, by_content(keys, 0.1, 0), columns, SquaredError(), 0)
+    return SiteSums(x.__getitem__, y, keys, by_content(keys, 0.1, 0), columns, SquaredError(), 0, people)
 
 
-def boosted(x, y, columns=None, keys=None, rounds=30, depth=3, patience=5):
-    """The forest, and how many rounds it took."""
-    columns, site = columns or [InputGroup(True, 0)] * x.shape[1], site_sums(x, y, columns, keys)
-    booster = Booster(columns, len(x), torch.zeros(1), 1, depth, 0.3, 0.5, patience)
-    (forest, course), taken = booster.begin(total := lambda query: query.answer(site)), 0
+def guarded_total(site):
+    """With the noise of three sites."""
+    part, asked = person_size(site.people) * 1.5**0.5, itertools.count()
+    return lambda query: with_noise(
+        query.answer(site), query.need(site), part, Secret(bytes(32)).branch(str(next(asked)))
+    )
+
+
+def boosted(x, y, columns=None, keys=None, rounds=30, depth=3, patience=5, rate=0.3, people=None):
+    """The forest, and how many rounds it took. With `people`, under the guard."""
+    columns, site = columns or [InputGroup(True, 0)] * x.shape[1], site_sums(x, y, columns, keys, people)
+    booster = Booster(columns, len(x), torch.zeros(1), 1, depth, rate, 0.5, patience, has_tails=True)
+    total = (lambda query: query.answer(site)) if people is None else guarded_total(site)
+    (forest, course), taken = booster.begin(total), 0
     while not course.finished:
         forest, course = booster.round(forest, course, total, (taken := taken + 1) == rounds)
     return forest, taken

@@ -3,7 +3,9 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from support.tree_jobs import boosted, predicted, site_sums
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.metrics import r2_score
+from support.tree_jobs import boosted, guarded_total, predicted, site_sums
 
 from unskew.data.raw import mixed
 from unskew.errors import BadMessage
@@ -11,7 +13,7 @@ from unskew.trees.bins import MOST_BINS, Bins
 from unskew.trees.boosting import Booster
 from unskew.trees.columns import InputGroup
 from unskew.trees.forest import SPLIT, Forest
-from unskew.trees.queries import Level
+from unskew.trees.queries import Level, Variety
 from unskew.trees.splits import Splitter
 from unskew.trees.sums import LEVELS, SAMPLED, Draw, apart
 
@@ -31,6 +33,29 @@ def forest():
 def test_trees_find_steps_and_their_product(forest):
     x, _, truth = noisy(2000, seed=1)
     assert np.sqrt(np.mean((predicted(forest, x) - truth) ** 2)) < 0.2 < truth.std() / 5
+
+
+@pytest.mark.parametrize("people", [None, np.arange(2400)], ids=["exact", "guarded"])
+def test_a_long_tail_is_learnt_about_as_well_as_by_scikit_learn(people):
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(12_400, 2))
+    truth = np.exp(1.3 * x[:, 0]) / 5
+    y = (truth * rng.lognormal(-0.045, 0.3, len(x)))[:2400]
+    forest, _ = boosted(x[:2400], y, people=people, patience=10)
+    theirs = HistGradientBoostingRegressor(max_iter=40).fit(x[:2400], y).predict(x[2400:])
+    ours = predicted(forest, x[2400:])
+    assert r2_score(truth[2400:], ours) > r2_score(truth[2400:], theirs) - 0.1 > 0.4
+    assert ours.mean() == pytest.approx(y.mean(), rel=0.15)
+
+
+@pytest.mark.parametrize("visits", [1, 8])
+def test_each_bin_has_noise_as_large_as_a_person_and_the_server_measures_it(forest, visits):
+    x, y, _ = noisy(800)
+    site = site_sums(x, y, people=np.arange(800) // visits)
+    query = Level(forest, Draw(((1.0, 1.0),), True), np.zeros((1, 0, SPLIT), np.float32), np.array([0]))
+    noise = apart((guarded_total(site)(query) - query.answer(site))[None, : query.cells])[0]
+    blur = Variety.read(guarded_total(site)(Variety()))[1]
+    assert blur > visits and noise.std(1) == pytest.approx([blur * LEVELS] * 2, rel=0.25)
 
 
 def test_on_noise_they_stop_early_and_keep_the_best_round():

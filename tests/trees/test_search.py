@@ -6,7 +6,7 @@ from support.tree_jobs import site_sums
 from unskew.errors import BadMessage
 from unskew.trees.bins import MOST_BINS
 from unskew.trees.columns import InputGroup
-from unskew.trees.search import LEAST_IN_BIN, find_bins
+from unskew.trees.search import LEAST_IN_BIN, BinRules, find_bins
 
 RNG = np.random.default_rng(0)
 ROWS = 40_000
@@ -26,7 +26,7 @@ def binned(x, columns=None):
         told.append(site.counts(cells, length))
         return told[-1]
 
-    bins = find_bins(columns or [InputGroup(True, 0)] * x.shape[1], len(x), count)
+    bins = find_bins(columns or [InputGroup(True, 0)] * x.shape[1], len(x), count, BinRules())
     return bins, bins.codes(torch.tensor(x, dtype=torch.float32)).numpy(), told
 
 

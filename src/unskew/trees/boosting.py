@@ -14,23 +14,28 @@ from unskew.errors import BadMessage
 from unskew.trees import sums
 from unskew.trees.columns import InputGroup
 from unskew.trees.forest import SPLIT, Forest, packed_splits
-from unskew.trees.queries import Counts, Level, Question, Variety
-from unskew.trees.search import find_bins
-from unskew.trees.splits import Floats, Splitter
+from unskew.trees.queries import IN_BINS, IN_COUNTS, Counts, Leaves, Level, Question, Variety
+from unskew.trees.search import FINE_ENDS, BinRules, find_bins
+from unskew.trees.splits import TOLL, Floats, NodeNoise, Splits, Splitter
+from unskew.trees.spread import Spread, rows_a_person
 from unskew.trees.sums import FINE, Draw, Ints, apart
 
-LEAST_IN_NODE = 10  # rows of the sample, were each as uncertain as can be
-CROWD = 5.0  # and their squared gradients must be expected to add up to this many of the largest
-TOLL = 0.8  # on a split, in gains of one at random, for each e-fold of its rivals
-CUT_OFF = 0.01  # the share of the gradients' summed size that may lie beyond their reach
+SMALL_CROWD = 16.0  # rows of a least node, for the trees that look closely at a long tail
+_TOO_LARGE = 60.0, 0.01  # a least node beyond so many rows, and this share of all, is the mark of a long tail
+_WIDE_NODES = 30  # the other trees have room for so many least nodes
 _SETTLING = 8  # sums, at most, to find the first reaches
+_ABSURD = 50.0  # deviations of the noise
 
 Total = Callable[[Question], Ints]
 
 
 @dataclass(frozen=True)
 class Course:
-    """What boosting carries from round to round, beside the trees. It is JSON."""
+    """What boosting carries from round to round, beside the trees. It is JSON.
+
+    A long tail leaves a choice: small nodes need gradients that are cut short, and those can't see what
+    makes the largest values large. So the rounds take turns, and `waiting` are the reaches of the other kind.
+    """
 
     reaches: list[list[float]]
     open: list[int]  # the outputs whose gradients are spread over enough rows for a tree
@@ -38,6 +43,8 @@ class Course:
     gained: float = 0.0  # in the validation rows' mean loss, since the best round
     best: int = 0  # rounds
     finished: bool = False
+    blur: float = 0.0  # the guard's noise that hides one person, in rows
+    waiting: list[list[float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -50,19 +57,48 @@ class Booster:
     rate: float
     l2: float
     patience: int  # 0: no rows validate
+    has_tails: bool = False  # whether the gradients have no bound, and the Hessians count rows
 
     def begin(self, total: Total) -> tuple[Forest, Course]:
         """Find the bins, and the scale of the gradients."""
+        variety, blur = Variety.read(total(Variety()))
+        forest = self._bare(
+            total, BinRules.under(IN_COUNTS * blur, rows_a_person(blur)) if blur else BinRules()
+        )
+        validating = self.patience > 0 and not is_repetitive(variety)
+        course = Course(np.ones((self.grown, 2)).tolist(), [], validating, blur=blur)
+        course, spread = self._settled(forest, course, total)
+        if not self._is_long_tailed(spread):
+            return forest, replace(course, open=spread.open())
+        forest = forest if blur else self._bare(total, BinRules(finest=FINE_ENDS))
+        wide, _ = self._settled(forest, course, total, self._most_crowd(1))
+        close, _ = self._settled(forest, wide, total, self._most_crowd(0))
+        return forest, replace(close, open=list(range(self.grown)), waiting=wide.reaches)
+
+    def _bare(self, total: Total, rules: BinRules) -> Forest:
         inputs = sum(column.width for column in self.columns)
-        bins = find_bins(self.columns, self.rows, lambda cells, length: total(Counts(cells, length, inputs)))
-        forest, reaches = Forest.bare(bins, self.start, self.grown, self.depth), np.ones((self.grown, 2))
-        validating = self.patience > 0 and not is_repetitive(total(Variety()))
+        bins = find_bins(
+            self.columns, self.rows, lambda cells, length: total(Counts(cells, length, inputs)), rules
+        )
+        return Forest.bare(bins, self.start, self.grown, self.depth)
+
+    def _settled(
+        self, forest: Forest, course: Course, total: Total, most_crowd: float = np.inf
+    ) -> tuple[Course, Spread]:
         for _ in range(_SETTLING):
-            query = self._roots(forest, Course(reaches.tolist(), [], validating))
-            spread = Spread(reaches, total(query)[2:].reshape(-1, 2, 4))
-            if (abs(np.log((reaches := spread.adapted()) / spread.reaches)) < 0.2).all():
+            sizes = total(self._roots(forest, course))[2:].reshape(-1, 2, 4)
+            spread = Spread(np.array(course.reaches), sizes, course.blur)
+            course = replace(course, reaches=(reaches := spread.adapted(most_crowd)).tolist())
+            if (abs(np.log(reaches / spread.reaches)) < 0.2).all():
                 break
-        return forest, Course(reaches.tolist(), spread.open(), validating)
+        return course, spread
+
+    def _is_long_tailed(self, spread: Spread) -> bool:
+        rows, share = _TOO_LARGE
+        return self.has_tails and self.rows > 2 * rows and spread.crowd.max() > max(rows, share * self.rows)
+
+    def _most_crowd(self, round_: int) -> float:
+        return max(2 * SMALL_CROWD, self.rows / _WIDE_NODES) if round_ % 2 else SMALL_CROWD
 
     def round(self, forest: Forest, course: Course, total: Total, last: bool) -> tuple[Forest, Course]:
         """One more tree for each output; or, once they have stopped helping, the forest as it was at best."""
@@ -75,10 +111,23 @@ class Booster:
             return forest.first(course.best), replace(course, finished=True)
         else:
             course = replace(course, gained=float(gained))
-        spread = Spread(np.array(course.reaches), sizes.reshape(-1, 2, 4))
-        forest = forest.with_round(*self._grow(query, histograms, spread, total))
-        reaches, opened = spread.adapted().tolist(), spread.open()
-        return forest, replace(course, reaches=reaches, open=opened, finished=last or not opened)
+        spread = Spread(np.array(course.reaches), sizes.reshape(-1, 2, 4), course.blur)
+        splits, weights = self._grow(query, histograms, spread, total)
+        if (course.blur or course.waiting) and len(query.nodes):  # histograms then only serve to find splits
+            whole = total(Leaves(forest, query.draw, splits, query.nodes[:0])).reshape(2, -1).T * FINE
+            weights = np.where(weights[:, 1:] > 0, whole, 0)
+        (gradients, hessians), least = weights.reshape(self.grown, -1, 2).transpose(2, 0, 1), spread.least
+        leaves = -self.rate * gradients / np.maximum(hessians + (self.l2 * least)[:, None], least[:, None])
+        return forest.with_round(splits, leaves), self._next(course, spread, len(forest), last)
+
+    def _next(self, course: Course, spread: Spread, round_: int, last: bool) -> Course:
+        if course.waiting or self._is_long_tailed(spread):
+            adapted, every = spread.adapted(self._most_crowd(round_)).tolist(), list(range(self.grown))
+            return replace(
+                course, reaches=course.waiting or adapted, waiting=adapted, open=every, finished=last
+            )
+        opened = spread.open()
+        return replace(course, reaches=spread.adapted().tolist(), open=opened, finished=last or not opened)
 
     def _roots(self, forest: Forest, course: Course) -> Level:
         draw = Draw(tuple(map(tuple, course.reaches)), course.validating)
@@ -89,74 +138,68 @@ class Booster:
     def _grow(
         self, query: Level, first: Ints, spread: Spread, total: Total
     ) -> tuple[NDArray[np.float32], Floats]:
-        """All trees of a round, a level at a time. Only the smaller child of a split is asked for."""
-        forest, splitter, least = query.forest, Splitter(query.forest), spread.least
-        units, l2 = spread.reaches / sums.LEVELS, self.l2 * least
-        nodes, histograms, splits = query.nodes, _checked(first, forest), query.splits
+        """The splits of a round's trees, a level at a time; and each leaf's gradient and Hessian."""
+        splitter, least, units = Splitter(query.forest), spread.least, spread.reaches / sums.LEVELS
+        nodes, splits = _OpenNodes.roots(query, first, IN_BINS * sums.LEVELS * spread.blur), query.splits
         weights = np.zeros((self.grown, 2))  # of each node in the level
-        weights[nodes] = histograms[..., : forest.offsets[1]].sum(2) * units[nodes]
+        weights[nodes.places] = nodes.best_sums()[..., : nodes.offsets[1]].sum(2) * units[nodes.places]
         for level in range(self.depth):
-            trees = nodes >> level
-            best = splitter(histograms, units[trees], least[trees], l2[trees], TOLL * spread.noise[trees])
-            made = best.gains > 0
-            nodes, histograms, trees = nodes[made], histograms[made], trees[made]
-            row, left = np.zeros((len(weights), SPLIT), np.float32), weights.copy()
-            row[nodes], left[nodes] = packed_splits(best.columns, best.rights)[made], best.left[made]
+            places, trees = nodes.places, nodes.places >> level
+            terms = units[trees], least[trees], self.l2 * least[trees], TOLL * spread.noise[trees]
+            best = splitter(nodes.best_sums(), *terms, nodes.noise if nodes.deviation else None)
+            made, row, left = best.gains > 0, np.zeros((len(weights), SPLIT), np.float32), weights.copy()
+            row[places[made]] = packed_splits(best.columns, best.rights)[made]
+            left[places[made]] = best.left[made]
             splits = np.concatenate([splits, row.reshape(self.grown, -1, SPLIT)], 1)
             weights = np.stack([left, weights - left], 1)
             # A node is opened only if it could be split again, and the smaller's sibling is then known too.
-            opened = weights[nodes, :, 1].max(1) >= 2 * least[trees] if level + 1 < self.depth else []
-            nodes, histograms = nodes[opened], histograms[opened]
-            smaller, weights = 2 * nodes + weights[nodes, :, 1].argmin(1), weights.reshape(-1, 2)
-            if len(nodes):
-                own = _checked(total(replace(query, splits=splits, nodes=smaller)), forest)
-                nodes, histograms = (
-                    np.concatenate([smaller, smaller ^ 1]),
-                    np.concatenate([own, histograms - own]),
-                )
-        gradients, hessians = weights.reshape(self.grown, -1, 2).transpose(2, 0, 1)
-        return splits, -self.rate * gradients / np.maximum(hessians + l2[:, None], least[:, None])
-
-
-def _checked(total: Ints, forest: Forest) -> Ints:
-    """Histograms [nodes, 2, bins]. Every column of a node must hold the same rows."""
-    histograms = apart(total.reshape(-1, forest.offsets[-1]))
-    by_column = np.add.reduceat(histograms, forest.offsets[:-1], 2)
-    if (histograms[:, 1] < 0).any() or (by_column != by_column[..., :1]).any():
-        raise BadMessage("no rows could have these histograms")
-    return histograms
+            opened = made & (weights[places, :, 1].max(1) >= 2 * least[trees]) & (level + 1 < self.depth)
+            smaller = (2 * places + weights[places, :, 1].argmin(1))[opened]
+            own = total(replace(query, splits=splits, nodes=smaller)) if len(smaller) else smaller
+            nodes, weights = nodes.children(opened, best, smaller, own), weights.reshape(-1, 2)
+        return splits, weights
 
 
 @dataclass(frozen=True)
-class Spread:
-    """How large each output's gradients and Hessians are, from `SiteSums.spread`."""
+class _OpenNodes:
+    """The nodes of a level that have histograms [nodes, 2, bins]. Only the smaller child's is asked for."""
 
-    reaches: Floats
-    sums: Ints
+    places: Ints
+    histograms: Ints
+    noise: NodeNoise
+    offsets: Ints
+    deviation: float  # of the noise in a histogram that was asked for
 
-    @property
-    def hessians(self) -> Floats:
-        return np.asarray(np.maximum(self.sums[:, 1, 1], 1) * FINE * self.reaches[:, 1])
+    @classmethod
+    def roots(cls, query: Level, total: Ints, deviation: float) -> _OpenNodes:
+        count, offsets = len(query.nodes), query.forest.offsets
+        noise = NodeNoise(np.full(count, deviation**2), np.ones((count, offsets[-1]), bool))
+        return cls(query.nodes, _checked(total, offsets, deviation), noise, offsets, deviation)
 
-    @property
-    def noise(self) -> Floats:
-        """The squared gradient that goes with a unit of Hessian, which is what a split at random gains."""
-        return np.asarray(np.maximum(self.sums[:, 0, 3], 1) * FINE * self.reaches[:, 0] ** 2 / self.hessians)
+    def best_sums(self) -> Ints | Floats:
+        return self.noise.reconciled(self.histograms, self.offsets) if self.deviation else self.histograms
 
-    @property
-    def least(self) -> Floats:
-        """The Hessian that each child of a split must have, so that no row's gradient stands out in it."""
-        return np.maximum(LEAST_IN_NODE * self.reaches[:, 1], CROWD * self.reaches[:, 0] ** 2 / self.noise)
-
-    def open(self) -> list[int]:
-        return np.flatnonzero(sums.SAMPLED * self.hessians >= 2 * self.least).tolist()
-
-    def adapted(self) -> Floats:
-        """Reaches that cut off about CUT_OFF of the values' summed size."""
-        half, whole, double = (self.sums[..., at] / np.maximum(self.sums[..., 2], 1) for at in range(3))
-        factors = np.select(
-            [double - whole > CUT_OFF, double - half < CUT_OFF, double - whole < CUT_OFF / 2],
-            [np.minimum(2, 1 + 3 * (double - whole)), 0.5, 0.95],
-            1,
+    def children(self, opened: NDArray[np.bool_], best: Splits, smaller: Ints, total: Ints) -> _OpenNodes:
+        own, sizes = _checked(total, self.offsets, self.deviation), np.diff(self.offsets)
+        columns = np.arange(len(sizes)).repeat(sizes)
+        elsewhere = columns != best.columns[opened, None]
+        in_smaller = (
+            best.rights[opened][:, np.arange(len(columns)) - self.offsets[columns]] == smaller[:, None] % 2
         )
-        return np.asarray((self.reaches * factors).clip(1e-4, 1e4).astype(np.float32), np.float64)
+        noise = NodeNoise(
+            np.append(np.zeros(len(smaller)), self.noise.variances[opened]) + self.deviation**2,
+            np.concatenate(
+                [self.noise.possible[opened] & (elsewhere | side) for side in (in_smaller, ~in_smaller)]
+            ),
+        )
+        histograms = np.concatenate([own, self.histograms[opened] - own])
+        return replace(self, places=np.append(smaller, smaller ^ 1), histograms=histograms, noise=noise)
+
+
+def _checked(total: Ints, offsets: Ints, deviation: float) -> Ints:
+    """Histograms [nodes, 2, bins]. But for the noise, every column of a node must hold the same rows."""
+    histograms, room = apart(total.reshape(-1, offsets[-1])), _ABSURD * deviation
+    by_column = np.add.reduceat(histograms, offsets[:-1], 2)
+    if (histograms[:, 1] < -room).any() or (abs(by_column - by_column[..., :1]) > 16 * room).any():
+        raise BadMessage("no rows could have these histograms")
+    return histograms

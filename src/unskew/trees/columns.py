@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from unskew.data.schema import NumberColumn, Schema
+from unskew.trees.bins import MOST_BINS
 
 
 class InputGroup(NamedTuple):
@@ -24,6 +25,15 @@ def columns_of(schema: Schema) -> list[InputGroup]:
     if not schema.columns:
         return [InputGroup(True, 0)] * math.prod(schema.input_shape)
     return [
-        InputGroup(is_number := isinstance(column, NumberColumn), column.width - is_number)
+        group
         for column in schema.columns
+        for group in (
+            [InputGroup(True, column.width - 1)] if isinstance(column, NumberColumn) else _parts(column.width)
+        )
     ]
+
+
+def _parts(categories: int) -> list[InputGroup]:
+    """More categories than there are bins become several columns. Each has the others' rows in its bin 0."""
+    count = math.ceil(categories / (MOST_BINS - 1))
+    return [InputGroup(False, (categories + at) // count) for at in range(count)]

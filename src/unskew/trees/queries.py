@@ -1,9 +1,11 @@
-"""The sums that boosting asks for. Each knows its length, and how a site works out its part."""
+"""The sums that boosting asks for. Each knows its length, a site's part, and the noise that it needs."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,22 @@ from numpy.typing import NDArray
 from unskew.data.holdout import BUCKETS
 from unskew.trees.forest import Forest
 from unskew.trees.search import GRID
-from unskew.trees.sums import Draw, Ints, SiteSums
+from unskew.trees.sums import FINE, LEVELS, Draw, Floats, Ints, SiteSums
+
+# The guard's noise, over the most that one row adds.
+IN_BINS = 1.0
+IN_COUNTS = 3.0  # a common value is counted again at each step of the search
+IN_SPREAD = 0.5
+BLANKS = 512
+_STANDS_OUT = 3.0  # deviations, for the largest part of a sum whose parts have no bound
+
+
+class NoiseNeed(NamedTuple):
+    """The deviation that each value of an answer needs."""
+
+    shared: Floats  # for a person with one row. The sites' noise adds up to it
+    own: Floats | float = 0.0  # for a person who stands out, whose site adds all of it
+    pairs: int = 0  # so many values come first that hold two numbers, of which one is times 2^32
 
 
 class Question(ABC):
@@ -22,16 +39,28 @@ class Question(ABC):
     @abstractmethod
     def answer(self, site: SiteSums) -> Ints: ...
 
+    @abstractmethod
+    def need(self, site: SiteSums) -> NoiseNeed:
+        """Of the answer that the site has just given."""
+
 
 class Variety(Question):
-    """Whether the rows differ enough for some to stand for the others."""
+    """Whether the rows differ enough for some to stand for the others. Zeros follow, to show the noise."""
 
     @property
     def size(self) -> int:
-        return BUCKETS
+        return BUCKETS + BLANKS
 
     def answer(self, site: SiteSums) -> Ints:
-        return site.variety()
+        return np.pad(site.variety(), (0, BLANKS))
+
+    def need(self, site: SiteSums) -> NoiseNeed:
+        return NoiseNeed(np.repeat([1, 1 / FINE], [BUCKETS, BLANKS]))
+
+    @staticmethod
+    def read(total: Ints) -> tuple[Ints, float]:
+        """The rows by bucket; and the deviation, in rows, of the noise that hides one person."""
+        return total[:BUCKETS], float(np.sqrt(np.mean(np.square(total[BUCKETS:] * FINE))))
 
 
 @dataclass(frozen=True)
@@ -48,6 +77,9 @@ class Counts(Question):
 
     def answer(self, site: SiteSums) -> Ints:
         return site.counts(self.cells, self.length)
+
+    def need(self, site: SiteSums) -> NoiseNeed:
+        return NoiseNeed(np.full(self.size, IN_COUNTS))
 
 
 @dataclass(frozen=True)
@@ -73,3 +105,38 @@ class Level(Question):
         if self.splits.size:
             return histograms
         return np.concatenate([histograms, site.validation(), site.spread(self.draw)])
+
+    def need(self, site: SiteSums) -> NoiseNeed:
+        shared, own = np.full(self.size, IN_BINS * LEVELS), np.zeros(self.size)
+        if not self.splits.size:
+            shared[self.cells :] = 0, IN_COUNTS, *[IN_SPREAD / FINE] * 8 * self.forest.grown
+            if len(gains := abs(site.gains())):
+                own[self.cells] = max(np.sqrt(np.mean(gains**2)), gains.max() / _STANDS_OUT)
+        return NoiseNeed(shared, own, self.cells)
+
+
+class Leaves(Level):
+    """[2, leaves]: the gradients and Hessians of finished trees' leaves, with nothing cut off or rounded."""
+
+    @cached_property
+    def _count(self) -> int:
+        return int(self.forest.grown * 2**self.forest.depth)
+
+    @property
+    def size(self) -> int:
+        return 2 * self._count
+
+    def answer(self, site: SiteSums) -> Ints:
+        site.follow(self.forest)
+        return self._by_leaf(np.add, *site.in_leaves(self.draw, self.splits))
+
+    def need(self, site: SiteSums) -> NoiseNeed:
+        leaves, values = site.in_leaves(self.draw, self.splits)
+        reaches = np.array(self.draw.reaches).T.repeat(2**self.forest.depth) / FINE
+        return NoiseNeed(IN_BINS * reaches, self._by_leaf(np.maximum, leaves, abs(values)) / _STANDS_OUT)
+
+    def _by_leaf(self, combine: np.ufunc, leaves: NDArray[np.intp], values: Ints) -> Ints:
+        combine.at(
+            found := np.zeros(self.size, np.int64), np.append(leaves, leaves + self._count), values.ravel()
+        )
+        return found

@@ -12,6 +12,10 @@ from unskew.trees.forest import Forest
 
 Floats = NDArray[np.float64]
 
+Sums = NDArray[np.int64] | Floats
+
+TOLL = 0.8  # on a split, in gains of one at random, for each e-fold of its rivals
+
 _LOG_FACTORIALS = np.log(np.arange(MOST_BINS + 1).clip(min=1)).cumsum()
 
 
@@ -20,6 +24,21 @@ class Splits(NamedTuple):
     columns: NDArray[np.int64]  # [nodes]
     rights: NDArray[np.bool_]  # [nodes, MOST_BINS]
     left: Floats  # [nodes, 2]: the left child's gradient and Hessian
+
+
+class NodeNoise(NamedTuple):
+    """What the guard has put under some nodes' histograms."""
+
+    variances: Floats  # [nodes]: in each bin, in whole steps
+    possible: NDArray[np.bool_]  # [nodes, bins]: those that the splits above have left to the node
+
+    def reconciled(self, sums: NDArray[np.int64], offsets: NDArray[np.int64]) -> Floats:
+        """The nearest sums [nodes, 2, bins] in which all columns of a node hold the same rows."""
+        possible = self.possible[:, None]
+        totals, counts = (np.add.reduceat(own, offsets[:-1], 2) for own in (sums * possible, possible * 1))
+        weights = 1 / counts.clip(min=1)
+        whole = (totals * weights).sum(2, keepdims=True) / weights.sum(2, keepdims=True)
+        return np.asarray((sums + ((whole - totals) * weights).repeat(np.diff(offsets), 2)) * possible)
 
 
 class Splitter:
@@ -45,11 +64,18 @@ class Splitter:
         self._is_free = ordered[self._columns] == 1
 
     def __call__(
-        self, sums: NDArray[np.int64], units: Floats, least: Floats, l2: Floats, toll: Floats
+        self,
+        sums: Sums,
+        units: Floats,
+        least: Floats,
+        l2: Floats,
+        toll: Floats,
+        noise: NodeNoise | None = None,
     ) -> Splits:
         """`sums` are [nodes, 2, bins], in `units` [nodes, 2]. A child needs a Hessian of `least` [nodes].
 
         The best of many splits gains by chance alone, so each pays `toll` times the log of its rivals.
+        Noise gains too, the more the more bins lie on both sides, and is paid for likewise.
         """
         nodes, order = np.arange(len(sums)), self._order(sums, units, least)
         ordered = np.take_along_axis(sums, self._places[order][:, None], 2)
@@ -58,7 +84,15 @@ class Splitter:
         whole = running[..., np.count_nonzero(self._orders == 0) - 1, None]
         left, right = (side * units[..., None] for side in (running - before, whole - running + before))
         gains = _score(left, l2) + _score(right, l2) - _score(whole * units[..., None], l2)
-        gains -= toll[:, None] * self._rivals(ordered[:, 1] > 0)
+        if noise is None:
+            gains -= toll[:, None] * self._rivals(*self._held(ordered[:, 1] > 0))
+        else:
+            before, of_all = self._held(np.take_along_axis(noise.possible, self._places[order], 1))
+            variances = (
+                (noise.variances * units[:, 0] ** 2)[:, None] * before * (1 - before / of_all.clip(min=1))
+            )
+            by_noise = variances * sum(1 / (side[:, 1].clip(min=0) + l2[:, None]) for side in (left, right))
+            gains -= (toll[:, None] + TOLL * by_noise) * self._rivals(before, of_all) + by_noise
         gains[np.minimum(left[:, 1], right[:, 1]) < least[:, None]] = 0
         best = gains.argmax(1)
         rights = np.zeros((len(sums), MOST_BINS), bool)
@@ -68,27 +102,27 @@ class Splitter:
         rights[node, self._bins[order[node, place]]] = True
         return Splits(gains[nodes, best], self._columns[best], rights, left[nodes, :, best])
 
-    def _rivals(self, held: NDArray[np.bool_]) -> Floats:
-        """The log of how many splits are like each: a number's cuts, or the subsets of as many categories."""
+    def _held(self, held: NDArray[np.bool_]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each cut, how many of these bins lie to its left, and how many its column has."""
         running = np.pad(held.cumsum(1), ((0, 0), (1, 0)))
-        left, whole = (
-            running[:, 1:] - running[:, self._firsts],
-            running[:, self._ends] - running[:, self._firsts],
-        )
+        return running[:, 1:] - running[:, self._firsts], running[:, self._ends] - running[:, self._firsts]
+
+    def _rivals(self, left: NDArray[np.int64], whole: NDArray[np.int64]) -> Floats:
+        """The log of how many splits are like each: a number's cuts, or the subsets of as many categories."""
         left = np.where(self._is_free, left, np.minimum(whole, 1))
         return np.asarray(_LOG_FACTORIALS[whole] - _LOG_FACTORIALS[left] - _LOG_FACTORIALS[whole - left])
 
-    def _order(self, sums: NDArray[np.int64], units: Floats, least: Floats) -> NDArray[np.intp]:
+    def _order(self, sums: Sums, units: Floats, least: Floats) -> NDArray[np.intp]:
         """A category with few rows in the node is taken to be like the node."""
         order, free = np.tile(np.arange(len(self._places)), (len(sums), 1)), np.flatnonzero(self._is_free)
         if len(free):
             whole = sums[..., self._places[self._orders == 0]].sum(2, keepdims=True) * units[..., None]
             own = sums[..., self._places[free]] * units[..., None]
             beyond = own[:, 0] - own[:, 1] * whole[:, 0] / np.maximum(whole[:, 1], 1e-30)
-            values = beyond / (own[:, 1] + least[:, None])
+            values = beyond / (own[:, 1].clip(min=0) + least[:, None])
             order[:, free] = free[np.lexsort((values, np.broadcast_to(self._orders[free], values.shape)))]
         return order
 
 
 def _score(sums: Floats, l2: Floats) -> Floats:
-    return np.asarray(sums[:, 0] ** 2 / (sums[:, 1] + l2[:, None]))
+    return np.asarray(sums[:, 0] ** 2 / (sums[:, 1].clip(min=0) + l2[:, None]))

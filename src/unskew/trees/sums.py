@@ -1,6 +1,7 @@
 """A site's side of boosting: its rows, and the whole numbers that they add to each sum.
 
-Whatever is random about a row follows from the row's content, so no sum depends on who holds which row.
+Under the guard, whatever is random about a person is the site's secret. Without it, it follows from the
+row's content, so no sum depends on who holds which row.
 """
 
 from __future__ import annotations
@@ -26,9 +27,11 @@ from unskew.trees.search import GRID, grid_points
 
 LEVELS = 3  # of a rounded gradient on each side of zero. An exact one would link a row's bins across columns
 SAMPLED = 0.8  # of the rows, for one tree. Else two trees' nodes could differ by just one row
+LEANING = 0.2  # under the guard, each person's own chance is this far off, so no mean over trees is exact
 FINE = 2.0**-20  # the unit of the sums that are not by bin
 _CHUNK = 2**17  # inputs that are read at once
 _MOST_LOSS = 1e3  # of one row
+_MOST_SLOPE = 1e4  # of one row
 _EXACT = 2**22  # rows whose weights a float64 adds exactly
 
 Ints = NDArray[np.int64]
@@ -61,13 +64,21 @@ class SiteSums:
         columns: Sequence[InputGroup],
         loss: CurvedLoss,
         seed: int,
+        people: NDArray[np.intp] | None = None,
     ) -> None:
-        """`inputs` gives the rows at some indices. `keys` hash their content."""
+        """`inputs` gives the rows at some indices. `keys` hash their content.
+
+        Under the guard, `people` numbers each row's person, and the `seed` is secret.
+        """
         self._inputs, self._y, self._keys, self._columns, self._loss = inputs, y, keys, columns, loss
         self._validates, self._seed, self._numbers = validates, seed, np.arange(len(y))
         self._forest: Forest | None = None
-        self._losses = 0, 0  # of the validation rows, before the last round and now
-        self._sample: tuple[Draw, Floats] | None = None
+        self._losses = (np.zeros(0, np.int64),) * 2  # of the validation rows, before the last round and now
+        self.people, self._lots, self._chances = self._numbers, keys, np.array(SAMPLED)
+        if people is not None:
+            self.people, self._lots = people, mixed(people.astype(np.uint64) + np.uint64(seed))
+            self._chances = SAMPLED + np.where(self._lots >> np.uint64(63), LEANING, -LEANING)
+        self._sample: tuple[Draw, tuple[Floats, NDArray[np.bool_]]] | None = None
         self._path: tuple[NDArray[np.float32], NDArray[np.intp]] | None = None  # splits, and where they lead
         self._slopes: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None
 
@@ -98,7 +109,7 @@ class SiteSums:
         points, raised = self._points
         if (
             not points.keys() >= set(cells[:, 0].tolist())
-            or np.bincount(cells[:, 0], minlength=1).max() > MOST_BINS
+            or np.bincount(cells[:, 0], minlength=1).max() > 2 * MOST_BINS
         ):
             raise BadMessage("the server asked for counts that the search for bins does not need")
         counts = np.zeros((len(cells), 4), np.int64)
@@ -134,16 +145,19 @@ class SiteSums:
         self._losses = (loss := self._validation_loss()), loss
         self.__dict__.pop("_points", None)
 
-    def _validation_loss(self) -> int:
+    def _validation_loss(self) -> Ints:
         rows = torch.from_numpy(np.flatnonzero(self._validates))
         losses = self._loss.rows(self._outputs.index_select(0, rows), self._y.index_select(0, rows))
-        return int(
-            losses.nan_to_num(_MOST_LOSS).clamp(-_MOST_LOSS, _MOST_LOSS).div(FINE).round().long().sum()
-        )
+        return losses.nan_to_num(_MOST_LOSS).clamp(-_MOST_LOSS, _MOST_LOSS).div(FINE).round().long().numpy()
 
     def validation(self) -> Ints:
         """How much the last round lowered the validation rows' loss, and how many they are."""
-        return np.array([self._losses[0] - self._losses[1], self._validates.sum()], np.int64)
+        return np.array([(self._losses[0] - self._losses[1]).sum(), self._validates.sum()], np.int64)
+
+    def gains(self) -> Floats:
+        """Each validating person's part of that."""
+        people = np.unique(self.people[self._validates], return_inverse=True)[1]
+        return np.asarray(np.bincount(people, self._losses[0] - self._losses[1]), np.float64)
 
     def _derivatives(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Gradients and Hessians [grown, n]."""
@@ -169,11 +183,9 @@ class SiteSums:
 
         `splits` [grown, 2^level - 1, SPLIT] are the levels above the `nodes`.
         """
-        if self._sample is None or self._sample[0] != draw:
-            self._sample = draw, self._weights(draw)
         slots = np.full(len(splits) * (splits.shape[1] + 1), -1)
         slots[nodes] = np.arange(len(nodes))
-        slots, weights = slots.take(self._nodes(splits).ravel()), self._sample[1].ravel()
+        slots, weights = slots.take(self._nodes(splits).ravel()), self._drawn(draw)[0].ravel()
         wanted, total = (
             np.flatnonzero((slots >= 0) & (weights != 0)),
             np.zeros((self._offsets[-1], len(nodes)), np.int64),
@@ -186,6 +198,12 @@ class SiteSums:
             )
             total += found + (found + 2**25 >> 26) * (2**32 - 2**26)
         return total.T.ravel()
+
+    def in_leaves(self, draw: Draw, splits: NDArray[np.float32]) -> tuple[NDArray[np.intp], Ints]:
+        """For each tree and row of its sample: the leaf, and the whole gradient and Hessian [2, entries]."""
+        taken = np.flatnonzero(self._drawn(draw)[1])
+        values = np.stack([own.take(taken).clip(-_MOST_SLOPE, _MOST_SLOPE) for own in self._derivatives()])
+        return self._nodes(splits).take(taken), np.rint(values / FINE).astype(np.int64)
 
     def _by_column(
         self, rows: NDArray[np.intp], slots: Ints, weights: Floats, nodes: int
@@ -211,22 +229,29 @@ class SiteSums:
             self._path = splits[:, : 2 * done + 1], nodes
         return self._path[1]
 
-    def _weights(self, draw: Draw) -> Floats:
-        """[grown, n]: 0 outside a tree's sample, and else the gradient plus 2^26 times the Hessian.
+    def _drawn(self, draw: Draw) -> tuple[Floats, NDArray[np.bool_]]:
+        if self._sample is None or self._sample[0] != draw:
+            self._sample = draw, self._weights(draw)
+        return self._sample[1]
+
+    def _weights(self, draw: Draw) -> tuple[Floats, NDArray[np.bool_]]:
+        """[grown, n]: the gradient plus 2^26 times the Hessian, or 0 outside a tree's sample; and those.
 
         Both round at random, so that they are right on average.
         """
         assert self._forest is not None
         weights, trains = np.empty((len(draw.reaches), len(self._y))), ~(self._validates & draw.validating)
+        sampled = np.empty(weights.shape, bool)
         for tree, reaches in enumerate(draw.reaches):
-            hashes = mixed(self._keys ^ np.uint64(seed_for(self._seed, "tree", len(self._forest), tree)))
+            hashes = mixed(self._lots ^ np.uint64(seed_for(self._seed, "tree", len(self._forest), tree)))
             *dice, luck, _ = hashes.astype("<u8", copy=False).view("<u2").reshape(-1, 4).T
             gradient, hessian = (
                 np.floor((values[tree] * (LEVELS / reach)).clip(-LEVELS, LEVELS) + (die + 0.5) * 2.0**-16)
                 for values, reach, die in zip(self._derivatives(), reaches, dice, strict=True)
             )
-            weights[tree] = (gradient + 2.0**26 * hessian) * ((luck < SAMPLED * 2**16) & trains)
-        return weights
+            sampled[tree] = (luck < self._chances * 2**16) & trains
+            weights[tree] = (gradient + 2.0**26 * hessian) * sampled[tree]
+        return weights, sampled
 
 
 def apart(sums: Ints) -> Ints:

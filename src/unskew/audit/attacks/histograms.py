@@ -44,7 +44,7 @@ def opened(sent: Iterable[SentHistograms]) -> Iterator[NodeSums]:
     for stream in streams.values():
         if found := list(_with_siblings(stream)):
             gradients, hessians = np.array(found).transpose(1, 0, 2)
-            yield NodeSums(gradients, hessians, stream[0][0].question.forest.offsets)
+            yield NodeSums(gradients, hessians, stream[-1][0].question.forest.offsets)
 
 
 def _with_siblings(stream: Sequence[Sequence[SentHistograms]]) -> Iterator[Ints]:
@@ -108,7 +108,7 @@ class HistogramReading(OnTrace):
         return Misses.best(misses).counted()
 
     def _misses(self, trace: Trace, effort: float) -> Iterator[Misses]:
-        population = binned(trace.population, trace.histograms[0].question.forest.bins)
+        population = binned(trace.population, trace.histograms[-1].question.forest.bins)
         most = max(1, int(effort * _WORK / population.rows.numel()))
         for reading in self.readings:
             if guesses := [reading(nodes) for nodes in opened(trace.histograms)]:

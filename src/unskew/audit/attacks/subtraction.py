@@ -63,7 +63,7 @@ def _roots(whole: Trace, rest: Trace, view: Viewpoint, lacking: int) -> Guesses:
     """Only in the columns whose bins hold the same rows in both runs."""
     if view.site or not (whole.histograms and rest.histograms):
         return
-    bins, other = (own.histograms[0].question.forest.bins for own in (whole, rest))
+    bins, other = (own.histograms[-1].question.forest.bins for own in (whole, rest))
     values = whole.population.rows * whole.scaling.spread + whole.scaling.centre
     rescaled = ((values - rest.scaling.centre) / rest.scaling.spread).float()
     alike = (bins.codes(whole.population.rows) == other.codes(rescaled)).all(0) & (bins.sizes == other.sizes)
@@ -97,7 +97,7 @@ def _counts(whole: Trace, rest: Trace, view: Viewpoint, lacking: int) -> Guesses
         lost = ours[column, first, length] - theirs[column, first, length]
         if 0 < lost.sum() <= lacking:
             guess[starts[column]] = grid_values(np.array(first + lost.argmax() * length + length // 2))
-    bins = whole.histograms[0].question.forest.bins
+    bins = whole.histograms[-1].question.forest.bins
     yield binned(whole.population, bins), bins.codes(torch.from_numpy(guess)[None]).float()
 
 
