@@ -51,9 +51,8 @@ protos: install ## Regenerate the code in protos/ from the .proto files
 	$(BIN)/python -m grpc_tools.protoc -Isrc --plugin=$(BIN)/protoc-gen-mypy --python_out=src --mypy_out=src \
 		src/unskew/protos/*.proto
 
-docs: install ## Regenerate docs/reference/keys.md from the code
-	$(BIN)/python -c 'import pathlib; from unskew.job.reference import markdown; \
-		pathlib.Path("docs/reference/keys.md").write_text(markdown(), "utf-8")'
+docs: install ## Regenerate the pages of docs/reference that follow from the code
+	$(BIN)/python scripts/manual.py
 
 benchmarks: install ## Measure speed beside Flower, pfl and ByzFL; ONLY="rules grpc" picks some rows
 	$(BIN)/python benchmarks $(ONLY)

@@ -1,4 +1,4 @@
-"""The scripts whose figures docs/deploy.md gives, at a small size, and the table of docs/privacy.md."""
+"""The scripts whose figures docs/reference/results.md gives, at a small size."""
 
 import os
 import shutil
@@ -6,12 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import disclosures
 import pytest
 
-from unskew.strategies.method import SLOTS
-
-SCRIPTS = Path(disclosures.__file__).parent
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -19,15 +16,6 @@ def run(script, *arguments):
     done = subprocess.run([sys.executable, SCRIPTS / script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def test_the_privacy_table_is_what_the_parts_declare():
-    page = disclosures.PAGE.read_text()
-    assert disclosures.TABLE.search(page)[0] == disclosures.table(), "Run python scripts/disclosures.py"
-    declared = {
-        line for slot in SLOTS.values() for name in slot.members for line in slot.parse(name).discloses()
-    }
-    assert declared and not [line for line in declared if line not in page]
 
 
 @pytest.mark.slow

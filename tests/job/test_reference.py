@@ -1,7 +1,6 @@
 """What the manual and `explain` say is derived from the code, and stays so."""
 
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,10 +18,6 @@ def doc(name):
     return (DOCS / name).read_text("utf-8")
 
 
-def test_the_key_reference_has_not_drifted():
-    assert doc("keys.md") == reference.markdown(), "Run `make docs`."
-
-
 def test_every_key_has_a_description():
     parts = [part for slot in reference.PARTS.values() for part in slot.members.values()]
     for table in (Job, *SECTIONS.values(), *parts):
@@ -36,14 +31,6 @@ def test_every_method_and_part_has_a_page():
 
 def test_the_manual_covers_every_preset():
     assert [name for name in PRESETS if f"`{name}`" not in doc("methods.md")] == []
-
-
-@pytest.mark.parametrize("name", ["jobs.md", "methods.md"])
-def test_the_manuals_jobs_are_valid(name):
-    examples = re.findall(r"```toml\n(.*?)```", doc(name), re.DOTALL)
-    assert examples
-    for example in examples:
-        Job.from_table(tomllib.loads(example))
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def markdown() -> str:
     for section, table in SECTIONS.items():
         lines += ["", f"## [{section}]", "", summary(table), "", *_key_table(table)]
     rows = [(f"`{name}`", recipe(name), preset.helps) for name, preset in PRESETS.items()]
-    lines += ["", "## Presets for `method.name`", "", *_table(("Name", "Parts", "Helps with"), rows)]
+    lines += ["", "## Presets for `method.name`", "", *markdown_table(("Name", "Parts", "Helps with"), rows)]
     for key, slot in PARTS.items():
         lines += ["", f"## Parts for `{key}`", "", *_part_table(slot)]
     return "\n".join(lines) + "\n"
@@ -83,7 +83,7 @@ def markdown() -> str:
 
 def _key_table(table: type[Settings]) -> list[str]:
     rows = [(f"`{key}`", value and f"`{value}`", text) for key, value, text in keys(table)]
-    return _table(("Key", "Default", "Meaning"), rows)
+    return markdown_table(("Key", "Default", "Meaning"), rows)
 
 
 def _part_table(slot: Slot[Any]) -> list[str]:
@@ -91,9 +91,9 @@ def _part_table(slot: Slot[Any]) -> list[str]:
     for name, part in slot.members.items():
         settings = "<br>".join(f"`{key}{value and f' = {value}'}`: {text}" for key, value, text in keys(part))
         rows.append((f"`{name}`", summary(part), settings, "; ".join(part.model_construct().discloses())))
-    return _table(("Name", "Does", "Settings", "The server also learns"), rows)
+    return markdown_table(("Name", "Does", "Settings", "The server also learns"), rows)
 
 
-def _table(header: tuple[str, ...], rows: Sequence[Sequence[str]]) -> list[str]:
+def markdown_table(header: tuple[str, ...], rows: Sequence[Sequence[str]]) -> list[str]:
     ruled = [header, ["---"] * len(header), *rows]
     return ["| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in ruled]
