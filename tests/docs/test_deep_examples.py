@@ -1,4 +1,4 @@
-"""The first examples of docs/reference/images.md and docs/own-model.md run as they are printed."""
+"""The guide's examples of scans and of a step of one's own run as they are printed."""
 
 import json
 import runpy
@@ -29,7 +29,7 @@ def test_scans_are_segmented_with_no_code(tmp_path):
         nifti(home / ("imagesTr" if number < 30 else "imagesTs") / f"{number}.nii.gz", volume)
         nifti(home / "labelsTr" / f"{number}.nii.gz", mask)
 
-    run(shell_blocks(ROOT / "docs/reference/images.md"), tmp_path)
+    run(shell_blocks(ROOT / "docs/images.md", "Scans and segmentation"), tmp_path)
 
     assert json.loads((home / "run/result.json").read_text())["dice"] > 0.8
     assert (nibabel.load(home / "masks/30.nii.gz").get_fdata() == mask).mean() > 0.95
@@ -37,7 +37,7 @@ def test_scans_are_segmented_with_no_code(tmp_path):
 
 def test_the_own_step_learns_and_has_its_plain_loops_gradient(tmp_path):
     home = shutil.copytree(ROOT / "examples/own_step", tmp_path / "examples/own_step")
-    run(shell_blocks(ROOT / "docs/own-model.md"), tmp_path)
+    run(shell_blocks(ROOT / "docs/own-model.md", "Your own step"), tmp_path)
     assert json.loads((tmp_path / "runs/own-step/result.json").read_text())["loss"] < 0.3
 
     job, glue = unskew.Job.load(home / "job.toml"), runpy.run_path(str(home / "glue.py"))

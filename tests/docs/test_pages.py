@@ -1,15 +1,20 @@
-"""What the pages name exists: links, headings, commands, options and make targets."""
+"""The guide stays short, and what the pages name exists: links, commands, options, keys and make targets."""
 
 import re
 import shlex
+import tomllib
 
 import pytest
 import typer
-from support.pages import FENCE, PAGES, ROOT, shell_blocks
+from support.pages import FENCE, GUIDE, PAGES, ROOT, saved_as, shell_blocks
 
+from unskew import Job
 from unskew.cli import build_app
+from unskew.client.policy import Rules
+from unskew.job.job import SECTIONS
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+NO_JOBS = ("[diabetes]", "[superlink.")  # a site's data file, and Flower's own settings
 
 
 def prose(page):
@@ -40,7 +45,7 @@ def commands(page, program):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.lstrip().startswith(f"{program} ")]
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_no_link_is_dead(page):
     assert [link for link in links(page) if not leads_somewhere(page, link)] == []
 
@@ -50,17 +55,53 @@ def test_no_command_installs_a_package_of_this_name_from_an_index(page):
     assert not re.findall(r"pip install ['\"]?unskew(?!-)", page.read_text("utf-8"))
 
 
-def test_the_readme_links_every_page():
-    readme, *others = PAGES
-    linked = {ROOT / link.partition("#")[0] for link in links(readme)}
-    assert [page.name for page in others if page not in linked] == []
+@pytest.mark.parametrize(
+    ("index", "folder"), [("README.md", "docs"), ("docs/reference/README.md", "docs/reference")]
+)
+def test_every_page_is_in_its_index(index, folder):
+    index = ROOT / index
+    linked = {index, *(index.parent / link.partition("#")[0] for link in links(index))}
+    assert [page.name for page in (ROOT / folder).glob("*.md") if page not in linked] == []
+
+
+def test_the_guide_is_short():
+    assert len(GUIDE) <= 16
+    assert sum(len(page.read_text("utf-8").split()) for page in GUIDE) <= 22_000
+
+
+@pytest.mark.parametrize("page", GUIDE, ids=lambda page: page.name)
+def test_a_page_of_the_guide_comes_to_an_example_at_once(page):
+    assert len(page.read_text("utf-8").partition("\n```")[0].split()) < 200
 
 
 @each_page
-def test_every_command_and_option_exists(page):
-    known = typer.main.get_command(build_app()).commands
+def test_every_snippet_loads(page):
+    for language, code in FENCE.findall(page.read_text("utf-8")):
+        if language == "python" and not code.startswith(" "):
+            compile(code, page.name, "exec")
+        elif saved_as(code) == "policy.toml":
+            Rules.model_validate(tomllib.loads(code))
+        elif language == "toml" and not any(mark in code for mark in NO_JOBS):
+            Job.from_table(tomllib.loads(code))
+
+
+@each_page
+def test_every_key_exists(page):
+    named = re.findall(rf"`({'|'.join(SECTIONS)})\.(?!json|toml|safetensors)(\w+)[` .]", prose(page))
+    no_keys = {("model", "module"), ("model", "export"), ("privacy", "guarded"), ("privacy", "not_covered")}
+    unknown = {(section, key) for section, key in named if key not in SECTIONS[section].model_fields}
+    assert unknown <= no_keys  # those of a loaded model, and of a result
+
+
+@pytest.fixture(scope="module")
+def known():
+    return typer.main.get_command(build_app()).commands
+
+
+@each_page
+def test_every_command_and_option_exists(page, known):
     for name, *words in commands(page, "unskew"):
-        if not name.startswith("-"):
+        if name.islower() and not name.startswith("-"):
             options = {flag for each in known[name].params for flag in (*each.opts, *each.secondary_opts)}
             assert {word for word in words if word.startswith("--")} <= {*options, "--help"}, name
 

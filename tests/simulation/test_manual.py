@@ -11,8 +11,7 @@ from unskew.strategies.parts import optimizers
 
 def example(page):
     text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    return code
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)[-1]
 
 
 def test_simulating_from_python(tmp_path, monkeypatch, capsys):
@@ -22,7 +21,7 @@ def test_simulating_from_python(tmp_path, monkeypatch, capsys):
 
 
 def test_adding_a_server_optimiser(monkeypatch):
-    exec(example("architecture.md"), names := dict(vars(optimizers)))
+    exec(example("compare.md"), names := {})
     monkeypatch.setitem(optimizers.OPTIMIZERS.members, "adagrad", names["Adagrad"])
     deltas = iter([3, 4])
     bench = scripted(

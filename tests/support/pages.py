@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDE = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", *GUIDE, *sorted((ROOT / "docs/reference").glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 # A site that fails in the background would leave its server waiting, so any failure ends the whole shell.
@@ -22,6 +23,24 @@ def shell_blocks(page, section=None):
     if section:
         text = text.split(f"\n## {section}\n")[1].split("\n## ")[0]
     return [code for language, code in FENCE.findall(text) if language in ("sh", "console")]
+
+
+def saved_as(code):
+    """A block whose first line is `# job.toml` is that file."""
+    return (found := re.match(r"# (\w+\.(?:toml|py))\n", code)) and found[1]
+
+
+def steps(page):
+    """Each block of a page as shell: commands as they are, a named file saved, and other Python run."""
+    found = []
+    for language, code in FENCE.findall(page.read_text("utf-8")):
+        if name := saved_as(code):
+            found.append(f"cat > {name} <<'BLOCK'\n{code}BLOCK\n")
+        elif language == "python":
+            found.append(f"python - <<'BLOCK'\n{code}BLOCK\n")
+        elif language == "sh":
+            found.append(code)
+    return found
 
 
 def run(blocks, folder, patience=400, programs=None):
