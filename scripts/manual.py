@@ -104,7 +104,9 @@ def _parameters(command: click.Command) -> Iterator[tuple[str, str, str]]:
         if each.param_type_name == "argument":
             words = [each.metavar or str(each.name).upper()]
         else:
-            value = [] if getattr(each, "is_flag", False) else [each.metavar or each.type.name.split()[0].upper()]
+            value = (
+                [] if getattr(each, "is_flag", False) else [each.metavar or each.type.name.split()[0].upper()]
+            )
             words = [", ".join([*each.opts, *each.secondary_opts]), *value]
         is_plain = each.default in (None, "") or isinstance(each.default, bool)
         default = "Required" if each.required else "" if is_plain else f"`{each.default}`"
