@@ -62,6 +62,11 @@ def test_an_attack_that_does_not_apply_says_so(views):
     assert isinstance(found := attacked(views, "histograms"), Untried) and "No trees" in found.why
 
 
+def test_a_category_of_three_people_is_found_in_what_an_unguarded_run_stores(views):
+    found = attacked(views, "stored_files").views["server"]
+    assert 1 <= found.rebuilt <= 3 and found.by_chance == 0 and found.leaks
+
+
 def test_a_cell_is_found_however_it_is_spelt_but_not_inside_another_word(tmp_path, views):
     def found(text):
         run = replace(views["server"].run, texts={None: text})
