@@ -185,12 +185,12 @@ class SyncBatchNorm(TorchFunctionMode):
         if self.guarded:
             rows = x.detach().float().reshape(*x.shape[:2], -1)
             self.worth = torch.cat([rows.new_zeros(1), _stray(rows), _stray(rows.square())]).cpu()
-        total = self.summed(torch.cat([mean.new_ones(1), mean, var + mean**2]) * (x.numel() // x.shape[1]))
+        own_count, own_mean, own_var = x.numel() // x.shape[1], mean, var
+        total = self.summed(torch.cat([mean.new_ones(1), mean, var + mean**2]) * own_count)
         count, (mean, square) = float(total[0]), (total[1:] / total[0]).to(x.device).chunk(2)
         var = (square - mean**2).clamp(min=0)
-        var = (
-            var.maximum(square.abs() * 1e-3) if self.guarded else var
-        )  # which noise may have taken below zero
+        if self.guarded:  # noise may have taken it below what this site's rows alone give it
+            var = var.maximum((own_var + (own_mean - mean) ** 2) * min(1.0, own_count / count))
         if running_mean is not None and running_var is not None:
             running_mean.copy_(running_mean.double().lerp(mean, momentum))
             running_var.copy_(running_var.double().lerp(var * count / max(count - 1, 1), momentum))

@@ -56,5 +56,7 @@ def test_the_command_prints_json_and_leaves_nothing(tmp_path, monkeypatch):
     (tmp_path / "job.toml").write_text('[data]\nsource = "digits"\n[simulation]\nsites = 3\n')
     printed = json.loads(CliRunner().invoke(build_app(), ["simulate", "job.toml", "--dry-run"]).stdout)
     assert printed["recipe"]["method"]["optimizer"]["name"] == "muon"
+    sending = 8 * printed["bytes"] / 3 / 1e8
+    assert printed["link_seconds"] == pytest.approx(0.04 * printed["exchanges"] + sending, abs=0.1)
     assert printed["memory"] > 4 * 55_000
     assert [path.name for path in tmp_path.iterdir()] == ["job.toml"]

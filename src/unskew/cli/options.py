@@ -39,6 +39,10 @@ DeviceOption = Annotated[
 DryRunOption = Annotated[
     bool, typer.Option("--dry-run", help="Train nothing; print the rounds, bytes, memory and recipe as JSON.")
 ]
+MegabitsOption = Annotated[
+    float, typer.Option(min=0.001, help="With --dry-run: the speed of each site's link, in Mbit/s.")
+]
+RoundTripOption = Annotated[float, typer.Option(min=0, help="With --dry-run: the link's round trip, in ms.")]
 
 
 def export_proxy(url: str | None) -> None:

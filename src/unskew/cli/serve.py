@@ -5,7 +5,15 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from unskew.cli.options import DeviceOption, DryRunOption, OutOption, SetOption, print_json
+from unskew.cli.options import (
+    DeviceOption,
+    DryRunOption,
+    MegabitsOption,
+    OutOption,
+    RoundTripOption,
+    SetOption,
+    print_json,
+)
 from unskew.cli.watching import TensorBoardOption, progress_display, summarise
 from unskew.data.limits import MAX_ROWS
 from unskew.errors import InputError
@@ -24,6 +32,8 @@ def command(
     out: OutOption = None,
     overrides: SetOption = None,
     dry_run: DryRunOption = False,
+    megabits: MegabitsOption = 100,
+    round_trip: RoundTripOption = 40,
     rows: Annotated[
         int | None, typer.Option(min=1, max=MAX_ROWS, help="With --dry-run: the rows of all sites together.")
     ] = None,
@@ -72,9 +82,9 @@ def command(
 
     server_kit = load_kit(kit, "server") if kit else None
     if dry_run:
-        from unskew.simulation.dry_run import dry_run_for_sites
+        from unskew.simulation.dry_run import dry_run_for_sites, timed
 
-        return print_json(dry_run_for_sites(job, server_kit, rows, data, device))
+        return print_json(timed(dry_run_for_sites(job, server_kit, rows, data, device), megabits, round_trip))
     if rows or data:
         raise InputError("--rows and --data are for --dry-run; a real run reads only the sites' own data.")
     if server_kit is None:

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from unskew.cli.options import DeviceOption, DryRunOption, JobArgument, OutOption, SetOption, print_json
+from unskew.cli.options import (
+    DeviceOption,
+    DryRunOption,
+    JobArgument,
+    MegabitsOption,
+    OutOption,
+    RoundTripOption,
+    SetOption,
+    print_json,
+)
 from unskew.cli.watching import TensorBoardOption, progress_display, summarise
 
 
@@ -16,6 +25,8 @@ def command(
         bool, typer.Option("--processes", help="Start a real server, and a process per site, on loopback.")
     ] = False,
     dry_run: DryRunOption = False,
+    megabits: MegabitsOption = 100,
+    round_trip: RoundTripOption = 40,
     device: DeviceOption = "auto",
     tensorboard: TensorBoardOption = None,
 ) -> None:
@@ -26,7 +37,7 @@ def command(
     if dry_run:
         from unskew.simulation import dry_run as rehearsal
 
-        return print_json(rehearsal.dry_run(job, device))
+        return print_json(rehearsal.timed(rehearsal.dry_run(job, device), megabits, round_trip))
 
     from unskew.server.run.folder import default_folder
     from unskew.simulation.processes import simulate_processes

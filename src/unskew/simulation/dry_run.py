@@ -35,7 +35,7 @@ from unskew.job.settle import filled_in
 from unskew.kits.kit import Kit
 from unskew.protos import requests
 from unskew.protos.payload import Body
-from unskew.queries import disclosures
+from unskew.queries import Step, disclosures
 from unskew.server.run.folder import run_folder
 from unskew.server.serve import check_deployable, run_job
 from unskew.server.training.loop import Training
@@ -45,6 +45,7 @@ from unskew.simulation.deal import Dealt, deal
 from unskew.simulation.run import Simulation
 from unskew.strategies.auto.dp_sgd import pace
 from unskew.strategies.rounds.downlink import KEPT
+from unskew.trained.warm_start import default_norm
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,8 @@ class StandIn(Site):
     """Takes part in the census with all its rows, claims them all, and then works on a handful."""
 
     def answer(self, request: requests.Request[Any]) -> Body:
+        if isinstance(request, Step) and self.briefing.plan.noised:  # a row alone has no statistics but noise
+            request = request.model_copy(update={"slices": 1, "fraction": max(request.fraction, 0.5)})
         try:
             return super().answer(request)
         except TooSmall as fault:
@@ -103,6 +106,12 @@ def dry_run_for_sites(
     return _estimate(Dealt(job, own, frozenset(), test, (), 0), device)
 
 
+def timed(cost: dict[str, Any], megabits: float, round_trip_ms: float) -> dict[str, Any]:
+    """With the time spent on the links. Each site has its own, so they send side by side."""
+    sending = 8 * cost["bytes"] / cost["sites"] / (megabits * 1e6)
+    return cost | {"link_seconds": round(cost["exchanges"] * round_trip_ms / 1000 + sending, 1)}
+
+
 def _estimate(dealt: Dealt, device: str) -> dict[str, Any]:
     """For the model `auto`: every trial, and then the dearest network once more."""
     (job := dealt.job).require_training("--dry-run")
@@ -120,7 +129,8 @@ def _estimate(dealt: Dealt, device: str) -> dict[str, Any]:
 
 
 def _estimate_one(dealt: Dealt, device: str) -> dict[str, Any]:
-    stage = Simulation.dealt_to(dealt, device, role=StandIn)
+    norm = default_norm(dealt.job.model, dealt.job.method.name)
+    stage = Simulation.dealt_to(replace(dealt, job=dealt.job.with_defaults(norm)), device, role=StandIn)
     try:
         return _rehearsed(stage, dealt)
     except _CensusStops as stop:
