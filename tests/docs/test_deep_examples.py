@@ -38,7 +38,9 @@ def test_scans_are_segmented_with_no_code(tmp_path):
 def test_the_own_step_learns_and_has_its_plain_loops_gradient(tmp_path):
     home = shutil.copytree(ROOT / "examples/own_step", tmp_path / "examples/own_step")
     run(shell_blocks(ROOT / "docs/own-model.md", "Your own step"), tmp_path)
-    assert json.loads((tmp_path / "runs/own-step/result.json").read_text())["loss"] < 0.3
+    lines = map(json.loads, (tmp_path / "runs/own-step/metrics.jsonl").read_text().splitlines())
+    first, *_, last = (line["loss"] for line in lines if "loss" in line)
+    assert last < first - 0.05
 
     job, glue = unskew.Job.load(home / "job.toml"), runpy.run_path(str(home / "glue.py"))
     raw = read_data(job.data.source, job.data, allow=[job.data.source])

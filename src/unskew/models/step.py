@@ -41,7 +41,7 @@ class _Function(NamedTuple):
                 f'gives {given}, not one value for each of {rows} rows. Use reduction="none", and average '
                 "over all axes but the first"
             )
-        return found.reshape(rows).float()
+        return found.as_subclass(Tensor).reshape(rows).float()  # MONAI's own kind miscounts its rows
 
     def failure(self, problem: str) -> InputError:
         what = f"{self.role} {self.name}"
