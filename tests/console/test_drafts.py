@@ -40,3 +40,7 @@ def test_the_dry_run_reads_nothing_outside_and_runs_no_code(check, tmp_path):
         draft = check(keys, sample="" if "source" in keys else "test.csv")
         assert draft.dry_run is None and "runs no code" in draft.why_no_dry_run
     assert not (tmp_path / "ran").exists()
+
+
+def test_an_analysis_needs_no_dry_run(check):
+    assert check("analysis.name = 'describe'", sample="test.csv").why_no_dry_run.endswith("needs none.")

@@ -87,9 +87,9 @@ class Asked(ABC):
             return ""
         if sent is GuardedCensus:
             return (
-                "Totals: the names of the columns and, slightly blurred, each one's average and spread and"
-                " how often each outcome and category occurs. One that fewer than five people have, over all"
-                " sites, is never named."
+                "Totals: the columns' names and, slightly blurred, each column's average and spread and how"
+                " often each outcome and category occurs. An outcome or category that fewer than five people"
+                " have, over all sites, is never named."
             )
         return (
             "Totals: the names of the columns, which outcomes and categories occur and how often, and each"

@@ -10,7 +10,6 @@ from unskew.client.standing.plain_words.asked import CHEATING, FOR_GOOD, NO_ROW,
 from unskew.dp.budget import Guarantee
 from unskew.job import Job, epsilon
 from unskew.queries import disclosures
-from unskew.strategies.parts.loops import Boosting
 from unskew.sums.query import Disclosed, Query
 
 _AIMS = {
@@ -44,17 +43,11 @@ class ModelTraining(Asked):
         yield from sorted({*self._of_queries(), _BY_KIND["train"]}, key=_place)
         if self.job.guarantee:
             yield "Noise: this site adds random noise to all of these before they leave."
-        elif self.job.is_guarded and not all(self._grows_trees):
-            but = " but those for trees" * any(self._grows_trees)
+        elif self.job.is_guarded:
             yield (
-                f"Noise: this site adds random noise to every update{but}, enough to defeat the known ways of"
+                "Noise: this site adds random noise to every update, sized to defeat the known ways of"
                 " rebuilding a record from it."
             )
-
-    @property
-    def _grows_trees(self) -> list[bool]:
-        """For each method that the job may turn out to run."""
-        return [isinstance(method.loop, Boosting) for method in self.prospect.methods]
 
     def _in_short(self, sent: type[Disclosed]) -> str:
         return (
@@ -119,17 +112,13 @@ class ModelTraining(Asked):
         yield FOR_GOOD
 
     def _without_epsilon(self) -> Iterator[str]:
-        if self.job.is_guarded and any(self._grows_trees):
+        if self.job.is_guarded:
             yield (
-                "The updates for decision trees have no noise. They can show the rough values of a person"
-                " who is unlike all others, and so can comparing two such jobs."
+                "The noise is tested against known attacks, which is no proof, and it protects less with each"
+                " job on the same rows. Several such jobs together, or a new attack, might rebuild a person's"
+                " record."
             )
-        if self.job.is_guarded and not all(self._grows_trees):
-            yield (
-                "The noise is tested against known attacks, which is no proof. A new attack, or more than"
-                " about ten jobs on the same rows, might rebuild a person's record."
-            )
-        if not self.job.is_guarded:
+        else:
             yield (
                 "This job turns the guard off, so no noise protects the rows. Whoever runs the server could"
                 " rebuild people's records from the updates, and a rare value, such as a name, can end up in"

@@ -119,6 +119,8 @@ class Drafts:
     def _rehearsed(self, job: Job, form: JobForm, sites: int) -> tuple[Mapping[str, Any] | None, str]:
         from unskew.simulation.dry_run import dry_run_for_sites
 
+        if job.analysis:
+            return None, "An analysis sends only a few small sums, and needs none."
         source = job.data.source[0] if isinstance(job.data.source, tuple) else job.data.source
         sample = form.sample or source or ""
         if job.model.to_allow or factory_of(job.data.test or "") or factory_of(sample):
