@@ -43,6 +43,7 @@ def test_two_processes_give_the_model_of_one_and_either_may_be_killed(own_rig):
         (folder / "mortal.py").write_text(NET)
     flags = ["--kit", rig.kits / "site-0", "--server", rig.address, "--data", rig.file_of("site-0")]
     flags += ["--out", "site-0", "--device=cpu", "--no-alone", "--no-report", allow := "--allow=mortal:build"]
+    flags.append("--unguarded")  # as the rig's job is, so that it can be held to its simulation
     others = [rig.serve(*JOB), rig.join("site-1", allow), rig.join("site-2", allow)]
 
     for rank in (1, 0):
