@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 SPREAD = 16  # with this, someone who knew all else would still be off by a quarter of a row's length
 FEW_INPUTS, FEW_PEOPLE = 600, 100  # below these, rows are easier to tell apart and noise costs less
-MOST_MARGIN = 3.2  # which is room for ten runs on the same rows
+MOST_MARGIN = 3.2  # which is room for ten runs on the same rows, if those are many
+MANY_ROWS, MOST_RAISE = 2000, 2.5
 SMALL_SITE = 20  # people; its rows may be unlike all that the other sites' noise is sized for
 COVERED, STANDS_OUT = 3.0, 8.0  # times the typical person's part
 
@@ -32,6 +33,11 @@ def multiplier(exposures: float, inputs: int, people: float) -> float:
     """
     margin = min(MOST_MARGIN, math.sqrt(max(FEW_INPUTS / inputs, FEW_PEOPLE / people)))
     return margin * math.sqrt(max(exposures, 1) / (SPREAD * inputs))
+
+
+def raise_for_few_rows(rows: int, inputs: int) -> float:
+    """In a small, narrow table the other rows hide little, and ten runs would show some."""
+    return min(MOST_RAISE, max(1.0, (MANY_ROWS / rows) ** 0.3)) if inputs < FEW_INPUTS else 1.0
 
 
 def own_variance(influence: Influence, sharers: int, site_people: int) -> float:
@@ -69,6 +75,7 @@ class NoiseGuard(Guard):
         in_view = influence.people / (influence.weight or 1 / peers.sharers)
         deviation = influence.typical * (
             multiplier(exposures, briefing.inputs, in_view)
+            * raise_for_few_rows(briefing.plan.facts.rows, briefing.inputs)
             * math.sqrt(own_variance(influence, peers.sharers, self.site.worker.people))
         )
         drawn_for = hashlib.sha256(values.data)
