@@ -185,8 +185,9 @@ def test_status_says_what_finishes_what_was_refused_and_where_scores_are(standin
     rig.succeed(rig.operate("fetch", "0001"))
     assert (rig.folder / "runs" / id_ / "result.json").exists()
 
-    compared = rig.ended(rig.submit(more=("--methods", "summed,fedavg,fedavg:lr=0.1")))["reason"]
-    assert "With fedavg and fedavg:lr=0.1: site-0 will not take part: its policy's rule `masked`" in compared
+    one, other = (f"{name}:privacy.secure_aggregation=false" for name in ("fedavg", "fedprox"))
+    compared = rig.ended(rig.submit(more=("--methods", f"summed,{one},{other}")))["reason"]
+    assert f"With {one} and {other}: site-0 will not take part: its policy's rule `masked`" in compared
     scored = rig.ended(rig.submit(more=("--evaluate", "0001", "--sites", "site-1")))["reason"]
     assert scored.startswith("Scored at site-1;") and "nothing" not in scored
     few = rig.ended(rig.submit(more=("--sites", "site-1,site-2")), "failed")

@@ -212,7 +212,7 @@ def test_the_ledger_holds_from_job_to_job(standing):
     private = ("privacy.epsilon=2", f"data.classes={classes}", "rounds=2", "train={}")
     rig.stand(), rig.site("site-0", epsilon=3.0, approve=True), rig.site("site-1"), rig.site("site-2")
     first, second, plain = rig.enqueue(*private), rig.enqueue(*private), rig.enqueue(*QUICK)
-    assert "This job costs ε = 2, and leaves ε = 1" in waiting_at(rig, "site-0")
+    assert "Its limit is 3, of which 1 would be left" in waiting_at(rig, "site-0")
     rig.run("approve", first, "--out", "site-0")
     rig.ended(first)
     assert "would bring the total epsilon to 4" in rig.ended(second, "failed")["reason"]
