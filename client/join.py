@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
@@ -51,15 +50,18 @@ from unskew.reports.analysis.folder import write_conclusion
 from unskew.reports.page import leave_report
 from unskew.tasks import task_of
 from unskew.tasks.measures import KEYS
+from unskew.tasks.study import thinned
 from unskew.trained.card import STUDY
 from unskew.trained.formula import formula_of
-from unskew.trained.local import save_local
+from unskew.trained.local import RECALIBRATED, save_local
 from unskew.trained.model import save_model
 from unskew.trained.result import read_site_result
 
 log = logging.getLogger(__name__)
 
 MARK = "site.json"
+RELEASED = "released"  # the folder that remembers whom a site's analyses covered
+_MOST_RECALIBRATING = 2000  # training rows, unless they are a table's
 Watch = Callable[[dict[str, Any]], None]  # gets `round`, `progress`, and how many sites are `connected`
 
 
@@ -187,16 +189,28 @@ class JoinedSite(Site):
         result |= request.model_dump(include=told) | self._here(schema, request) | self._terms(request)
         if request.warm and job.model.freeze == "none" and not job.model.lora:  # frozen weights came here too
             result["head_start"] = True
+        self._recalibrate(schema, request)
         write_json(self._out / RESULT, result)
         self._finished, self._features = True, None
         for key in [key for key in self.store if key.startswith(KEPT)]:
             del self.store[key]
         return super().finish(request)
 
+    def _recalibrate(self, schema: Schema, request: requests.Finish) -> None:
+        if schema.task not in RECALIBRATED:
+            return
+        rows = self.worker.samples
+        if schema.kind != "table" or schema.text or schema.files:
+            rows = rows.only(thinned(len(rows), _MOST_RECALIBRATING / max(len(rows), 1)))
+        try:
+            save_local(
+                self._out, schema, self.module(request), [rows, *[self.held] * bool(len(self.rows.held))]
+            )
+        except (ArithmeticError, ValueError, RuntimeError):  # as in `own_scores`
+            log.exception("The final model could not be recalibrated to this site.")
+
     def released(self) -> MutableMapping[str, bytes]:
-        """Beside the job's folder, where the site's next job in this federation looks too."""
-        federation = hashlib.sha256(self._kit.ca_pem).hexdigest()[:8]
-        return FolderStore(self._out.absolute().parent / f"released-{self.name}-{federation}")
+        return FolderStore(home_of(self._kit) / RELEASED)
 
     def conclude(self, request: requests.Conclude) -> Body:
         try:

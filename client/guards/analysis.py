@@ -36,5 +36,5 @@ class NoDifferences(Guard):
             selection = request.selection.model_dump_json().encode()
             if self.site.store.setdefault("selection", selection) != selection:
                 raise BadMessage("the server has changed whom the analysis covers")
-            admit(request.clearance, self.site.cohort)
+            admit(request, self.site.cohort)
         return share

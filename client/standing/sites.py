@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
+from collections import ChainMap
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +19,7 @@ from unskew.base.store import FolderStore
 from unskew.client.guards.differential import redact
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.rosters import Roster
-from unskew.client.join import JoinedSite, Watch
+from unskew.client.join import RELEASED, JoinedSite, Watch
 from unskew.client.policy import Policy
 from unskew.client.site import KNOWN
 from unskew.client.standing.review import HeldUp, Review
@@ -68,6 +69,12 @@ class Approved(Guard):
         self.review.clear(self.offer, self.policy, sites, purpose, is_step=bool(_STEP.search(purpose)))
 
 
+class _Mirrored(ChainMap[str, bytes]):
+    def __setitem__(self, key: str, value: bytes) -> None:
+        for store in self.maps:
+            store[key] = value
+
+
 class StandingSite(JoinedSite):
     stays = True
 
@@ -81,7 +88,8 @@ class StandingSite(JoinedSite):
         self._finished = (out / RESULT).exists()
 
     def released(self) -> MutableMapping[str, bytes]:
-        return FolderStore(self._out.parent / "released")
+        """In its own folder too, which may be all that outlives a container."""
+        return _Mirrored(FolderStore(self._out.parent / RELEASED), super().released())
 
     def on_job(self, wire: str) -> str:
         self._check_offered(wire)

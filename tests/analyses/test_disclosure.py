@@ -49,6 +49,23 @@ def test_the_difference_counts_people_over_the_federation():
         found(visits[visits.who != 0], memory, analysis=TABLE, data={"group": "who"})
 
 
+def test_two_derived_columns_cannot_set_one_person_apart():
+    def doses(*limits, memory=None, frame=PATIENTS, **keys):
+        derive = {f"dose{at}": f"CASE WHEN pressure > {at} THEN age ELSE 0 END" for at in limits}
+        table = found(frame, memory, analysis=TABLE | keys, data={"derive": derive, "use": [*derive]})
+        return [table.rows * own.mean for own in table.groups["all"].columns.values()]
+
+    frame = PATIENTS.assign(pressure=np.arange(400) * 7 % 400)
+    assert np.subtract(*doses(199, 200, frame=frame, overlap=True)) == pytest.approx(frame.age[200])
+    with pytest.raises(InputError, match="a condition in data.derive"):
+        doses(199, 200, frame=frame)
+    doses(199, memory=(memory := {}), frame=frame)
+    with pytest.raises(InputError, match="a condition in data.derive"):
+        doses(200, memory=memory, frame=frame)
+    data = {"label": "ill", "derive": {"high": "CASE WHEN pressure > 199 THEN 1 ELSE 0 END"}}
+    assert found(frame, memory, analysis={"name": "glm", "terms": ["high", "grade"]}, data=data).flow.thinned
+
+
 def test_a_table_a_crude_fit_and_an_adjusted_one_run_in_turn():
     memory, frame = {}, PATIENTS.assign(died=np.where(np.arange(400) == 3, np.nan, PATIENTS.died))
     assert found(frame, memory, analysis=TABLE | {"by": "sex"}).rows == 400

@@ -43,7 +43,7 @@ class InMemory:
         for cohort in self.cohorts.values():
             total = total + received.values(cohort).reshape(statistic.shape(self.study))
             if isinstance(received, Covered):
-                admit(received.clearance, cohort)
+                admit(received, cohort)
         self.opened.append((statistic, total))
         return statistic.meaning(total, self.study)
 

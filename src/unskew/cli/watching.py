@@ -114,7 +114,7 @@ def summarise_analysis(result: Mapping[str, Any], out: Path) -> None:
     if len(headers) <= 6:
         table(
             [*map(printable, headers)],
-            [[printable(str(cell).replace("\u2003", "  ")) for cell in row] for row in rows],
+            [[printable(str(cell)) for cell in row] for row in rows],
         )
     for line in (page.heading(finding) + ".", *page.sentences(finding), *finding.notes):
         say(printable(line, 2000))

@@ -26,7 +26,7 @@ from unskew.tasks.task import all_outputs
 from unskew.trained.formula import Formula
 
 LOCAL = "local.json"
-TASKS = ("classification", "regression", "survival")
+RECALIBRATED = ("classification", "regression", "survival")
 
 
 class Recalibration(BaseModel):
@@ -43,8 +43,6 @@ class Recalibration(BaseModel):
 
 
 def save_local(folder: Path, schema: Schema, model: nn.Module, parts: list[Samples]) -> None:
-    if schema.task not in TASKS:
-        return
     task = task_of(schema)
     outputs = torch.cat([task.calibrated(all_outputs(model, own, task.width)) for own in parts])
     y, sound = torch.cat([own.y for own in parts]), outputs.isfinite().all(1)
@@ -53,7 +51,7 @@ def save_local(folder: Path, schema: Schema, model: nn.Module, parts: list[Sampl
 
 
 def localised(folder: Path, schema: Schema) -> Schema:
-    if schema.task not in TASKS:
+    if schema.task not in RECALIBRATED:
         raise InputError(f"A model for {schema.task} has no recalibration for a site; leave --local out.")
     try:
         local = Recalibration.model_validate_json((folder / LOCAL).read_bytes())

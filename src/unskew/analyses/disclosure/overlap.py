@@ -6,8 +6,8 @@ people are left out at random, until the difference is five or more.
 
 from __future__ import annotations
 
-from itertools import groupby
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from itertools import combinations, groupby
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -20,7 +20,7 @@ from unskew.analyses.study import CohortRows, Ints, Mask, StudyContext
 from unskew.data.names import name_key
 from unskew.data.raw import mixed
 from unskew.data.tables.outcomes.targets import UNLABELLED
-from unskew.data.tables.views.view import OUTSIDE
+from unskew.data.tables.views.view import OUTSIDE, branch_names
 from unskew.errors import BadMessage, InputError
 
 if TYPE_CHECKING:
@@ -70,27 +70,35 @@ class Selection(StudyRecord):
     def covers(self, study: StudyContext, run: str = "") -> list[Cover]:
         analysis = study.analysis
         used = tuple(sorted(map(name_key, (*analysis.columns, *study.data.target_columns))))
-        kinds: list[tuple[Kind, tuple[str, ...]]] = [("cohort", ())]
+        kinds: list[tuple[Kind, tuple[str, ...]]] = [("cohort", ()), ("labelled", ())]
         if analysis.name != "cox":  # whose sums are over risk sets, and none over people
             kinds += [("rows", () if analysis.name == "describe" else used)] * (1 + len(self.groups))
         if analysis.name == "describe":
             kinds += [("column", (name_key(column.name),)) for column in study.schema.columns]
+        kinds += [("branch", ())] * len(_conditions(study))
         return [Cover(run, place, *kind) for place, kind in enumerate(kinds)]
 
     def release(self, cohort: CohortRows) -> Release:
         """In the order of `covers`. Rows without a label are in the cohort alone."""
         study, rows, table = cohort.study, self.mask(cohort), cohort.table
-        members = [np.ones(len(cohort), bool)]
+        members = [np.ones(len(cohort), bool)] * 2
         if study.analysis.name != "cox":
             codes = cohort.codes(study.analysis.by) if study.analysis.by else None
             members += [rows, *(rows & (codes == group) for group in self.groups)]
         if study.analysis.name == "describe":
             members += [rows & cohort.filled(column.name) for column in study.schema.columns]
+        members += [table.branches()[name] for name in _conditions(study)]
         unlabelled = np.zeros((len(members), len(extra := table.unlabelled_keys())), bool)
         unlabelled[0] = True
         keys, groups = _distinct(np.append(table.row_keys(), extra)), table.groups()
         people = keys if groups is None else np.append(groups, keys[len(groups) :])
         return Release(keys, people, np.hstack([members, unlabelled]), study.data.where or "")
+
+
+def _conditions(study: StudyContext) -> list[str]:
+    """The branches that a condition makes. Those of a product or of a gap only follow the gaps."""
+    names = branch_names(study.data) if study.data.derive else ()
+    return [name for name in names if not name.endswith((" is not 0", ": no value"))]
 
 
 def _distinct(keys: Keys) -> Keys:
@@ -134,7 +142,8 @@ class Overlap(Gate):
 
     def pairs(self, study: StudyContext) -> list[tuple[Cover, Cover]]:
         ours = () if study.analysis.overlap else self.selection.covers(study)
-        return [(new, old) for old in self.earlier for new in ours if new.subtracts(old)]
+        own = [pair for pair in combinations(ours, 2) if pair[0].kind == pair[1].kind == "branch"]
+        return own + [(new, old) for old in self.earlier for new in ours if new.subtracts(old)]
 
     def barred(self, study: StudyContext) -> list[Range]:
         return [FEW, FEW, *[UNDER_FIVE] * (1 + len(self.selection.groups)), *[FEW] * len(self.pairs(study))]
@@ -149,7 +158,12 @@ class Overlap(Gate):
             rows.people(),
             *groups[: len(selection.groups)],
         ]
-        for run, pairs in groupby(self.pairs(cohort.study), lambda pair: pair[1].run):
+        taken = [cohort.table.branches()[name] for name in _conditions(cohort.study)]
+        found += [
+            cohort.people(a ^ b) for a, b in combinations(taken * (not cohort.study.analysis.overlap), 2)
+        ]
+        earlier = [pair for pair in self.pairs(cohort.study) if pair[1].run]
+        for run, pairs in groupby(earlier, lambda pair: pair[1].run):
             ours = cohort.kept(("release", selection), lambda: selection.release(cohort))
             found += ours.distances(recall(cohort.seat.memory or {}, run), list(pairs))
         return found
@@ -168,11 +182,14 @@ class Covered(Statistic[T], Generic[T]):
         return self.selection.of(cohort)
 
 
-def admit(clearance: Passed[Overlap], cohort: CohortRows) -> None:
-    """At a site: check the server's proof against all that the site remembers, and remember this run too."""
-    gate, (seat, study) = clearance.gate, (cohort.seat, cohort.study)
-    require(clearance.checked(cohort)[2:])
-    if seat.memory is None:
+def admit(statistic: Covered[Any], cohort: CohortRows) -> None:
+    """At a site: check the server's proof against all that the site remembers, and remember this run too.
+
+    A run that ends at its gates has released no figure, and is forgotten.
+    """
+    gate, seat, study = statistic.clearance.gate, cohort.seat, cohort.study
+    require(statistic.clearance.checked(cohort)[2:])
+    if seat.memory is None or isinstance(statistic, Gate):
         return
 
     def once() -> bool:
@@ -200,6 +217,12 @@ def clear(sites: Sites, earlier: Sequence[Cover]) -> Passed[Overlap]:
         failed = [
             pair for pair, fine in zip(gate.pairs(study), passed.cells[sized:], strict=True) if not fine
         ]
+        if any("branch" in (new.kind, old.kind) for new, old in failed):
+            raise _refusal(
+                "a condition in data.derive takes one to four people more or fewer than another one, or than a"
+                " cohort or group of an earlier analysis, and they could be found by subtracting the two",
+                _GO_ON,
+            )
         if any(new.kind == "cohort" for new, _ in failed):
             break
     raise _refusal(

@@ -11,19 +11,22 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from unskew.analyses.study import Mask
+from unskew.analyses.study import Ints, Mask
 from unskew.errors import BadMessage, InputError
 
 FORMAT = 1
 
 Keys = NDArray[np.uint64]
-Kind = Literal["cohort", "rows", "column"]
+Kind = Literal["cohort", "labelled", "rows", "column", "branch"]
+
+_WITHIN = {"branch": 1, "rows": 2}  # the place of the cover to which one of this kind is confined
 
 
 class Cover(NamedTuple):
     """Names a set of people that a run has summed over. All sites name it alike.
 
-    It is the run's `cohort`; the `rows` of a fit of `columns`, or of a group; or a `column`'s filled rows.
+    It is the run's `cohort`, or those of it that are `labelled`; the `rows` of a fit of `columns`, or of a
+    group; a `column`'s filled rows; or those that take a `branch` of a condition in `data.derive`.
     """
 
     run: str
@@ -33,7 +36,10 @@ class Cover(NamedTuple):
 
     def subtracts(self, other: Cover) -> bool:
         """Whether sums over the two may be of the same thing."""
-        return self.kind == other.kind != "column" or not set(self.columns).isdisjoint(other.columns)
+        kinds = {self.kind, other.kind}
+        if "branch" in kinds:
+            return kinds <= {"branch", "cohort", "rows"}
+        return kinds in ({"cohort"}, {"rows"}) or not set(self.columns).isdisjoint(other.columns)
 
 
 @dataclass(frozen=True)
@@ -48,26 +54,31 @@ class Release:
     def distances(self, earlier: Release | None, pairs: Sequence[tuple[Cover, Cover]]) -> list[int]:
         """For each pair of one of our covers and one of theirs, how many people are in only one."""
         if earlier is None:
-            return [len(np.unique(self.people[self.members[own.place]])) for own, _ in pairs]
+            nobody = np.zeros((3 + max(other.place for _, other in pairs), 0), bool)
+            earlier = Release(self.rows[:0], self.people[:0], nobody, "")
         if any(not 0 <= other.place < len(earlier.members) for _, other in pairs):
             raise BadMessage("the server named people that no earlier analysis covered")
         _, ours, theirs = np.intersect1d(self.rows, earlier.rows, assume_unique=True, return_indices=True)
+        # In the same cohort, a row that has gone and one that has come may be one, which was corrected.
+        may_be_one = self.where == earlier.where and np.array_equal(self.people, self.rows)
         found = []
         for own, other in pairs:
-            only_ours, only_theirs = self.members[own.place].copy(), earlier.members[other.place].copy()
-            only_ours[ours] &= ~earlier.members[other.place, theirs]
-            only_theirs[theirs] &= ~self.members[own.place, ours]
-            people = self.people[only_ours], earlier.people[only_theirs]
-            # In the same cohort, a row that has gone and one that has come may be one, which was corrected.
-            strangers = (
-                only_ours.sum() - only_ours[ours].sum(),
-                only_theirs.sum() - only_theirs[theirs].sum(),
+            new, old = (
+                self._only(own, ours, earlier, other, theirs),
+                earlier._only(other, theirs, self, own, ours),
             )
-            is_ungrouped = np.array_equal(self.people, self.rows)
-            found.append(
-                len(np.union1d(*people)) - min(strangers) * (is_ungrouped and self.where == earlier.where)
-            )
+            corrected = min(new.sum() - new[ours].sum(), old.sum() - old[theirs].sum())
+            found.append(len(np.union1d(self.people[new], earlier.people[old])) - corrected * may_be_one)
         return found
+
+    def _only(self, own: Cover, ours: Ints, others: Release, other: Cover, theirs: Ints) -> Mask:
+        """Our rows in `own` that are not in `other`. Beside a branch, only those count that both runs had."""
+        is_outside = np.ones(len(self.rows), bool)
+        if "branch" in (own.kind, other.kind) and other.kind in _WITHIN:
+            is_outside[:] = False
+            is_outside[ours] = others.members[_WITHIN[other.kind], theirs]
+        is_outside[ours] &= ~others.members[other.place, theirs]
+        return np.asarray(self.members[own.place] & is_outside)
 
 
 def remembered(memory: MutableMapping[str, bytes]) -> list[Cover]:

@@ -26,7 +26,7 @@ ROWS_A_PARAMETER = 10
 MOST_PARAMETERS = 300
 _FAR = 32  # times a distance from the centre that five people pass
 PROBES = np.sinh(np.linspace(-3, 3, 41)) * 0.35  # for the knots, in the census's deviations
-_MERGE = "Merge levels in data.derive, or leave those rows out with data.where."
+_MERGE = "Merge levels in data.derive, or list the rare ones in data.missing."
 
 
 class Check(NamedTuple):

@@ -154,8 +154,9 @@ def forest(
         axes.set_yticks(range(len(found)), names, color=COLOUR["ink"])
         if is_log:
             span = np.ptp(np.log10(axes.get_xlim()))
+            steps = (1, 1.5, 2, 3, 5, 7) if span < 1.5 else (1, 2, 5) if span < 3 else (1,)
             axes.xaxis.set_major_locator(
-                MaxNLocator(6) if span < 0.8 else LogLocator(subs=(1, 2, 5) if span < 3 else (1,))
+                MaxNLocator(6, steps=[1, 2, 5]) if span < 0.45 else LogLocator(subs=steps)
             )
             axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axes.xaxis.set_minor_formatter(NullFormatter())

@@ -6,7 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from unskew.analyses.results import (
+    ALL,
     INTERCEPT,
     SCORES,
     AnyFinding,
@@ -139,7 +142,13 @@ def shown_p(p: float | None) -> str:
 
 
 def with_interval(own: Interval | None) -> str:
-    return f"{shown(own.estimate)} ({shown(own.low)} to {shown(own.high)})" if own else WITHHELD
+    """With digits enough to tell the ends apart."""
+    if own is None:
+        return WITHHELD
+    digits = int(
+        np.clip(np.ceil(np.log10((abs(own.estimate) + 1e-300) / max(own.high - own.low, 1e-300))) + 1, 3, 8)
+    )
+    return f"{shown(own.estimate, digits)} ({shown(own.low, digits)} to {shown(own.high, digits)})"
 
 
 def effects(fit: FitResult) -> dict[str, Interval | None]:
@@ -180,7 +189,6 @@ def printed_tests(tests: dict[str, ChiSquared]) -> FigureTable:
 
 
 def printed_table_one(finding: TableOne) -> FigureTable:
-    """A level's row begins with an em space."""
     groups = finding.groups | finding.ungrouped
     rows: list[Sequence[Cell]] = []
     for column in next(iter(groups.values())).columns:
@@ -191,10 +199,19 @@ def printed_table_one(finding: TableOne) -> FigureTable:
         if all(own.missing == 0 for _, own in found):
             del names["missing"]
         rows += [
-            [f" {name}", *(own.get(name, "0") for own in lines)]
+            [f"    {name}", *(own.get(name, "0") for own in lines)]
             for name in sorted(names, key="missing".__eq__)
         ]
-    return FigureTable(["", *(f"{name} (n = {group.rows:,})" for name, group in groups.items())], rows)
+    return FigureTable(
+        [
+            "",
+            *(
+                f"{f'{finding.by} = ' * (name != ALL)}{name} (n = {own.rows:,})"
+                for name, own in groups.items()
+            ),
+        ],
+        rows,
+    )
 
 
 def _lines(group: GroupSummary, own: Frequencies | NumberSummary) -> dict[str, str]:
