@@ -69,6 +69,7 @@ def test_a_glm_is_that_of_the_pooled_rows(family, site_effects):
     assert fit.deviance == pytest.approx(pooled.deviance)
 
 
+@pytest.mark.slow
 def test_how_the_rows_are_split_changes_nothing():
     by_outcome = PATIENTS.assign(site=2 * PATIENTS.ill + (PATIENTS.sex == "M"))
     one, other = (glm(frame, TERMS).coefficients for frame in (PATIENTS, by_outcome))
@@ -117,6 +118,7 @@ def test_cox_is_stratified_by_site_with_efrons_ties():
     assert_same(fit, model.exog_names, pooled.params, pooled.bse)
 
 
+@pytest.mark.slow
 def test_cox_has_the_robust_errors_of_lifelines():
     frame = visits_of_people()[["site", "who", "age", "days", "died"]].reset_index(drop=True)
     own = found(frame, analysis={"name": "cox", "terms": ["age"]}, data=SURVIVAL | {"group": "who"})
@@ -124,6 +126,7 @@ def test_cox_has_the_robust_errors_of_lifelines():
     assert own.coefficients["age"].se == pytest.approx(pooled.standard_errors_["age"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_hazards_that_cross_are_found_and_others_are_not():
     rng = np.random.default_rng(1)
     days = 300 * np.exp(-0.03 * (PATIENTS.age - 60)) * rng.weibull(1, 1000)
@@ -166,6 +169,7 @@ def test_a_fit_that_would_be_wrong_or_show_a_person_stops(columns, words):
         glm(PATIENTS.assign(**columns), ["age", "x"], data=levels)
 
 
+@pytest.mark.slow
 def test_one_event_in_a_large_level_is_no_separation():
     rare = (FIRST < 300) & (PATIENTS.ill == 0)
     frame = PATIENTS.assign(x=np.where(rare | (PATIENTS.ill.idxmax() == FIRST), "yes", "no"))
@@ -228,6 +232,7 @@ def test_the_range_for_a_new_site_is_that_of_real_refits():
     assert fit.subgroups["stage"]["III"].about_rows == pytest.approx(len(late), abs=8)
 
 
+@pytest.mark.slow
 def test_scores_within_one_site_are_the_usual_ones():
     frame, wanted = PATIENTS.assign(site=0), {"subgroups": []}
     logistic = found(

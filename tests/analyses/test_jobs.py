@@ -82,6 +82,7 @@ def test_a_simulated_fit_from_its_census_to_its_files(tmp_path):
     assert "stage==1+1<script>" in "".join(xml.parse(tmp_path / "forest.svg").getroot().itertext())
 
 
+@pytest.mark.slow
 def test_init_starts_a_job_from_a_description(tmp_path):
     frames = split(PATIENTS[["site", "age", "sex", "crp", "days", "died"]])
     frames["3"] = frames["3"].drop(columns="crp")
@@ -164,6 +165,7 @@ def test_a_recalibration_is_kept_only_where_it_is_better(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_site_gets_its_own_baseline_hazard(tmp_path):
     frame = patients(6000, 1, [1 / 3] * 3)
     saved(tmp_path, frame, analysis={"name": "cox", "terms": ["age", "sex", "stage"]}, data=SURVIVAL)

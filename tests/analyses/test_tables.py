@@ -36,6 +36,7 @@ def test_table_one_is_that_of_the_pooled_rows():
 
 
 @pytest.mark.parametrize(("offset", "unit"), [(1.7e9, 1.0), (0.0, 1e-7), (-5e11, 1e9)])
+@pytest.mark.slow
 def test_numbers_of_any_size(offset, unit):
     values = offset + unit * np.random.default_rng(0).lognormal(0, 0.5, 1000)
     own = described(PATIENTS[["site"]].assign(x=values, age=PATIENTS.age)).groups["all"].columns["x"]
@@ -94,6 +95,16 @@ def test_everybody_less_the_groups_gives_no_small_group_back():
     )
     with pytest.raises(BadMessage, match="too few people"):
         sites.sum(moments.model_copy(update={"opened": more}))
+
+
+def test_rare_groups_count_together_and_a_handful_has_a_mean():
+    frame = PATIENTS[["site", "age"]].assign(
+        arm=np.where(FIRST < 6, (FIRST // 3).astype(str), np.where(FIRST < 11, "five", "large"))
+    )
+    table = described(frame, "arm")
+    assert {name: own.rows for name, own in table.groups.items()} == {"all": 1000, "five": 5, "large": 989}
+    assert table.groups["five"].columns["age"].mean == pytest.approx(frame.age[6:11].mean())
+    assert table.ungrouped["(other)"].rows == 6
 
 
 def test_a_mean_does_not_give_a_few_gaps_away():
@@ -171,6 +182,7 @@ def test_curves_are_within_a_hundredth_of_lifelines(kind):
     assert curves.logrank_p == pytest.approx(stratified[1], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_group_with_three_events_has_no_curve():
     frame = PATIENTS.assign(died=np.where(PATIENTS.stage == "I", FIRST < 6, PATIENTS.died) * 1)
     assert 0 < frame.died[frame.stage == "I"].sum() < 5

@@ -16,6 +16,7 @@ from unskew.analyses.study import CohortRows, Floats
 NOISE = 1.5  # people
 PROBES = 4
 MOST_ROUNDS = 30
+_FARTHEST = 1e12
 
 Ranks = Callable[[Floats], Floats]  # noisy counts at these probes [searches, PROBES]; NaN asks nothing
 
@@ -59,6 +60,8 @@ class Search:
         return [*inner, *[math.nan] * (PROBES - 1 - len(inner)), under]
 
     def narrow(self, probes: Floats, counts: Floats) -> None:
+        if abs(probes[0] - self.centre) > _FARTHEST * self.scale:  # noise has put the rank beyond all values
+            self.found = self.centre
         if self.found is not None:
             return
         for probe, count in zip(probes[:-1].tolist(), counts[:-1].tolist(), strict=True):

@@ -14,6 +14,7 @@ from unskew.analyses.results import AnyFinding, StudyRecord
 from unskew.analyses.statistic import Sites
 from unskew.analyses.study import CohortRows
 
+_FEW_SITES = "The range for a new site needs three sites with twenty people, and five of each outcome."
 _TYPES = {"id": "names or IDs", "text": "free text", "unsure": "too few values to tell"}
 
 
@@ -54,6 +55,8 @@ def analyse(sites: Sites, holdings: Mapping[str, Holdings]) -> Conclusion:
     finding: AnyFinding
     if study.analysis.is_fit:
         finding, predictor = fit(sites, clearance)
+        if finding.new_site and None in finding.new_site.values():
+            finding = finding.model_copy(update={"notes": [*finding.notes, _FEW_SITES]})
     elif study.analysis.is_survival:
         finding = curves(sites, clearance)
     else:

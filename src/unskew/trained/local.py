@@ -85,15 +85,23 @@ def _recalibrated(schema: Schema, model: nn.Module, outputs: Tensor, y: Tensor) 
 
 def _shifts(logits: Tensor, y: Tensor) -> tuple[Tensor, float]:
     """Until each class is expected as often as it occurs. One that never does keeps up to half a row."""
-    counts, shift = y.bincount(minlength=logits.shape[1]).double(), torch.zeros(logits.shape[1]).double()
-    wanted = torch.where(counts > 0, counts, logits.softmax(1).sum(0).clamp(1e-9, 0.5))
+    counts, chances = y.bincount(minlength=logits.shape[1]).double(), logits.softmax(1).clamp(min=1e-100)
+    wanted, factors = (
+        torch.where(counts > 0, counts, chances.sum(0).clamp(1e-9, 0.5)),
+        torch.ones_like(counts),
+    )
     for _ in range(500):
-        step = (wanted / wanted.sum() / (logits + shift).softmax(1).mean(0).clamp(min=1e-300)).log()
-        shift += step
-        if step.abs().max() < 1e-7:
+        factors, before = (
+            wanted / wanted.sum() * len(y) / ((chances @ factors).reciprocal() @ chances),
+            factors,
+        )
+        if (factors / before - 1).abs().max() < 1e-8:
             break
-    before, after = (nn.functional.cross_entropy(own, y, reduction="sum") for own in (logits, logits + shift))
-    return shift, 2 * float(before - after)
+    shift = factors.log()
+    plain, shifted = (
+        nn.functional.cross_entropy(own, y, reduction="sum") for own in (logits, logits + shift)
+    )
+    return shift, 2 * float(plain - shifted)
 
 
 def _mean(target: Quantity, outputs: Tensor, y: Tensor, is_count: bool) -> tuple[Quantity, float]:

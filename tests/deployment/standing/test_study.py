@@ -10,6 +10,8 @@ import statsmodels.formula.api as smf
 import tomli_w
 from support.studies import patients
 
+import unskew
+
 pytestmark = pytest.mark.slow
 
 PATIENTS = patients(900, sites=[1 / 3] * 3).drop(columns=["pressure", "visits"])
@@ -90,6 +92,13 @@ def test_from_nothing_to_a_validated_model(standing, tmp_path):
         north.dropna(subset="crp").ill.mean(), abs=1e-4
     )
     assert (tmp_path / "site-0" / last / "report.html").exists()
+
+    rig.ended(
+        trained := submit(data={"label": "ill", "use": ["age", "sex"]}, model={"name": "linear"}, rounds=30)
+    )
+    for name, (_, rows) in zip(names, PATIENTS.groupby("site"), strict=True):
+        risks = unskew.load(tmp_path / name / trained, local=True).predict_proba(rows)[:, 1]
+        assert risks.mean() == pytest.approx(rows.ill.mean(), abs=1.96 * rows.ill.sem())
 
     sites[0].stop()
     pd.concat([north, north[:1].assign(age=41.0)]).to_csv(tmp_path / "north.csv", index=False)

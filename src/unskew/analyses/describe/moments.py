@@ -37,6 +37,7 @@ class Series(NamedTuple):
     groups: tuple[int, ...] = ()
     centre: float = 0.0
     usual: tuple[float, ...] = ()
+    ordinary: float = 0.0  # a distance from the centre at which nobody stands out, however few they are
 
     def mask(self, rows: CohortRows, selection: Selection) -> Mask:
         filled = rows.kept(("filled", self.column), lambda: rows.filled(self.column))
@@ -163,6 +164,7 @@ def screened(sites: Sites, clearance: Passed[Overlap], series: Sequence[Series])
     spread = ask(sites, SpreadGate(clearance=clearance, series=tuple(series)))
     caps = spread.gate.verdicts(spread.cells, sites.study)[1]
     sums = sites.sum(Capped(clearance=clearance, spread=spread)) * caps[:, None] ** np.array([1, 2])
+    sums[:, 0] = np.maximum(sums[:, 0], [2 * own.ordinary for own in series])
     return ask(sites, Dominance(clearance=clearance, spread=spread, sums=sums, sites=len(sites.names)))
 
 

@@ -28,6 +28,7 @@ from unskew.data.names import name_key
 from unskew.data.schema import NumberColumn
 
 Key = tuple[str, tuple[int, ...]]  # a series's column and groups
+_RARE = "A few people, whose value of `by` is rare or missing, are in no figure: they could be subtracted."
 _QUARTERS = (0.25, 0.5, 0.75)
 
 
@@ -49,7 +50,7 @@ def describe(sites: Sites, clearance: Passed[Overlap], inventory: dict[str, dict
         sites=sites.names,
         rows=flow.analysed,
         flow=flow,
-        notes=[*_unlike(inventory, study)],
+        notes=[*_unlike(inventory, study), *[_RARE] * (flow.left_out != 0 and not flow.thinned)],
         by=study.analysis.by,
         ungrouped={name: groups.pop(name) for name in (OTHER, MISSING) if name in groups},
         groups=groups,
@@ -134,7 +135,7 @@ class _Numbers:
         sizes = self.sites.sum(Ranks(clearance=self.clearance, series=series, probes=everything))[:, 0]
         searches = [
             Search(quarter * size, size, column.mean, column.std)
-            for (column, _), size in zip(found, sizes.clip(min=5), strict=True)
+            for (column, _), size in zip(found, sizes.clip(min=1), strict=True)
             for quarter in _QUARTERS
         ]
         thrice = tuple(own for own in series for _ in _QUARTERS)
@@ -146,7 +147,9 @@ class _Numbers:
     def _series(self, key: Key, quartiles: Mapping[Key, Sequence[float]]) -> Series:
         overall = quartiles[key[0], ()]
         centre = quartiles.get(key, overall)[1]
-        return Series(*key, centre, tuple(sorted({0.0, 1.0, centre, *overall})))
+        return Series(
+            *key, centre, tuple(sorted({0.0, 1.0, centre, *overall})), 3 * (overall[2] - overall[0])
+        )
 
     def _withhold_more(
         self, opened: dict[Key, int], quartiles: Mapping[Key, Sequence[float]]
@@ -181,9 +184,9 @@ def _unit(quartiles: Sequence[float], cap: float) -> float:
 def _summary(
     series: Series, sums: Floats, unit: float, is_rough: bool, powers: int, quartiles: Sequence[float] | None
 ) -> NumberSummary:
-    rows, total, squares = max(float(sums[0]), 2.0), float(sums[1]), float(sums[2])
+    rows, total, squares = max(float(sums[0]), 1.0), float(sums[1]), float(sums[2])
     mean = series.centre + unit * total / rows
-    sd = unit * math.sqrt(max(squares - total**2 / rows, 0) / (rows - 1))
+    sd = unit * math.sqrt(max(squares - total**2 / rows, 0) / max(rows - 1, 1))
     if is_rough:
         digits = 1 - math.floor(math.log10(unit / rows))
         mean, sd = round(mean, digits), round(sd, digits)

@@ -49,7 +49,7 @@ class Selection(StudyRecord):
     def mask(self, cohort: CohortRows) -> Mask:
         study, rows = cohort.study, np.ones(len(cohort), bool)
         if study.analysis.by:
-            rows = np.isin(cohort.codes(study.analysis.by), self.groups)
+            rows = np.isin(_grouped(cohort, self.groups), self.groups)
         for name in study.analysis.columns if study.analysis.is_fit else ():
             rows &= cohort.filled(name)
         if self.thinning:  # by a secret that no run changes, so that the same job gets the same people
@@ -63,9 +63,9 @@ class Selection(StudyRecord):
 
     def places(self, rows: CohortRows) -> Ints:
         """For the selected rows, each one's place in `groups`; 0 if there are none."""
-        if not (by := rows.study.analysis.by):
+        if not rows.study.analysis.by:
             return np.zeros(len(rows), np.int64)
-        return rows.kept("places", lambda: np.searchsorted(self.groups, rows.codes(by)))
+        return rows.kept("places", lambda: np.searchsorted(self.groups, _grouped(rows, self.groups)))
 
     def covers(self, study: StudyContext, run: str = "") -> list[Cover]:
         analysis = study.analysis
@@ -83,7 +83,7 @@ class Selection(StudyRecord):
         study, rows, table = cohort.study, self.mask(cohort), cohort.table
         members = [np.ones(len(cohort), bool)] * 2
         if study.analysis.name != "cox":
-            codes = cohort.codes(study.analysis.by) if study.analysis.by else None
+            codes = _grouped(cohort, self.groups) if study.analysis.by else None
             members += [rows, *(rows & (codes == group) for group in self.groups)]
         if study.analysis.name == "describe":
             members += [rows & cohort.filled(column.name) for column in study.schema.columns]
@@ -93,6 +93,12 @@ class Selection(StudyRecord):
         keys, groups = _distinct(np.append(table.row_keys(), extra)), table.groups()
         people = keys if groups is None else np.append(groups, keys[len(groups) :])
         return Release(keys, people, np.hstack([members, unlabelled]), study.data.where or "")
+
+
+def _grouped(rows: CohortRows, named: Sequence[int]) -> Ints:
+    """The codes of `by`, with the levels that are not `named` counted as other."""
+    codes, other = rows.codes(by := rows.study.analysis.by or ""), len(rows.study.levels(by)) - 2
+    return np.where(np.isin(codes, named) | (codes > other), codes, other)
 
 
 def _conditions(study: StudyContext) -> list[str]:
@@ -120,12 +126,14 @@ class Levels(Gate):
     kind = "query.levels"
     analyses = ("describe", "kaplan-meier")
 
+    named: tuple[int, ...]
+
     def barred(self, study: StudyContext) -> list[Range]:
         return [UNDER_FIVE] * len(study.levels(study.analysis.by or ""))
 
     def counts(self, cohort: CohortRows) -> Ints:
         by = cohort.study.analysis.by or ""
-        return cohort.people_by(cohort.codes(by), len(cohort.study.levels(by)))
+        return cohort.people_by(_grouped(cohort, self.named), len(cohort.study.levels(by)))
 
 
 class Overlap(Gate):
@@ -219,8 +227,8 @@ def clear(sites: Sites, earlier: Sequence[Cover]) -> Passed[Overlap]:
         ]
         if any("branch" in (new.kind, old.kind) for new, old in failed):
             raise _refusal(
-                "a condition in data.derive takes one to four people more or fewer than another one, or than a"
-                " cohort or group of an earlier analysis, and they could be found by subtracting the two",
+                "a condition in data.derive takes one to four people more or fewer than another one, or than"
+                " an earlier analysis's cohort or group, and they could be found by subtracting the two",
                 _GO_ON,
             )
         if any(new.kind == "cohort" for new, _ in failed):
@@ -235,7 +243,9 @@ def clear(sites: Sites, earlier: Sequence[Cover]) -> Passed[Overlap]:
 def _groups(sites: Sites) -> tuple[int, ...]:
     if not (by := sites.study.analysis.by):
         return ()
-    passed = ask(sites, Levels()).cells
+    passed = ask(sites, Levels(named=tuple(range(len(sites.study.levels(by)))))).cells
+    if sites.study.analysis.name == "describe" and not passed[:-2].all():  # the rare ones may add up
+        passed = ask(sites, Levels(named=tuple(np.flatnonzero(passed).tolist()))).cells
     if not passed[:-2].any():
         raise _refusal(f"no level of {by!r} has five people", "Choose another analysis.by.")
     return tuple(np.flatnonzero(passed if sites.study.analysis.name == "describe" else passed[:-2]).tolist())

@@ -96,7 +96,7 @@ def _features(cells: Cells, label: str | None, spec: DataSpec) -> pl.DataFrame:
     own = {name_key(column.name): column for column in cells.text}
     if spec.use or (spec.is_analysed and not spec.is_described):
         for name in spec.use if label and not isinstance(spec, TrainedSpec) else ():
-            cells.column(name, "data.use")
+            cells.column(name, "[analysis]" if spec.is_analysed else "data.use")
         used = set(map(name_key, spec.use))
         return pl.DataFrame([column for key, column in own.items() if key in used])
     outcome = [name for name in (label, *spec.target_columns) if name]
