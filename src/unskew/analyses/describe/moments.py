@@ -26,6 +26,7 @@ from unskew.analyses.study import RUNGS, CohortRows, Floats, Ints, Mask, StudyCo
 from unskew.data.schema import NumberColumn
 from unskew.errors import BadMessage
 
+_NO_CROWD = (0, 2)  # at one value
 _BLUR = 0.15  # of the capped sums, as a share
 _NOISE = np.array([2.0, 0.5, 0.5])  # on a count that is withheld, and in deviations on the sums beside it
 
@@ -75,7 +76,7 @@ class Ranks(Covered[Floats]):
 
 
 class SpreadGate(Covered[Ints], Gate):
-    """For each series: five people, twenty; five beyond each rung; and not all but a few at a usual value."""
+    """For each series: five people, twenty; five beyond each rung; and who has each usual value or not."""
 
     kind = "query.spread"
     analyses = ("describe",)
@@ -84,20 +85,23 @@ class SpreadGate(Covered[Ints], Gate):
 
     def barred(self, study: StudyContext) -> list[Range]:
         fixed = [UNDER_FIVE, UNDER_TWENTY, *[UNDER_FIVE] * len(RUNGS)]
-        return [cell for own in self.series for cell in (*fixed, *[FEW] * len(own.usual))]
+        return [cell for own in self.series for cell in (*fixed, *[FEW, _NO_CROWD] * len(own.usual))]
 
     def counts(self, cohort: CohortRows) -> list[int]:
         rows, found = self.rows(cohort), []
         for series in self.series:
             (own, numbers), distances = series.part(rows, self.selection), series.powers(rows, self.selection)
             beyond = (distances[:, :1] > RUNGS * _scale(cohort.study, series)).sum(0)
-            found += [own.people()] * 2 + [*beyond, *(own.people(numbers != value) for value in series.usual)]
+            found += [own.people()] * 2 + [*beyond]
+            found += [
+                own.people(side) for value in series.usual for side in (numbers != value, numbers == value)
+            ]
         return found
 
     def verdicts(self, passed: Mask, study: StudyContext) -> tuple[Mask, Floats]:
         """[series, 2] whether a mean and an sd may go on; and a distance that fewer than five people pass."""
         cells = self._parts(passed)
-        sized = np.array([people & usual.all() for people, _, usual in cells])
+        sized = np.array([people & (usual[::2] | ~usual[1::2]).all() for people, _, usual in cells])
         caps = [4 * RUNGS[rungs].max(initial=0) for _, rungs, _ in cells]
         return sized, np.array(caps) * [_scale(study, own) for own in self.series]
 
@@ -105,7 +109,7 @@ class SpreadGate(Covered[Ints], Gate):
         return [bool(people[1]) for people, _, _ in self._parts(passed)]
 
     def _parts(self, passed: Mask) -> list[list[Mask]]:
-        stops = np.cumsum([2 + len(RUNGS) + len(own.usual) for own in self.series])[:-1]
+        stops = np.cumsum([2 + len(RUNGS) + 2 * len(own.usual) for own in self.series])[:-1]
         return [np.split(own, [2, 2 + len(RUNGS)]) for own in np.split(passed, stops)]
 
 
