@@ -12,6 +12,7 @@ from unskew.data.samples import Dense, Samples
 from unskew.data.targets.multi_label import Flags
 from unskew.data.targets.regression import Quantity
 from unskew.data.targets.survival import EventTime
+from unskew.queries.refit import RefitTrials
 from unskew.queries.scores import Scores, TrialLosses
 from unskew.queries.study import CalibrationTrials
 from unskew.secagg.secret import Secret
@@ -157,3 +158,12 @@ def test_a_site_claims_no_class_that_few_of_its_people_have(tmp_path, monkeypatc
     unskew.simulate(job_of(tmp_path, guard, method=method), tmp_path / "run", data=frames, report=False)
     assert (said["a"].classes, said["a"].counts[0]) == (([1], 0) if guard else ([0, 1], 2))
     assert said["b"].classes == [0, 1] and sum(said["b"].counts) == pytest.approx(200, abs=12)
+
+
+@pytest.mark.parametrize("guard", [True, False])
+def test_a_refits_trials_show_no_class_by_itself(tmp_path, monkeypatch, guard):
+    trials = watched(monkeypatch, RefitTrials)
+    job = job_of(tmp_path, guard, method={"name": "fedavg", "refit": True})
+    result = unskew.simulate(job, tmp_path / "run", data=clinics(rows=400), report=False)
+    assert trials[0].values.reshape(6, -1)[:, [1, -1]].any() != guard
+    assert result["refit"]["after"] == pytest.approx(0.75, abs=0.1)

@@ -145,6 +145,8 @@ def _checked(tally: Tally, spec: DataSpec, guarantee: Guarantee, pools: bool) ->
                         f"data.{key} names {name!r}, which no site uses; {nearest_name(name, columns)}"
                     )
         if not (agreed.ranges or agreed.categories or spec.text):
+            if spec.finds_classes and len(agreed.classes) < 2:
+                raise _too_few(len(agreed.classes), guarantee)
             raise TooSmall("no column's range or categories stand out. Give ranges in data.bounds")
     return agreed
 

@@ -104,3 +104,28 @@ DISCLOSED = {
         "the same counts once more",
     ),
 }
+
+_SMOOTH = "made of groups of five people or more"
+_GUARDED = {
+    "classification": {
+        "scores": "the held-back rows' pooled hits and loss, their confusion matrix with noise, and score"
+        f" histograms {_SMOOTH}",
+    },
+    "regression": {
+        "census": "with noise, the pooled mean and variance of the target",
+        "report": f"a histogram of their errors, and their summed error by prediction, both {_SMOOTH}",
+    },
+    "survival": {
+        "census": "with noise, the pooled number of events, and their rate in up to 20 intervals of time",
+        "scores": f"the held-back rows' pooled loss, and their histogram by event, risk and time, {_SMOOTH}",
+    },
+    "multi-label": {
+        "census": "with noise, the pooled count of each label",
+        "scores": "for each label, the held-back rows' pooled confusion matrix with noise, and score"
+        f" histograms {_SMOOTH}",
+    },
+}
+
+
+def disclosed_by(task: str, *, guarded: bool) -> TaskDisclosure:
+    return DISCLOSED[task]._replace(**_GUARDED.get(task, {})) if guarded else DISCLOSED[task]

@@ -28,7 +28,7 @@ from unskew.dp.charges import CENSUS
 from unskew.dp.releases import Releases
 from unskew.errors import BadMessage, InputError
 from unskew.job import Job
-from unskew.job.tasks import DISCLOSED
+from unskew.job.tasks import disclosed_by
 from unskew.secagg.blind.counts import FIVE
 from unskew.secagg.secret import Secret
 from unskew.secagg.survey import Survey, Tally
@@ -74,7 +74,7 @@ class ExactCensus(Disclosed):
                 yield "the scans' typical size, spacing and intensity, rounded; nothing else of their headers"
             if data.dates:
                 yield "the mean and variance of each date, and of its day of the year, weekday and hour"
-        yield DISCLOSED[data.task_name].census
+        yield disclosed_by(data.task_name, guarded=run.job.is_guarded).census
         yield "which sites share a label or category, as encrypted tokens that any site's kit can name"
 
     @property

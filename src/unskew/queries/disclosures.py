@@ -88,7 +88,8 @@ def _of_single_sites(run: Prospect) -> Iterator[str]:
             yield "BatchNorm's running statistics, over all sites" if run.masked else _LAYER_STATISTICS
     if job.holds_back:
         main = MEASURES[job.data.task_name][0].title
-        yield f"each site's {main} on its held-back rows, unless it declines with `join --no-score`"
+        rows = "its held-back rows" + ", if they are twenty people's" * job.is_guarded
+        yield f"each site's {main} on {rows}, unless it declines with `join --no-score`"
 
 
 def _columns(job: Job, raw: RawData | None) -> str:
@@ -165,8 +166,8 @@ def to_sites(task: str = "classification", *, noised: bool = False, batch_norm: 
             "the names of the other sites",
         ]
     return [
-        "the pooled totals, with names; a class or category held by one site alone shows that site's count",
-        *["the pooled events and time at risk, in steps of 19% of the time"] * (task == "survival"),
+        "the pooled totals, with names; a class or category that one site alone holds shows about its count",
+        *["the pooled events and time at risk, by interval of time"] * (task == "survival"),
         "the names of the other sites, the global model of each round, and the final scores",
         "the report's curves and tables over all scored rows, and which columns matter",
         *["where sites share a batch through BatchNorm, the batch's mean and variance at every such layer"]

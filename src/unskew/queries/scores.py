@@ -13,7 +13,7 @@ from unskew.base.wording import joined
 from unskew.dp.charges import CHARGES
 from unskew.dp.units import one_row_each
 from unskew.job.models import tries_models
-from unskew.job.tasks import DISCLOSED
+from unskew.job.tasks import disclosed_by
 from unskew.queries.scoring import (
     PLENTY,
     blur_for,
@@ -66,7 +66,7 @@ class Scores(HeldBack):
 
     @classmethod
     def lines(cls, run: Prospect) -> Iterable[str]:
-        yield DISCLOSED[run.job.data.task_name].scores
+        yield disclosed_by(run.job.data.task_name, guarded=run.job.is_guarded).scores
         if metrics := run.job.model.metrics:
             yield f"their pooled {joined(list(metrics))}, as the job's own code computes it"
 

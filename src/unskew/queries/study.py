@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from unskew.data.schema import Calibration, Schema
 from unskew.errors import BadMessage
-from unskew.job.tasks import DISCLOSED, calibration_rows
+from unskew.job.tasks import DISCLOSED, calibration_rows, disclosed_by
 from unskew.queries.scores import OfModel
 from unskew.queries.scoring import blur_for, covered, held_part, held_tallies, restored
 from unskew.secagg.roster import SumFailed
@@ -107,7 +107,8 @@ class ReportSums(_Final):
     @classmethod
     def lines(cls, run: Prospect) -> Iterable[str]:
         job = run.job
-        yield f"once, for the report, of the held-back rows pooled: {DISCLOSED[job.data.task_name].report}"
+        report = disclosed_by(job.data.task_name, guarded=job.is_guarded).report
+        yield f"once, for the report, of the held-back rows pooled: {report}"
         if not (job.privacy.blind_server or job.data.text or job.data.files):
             yield "once, for the report, their pooled loss with each column of a table shuffled in turn"
 

@@ -5,9 +5,10 @@ Each site votes, with figures of twenty people or more, and then holds its own a
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -33,6 +34,8 @@ _UNIT = "unit"  # the prefix of a word that is the unit of the outcome's cells
 _LEVELS = (2, 3, 4, 5)  # that a column of codes may have
 _COUNTER = 2**15  # more than there are sites
 _REMEDY = "Correct it at that site, or list it in data.differs if the sites really differ"
+_COMMON = 0.02  # of the rows, for a category to bear on the outcome's coding
+_PLENTY = 20_000  # rows to vote on
 _SURE = 4.0  # standard errors
 
 
@@ -117,7 +120,10 @@ class Ballot:
 
     @classmethod
     def of(cls, holding: SiteHolding, vocabulary: Sequence[str], blur: Blur) -> Ballot:
+        if (step := len(holding.raw) // _PLENTY) > 1:
+            holding = replace(holding, raw=holding.raw.take(np.arange(0, len(holding.raw), step)))
         amounts, people = _values(holding), holding.people
+        blur = replace(blur, people=people)
         levels = [_level(values, people, blur, f"level {at}") for at, values in enumerate(amounts)]
         counted = {own.prefix: own.people(people) for own in holding.undeclared}
         own_words = words(holding)
@@ -187,41 +193,37 @@ def _outcome(holding: SiteHolding, vocabulary: Sequence[str]) -> Floats | None:
     return outcome if fewest >= ENOUGH / 2 and holding.layout.kind == "table" else None
 
 
-def _standardised(holding: SiteHolding, vocabulary: Sequence[str]) -> Iterator[tuple[str, Floats]]:
-    """Each amount and word by name, in deviations from its mean here. The outcome's own are all 0."""
-    columns, blank = {own.prefix: own for own in holding.categories}, np.zeros(len(holding.raw))
-    inputs = len(holding.layout.numbers)
-    found = {f"#{at}": values if at < inputs else blank for at, values in enumerate(_values(holding))}
-    for name in (*found, *vocabulary):
-        prefix, _, value = name.partition(":")
-        own = columns.get(prefix)
-        has_word = own is not None and own.spellings.get(class_key(value)) == value
-        values = own.codes == own.keys.index(class_key(value)) if own and has_word else found.get(name, blank)
+def _standardised(holding: SiteHolding, vocabulary: Sequence[str]) -> Iterator[tuple[int, Floats]]:
+    """The inputs that five people vary in, by place in `Ballot.leaning`, in deviations from their mean."""
+    amounts = _values(holding)
+    places = {word: place for place, word in enumerate(vocabulary, len(amounts))}
+    flags = (
+        (places[word], (own.codes == code).astype(np.float64))
+        for own in holding.categories
+        for code, (key, rows) in enumerate(own.rows().items())
+        if rows >= _COMMON * len(holding.raw) and (word := f"{own.prefix}:{own.spellings.get(key)}") in places
+    )
+    for place, values in itertools.chain(enumerate(amounts[: len(holding.layout.numbers)]), flags):
         known = values[~np.isnan(values)]
-        is_varied = len(known) and holding.people.count(np.abs(values - np.median(known)) > 0) >= FIVE
-        yield name, np.nan_to_num((values - known.mean()) / known.std()).clip(-3, 3) if is_varied else blank
+        if len(known) and holding.people.count(np.abs(values - np.median(known)) > 0) >= FIVE:
+            yield place, np.nan_to_num((values - known.mean()) / known.std()).clip(-3, 3)
 
 
 def _leaning(holding: SiteHolding, vocabulary: Sequence[str], blur: Blur) -> Floats:
-    size = len(_amounts(holding.layout, holding.spec)) + len(vocabulary)
-    if (outcome := _outcome(holding, vocabulary)) is None:
-        return np.zeros(1 + size)
-    y = (outcome - outcome.mean()) / outcome.std()
-    exact = {name: float(values @ y) for name, values in _standardised(holding, vocabulary)}
-    names, deviation = sorted(exact), COVER * 3 * np.abs(y).max() * holding.people.most_rows
-    noise = dict(zip(names, blur.normal("leaning", [exact[name] for name in names], size), strict=True))
-    vector = np.array([total + deviation * noise[name] * bool(total) for name, total in exact.items()])
-    return np.append(1.0, vector / np.linalg.norm(vector)) if vector.any() else np.zeros(1 + size)
+    vector = np.zeros(len(_amounts(holding.layout, holding.spec)) + len(vocabulary))
+    if (outcome := _outcome(holding, vocabulary)) is not None:
+        y = (outcome - outcome.mean()) / outcome.std()
+        exact = {place: float(values @ y) for place, values in _standardised(holding, vocabulary)}
+        noise = blur.normal("leaning", totals := list(exact.values()), len(exact))
+        vector[list(exact)] = totals + noise * COVER * 3 * np.abs(y).max() * holding.people.most_rows
+    return np.append(1.0, vector / np.linalg.norm(vector)) if vector.any() else np.zeros(1 + len(vector))
 
 
-def doubts(
-    own: Ballot, totals: Sequence[int], class_rows: Mapping[str, int], *, has_liars: bool
-) -> Iterator[Doubt]:
-    """A job that `has_liars` is there to train beside flipped labels."""
-    holding = own.holding
+def doubts(own: Ballot, totals: Sequence[int], apart: float, *, has_liars: bool) -> Iterator[Doubt]:
+    """`apart` is the site's `mix_apart`. A job that `has_liars` is there to train beside flipped labels."""
     if not totals:
         return
-    others, apart = own.others(totals), _mix_apart(holding, class_rows)
+    holding, others = own.holding, own.others(totals)
     found = [*_of_units(own, others), *_of_amounts(own, others, apart)]
     found += () if has_liars else _of_outcome(own, others)
     named = [(holding.layout.label or "label", holding.label)] if holding.label else []
@@ -235,7 +237,7 @@ def doubts(
 Found = Iterator[tuple[str, Doubt]]
 
 
-def _mix_apart(holding: SiteHolding, class_rows: Mapping[str, int]) -> float:
+def mix_apart(holding: SiteHolding, class_rows: Mapping[str, int]) -> float:
     """From 0 to 1: how unlike the others' its mix of classes is. Other classes have other inputs."""
     if not holding.label:
         return 0.0
@@ -312,8 +314,7 @@ def _of_outcome(own: Ballot, others: Ballot) -> Found:
     if not own.leaning[0] or own.leaning[1:] @ theirs > -max(0.6, sites / 4):
         return
     outcome = _outcome(holding, own.vocabulary)
-    columns = zip(theirs, _standardised(holding, own.vocabulary), strict=True)
-    score = sum(weight * values for weight, (_, values) in columns)
+    score = sum(theirs[place] * values for place, values in _standardised(holding, own.vocabulary))
     people = holding.people.total(len(holding.raw))
     if outcome is not None and np.corrcoef(score, outcome)[0, 1] * math.sqrt(people) < -_SURE:
         name = holding.spec.label_column or holding.layout.label or "label"

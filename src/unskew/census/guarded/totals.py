@@ -126,8 +126,8 @@ class Offer:
 
     def disagreements(self, totals: NoisyTotals, *, has_liars: bool) -> Iterator[agreement.Doubt]:
         ballot = agreement.Ballot.of(self.holding, totals.tally.vocabulary, self.blur)
-        class_rows = totals.words[CLASS] or totals.declared
-        return agreement.doubts(ballot, totals.votes, class_rows, has_liars=has_liars)
+        apart = agreement.mix_apart(self.holding, totals.words[CLASS] or totals.declared)
+        return agreement.doubts(ballot, totals.votes, apart, has_liars=has_liars)
 
 
 def _has_far(values: Floats, spread: Spread, shape: Shape) -> bool:

@@ -7,7 +7,7 @@ and deviation, so the AUC and the C-index stay close to the truth.
 
 from __future__ import annotations
 
-from unskew.tasks.covered.classes import ClassCover, LabelCover
+from unskew.tasks.covered.classes import ClassCover, LabelCover, StructureCover
 from unskew.tasks.covered.cover import Cover
 from unskew.tasks.covered.quantities import ErrorCover, RiskCover
 from unskew.tasks.task import Task
@@ -16,6 +16,7 @@ _COVERS: dict[str, type[Cover]] = {
     "classification": ClassCover,
     "multi-label": LabelCover,
     "regression": ErrorCover,
+    "segmentation": StructureCover,
     "survival": RiskCover,
 }
 

@@ -1,4 +1,4 @@
-"""The covers of classification and of multi-label classification."""
+"""The covers of classification, of multi-label classification and of segmentation."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from unskew.census.guarded.figures import UNIT, Blur, Floats
+from unskew.data.samples import Samples
 from unskew.secagg.blind.counts import FIVE
 from unskew.tasks.classification import CONFIDENCES, FOR_REPORT, MARGINS, Classification, routine_sections
 from unskew.tasks.covered.cover import Cover, Ints, apportioned, groups, histogram, parts
 from unskew.tasks.multi_label import MultiLabel
-from unskew.tasks.sums import summed_by
+from unskew.tasks.sums import WORDS, summed_by
 
 
 @dataclass(frozen=True)
@@ -90,3 +91,13 @@ class LabelCover(Cover):
         for own in cells.reshape(-1, 4).T:
             own[:] = apportioned(own / UNIT, max(round(own.sum() / UNIT), 0))
         return tally
+
+
+class StructureCover(Cover):
+    """A structure's Dice leaves out the sites at which fewer than five people have it."""
+
+    def tallies(self, model: nn.Module, samples: Samples, blur: Blur) -> tuple[Ints, Ints]:
+        total, own = self.task.tallies(model, samples)
+        structures = total[5 * WORDS :].reshape(-1, 2 * WORDS)  # a sum, and its number of scans
+        structures[structures[:, WORDS] <= (FIVE - 1) * blur.people.most_rows] = 0
+        return total, own
