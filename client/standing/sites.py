@@ -16,8 +16,10 @@ import numpy as np
 
 from unskew.base.folders import FORMAT, RESULT, read_json, write_json
 from unskew.base.store import FolderStore
+from unskew.census.guarded.figures import People
 from unskew.client.guards.differential import redact
 from unskew.client.guards.guard import Guard
+from unskew.client.guards.people import TWENTY
 from unskew.client.guards.rosters import Roster
 from unskew.client.join import RELEASED, JoinedSite, Watch
 from unskew.client.policy import Policy
@@ -28,6 +30,7 @@ from unskew.errors import BadMessage, InputError, Unbriefed, touching_rows
 from unskew.job import Job
 from unskew.job.job import offer_hash
 from unskew.kits.kit import Kit
+from unskew.models.hub.network import encoded
 from unskew.protos import requests
 from unskew.protos.parcels import MODEL
 from unskew.protos.payload import Body
@@ -36,9 +39,12 @@ from unskew.protos.standing_pb2 import Offer
 from unskew.protos.transport_pb2 import Welcome
 from unskew.queries import ValidationScores
 from unskew.queries.census import ExactCensus
+from unskew.queries.scoring import blur_for, covered
 from unskew.secagg.handshake import RELEASE
 from unskew.sums.query import Context
-from unskew.sums.share import Share, SurveyShares
+from unskew.sums.share import SurveyShares
+from unskew.tasks import task_of
+from unskew.tasks.covered import cover_of
 from unskew.tasks.measures import KEYS
 from unskew.tasks.own import metric_scores
 from unskew.trained import parcel
@@ -189,9 +195,10 @@ class Validator(StandingSite):
             raise InputError(f"{self._out} holds another run.", public="its folder holds another run")
         if not (self._out / RESULT).exists():  # a second tally, of changed rows, could be subtracted
             self._score(request.files)
-        here = read_json(self._out / RESULT, ["here"])["here"]
+        here = (result := read_json(self._out / RESULT, ["here"]))["here"]
         told = {key: float(f"{here[key]:.4g}") for key in KEYS if here.get(key) is not None}
-        return requests.Validated(scores=told if self._shares else None)
+        is_hidden = result.get("people", here["rows"]) >= TWENTY or not self.job.is_guarded
+        return requests.Validated(scores=told if self._shares and is_hidden else None)
 
     def _score(self, files: bytes) -> None:
         job, folder = self.policy.admit(self._offer.job), self._out / MODEL
@@ -205,14 +212,20 @@ class Validator(StandingSite):
         self.policy.check_model(card.schema, reading)
         copy_code(job.model, self.policy.folder, folder)
         model = load(folder, self.policy.allow)
-        tally, own = model.tallies(read_data(self._data, reading, allow=[self._data]))
-        self.hold(ValidationScores.name(), Share(np.append(tally, own)))
+        tally, own = model.tallies(rows := read_data(self._data, reading, allow=[self._data]))
+        sent = tally, own
+        if job.is_guarded:
+            cover, blur = cover_of(task_of(model.schema, model.own())), blur_for(self, rows, sites=2)
+            sent = cover.tallies(model.module, encoded(model.module, model.schema, rows), blur)
+        self.hold(ValidationScores.name(), covered(self, np.append(*sent), rows))
+        people = People.of(rows).total(len(rows))
         head = {"format": FORMAT, "site": self.name, "task": card.schema.task, "classes": card.schema.classes}
         write_json(
             self._out / RESULT,
             head
             | {
                 "model": self._offer.model,
+                "people": people,
                 "here": model.task.scores(tally) | metric_scores(named.metrics, own),
             },
         )

@@ -142,7 +142,9 @@ class GuardedCensus(ExactCensus):
             votes, salt = survey_layout(raw, self.job.data), self.secret.seed(f"salt {len(raw)}") % 2**32
             own = replace(votes, numbers=lambda words: [*votes.numbers(words), salt])
         elif stage == "people":
-            own = headcount.survey(self._holding(raw, earlier), self.common)
+            own = headcount.survey(
+                replace(self._holding(raw, earlier), layout=self._counted(earlier)), self.common
+            )
         elif self._is_exact(earlier):
             own = stages.survey(stage, self._passing(raw, earlier), self.job.data, _unsalted(earlier))
         else:
@@ -186,6 +188,11 @@ class GuardedCensus(ExactCensus):
         """A paper's method is simulated on arrays as published, but for its classes' names."""
         return not self.job.privacy.guard and self._layout(tallies).kind != "table"
 
+    def _counted(self, tallies: Mapping[str, Tally]) -> InputLayout:
+        """What people are counted in. Exact moments need no count."""
+        layout = self._layout(tallies)
+        return replace(layout, scaled=False) if self._is_exact(tallies) else layout
+
     def _holding(self, raw: RawData, tallies: Mapping[str, Tally]) -> SiteHolding:
         """A column that does not fit counts as empty, until the site's remarks stop the job for it."""
         layout, spec = self._layout(tallies), self.job.data
@@ -203,7 +210,7 @@ class GuardedCensus(ExactCensus):
     def _passed(self, tallies: Mapping[str, Tally]) -> Headcount:
         if "people" not in tallies:
             raise BadMessage("the census has not counted the people behind its names")
-        return Headcount.of(tallies["people"], self._layout(tallies), self.job.data)
+        return Headcount.of(tallies["people"], self._counted(tallies), self.job.data)
 
     def _passing(self, raw: RawData, tallies: Mapping[str, Tally]) -> RawData:
         """The rows whose class is declared or has passed. Where all is exact, a number is no name."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -198,8 +199,8 @@ class ValidationScores(Query[dict[str, Any]]):
         return Whole(task_of(context.schema).tally_length + METRIC_WORDS * len(context.job.model.metrics))
 
     def share(self, site: Site) -> Share:
-        return site.held_for(self.purpose)
+        return replace(site.held_for(self.purpose), covered=True)
 
     def read(self, total: Total, context: Context) -> dict[str, Any]:
         usual, own = np.split(total.values, [(task := task_of(context.schema)).tally_length])
-        return task.scores(usual) | metric_scores(context.job.model.metrics, own)
+        return task.scores(restored(context, task, usual)) | metric_scores(context.job.model.metrics, own)

@@ -73,7 +73,8 @@ class Spread(NamedTuple):
     def of(cls, values: Floats, least_jump: float = _JUMP) -> Spread:
         if not len(known := values[~np.isnan(values)]):
             return cls(0.0, values, 1.0)
-        median = float(np.quantile(known[:: 1 + len(known) // _SAMPLE], 0.5, method="lower"))
+        sample = np.sort(known[:: 1 + len(known) // _SAMPLE])
+        median = float(sample[(len(sample) - 1) // 2])
         offsets, sizes = values - median, np.abs(known[known != median] - median)
         if len(sizes) >= 2 * FIVE:
             first = max(len(sizes) // 2, min(19 * len(sizes) // 20, len(sizes) - FIVE - 1))
@@ -85,9 +86,9 @@ class Spread(NamedTuple):
 
     def beyond_rungs(self, people: People) -> list[int]:
         """How many people lie beyond each rung, up to five."""
-        sizes = people.each(np.abs(np.nan_to_num(self.offsets)), np.maximum)
+        sizes = people.each(np.fmax(np.abs(self.offsets), 0), np.maximum)
         furthest = np.partition(sizes, -FIVE)[-FIVE:] if len(sizes) > FIVE else sizes
-        return list(map(int, (furthest > RUNGS[:, None]).sum(1)))
+        return list((furthest > RUNGS[:, None]).sum(1).tolist())
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,9 @@ class Blur:
     sites: int
 
     def normal(self, purpose: str, figures: ArrayLike, count: int) -> Floats:
-        drawn_for = hashlib.sha256(np.asarray(figures, np.float64).round(6).tobytes()).hexdigest()
-        return np.random.default_rng(self.secret.seed(f"{purpose} {drawn_for}")).standard_normal(count)
+        drawn_for = purpose.encode() + np.asarray(figures, np.float64).round(6).tobytes()
+        stream = hashlib.shake_256(self.secret.key + drawn_for).digest(8 * count)
+        return _normal(np.frombuffer(stream, "<u8"))
 
     def counts(self, purpose: str, rows: ArrayLike, worth: ArrayLike = 1.0) -> list[int]:
         """In units. The sites share out the noise, so that it is enough without any one of them."""
@@ -111,8 +113,7 @@ class Blur:
     def cells(self, purpose: str, rows: NDArray[np.int64], *, keeps_sum: bool = False) -> NDArray[np.int64]:
         """Like `counts`, for a sum that recurs: a cell gets the same noise whenever it has the same count."""
         first, second = self.secret.words(purpose, 2 * len(rows)).reshape(2, -1)
-        chances = ((mixed(mixed(first + rows.astype(np.uint64)) ^ second) >> np.uint64(12)) + 0.5) / 2**52
-        noise = torch.special.ndtri(torch.from_numpy(chances)).numpy()
+        noise = _normal(mixed(mixed(first + rows.astype(np.uint64)) ^ second))
         if keeps_sum:
             noise = (noise - noise.mean()) * math.sqrt(len(rows) / (len(rows) - 1))
         deviation = self.people.most_rows / math.sqrt(max(self.sites - 1, 1))
@@ -121,9 +122,9 @@ class Blur:
     def column(self, purpose: str, spread: Spread, ceiling: float) -> Moments:
         """With the offsets cut off at `ceiling`. Each site adds all the noise that its own rows need."""
         offsets = spread.offsets.clip(-ceiling, ceiling)
-        if not (n := np.count_nonzero(~np.isnan(offsets))):
+        if not (n := np.count_nonzero(is_known := ~np.isnan(offsets))):
             return Moments(0, 0, 0)
-        strays = np.nan_to_num(offsets - (mean := float(np.nanmean(offsets))))
+        strays = np.where(is_known, offsets - (mean := float(offsets[is_known].sum() / n)), 0.0)
         squares = self.people.each(strays**2, np.add)
         largest = float(np.abs(self.people.each(strays, np.add)).max())
         total = float(squares.sum())
@@ -144,6 +145,11 @@ class Blur:
         first, second, third = COVER * self.normal(purpose, [n, mean, variance], 3)
         rows = max(1, round(n + first * self.people.most_rows))
         return Moments.of_normal(rows, mean + second * pull, variance * math.exp(third * min(share, 0.5)))
+
+
+def _normal(words: NDArray[np.uint64]) -> Floats:
+    chances = ((words >> np.uint64(12)) + 0.5) / 2**52
+    return np.asarray(torch.special.ndtri(torch.from_numpy(chances)).numpy())
 
 
 def published(moments: Moments) -> tuple[float, float]:

@@ -65,7 +65,7 @@ def survey(holding: SiteHolding, common: Secret) -> Survey:
         found += [_unusual(own, people) for own in holding.categories]
         if spec.task_name == "survival":
             found += follow_up.headcounts(stages.targets_of(holding.raw, spec), people)
-        return [min(count, FIVE) for count in found]
+        return list(np.minimum(found, FIVE).tolist())
 
     return Survey(words, counts, BITS)
 

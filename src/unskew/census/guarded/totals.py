@@ -84,7 +84,7 @@ class Offer:
 
     def _any(self, purpose: str, is_so: bool) -> int:
         """Its total does not tell at how many sites."""
-        return is_so * (1 + self.blur.secret.seed(purpose) % 2**20)
+        return 1 + self.blur.secret.seed(purpose) % 2**20 if is_so else 0
 
     def _counts(self, vocabulary: Sequence[str]) -> Iterator[int]:
         """The rows with each word, and of each declared class."""
@@ -131,7 +131,7 @@ class Offer:
 
 
 def _has_far(values: Floats, spread: Spread, shape: Shape) -> bool:
-    furthest = np.nanmax(np.abs(values - spread.median), initial=0.0)
+    furthest = np.fmax.reduce(np.abs(values - spread.median), initial=0.0)
     return spread.jump > 1 or bool(furthest > _FAR * shape.ceiling)
 
 

@@ -72,6 +72,12 @@ def groups(values: Floats, rows: Rows, people: People, most: int = MOST_GROUPS) 
     return []
 
 
+def tamed(values: Floats) -> Floats:
+    """A group's values, with either end pulled in if it lies far out. It would smear all the others."""
+    _, low, *_, high, _ = np.sort(values).tolist()
+    return values.clip(low - 3 * (high - low), high + 3 * (high - low))
+
+
 def spread(mean: Floats | float, deviation: float, edges: Floats) -> Floats:
     """A normal distribution's share in each bin, for each mean. The outer bins take the tails."""
     inner = (edges[1:-1] - np.asarray(mean)[..., None]) / max(deviation, 1e-9)
@@ -96,7 +102,7 @@ def histogram(values: Floats, chosen: NDArray[np.bool_], edges: Floats, blur: Bl
 
     def clouds(rows: Rows) -> Iterator[tuple[float, float, float]]:
         runs = groups(values, rows, blur.people)
-        yield from ((len(run), values[run].mean(), values[run].std()) for run in runs)
+        yield from ((len(own), own.mean(), own.std()) for own in (tamed(values[run]) for run in runs))
         if len(rows) and not runs:
             yield moved(values, rows, blur, purpose)
 

@@ -14,7 +14,18 @@ from torch import Tensor
 
 from unskew.census.guarded.figures import UNIT, Blur, Floats, People
 from unskew.tasks import regression, survival
-from unskew.tasks.covered.cover import Cover, Ints, Rows, groups, histogram, in_units, moved, parts, spread
+from unskew.tasks.covered.cover import (
+    Cover,
+    Ints,
+    Rows,
+    groups,
+    histogram,
+    in_units,
+    moved,
+    parts,
+    spread,
+    tamed,
+)
 from unskew.tasks.regression import ERRORS, PREDICTED
 from unskew.tasks.sums import summed_by
 from unskew.tasks.survival import RISKS, TIME_BINS
@@ -59,7 +70,7 @@ class RiskCover(Cover):
         for event, own in enumerate(parts(tally, *survival.SECTIONS)[1].reshape(2, -1)):
             rows, cloud = np.flatnonzero(events == event), np.zeros((RISKS.count, TIME_BINS))
             for patch in _patches(risks, times, rows, blur.people):
-                cloud += len(patch) * _cloud(risks[patch], times[patch])
+                cloud += len(patch) * _cloud(tamed(risks[patch]), times[patch])
             if len(rows) and not cloud.any():
                 count, risk, risk_spread = moved(risks, rows, blur, f"risks {event}")
                 _, time, time_spread = moved(times, rows, blur, f"times {event}")
