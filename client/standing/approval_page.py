@@ -144,8 +144,8 @@ class Pages:
     def _cost(self, runs: Sequence[Pending], job: Job) -> Iterator[str]:
         if job.guarantee is None:
             yield (
-                "Nothing. The budget counts only jobs with differential privacy, which sets a proven limit on"
-                " what they reveal of one person. This job has no such limit."
+                "This job has no proven limit on what it reveals of one person. The budget counts only jobs"
+                " that have one (differential privacy), so it stays as it is."
             )
             return
         spent = SpentBudget.under(self._policy)
@@ -227,8 +227,9 @@ def _columns(asked: Asked, columns: ColumnUse, person: str | None) -> Iterator[s
         yield f"To tell which rows are one person's, it reads {printable(person)}, whose values stay here."
     if doubtful:
         yield (
-            f"Left out, as they look like names, IDs, dates or free text: {doubtful}. Such a column is used"
-            " after all if most sites' files hold plain numbers or categories under its name."
+            f"Left out, as they look like names, IDs, dates or free text: {doubtful}. Only if most sites"
+            " had a measurement or category of the same name would it be read as one here too; this site's"
+            " rules can forbid even that."
         )
     if unused:
         yield f"Not used: {unused}."

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from support import studies
 from support.lab import Lab
 from support.private_runs import staged, table_job
+from support.studies import split
 from support.tree_jobs import job_for, patients, simulated, thirds
 from support.wiretap import Wiretap
 
-from unskew import simulate
+from unskew import Job, simulate
 from unskew.client.guards.guard import Guard
 from unskew.client.site import KNOWN, Site
 from unskew.errors import BadMessage
@@ -20,6 +22,26 @@ NOT_IN_A_SIMULATION = {
     Kind.VALIDATE,
     ValidationScores.kind,
 }  # tests/deployment/standing reads their audit lines
+COHORT = studies.patients(600, sites=(0.4, 0.3, 0.3))
+COHORT["who"] = COHORT.site * 1000 + COHORT.groupby("site").cumcount() // 2
+SURVIVAL = {"label": "died", "time": "days"}
+ANALYSES = [
+    {
+        "analysis": {"name": "describe", "by": "sex"},
+        "data": {"derive": {"old": "CASE WHEN age > 60 THEN 'yes' ELSE 'no' END"}},
+    },
+    {"analysis": {"name": "kaplan-meier", "by": "sex"}, "data": SURVIVAL},
+    {"analysis": {"name": "cox", "terms": ["age"]}, "data": SURVIVAL | {"group": "who"}},
+    {
+        "analysis": {"name": "glm", "terms": ["age", "sex"], "site_effects": True},
+        "data": {"label": "ill"},
+    },
+    {
+        "analysis": {"name": "glm", "terms": ["age", "sex"]},
+        "data": {"label": "ill"},
+        "validation": {"new_site": True, "subgroups": ["stage"]},
+    },
+]
 
 
 class Witness(Guard):
@@ -59,6 +81,8 @@ def test_every_kind_of_reply_and_all_its_numbers_pass_the_guards(tmp_path, monke
     lab.run({"name": "fedavg", "refit": True}, privacy={"secure_aggregation": True}, rounds=1)
     simulated(job_for(tmp_path, thirds(patients(300)), model="auto", rounds=2))
     simulate(table_job(tmp_path / "private", "rounds=1"), tmp_path / "private" / "run", report=False)
+    for number, keys in enumerate(ANALYSES):
+        simulate(Job.from_table(keys), tmp_path / f"analysis-{number}", data=split(COHORT), report=False)
     with staged(table_job(tmp_path / "missing", rows=60).model_copy(update={"privacy": Privacy()})) as scene:
         state = scene.run.state
         scene.run.score(state.params, state.buffers, "1", present={"s0", "s1"})
