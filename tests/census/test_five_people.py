@@ -146,3 +146,8 @@ def test_a_private_census_judges_numbered_classes_by_all_sites_rows(tmp_path, gu
 def test_a_private_census_that_loses_common_classes_stops_before_training(tmp_path):
     with pytest.raises(RunError, match=r"of classes that no site has enough of to name\. List"):
         counted(tmp_path, ten_classes(list("abcdefghij"), 25), privacy={"epsilon": 3})
+
+
+def test_people_who_are_held_back_stand_behind_a_name_too(tmp_path):
+    found = counted(tmp_path, clinics(label={"a": ["overdose"] * 5}), data={"holdout": 0.3})
+    assert "overdose" in found.sites["a"].rows.held.class_counts() and "overdose" in found.schema.classes

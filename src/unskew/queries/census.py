@@ -11,7 +11,7 @@ from unskew.base.wording import counted
 from unskew.census import stages
 from unskew.census.guarded import agreement, headcount
 from unskew.census.guarded.agreement import Doubt
-from unskew.census.guarded.figures import Blur, People
+from unskew.census.guarded.figures import COVER, Blur, People
 from unskew.census.guarded.headcount import Headcount
 from unskew.census.guarded.holding import Named, SiteHolding
 from unskew.census.guarded.totals import NoisyTotals, Offer
@@ -142,9 +142,8 @@ class GuardedCensus(ExactCensus):
             votes, salt = survey_layout(raw, self.job.data), self.secret.seed(f"salt {len(raw)}") % 2**32
             own = replace(votes, numbers=lambda words: [*votes.numbers(words), salt])
         elif stage == "people":
-            own = headcount.survey(
-                replace(self._holding(raw, earlier), layout=self._counted(earlier)), self.common
-            )
+            holding = replace(self._holding(raw, earlier), layout=self._counted(earlier))
+            own = headcount.survey(holding, self._holding(self.held(), earlier), self.common)
         elif self._is_exact(earlier):
             own = stages.survey(stage, self._passing(raw, earlier), self.job.data, _unsalted(earlier))
         else:
@@ -171,7 +170,7 @@ class GuardedCensus(ExactCensus):
                 f"{listed(rare)}, which fewer than five people have at all sites together. A class in "
                 "data.classes always trains."
             )
-        yield from review(schema, kept)
+        yield from review(schema, kept, slack=3 * COVER)
 
     def remarks(self, raw: RawData, tallies: Mapping[str, Tally], *, compares: bool) -> Remarks:
         if self._is_exact(tallies):

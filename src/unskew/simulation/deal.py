@@ -14,7 +14,6 @@ from unskew.base.rng import seed_for, stream
 from unskew.base.text import printable
 from unskew.census.guarded.figures import People
 from unskew.census.guarded.holding import Named
-from unskew.client.training.rows import Rows
 from unskew.data.holdout import hold_back
 from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData
@@ -66,9 +65,7 @@ class Dealt:
         if not job.hides_rare_names or self.bands or job.data.classes:
             return holdings
         people = Counter[str]()
-        for own in (
-            Rows.of(raw, job).train for name, raw in self.sites.items() if name not in self.attackers
-        ):
+        for own in (raw for name, raw in self.sites.items() if name not in self.attackers):
             people.update(label.people(People.of(own)) if (label := Named.label_of(own, job.data)) else {})
         shown = {name for name in self.classes if people[class_key(name)] >= FIVE or name.isdecimal()}
         return {site: {name: n for name, n in own.items() if name in shown} for site, own in holdings.items()}

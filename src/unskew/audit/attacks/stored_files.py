@@ -110,7 +110,9 @@ class StoredFiles(RowAttack):
         parts = {site: own.train for site, own in run.rows.items()}
         ours, others = _Pool.of(parts), _Pool.of({"": run.others})
         known = _Pool.of({view.site: parts[view.site]}).cells if view.site else {}
-        rare = {cell: rows for cell, rows in ours.rare().items() if cell not in known}
+        held = {f"{site}, held back": own.held for site, own in run.rows.items()}
+        few = _Pool.of(parts | held).rare().keys() - known  # those who are held back stand behind a name too
+        rare = {cell: rows for cell, rows in ours.rare().items() if cell in few}
         control = {cell: rows for cell, rows in others.rare().items() if cell not in ours.cells}
         lone, other_lone = (
             list(_lone_numbers(schema, own, len(ours.people))) for own in (parts.values(), [run.others])

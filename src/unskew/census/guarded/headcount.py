@@ -8,6 +8,7 @@ gap; for each column of categories those without their site's commonest; and las
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -44,21 +45,24 @@ def spreads(holding: SiteHolding) -> list[tuple[Floats, Spread]]:
     return inputs + [(values, Spread.of(values, ABSURD)) for values in columns[len(inputs) :]]
 
 
-def survey(holding: SiteHolding, common: Secret) -> Survey:
+def survey(holding: SiteHolding, held: SiteHolding, common: Secret) -> Survey:
+    """Those who are `held` back stand behind a name too."""
     spec, people = holding.spec, holding.people
     words = [hashed(common, own.prefix, key) for own in holding.undeclared for key in own.spellings]
     if len(words) > MAX_WORDS:
         raise stages.too_wide()
 
     def counts(vocabulary: Sequence[str]) -> list[int]:
-        holders = {
-            hashed(common, own.prefix, key): count
-            for own in holding.undeclared
-            for key, count in own.people(people).items()
-        }
-        found = [holders.get(word, 0) for word in vocabulary]
+        holders = Counter[str]()
+        for part in holding, held:
+            for own in part.undeclared:
+                holders.update({hashed(common, own.prefix, k): n for k, n in own.people(part.people).items()})
+        found = [holders[word] for word in vocabulary]
         if declared := stages.listed_classes(spec):
-            found += people.by(holding.raw.class_indices(declared), len(declared)).tolist()
+            here, back = (
+                part.people.by(part.raw.class_indices(declared), len(declared)) for part in (holding, held)
+            )
+            found += (here + back).tolist()
         for values, spread in spreads(holding):
             filled = people.count(~np.isnan(spread.offsets))
             found += [*spread.beyond_rungs(people), filled * (filled < SMALL), people.count(np.isnan(values))]

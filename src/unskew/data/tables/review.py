@@ -26,14 +26,15 @@ _WHOLE_FILE = "all rows"
 _PARTICULARS = re.compile(r"(?<=[ (])-?\d[\d.,e+-]*|(?<=labels here) \(.*")
 
 
-def review(schema: Schema, raw: RawData) -> list[str]:
+def review(schema: Schema, raw: RawData, slack: float = 0) -> list[str]:
     """What looks wrong in these rows, beside the federation's. It quotes data: keep it at the site.
 
-    Each warning is given once for a table, however many simulated sites hold its rows.
+    Each warning is given once for a table, however many simulated sites hold its rows. Noise may have moved
+    the schema's counts by `slack`.
     """
     if schema.is_blind:
         return []
-    found = list(_of_labels(schema, raw)) if schema.classes else []
+    found = list(_of_labels(schema, raw, slack)) if schema.classes else []
     if isinstance(raw, Table) and schema.kind == "table":
         found = _not_yet_given(raw, [*found, *_of_rows(schema, raw)])
         if _WHOLE_FILE not in raw.stored.warned:
@@ -59,7 +60,7 @@ def _not_yet_given(table: Table, warnings: list[str]) -> list[str]:
     return [warning for _, warning in fresh]
 
 
-def _of_labels(schema: Schema, raw: RawData) -> Iterator[str]:
+def _of_labels(schema: Schema, raw: RawData, slack: float) -> Iterator[str]:
     ours = raw.class_counts()
     if len(ours) > 50 and (len(ours) > len(raw) / 5 or (raw.kind == "table" and all(map(is_number, ours)))):
         yield (
@@ -71,7 +72,8 @@ def _of_labels(schema: Schema, raw: RawData) -> Iterator[str]:
     if schema.counts is None or raw.kind == "arrays" or not 2 <= len(ours) < len(schema.classes):
         return
     pooled = dict(zip(map(class_key, schema.classes), schema.counts, strict=True))
-    if sum(schema.counts) > len(raw) and all(pooled.get(class_key(name)) == n for name, n in ours.items()):
+    is_own = (abs(pooled.get(class_key(name), 0) - n) <= min(slack, n / 2) for name, n in ours.items())
+    if sum(schema.counts) > len(raw) and all(is_own):
         here = set(map(class_key, ours))
         others = [name for name in schema.classes if class_key(name) not in here]
         yield (
