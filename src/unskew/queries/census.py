@@ -170,7 +170,7 @@ class GuardedCensus(ExactCensus):
                 f"{listed(rare)}, which fewer than five people have at all sites together. A class in "
                 "data.classes always trains."
             )
-        yield from review(schema, kept, slack=3 * COVER)
+        yield from review(schema, raw, slack=3 * COVER)
 
     def remarks(self, raw: RawData, tallies: Mapping[str, Tally], *, compares: bool) -> Remarks:
         if self._is_exact(tallies):
