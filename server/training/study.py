@@ -7,29 +7,35 @@ subtracted. It waits for them as a round does, and is not worth failing a run fo
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration, Schema
 from unskew.job.prospect import Prospect
 from unskew.job.tasks import calibration_rows
-from unskew.queries import CalibrationTrials, ReportSums
+from unskew.queries import BaselineSums, CalibrationTrials, ReportSums, baseline
 from unskew.queries.disclosures import listed_for
+from unskew.queries.scores import OfModel
 from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.federation import GridFederation
 from unskew.strategies.lift import without_lift
 from unskew.strategies.state import State
 from unskew.sums.federation import Roster
 from unskew.tasks import calibration, task_of
+from unskew.tasks.calibration import Source
 from unskew.tasks.study import Study, study_tally
+from unskew.tasks.survival import Survival
+from unskew.tasks.task import Task
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FAR_OFF = 0.2  # in the log of the scale
 
 
 @dataclass(frozen=True)
@@ -46,8 +52,27 @@ class Ending:
         task = task_of(schema.calibrated(start := without_lift(plan, schema)))
         if source is None or (source == "training" and len(schema.classes) > 2 and _is_even(schema)):
             return start  # on its training rows, such a model would only learn to be surer
-        total = self._sum(CalibrationTrials, start)
-        return start if total is None else calibration.fitted(task, total, source)
+        if isinstance(task, Survival):
+            return self._with_baseline(task, source)
+        return self._fitted(task, source)
+
+    def _fitted(self, task: Task, source: Source) -> Calibration | None:
+        total = self._sum(CalibrationTrials, task.calibration)
+        return task.calibration if total is None else calibration.fitted(task, total, source)
+
+    def _with_baseline(self, task: Survival, source: Source) -> Calibration | None:
+        """The training rows refit it. Unlearnt rows overrule their scale only if that is far off."""
+        for step in range(baseline.STEPS):
+            if (sums := self._sum(BaselineSums, task.calibration, step=step)) is None:
+                return task.calibration
+            task = replace(task, calibration=sums.refitted(task, rescales=True))
+        own, judged = task.calibration, self._fitted(task, source)
+        if not (own and judged) or judged is own or abs(math.log(judged.scale)) < _FAR_OFF:
+            return own
+        task = replace(task, calibration=own.model_copy(update={"scale": round(own.scale * judged.scale, 6)}))
+        if (sums := self._sum(BaselineSums, task.calibration, step=baseline.STEPS)) is None:
+            return own
+        return sums.refitted(task, rescales=False).model_copy(update={"fitted_on": source})
 
     def study(self, schema: Schema, scores: dict[str, Any]) -> tuple[dict[str, Any], Study]:
         """The last evaluation's `scores`, anew for the calibrated schema if that can be done."""
@@ -64,14 +89,13 @@ class Ending:
         scores = scores | task.cutoff()
         return scores, Study.of(schema, scores, total)
 
-    def _sum(
-        self, kind: type[CalibrationTrials | ReportSums], sent: Calibration | None
-    ) -> NDArray[np.int64] | None:
+    def _sum(self, kind: type[OfModel[T]], sent: Calibration | None, **fields: Any) -> T | None:
         federation, state, context = self.federation, self.state, self.federation.context.training
         if kind not in listed_for(Prospect(context.job, context.plan)):
             return None
         text = sent.model_dump_json() if sent else None
-        query = kind(calibration=text, params=state.params, buffers=state.buffers)
+        fields["calibration"] = text
+        query = kind(params=state.params, buffers=state.buffers, **fields)
         present = set(federation.sites()) - federation.accounts.late_now
         try:
             return federation.sum(query, Roster.whole(self.roster, present))

@@ -107,12 +107,18 @@ class Files(_Frozen):
 
 
 class Calibration(_Frozen):
-    """Answers come from scale * outputs + shift. `fitted_on` is None if this only undoes training's lift."""
+    """Answers come from scale * outputs + shift. `fitted_on` is None if this only undoes training's lift.
+
+    A survival model's `baseline` is the cumulative hazard at a risk of 1: at 0, and at the target's ends.
+    """
 
     scale: float = Field(1.0, ge=0.01, le=100)
     shift: tuple[Annotated[float, Field(ge=-200, le=200)], ...] = Field(max_length=MAX_CLASSES)
     fitted_on: Literal["validation", "held-back", "training"] | None = None
     threshold: float | None = Field(None, gt=0, lt=1)  # the user's, in place of the model's own
+    baseline: tuple[Annotated[float, Field(ge=0, le=1e6)], ...] | None = Field(
+        None, max_length=100, exclude_if=lambda baseline: baseline is None
+    )
 
 
 class Schema(_Frozen):

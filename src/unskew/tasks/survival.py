@@ -1,7 +1,8 @@
-"""Survival: a row's hazard is the federation's, times the exponential of the model's one output.
+"""Survival: a row's hazard is a baseline, times the exponential of the model's one output.
 
 Cox's partial likelihood couples rows across sites. With the census's hazard, which is constant within each
-interval, the full likelihood is a sum over rows (the piecewise exponential model).
+interval, the full likelihood is a sum over rows (the piecewise exponential model). That is the baseline in
+training. `queries/baseline.py` then refits it, and it is kept with the calibration.
 
 A tally has the summed loss, then the rows by bin of risk, bin of time and event.
 """
@@ -10,6 +11,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +22,7 @@ from torch import Tensor, nn
 
 from unskew.data.samples import Samples
 from unskew.data.targets.survival import EventTime
+from unskew.errors import InputError
 from unskew.tasks.loss import RowLoss
 from unskew.tasks.sums import (
     MAX_LOSS,
@@ -52,14 +55,35 @@ class HazardLoss(RowLoss):
 
     def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         log_expected, event = _log_expected(outputs, y)[:, 0], y[:, 1].to(outputs)
-        capped = log_expected.clamp(max=math.log(MOST_EXPECTED))
-        return capped.exp() + MOST_EXPECTED * (log_expected - capped) - event * (1 + log_expected)
+        return _capped(log_expected) - event * (1 + log_expected)
 
     def slope(self, outputs: Tensor, y: Tensor, divisor: int) -> Tensor:
         return (self.curvature(outputs, y) - y[:, 1:2].to(outputs)) / divisor
 
     def curvature(self, outputs: Tensor, y: Tensor) -> Tensor:
         return _log_expected(outputs, y).exp().clamp(max=MOST_EXPECTED)
+
+
+@dataclass(frozen=True)
+class RefittedLoss(RowLoss):
+    """The same under a refitted baseline. An event at a whole number fell in the unit that ends there."""
+
+    expected: Callable[[Floats], Floats]
+
+    def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
+        times, event = y[:, 0].cpu().double().numpy(), y[:, 1].to(outputs)
+        whole = self.expected(times).clip(min=1e-6)
+        before = np.where(times % 1, whole, np.where(times > 0, self.expected((times - 1).clip(min=0)), 0))
+        unit = outputs.new_tensor((1 - before / whole).clip(min=1e-9))  # its part of the hazard so far
+        log_expected = outputs[:, 0] + outputs.new_tensor(np.log(whole))
+        within = -torch.expm1(-unit * log_expected.clamp(-80, 80).exp())
+        survived = _capped(log_expected + (1 - event * unit).clamp(min=1e-30).log())
+        return survived - event * (1 - unit + (within / unit).log())
+
+
+def _capped(log_expected: Tensor) -> Tensor:
+    capped = log_expected.clamp(max=math.log(MOST_EXPECTED))
+    return capped.exp() + MOST_EXPECTED * (log_expected - capped)
 
 
 def _log_expected(outputs: Tensor, y: Tensor) -> Tensor:
@@ -77,7 +101,16 @@ class Survival(Task):
         return 1
 
     def loss(self) -> RowLoss:
-        return HazardLoss()
+        return RefittedLoss(self.expected) if self.calibration and self.calibration.baseline else HazardLoss()
+
+    def expected(self, times: Floats) -> Floats:
+        """The baseline's cumulative hazard. After the last interval, its hazard goes on."""
+        if not (self.calibration and (baseline := self.calibration.baseline)):
+            return self.target.expected(times)
+        if len(baseline) != len(edges := (0.0, *self.target.ends)):
+            raise InputError("The model's baseline hazard does not fit its intervals of time.")
+        last = (baseline[-1] - baseline[-2]) / (edges[-1] - edges[-2])
+        return np.asarray(np.interp(times, edges, baseline) + (times - edges[-1]).clip(min=0) * last)
 
     def shifts(self) -> tuple[Tensor, Tensor]:
         return torch.ones(1, dtype=torch.float64), torch.linspace(-3, 3, 25, dtype=torch.float64)
@@ -146,12 +179,12 @@ class Survival(Task):
         return {"times": self.target.ends}
 
     def answers(self, outputs: Tensor) -> Tensor:
-        """Each row's hazard over the federation's."""
+        """Each row's hazard over the baseline."""
         return self.calibrated(outputs).clamp(-80, 80).exp()
 
     def survival(self, risks: Floats, times: Any) -> Floats:
         """For risks [n, 1], the chance [n, times] that the event has not happened by then."""
-        return np.asarray(np.exp(-risks * self.target.expected(np.asarray(times, dtype=np.float64))))
+        return np.asarray(np.exp(-risks * self.expected(np.asarray(times, dtype=np.float64))))
 
     def columns(self, answers: NDArray[np.float64], asked: ExtraColumns) -> list[OutputColumn]:
         if max(asked.at, default=0) > self.target.ends[-1]:
@@ -164,7 +197,7 @@ class Survival(Task):
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:
         risks = graph.op("Exp", self._calibrated_node(graph, outputs))
-        hazards = graph.constant(-self.target.expected(np.array(self.target.ends)), np.float32)
+        hazards = graph.constant(-self.expected(np.array(self.target.ends)), np.float32)
         curves = graph.op("Exp", graph.op("Mul", risks, hazards))
         return [
             Output("risk", graph.op("Reshape", risks, graph.constant([-1], np.int64))),

@@ -22,6 +22,7 @@ from unskew.data.targets.regression import Quantity
 from unskew.data.targets.survival import EVENTS_PER_INTERVAL, MOST_INTERVALS, EventTime
 from unskew.errors import InputError
 from unskew.tasks import task_of
+from unskew.tasks.survival import Survival
 from unskew.tasks.task import all_outputs
 from unskew.trained.formula import Formula
 
@@ -73,9 +74,8 @@ def _recalibrated(schema: Schema, model: nn.Module, outputs: Tensor, y: Tensor) 
         return Recalibration(target=target if gain > 2 or is_relative else None)
     if isinstance(schema.target, EventTime) and is_relative and y[:, 1].any() and y[:, 0].any():
         return Recalibration(target=_hazard(outputs[:, 0].exp().numpy(), *y[:, :2].numpy().T))
-    shift, gain = (
-        _hazard_shift(outputs[:, 0], y) if isinstance(schema.target, EventTime) else _shifts(outputs, y)
-    )
+    task = task_of(schema)
+    shift, gain = _hazard_shift(task, outputs[:, 0], y) if isinstance(task, Survival) else _shifts(outputs, y)
     if gain <= 2 * max(len(shift) - 1, 1) and not is_relative:
         return Recalibration()
     before = schema.calibration or Calibration(shift=(0.0,) * len(shift))
@@ -116,8 +116,9 @@ def _mean(target: Quantity, outputs: Tensor, y: Tensor, is_count: bool) -> tuple
     return Quantity(mean=target.mean + target.std * float(errors.mean()), std=target.std), gain * (len(y) > 4)
 
 
-def _hazard_shift(outputs: Tensor, y: Tensor) -> tuple[Tensor, float]:
-    ratio, gain = _rate_ratio(float(y[:, 1].sum()), float(outputs.clamp(max=80).exp() @ y[:, 2].double()))
+def _hazard_shift(task: Survival, outputs: Tensor, y: Tensor) -> tuple[Tensor, float]:
+    expected = outputs.clamp(max=80).exp().numpy() @ task.expected(y[:, 0].double().numpy())
+    ratio, gain = _rate_ratio(float(y[:, 1].sum()), float(expected))
     return torch.tensor([math.log(ratio)]).double(), gain
 
 
