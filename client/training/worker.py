@@ -36,6 +36,7 @@ from unskew.strategies.parts.loops import (
     Epochs,
     Gradient,
     Minibatch,
+    Noised,
     Relay,
     Strata,
     Stratified,
@@ -80,6 +81,7 @@ class Worker:
         self._sampler = Sampler(classes, self.plan.seed, name, repeats)
         self._task, self._copy, self._owners = briefing.task, briefing.copy, owners
         self.people, self._inputs = len(samples) if owners is None else len(set(owners)), briefing.inputs
+        self._columns = len(briefing.schema.columns)
         self._loss: tuple[object, RowLoss] | None = None
         self._paused: SyncBatchNorm | None = None
         self.drawn: list[Tensor] = []  # the rows in its latest answer, for `unskew audit`
@@ -227,7 +229,17 @@ class Worker:
         )
         loss = site_loss(self.method.objective, prior, prior, loss) if isinstance(loss, Loss) else loss
         train, by_row = self.plan.train, not self._task.own.loss
-        return clipping.Clipper(self.model, self.samples, loss, train.clip, train.micro_batch or 256, by_row)
+        terms = train.clip, train.micro_batch or 256, by_row, self._slope_bound(loss)
+        return clipping.Clipper(self.model, self.samples, loss, *terms)
+
+    def _slope_bound(self, loss: RowLoss) -> clipping.SlopeBound | None:
+        loop, width = self.method.loop, self._task.width
+        if not (
+            isinstance(loop, Noised) and loop.reach and (longest := loss.longest_slope(width, loop.reach))
+        ):
+            return None
+        # A table's inputs are scaled. The less noise there is, the more of it equal weights may cost.
+        return clipping.SlopeBound(longest, width, math.sqrt(self._columns * min(2.0, loop.reach / 4)))
 
     def _synced(
         self, work: Callable[[], None], done: Callable[[], Answer], *, own_mean: bool = False

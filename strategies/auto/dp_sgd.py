@@ -15,6 +15,7 @@ from unskew.strategies.state import Facts
 
 CLIP = 1.0  # most rows' gradients are longer, so each counts alike; Muon does not mind the scale
 _CLEAR = 0.012  # up to this `blur`, the full rate serves best
+_AMPLE = 0.003  # `blur` times the reach: noise grows with it, and the bias from a long tail falls
 BYTES = 2.6  # for each weight, site and round, both ways
 
 
@@ -34,9 +35,8 @@ def choose(case: Case, guarantee: Guarantee) -> tuple[Choice, Budget]:
     if method.name == "auto":
         balance, notes = balancing(facts)
         method = with_parts(method, PRESETS["summed"].parts | balance)
-    method = method.model_copy(
-        update={"loop": Noised(rate=budget.rate), "optimizer": _steadier(method.optimizer)}
-    )
+    loop = Noised(rate=budget.rate, reach=_reach(case, budget))
+    method = method.model_copy(update={"loop": loop, "optimizer": _steadier(method.optimizer)})
     batch = max(1, round(budget.rate * facts.rows))
     train = LARGE_STEPS | {"clip": CLIP, "batch_size": batch, "lr": _rate(budget, facts)}
     adds = "all of it" if case.why_unmasked else "its share under its mask"
@@ -58,6 +58,15 @@ def _budget(case: Case, guarantee: Guarantee) -> Budget:
         most = max(1, int(case.method.max_bytes / (BYTES * facts.n_params * facts.sites)))
         budget = replace(budget, steps=min(most, budget.steps), follows_census=True)
     return budget
+
+
+def _reach(case: Case, budget: Budget) -> float | None:
+    """Among many classes of images or texts, rows that all count alike learn better, and ranks are wanted."""
+    if isinstance(loop := case.method.loop, Noised) and loop.reach:
+        return loop.reach
+    if not case.guarded or (case.facts.n_classes > 2 and not case.facts.is_table):
+        return None
+    return float(f"{min(12.0, max(2.0, _AMPLE / blur(budget, case.facts))):.2g}")
 
 
 def blur(budget: Budget, facts: Facts) -> float:

@@ -192,6 +192,14 @@ class Noised(Summed):
     rate: float | None = Field(
         None, gt=0, le=1, description="Each unit's chance of being in a step. Default: from the budget."
     )
+    reach: float | None = Field(
+        None,
+        gt=0,
+        le=1000,
+        description="With it, a row is clipped by its inputs alone, which biases no risk or mean; a"
+        " regression's errors count up to this many deviations. Default: from the budget, but none for three"
+        " classes or more outside tables.",
+    )
 
     def needs(self) -> set[str]:
         return {"totals"}

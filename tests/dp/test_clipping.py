@@ -95,3 +95,32 @@ def test_a_group_is_drawn_whole_or_not_at_all_and_a_huge_one_in_part():
         assert drawn.tolist() == sorted(owners[rows]) and len(rows.unique()) == len(rows)
         sizes += drawn.unique(return_counts=True)[1].tolist()
     assert set(sizes) == {3, clipping.MOST_OF_A_GROUP} and len(sizes) == pytest.approx(2005, rel=0.07)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("name", ["linear", "mlp", "cnn"])
+def test_with_a_bound_on_the_slope_a_rows_weight_does_not_depend_on_its_label(name, grouped):
+    """So the gradients of the two labels cancel at the model's own risk, as they do with no clip."""
+    torch.manual_seed(0)
+    model, x = (
+        FlatModel(getattr(builtin, name)(SHAPE, 2, *["group"] * (name == "cnn")).eval()),
+        torch.randn(1, *SHAPE),
+    )
+    samples, params = Samples(Dense(x.expand(4, *SHAPE)), torch.tensor([0, 0, 1, 1])), 2 * model.read()[0]
+    chances = model.write(params, model.read_buffers())(x).softmax(1)[0].detach()
+
+    def imbalance(bound):
+        clipper, owners = clipping.Clipper(model, samples, Loss(), 0.01, bound=bound), torch.zeros(2).long()
+        no, yes = (
+            clipper.total(params, rows, owners if grouped else None, SECRET)
+            for rows in torch.arange(4).split(2)
+        )
+        assert max(no.norm(), yes.norm()) <= 2 - grouped
+        return (chances[0] * no + chances[1] * yes).norm() / (chances[1] * yes).norm()
+
+    assert imbalance(clipping.SlopeBound(2**0.5, 2)) < 1e-3 < imbalance(None)
+
+
+def test_a_very_long_gradient_is_no_longer_than_the_clip():
+    clipper = clipping.Clipper(None, None, Loss(), 1.0)
+    assert clipper._clipped(torch.full((1, 2**24), 0.3)).double().norm() == pytest.approx(1, abs=2e-4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -39,6 +40,10 @@ class RowLoss(ABC):
     def curvature(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """The second derivative of each row's loss by each of its outputs, or a positive stand-in."""
         return torch.ones_like(outputs)
+
+    def longest_slope(self, width: int, reach: float) -> float | None:
+        """Of one row, if that is known. An error that has no bound counts up to `reach` deviations."""
+        return None
 
 
 def lengths_by_loss(outputs: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
@@ -84,6 +89,9 @@ class Loss(RowLoss):
         shares = self._adjusted(logits).softmax(1)
         curvature = shares * (1 - shares) * (1 if self.scale is None else self.scale**2)
         return curvature if self.weight is None else curvature * self.weight[y][:, None]
+
+    def longest_slope(self, width: int, reach: float) -> float:
+        return math.sqrt(2)
 
     def value(self, logits: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
         """The batch's sum over `divisor`. (torch's weighted mean divides by the sum of the weights.)"""

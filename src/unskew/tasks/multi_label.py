@@ -55,6 +55,9 @@ class LabelLoss(RowLoss):
         chances = (outputs + self.base.to(outputs)).sigmoid()
         return chances * (1 - chances) * ~y.isnan()
 
+    def longest_slope(self, width: int, reach: float) -> float:
+        return float(width**0.5)
+
 
 @dataclass(frozen=True)
 class MultiLabel(Task):

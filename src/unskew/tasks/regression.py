@@ -37,6 +37,8 @@ PREDICTED, ERRORS = AsinhBins(48, 0.3, 10.0), AsinhBins(96, 0.02, 20.0)
 SECTIONS = (7 * WORDS, PREDICTED.count * 4 * WORDS, ERRORS.count)
 _LOST = 1000.0  # the error of a row whose output is not finite
 _BARS = 24
+_FAR = 100.0  # deviations from zero, beyond which float32 would round a prediction noticeably
+_ONNX_DOUBLE = 11
 _MOST_ERROR = 3.0  # in a bounded tally
 
 
@@ -46,6 +48,9 @@ class SquaredError(RowLoss):
 
     def slope(self, outputs: Tensor, y: Tensor, divisor: int) -> Tensor:
         return (outputs - y) / divisor
+
+    def longest_slope(self, width: int, reach: float) -> float:
+        return reach
 
 
 @dataclass(frozen=True)
@@ -157,5 +162,8 @@ class Regression(Task):
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:
         flat = graph.op("Reshape", outputs, graph.constant([-1], np.int64))
-        scaled = graph.op("Mul", flat, graph.constant(self.target.std, np.float32))
-        return [Output("prediction", graph.op("Add", scaled, graph.constant(self.target.mean, np.float32)))]
+        dtype: type = np.float32
+        if abs(self.target.mean) > _FAR * self.target.std:
+            flat, dtype = graph.op("Cast", flat, to=_ONNX_DOUBLE), np.float64
+        scaled = graph.op("Mul", flat, graph.constant(self.target.std, dtype))
+        return [Output("prediction", graph.op("Add", scaled, graph.constant(self.target.mean, dtype)), dtype)]
