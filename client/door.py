@@ -99,6 +99,9 @@ class Door:
 
     def _sealed(self, request: Request[Any], answer: Answer, masks: SumMasks | None, turn: int = 0) -> Body:
         peers = masks.peers if masks else Peers()
+        assert not (isinstance(request, Query) and isinstance(answer, Draft | Body)), (
+            "a sum leaves as a share"
+        )
         if isinstance(answer, Draft):
             return answer.seal(self._passed(request, answer.share, peers))
         if isinstance(answer, Pause):

@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from unskew.analyses.statistic import Statistic
 from unskew.census.guarded.figures import UNIT, People
 from unskew.client.guards.guard import Guard
 from unskew.errors import BadMessage
 from unskew.protos.payload import Body
 from unskew.protos.requests import Claims, Receipt, Request, SumStep
+from unskew.queries.branches import Branches
 from unskew.queries.scoring import blur_for
 from unskew.secagg.blind.counts import FIVE
 from unskew.secagg.handshake import Peers
+from unskew.sums.query import Query
 from unskew.sums.share import Bounded, Share
 
 if TYPE_CHECKING:
@@ -30,7 +33,11 @@ class FivePeople(Guard):
     site: Site
 
     def share(self, request: Request[Any], share: Share | Bounded, peers: Peers) -> Share | Bounded:
-        is_bound = isinstance(request, SumStep) or request.kind.startswith("evaluate.")
+        if isinstance(share, Share) and share.counts_rows:
+            noisy = blur_for(self.site, self.site.rows.train).counts(request.kind, share.values)
+            return Share(np.rint(np.array(noisy) / UNIT).astype(np.int64), covered=True)
+        is_left = isinstance(request, Statistic | Branches) or request.kind.startswith("train.")
+        is_bound = isinstance(request, SumStep | Query) and not is_left
         if is_bound and not (isinstance(share, Share) and (share.covered or share.influence)):
             raise BadMessage(f"nothing keeps one person from showing in {request.kind}")
         return share

@@ -15,9 +15,10 @@ from unskew.base.folders import RESULT, write_json
 from unskew.data.raw import RawData
 from unskew.data.schema import Schema
 from unskew.job import Job
+from unskew.job.prospect import Prospect
 from unskew.kits.kit import Kit
 from unskew.protos.requests import Hello
-from unskew.queries import QUERIES
+from unskew.queries import QUERIES, disclosures
 from unskew.queries.census import stages_of
 from unskew.secagg.encoding import MAX_CENSUS_REPLY
 from unskew.secagg.roster import SumFailed
@@ -117,7 +118,12 @@ class Run:
             return greeted
 
     def total(self, kind: str) -> Any:
-        """What the query of this kind, which has no fields, reads in its sum over all the census's sites."""
+        """What the query of this kind, which has no fields, reads in its sum over all the census's sites.
+
+        None if the job does not allow it.
+        """
+        if QUERIES[kind] not in disclosures.listed_for(Prospect(self.job)):
+            return None
         return self.federation.sum(QUERIES[kind](), Roster.whole(self.census.sites))
 
     def close(self, result: dict[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,9 @@ class Share:
     public: bool = False  # whether they follow from the form of the file, and from no row
     influence: Influence | None = None  # for a gradient or an update, under the guard
     covered: bool = False  # whether five people or noise stand behind each, for the census and for scores
+    counts_rows: bool = (
+        False  # whether each is a number of training rows, which the guard can cover by itself
+    )
 
     @classmethod
     def of(cls, items: Sequence[str] | Sequence[int], *, public: bool = False) -> Share:
