@@ -14,7 +14,7 @@ from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 
 HELD_CLASSES = "which classes (or placeholders) each site holds"
-FEW_SAMPLES = "gradients of very few samples, from which inputs can be reconstructed"
+FEW_SAMPLES = "gradients of very few samples, in which only the guard's noise hides the inputs"
 LARGE_STEPS = {"schedule": "linear", "compression": "int8", "micro_batch": 256, "clip": 0.0}
 LEAST_ROWS = 512  # in a sum of gradients; from fewer, one division reads whole rows
 
