@@ -322,6 +322,9 @@ class Site:
             schema=(schema.blinded() if is_blind else schema).to_json(),
             left_out=remarks.has_left_out or None,
             doubt=next((doubt.blind if is_blind else doubt.public for doubt in remarks.doubts), None),
+            holdings=self.holdings(requests.AskHoldings()).text
+            if self.job.analysis and not remarks.doubts
+            else None,
         )
 
     @cached_property

@@ -78,6 +78,7 @@ class Description(Body):
     size: int | None = Field(None, title="claimed size")
     left_out: bool | None = None  # whether rows of a rare class were, at any site
     doubt: str | None = Field(None, max_length=1000)  # why its data should not be trained on as it is
+    holdings: str | None = None  # for an analysis, which spares it an `AskHoldings`
 
 
 class Hello(Request[Description]):

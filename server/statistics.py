@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -89,6 +90,8 @@ class Statistics(Analysis):
             except ValidationError:
                 raise BadMessage("its list of columns is malformed") from None
 
+        with suppress(KeyError, ValidationError):
+            return {site: Holdings.model_validate_json(self.run.census.holdings[site]) for site in self.names}
         self.env.grid.limit_replies(_MOST_HOLDINGS)
         asked = dict.fromkeys(self.names, AskHoldings())
         found = self._of_all(lambda: dict(self.federation.each(asked, read)))

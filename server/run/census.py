@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from unskew.base.text import printable
 from unskew.data.limits import MAX_ROWS
@@ -28,6 +28,7 @@ class Census:
     schema: Schema
     sites: list[str]
     rows: int
+    holdings: Mapping[str, str] = field(default_factory=dict)  # by site; only of a census just taken
 
 
 def take_census(
@@ -70,7 +71,8 @@ def take_census(
             raise RunError(f"{error} {federation.accounts.explain(str(error))}".strip()) from None
     schema, sites = _agreed(federation, said := federation.ask_all(sites, Totals()))
     _heed({site: said[site] for site in sites})
-    return Census(schema, sites, sum(schema.counts or ()))
+    holdings = {site: text for site in sites if (text := said[site].holdings)}
+    return Census(schema, sites, sum(schema.counts or ()), holdings)
 
 
 def _heed(said: Mapping[str, Description]) -> None:

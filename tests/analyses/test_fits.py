@@ -158,7 +158,7 @@ FIRST = np.arange(1000)
         ({"x": np.where((FIRST < 60) & (PATIENTS.ill == 1), "yes", "no")}, "separation. By x=yes"),
         ({"x": PATIENTS.ill * 10 + PATIENTS.age / 100}, "separation"),
         ({"x": np.where(FIRST < 4, "rare", PATIENTS.stage)}, "a level of x has fewer than five people"),
-        ({"x": np.where(FIRST == 7, 99999, PATIENTS.age)}, "data.missing"),
+        ({"x": np.where(FIRST == 7, 81234, PATIENTS.age)}, "data.missing"),
         ({"x": np.where(FIRST == 7, 0, PATIENTS.age)}, "x is, for all but a few people, the same"),
         ({"x": (FIRST % 125).astype(str).astype(object) + "a"}, "ten rows each"),
     ],

@@ -28,7 +28,7 @@ GLM = {"name": "glm", "terms": ["age"]}
 
 
 def test_the_language_of_terms():
-    terms = parse_terms(["b:a", " a * b", "spline( wt loss ,5)", "`x (mg)`:spline(a)", "A"])
+    terms = parse_terms(("b:a", " a * b", "spline( wt loss ,5)", "`x (mg)`:spline(a)", "A"))
     assert [*map(title, terms)] == ["a", "b", "spline(wt loss)", "b:a", "x (mg):spline(a)"]
     assert [factor.knots for term in terms for factor in term] == [0, 0, 5, 0, 0, 0, 4]
 

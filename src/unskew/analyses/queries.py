@@ -19,7 +19,7 @@ STATISTICS: tuple[type[Statistic[Any]], ...] = (
         moments.Dominance,
     ),
     *(moments.MomentSums, steps.EventRanks, steps.StepSizes, steps.Events),
-    *(steps.AtRisk, steps.LogRank, screening.Screen, screening.TermProfile, screening.Limits),
+    *(steps.AtRisk, steps.LogRank, screening.OverlapAndScreen, screening.TermProfile, screening.Limits),
     *(newton.NewtonStep, newton.Meat, newton.Trend, fit.Anchor),
     *(validation.SubgroupSizes, validation.Performances, validation.SiteScores),
 )

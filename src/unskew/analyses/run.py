@@ -51,15 +51,17 @@ def analyse(sites: Sites, holdings: Mapping[str, Holdings]) -> Conclusion:
         study.column(name)
     for name in study.validation.subgroups if study.validation else ():
         study.levels(name)
-    clearance = clear(sites, sorted({cover for own in holdings.values() for cover in own.covers}))
+    earlier = sorted({cover for own in holdings.values() for cover in own.covers})
     finding: AnyFinding
     if study.analysis.is_fit:
-        finding, predictor = fit(sites, clearance)
+        finding, predictor = fit(sites, earlier)
         if finding.new_site and None in finding.new_site.values():
             finding = finding.model_copy(update={"notes": [*finding.notes, _FEW_SITES]})
     elif study.analysis.is_survival:
-        finding = curves(sites, clearance)
+        finding = curves(sites, clear(sites, earlier))
     else:
-        finding = describe(sites, clearance, {site: own.columns for site, own in holdings.items()})
+        finding = describe(
+            sites, clear(sites, earlier), {site: own.columns for site, own in holdings.items()}
+        )
     notes = [THINNED] * finding.flow.thinned + finding.notes
     return Conclusion(finding=finding.model_copy(update={"notes": notes}), predictor=predictor)

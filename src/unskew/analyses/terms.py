@@ -10,7 +10,7 @@ A name that holds one of these signs goes between backticks.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
@@ -48,7 +48,8 @@ def columns_of(term: Term) -> frozenset[str]:
     return frozenset(name_key(factor.column) for factor in term)
 
 
-def parse_terms(texts: Iterable[str]) -> tuple[Term, ...]:
+@lru_cache(16)
+def parse_terms(texts: tuple[str, ...]) -> tuple[Term, ...]:
     """Each term once, with main effects before interactions. ValueError names a text that is no term."""
     found: dict[frozenset[tuple[str, int]], Term] = {}
     for text in texts:

@@ -24,7 +24,7 @@ from unskew.data.tables.views.view import OUTSIDE, branch_names
 from unskew.errors import BadMessage, InputError
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
 T = TypeVar("T")
 
@@ -211,13 +211,15 @@ def admit(statistic: Covered[Any], cohort: CohortRows) -> None:
     cohort.kept("remembered", once)
 
 
-def clear(sites: Sites, earlier: Sequence[Cover]) -> Passed[Overlap]:
+def clear(
+    sites: Sites, earlier: Sequence[Cover], asking: Callable[[Sites, Overlap], Passed[Overlap]] = ask
+) -> Passed[Overlap]:
     """Settle whom the analysis covers, or refuse it."""
     study, groups = sites.study, _groups(sites)
     sized = 3 + len(groups)
     for thinning in range(MOST_THINNINGS + 1):
         selection = Selection(groups=groups, thinning=thinning)
-        passed = ask(sites, gate := Overlap(selection=selection, earlier=tuple(earlier)))
+        passed = asking(sites, gate := Overlap(selection=selection, earlier=tuple(earlier)))
         if passed.cells[2:].all():
             return passed
         if not (thinning or passed.cells[2]):

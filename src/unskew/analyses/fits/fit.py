@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import linalg, special
 
-from unskew.analyses.disclosure.gates import Passed
-from unskew.analyses.disclosure.overlap import Overlap
+from unskew.analyses.disclosure.releases import Cover
 from unskew.analyses.fits.design import Predictor, Regressor, has_intercept
 from unskew.analyses.fits.likelihoods import LINKS
 from unskew.analyses.fits.newton import (
@@ -80,13 +79,13 @@ class Errors(NamedTuple):
     freedom: float
 
 
-def fit(sites: Sites, clearance: Passed[Overlap]) -> tuple[FitResult, Predictor]:
-    study, (limits, heads, events) = sites.study, settle(sites, clearance)
+def fit(sites: Sites, earlier: Sequence[Cover]) -> tuple[FitResult, Predictor]:
+    study, (limits, heads, events) = sites.study, settle(sites, earlier)
     flow, people = heads.flow, heads.people
     design, level = limits.gate.design, _level(study, events / flow.analysed)
     regressors = design.regressors(study)
     step = NewtonStep(
-        clearance=clearance, limits=limits, beta=_start(study, regressors, level, flow.analysed)
+        clearance=limits.gate.clearance, limits=limits, beta=_start(study, regressors, level, flow.analysed)
     )
     point, live = maximise(sites, step, regressors)
     step = step.model_copy(update={"beta": point.beta})

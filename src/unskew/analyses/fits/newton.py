@@ -179,6 +179,7 @@ def maximise(sites: Sites, first: NewtonStep, regressors: Sequence[Regressor]) -
         live & False,
     )
     damped, is_linear = 1.0, sites.study.family == "gaussian"
+    last: Point | None = None
     for _ in range(MOST_STEPS):
         before, step = step, np.zeros(len(live))
         step[live] = _solved(point, live, point.score)
@@ -191,15 +192,35 @@ def maximise(sites: Sites, first: NewtonStep, regressors: Sequence[Regressor]) -
                 [own for own, runs in zip(regressors, runaway, strict=True) if runs], sites.study
             )
         reach = 1.0 if is_linear else min(1.0, 4 / np.abs(step[is_indicator]).max(initial=1.0))
-        tried = sites.sum(first.model_copy(update={"beta": point.beta + damped * reach * step}))
+        move = _bent(step, point, last, live) if last and damped == reach == 1 else damped * reach * step
+        tried = sites.sum(first.model_copy(update={"beta": point.beta + move}))
         if tried.declined or tried.deviance > point.deviance + 1e-9 * (1 + abs(point.deviance)):
             damped /= 3
         else:
-            point, damped, lagging = tried, 1.0, runaway
+            last, point, damped, lagging = point, tried, 1.0, runaway
     raise _stopped(
         "it does not converge. One or two people may carry it at some site: look for values far from all"
         " others, or for terms that nearly separate the outcomes."
     )
+
+
+def _bent(step: Floats, point: Point, last: Point, live: Mask) -> Floats:
+    """Newton's step, if along each axis the information goes on changing exponentially, as since `last`.
+
+    That saves an exchange or two, most of all for a rare level with a large effect.
+    """
+    now, before = (own.information[np.ix_(live, live)] for own in (point, last))
+    try:
+        ratios, axes = linalg.eigh(before, now)
+    except linalg.LinAlgError:
+        return step
+    ahead, behind = (own[live] @ now @ axes for own in (step, point.beta - last.beta))
+    share = np.divide(ahead, behind, out=np.zeros(len(ahead)), where=np.abs(ahead) < np.abs(behind))
+    change = (-np.log(ratios.clip(min=1e-9)) * share).clip(-0.6, 0.6)
+    stretch = np.divide(np.log1p(change), change, out=np.ones(len(change)), where=change != 0)
+    bent = step.copy()
+    bent[live] += axes @ (ahead * (stretch - 1))
+    return bent
 
 
 def _solved(point: Point, live: Mask, vector: Floats) -> Floats:

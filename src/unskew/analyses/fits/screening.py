@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import combinations
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from unskew.analyses.disclosure.gates import FEW, UNDER_FIVE, Gate, Passed, Range, nobody, require
-from unskew.analyses.disclosure.overlap import Covered, Headcount, Heads
+from unskew.analyses.disclosure.overlap import Covered, Headcount, Heads, Overlap, Selection
 from unskew.analyses.fits.design import FitDesign, Regressor
 from unskew.analyses.quantiles import ranks
+from unskew.analyses.statistic import Statistic
 from unskew.analyses.study import LEAST, RUNGS, CohortRows, Floats, Ints, Mask, StudyContext
 from unskew.analyses.terms import Factor
 from unskew.base.text import listed
@@ -163,6 +164,40 @@ _FEW_VALUES = (
 )
 
 
+class OverlapAndScreen(Statistic[tuple[Passed[Overlap], Passed[Screen]]]):
+    """Both gates in one exchange. Neither opens a figure."""
+
+    kind = "query.overlap_and_screen"
+    analyses = ("glm", "cox")
+    reveals: ClassVar[str] = Gate.reveals
+    is_whole = True
+
+    overlap: Overlap
+
+    @property
+    def _screen(self) -> Screen:
+        return Screen(clearance=Passed[Overlap](gate=self.overlap, tickets=np.zeros(0, np.int64)))
+
+    def shape(self, study: StudyContext) -> tuple[int, ...]:
+        return (self.overlap.shape(study)[0] + self._screen.shape(study)[0],)
+
+    def values(self, cohort: CohortRows) -> Ints:
+        return np.append(self.overlap.values(cohort), self._screen.values(cohort))
+
+    def meaning(self, total: Ints, study: StudyContext) -> tuple[Passed[Overlap], Passed[Screen]]:
+        (first, second), screen = np.split(total, self.overlap.shape(study)), self._screen
+        return (
+            Passed[Overlap](gate=self.overlap, tickets=self.overlap.meaning(first, study)),
+            Passed[Screen](gate=screen, tickets=screen.meaning(second, study)),
+        )
+
+
+def _require_screen(screen: Passed[Screen], selection: Selection, cohort: CohortRows) -> None:
+    require(
+        screen.gate.selection == selection and not screen.gate.problems(screen.checked(cohort), cohort.study)
+    )
+
+
 class TermProfile(Covered[tuple[Heads, Floats]]):
     """The `Headcount`; about how many events there are, and where splines' values lie; the levels' order."""
 
@@ -181,7 +216,7 @@ class TermProfile(Covered[tuple[Heads, Floats]]):
 
     def values(self, cohort: CohortRows) -> Floats:
         rows, study = self.rows(cohort), cohort.study
-        require(not self.screen.gate.problems(self.screen.checked(cohort), study))
+        _require_screen(self.screen, self.selection, cohort)
         events = rows.noised(np.array([rows.outcome.sum() * (study.family in ("binomial", "cox"))]), 2.0)
         splines = [
             ranks(rows, [np.sort(rows.numbers(f.column))], probes_of(f, study)[None])[0]
@@ -269,7 +304,7 @@ class Limits(Checks):
         """At a site, before any sum of the fit."""
         if self.sites != len(cohort.seat.roster):
             raise BadMessage("the server has miscounted the sites")
-        require(not self.screen.gate.problems(self.screen.checked(cohort), cohort.study))
+        _require_screen(self.screen, self.selection, cohort)
         require(not self.problems(passed.checked(cohort), cohort.study))
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from unskew.analyses.disclosure.gates import Passed, ask
-from unskew.analyses.disclosure.overlap import Heads, Overlap
+from unskew.analyses.disclosure.overlap import Heads, Overlap, clear
+from unskew.analyses.disclosure.releases import Cover
 from unskew.analyses.fits.design import FitDesign, knots_key
 from unskew.analyses.fits.screening import (
     PROBES,
     Limits,
+    OverlapAndScreen,
     Screen,
     TermProfile,
     categories_of,
@@ -29,11 +31,17 @@ from unskew.data.names import class_key, name_key
 _OUTER = {3: 0.1, 7: 0.025}  # Harrell's quantile for the first of so many knots, where it is not 0.05
 
 
-def settle(sites: Sites, clearance: Passed[Overlap]) -> tuple[Passed[Limits], Heads, float]:
+def settle(sites: Sites, earlier: Sequence[Cover]) -> tuple[Passed[Limits], Heads, float]:
     """The design, within the gate that has passed it; who is in the fit; and about how many events."""
-    study = sites.study
+    study, screens = sites.study, list[Passed[Screen]]()
+
+    def with_screen(sites: Sites, overlap: Overlap) -> Passed[Overlap]:
+        passed, screen = sites.sum(OverlapAndScreen(overlap=overlap))
+        screens.append(screen)
+        return passed
+
     _check_columns(study)
-    screen = ask(sites, Screen(clearance=clearance))
+    clearance, screen = clear(sites, earlier, with_screen), screens[-1]
     for problem in screen.gate.problems(screen.cells, study):
         raise refusal(problem)
     heads, profile = sites.sum(TermProfile(clearance=clearance, screen=screen))
