@@ -53,6 +53,7 @@ from unskew.tasks.measures import KEYS
 from unskew.tasks.study import thinned
 from unskew.trained.card import STUDY
 from unskew.trained.formula import formula_of
+from unskew.trained.level import off_level
 from unskew.trained.local import RECALIBRATED, save_local
 from unskew.trained.model import save_model
 from unskew.trained.result import read_site_result
@@ -230,7 +231,9 @@ class JoinedSite(Site):
             return {"here": None}
         task = task_of(schema, self.briefing.task.own)
         self.final = Tallied.of(task, self.module(request), self.held)
-        return {"here": here, "trivial": task.trivial(self.final.blocks.sum(0))}
+        found = {"here": here, "trivial": task.trivial(self.final.blocks.sum(0))}
+        level = off_level(schema, self.module(request), self.held)
+        return found | {"off_level": level._asdict()} if level else found
 
     def _terms(self, request: requests.Finish) -> dict[str, Any]:
         """What the site's report says of the run, as the site itself has worked it out."""

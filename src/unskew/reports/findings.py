@@ -17,11 +17,13 @@ from unskew.base.wording import percent
 from unskew.reports.charts import study_charts as charts
 from unskew.reports.charts.canvas import Chart, Pen
 from unskew.reports.charts.study_charts import Columns
-from unskew.tasks.measures import MEASURES, amount, own_metrics
+from unskew.tasks.measures import ACCURACY, AUC, BALANCED, MEASURES, amount, own_metrics
 from unskew.tasks.study import Study
 from unskew.trained.card import CARD, STUDY, Card, read_card
 
 MOST_IMPORTANT = 15
+_TOO_GOOD = {"balanced_accuracy": 0.98, "auc": 0.995, "r2": 0.99, "c_index": 0.97}
+_ALONE = 0.95  # of all columns' importance
 _GROUPS = {1: ["all rows"], 2: ["lower risk", "higher risk"], 3: ["low risk", "middle risk", "high risk"]}
 
 
@@ -56,6 +58,31 @@ class Findings:
     def tables(self) -> dict[str, Columns]:
         own = self.study.tables.items()
         return {name: {key: np.array(cells, float) for key, cells in table.items()} for name, table in own}
+
+    def alarms(self) -> Iterator[str]:
+        """What must be read before any score."""
+        scores, rises = (
+            self.study.scores,
+            {name: max(rise, 0) for name, rise in self.study.importance.items()},
+        )
+        is_perfect = any((scores.get(key) or 0) >= least for key, least in _TOO_GOOD.items())
+        if (
+            is_perfect
+            and len(rises) > 1
+            and rises[top := max(rises, key=rises.__getitem__)] > _ALONE * sum(rises.values())
+        ):
+            yield (
+                f"The model is all but perfect from the one column “{printable(top, 60)}”, which may give the"
+                " answer away. If it is only known afterwards, put it in data.ignore and train again."
+            )
+        accuracy, trivial = scores.get(ACCURACY.key), self.study.trivial.get(ACCURACY.key)
+        if accuracy is not None and trivial is not None and accuracy <= trivial:
+            judged = BALANCED if scores.get(AUC.key) is None else AUC
+            yield (
+                f"Always answering the commonest class is right on {percent(trivial)} of the rows, so judge"
+                f" this model by its {judged.title} of {judged.shown(scores.get(judged.key))}"
+                " instead."
+            )
 
     def scores(self) -> TextTable | None:
         study = self.study

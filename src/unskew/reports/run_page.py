@@ -42,7 +42,7 @@ def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, 
     return {
         "title": f"{mark.get('method', job['method']['name'])}: {folder.resolve().name}",
         "kind": _MODES.get(mark["mode"], "Run") + ("" if result else ", unfinished"),
-        "sentences": sentences(record),
+        "sentences": [*(found.alarms() if found else ()), *sentences(record)],
         "tiles": _tiles(record),
         "warnings": mark.get("warnings", ()),
         "found": found,

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from unskew.base.text import printable
-from unskew.base.wording import counted
+from unskew.base.wording import counted, percent
 from unskew.queries import disclosures
 from unskew.reports.charts import grids
 from unskew.reports.findings import Findings, TextTable
 from unskew.reports.model_card import model_card
-from unskew.tasks.measures import AUC, Measure, judged_by, measures_of, own_metrics, task_in
+from unskew.tasks.measures import AUC, Measure, amount, judged_by, measures_of, own_metrics, task_in
 from unskew.trained.result import read_site_result
 
 
@@ -21,7 +21,7 @@ def content(folder: Path) -> dict[str, Any]:
     return {
         "title": f"The federation's model at {printable(result['site'])}",
         "kind": "One site's report. It was written here, and sent to nobody.",
-        "sentences": [*_sentences(result)],
+        "sentences": [*_off_level(result), *(found.alarms() if found else ()), *_sentences(result)],
         "warnings": result.get("warnings", ()),
         "own": _own(result),
         "confusion": grids.confusion({**result, **(result["here"] or {})}, "Confusion matrix at this site"),
@@ -38,6 +38,17 @@ def _judged(result: Mapping[str, Any]) -> Measure:
     """AUC where there is one, since the two models have different thresholds."""
     has_auc = len(result.get("classes", ())) == 2 and result["here"].get("auc") is not None
     return AUC if has_auc else judged_by(task_in(result))
+
+
+def _off_level(result: Mapping[str, Any]) -> Iterator[str]:
+    if level := result.get("off_level"):
+        shown = percent if task_in(result) == "classification" else amount
+        predicted, observed = level["predicted"], level["observed"]
+        yield (
+            f"The model's answers are too {'low' if predicted < observed else 'high'} at this site, beyond"
+            f" chance: {printable(level['of'])} is predicted as {shown(predicted)}, and was"
+            f" {shown(observed)}. Predict with --local, which sets the level by this site's rows."
+        )
 
 
 def _sentences(result: Mapping[str, Any]) -> Iterator[str]:

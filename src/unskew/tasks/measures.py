@@ -93,6 +93,7 @@ MEASURES: dict[str, tuple[Measure, ...]] = {  # the first is the task's main sco
     ),
     "custom": (LOSS,),
 }
+_APART = 0.05  # accuracy and balanced accuracy, if classes are uneven
 KEYS = tuple(dict.fromkeys([*(m.key for own in MEASURES.values() for m in own), LOSS.key]))
 
 
@@ -111,8 +112,14 @@ def judged_by(task: str) -> Measure:
 
 
 def main_score(scores: Mapping[str, Any]) -> str:
-    """As in "RMSE 39.2", for a result or a line of the metrics; empty if it has no score."""
+    """As in "RMSE 39.2", for a result or a line of the metrics; empty if it has no score.
+
+    Among uneven classes the best model's accuracy can be below that of always answering the commonest.
+    """
     mains = [*(own[0] for own in MEASURES.values()), LOSS]
+    if (accuracy := scores.get(ACCURACY.key)) is not None:
+        is_apart = abs(accuracy - (scores.get(BALANCED.key) or accuracy)) >= _APART
+        mains = [AUC, *[BALANCED] * is_apart, ACCURACY]
     return next((f"{m.title} {m.shown(scores[m.key])}" for m in mains if scores.get(m.key) is not None), "")
 
 
