@@ -15,7 +15,7 @@ from unskew.client.site import KNOWN, Site
 from unskew.errors import BadMessage
 from unskew.job.sections import Privacy
 from unskew.protos import census_pb2 as pb
-from unskew.protos.requests import Kind
+from unskew.protos.requests import AskHoldings, Kind
 from unskew.queries import ValidationScores
 
 NOT_IN_A_SIMULATION = {
@@ -64,7 +64,12 @@ class Witness(Guard):
 
 def last_guard(monkeypatch, guard):
     usual = Site.guards.fget
-    monkeypatch.setattr(Site, "guards", property(lambda site: [*usual(site), guard]))
+
+    def guards(site):
+        guard.site = site
+        return [*usual(site), guard]
+
+    monkeypatch.setattr(Site, "guards", property(guards))
     return guard
 
 
@@ -83,6 +88,11 @@ def test_every_kind_of_reply_and_all_its_numbers_pass_the_guards(tmp_path, monke
     simulate(table_job(tmp_path / "private", "rounds=1"), tmp_path / "private" / "run", report=False)
     for number, keys in enumerate(ANALYSES):
         simulate(Job.from_table(keys), tmp_path / f"analysis-{number}", data=split(COHORT), report=False)
+    witness.site.handle(Kind.HOLDINGS, AskHoldings().payload())  # as a server does that has restarted
+    survival = Job.from_table({"data": SURVIVAL, "model": {"name": "linear"}, "rounds": 1})
+    simulate(
+        survival, tmp_path / "survival", data=split(COHORT[["site", "age", "days", "died"]]), report=False
+    )
     with staged(table_job(tmp_path / "missing", rows=60).model_copy(update={"privacy": Privacy()})) as scene:
         state = scene.run.state
         scene.run.score(state.params, state.buffers, "1", present={"s0", "s1"})

@@ -55,9 +55,11 @@ def test_each_task_has_its_page(chromium, run):
     assert chromium.value("document.documentElement.scrollWidth <= innerWidth")
 
 
-@pytest.mark.parametrize("run", ["classification"], indirect=True)
-def test_the_models_own_threshold_has_the_results_recall(run):
-    _, folder, result = run
+def test_the_models_own_threshold_has_the_results_recall(tmp_path):
+    """Without the guard, which blurs the two apart."""
+    job = Job.from_table(job_for("classification", tmp_path, rounds=10, privacy={"guard": False}), tmp_path)
+    table_for("classification", 1500).write_csv(tmp_path / "rows.csv")
+    result = unskew.simulate(job, folder := tmp_path / "run", report=False)
     grid = next(section.table for section in Findings.read(folder).sections() if section.table)
     own = dict(zip(grid.headers, next(row for row in grid.rows if row[0] == grid.marked), strict=True))
     assert [own["specificity"], own["sensitivity"]] == [f"{share:.1%}" for share in result["recall"].values()]

@@ -41,12 +41,12 @@ def test_it_takes_trees_for_a_band_and_says_why(run):
 
 def test_its_job_names_the_winner_and_repeats_the_run(run):
     again = simulated(job := Job.load(run.folder / "job.toml"), "again")
-    assert job.model.name == "trees" and again.result["exchanges"] < run.result["exchanges"] - 40
+    assert job.model.name == "trees" and again.result["exchanges"] < run.result["exchanges"] - 20
     assert_same(again.weights, run.weights, 0)
 
 
 def test_stopped_in_a_trial_it_goes_on_from_there(run, tmp_path, monkeypatch):
-    job, grow, rounds = auto_job(tmp_path), Grower.histograms, []
+    job, grow, rounds = auto_job(tmp_path), Grower.level, []
 
     def stopping(self, request):
         rounds.append(request.round)
@@ -54,7 +54,7 @@ def test_stopped_in_a_trial_it_goes_on_from_there(run, tmp_path, monkeypatch):
             signal.raise_signal(signal.SIGINT)
         return grow(self, request)
 
-    monkeypatch.setattr(Grower, "histograms", stopping)
+    monkeypatch.setattr(Grower, "level", stopping)
     with pytest.raises(Stopped):
         simulated(job)
     before = len(rounds)

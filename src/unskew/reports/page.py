@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unskew import __version__
+from unskew import __version__, migrations
 from unskew.base.files import write_atomically
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import printable
@@ -40,7 +40,7 @@ def write_report(folder: str | Path, out: Path | None = None) -> Path:
     if (
         not (folder / RESULT).exists()
         and (mark := folder / "run.json").exists()
-        and "analysis" in read_json(mark)
+        and "analysis" in migrations.read("run", mark)
     ):
         raise InputError(f"The analysis in {folder} has not finished, so it has no report.")
     try:
