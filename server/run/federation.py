@@ -15,8 +15,8 @@ from unskew.job import Job
 from unskew.kits.kit import Kit
 from unskew.protos.requests import PartReply, SumStep
 from unskew.secagg.coordinator import Coordinator, SumFailed
-from unskew.secagg.encrypted.sealed import sealed_plan
 from unskew.secagg.handshake import CONTRIBUTE, OPEN
+from unskew.secagg.sealed import sealed_plan
 from unskew.server.run.accounts import Accounts
 from unskew.server.run.exchange import MOST_REPEATS, Again, DirectCalls, GridExchange
 from unskew.server.transport.presence import Presence

@@ -104,7 +104,7 @@ def test_masked_sums_are_gradient_descent_on_the_pooled_rows(home):
 
 
 def test_sites_sum_the_metrics_and_the_run_folder_serves_every_command(home, capsys):
-    ran = run(home, report=True, data={"test": None})
+    ran = run(home, report=True, data={"test": None}, privacy={"guard": False})  # too few rows to score
 
     assert ran.result["metrics"]["right"] > 0.85
     assert ran.result["loss"] < -4

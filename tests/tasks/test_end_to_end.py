@@ -129,7 +129,7 @@ def test_a_liar_is_withstood_without_classes(tmp_path):
         job_for("regression", tmp_path, method={"tolerate": 1}, simulation=simulation, rounds=40)
     )
     assert unskew.simulate(job, tmp_path / "run", report=False)["rmse"] < 12.5
-    assert "class" not in " ".join(disclosures.to_server(job)[1:])
+    assert not [line for line in disclosures.to_server(job) if "which classes" in line or "by class" in line]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from unskew.kits.kit import Kit
 from unskew.protos import census_pb2 as pb
 from unskew.secagg import encoding
 from unskew.secagg.encrypted import ckks
-from unskew.secagg.encrypted.sealed import sealed_plan
 from unskew.secagg.encrypted.tokens import check_tokens
 from unskew.secagg.fixed_point import Format, Words
 from unskew.secagg.handshake import (
@@ -34,6 +33,7 @@ from unskew.secagg.handshake import (
 )
 from unskew.secagg.masks import shared_secret
 from unskew.secagg.roster import Candidates, Participant, SumFailed
+from unskew.secagg.sealed import sealed_plan
 from unskew.secagg.survey import MAX_WORDS
 from unskew.secagg.totals import EncryptedTotal, MaskedTotal
 

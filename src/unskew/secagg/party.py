@@ -18,7 +18,6 @@ from unskew.protos import census_pb2 as pb
 from unskew.secagg import encoding
 from unskew.secagg.blind import counts
 from unskew.secagg.encrypted import ckks, tokens
-from unskew.secagg.encrypted.sealed import open_sealed, sealed_plan
 from unskew.secagg.handshake import (
     CONTRIBUTE,
     FORMAT,
@@ -36,6 +35,7 @@ from unskew.secagg.handshake import (
 )
 from unskew.secagg.history import SumHistory, settled_record
 from unskew.secagg.masks import Mask, derive_key, pad_key, shared_secret
+from unskew.secagg.sealed import open_sealed, sealed_plan
 from unskew.secagg.sum_masks import SumMasks
 from unskew.secagg.survey import Survey, Tally
 

@@ -147,7 +147,9 @@ class Booster:
             places, trees = nodes.places, nodes.places >> level
             terms = units[trees], least[trees], self.l2 * least[trees], TOLL * spread.noise[trees]
             best = splitter(nodes.best_sums(), *terms, nodes.noise if nodes.deviation else None)
-            made, row, left = best.gains > 0, np.zeros((len(weights), SPLIT), np.float32), weights.copy()
+            # Columns that matter only as a pair gain nothing at a root, and under noise never by chance.
+            made = best.gains > (-np.inf if nodes.deviation and not level else 0)
+            row, left = np.zeros((len(weights), SPLIT), np.float32), weights.copy()
             row[places[made]] = packed_splits(best.columns, best.rights)[made]
             left[places[made]] = best.left[made]
             splits = np.concatenate([splits, row.reshape(self.grown, -1, SPLIT)], 1)

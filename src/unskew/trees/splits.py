@@ -93,7 +93,7 @@ class Splitter:
             )
             by_noise = variances * sum(1 / (side[:, 1].clip(min=0) + l2[:, None]) for side in (left, right))
             gains -= (toll[:, None] + TOLL * by_noise) * self._rivals(before, of_all) + by_noise
-        gains[np.minimum(left[:, 1], right[:, 1]) < least[:, None]] = 0
+        gains[np.minimum(left[:, 1], right[:, 1]) < least[:, None]] = -np.inf
         best = gains.argmax(1)
         rights = np.zeros((len(sums), MOST_BINS), bool)
         node, place = np.nonzero(

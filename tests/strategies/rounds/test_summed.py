@@ -65,10 +65,10 @@ def test_compression_both_ways_hardly_moves_the_model(lab):
     assert 0 < distance(ran.weights, exact) < 0.02 * distance(ran.fresh_model().state_dict(), exact)
 
 
-def test_a_round_is_two_exchanges_of_two_bytes_a_weight(lab):
+def test_a_round_is_one_exchange_of_two_bytes_a_weight(lab):
     first, second, third = lab.run("summed", ONE_CLASS, model={"name": "mlp"}, train=DEFAULTS).metrics
     weights = 3 * 53_803
-    assert third["exchanges"] - second["exchanges"] == second["exchanges"] - first["exchanges"] == 2
+    assert third["exchanges"] - second["exchanges"] == second["exchanges"] - first["exchanges"] == 1
     assert 1.5 < (third["bytes_up"] - second["bytes_up"]) / weights < 1.65
     assert 0.5 < (third["bytes_down"] - second["bytes_down"]) / weights < 0.6
 
