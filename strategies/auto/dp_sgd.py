@@ -62,7 +62,7 @@ def _budget(case: Case, guarantee: Guarantee) -> Budget:
 
 def _reach(case: Case, budget: Budget) -> float | None:
     """Among many classes of images or texts, rows that all count alike learn better, and ranks are wanted."""
-    if isinstance(loop := case.method.loop, Noised) and loop.reach:
+    if isinstance(loop := case.method.loop, Noised) and loop.reach is not None:
         return loop.reach
     if not case.guarded or (case.facts.n_classes > 2 and not case.facts.is_table):
         return None

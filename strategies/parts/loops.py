@@ -194,11 +194,12 @@ class Noised(Summed):
     )
     reach: float | None = Field(
         None,
-        gt=0,
+        ge=0,
         le=1000,
         description="With it, a row is clipped by its inputs alone, which biases no risk or mean; a"
         " regression's errors count up to this many deviations. Default: from the budget, but none for three"
-        " classes or more outside tables.",
+        " classes or more outside tables. "
+        "With 0, each gradient is cut by its own length.",
     )
 
     def needs(self) -> set[str]:

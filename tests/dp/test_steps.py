@@ -23,7 +23,9 @@ from unskew.strategies.rounds.noised import CHARGED
 from unskew.sums.federation import Roster
 
 UNMASKED = "privacy.secure_aggregation=false"
+AT_THE_CLIP = "method.loop={name='noised', reach=0}"  # so that a row adds all that it may
 PLAIN_SGD = [
+    AT_THE_CLIP,
     "method.name=summed",
     "method.optimizer=sgd",
     "train.schedule=constant",
@@ -120,7 +122,7 @@ def test_the_sites_beside_the_colluders_add_all_the_noise_that_was_accounted(tmp
 @pytest.mark.parametrize(("sites", "colluders", "keys"), [(5, 3, []), (3, 1, [UNMASKED]), (4, 0, [])])
 def test_the_signal_is_as_weak_beside_that_noise_as_was_accounted(tmp_path, sites, colluders, keys):
     job = array_job(tmp_path, alike(sites), f"privacy.colluders={colluders}", *keys)
-    with staged(job.with_overrides(["method.loop={name='noised', rate=1}"])) as scene:
+    with staged(job.with_overrides([AT_THE_CLIP, "method.loop.rate=1"])) as scene:
         scene.run.state.params = torch.zeros_like(scene.run.state.params)
         scene.run.step()
         assert scene.run.plan.budget.rate == 1
@@ -165,7 +167,7 @@ def test_a_repeat_is_charged_if_another_site_has_drawn_its_noise_anew(tmp_path):
 
 def test_a_sum_that_wraps_is_not_noticed_or_asked_again(tmp_path, monkeypatch):
     monkeypatch.setattr(StepFormat, "of", lambda budget, size, *_: StepFormat(size, narrow=True))
-    with staged(array_job(tmp_path, alike(3, rows=4000), "privacy.epsilon=400")) as scene:
+    with staged(array_job(tmp_path, alike(3, rows=4000), AT_THE_CLIP, "privacy.epsilon=400")) as scene:
         scene.run.state.params = torch.zeros_like(scene.run.state.params)
         scene.run.step()
     assert abs(sum(scene.released[site, "step"] for site in scene.sites)).max() > 2**15
@@ -209,7 +211,7 @@ def test_a_group_of_many_rows_counts_as_one(tmp_path):
             "data.holdout=0",
             "method.name=summed",
         ]
-        job = table_job(tmp_path / name, *keys, "method.loop={name='noised', rate=1}", extra=extra)
+        job = table_job(tmp_path / name, *keys, AT_THE_CLIP, "method.loop.rate=1", extra=extra)
         with staged(job.with_overrides(["privacy.epsilon=400"])) as scene:
             return scene, scene.run.plan.facts.rows
 

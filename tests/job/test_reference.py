@@ -60,7 +60,7 @@ def test_the_manual_covers_every_preset():
             {"method": "fedavg", "privacy": {"secure_aggregation": False}},
             {"privacy": {}},
         ),
-        ("column names", {"method": "fedavg"}, {"privacy": {"blind_server": True}}),
+        ("columns' names", {"method": "fedavg"}, {"privacy": {"blind_server": True}}),
     ],
 )
 def test_explain_names_a_disclosure_only_when_the_job_makes_it(said, job, quieter):

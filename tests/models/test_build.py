@@ -70,7 +70,7 @@ def test_a_model_that_cannot_take_the_data_is_refused(name, shape, words):
         ({"name": "../net:build"}, "module:factory"),
         ({"name": "net:build()"}, "module:factory"),
         ({"norm": "batch"}, "applies to cnn"),
-        ({"name": "resnet18", "norm": "batch"}, "its own normalisation"),
+        ({"name": "cnn", "norm": "frozen"}, "for torchvision's models"),
         ({"weights": "pretrained"}, "no pretrained weights for mlp"),
     ],
 )

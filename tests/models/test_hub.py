@@ -64,6 +64,7 @@ def image_job(home, name, model, **data):
         "data": {"source": "photos", "test": "photos"} | data,
         "model": {"name": name} | model,
         "rounds": 8,
+        "privacy": {"guard": False},  # a few dozen images are too few for its noise
     }
     return unskew.Job.from_table(table | {"evaluate_every": 99, "simulation": {"sites": 3}}, home)
 

@@ -9,7 +9,7 @@ from unskew.analyses.fits import fit, newton, screening, validation
 from unskew.analyses.statistic import Statistic
 
 STATISTICS: tuple[type[Statistic[Any]], ...] = (
-    *(overlap.Levels, overlap.Overlap, overlap.Headcount),
+    *(overlap.Levels, overlap.Overlap, overlap.CohortHeadcount),
     *(
         counts.CellSizes,
         counts.CellCounts,

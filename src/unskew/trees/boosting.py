@@ -17,7 +17,7 @@ from unskew.trees.forest import SPLIT, Forest, packed_splits
 from unskew.trees.queries import IN_BINS, IN_COUNTS, Counts, Leaves, Level, Question, Variety
 from unskew.trees.search import FINE_ENDS, BinRules, find_bins
 from unskew.trees.splits import TOLL, Floats, NodeNoise, Splits, Splitter
-from unskew.trees.spread import Spread, rows_a_person
+from unskew.trees.spread import GradientSpread, rows_a_person
 from unskew.trees.sums import FINE, Draw, Ints, apart
 
 SMALL_CROWD = 16.0  # rows of a least node, for the trees that look closely at a long tail
@@ -84,16 +84,16 @@ class Booster:
 
     def _settled(
         self, forest: Forest, course: Course, total: Total, most_crowd: float = np.inf
-    ) -> tuple[Course, Spread]:
+    ) -> tuple[Course, GradientSpread]:
         for _ in range(_SETTLING):
             sizes = total(self._roots(forest, course))[2:].reshape(-1, 2, 4)
-            spread = Spread(np.array(course.reaches), sizes, course.blur)
+            spread = GradientSpread(np.array(course.reaches), sizes, course.blur)
             course = replace(course, reaches=(reaches := spread.adapted(most_crowd)).tolist())
             if (abs(np.log(reaches / spread.reaches)) < 0.2).all():
                 break
         return course, spread
 
-    def _is_long_tailed(self, spread: Spread) -> bool:
+    def _is_long_tailed(self, spread: GradientSpread) -> bool:
         rows, share = _TOO_LARGE
         return self.has_tails and self.rows > 2 * rows and spread.crowd.max() > max(rows, share * self.rows)
 
@@ -111,7 +111,7 @@ class Booster:
             return forest.first(course.best), replace(course, finished=True)
         else:
             course = replace(course, gained=float(gained))
-        spread = Spread(np.array(course.reaches), sizes.reshape(-1, 2, 4), course.blur)
+        spread = GradientSpread(np.array(course.reaches), sizes.reshape(-1, 2, 4), course.blur)
         splits, weights = self._grow(query, histograms, spread, total)
         if (course.blur or course.waiting) and len(query.nodes):  # histograms then only serve to find splits
             whole = total(Leaves(forest, query.draw, splits, query.nodes[:0])).reshape(2, -1).T * FINE
@@ -120,7 +120,7 @@ class Booster:
         leaves = -self.rate * gradients / np.maximum(hessians + (self.l2 * least)[:, None], least[:, None])
         return forest.with_round(splits, leaves), self._next(course, spread, len(forest), last)
 
-    def _next(self, course: Course, spread: Spread, round_: int, last: bool) -> Course:
+    def _next(self, course: Course, spread: GradientSpread, round_: int, last: bool) -> Course:
         if course.waiting or self._is_long_tailed(spread):
             adapted, every = spread.adapted(self._most_crowd(round_)).tolist(), list(range(self.grown))
             return replace(
@@ -136,7 +136,7 @@ class Booster:
         )
 
     def _grow(
-        self, query: Level, first: Ints, spread: Spread, total: Total
+        self, query: Level, first: Ints, spread: GradientSpread, total: Total
     ) -> tuple[NDArray[np.float32], Floats]:
         """The splits of a round's trees, a level at a time; and each leaf's gradient and Hessian."""
         splitter, least, units = Splitter(query.forest), spread.least, spread.reaches / sums.LEVELS

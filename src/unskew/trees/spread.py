@@ -21,7 +21,7 @@ def rows_a_person(blur: float) -> float:
 
 
 @dataclass(frozen=True)
-class Spread:
+class GradientSpread:
     """Each output's sums from `SiteSums.spread`. `blur` is the noise that hides one person, in rows."""
 
     reaches: Floats

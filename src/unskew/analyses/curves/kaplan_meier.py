@@ -11,7 +11,7 @@ from scipy import special
 from unskew.analyses import quantiles
 from unskew.analyses.curves.steps import NOISE, AtRisk, EventRanks, Events, Grid, LogRank, StepSizes
 from unskew.analyses.disclosure.gates import Passed, ask
-from unskew.analyses.disclosure.overlap import Headcount, Overlap
+from unskew.analyses.disclosure.overlap import CohortHeadcount, Overlap
 from unskew.analyses.results import ALL, Curve, Curves
 from unskew.analyses.statistic import Sites
 from unskew.analyses.study import Floats, Z
@@ -23,7 +23,7 @@ _TOLERANCE = 0.003  # the grid's error, as a deviation, at which a curve ends
 
 def curves(sites: Sites, clearance: Passed[Overlap]) -> Curves:
     study, codes = sites.study, clearance.gate.selection.groups
-    heads = sites.sum(Headcount(clearance=clearance))
+    heads = sites.sum(CohortHeadcount(clearance=clearance))
     sizes = _steps_of_five(sites, clearance, _grids(sites, clearance, max(len(codes), 1)))
     events, positions = sites.sum(Events(clearance=clearance, sizes=sizes))
     middle = (positions / events.clip(min=1)).clip(0.01, 1 - 1e-6)

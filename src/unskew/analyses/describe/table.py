@@ -19,7 +19,7 @@ from unskew.analyses.describe.moments import (
     sound,
 )
 from unskew.analyses.disclosure.gates import Passed, ask
-from unskew.analyses.disclosure.overlap import Headcount, Overlap
+from unskew.analyses.disclosure.overlap import CohortHeadcount, Overlap
 from unskew.analyses.quantiles import PROBES, Search, search
 from unskew.analyses.results import ALL, MISSING, OTHER, Frequencies, GroupSummary, NumberSummary, TableOne
 from unskew.analyses.statistic import Sites
@@ -34,7 +34,7 @@ _QUARTERS = (0.25, 0.5, 0.75)
 
 def describe(sites: Sites, clearance: Passed[Overlap], inventory: dict[str, dict[str, str]]) -> TableOne:
     study, codes = sites.study, clearance.gate.selection.groups
-    heads = sites.sum(Headcount(clearance=clearance))
+    heads = sites.sum(CohortHeadcount(clearance=clearance))
     cells = ask(sites, CellSizes(clearance=clearance))
     counts = sites.sum(CellCounts(clearance=clearance, cells=cells))
     hidden, flow = cells.gate.hidden(cells.cells, study), heads.flow

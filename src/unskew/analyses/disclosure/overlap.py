@@ -264,7 +264,7 @@ class Heads(NamedTuple):
     groups: Ints  # the rows of each
 
 
-class Headcount(Covered[Heads]):
+class CohortHeadcount(Covered[Heads]):
     """The rows outside the cohort and left out, unless few; the selected people; and their rows by group."""
 
     kind = "query.headcount"

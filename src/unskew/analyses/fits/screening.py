@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from unskew.analyses.disclosure.gates import FEW, UNDER_FIVE, Gate, Passed, Range, nobody, require
-from unskew.analyses.disclosure.overlap import Covered, Headcount, Heads, Overlap, Selection
+from unskew.analyses.disclosure.overlap import CohortHeadcount, Covered, Heads, Overlap, Selection
 from unskew.analyses.fits.design import FitDesign, Regressor
 from unskew.analyses.quantiles import ranks
 from unskew.analyses.statistic import Statistic
@@ -199,7 +199,7 @@ def _require_screen(screen: Passed[Screen], selection: Selection, cohort: Cohort
 
 
 class TermProfile(Covered[tuple[Heads, Floats]]):
-    """The `Headcount`; about how many events there are, and where splines' values lie; the levels' order."""
+    """The `CohortHeadcount`; about how many events, where splines' values lie; the levels' order."""
 
     kind = "query.profile"
     reveals = (
@@ -236,8 +236,8 @@ class TermProfile(Covered[tuple[Heads, Floats]]):
         return self._headcount.meaning(heads.round().astype(np.int64), study), rest
 
     @property
-    def _headcount(self) -> Headcount:
-        return Headcount(clearance=self.clearance)
+    def _headcount(self) -> CohortHeadcount:
+        return CohortHeadcount(clearance=self.clearance)
 
     def _order(self, rows: CohortRows, name: str) -> Floats:
         """The levels' counts, moved and scaled by the sites' secret. A dither hides their common divisor."""

@@ -8,11 +8,11 @@ and deviation, so the AUC and the C-index stay close to the truth.
 from __future__ import annotations
 
 from unskew.tasks.covered.classes import ClassCover, LabelCover, StructureCover
-from unskew.tasks.covered.cover import Cover
+from unskew.tasks.covered.cover import ScoreCover
 from unskew.tasks.covered.quantities import ErrorCover, RiskCover
 from unskew.tasks.task import Task
 
-_COVERS: dict[str, type[Cover]] = {
+_COVERS: dict[str, type[ScoreCover]] = {
     "classification": ClassCover,
     "multi-label": LabelCover,
     "regression": ErrorCover,
@@ -21,5 +21,5 @@ _COVERS: dict[str, type[Cover]] = {
 }
 
 
-def cover_of(task: Task) -> Cover:
-    return _COVERS.get(task.name, Cover)(task)
+def cover_of(task: Task) -> ScoreCover:
+    return _COVERS.get(task.name, ScoreCover)(task)

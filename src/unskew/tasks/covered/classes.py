@@ -14,13 +14,13 @@ from unskew.census.guarded.figures import UNIT, Blur, Floats
 from unskew.data.samples import Samples
 from unskew.secagg.blind.counts import FIVE
 from unskew.tasks.classification import CONFIDENCES, FOR_REPORT, MARGINS, Classification, routine_sections
-from unskew.tasks.covered.cover import Cover, Ints, apportioned, groups, histogram, parts
+from unskew.tasks.covered.cover import Ints, ScoreCover, apportioned, groups, histogram, parts
 from unskew.tasks.multi_label import MultiLabel
 from unskew.tasks.sums import WORDS, summed_by
 
 
 @dataclass(frozen=True)
-class ClassCover(Cover):
+class ClassCover(ScoreCover):
     """The matrix's diagonal carries each class's misses. The noise adds up to nothing over the classes."""
 
     task: Classification
@@ -67,7 +67,7 @@ class ClassCover(Cover):
 
 
 @dataclass(frozen=True)
-class LabelCover(Cover):
+class LabelCover(ScoreCover):
     """The noise adds up to nothing over the labels, so the micro F1 is exact."""
 
     task: MultiLabel
@@ -93,7 +93,7 @@ class LabelCover(Cover):
         return tally
 
 
-class StructureCover(Cover):
+class StructureCover(ScoreCover):
     """A structure's Dice leaves out the sites at which fewer than five people have it."""
 
     def tallies(self, model: nn.Module, samples: Samples, blur: Blur) -> tuple[Ints, Ints]:

@@ -24,7 +24,7 @@ MOST_GROUPS = 40
 
 
 @dataclass(frozen=True)
-class Cover:
+class ScoreCover:
     """By itself it suits a tally that has only sums over all rows."""
 
     task: Task
@@ -32,7 +32,7 @@ class Cover:
     def tallies(self, model: nn.Module, samples: Samples, blur: Blur) -> tuple[Ints, Ints]:
         """As `Task.tallies`, but fit to leave the site. The total has to be `restored`."""
         task = self.task
-        if type(self) is Cover or not len(samples):
+        if type(self) is ScoreCover or not len(samples):
             return task.tallies(model, samples)
         total, own = np.zeros(task.tally_length, np.int64), np.zeros(task.own.tally_length, np.int64)
         facts = []

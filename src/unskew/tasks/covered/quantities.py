@@ -15,9 +15,9 @@ from torch import Tensor
 from unskew.census.guarded.figures import UNIT, Blur, Floats, People
 from unskew.tasks import regression, survival
 from unskew.tasks.covered.cover import (
-    Cover,
     Ints,
     Rows,
+    ScoreCover,
     groups,
     histogram,
     in_units,
@@ -34,7 +34,7 @@ _TIME_EDGES = np.arange(TIME_BINS + 1, dtype=np.float64) - 0.5
 _MOST_STRIPS = 8
 
 
-class ErrorCover(Cover):
+class ErrorCover(ScoreCover):
     def facts(self, outputs: Tensor, targets: Tensor) -> Tensor:
         predicted = outputs[:, 0].nan_to_num(0.0, 0.0, 0.0)
         return torch.stack([predicted, targets[:, 0] - predicted], 1)
@@ -56,7 +56,7 @@ class ErrorCover(Cover):
 
 
 @dataclass(frozen=True)
-class RiskCover(Cover):
+class RiskCover(ScoreCover):
     """Its groups are alike in risk and in time, and each is spread out over both."""
 
     task: survival.Survival
