@@ -19,7 +19,7 @@ from unskew.data.read import read_data
 from unskew.data.sources import data_file
 from unskew.data.sources.tables import is_data_file
 from unskew.data.spec import DataSpec
-from unskew.errors import InputError
+from unskew.errors import InputError, UnskewError
 from unskew.job import Job
 from unskew.queries.disclosures import ColumnUse, columns_of
 
@@ -68,7 +68,7 @@ def use_by(job: Job, source: str, policy: Policy) -> Use:
         raw = read_data(source, job.data, allow=[source])
         policy.check_data(job, raw)
     except InputError as error:
-        return Use(name, fault=_without_cells(error))
+        return Use(name, fault=without_cells(error))
     people = len(np.unique(raw.people()))
     if raw.kind != "table":
         return Use(name, len(raw), people)
@@ -83,7 +83,7 @@ def data_sets(source: str, policy: Policy) -> list[HeldData]:
     try:
         names = list(data_file.data_sets(Path(source)))
     except InputError as error:
-        return [HeldData(_name(source), fault=_without_cells(error))]
+        return [HeldData(_name(source), fault=without_cells(error))]
     return [_data_set(printable(name), source, DataSpec(dataset=name, group=False), policy) for name in names]
 
 
@@ -91,7 +91,7 @@ def _data_set(name: str, source: str, spec: DataSpec, policy: Policy) -> HeldDat
     try:
         raw = read_data(source, spec, labelled=False, allow=[source])
     except InputError as error:
-        return HeldData(name, fault=_without_cells(error))
+        return HeldData(name, fault=without_cells(error))
     if raw.kind != "table":
         return HeldData(name, len(raw), raw.kind)
     table = cast("Table", raw)
@@ -125,7 +125,7 @@ def _name(source: str) -> str:
     return printable(Path(source).name)
 
 
-def _without_cells(error: InputError) -> str:
+def without_cells(error: UnskewError) -> str:
     """The whole message may quote cells, so it goes only to the terminal."""
     log.warning("%s", error)
     return printable(error.public or "its data does not fit the job's keys", 600)

@@ -126,8 +126,10 @@ class Review:
         return self._pending(case, place, own, waits=is_asked or bool(unapproved))
 
     def _answer_to(self, offer: pb.Offer, hash_: str) -> Approval | None:
-        """Consent to being left out of a run is no approval of taking part in it."""
+        """Consent to being left out is no approval of taking part, and no approval covers new sites."""
         answer = self._approvals.approval(offer.key, hash_)
+        if answer and not answer.refused and answer.sites and set(offer.sites).difference(answer.sites):
+            return None
         was_consent = answer and not answer.refused and answer.leaves_out(self._kit.name)
         return None if was_consent and self._is_invited(offer) else answer
 

@@ -71,6 +71,14 @@ def test_consenting_to_be_left_out_is_not_approving_to_take_part(site):
     assert site.approvals.waiting()
 
 
+def test_an_approval_does_not_cover_a_site_that_its_page_did_not_name(site):
+    site.pages(offer(DIED, sites="abcd"))
+    approve(site)
+    assert site.review.judge([offer(DIED, sites="abcd")])[0].verdict == Stance.AGREES
+    assert site.review.judge([offer(DIED, sites="abcde")])[0].verdict == Stance.UNAPPROVED
+    assert site.approvals.waiting()
+
+
 def test_data_that_does_not_fit_is_said_so_without_a_cell(site):
     (page,) = site.pages(
         offer("data.label=full_name", "data.classes=['x', 'y']", "data.task=classification"),

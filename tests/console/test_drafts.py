@@ -33,6 +33,25 @@ def test_nor_does_a_key_but_a_test_set_within_does(check, tmp_path):
     assert list(check("data.test = 'test.csv'").files) == ["test/test.csv"]
 
 
+def test_nor_a_key_outside_a_kit_and_no_file_that_names_others_is_read(check, tmp_path):
+    (tmp_path / "work/key.pem").write_text("-----BEGIN PRIVATE KEY-----\n")
+    with pytest.raises(InputError, match="is a private key"):
+        check("model.weights = 'key.pem'")
+    (tmp_path / "work/data.toml").write_text("source = '../outside.csv'")
+    assert "names other files" in check("rounds = 1", sample="data.toml").why_no_dry_run
+
+
+def test_an_error_in_the_data_shows_no_cell(check, tmp_path, caplog):
+    (tmp_path / "work/odd.csv").write_text("x,y\n" + "1,2.5\n2,3.5\n" * 30 + "3,Mrs Roe\n")
+    with pytest.raises(InputError) as caught:
+        check("data = { test = 'odd.csv', task = 'regression', label = 'y' }")
+    shown = (
+        str(caught.value)
+        + check("data = { task = 'regression', label = 'y' }", sample="odd.csv").why_no_dry_run
+    )
+    assert "Roe" not in shown and shown.count("terminal") == 2 and "Roe" in caplog.text
+
+
 def test_the_dry_run_reads_nothing_outside_and_runs_no_code(check, tmp_path):
     assert "outside the console's folder" in check("rounds = 1", sample="../outside.csv").why_no_dry_run
     (tmp_path / "work/net.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from unskew.base.text import printable
 from unskew.client.operator.remote import Remote
+from unskew.client.standing.holdings import without_cells
+from unskew.data.read import read_test
+from unskew.data.sources.tables import is_data_file
 from unskew.data.spec import BUILT_IN, factory_of
 from unskew.errors import InputError, UnskewError
 from unskew.job import Job
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MORE = "The console's terminal has the whole message."
 KEPT = 32
 
 
@@ -89,6 +93,11 @@ class Drafts:
         for key, path in ("data.test", job.data.test), ("model.weights", job.model.weights):
             if path and path not in (*BUILT_IN, PRETRAINED):
                 self._confine(key, Path(path))
+        if (test := job.data.test) and test not in BUILT_IN and Path(test).exists():
+            try:
+                read_test(job.data)
+            except InputError as error:
+                raise InputError(f"data.test: {without_cells(error)}. {_MORE}") from None
         submission, files = training(job, labels_of(form.methods), form.seeds, form.sites)
         for file in files.values():
             self._confine("The job's files", file)
@@ -115,6 +124,12 @@ class Drafts:
             )
         if any((folder / MANIFEST).exists() for folder in (real, *real.parents)):
             raise InputError(f"{key}: {printable(str(path))} is part of a kit, which never travels.")
+        if is_data_file(real):
+            raise InputError(f"{key}: {printable(str(path))} names other files. Give the rows themselves.")
+        if real.is_file():
+            with real.open("rb") as file:
+                if b"PRIVATE KEY-----" in file.read(2**16):
+                    raise InputError(f"{key}: {printable(str(path))} is a private key, which never travels.")
 
     def _rehearsed(self, job: Job, form: JobForm, sites: int) -> tuple[Mapping[str, Any] | None, str]:
         from unskew.simulation.dry_run import dry_run_for_sites
@@ -131,7 +146,10 @@ class Drafts:
             return None, "It needs the number of sites, which the server has not given."
         try:
             self._confine("The sample", Path(sample))
+        except InputError as error:
+            return None, str(error)
+        try:
             counted = job.with_overrides([f"federation.sites={sites}"])
             return dry_run_for_sites(counted, None, form.rows, sample, "cpu"), ""
         except UnskewError as error:
-            return None, f"It stopped, and the job may stop in the same way. {error}"
+            return None, f"It stopped, and the job may stop in the same way: {without_cells(error)}. {_MORE}"
