@@ -74,6 +74,7 @@ def test_a_diverged_run_is_reported_and_the_rest_finish(done):
     assert None not in methods["pooled"]["accuracy"] + methods["alone"]["accuracy"]
 
 
+@pytest.mark.slow
 def test_more_seeds_and_tuning_keep_the_finished_runs(done, tmp_path):
     job, first, before = done
     out = shutil.copytree(first, tmp_path / "out")
@@ -112,6 +113,7 @@ def test_changed_data_is_refused(done):
         (job.folder / "rows.csv").write_bytes(rows)
 
 
+@pytest.mark.slow
 def test_a_sweep_over_attacks_outlives_a_dead_worker_and_shows_the_worst_case(tmp_path):
     keys = ["simulation.sites=5", "simulation.attackers=1", "passes=8"]
     job, dies = Job.load(small_job(tmp_path), keys), "pooled:model.name=small_nets:die"

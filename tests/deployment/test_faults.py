@@ -49,6 +49,7 @@ def test_a_hanging_site_costs_one_deadline_and_its_late_update_never_counts(rig)
     assert rig.result()["rejected"] == {}
 
 
+@pytest.mark.slow
 def test_below_quorum_the_server_says_for_whom_it_waits_and_loses_nothing(rig):
     server, others = rig.serve(*FEDAVG, "federation.deadline=1"), [rig.join(s) for s in SITES[:2]]
     puppet(rig, "site-2", When(die, 3)).wait()
@@ -83,6 +84,7 @@ def test_a_round_starts_again_when_a_returning_site_can_take_a_dead_ones_place(r
 
 
 @pytest.mark.parametrize("model", [[], pytest.param(["model.name=cnn", "model.norm=batch"], marks=slow)])
+@pytest.mark.slow
 def test_a_stratify_step_whose_site_is_gone_is_redrawn(rig, model):
     server = rig.serve("method.name=stratify", "rounds=4", "train.batch_size=30", *HASTY, *model)
     puppet(rig, "site-1", When(die, 2, Kind.NORM if model else None))
@@ -103,6 +105,7 @@ def test_a_site_that_restarts_inside_a_batchnorm_step_changes_nothing(rig):
 
 
 @pytest.mark.parametrize("blind", [False, pytest.param(True, marks=slow)])
+@pytest.mark.slow
 def test_a_fourth_site_joins_a_running_job_and_a_revoked_one_leaves_it(own_rig, blind):
     rig, settings = own_rig, ["method.name=stratify", "rounds=12", "train.batch_size=100"]
     if blind:
@@ -144,6 +147,7 @@ def test_a_latecomer_that_dies_on_arrival_does_not_hold_the_run(rig4, kind):
     assert [line["sites"] for line in rig4.metrics()] == [SITES] * 6
 
 
+@pytest.mark.slow
 def test_a_site_whose_data_changed_stops_and_one_that_lost_its_folder_is_briefed_again(own_rig):
     rig = own_rig
     server, sites, holder = held_at(rig, FEDAVG)

@@ -69,6 +69,7 @@ def test_a_blind_server_sees_no_name_and_only_sites_can_predict(rig, tmp_path):
     assert refused.wait() == 2 and "blind" in refused.log
 
 
+@pytest.mark.slow
 def test_secure_aggregation_gives_the_plain_mean_even_of_a_variance_of_500(own_rig):
     rig = own_rig
     (rig.folder / "scaled.py").write_text(SCALED)
@@ -159,6 +160,7 @@ def test_secure_aggregation_is_refused_with_a_rule_that_needs_single_updates(rig
     assert server.wait() == 2 and "hides single updates" in server.log
 
 
+@pytest.mark.slow
 def test_with_a_site_missing_scores_are_not_by_class(rig4, tmp_path):
     without_test_set(rig4, tmp_path)
     server = rig4.serve(*FEDAVG, "federation.quorum=3", "federation.deadline=2")

@@ -124,6 +124,7 @@ def test_the_order_of_arrival_changes_nothing(rig):
     assert rig.gap("run", "simulated") == 0
 
 
+@pytest.mark.slow
 def test_simulate_processes_equals_the_simulation_in_one(rig):
     settings = ["method.name=fedavg", "rounds=3", "simulation.sites=2"]
     job = rig.data.parent / "job.toml"

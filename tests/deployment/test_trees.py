@@ -22,6 +22,7 @@ def prepare(rig, sites, model):
     rig.prepare(sites, data=data, model={"name": model}, train={}, rounds=6)
 
 
+@pytest.mark.slow
 def test_kills_in_a_trial_and_in_a_tree_change_nothing(tmp_path):
     with Rig(tmp_path) as rig:
         prepare(rig, 3, "auto")
@@ -46,6 +47,7 @@ def test_trees_go_on_without_a_site_that_dies_in_the_middle_of_one(tmp_path):
         assert rig.result()["auc"] > 0.85 and rig.gap("run", "site-0") == 0
 
 
+@pytest.mark.slow
 def test_they_grow_in_flowers_runtime(tmp_path):
     method = "method.name=auto", "method.loop={name='boosting', depth=2}"
     deployment = Deployment(tmp_path, "model.name=trees", "rounds=2", "train.lr=0.5", *method)

@@ -57,6 +57,7 @@ def test_what_no_job_could_read_is_refused_with_no_server(rig, name):
     assert site.wait() == 2 and name in site.log.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_slow_site_is_named_though_it_is_the_first_to_be_heard(rig):
     server = rig.serve(*FEDAVG, before=impatient)
     rig.succeed(server, rig.join("site-0", before=dawdle), *map(rig.join, SITES[1:]))

@@ -57,6 +57,7 @@ def test_without_one_site_of_the_census_no_total_is_opened(tmp_path):
     assert any("could not be made" in line for line in sentences(RunRecord.read(refit.out)))
 
 
+@pytest.mark.slow
 def test_a_job_that_is_only_a_refit_fails_without_it_and_can_be_run_again(tmp_path):
     refit = Refit(tmp_path, 4, "rounds=0")
     last = max(refit.nodes.configs)
@@ -66,6 +67,7 @@ def test_a_job_that_is_only_a_refit_fails_without_it_and_can_be_run_again(tmp_pa
     assert refit.run()["kept"]
 
 
+@pytest.mark.slow
 def test_three_missing_sites_hide_each_other(tmp_path):
     refit = Refit(tmp_path, 6)
     staying = list(refit.nodes.configs)[:3]
@@ -73,6 +75,7 @@ def test_three_missing_sites_hide_each_other(tmp_path):
     assert sorted(refit.released) == sorted(2 * staying)
 
 
+@pytest.mark.slow
 def test_a_latecomer_trains_and_is_not_in_the_sums(tmp_path):
     refit = Refit(tmp_path, 4, "rounds=2")
     nodes, *founders = refit.nodes, *refit.nodes.configs

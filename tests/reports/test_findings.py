@@ -92,6 +92,7 @@ def test_the_interval_of_a_gain_is_that_of_paired_rows():
     assert reach == pytest.approx(1.96 * float(gaps.std()) / 20, rel=0.2)
 
 
+@pytest.mark.slow
 def test_a_comparison_of_regressions_ranks_the_lowest_error_first(tmp_path):
     job = Job.from_table(job_for("regression", tmp_path, passes=3))
     methods = ["fedavg:train.lr=0.0001", "fedavg"]

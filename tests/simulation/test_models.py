@@ -115,6 +115,7 @@ def test_when_every_site_fails_the_run_stops_and_names_them(lab, method):
     assert "patient" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_failing_site_shows_its_traceback_once(lab):
     (lab.folder / "job.toml").write_text(lab.job(model={"name": "nets:failing"}).to_toml())
     done = in_a_fresh_process("simulate", lab.folder / "job.toml", "--out", lab.out())

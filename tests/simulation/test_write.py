@@ -140,6 +140,7 @@ def test_who_holds_what_fits_one_screen(sites, classes):
     assert rows[0][2:] == ["1,000", "1,001"] if classes == 2 else rows[0][3].startswith("kind 99: 1,099")
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     (tmp_path / "job.toml").write_text('data.source = "digits"\nsimulation.classes_per_site = 2\n')
 

@@ -32,6 +32,7 @@ def test_predict_in_a_fresh_process_gives_a_row_for_each_and_reports_unseen_cate
     assert "Roof" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_early_causes_no_traceback(clinic):
     reading, writing = os.pipe()
     os.close(reading)

@@ -55,6 +55,7 @@ def test_a_job_matches_its_simulation_through_a_crash_and_a_restart(tmp_path):
     assert len(sent) == pytest.approx(15 + 3 * 3, abs=3)  # as the docs say
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_new_nodes_and_they_serve_the_next_run_too(tmp_path):
     deployment = Deployment(tmp_path, *QUICK)
     nodes = nodes_of(deployment)
@@ -241,6 +242,7 @@ def simulated(tmp_path, count, *overrides):
     Nodes(on_ray.client_app, configs, run_config).serve(on_ray.server_app)
 
 
+@pytest.mark.slow
 def test_simulated_nodes_take_their_rows_by_partition_and_leave_a_job_that_repeats_the_run(tmp_path):
     simulated(tmp_path, 3, "privacy.guard=false")
     for name, job in {"given": Job.load(JOB, QUICK), "left": Job.load(tmp_path / "run" / "job.toml")}.items():

@@ -26,7 +26,7 @@ def test_status_follows_each_trial_from_its_own_start(tmp_path):
         run_job(stage.job, replace(stage.env, watch_trial=hear), folder, to_the_end(hear))
     assert [line.split(",")[0] for line in shown[:9:3]] == ["trying linear", "trying mlp", "trying trees"]
     assert shown[3] == "trying mlp, 33%, round 1" and shown[4].endswith("left")
-    assert "accuracy" in shown[8]
+    assert "AUC" in shown[8]
 
 
 def test_deaths_further_and_further_into_a_trial_are_not_at_the_same_place(tmp_path):

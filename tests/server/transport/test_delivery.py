@@ -148,6 +148,7 @@ def test_both_ends_notice_a_dead_link(federation, monkeypatch):
 @pytest.mark.parametrize(
     ("faster", "numbers"), [(40, 2_000_000), pytest.param(1, 1_250_000, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_megabytes_cross_a_link_of_50_kb_a_second_both_ways_on_one_connection(
     federation, monkeypatch, faster, numbers
 ):

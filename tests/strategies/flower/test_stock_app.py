@@ -294,6 +294,7 @@ def test_importing_the_package_loads_neither_torch_nor_flower():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.slow
 def test_the_example_learns_where_flowers_fedavg_fails(capsys):
     runpy.run_path(str(EXAMPLES / "stock" / "digits_app.py"), run_name="__main__")
     lines = [line for line in capsys.readouterr().out.splitlines() if "accuracy" in line]

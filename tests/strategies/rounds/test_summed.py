@@ -189,6 +189,7 @@ def test_a_masked_stratified_batch_of_one_site_gets_company(lab):
     assert all(len(line["sites"]) == 3 for line in ran.metrics)
 
 
+@pytest.mark.slow
 def test_the_server_holds_no_vector_for_each_site(tmp_path):
     def peak(sites):
         peaks = []
