@@ -28,6 +28,8 @@ LONGER = {
     "trees": TABLE | {"train": {}, "model": {"name": "trees"}},
     "private": {"train": {}, "privacy": {"epsilon": 50}},
 }
+AS_BEFORE = {name: {"privacy": {"guard": False}} for name in ("summed", "auto", "trees")}
+AS_BEFORE["private"] = {"method": {"loop": {"name": "noised", "reach": 0}}}
 NAMED = {name: {"method": name} for name in PRESETS.split()} | VARIANTS
 
 
@@ -50,6 +52,7 @@ def test_a_method_keeps_its_arithmetic(current, release, work, cases):
     jobs = {name: shared | keys for name, keys in cases.items()}
     (work / "jobs.json").write_text(json.dumps(jobs))
     expecting = release.start(work, "train.py", "jobs.json", "expected")
-    current.run(work, "train.py", "jobs.json", "found")
+    (work / "today.json").write_text(json.dumps({n: job | AS_BEFORE.get(n, {}) for n, job in jobs.items()}))
+    current.run(work, "train.py", "today.json", "found")
     expecting.succeed()
     assert [n for n in jobs if weights(work / "found" / n) != weights(work / "expected" / n)] == []

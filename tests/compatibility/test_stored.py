@@ -107,6 +107,7 @@ def test_unfinished_runs_end_with_the_weights_that_the_release_gives_them(curren
 @pytest.mark.parametrize(
     ("number", "kept"), [pytest.param("0.1", False, marks=pytest.mark.slow), ("0.2", True)]
 )
+@pytest.mark.slow
 def test_a_comparison_takes_more_seeds_and_never_averages_two_kinds_of_auto(current, work, kept):
     before = read_json(work / "comparison" / "compare.json")["methods"]
     flags = ["--methods=fedavg,auto", "--seeds=2", "--no-pooled", "--no-alone", "--jobs=1"]

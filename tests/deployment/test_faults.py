@@ -17,6 +17,7 @@ FEDAVG = ["method.name=fedavg", "rounds=6"]
 HASTY = ["federation.quorum=2", "federation.deadline=1.5"]
 
 
+@pytest.mark.slow
 def test_a_round_closes_without_a_dead_site_which_then_rejoins(rig):
     server, first = rig.serve(*FEDAVG, *HASTY), rig.join("site-0")
     victim, holder = puppet(rig, "site-1", When(die, 2)), puppet(rig, "site-2", When(hold, 4))

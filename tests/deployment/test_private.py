@@ -29,6 +29,7 @@ def releases(rig, site):
 @pytest.mark.parametrize(
     ("kills", "seed"), [(3, 0), *(pytest.param(12, s, marks=pytest.mark.slow) for s in (1, 2))]
 )
+@pytest.mark.slow
 def test_kills_never_give_two_answers_for_one_charge_and_never_lose_one(rig, kills, seed):
     draw = random.Random(seed)
     start = {"server": lambda: rig.serve(*PRIVATE)} | {

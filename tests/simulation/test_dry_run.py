@@ -34,6 +34,7 @@ def assert_near(estimate, result):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_the_estimate_is_within_a_tenth_of_the_run(case, tmp_path):
     job = Job.from_table(CASES[case], tmp_path)
     assert_near(dry_run(job), simulate(job, tmp_path / "run", report=False))

@@ -38,6 +38,7 @@ def test_the_stand_in_refuses_what_a_gpu_would():
 
 
 @pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.slow
 def test_every_preset(lab, name):
     budget = {"passes": 1} if name in ("alone", "pooled") else {"rounds": 2}
     model = {"stratify-relay": "nets:dropout", "inco": "nets:resnet"}.get(name, "nets:normed_dropout")

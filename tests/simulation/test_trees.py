@@ -80,6 +80,7 @@ def test_a_stopped_run_resumes_to_the_same_trees_and_its_job_repeats_it(run, tmp
     assert_same(simulated(Job.load(resumed.folder / "job.toml"), "again").weights, run.weights, 0)
 
 
+@pytest.mark.slow
 def test_the_exported_model_predicts_alike(run, tmp_path):
     model = unskew.load(run.folder)
     rows = TEST[:300].with_columns(pl.col("ward").replace("ward a", "a new ward"))

@@ -57,6 +57,7 @@ def tuned(tmp_path_factory):
     return home, name, unskew.simulate(unskew.Job.from_table(job, home), home / "run", report=False)
 
 
+@pytest.mark.slow
 def test_the_adapter_loads_in_plain_peft_and_its_loss_is_of_the_responses_alone(tuned):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
@@ -81,6 +82,7 @@ def test_the_adapter_loads_in_plain_peft_and_its_loss_is_of_the_responses_alone(
     assert all("lora_" in name for name in load_file(home / "run/model.safetensors").keys() - {"base_sha256"})
 
 
+@pytest.mark.slow
 def test_predict_writes_what_only_other_sites_knew(tuned, capsys):
     home, name, _ = tuned
     predict.command(home / "run", str(home / "test.csv"), allow=[name])
@@ -93,6 +95,7 @@ def test_predict_writes_what_only_other_sites_knew(tuned, capsys):
     )
 
 
+@pytest.mark.slow
 def test_the_adapter_refuses_another_base(tuned):
     home, name, _ = tuned
     with pytest.raises(unskew.InputError, match="trained on another copy"):
