@@ -29,7 +29,7 @@ LONGER = {
     "private": {"train": {}, "privacy": {"epsilon": 50}},
 }
 AS_BEFORE = {name: {"privacy": {"guard": False}} for name in ("summed", "auto", "trees")}
-AS_BEFORE["private"] = {"method": {"loop": {"name": "noised", "reach": 0}}}
+AS_BEFORE["private"] = {"privacy": {"epsilon": 50, "guard": False}}
 NAMED = {name: {"method": name} for name in PRESETS.split()} | VARIANTS
 
 

@@ -65,7 +65,8 @@ def test_a_simulation_counts_what_a_real_run_sends(rig):
 def test_a_step_goes_on_without_a_dead_site_which_then_rejoins(rig4, model, kind):
     rig = rig4
     server, others = rig.serve(*SUMMED, *HASTY, *model), [rig.join(site) for site in SITES[:2]]
-    victim, holder = puppet(rig, "site-3", When(die, 2, kind)), puppet(rig, "site-2", When(hold, 5))
+    dies_in = 2 if kind == Step.kind else None  # BatchNorm's sums name no round, so that is the first
+    victim, holder = puppet(rig, "site-3", When(die, dies_in, kind)), puppet(rig, "site-2", When(hold, 5))
     assert victim.wait() == -signal.SIGKILL
     holder.says("holding")
     back = rig.join("site-3")
@@ -73,7 +74,8 @@ def test_a_step_goes_on_without_a_dead_site_which_then_rejoins(rig4, model, kind
     release(rig, holder)
     rig.succeed(server, back, *others)
     lines = rig.metrics()
-    assert (lines[1]["sites"], lines[1]["late"]) == (SITES, ["site-3"]) and "site-3" in lines[-1]["sites"]
+    lost = lines[(dies_in or 1) - 1]
+    assert (lost["sites"], lost["late"]) == (SITES, ["site-3"]) and "site-3" in lines[-1]["sites"]
     assert rig.gap("run", "site-3") == 0 and rig.result()["rejected"] == {}
 
 
