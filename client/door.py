@@ -58,10 +58,6 @@ class Door:
             reply = guard.reply(request, reply)
         return reply
 
-    def check_roster(self, purpose: str, sites: tuple[str, ...]) -> None:
-        for guard in self._site.guards:
-            guard.roster(purpose, sites)
-
     def _passed(self, request: Request[Any], share: Share | Bounded, peers: Peers) -> NDArray[Any]:
         with touching_rows():
             for guard in self._site.guards:

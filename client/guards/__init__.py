@@ -1,1 +1,1 @@
-"""What decides whether something may leave a site, and in what form. `Site.guards` has them in order."""
+"""What decides whether something may leave a site, and in what form. `order.py` lists them."""

@@ -15,14 +15,14 @@ from unskew.secagg.handshake import Peers
 from unskew.sums.share import Bounded, Share
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
 
 _OF_ANY_JOB = {Kind.HELLO, Kind.CLEARED, Branches.kind, Kind.SUM, Kind.TOTALS, Kind.PING}
 
 
 @dataclass
 class NoDifferences(Guard):
-    site: Site
+    site: SiteData
 
     def admit(self, request: Request[Any]) -> None:
         is_analysis = isinstance(request, Statistic) or request.kind in (Kind.HOLDINGS, Kind.CONCLUDE)

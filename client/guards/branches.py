@@ -11,14 +11,14 @@ from unskew.protos.requests import Cleared, Request
 from unskew.queries.branches import secret_for, thresholds
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
 
 
 @dataclass
 class PopulousBranches(Guard):
     """Nothing else can be asked before the census."""
 
-    site: Site
+    site: SiteData
 
     def admit(self, request: Request[Any]) -> None:
         if isinstance(request, Cleared):

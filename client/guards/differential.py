@@ -18,7 +18,7 @@ from unskew.sums.query import Query
 from unskew.sums.share import Bounded, Share
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
 
 # Beside the queries that have a charge, the requests that are answered, and what is left of each reply.
 ANSWERED: dict[str, Callable[[Any], Body]] = {
@@ -38,7 +38,7 @@ def redact(error: InputError) -> None:
 
 @dataclass
 class DifferentialPrivacy(Guard):
-    site: Site
+    site: SiteData
 
     def admit(self, request: Request[Any]) -> None:
         if not (request.has_charge() if isinstance(request, Query) else request.kind in ANSWERED):

@@ -16,7 +16,7 @@ from unskew.secagg.handshake import Peers
 from unskew.sums.share import Bounded, Influence, Share
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
 
 SPREAD = 16  # with this, someone who knew all else would still be off by a quarter of a row's length
 FEW_INPUTS, FEW_PEOPLE = 600, 100  # below these, rows are easier to tell apart and noise costs less
@@ -59,7 +59,7 @@ class NoiseGuard(Guard):
     So a repeated request gets the same bytes, and any other gets noise that cancels against nothing.
     """
 
-    site: Site
+    site: SiteData
 
     def share(self, request: Request[Any], share: Share | Bounded, peers: Peers) -> Share | Bounded:
         if isinstance(share, Bounded):

@@ -21,7 +21,7 @@ from unskew.sums.query import Query
 from unskew.sums.share import Bounded, Share
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
 
 TWENTY = 20  # people behind a score of one site's own
 
@@ -30,7 +30,7 @@ TWENTY = 20  # people behind a score of one site's own
 class FivePeople(Guard):
     """Gradients are left to the noise, and an analysis's sums to its own guard."""
 
-    site: Site
+    site: SiteData
 
     def share(self, request: Request[Any], share: Share | Bounded, peers: Peers) -> Share | Bounded:
         if isinstance(share, Share) and share.counts_rows:

@@ -22,7 +22,7 @@ from unskew.trees.queries import NoiseNeed
 from unskew.trees.sums import Ints
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
 
 
 def person_size(people: NDArray[np.intp]) -> float:
@@ -46,7 +46,7 @@ def with_noise(values: Ints, need: NoiseNeed, part: float, secret: Secret) -> In
 class TreeNoise(Guard):
     """Drawn from the site's secret, its rows and the request, so that only a repeat gets the same."""
 
-    site: Site
+    site: SiteData
 
     @cached_property
     def _person(self) -> float:

@@ -39,7 +39,7 @@ from unskew.trees.queries import Counts, Level, Question
 from unskew.trees.sums import Ints
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 log = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ class TreeSum(RoundQuery):
     def layout(self, context: Context) -> Whole:
         return Whole(self.size, wraps=True)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         return site.grower.share(self)
 
 

@@ -25,7 +25,7 @@ from unskew.sums.query import Context, Query, Total
 from unskew.sums.share import Share
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class MeanUpdate(WeightedMean[Total]):
         facts = context.training.plan.facts
         return MeanLayout(self.vectors * facts.n_params + facts.n_buffers)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         return self.weighted(site.held_for(self.purpose))
 
     def read(self, total: Total, context: Context) -> Total:

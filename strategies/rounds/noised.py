@@ -20,7 +20,7 @@ from unskew.sums.query import Context, digest
 from unskew.sums.share import Bounded
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 CHARGED = "steps charged"  # at the site that has answered most; a retry with another roster is one more
@@ -58,7 +58,7 @@ class ClippedStep(ModelQuery):
         plan = context.training.plan
         return StepFormat.of(plan.private_budget, plan.facts.n_params, plan.facts.rows, plan.facts.sites)
 
-    def share(self, site: Site) -> Bounded:
+    def share(self, site: SiteData) -> Bounded:
         briefing = site.briefing
         params, budget = briefing.copy.rebuilt(self), briefing.plan.private_budget
         briefing.model.write_buffers(self.buffers)

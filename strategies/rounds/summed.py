@@ -26,7 +26,7 @@ from unskew.sums.query import Context, Total
 from unskew.sums.share import Answer
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Step(ModelQuery):
         form = Format([*map(math.prod, shapes), plan.facts.n_buffers], self.units, self.bits)
         return Rounded(form, plan.seed, self.round)
 
-    def share(self, site: Site) -> Answer:
+    def share(self, site: SiteData) -> Answer:
         return site.worker.step(self)
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 import torch
 
 from unskew import Job
-from unskew.client.door import Door
 from unskew.client.site import Site
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.worker import Worker
@@ -28,7 +27,7 @@ class Unguarded(Site):
     guards = ()
 
     def __init__(self, worker):
-        self.worker, self._door = worker, Door(self)
+        self.worker = worker
 
 
 @dataclass

@@ -19,7 +19,7 @@ from unskew.sums.query import Context, Query, Total
 from unskew.sums.share import Share
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class Statistic(Query[T], Generic[T]):
     def layout(self, context: Context) -> Whole | Reals:
         return (Whole if self.is_whole else Reals)(math.prod(self.shape(StudyContext.of(context))))
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         return Share(self.values(site.cohort).ravel())
 
     def read(self, total: Total, context: Context) -> T:

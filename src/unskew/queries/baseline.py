@@ -33,7 +33,7 @@ from unskew.tasks.survival import MOST_EXPECTED, HazardLoss, Survival
 from unskew.tasks.task import all_outputs
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 STEPS = 4
@@ -156,7 +156,7 @@ class BaselineSums(OfModel[RiskSums]):
     def layout(self, context: Context) -> Reals:
         return Reals(4 * len(knots(self._task(context).target)) + 5)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         briefing, rows, samples = site.briefing, site.fitting[0], site.worker.samples
         wanted = 50_000 if briefing.schema.columns and not briefing.schema.files else 4000
         samples = samples.only(thinned(len(samples), wanted / briefing.plan.facts.rows))

@@ -16,7 +16,7 @@ from unskew.sums.query import Context, Query, Total, digest
 from unskew.sums.share import Share
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.data.tables.table import Table
     from unskew.job import Job
     from unskew.job.prospect import Prospect
@@ -40,7 +40,7 @@ def thresholds(job: Job) -> Thresholds:
     return Thresholds.barring([_TOO_FEW] * len(branches_of(job)))
 
 
-def secret_for(site: Site, sites: Sequence[str]) -> Secret:
+def secret_for(site: SiteData, sites: Sequence[str]) -> Secret:
     return site.shared_secret.branch(repr(("branches", sorted(sites))))
 
 
@@ -65,7 +65,7 @@ class Branches(Query[Ints]):
     def layout(self, context: Context) -> Whole:
         return Whole(thresholds(context.job).length)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         roster = Peers.of(parse(pb.Roster, self.roster or b"")).names
         if sorted(roster) != self.sites or site.name not in roster:
             raise BadMessage("the branches are to be counted over other sites than those of the sum")

@@ -24,7 +24,7 @@ from unskew.sums.share import Share
 from unskew.tasks.task import logits_in_batches
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 
@@ -69,7 +69,7 @@ class _RefitMean(OfModel[tuple[Tensor, tuple[str, ...]]], WeightedMean[tuple[Ten
         return torch.from_numpy(total.values).view(self.shape(context)), total.sites
 
 
-def _class_weights(site: Site) -> Tensor:
+def _class_weights(site: SiteData) -> Tensor:
     return refit.class_weights(torch.tensor(site.briefing.plan.facts.counts, dtype=torch.float64))
 
 
@@ -82,7 +82,7 @@ class RefitMoments(_RefitMean):
         width = layer.in_features + (layer.bias is not None)
         return width, width + layer.out_features
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         total, weights = torch.zeros(self.shape(site.briefing), dtype=torch.float64), _class_weights(site)
         lengths = []
         for h, _, y in _inputs(self.module(site), site.worker.samples):
@@ -104,7 +104,7 @@ class RefitTrials(_RefitMean):
     def shape(self, context: Context) -> tuple[int, int]:
         return 1 + len(self.heads), refit.trial_width(context.training.plan.facts.n_classes)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         total, weights = torch.zeros(self.shape(site.briefing), dtype=torch.float64), _class_weights(site)
         rows, job = site.fitting[1], site.job
         if job.is_guarded:  # no class counts for more than one with five validation rows does

@@ -34,7 +34,7 @@ from unskew.tasks.own import METRIC_WORDS, metric_scores
 from unskew.tasks.task import outputs_in_batches
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class OfModel(Query[T], Generic[T]):
     params: Tensor
     buffers: Tensor
 
-    def module(self, site: Site) -> nn.Module:
+    def module(self, site: SiteData) -> nn.Module:
         return site.briefing.model.write(self.params, self.buffers)
 
 
@@ -75,7 +75,7 @@ class Scores(HeldBack):
         task = context.training.task
         return Whole(task.routine_length + task.own.tally_length)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         tally, own = held_tallies(site, task := site.briefing.task, self.module(site), site.held)
         return covered(
             site, np.append(tally[: task.routine_length], own), site.held_rows, held_part(site.briefing)
@@ -100,7 +100,7 @@ class Hits(HeldBack):
     def layout(self, context: Context) -> Whole:
         return Whole(2)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         task = site.briefing.task
         return covered(site, task.short_tally(task.tally(self.module(site), site.held)), site.held_rows)
 
@@ -134,7 +134,7 @@ class NoisyScores(HeldBack):
     def layout(self, context: Context) -> Reals:
         return Reals(context.training.task.bounded_tally().length)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         held, bounded, releases = site.held, site.briefing.task.bounded_tally(), site.releases
         rows = site.held_rows
         chosen = one_row_each(rows, releases.guarantee.unit, releases.secret.branch("held"))
@@ -172,7 +172,7 @@ class TrialLosses(OfModel[Total]):
     def layout(self, context: Context) -> Whole:
         return Whole(verdict.LENGTH)
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         rows, plan, schema = site.usable(site.rows.train), site.briefing.plan, site.briefing.schema
         validation = verdict.validation_split(rows, site.job.data.validation, site.job.seed)[1]
         loss, start = site.worker.loss_for(None), trivial_outputs(plan, schema)
@@ -198,7 +198,7 @@ class ValidationScores(Query[dict[str, Any]]):
     def layout(self, context: Context) -> Whole:
         return Whole(task_of(context.schema).tally_length + METRIC_WORDS * len(context.job.model.metrics))
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         return replace(site.held_for(self.purpose), covered=True)
 
     def read(self, total: Total, context: Context) -> dict[str, Any]:

@@ -18,18 +18,18 @@ from unskew.tasks.covered import cover_of
 from unskew.tasks.task import Task
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
 
 PLENTY = 3 * FIVE  # people that a sum is expected to have, so that it surely has five
 
 
-def blur_for(site: Site, rows: RawData, sites: int | None = None) -> Blur:
+def blur_for(site: SiteData, rows: RawData, sites: int | None = None) -> Blur:
     """The noise is shared out among so many `sites`; by default among all that the census counted."""
     sites = sites or site.briefing.plan.facts.sites
     return Blur(site.noise_secret.branch(f"scores {len(rows)}"), People.of(rows), sites)
 
 
-def expected_people(site: Site, part: float) -> float:
+def expected_people(site: SiteData, part: float) -> float:
     """In a `part` of all sites' training rows, if their people have as many rows each as here."""
     own = site.rows.train
     return part * site.briefing.plan.facts.rows * People.of(own).total(len(own)) / len(own)
@@ -40,7 +40,7 @@ def held_part(context: Context) -> float:
     return context.job.data.holdout / (1 - context.job.data.holdout)
 
 
-def covered(site: Site, values: NDArray[Any], rows: RawData, part: float = 0.0) -> Share:
+def covered(site: SiteData, values: NDArray[Any], rows: RawData, part: float = 0.0) -> Share:
     """Fewer than five people's `rows` go only into a sum that has plenty of others: a `part` of all rows."""
     if not site.job.is_guarded:
         return Share(values)
@@ -48,7 +48,7 @@ def covered(site: Site, values: NDArray[Any], rows: RawData, part: float = 0.0) 
     return Share(values if is_hidden else np.zeros_like(values), covered=True)
 
 
-def held_tallies(site: Site, task: Task, model: nn.Module, samples: Samples) -> tuple[NDArray[Any], ...]:
+def held_tallies(site: SiteData, task: Task, model: nn.Module, samples: Samples) -> tuple[NDArray[Any], ...]:
     """The task's and that of the job's own metrics, of the held-back rows."""
     if not site.job.is_guarded:
         return task.tallies(model, samples)

@@ -23,7 +23,7 @@ from unskew.tasks.calibration import FEWEST_ROWS
 from unskew.tasks.study import Study, study_length, study_tally, thinned
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.job.prospect import Prospect
 
 
@@ -76,7 +76,7 @@ class CalibrationTrials(_Final):
     def layout(self, context: Context) -> Whole:
         return Whole(calibration.trials_length(task_of(calibrated(context.training, self.calibration))))
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         """All sites thin their rows alike."""
         job, plan, schema = site.job, site.briefing.plan, calibrated(site.briefing, self.calibration)
         match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
@@ -121,7 +121,7 @@ class ReportSums(_Final):
     def layout(self, context: Context) -> Whole:
         return Whole(study_length(self._schema(context)))
 
-    def share(self, site: Site) -> Share:
+    def share(self, site: SiteData) -> Share:
         briefing, schema = site.briefing, self._schema(site.briefing)
         self.module(site)
         model, held = briefing.model.on_columns(schema, site.held_rows, site.held)

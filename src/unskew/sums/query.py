@@ -17,7 +17,7 @@ from unskew.sums.layouts import Layout, Maskable, Reals, Whole
 from unskew.sums.share import Answer
 
 if TYPE_CHECKING:
-    from unskew.client.site import Site
+    from unskew.client.site_data import SiteData
     from unskew.data.schema import Schema
     from unskew.job import Job
     from unskew.job.prospect import Prospect
@@ -117,7 +117,7 @@ class Query(Disclosed, Request[PartReply], Generic[T]):
     def layout(self, context: Context) -> Layout:
         raise NotImplementedError
 
-    def share(self, site: Site) -> Answer:
+    def share(self, site: SiteData) -> Answer:
         raise NotImplementedError
 
     def read(self, total: Total, context: Context) -> T:
