@@ -116,7 +116,7 @@ class JoinedSite(Site):
     def worker(self) -> Worker:
         worker = super().worker
         worker.state = (self._out / "state").absolute()
-        if assistants and (self.job.guarantee or worker.method.loop.steps_at_sites):
+        if assistants and (worker.method.loop.bounds_rows or worker.method.loop.steps_at_sites):
             log.warning(
                 "Local epochs, and steps under privacy.epsilon, use only the first of this site's devices."
             )

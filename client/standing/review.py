@@ -209,7 +209,7 @@ class Review:
         offer, name = case.offer, self._kit.name
         told = (Exposure.of(each.earlier, each.now) for each in offer.exposures)
         own = [each for each in told if each.is_telling and name in each.exposed][:MOST_EXPOSURES]
-        if case.job is None or case.job.guarantee:
+        if case.job is None or not case.job.shows_differences:
             return [each for each in own if name in each.absent], []
         # Scoring goes on without a sum where the sites are too few for one.
         fewest = max(2, case.policy.min_sites) if offer.model and case.policy else 1
@@ -301,7 +301,7 @@ class Review:
             case = self._cases[offer.key]
             if is_step and set(roster) <= set(case.drawn_from):
                 roster = case.drawn_from
-            is_hidden = case.job is not None and case.job.guarantee
+            is_hidden = case.job is not None and not case.job.shows_differences
             if is_hidden or (roster in case.asked and self._rosters.is_settled(roster, offer.key, purpose)):
                 return
             case.asked.add(roster)

@@ -66,7 +66,7 @@ class Briefing(TrainingContext):
         )
         options = {"mixed_precision": plan.train.mixed_precision, "as_published": job.trains_as_published}
         model = flat_model(module, job.model, schema, pick_device(policy.device), **options)
-        if isinstance(model, HeadModel) and job.guarantee and job.model.is_factory:
+        if isinstance(model, HeadModel) and plan.method.loop.bounds_rows and job.model.is_factory:
             model.most_rows = 1  # or a backbone that mixes a batch's rows would let one row move many
         on_cpu = model.device.type == "cpu"
         is_flat_cnn = job.model.name == "cnn" and schema.kind == "image"

@@ -20,10 +20,7 @@ class Rows:
 
     @classmethod
     def of(cls, raw: RawData, job: Job) -> Rows:
-        """A private job's site holds rows back by its own secret, later."""
-        return cls(
-            *hold_back(raw, 0.0 if job.has_test or job.guarantee else job.data.holdout, job.seed, "holdout")
-        )
+        return cls(*hold_back(raw, job.seeded_holdout, job.seed, "holdout"))
 
 
 class Sampler:

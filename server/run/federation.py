@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from unskew.base.text import listed
 from unskew.dp.noise import opened
 from unskew.job import Job
 from unskew.kits.kit import Kit
@@ -18,7 +16,8 @@ from unskew.secagg.coordinator import Coordinator, SumFailed
 from unskew.secagg.handshake import CONTRIBUTE, OPEN
 from unskew.secagg.sealed import sealed_plan
 from unskew.server.run.accounts import Accounts
-from unskew.server.run.exchange import MOST_REPEATS, Again, DirectCalls, GridExchange
+from unskew.server.run.exchange import Again, DirectCalls, GridExchange
+from unskew.server.run.first_roster import FirstRosters
 from unskew.server.transport.presence import Presence
 from unskew.strategies.rounds.norms import ask_with_norms
 from unskew.sums.federation import BudgetSpent, Roster, Tailor
@@ -26,10 +25,6 @@ from unskew.sums.layouts import Layout, Maskable, contribution_in
 from unskew.sums.query import Context, Query, RoundQuery, Total
 
 T = TypeVar("T")
-
-
-class _RosterChanged(SumFailed):
-    pass
 
 
 @dataclass
@@ -59,12 +54,11 @@ class GridFederation(GridExchange):
         direct_calls: DirectCalls | None = None,
     ) -> None:
         super().__init__(job, presence, accounts, direct_calls)
-        self.kept: MutableMapping[str, bytes] = {}  # what a restart must find again
-        self._released_once = ""  # the purpose of the sum in hand, if sites can be charged for it only once
+        self.first_rosters = FirstRosters()
         self._is_private = job.guarantee is not None
         self.sums = Coordinator(kit, run_id, job.hash, self._step_of_sum, self.reject)
         self.remind: Callable[[Collection[str]], object] = lambda sites: None  # of what they have lost
-        self._waits_for_all = not (job.federation.quorum or job.method.tolerate)
+        self._waits_for_all = job.waits_for_all
         self._is_calm = True  # whether the last sum of a round was had from all who were asked
 
     def with_retries(self, work: Callable[[], T]) -> T:
@@ -100,41 +94,13 @@ class GridFederation(GridExchange):
         """A stage of the census, as a total that only sites can open."""
         add_up = partial(self.sums.encrypted_sum, purpose)
         sealed = self._once(purpose, sites, add_up) if self._is_private else add_up(sites)
-        for site in sealed_plan(
-            sealed
-        ).roster:  # it may have failed in one attempt, and come back for the next
+        for site in sealed_plan(sealed).roster:  # it may have failed in one attempt, and come back
             self.accounts.rejected_now.pop(site, None)
         return sealed
 
     def _once(self, purpose: str, sites: Collection[str], add_up: Callable[[Collection[str]], T]) -> T:
-        """For a sum whose whole budget goes on the first roster that is tried.
-
-        So that roster is waited for, asked again if one of it fails, and kept for a restart.
-        """
-        self._released_once = purpose
-        try:
-            with self.insisting():
-                for _ in range(MOST_REPEATS - 1):
-                    with suppress(_RosterChanged):
-                        return add_up(self._first_roster() or sites)
-                return add_up(self._first_roster())
-        finally:
-            self._released_once = ""
-
-    def _first_roster(self) -> list[str]:
-        return list(json.loads(self.kept.get(f"roster {self._released_once}", b"[]")))
-
-    def _keep_to_first(self, roster: Collection[str]) -> None:
-        if not self._released_once:
-            return
-        if not (first := self._first_roster()):
-            self.kept[f"roster {self._released_once}"] = json.dumps(sorted(roster)).encode()
-        elif missing := sorted(set(first).difference(roster)):
-            raise _RosterChanged(
-                self._released_once,
-                f"it lacks {listed(missing)}. Under privacy.epsilon only the sites that began it can finish"
-                " it, which they can when the job is resumed, at no new charge",
-            )
+        with self.insisting():
+            return self.first_rosters.add_up(purpose, sites, add_up)
 
     def _sum(self, query: Query[T], over: Roster, tailor: Tailor | None) -> T:
         context, asked = self.context, _Sum(query, over, tailor)
@@ -191,7 +157,7 @@ class GridFederation(GridExchange):
             return take(part)
 
         asked.check(sites := list(rosters))
-        self._keep_to_first(sites)
+        self.first_rosters.check(sites)
         query, own = asked.query, asked.tailor(sites) if asked.tailor else {}
         queries = {s: query.model_copy(update={**own.get(s, {}), "roster": r}) for s, r in rosters.items()}
         if not isinstance(first := queries[sites[0]], RoundQuery):
@@ -200,7 +166,7 @@ class GridFederation(GridExchange):
 
     def _step_of_sum(self, step: str, requests: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
         if step == CONTRIBUTE:
-            self._keep_to_first(requests)
+            self.first_rosters.check(requests)
         steps = {site: SumStep(step=step, body=body) for site, body in requests.items()}
         with self.insisting() if self._is_private and step == OPEN else nullcontext():  # it has paid for this
             yield from self.each(steps, lambda site, reply: reply.body)

@@ -76,7 +76,7 @@ class Run:
         self.hello = Hello(run=folder.mark["id"], job=job.to_wire(), defaults=job.defaults)
         # No later process could open a simulation's census, so it is taken anew at each start.
         self._kept: MutableMapping[str, bytes] = {} if env.in_process else folder.store()
-        self.federation.kept = self._kept
+        self.federation.first_rosters.kept = self._kept
         env.grid.limit_replies(MAX_CENSUS_REPLY)
         self.fresh = "census" not in self._kept  # whether the census is taken just now
         self.census = self._count() if self.fresh else self._recall()

@@ -73,7 +73,7 @@ class ActiveRun:
             if not (missing := lineup.awaited()) and (sites := lineup.sites):
                 standing = tuple(sorted(self._hub.board.present().intersection(sites)))
                 started = record.started or now()
-                summed = record.summed or (len(sites) >= 3 and not self.job.guarantee)
+                summed = record.summed or (len(sites) >= 3 and self.job.shows_differences)
                 terms = {"sites": sites, "standing": standing, "summed": summed}
                 self._queue.update(self.id, running=self.key, started=started, **terms)
             else:

@@ -108,7 +108,7 @@ class Agenda:
                 attempt=record.attempt,
                 earlier=[Roster(sites=sites) for sites in earlier],
                 revoked=sorted(self._revoked),
-                may_lose_sites=bool(job.federation.quorum or job.method.tolerate) and not job.guarantee,
+                may_lose_sites=job.shows_differences and not job.waits_for_all,
             )
 
     def _open_runs(self, record: QueuedJob, work: Work) -> dict[str, str]:

@@ -15,7 +15,7 @@ from unskew.base.wording import joined
 from unskew.data.schema import Schema
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.job.models import CHOICES, why_no_trees, why_no_trials
+from unskew.job.models import CHOICES, small_model, why_no_trees, why_no_trials
 from unskew.models.builtin import usual
 from unskew.queries import TrialLosses
 from unskew.secagg.coordinator import SumFailed
@@ -46,12 +46,11 @@ def candidates(job: Job, schema: Schema, rows: int) -> tuple[list[str], tuple[st
             )
         return [name], (f"The model is {name}, as in the run that model.weights names.",)
     if (name := usual(schema.input_shape)) == "cnn":
-        if job.guarantee and schema.kind == "image" and not schema.augment and job.model.norm == "none":
+        if small_model(job, schema) == "scattering":
             return ["scattering"], ("The model is scattering, whose few weights bear noise best on images.",)
         return [name], ("The model is cnn, since the data is images.",)
     if why := why_no_trials(job):
-        if job.privacy.epsilon and schema.kind == "table":  # noise drowns many weights
-            name = "linear"
+        name = "linear" if small_model(job, schema) == "linear" else name
         return [name], (f"The model is {name}. No other is tried, since {why}.",)
     histograms = len(columns_of(schema)) * trees_a_round(schema)
     most = min(MOST_HISTOGRAMS, max(CHEAP_HISTOGRAMS, rows // 2))

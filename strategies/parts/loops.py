@@ -37,6 +37,7 @@ class Loop(Part):
     is_reference: ClassVar[bool] = False  # pooled or alone: no federation, but something to measure one by
     steps_at_sites: ClassVar[bool] = False  # or else sites send gradients, and the server takes the steps
     masks_unasked: ClassVar[bool] = False  # whether it masks where the job does not say
+    bounds_rows: ClassVar[bool] = False  # whether each row's gradient is taken apart from the others'
 
     def needs(self) -> set[str]:
         """Which of "totals" and the fields of a site's profile this loop needs."""
@@ -187,6 +188,8 @@ class Summed(Loop):
 
 class Noised(Summed):
     """What `summed` and `auto` run under `privacy.epsilon`: sampled, clipped and noised steps (DP-SGD)."""
+
+    bounds_rows = True
 
     name: str = "noised"
     rate: float | None = Field(

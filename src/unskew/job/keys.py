@@ -65,3 +65,17 @@ class JobKeys(Settings):
     def holds_back(self) -> bool:
         """Whether the model is scored on rows that the sites keep back."""
         return self.data.holdout > 0 and not self.has_test
+
+    @property
+    def seeded_holdout(self) -> float:
+        """The share that a site keeps back by the seed. Under `privacy.epsilon` its secret picks the rows."""
+        return 0.0 if self.has_test or self.guarantee else self.data.holdout
+
+    @property
+    def waits_for_all(self) -> bool:
+        return not (self.federation.quorum or self.method.tolerate)
+
+    @property
+    def shows_differences(self) -> bool:
+        """Whether two of its totals over different sites can be subtracted, which noise for ε rules out."""
+        return self.guarantee is None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from unskew.job.keys import JobKeys
 from unskew.strategies import auto
@@ -10,6 +11,9 @@ from unskew.strategies.auto.trees import boosting
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import Boosting
 from unskew.strategies.parts.objectives import Balanced
+
+if TYPE_CHECKING:
+    from unskew.data.schema import Schema
 
 CHOICES = ("linear", "mlp", "cnn", "scattering", "trees")  # what `auto` may become
 
@@ -65,6 +69,14 @@ def why_no_trials(job: JobKeys) -> str | None:
     if job.method.max_bytes:
         return "trials would spend method.max_bytes"
     return "rounds = 0 trains nothing" if job.rounds == 0 else None
+
+
+def small_model(job: JobKeys, schema: Schema) -> str | None:
+    """What the model `auto` takes under `privacy.epsilon`, whose noise drowns many weights."""
+    if job.privacy.epsilon and schema.kind == "table":
+        return "linear"
+    is_plain_image = schema.kind == "image" and not schema.augment and job.model.norm == "none"
+    return "scattering" if job.guarantee and is_plain_image else None
 
 
 def tries_models(job: JobKeys) -> bool:
