@@ -1,6 +1,7 @@
 """What each release wrote opens whole. `remake.py` says how it was made."""
 
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -102,6 +103,39 @@ def test_unfinished_runs_end_with_the_weights_that_the_release_gives_them(curren
         assert weights(run) == weights(work / "expected" / name), name
         begun = (STORED / number / "unfinished" / name / "metrics.jsonl").read_text()
         assert begun.count("\n") == 2 and (run / "metrics.jsonl").read_text().startswith(begun)
+
+
+@since_the_second
+def test_unfinished_runs_on_a_table_that_is_now_read_and_dealt_otherwise_go_on(current, release, work):
+    rng = np.random.default_rng(0)
+    lines = ["ref,who,subj no,code,dose,seen,y"]
+    for row in range(600):
+        dose, day = rng.normal(), np.datetime64("2020-01-01") + rng.integers(900)
+        seen = "1900-01-01T00:00:00Z" if row % 50 == 7 else f"{day}T{row % 24:02}:00:00+02:00"
+        ids = f"{rng.integers(10**8, 10**9)},p{row // 3},{rng.integers(40)},{rng.integers(99999):06}"
+        lines.append(
+            f"{ids},{999 if row % 40 == 3 else round(dose, 2)},{seen},{int(dose + rng.normal() > 0)}"
+        )
+    (work / "visits.csv").write_text("\n".join(lines))
+    job = {"rounds": 5, "model": {"name": "linear"}, "simulation": {"sites": 3, "alpha": 0.5}}
+    data = {"source": str(work / "visits.csv"), "label": "y", "dates": ["seen"]}
+    jobs = {
+        "ids": job | {"data": data | {"ignore": ["who"]}},
+        "people": job | {"data": data | {"group": "who"}},
+    }
+    (work / "visits.json").write_text(json.dumps(jobs))
+    release.run(work, "train.py", "visits.json", "begun", 2)
+    shutil.copytree(work / "begun", work / "expected")
+    release.run(work, "train.py", "visits.json", "expected")
+    current.run(work, "train.py", "visits.json", "begun")
+    for name in jobs:
+        assert weights(work / "begun" / name) == weights(work / "expected" / name), name
+        rows = [
+            each.run(work, "predict", f"{out}/{name}", "visits.csv", "--proba")
+            for each, out in ((current, "begun"), (release, "expected"))
+        ]
+        ours, theirs = (probabilities(csv.DictReader(text.splitlines())) for text in rows)
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize(

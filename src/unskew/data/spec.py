@@ -234,6 +234,11 @@ class DataSpec(Settings):
         description="Take values as they are stored: a workbook's 90% is 0.9, 52kg and <0.5 are words, "
         "and a wrapped Dataset's labels stay numbers.",
     )
+    detect: bool = Field(
+        True,
+        description="Tables: find what a file does not declare: long numbers that are IDs, numbers and dates "
+        "that stand for a gap, durations, and time zones.",
+    )
     raw: bool = Field(
         False,
         description="Arrays and Datasets: samples reach the model as they are stored, with the same shape "
@@ -259,7 +264,7 @@ class DataSpec(Settings):
         "by up to an eighth of the side.",
     )
 
-    _is_private: bool = PrivateAttr(False)
+    _row_by_row: bool = PrivateAttr(False)
     _analysis: str | None = PrivateAttr(None)
 
     @field_validator("source", "test", mode="before")
@@ -444,14 +449,18 @@ class DataSpec(Settings):
         return found
 
     @property
-    def is_private(self) -> bool:
-        """Under `privacy.epsilon`, where nothing is guessed and no row may change how another is read."""
-        return self._is_private
+    def row_by_row(self) -> bool:
+        """Whether nothing is guessed, and no row may change how another is read, as ε needs."""
+        return self._row_by_row
 
-    def private(self, is_private: bool = True) -> DataSpec:
+    def read_row_by_row(self, row_by_row: bool = True) -> DataSpec:
         spec = self.model_copy()
-        spec._is_private = is_private
+        spec._row_by_row = row_by_row
         return spec
+
+    @property
+    def detects(self) -> bool:
+        return self.detect and not self.verbatim
 
     @property
     def is_analysed(self) -> bool:

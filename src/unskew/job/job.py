@@ -111,7 +111,7 @@ class Job(JobKeys):
         }
         for problem in filter(problems.get, problems):
             raise InputError(f"{source}: {problem}")
-        data = data.private(self.privacy.epsilon is not None)
+        data = data.read_row_by_row(self.privacy.epsilon is not None)
         return as_analysed(self.model_copy(update={"model": model, "data": data}))
 
     @classmethod

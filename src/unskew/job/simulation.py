@@ -75,6 +75,11 @@ class SimulationSpec(Settings):
         description="rotations: share each domain among the sites by a Dirichlet of this concentration, "
         "in place of `domains_per_site`.",
     )
+    deal: Literal["people", "rows"] = Field(
+        "people",
+        description="Whether a person's rows all go to one site, or each its own way. Then a test set of "
+        "other people is set aside first.",
+    )
     long_tail: float = Field(
         1.0, gt=0, description="Thin the classes until the rarest is this share of the commonest; 1 is off."
     )

@@ -22,10 +22,11 @@ def released_defaults(record: Mapping[str, Any]) -> dict[str, Any]:
     run goes here, with the value that leaves the run as it was.
     """
     reading = _FIRST_READING if edition_of(record, "reading") == 1 else {}
-    keys = reading | _PIVOT | {"group": False}
+    keys = reading | _PIVOT | {"group": False, "detect": False}
     return {f"data.{key}": value for key, value in keys.items()} | {
         "privacy.guard": False,
         "model.norm": "none",
+        "simulation.deal": "rows",
     }
 
 

@@ -208,9 +208,11 @@ def _needs_clean_test(job: Job, raw: RawData) -> bool:
 
 
 def _are_at_two_sites(job: Job, raw: RawData) -> bool:
-    """Whether the column that names the sites parts some person's rows."""
-    if job.simulation.chosen_split != "column" or isinstance(job.data.source, tuple) or raw.groups() is None:
+    """Whether the deal parts some person's rows."""
+    if isinstance(job.data.source, tuple) or raw.groups() is None:
         return False
+    if job.simulation.chosen_split != "column":
+        return job.simulation.deal == "rows"
     people, sites = raw.people(), np.unique(raw.column(job.simulation.by or ""), return_inverse=True)[1]
     return len(np.unique(people * (sites.max() + 1) + sites)) > int(people.max()) + 1
 

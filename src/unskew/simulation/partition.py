@@ -31,9 +31,10 @@ def partition(
             f"The default of {DEFAULT_SITES} sites less {spec.attackers} attackers leaves no honest one. "
             f"Set simulation.sites, which includes the attackers, above {spec.attackers}."
         )
-    people, rng = raw.people(), stream(seed, "split")
-    y = classes.of(raw)
-    if raw.groups() is not None:  # people are dealt, each under the class of their first row
+    y, rng = classes.of(raw), stream(seed, "split")
+    by_person = spec.deal == "people" and raw.groups() is not None
+    people = raw.people() if by_person else np.arange(len(raw))
+    if by_person:  # people are dealt, each under the class of their first row
         used, y = np.unique(y[np.unique(people, return_index=True)[1]], return_inverse=True)
         classes = Numbering([classes.names[at] for at in used])
     if spec.chosen_split == "rotations":
@@ -42,7 +43,7 @@ def partition(
         raw = rotate(raw, domain[people])
     else:
         rows = _by_class(y, classes, spec, rng)
-    if raw.groups() is not None:
+    if by_person:
         rows = [np.flatnonzero(np.isin(people, own)) for own in rows]
     return [f"site-{index}" for index in range(len(rows))], [raw.take(own) for own in rows]
 

@@ -9,7 +9,7 @@ from unskew.base.folders import claimed
 from unskew.base.rng import stream
 from unskew.base.store import FolderStore
 from unskew.client.join import MARK
-from unskew.client.site import SECRET
+from unskew.client.site_data import SECRET
 from unskew.job import Job
 from unskew.kits.kit import Kit, load_kit
 from unskew.kits.provision import provision

@@ -75,8 +75,8 @@ def read_dates(columns: list[pl.Series], spec: DataSpec, where: Callable[[int], 
         learnt = trained.date if trained else None
         told = next((order for order in (spec.date_order, learnt) if order in ORDERS), None)
         hinted = None if each.is_mixed else min(in_file) if len(in_file) == 1 else each.customary
-        order = told if spec.is_private else each.shown or told or hinted
-        for row in [] if spec.is_private else each.unclear[:1].tolist():
+        order = told if spec.row_by_row else each.shown or told or hinted
+        for row in [] if spec.row_by_row else each.unclear[:1].tolist():
             cell = f"{where(row)}, column {printable(name)!r}: {printable(each.cells[row])!r}"
             if order is None:
                 raise _ambiguous(cell)
@@ -98,21 +98,24 @@ def _meant(
 ) -> tuple[Values, tuple[str, ...]]:
     """The moments in their century and on one clock, without those that stand for none; and their zones."""
     cells, moments = each.cells, each.in_order(order)
-    if not (spec.first_year_of(cells.name) or spec.is_private):
+    if not (spec.first_year_of(cells.name) or spec.row_by_row):
         moments = in_their_century(
             moments, cells, lambda year: _Readings.of(cells, spec, year).in_order(order), trained, where
         )
     listed = _moments(pl.Series(spec.missing_in(cells.name), dtype=pl.String), False, FIRST_YEAR)[0]
     days = np.floor(np.where(np.isfinite(moments), moments, np.nan) / DAY) * DAY
     moments = np.where(np.isin(days, listed.drop_nulls().to_numpy()), np.nan, moments)
-    moments = without_stand_ins(moments, cells.name, trained, where, by_cell=spec.is_private)
+    if spec.detect:
+        moments = without_stand_ins(moments, cells.name, trained, where, by_cell=spec.row_by_row)
     is_unix = cells.cast(pl.Float64, strict=False).to_numpy() >= 1e8
     is_unix &= ~cells.str.contains("|".join(_COMPACT)).fill_null(False).to_numpy() if is_unix.any() else False
     offsets = np.where(is_unix, 0, stated_offsets(cells))
     inputs = spec.trained.columns if isinstance(spec, TrainedSpec) else ()
     has_hours = name_key(part_name(cells.name, "hour")) in (name_key(column.name) for column in inputs)
-    is_as_written = not spec.time_zone and (spec.is_private or (trained and not trained.zones))
-    if is_as_written or (are_whole_days(moments, offsets) and not (has_hours or spec.is_private)):
+    is_as_written = not spec.time_zone and (
+        spec.row_by_row or not spec.detect or (trained and not trained.zones)
+    )
+    if is_as_written or (are_whole_days(moments, offsets) and not (has_hours or spec.row_by_row)):
         offsets = np.full(len(moments), np.nan)
     column = f"{where(0).rpartition(', ')[0]}: column {printable(cells.name)!r}"
     return on_one_clock(moments, offsets, spec.time_zone, (trained and trained.zones) or (), column)

@@ -35,7 +35,7 @@ _CODE = re.compile(r"(?!-?\d{1,5}$)(?=.*\d)[\w-]+")
 def person_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str | None:
     """The ID that repeats, for a job with no `data.group`. If several could be it, no training begins."""
     told = {*roles.declared_roles(spec), *map(name_key, (*spec.target_columns, *spec.files, spec.text or ""))}
-    if spec.is_private:
+    if spec.row_by_row:
         return _named_for_a_person([column for column in text if name_key(column.name) not in told], source)
     found = {c.name: kind for c in text if name_key(c.name) not in told and (kind := _evidence(c))}
     keys = {name: _keys(text[name]) for name in found}
@@ -87,7 +87,7 @@ def identifies(column: pl.Series, spec: DataSpec) -> bool:
     is_named |= roles.is_person_id(roles.spaced(column.name))
     if key in (name_key(spec.group or ""), name_key(spec.text or ""), *map(name_key, spec.files)):
         return True
-    if spec.is_private:  # where no row may decide what becomes of the others
+    if spec.row_by_row:  # where no row may decide what becomes of the others
         return is_named or (roles.is_private_name(column.name) and key not in roles.declared_roles(spec))
     if (role := _role(column)) not in ("id", "text"):
         return False
@@ -132,7 +132,7 @@ def _keys(column: pl.Series) -> pl.Series:
 
 def is_nobody(cell: str, spec: DataSpec) -> bool:
     """Where only a column's name has spoken, words and zeros in it are no IDs."""
-    if spec.is_private and not spec.group:
+    if spec.row_by_row and not spec.group:
         return not re.search("[1-9]", cell)
     return class_key(cell) in GAPS or class_key(cell) in GAPS_AMONG_NUMBERS
 

@@ -75,14 +75,18 @@ def few_strays(words: int, numbers: int) -> bool:
 
 
 def role_of(
-    name: str, values: Values, written: Convention, count_spellings: Callable[[], Counter[str]]
+    name: str,
+    values: Values,
+    written: Convention,
+    count_spellings: Callable[[], Counter[str]],
+    detect: bool = True,
 ) -> str:
     """One of `layout.BALLOT`, from a column's name and cells."""
     words, numbers = int(np.count_nonzero(np.isinf(values))), int(np.count_nonzero(np.isfinite(values)))
     if not words + numbers:
         return "unsure"
     if not written.is_coded and (few_strays(words, numbers) or (numbers > words and _varied(values))):
-        return _role_of_numbers(spaced(name), values)
+        return _role_of_numbers(spaced(name), values, detect)
     spellings = count_spellings()
     # Called numbers, measurements in a few units get a message that names those.
     is_measured = 1 < len(written.units) <= _FEW_UNITS and len(spellings) > ENOUGH
@@ -112,13 +116,13 @@ def is_serial(name: str, values: Values, *, first: bool) -> bool:
     return bool(n >= ENOUGH and n - 1 <= np.ptp(values) < 1.5 * n) and len(np.unique(values)) == n
 
 
-def _role_of_numbers(name: str, values: Values) -> str:
-    if is_id_name(name):
+def _role_of_numbers(name: str, values: Values, detect: bool) -> str:
+    if is_id_name(name) if detect else _ID_NAME.fullmatch(name):
         return "number" if np.isin(values[np.isfinite(values)], (0, 1)).all() else "id"  # has_id is a flag
     # Spreadsheets count days from 1900; 20240131 and Unix times are larger still.
     if is_date_name(name) and np.nanmin(values) > 10_000:
         return "date"
-    return "id" if _are_long_codes(name, values[:SAMPLE]) else "number"
+    return "id" if detect and _are_long_codes(name, values[:SAMPLE]) else "number"
 
 
 def _are_long_codes(name: str, values: Values) -> bool:

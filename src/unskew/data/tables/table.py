@@ -79,7 +79,13 @@ class Table(RawData):
         return {
             name: told.get(name_key(name))
             or self.private.get(name)
-            or role_of(name, self._values(name), self.convention(name), partial(self.value_counts, name))
+            or role_of(
+                name,
+                self._values(name),
+                self.convention(name),
+                partial(self.value_counts, name),
+                self.spec.detect,
+            )
             for name in self.features
         }
 
@@ -302,7 +308,7 @@ class Table(RawData):
         ignore = () if spec.use else (name for name in self.private if name != self.person)
         keys: dict[str, Any] = {"ignore": tuple(dict.fromkeys((*spec.ignore, *ignore))), "dataset": None}
         keys["label"] = self.label if spec.has_classes else spec.label
-        if self.person and not (spec.is_private or (spec.use and self.person in self.features)):
+        if self.person and not (spec.row_by_row or (spec.use and self.person in self.features)):
             keys["group"] = spec.group if isinstance(spec.source, tuple) else self.person
         if spec.has_classes and not self.keeps_labels:
             keys["relabel"] = {}

@@ -79,7 +79,7 @@ def table_from(cells: Cells, spec: DataSpec, *, labelled: bool) -> Table:
         cells.text, parsed.values, cells.lines, cells.unit, parsed.conventions, history=cells.history
     )
     table = Table(cells.source, targets, stored, slice(None), private, label, spec, person)
-    if not (spec.is_private or spec.verbatim):
+    if spec.detects and not spec.row_by_row:
         refuse_misreadings(table)
     return table
 
@@ -150,7 +150,7 @@ def _numbers(
 
 def _with_codes(parsed: Parsed, spec: DataSpec) -> Parsed:
     told = declared_roles(spec)
-    for name, values in () if spec.is_private or spec.verbatim else parsed.values.items():
+    for name, values in parsed.values.items() if spec.detects and not spec.row_by_row else ():
         if name_key(name) not in told and (codes := missing_codes(values)):
             parsed.conventions[name] = parsed.conventions[name]._replace(codes=codes)
     return parsed
@@ -260,7 +260,9 @@ def _private(text: pl.DataFrame, parsed: Parsed, spec: DataSpec) -> dict[str, st
         if name_key(name) not in told:
             written = parsed.conventions.get(name, Convention())
             serial = not written.unit and (
-                is_serial(name, column, first=name == first) or is_padded(text[name])
+                is_serial(name, column, first=name == first) or (spec.detect and is_padded(text[name]))
             )
-            roles[name] = "id" if serial else role_of(name, column, written, partial(sampled, name))
+            roles[name] = (
+                "id" if serial else role_of(name, column, written, partial(sampled, name), spec.detect)
+            )
     return {name: role for name, role in roles.items() if role in REASONS}

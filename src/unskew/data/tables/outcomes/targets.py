@@ -114,8 +114,8 @@ def _numbers(column: pl.Series, cells: Cells, spec: DataSpec) -> Values:
         )
     is_told = (
         isinstance(spec, TrainedSpec)
-        or spec.is_private
-        or spec.verbatim
+        or spec.row_by_row
+        or not spec.detects
         or name_key(column.name) in map(name_key, spec.numeric)
     )
     if not is_told and (codes := [f"{code:.15g}" for code in missing_codes(values)]):

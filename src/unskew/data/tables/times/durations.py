@@ -50,7 +50,7 @@ def in_days(seconds: pl.Series) -> pl.Series:
 
 def with_days(text: pl.DataFrame, spec: DataSpec) -> pl.DataFrame:
     """A trained model has the columns that it learnt from rewritten, whatever their few rows look like."""
-    if spec.verbatim:
+    if not spec.detects:
         return text
     known = trained_columns(spec)
     kept = {*map(name_key, (*spec.categorical, *spec.dates, spec.text or "", spec.group or ""))}
@@ -61,8 +61,8 @@ def with_days(text: pl.DataFrame, spec: DataSpec) -> pl.DataFrame:
     changed = []
     for column in text.select(pl.col(pl.String)):
         is_expected = name_key(column.name) in expected
-        if name_key(column.name) not in kept and (is_expected or not spec.is_private):
-            changed.append(durations_in_days(column, expected=is_expected, sure=spec.is_private))
+        if name_key(column.name) not in kept and (is_expected or not spec.row_by_row):
+            changed.append(durations_in_days(column, expected=is_expected, sure=spec.row_by_row))
     return text.with_columns(changed)
 
 

@@ -38,7 +38,7 @@ class Operands:
         self._cells, self._key, self._dates = cells, key, set(map(name_key, spec.dates))
         # What a model has learnt of a column is of the derived one, and not of the cells that it came from.
         self._spec = DataSpec().model_copy(update=spec.model_dump(include=_AS_READ))
-        self._spec = self._spec.private() if spec.is_private else self._spec
+        self._spec = self._spec.read_row_by_row() if spec.row_by_row else self._spec
         self._read: dict[tuple[str, Kind], pl.Series] = {}
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ class Operands:
         is_date = kind == "date" or name_key(cells.name) in self._dates
         values = self._days(cells) if is_date else self._numbers(cells)
         words = np.isinf(values)
-        if not (self._spec.is_private or few_strays(int(words.sum()), int(np.isfinite(values).sum()))):
+        if not (self._spec.row_by_row or few_strays(int(words.sum()), int(np.isfinite(values).sum()))):
             row = int(words.argmax())
             raise InputError(
                 f"{self._cells.where(row)}: {self._key} needs {'dates' if is_date else 'numbers'} in "
@@ -88,7 +88,7 @@ class Operands:
     def _numbers(self, cells: pl.Series) -> Values:
         """Yes and no are 1 and 0, and dates are days."""
         spec, table = self._spec, self._cells
-        if spec.is_private:
+        if spec.row_by_row:
             values = plain_values(cells, spec)
             if (words := np.isinf(values)).any():
                 values = np.where(words, self._days(as_text(cells)), values)
