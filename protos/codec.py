@@ -15,6 +15,7 @@ from unskew.errors import BadMessage
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.arrays import element_bytes, from_element_bytes, held_tensor, to_array
 from unskew.protos.channel import CHUNK
+from unskew.protos.payload import Payload
 
 ALIGNMENT = 64  # torch's own; some kernels round differently at another
 # Two bytes of manifest can stand for a Python object, so these bound what a body can unpack into.
@@ -62,14 +63,17 @@ def _length(part: bytes | Tensor) -> int:
     return len(part) if isinstance(part, bytes) else part.nbytes
 
 
-def encode(content: RecordDict | Error) -> Encoded:
+def encode(content: Payload | RecordDict | Error) -> Encoded:
     """ValueError if the content holds something that the wire cannot."""
     body, manifest = Encoded(), pb.Manifest()
     if isinstance(content, Error):
         manifest.failure.CopyFrom(pb.Failure(code=content.code, reason=printable(content.reason or "", 2000)))
     else:
-        for name, record in content.items():
-            kind = next(kind for kind, type_ in _RECORDS.items() if isinstance(record, type_))
+        records = (
+            content.parts() if isinstance(content, Payload) else ((n, type(r), r) for n, r in content.items())
+        )
+        for name, type_, record in records:
+            kind = next(kind for kind, known in _RECORDS.items() if issubclass(type_, known))
             items = manifest.records.add(name=name, kind=kind).items
             for key, value in record.items():
                 _put_item(items.add(name=key), value, body.parts)
@@ -84,6 +88,8 @@ def _count(manifest: pb.Manifest) -> int:
 
 
 def _put_item(item: pb.Item, value: object, parts: list[bytes | Tensor]) -> None:
+    if isinstance(value, Tensor):
+        value = to_array(value)
     if isinstance(value, Array):
         if (tensor := held_tensor(value)) is None:
             item.array.stype = value.stype

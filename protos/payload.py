@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from unskew.errors import BadMessage
 from unskew.protos.arrays import to_array, to_tensor
-from unskew.protos.records import filled
 
 
 def _finite(text: str) -> float:
@@ -24,7 +24,6 @@ def _finite(text: str) -> float:
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
-_NO_CONFIG, _NO_ARRAYS, _NO_RECORDS = ConfigRecord(), ArrayRecord(), RecordDict()
 
 
 @dataclass
@@ -45,15 +44,22 @@ class Payload:
         values = len(_ENCODER.encode(self.values)) if self.values else 0
         return values + sum(t.nbytes for t in self.tensors.values()) + sum(map(len, self.blobs.values()))
 
-    def to_records(self) -> RecordDict:
-        records: dict[str, object] = {}
+    def parts(self) -> Iterator[tuple[str, type[Any], Mapping[str, Any]]]:
+        """The name, type and items of each record that it travels as."""
         if self.values:
-            records["values"] = filled(_NO_CONFIG, {"json": _ENCODER.encode(self.values)})
+            yield "values", ConfigRecord, {"json": _ENCODER.encode(self.values)}
         if self.tensors:
-            records["tensors"] = filled(_NO_ARRAYS, {name: to_array(t) for name, t in self.tensors.items()})
+            yield "tensors", ArrayRecord, self.tensors
         if self.blobs:
-            records["blobs"] = filled(_NO_CONFIG, dict(self.blobs))
-        return filled(_NO_RECORDS, records)
+            yield "blobs", ConfigRecord, self.blobs
+
+    def to_records(self) -> RecordDict:
+        records = RecordDict()
+        for name, kind, items in self.parts():
+            records[name] = record = kind()  # given a dict, an ArrayRecord would copy the data
+            for key, value in items.items():
+                record[key] = to_array(value) if kind is ArrayRecord else value
+        return records
 
     @classmethod
     def from_records(cls, records: RecordDict) -> Payload:

@@ -57,5 +57,5 @@ class Recorded(Guard):
     audit: Audit
 
     def reply(self, request: Request[Any], reply: Body) -> Body:
-        self.audit.record(request.kind, encode(reply.payload().to_records()).pieces())
+        self.audit.record(request.kind, encode(reply.payload()).pieces())
         return reply

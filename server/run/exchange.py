@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from flwr.app import Message
+from flwr.app import Error
 
 from unskew.base.text import listed
 from unskew.errors import BadMessage
 from unskew.job import Job
-from unskew.protos.messages import request
 from unskew.protos.payload import Payload
 from unskew.protos.requests import UNBRIEFED, Ping, Reply, Request
 from unskew.secagg.roster import OTHER_SECRETS
@@ -48,7 +47,7 @@ class _Asking:
     needed: int
     began: float = field(default_factory=time.monotonic)
     answered: int = 0
-    ready: dict[str, Message] = field(default_factory=dict)
+    ready: dict[str, Payload | Error] = field(default_factory=dict)
     absent_since: dict[str, float] = field(default_factory=dict)
 
 
@@ -196,28 +195,25 @@ class GridExchange:
         spare = len(self._sites) - self.needed(len(self._sites))
         needed = len(requests) - spare if few else self.needed(len(requests))
         needed = len(requests) if self._insistent else needed
-        ids = self._grid.push_messages(
-            request(self._with_news(payload).to_records(), self._grid.node(site), kind)
-            for site, payload in requests.items()
-        )
-        return _Asking(dict(zip(requests, ids, strict=True)), 0 if self._optional else needed)
+        ids = {site: self._grid.post(site, kind, self._with_news(own)) for site, own in requests.items()}
+        return _Asking(ids, 0 if self._optional else needed)
 
     def _with_news(self, payload: Payload) -> Payload:
         wanted = self.news and "progress" in payload.values
         return replace(payload, values=payload.values | self.news) if wanted else payload
 
-    def _is_forgetful(self, site: str, message: Message) -> bool:
-        if not message.has_error() or message.error.code != UNBRIEFED:
+    def _is_forgetful(self, site: str, message: Payload | Error) -> bool:
+        if not isinstance(message, Error) or message.code != UNBRIEFED:
             return False
         self._repeats[site] += 1
         return self._repeats[site] <= MOST_REPEATS
 
-    def _opened(self, message: Message) -> Payload:
-        if message.has_error():
-            raise BadMessage(message.error.reason or "it failed")
-        return Payload.from_records(message.content)
+    def _opened(self, message: Payload | Error) -> Payload:
+        if isinstance(message, Error):
+            raise BadMessage(message.reason or "it failed")
+        return message
 
-    def _reply(self, asking: _Asking, site: str) -> Message | None:
+    def _reply(self, asking: _Asking, site: str) -> Payload | Error | None:
         self.presence.check_stop()
         while site in asking.waiting:
             self._pull(asking, [site])
@@ -243,7 +239,7 @@ class GridExchange:
     def _pull(self, asking: _Asking, sites: Sequence[str]) -> None:
         for site in sites:
             seconds = self._grid.seconds_taken(asking.waiting[site])
-            for message in self._grid.pull_messages([asking.waiting[site]]):
+            if (message := self._grid.collect(asking.waiting[site])) is not None:
                 self._pace.note(site, time.monotonic() - asking.began if seconds is None else seconds)
                 del asking.waiting[site]
                 asking.ready[site] = message

@@ -1,4 +1,4 @@
-"""Flower's Grid, with what a round loop needs beside it: names, waiting, withdrawing and closing."""
+"""Where a run meets Flower: payloads by site name on one side, and Flower's Grid on the other."""
 
 from __future__ import annotations
 
@@ -7,16 +7,20 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
-from flwr.app import Message, Metadata, RecordDict
+from flwr.app import Array, Error, Message, Metadata, RecordDict
+from flwr.app.constants import DEFAULT_TTL
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
-from unskew.protos.messages import RUN_ID, claim_identity, node_id
-from unskew.protos.records import detached
+from unskew.errors import BadMessage
+from unskew.protos.arrays import held_tensor, to_array
+from unskew.protos.messages import MALFORMED, RUN_ID, SERVER_NODE, claim_identity, node_id
+from unskew.protos.payload import Payload
 
 Outcome = Literal["done", "failed", "paused"]
+Content = Payload | RecordDict  # a run's, or a stock strategy's
 
 
 class SiteGrid(Grid):
@@ -44,6 +48,27 @@ class SiteGrid(Grid):
     @abstractmethod
     def close(self, outcome: Outcome, reason: str = "") -> None:
         """Tell the sites how the run ended, and let go of them. After "paused" they wait for a restart."""
+
+    @abstractmethod
+    def _enqueue(self, envelope: Message, content: Content) -> None:
+        """The envelope is empty, and has its id."""
+
+    @abstractmethod
+    def _dequeue(self, message_id: str) -> Message | None:
+        """The reply, once it has come, and only once."""
+
+    def post(self, site: str, kind: str, payload: Payload) -> str:
+        """Returns the request's id."""
+        return self._posted(payload, self.node(site), kind)
+
+    def collect(self, message_id: str) -> Payload | Error | None:
+        """The reply, once it has come, and only once."""
+        if (reply := self._dequeue(message_id)) is None:
+            return None
+        try:
+            return reply.error if reply.has_error() else Payload.from_records(reply.content)
+        except BadMessage as error:
+            return Error(MALFORMED, str(error))
 
     @property
     def is_waking(self) -> bool:
@@ -81,6 +106,16 @@ class SiteGrid(Grid):
     ) -> Message:
         return Message(content, dst_node_id, message_type, group_id=group_id, ttl=ttl)
 
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """A stock strategy gives all its messages one content, and a stock app may change that in place."""
+        return [
+            self._posted(detached(m.content), (to := m.metadata).dst_node_id, to.message_type, to.group_id)
+            for m in messages
+        ]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [reply for id_ in list(message_ids) if (reply := self._dequeue(id_)) is not None]
+
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         """The replies that came in time, in the order of the requests."""
         end = None if timeout is None else time.monotonic() + timeout
@@ -97,9 +132,30 @@ class SiteGrid(Grid):
         finally:
             self.withdraw(asked)
 
-    def _posted(self, message: Message) -> Message:
-        """Give the message its id, as Flower's Grid does, and return a copy that later edits leave alone."""
-        message.metadata.__dict__["_message_id"] = f"{self._id_prefix}-{next(self._serials)}"
-        metadata = object.__new__(Metadata)
-        metadata.__dict__.update(message.metadata.__dict__)
-        return Message(content=detached(message.content), metadata=metadata)  # type: ignore[call-overload,no-any-return]
+    def _posted(self, content: Content, node: int, kind: str, group: str = "") -> str:
+        id_ = f"{self._id_prefix}-{next(self._serials)}"
+        metadata = Metadata(RUN_ID, id_, SERVER_NODE, node, "", group, time.time(), DEFAULT_TTL, kind)
+        self._enqueue(Message(content=RecordDict(), metadata=metadata), content)  # type: ignore[call-overload]
+        return id_
+
+
+def as_records(content: Content) -> RecordDict:
+    return content.to_records() if isinstance(content, Payload) else content
+
+
+def detached(content: RecordDict) -> RecordDict:
+    """Records that can be changed in place without touching `content`. Array data is shared."""
+    copy = RecordDict()
+    for name, record in content.items():
+        copy[name] = twin = type(record)()
+        for key, value in record.items():
+            twin[key] = _copied(value)
+    return copy
+
+
+def _copied(value: Any) -> Any:
+    if not isinstance(value, Array):
+        return list(value) if isinstance(value, list) else value
+    if (tensor := held_tensor(value)) is not None:
+        return to_array(tensor)
+    return Array(value.dtype, tuple(value.shape), value.stype, value.data)

@@ -17,7 +17,7 @@ from unskew.kits.kit import Kit
 from unskew.protos import transport_pb2 as pb
 from unskew.protos.channel import WHOLE
 from unskew.protos.standing_pb2 import Offer
-from unskew.server.transport.grid import Outcome, SiteGrid
+from unskew.server.transport.grid import Content, Outcome, SiteGrid
 from unskew.server.transport.hub import Hub
 from unskew.server.transport.link import Call, Link
 from unskew.server.transport.mailbox import Mailbox
@@ -74,16 +74,11 @@ class HubGrid(SiteGrid):
         owed = self._mailbox.next_for(node := self.node(site))
         return self._mailbox.seconds.get(node, 0.0), time.monotonic() - owed.posted if owed else 0.0
 
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
-        for message in messages:
-            request = self._mailbox.post(self._posted(message))
-            ids.append(request.id)
-            self._wake(request.node)
-        return ids
+    def _enqueue(self, envelope: Message, content: Content) -> None:
+        self._wake(self._mailbox.post(envelope, content).node)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        return [reply for id_ in list(message_ids) if (reply := self._mailbox.take(id_)) is not None]
+    def _dequeue(self, message_id: str) -> Message | None:
+        return self._mailbox.take(message_id)
 
     def seconds_taken(self, message_id: str) -> float | None:
         request = self._mailbox.find(message_id)

@@ -8,8 +8,7 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from unskew.protos.messages import answer, new_context, node_id
-from unskew.protos.records import detached
-from unskew.server.transport.grid import Outcome, SiteGrid
+from unskew.server.transport.grid import Content, Outcome, SiteGrid, as_records, detached
 
 
 class LocalGrid(SiteGrid):
@@ -24,26 +23,26 @@ class LocalGrid(SiteGrid):
     def names(self) -> dict[int, str]:
         return dict(self._names)
 
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
-        for message in messages:
-            if (node := message.metadata.dst_node_id) not in self._sites:
-                raise ValueError(f"This grid has no node {node}.")
-            posted = self._posted(message)
-            ids.append(posted.metadata.message_id)
-            self._requests[ids[-1]] = posted
-        return ids
+    def _enqueue(self, envelope: Message, content: Content) -> None:
+        if (node := envelope.metadata.dst_node_id) not in self._sites:
+            raise ValueError(f"This grid has no node {node}.")
+        envelope.content = as_records(content)
+        self._requests[envelope.metadata.message_id] = envelope
+
+    def _dequeue(self, message_id: str) -> Message | None:
+        if (request := self._requests.pop(message_id, None)) is None:
+            return None
+        app, context = self._sites[request.metadata.dst_node_id]
+        return answer(app, request, context)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        return [self._answer(self._requests.pop(id_)) for id_ in list(message_ids) if id_ in self._requests]
-
-    def _answer(self, request: Message) -> Message:
-        app, context = self._sites[request.metadata.dst_node_id]
-        reply = answer(app, request, context)
-        if reply.has_content():
-            # Some stock strategies empty the records they are given, which the site may have kept.
-            reply.content = detached(reply.content)
-        return reply
+        """Some stock strategies empty the records that they are given, which the site may have kept."""
+        replies = []
+        for reply in filter(None, map(self._dequeue, list(message_ids))):
+            if reply.has_content():
+                reply.content = detached(reply.content)
+            replies.append(reply)
+        return replies
 
     def wait(self, timeout: float | None) -> None:
         """Every reply is ready as soon as it is asked for, and no site comes or goes."""

@@ -17,6 +17,7 @@ from unskew.errors import BadMessage, RunError
 from unskew.protos.codec import Encoded, decode, encode
 from unskew.protos.frames import Arrival
 from unskew.protos.messages import MALFORMED
+from unskew.protos.payload import Payload
 from unskew.server.transport.spool import Spool
 
 LARGEST_REPLY = 4 << 30  # until the round loop says what the job needs
@@ -51,9 +52,8 @@ class Mailbox:
         self._requests: dict[str, PostedRequest] = {}
         self._unanswered: dict[int, dict[str, PostedRequest]] = {}
 
-    def post(self, message: Message) -> PostedRequest:
-        request = PostedRequest(message, encode(message.content))
-        message.content = RecordDict()
+    def post(self, envelope: Message, content: Payload | RecordDict) -> PostedRequest:
+        request = PostedRequest(envelope, encode(content))
         with self._lock:
             self._requests[request.id] = request
             self._unanswered.setdefault(request.node, {})[request.id] = request

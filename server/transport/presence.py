@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Collection
 
 from unskew.base.text import listed, natural_key
-from unskew.protos.messages import request
 from unskew.protos.requests import Kind, Ping
 from unskew.server.transport.grid import SiteGrid
 
@@ -32,7 +31,7 @@ class Presence:
     def present(self) -> set[str]:
         """Connected, and not still busy with a request whose deadline has passed."""
         for site, ping in list(self._pings.items()):
-            if list(self.grid.pull_messages([ping])):
+            if self.grid.collect(ping) is not None:
                 log.info("%s answers again.", site)
                 del self._pings[site]
         return self.connected() - self._pings.keys()
@@ -40,9 +39,7 @@ class Presence:
     def mark_late(self, site: str, ping: Ping | None = None) -> None:
         """So that a site that hangs costs one deadline in all, it is asked again once it answers a ping."""
         if site not in self._pings:
-            (self._pings[site],) = self.grid.push_messages(
-                [request((ping or Ping()).payload().to_records(), self.grid.node(site), Kind.PING)]
-            )
+            self._pings[site] = self.grid.post(site, Kind.PING, (ping or Ping()).payload())
 
     def wait_for_any(self, count: int | None, expected: Callable[[], Collection[str]]) -> list[str]:
         """Wait until `count` sites are present, by default as many as are `expected()`. Returns who is."""

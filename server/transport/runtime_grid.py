@@ -22,7 +22,7 @@ from unskew.protos.channel import version_mismatch
 from unskew.protos.messages import MALFORMED, node_id, request
 from unskew.protos.payload import Payload
 from unskew.protos.transport_pb2 import Hello
-from unskew.server.transport.grid import Outcome, SiteGrid
+from unskew.server.transport.grid import Content, Outcome, SiteGrid, as_records
 
 log = logging.getLogger(__name__)
 
@@ -82,23 +82,17 @@ class RuntimeGrid(SiteGrid):
         self._look()
         return {own: name for own, (_, name) in self._homes.items()}
 
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
-        for message in messages:
-            posted = self._posted(message)
-            ids.append(posted.metadata.message_id)
-            self._requests[ids[-1]] = waiting = _Request(posted)
-            self._route(waiting)
-        return ids
+    def _enqueue(self, envelope: Message, content: Content) -> None:
+        envelope.content = as_records(content)
+        self._requests[envelope.metadata.message_id] = waiting = _Request(envelope)
+        self._route(waiting)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+    def _dequeue(self, message_id: str) -> Message | None:
         self._look()
-        replies = []
-        for id_ in list(message_ids):
-            if id_ in self._requests and (reply := self._answer(self._requests[id_])):
-                del self._requests[id_]
-                replies.append(reply)
-        return replies
+        if message_id in self._requests and (reply := self._answer(self._requests[message_id])):
+            del self._requests[message_id]
+            return reply
+        return None
 
     def wait(self, timeout: float | None) -> None:
         time.sleep(TICK if timeout is None else max(0.0, min(timeout, TICK)))

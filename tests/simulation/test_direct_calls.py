@@ -16,12 +16,11 @@ from unskew.simulation.run import Simulation
 def both_ways(tmp_path, monkeypatch):
     """Runs a job in person and by message. Checks that only the second posts its training requests."""
     lab, posted = Lab(tmp_path), []
-    push, staged = LocalGrid.push_messages, Simulation.of
+    post, staged = LocalGrid.post, Simulation.of
 
-    def noting(grid, messages):
-        messages = list(messages)
-        posted.extend(message.metadata.message_type for message in messages)
-        return push(grid, messages)
+    def noting(grid, site, kind, payload):
+        posted.append(kind)
+        return post(grid, site, kind, payload)
 
     def by_message(*arguments, **options):
         stage = staged(*arguments, **options)
@@ -29,7 +28,7 @@ def both_ways(tmp_path, monkeypatch):
 
     def run(method, **changes):
         training = {Kind.EPOCHS, Kind.GRADIENT, Kind.SEQUENCE, Kind.RESERVE}
-        monkeypatch.setattr(LocalGrid, "push_messages", noting)
+        monkeypatch.setattr(LocalGrid, "post", noting)
         fast = lab.run(method, **changes)
         assert training.isdisjoint(posted)
         monkeypatch.setattr(Simulation, "of", by_message)
