@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from unskew.base.folders import claimed
 from unskew.base.settings import Settings
 from unskew.base.text import printable
 from unskew.client.app import site_app
-from unskew.client.join import MARK, JoinedSite
+from unskew.client.guards.exposure import Agreed, read_consent
+from unskew.client.join import MARK, JoinedSite, OneJobSite
 from unskew.client.policy import Policy
 from unskew.client.site import KNOWN
 from unskew.errors import InputError, RunError
@@ -55,12 +57,16 @@ class NodeConfig(Settings):
     share_counts: bool = Field(False, description="Agree to a job that sends class counts in clear.")
     unguarded: bool = Field(False, description="Also take jobs that set privacy.guard = false.")
     score: bool = Field(True, description="Tell the server the model's accuracy at this site.")
+    consent: str = Field("", description="Files from `unskew consent`, with commas between.")
+    revoked: str = Field("", description="Revoked sites that a job may expose, with commas between.")
+
+    def agreed(self, kit: Kit) -> Agreed:
+        return Agreed([read_consent(kit, Path(file)) for file in _items(self.consent)], _items(self.revoked))
 
     def site_policy(self, folder: Path) -> Policy:
-        allow = tuple(name.strip() for name in self.allow.split(",") if name.strip())
         flags = Policy(
             self.accept,
-            allow,
+            _items(self.allow),
             folder,
             3,
             self.share_counts,
@@ -71,17 +77,31 @@ class NodeConfig(Settings):
         return flags.under(self.policy, self.min_sites)
 
 
+def _items(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
 def node_app(
     config_of: Callable[[Context], Mapping[str, Any]],
     code_folder: Callable[[NodeConfig], Path],
     log_level: int = logging.INFO,
+    *,
+    simulated: bool = False,
 ) -> ClientApp:
-    """`code_folder` says where a model's module is looked for first."""
+    """`code_folder` is where a model's module is looked for first. A `simulated` site keeps no rosters."""
 
     def serve(message: Message, context: Context) -> Message:
         log_through_flower(log_level)
         config = read_config(NodeConfig, config_of(context), "node config")
-        return _reply(config, config.site_policy(code_folder(config)), message, context)
+        kit, policy = load_kit(config.kit, "site"), config.site_policy(code_folder(config))
+        role = JoinedSite if simulated else partial(OneJobSite, agreed=config.agreed(kit))
+        with run_folder(config.out, kit, message) as folder:
+            site = role(kit, config.data, folder, policy, lambda line: None)
+            reply = reply_of(site, kit, message, context)
+        if message.metadata.message_type in (Kind.FINISH, Kind.CONCLUDE) and not reply.has_error():
+            leave_report(folder)
+            log.info("The model is in %s.", folder)
+        return reply
 
     # Flower sends the server the text of whatever an app raises, and that text may quote the site's data.
     unguarded = _answering(serve)
@@ -96,27 +116,26 @@ def _answering(handler: Callable[[Message, Context], Message]) -> ClientApp:
     return client_app
 
 
-def _reply(config: NodeConfig, policy: Policy, message: Message, context: Context) -> Message:
-    kit, kind = load_kit(config.kit, "site"), message.metadata.message_type
+@contextmanager
+def run_folder(out: Path, kit: Kit, message: Message) -> Iterator[Path]:
+    """Hold the site's folder for the run that the message names."""
     if not re.fullmatch("[0-9a-f]{32}", run_id := message.metadata.group_id):
         raise RunError("Refused a request that names no run.", public="the request names no run")
-    folder = config.out / run_id[:8]
-    with claimed(folder, MARK, {"site": kit.name}, ["site"]) as mark:
+    with claimed(folder := out / run_id[:8], MARK, {"site": kit.name}, ["site"]) as mark:
         if mark["site"] != kit.name:
-            raise InputError(
-                f"{config.out} is the folder of the site {mark['site']}. Give each its own `out`."
-            )
-        site = JoinedSite(kit, config.data, folder, policy, lambda line: None)
-        respond = partial(_who, kit, policy) if kind == proof.WHO else partial(_as_site, site)
-        site.audit.job = job_hash(site.greeting["job"]) if "hello" in site.store else None
-        reply = answer(_answering(respond), message, context)
-        if reply.has_error():  # what has not passed the site's door
-            site.audit.record("error", encode(reply.error).pieces())
-        elif kind == proof.WHO:
-            site.audit.record(kind, encode(reply.content).pieces())
-    if kind in (Kind.FINISH, Kind.CONCLUDE) and not reply.has_error():
-        leave_report(folder)
-        log.info("The model is in %s.", folder)
+            raise InputError(f"{out} is the folder of the site {mark['site']}. Give each its own `out`.")
+        yield folder
+
+
+def reply_of(site: JoinedSite, kit: Kit, message: Message, context: Context) -> Message:
+    kind = message.metadata.message_type
+    respond = partial(who, kit, site.policy) if kind == proof.WHO else partial(_as_site, site)
+    site.audit.job = job_hash(site.greeting["job"]) if "hello" in site.store else None
+    reply = answer(_answering(respond), message, context)
+    if reply.has_error():  # what has not passed the site's door
+        site.audit.record("error", encode(reply.error).pieces())
+    elif kind == proof.WHO:
+        site.audit.record(kind, encode(reply.content).pieces())
     return reply
 
 
@@ -126,7 +145,7 @@ def _as_site(site: JoinedSite, message: Message, context: Context) -> Message:
     return site_app(lambda _: site)(message, context)
 
 
-def _who(kit: Kit, policy: Policy, message: Message, context: Context) -> Message:
+def who(kit: Kit, policy: Policy, message: Message, context: Context) -> Message:
     pick_device(policy.device)
     if warning := kit.expiry_warning():
         log.warning("%s", warning)

@@ -75,4 +75,4 @@ def _node_config(context: Context) -> dict[str, Any]:
 
 
 server_app = hosted(_simulate)
-client_app = node_app(_node_config, lambda config: Path(config.data).parent, logging.WARNING)
+client_app = node_app(_node_config, lambda config: Path(config.data).parent, logging.WARNING, simulated=True)

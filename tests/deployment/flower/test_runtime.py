@@ -12,6 +12,7 @@ from support.flower_jobs import JOB, Deployment, distance_from_simulation
 from support.flower_nodes import Nodes
 
 from unskew import InputError, Job, RunError
+from unskew.client.guards.exposure import write_consent
 from unskew.client.runtime import app as client_app
 from unskew.kits import proof
 from unskew.kits.kit import load_kit
@@ -52,7 +53,7 @@ def test_a_job_matches_its_simulation_through_a_crash_and_a_restart(tmp_path):
     (audit,) = tmp_path.glob("site-0/*/audit.jsonl")
     sent = [kind for node, kind in nodes.handled if node == first]
     assert [json.loads(line)["kind"] for line in audit.read_text().splitlines()] == sent
-    assert len(sent) == pytest.approx(15 + 3 * 3, abs=3)  # as the docs say
+    assert len(sent) == 17 + 3 * 3  # as the docs say
 
 
 @pytest.mark.slow
@@ -78,6 +79,23 @@ def test_a_run_resumes_on_new_nodes_and_they_serve_the_next_run_too(tmp_path):
     nodes.serve(server_app)
     results = [json.loads(file.read_text()) for file in tmp_path.glob("site-0/*/result.json")]
     assert sorted((r["method"], r["rounds"]) for r in results) == [("fedavg", 1), ("fedwcm", 3)]
+
+
+@pytest.mark.slow
+def test_nodes_remember_their_rosters_and_go_on_without_a_site_only_by_its_consent(tmp_path):
+    deployment = Deployment(tmp_path, *QUICK, "rounds=1", "simulation.sites=4")
+    nodes_of(deployment).serve(server_app)
+
+    def without_the_last(out, **config):
+        run_config = deployment.run_config | {"out": str(tmp_path / out), "set": "federation.sites=3"}
+        Nodes(client_app, [own | config for own in deployment.node_configs[:3]], run_config).serve(server_app)
+
+    with pytest.raises(RunError, match="would expose site-3"):
+        without_the_last("refused")
+    signed = tmp_path / "site-3.consent"
+    write_consent(load_kit(tmp_path / "kits/site-3", "site"), ["site-0", "site-1", "site-2"], signed)
+    without_the_last("agreed", consent=str(signed))
+    assert (tmp_path / "agreed/result.json").exists()
 
 
 @pytest.mark.parametrize(
