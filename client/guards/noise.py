@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unskew.client.guards.guard import Guard
 from unskew.errors import BadMessage
@@ -73,13 +74,21 @@ class NoiseGuard(Guard):
         briefing, values = self.site.briefing, np.ascontiguousarray(share.values)
         exposures = influence.exposures or briefing.plan.exposures(influence.drawn)
         in_view = influence.people / (influence.weight or 1 / peers.sharers)
-        deviation = influence.typical * (
+        level = (
             multiplier(exposures, briefing.inputs, in_view)
             * raise_for_few_rows(briefing.plan.facts.rows, briefing.inputs)
             * math.sqrt(own_variance(influence, peers.sharers, self.site.worker.people))
         )
-        drawn_for = hashlib.sha256(values.data)
+        end, drawn_for = len(values) - bool(influence.last), hashlib.sha256()
+        noise = self._noise(drawn_for, values[:end], influence.typical * level)
+        if influence.last:  # one number, which is not spread over a row's inputs
+            deviation = influence.last * level * math.sqrt(briefing.inputs)
+            noise = np.append(noise, self._noise(drawn_for, values[end:], deviation))
+        return Share(values + noise)
+
+    def _noise(self, drawn_for: hashlib._Hash, values: NDArray[Any], deviation: Any) -> NDArray[np.float32]:
+        drawn_for.update(values.data)
         drawn_for.update(np.asarray(deviation).tobytes())
         noise = self.site.noise_secret.rough_normal(drawn_for.hexdigest(), len(values))
         noise *= deviation
-        return Share(values + noise)
+        return noise

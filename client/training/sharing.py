@@ -38,6 +38,8 @@ class SharingTrainer(Trainer):
             super().gradient(params, own, out, mean=False, slices=slices)
             out += parts.gather().to(out)
         self.drawn[-1] = torch.cat([own, *others])
+        if self.losses is not None:
+            self.losses += parts.losses
         if self.guarded:
             lengths = torch.cat([self.lengths[-1], *(theirs.to(out) for theirs in parts.lengths)])
             self.lengths[-1] = lengths / (len(rows) if mean else 1)
@@ -51,6 +53,7 @@ class _Parts:
     def __init__(self, peers: Sequence[Peer]) -> None:
         self._busy, self._paused = list(peers), list[Peer]()
         self.lengths: list[Tensor] = []  # of their rows' gradients, under the guard
+        self.losses: list[Tensor] = []
 
     def __enter__(self) -> _Parts:
         return self
@@ -65,6 +68,7 @@ class _Parts:
             self._paused += [peer] * (note.kind == "sums")
             total = total + tensors["values"]
             self.lengths += [tensors["lengths"]] if "lengths" in tensors else []
+            self.losses += [tensors["losses"]] if "losses" in tensors else []
         return total
 
     def scatter(self, total: Tensor) -> None:
@@ -84,6 +88,7 @@ def do_part(first: Peer, rank: int, trainer: Trainer, params: Tensor, rows: Tens
     generator, out = trainer.model.generator, torch.empty_like(params)
     generator.manual_seed(seed_for(generator.initial_seed(), "process", rank))
     trainer = replace(trainer, rng=lambda name, usual=trainer.rng: usual(f"{name} {rank}"))  # type: ignore[misc]
+    losses = trainer.losses = list[Tensor]()
     work = partial(trainer.gradient, params, rows, out, mean=False, slices=slices)
     if not slices:
         work()
@@ -95,6 +100,5 @@ def do_part(first: Peer, rank: int, trainer: Trainer, params: Tensor, rows: Tens
             if note.kind != "total":
                 return step.abandon()
             sums = step.resume(tensors["values"])
-    first.send(
-        Note(kind="gradient"), values=out, **({"lengths": trainer.lengths[-1]} if trainer.guarded else {})
-    )
+    lengths = {"lengths": trainer.lengths[-1]} if trainer.guarded else {}
+    first.send(Note(kind="gradient"), values=out, losses=torch.cat(losses), **lengths)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from unskew.strategies.parts.criterion import Criterion
 from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
 from unskew.strategies.parts.steppers import stepper
 from unskew.strategies.train import Train
-from unskew.tasks.loss import Loss, RowLoss
+from unskew.tasks.loss import Loss, Noted, RowLoss
 from unskew.tasks.task import outputs_in_batches
 
 
@@ -37,6 +38,7 @@ class Trainer:
     seen: int = 0
     drawn: list[Tensor] = field(default_factory=list)  # the rows of each gradient and step so far
     lengths: list[Tensor] = field(default_factory=list)  # if `guarded`, of what each of those rows has added
+    losses: list[Tensor] | None = None  # if a list, it gets the losses of each gradient's rows
 
     def descend(self, params: Tensor, batches: Iterable[Tensor], rates: Iterable[float]) -> None:
         for _ in self.descent(params, batches, rates):
@@ -124,13 +126,12 @@ class Trainer:
         most = min(filter(None, (self.train.micro_batch, self.samples.inputs.most_rows, len(rows))))
         pieces = slices or math.ceil(len(rows) / most)
         more, lengths = torch.empty_like(out) if pieces > 1 else out, list[Tensor]() if self.guarded else None
+        loss = self.loss if self.losses is None else Noted(cast(RowLoss, self.loss), self.losses)
         for i, (x, y) in enumerate(self.samples.pieces(rows, pieces, self._augmenter())):
             if slices and i:
                 running_step().next_slice()
             with self.model.batch_of(0 if slices else len(y)):
-                self.model.bound(params, more if i else out, lengths)(
-                    x, y, self.loss, len(rows) if mean else 1
-                )
+                self.model.bound(params, more if i else out, lengths)(x, y, loss, len(rows) if mean else 1)
             if i:
                 out += more
         if lengths:

@@ -196,6 +196,7 @@ class Worker:
         rows, out = self._sampler.window(query.position, count), torch.empty_like(params)
         slices = query.slices if self.plan.sync_batchnorm else 0
         work = functools.partial(trainer.gradient, params, rows, out, mean=False, slices=slices)
+        losses = trainer.losses = list[Tensor]()
 
         def share() -> Share:
             upload = self._upload(query, trainer, params, out.cpu().div_(query.rows))
@@ -205,9 +206,11 @@ class Worker:
                 for own in upload.influences
             ]
             worth = None if upload.buffers_worth is None else upload.buffers_worth * weight
-            return replace(
+            upload = replace(
                 upload, buffers=upload.buffers * weight, influences=influences, buffers_worth=worth
-            ).share()
+            )
+            each = torch.cat(losses).nan_to_num(MAX_LOSS).clamp(-MAX_LOSS, MAX_LOSS)
+            return upload.share().with_figure(self._by_person(trainer.drawn[-1], each) / query.rows)
 
         if slices:
             return self._synced(work, share)
@@ -331,10 +334,13 @@ class Worker:
 
     def influence(self, rows: Tensor, lengths: Tensor) -> Influence:
         """From the length of each drawn row's part. A person's parts add up, as like visits' would."""
+        each = self._by_person(rows, torch.nan_to_num(lengths))
+        return Influence.of(each, len(each) / self.people)
+
+    def _by_person(self, rows: Tensor, parts: Tensor) -> NDArray[np.float64]:
         drawn = rows.numpy()
         persons = np.unique(drawn if self._owners is None else self._owners[drawn], return_inverse=True)[1]
-        each = np.bincount(persons, torch.nan_to_num(lengths).cpu().numpy())
-        return Influence.of(each.astype(float), len(each) / self.people)
+        return np.bincount(persons, parts.cpu().numpy()).astype(float)
 
     def _moved(self, request: InRound) -> Tensor:
         """The buffers before, less the buffers now."""

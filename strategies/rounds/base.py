@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -19,6 +20,12 @@ from unskew.strategies.rounds.uplink import uplink_for
 from unskew.strategies.state import Outcome, Profile, State
 from unskew.strategies.train import Train
 from unskew.sums.federation import Federation
+
+
+def training_notes(rate: float, **figures: torch.Tensor) -> dict[str, Any]:
+    """For the metrics. The `figures` follow from what the server has opened, so they tell it nothing new."""
+    found = {key: float(figure) for key, figure in figures.items()} | {"learning_rate": rate}
+    return {key: float(f"{value:.5g}") for key, value in found.items() if math.isfinite(value)}
 
 
 class Rounds(ABC):

@@ -17,7 +17,7 @@ from unskew.protos.requests import (
     Trained,
     checked_served,
 )
-from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.base import Rounds, training_notes
 from unskew.strategies.rounds.norms import ask_with_norms
 from unskew.strategies.state import Cohort, Outcome, State, Update
 from unskew.sums.federation import Federation
@@ -93,10 +93,11 @@ class BatchRounds(Rounds):
         if not (count := total.samples.total()):
             return Outcome({})
         gradient = total.gradient.div_(count)
+        notes = training_notes(rate := self.train.rate(progress), gradient_norm=gradient.norm())
         self.train.condition(gradient, state.params)
         cohort = Cohort(list(total.samples), gradient, total.buffers.div_(count))
-        self.aggregator.apply(state, cohort, self.train.rate(progress), self.members)
-        return Outcome(dict(total.samples))
+        self.aggregator.apply(state, cohort, rate, self.members)
+        return Outcome(dict(total.samples), notes)
 
 
 class MinibatchRounds(BatchRounds):

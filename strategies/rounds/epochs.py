@@ -14,7 +14,7 @@ from unskew.strategies.parts.corrections import SiteRound
 from unskew.strategies.parts.curricula import EasyFirst
 from unskew.strategies.parts.optimizers import Adam
 from unskew.strategies.parts.weightings import ByRarity
-from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.base import Rounds, training_notes
 from unskew.strategies.rounds.norms import ask_with_norms
 from unskew.strategies.rounds.uplink import checked
 from unskew.strategies.state import Cohort, Outcome, State, Update
@@ -60,7 +60,8 @@ class ParallelRounds(Rounds):
         cohort.staged |= {f"memory/{site}": memories[site] for site in cohort.sites if site in memories}
         counted, rarity = [heard[site] for site in cohort.sites], self.method.weighting
         gap = rarity.gap(self.plan.facts) if isinstance(rarity, ByRarity) else 0.0
-        notes = self.aggregator.apply(state, cohort, 1.0, self.members, gap)
+        notes = training_notes(self.train.rate(progress), update_norm=cohort.delta.norm())
+        notes |= self.aggregator.apply(state, cohort, 1.0, self.members, gap)
         if warm and self.method.curriculum.watches_loss:
             typical = sorted(update.loss for update in counted)[len(counted) // 2]
             state.values["warm-up losses"] = [*losses, typical]

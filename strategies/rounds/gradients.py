@@ -10,7 +10,7 @@ from unskew.protos.requests import ANY_CLASS, CYCLE, GradientRequest, Trained, c
 from unskew.strategies.parts import loops
 from unskew.strategies.robust.rules import dissimilarity
 from unskew.strategies.rounds.aggregate import median
-from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.base import Rounds, training_notes
 from unskew.strategies.state import Cohort, Outcome, State, Update
 from unskew.sums.federation import Federation
 
@@ -36,7 +36,8 @@ class GradientRounds(Rounds):
         )
         if cohort is None:
             return Outcome({})
-        self.aggregator.apply(state, cohort, self.train.rate(progress), self.members)
+        notes |= training_notes(rate := self.train.rate(progress), gradient_norm=cohort.delta.norm())
+        self.aggregator.apply(state, cohort, rate, self.members)
         for site in cohort.sites:
             cursors[site] = cursors.get(site, 0) + updates[site].samples
         return Outcome({site: updates[site].samples for site in cohort.sites}, notes)

@@ -12,6 +12,7 @@ from unskew.dp.charges import CHARGES
 from unskew.dp.noise import step_value
 from unskew.dp.steps import StepFormat
 from unskew.secagg.handshake import masks_with
+from unskew.strategies.rounds.base import training_notes
 from unskew.strategies.rounds.downlink import ModelQuery
 from unskew.strategies.rounds.summed import SummedRounds
 from unskew.strategies.state import Cohort, Outcome, State
@@ -91,9 +92,10 @@ class NoisedRounds(SummedRounds):
         each = budget.rate * facts.rows / facts.sites  # the expected units, since the drawn ones are secret
         scale = step_value(budget.noise, sharers) * self.train.clip / (each * len(roster))
         gradient = torch.from_numpy(total.values).mul_(scale)
+        notes = training_notes(self._rate(progress), gradient_norm=gradient.norm())
         gradient.add_(state.params, alpha=self.train.weight_decay)
         self._move(state, Cohort(roster, gradient, torch.zeros_like(state.buffers)), progress)
-        return Outcome(dict.fromkeys(roster, max(1, round(each))))
+        return Outcome(dict.fromkeys(roster, max(1, round(each))), notes)
 
     def _held(self, sites: object) -> int:
         """Noise hides a row, so a step needs no least number of them."""

@@ -14,7 +14,7 @@ from unskew.base.text import listed
 from unskew.protos.requests import CYCLE, Draw, GradientRequest, Trained, checked_served
 from unskew.strategies.parts.loops import Strata
 from unskew.strategies.rounds.aggregate import median
-from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.base import Rounds, training_notes
 from unskew.strategies.rounds.gradients import running_means
 from unskew.strategies.state import Cohort, Outcome, State, Update
 from unskew.sums.federation import Federation
@@ -77,10 +77,10 @@ class StrataRounds(Rounds):
             return Outcome({})
         sites = [site for site in answers if site in counted]
         buffers = median([answers[site][0].buffers for site in sites])
-        self.aggregator.apply(
-            state, Cohort(sites, self._mixed(state), buffers), self.train.rate(progress), {}
-        )
-        return Outcome({site: sum(answers[site][1]) for site in sites})
+        gradient, rate = self._mixed(state), self.train.rate(progress)
+        notes = training_notes(rate, gradient_norm=gradient.norm())
+        self.aggregator.apply(state, Cohort(sites, gradient, buffers), rate, {})
+        return Outcome({site: sum(answers[site][1]) for site in sites}, notes)
 
     def _choose(self, state: State, federation: Federation) -> dict[int, list[str]]:
         """The classes that have waited longest, among those that this round's sites can defend."""

@@ -15,7 +15,7 @@ from unskew.protos.requests import Fraction
 from unskew.secagg.fixed_point import Format
 from unskew.secagg.roster import SumFailed
 from unskew.strategies.parts.loops import LEAST_ROWS, Summed, rows_in_step
-from unskew.strategies.rounds.base import Rounds
+from unskew.strategies.rounds.base import Rounds, training_notes
 from unskew.strategies.rounds.downlink import Downlink, ModelQuery
 from unskew.strategies.rounds.masked import MEAN_OF_UPDATES
 from unskew.strategies.rounds.uplink import Compressed, Rounded
@@ -37,7 +37,7 @@ NARROW_FROM = 1024  # values; a smaller tensor's largest is too fickle, and it c
 
 
 class Step(ModelQuery):
-    """The gradient of a `fraction` of the site's rows, over the `rows` of the whole step."""
+    """The gradient of a `fraction` of the site's rows and last their loss, over the step's `rows`."""
 
     kind, reveals = "train.step", MEAN_OF_UPDATES
 
@@ -53,13 +53,13 @@ class Step(ModelQuery):
 
     @classmethod
     def lines(cls, run: Prospect) -> Iterable[str]:
-        return [cls.reveals] if run.may_mask else []
+        return [*[cls.reveals] * run.may_mask, "with each step's gradients, the training loss of their rows"]
 
     def layout(self, context: Context) -> Layout:
         plan, shapes = context.training.plan, context.training.model.shapes
         if not self.is_masked(context):
-            return Compressed(plan, self.round, [plan.facts.n_params])
-        form = Format([*map(math.prod, shapes), plan.facts.n_buffers], self.units, self.bits)
+            return Compressed(plan, self.round, [plan.facts.n_params], figures=1)
+        form = Format([*map(math.prod, shapes), plan.facts.n_buffers + 1], self.units, self.bits)
         return Rounded(form, plan.seed, self.round)
 
     def share(self, site: SiteData) -> Answer:
@@ -92,7 +92,7 @@ class SummedRounds(Rounds):
 
     def _step(self, state: State, federation: Federation, progress: float) -> Outcome:
         sites = self._enough(state, federation)
-        sizes = [*map(math.prod, state.shapes), len(state.buffers)]
+        sizes = [*map(math.prod, state.shapes), len(state.buffers) + 1]
         for form in self._formats(state, sizes, len(sites)):
             try:
                 total, terms = self._sum(state, federation, sites, form)
@@ -105,12 +105,13 @@ class SummedRounds(Rounds):
         counts = {site: self._count(site, terms) for site in total.sites}
         vector = torch.from_numpy(total.values) / (sum(counts.values()) / terms["rows"])
         self._note_peaks(state, vector.split(sizes))
-        gradient, buffers = vector.split([len(state.params), len(state.buffers)])
+        gradient, buffers, loss = vector.split([len(state.params), len(state.buffers), 1])
+        notes = training_notes(self._rate(progress), train_loss=loss, gradient_norm=gradient.norm())
         self.train.condition(gradient, state.params)
         self._move(state, Cohort(list(total.sites), gradient, buffers), progress)
         state.values["position"] = terms["position"] + terms["fraction"]
         state.values["summed"] = state.round + 1
-        return Outcome(counts)
+        return Outcome(counts, notes)
 
     def _sum(
         self, state: State, federation: Federation, sites: Sequence[str], form: Format
@@ -131,10 +132,12 @@ class SummedRounds(Rounds):
         self._downlink.confirmed(total.sites)
         return total, terms
 
+    def _rate(self, progress: float) -> float:
+        return self.train.rate(progress + 0.5 / max(self.plan.rounds or 1, 1))
+
     def _move(self, state: State, cohort: Cohort, progress: float) -> None:
         before = state.params.clone()
-        rate = self.train.rate(progress + 0.5 / max(self.plan.rounds or 1, 1))
-        self.aggregator.apply(state, cohort, rate, self.members)
+        self.aggregator.apply(state, cohort, self._rate(progress), self.members)
         if self.train.compression == "none":
             self._downlink.forget()
         else:

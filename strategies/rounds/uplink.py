@@ -119,6 +119,7 @@ class Compressed(Layout):
     plan: Plan
     round: int
     shape: Sequence[int]
+    figures: int = 0  # further values, which travel with the buffers
 
     def tensors(self, values: NDArray[np.float32], site: str) -> dict[str, Any]:
         size, compression = math.prod(self.shape), self.plan.train.compression
@@ -141,13 +142,13 @@ class Compressed(Layout):
             scale = checked(part.scale, "scale", [math.ceil(delta.numel() / BLOCK)])
             values = _blocks(delta.float()).mul_(scale[:, None]).view(-1)[: delta.numel()]
             delta = bounded(values.view(delta.shape), "delta")
-        return delta, checked(part.buffers, "buffers", [self.plan.facts.n_buffers])
+        return delta, checked(part.buffers, "buffers", [self.plan.facts.n_buffers + self.figures])
 
     def part(self, values: NDArray[np.float32], site: str, masks: SumMasks | None) -> PartReply:
         return PartReply(**self.tensors(values, site))
 
     def zeros(self) -> Tensor:
-        return torch.zeros(math.prod(self.shape) + self.plan.facts.n_buffers)
+        return torch.zeros(math.prod(self.shape) + self.plan.facts.n_buffers + self.figures)
 
     def add(self, total: Tensor, part: PartReply) -> None:
         total += torch.cat(self.vectors(part))

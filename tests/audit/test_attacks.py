@@ -79,7 +79,7 @@ def test_a_cell_is_found_however_it_is_spelt_but_not_inside_another_word(tmp_pat
 def test_what_is_recorded_is_what_the_server_opened(tmp_path, monkeypatch):
     opened, read = [], Step.read
     monkeypatch.setattr(
-        Step, "read", lambda self, total, at: opened.append(total.values.copy()) or read(self, total, at)
+        Step, "read", lambda self, total, at: opened.append(total.values[:-1].copy()) or read(self, total, at)
     )
     run = views_of(job_on(tmp_path, dealt(cancer(75)), rounds=3))["server"].run
     ours, theirs = (

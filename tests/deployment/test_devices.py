@@ -1,5 +1,6 @@
 """A site of two processes under torchrun, among real processes."""
 
+import json
 import os
 import sys
 
@@ -55,3 +56,11 @@ def test_two_processes_give_the_model_of_one_and_either_may_be_killed(own_rig):
     rig.simulate(*JOB)
     assert rig.gap("run", "simulated") < 1e-4 and rig.gap("run", "site-0") == 0
     assert rig.result()["rejected"] == {}
+    shared, single = (
+        [
+            json.loads(line)["train_loss"]
+            for line in (rig.folder / run / "metrics.jsonl").read_text().splitlines()
+        ]
+        for run in ("run", "simulated")
+    )
+    assert shared == pytest.approx(single, rel=1e-3)

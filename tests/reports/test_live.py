@@ -63,7 +63,8 @@ def test_tensorboard_reads_back_the_metrics(tmp_path):
         unskew.simulate(job, out, watch=watch, report=False)
     board = events.EventAccumulator(str(tmp_path / "tb" / "run")).Reload()
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    for tag, key in (("scores/accuracy", "accuracy"), ("method/alpha", "alpha")):
+    for tag in ("scores/accuracy", "method/alpha", "training/learning_rate", "training/update_norm"):
+        key = tag.partition("/")[2]
         found = {event.step: event.value for event in board.Scalars(tag)}
         assert found == pytest.approx({line["round"]: line[key] for line in lines})
 

@@ -35,7 +35,7 @@ class Wiretap:
         parts = {}
         for site, kind, request, reply in self.messages:
             if kind == Step.kind and "contribution" in reply.blobs:
-                sizes = [*map(math.prod, shapes), len(request.tensors["buffers"])]
+                sizes = [*map(math.prod, shapes), len(request.tensors["buffers"]) + 1]  # and the loss
                 form = Format(sizes, request.values["units"], request.values["bits"])
                 parts[site] = pb.Contribution.FromString(reply.blobs["contribution"]).masked
                 plan = read_plan(pb.Roster.FromString(request.blobs["roster"]).plan)

@@ -10,11 +10,13 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from unskew.errors import InputError
+from unskew.reports.record import TRAINING
 from unskew.tasks.measures import KEYS
 
 FLUSH_SECONDS = 10
 _GROUPS = {
     "scores": KEYS,
+    "training": TRAINING,
     "costs": ("progress", "passes", "bytes_up", "bytes_down", "seconds"),
     "sites": ("connected",),
 }

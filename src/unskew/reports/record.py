@@ -21,6 +21,7 @@ from unskew.trained.result import read_result
 MOST_SPANS = 240
 PLACEHOLDER = 8  # characters shown
 ROLES = ("sites", "late", "rejected")  # the keys of a round that list sites
+TRAINING = ("train_loss", "learning_rate", "gradient_norm", "update_norm")  # notes of any method
 _ACCOUNTS = {"round", "progress", "passes", "bytes_up", "bytes_down", "seconds", "metrics", *KEYS}
 
 

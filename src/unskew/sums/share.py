@@ -27,6 +27,7 @@ class Influence(NamedTuple):
     drawn: float  # the fraction of the site's rows that are in it
     weight: float = 0.0  # the site's fraction of a masked sum, where that is known
     exposures: float = 0.0  # how many such shares a person is in; left out, as the plan of training has it
+    last: float = 0.0  # in place of `typical` for the last value, where that is a figure of its own
 
     @classmethod
     def of(cls, lengths: NDArray[np.float64], drawn: float) -> Influence:
@@ -35,7 +36,7 @@ class Influence(NamedTuple):
         return cls(np.array(typical), float(lengths.max()) / typical if typical else 1.0, len(lengths), drawn)
 
     def times(self, factor: float) -> Influence:
-        return self._replace(typical=self.typical * factor)
+        return self._replace(typical=self.typical * factor, last=self.last * factor)
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,14 @@ class Share:
     def of(cls, items: Sequence[str] | Sequence[int], *, public: bool = False) -> Share:
         """For names, and for integers of any size."""
         return cls(np.array(items, object), public)
+
+    def with_figure(self, parts: NDArray[np.float64]) -> Share:
+        """With one more value, which is the sum of these people's `parts`."""
+        typical = max(float(np.sqrt(np.mean(np.square(parts)))), 1e-9)
+        return Share(
+            np.append(self.values, parts.sum().astype(self.values.dtype)),
+            influence=self.influence and self.influence._replace(last=typical),
+        )
 
     def saved(self) -> bytes:
         np.savez(buffer := io.BytesIO(), self.values.reshape(-1), *self.influence or ())

@@ -37,6 +37,10 @@ class RowLoss(ABC):
             leaf = outputs.detach().requires_grad_()
             return torch.autograd.grad(self.value(leaf, y, divisor), leaf)[0]
 
+    def shown(self, outputs: torch.Tensor, losses: torch.Tensor) -> torch.Tensor:
+        """The `rows`' losses, in the unit of the task's score."""
+        return losses
+
     def curvature(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """The second derivative of each row's loss by each of its outputs, or a positive stand-in."""
         return torch.ones_like(outputs)
@@ -44,6 +48,34 @@ class RowLoss(ABC):
     def longest_slope(self, width: int, reach: float) -> float | None:
         """Of one row, if that is known. An error that has no bound counts up to `reach` deviations."""
         return None
+
+
+@dataclass(frozen=True)
+class Noted:
+    """The same loss for a gradient, which also adds each batch's rows' to `losses`."""
+
+    loss: RowLoss
+    losses: list[torch.Tensor]
+
+    def outputs(self, model: torch.nn.Module, x: Any, y: torch.Tensor) -> torch.Tensor:
+        return self.loss.outputs(model, x, y)
+
+    def lengths(self, outputs: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+        return self.loss.lengths(outputs, slope)
+
+    def value(self, outputs: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
+        rows = self._rows(outputs, y)
+        is_plain = type(self.loss).value is RowLoss.value
+        return rows.sum() / divisor if is_plain else self.loss.value(outputs, y, divisor)
+
+    def slope(self, outputs: torch.Tensor, y: torch.Tensor, divisor: int) -> torch.Tensor:
+        self._rows(outputs, y)
+        return self.loss.slope(outputs, y, divisor)
+
+    def _rows(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        rows = self.loss.rows(outputs, y)
+        self.losses.append(self.loss.shown(outputs.detach(), rows.detach()).cpu())
+        return rows
 
 
 def lengths_by_loss(outputs: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:

@@ -12,11 +12,18 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from unskew.base.wording import size
 from unskew.reports.charts.canvas import COLOUR, Chart, Pen, canvas
-from unskew.reports.record import RunRecord
+from unskew.reports.record import TRAINING, RunRecord
 from unskew.tasks.measures import Measure, amount
 
 LEAST_RANGE = 0.05
 _NOTES = {
+    "train_loss": ("Training loss", "The mean over each step's rows, with any noise that the sites add."),
+    "learning_rate": ("Learning rate", ""),
+    "gradient_norm": (
+        "Gradient norm",
+        "Of each step's mean gradient, with any noise, and before any clipping.",
+    ),
+    "update_norm": ("Update norm", "Of the sites' combined update, with any noise."),
     "dissimilarity": ("Dissimilarity", "How far the sites' updates lie from their mean; liars hide in it."),
     "alpha": ("Momentum's α", "The weight of a site's own gradient against the shared momentum."),
     "sample_share": ("Share of samples used", "Of those that plain local epochs would have trained on."),
@@ -121,11 +128,13 @@ def _scored(run: RunRecord) -> list[Mapping[str, Any]]:
     return [*run.scored, {**result, "round": result["rounds"]}]
 
 
-def method_notes(runs: Sequence[tuple[Pen, RunRecord]]) -> list[Chart]:
+def method_notes(runs: Sequence[tuple[Pen, RunRecord]], *, training: bool = False) -> list[Chart]:
+    """Those that only some methods have; or else those of `training`."""
     by_key: dict[str, list[tuple[Pen, tuple[list[int], list[float]]]]] = {}
     for pen, record in runs:
         for key, series in record.notes().items():
-            by_key.setdefault(key, []).append((pen, series))
+            if (key in TRAINING) == training:
+                by_key.setdefault(key, []).append((pen, series))
     charts = []
     for key, lines in by_key.items():
         title, caption = _NOTES.get(key, (key.replace("_", " ").capitalize(), ""))
@@ -136,7 +145,8 @@ def method_notes(runs: Sequence[tuple[Pen, RunRecord]]) -> list[Chart]:
             _cost_axis(axes, ROUNDS)
             axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
             axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
-            axes.set_ylim(0, 1.08 * max(max(y) for _, (_, y) in lines) or 1)
+            values = [0, *(value for _, (_, y) in lines for value in y)]
+            axes.set_ylim(1.08 * min(values), 1.08 * max(values) or 1)
             axes.grid(axis="y")
             charts.append(drawing.chart(caption))
     return charts

@@ -41,6 +41,9 @@ class TokenLoss(RowLoss):
     def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs[:, 0] / self.usual
 
+    def shown(self, outputs: Tensor, losses: Tensor) -> Tensor:
+        return outputs[:, 0] / outputs[:, 1]
+
     def lengths(self, outputs: Tensor, slope: Tensor) -> Tensor:
         return lengths_by_loss(outputs, slope)
 
