@@ -157,7 +157,16 @@ class BoostingRounds(Rounds):
         return 8 * most_cells(self.schema, self._booster.depth) + super().most_reply_bytes()
 
     def run(self, state: State, federation: Federation, progress: float) -> Outcome:
-        sums = _Sums(federation, self._held, self.in_round(state))
+        try:
+            return self._round(state, _Sums(federation, self._held, self.in_round(state)))
+        except SumFailed:
+            # A late upload may yet complete the abandoned sum. So the next is of another sample of the rows
+            # at other outputs, as if the site had left between two rounds.
+            if "course" in state.values:
+                state.params = self._booster.coast(Forest.read(state.params)).vector
+            raise
+
+    def _round(self, state: State, sums: _Sums) -> Outcome:
         try:
             if "course" not in state.values:  # kept at once, so that a failed round does not count again
                 _keep(state, *self._booster.begin(sums.total))
@@ -203,6 +212,7 @@ class _Sums:
 
     def total(self, question: Question) -> Ints:
         over = Roster.whole(self.roster) if self.roster else Roster(self._federation.sites())
+        over = replace(over, dispensable=True)
         if not isinstance(question, Level):
             self._held.clear()  # other bins make another forest
             total = self._federation.sum(self._counts(question), over)
@@ -213,7 +223,7 @@ class _Sums:
                 known = {site: self._held.pop(site, 0) for site in roster}
                 return {site: {"known": n, "tail": vector[n:]} for site, n in known.items()}
 
-            total = self._federation.sum(self._histograms(question), replace(over, dispensable=True), tailor)
+            total = self._federation.sum(self._histograms(question), over, tailor)
             self._held |= dict.fromkeys(total.sites, len(vector))
         self.roster = total.sites
         return total.values

@@ -10,11 +10,15 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 from support.lab import assert_same
 from support.tree_jobs import WARDS, job_for, patients, simulated, thirds
+from support.wiretap import Wiretap
 
 import unskew
 from unskew import InputError, Job
 from unskew.errors import Stopped
-from unskew.queries import disclosures
+from unskew.protos import census_pb2 as pb
+from unskew.protos.payload import Payload
+from unskew.queries import Histograms, disclosures
+from unskew.secagg.handshake import read_plan
 from unskew.simulation.dry_run import dry_run
 
 TRAIN, TEST = patients(2400), patients(6000, seed=1)
@@ -58,7 +62,7 @@ def test_they_score_as_pooled_scikit_learn_does(run):
     )
     assert run.result["auc"] > theirs - 0.015 > 0.85  # its bins are coarser, and these risks jump
     assert (run.result["model"], run.result["privacy"]) == ("trees", {"masked": True, "guarded": True})
-    assert run.result["exchanges"] < 2 * (12 * 3 + 22) + 20
+    assert run.result["exchanges"] < 12 * 3 + 40
 
 
 @pytest.mark.parametrize(
@@ -68,6 +72,25 @@ def test_without_the_guard_any_split_of_the_rows_gives_the_same_trees(exact, tmp
     other = simulated(job_for(tmp_path, sites, TEST, **SHORT, **UNGUARDED))
     assert_same(other.weights, exact.weights, 0)
     assert other.result["privacy"]["masked"] == (len(sites) > 2)
+
+
+@pytest.mark.parametrize("fails_from", [(1, 0), (3, 1)])
+def test_after_an_abandoned_sum_the_others_are_asked_of_other_trees(tmp_path, monkeypatch, fails_from):
+    def fails(site, kind, request):
+        asked = request.values
+        if site == "site-3" and asked.get("nodes") and (asked["round"], asked["step"]) >= fails_from:
+            return Payload(asked | {"nodes": [99]}, request.tensors, request.blobs)
+        return None
+
+    tap, sites = Wiretap(monkeypatch, fails), [patients(200, seed) for seed in range(4)]
+    run = simulated(job_for(tmp_path, sites, TEST[:200], **SHORT | {"rounds": 4}))
+    rosters = {}
+    for _, request, _ in tap.of(Histograms.kind):
+        roster = read_plan(pb.Roster.FromString(request.blobs["roster"]).plan)
+        if roster.unpadded or len(roster.roster) == 3:  # so its total may be known
+            rosters.setdefault(request.blobs["digest"], set()).add(len(roster.roster))
+    assert {*map(frozenset, rosters.values())} == {frozenset([4]), frozenset([3])}
+    assert run.result["auc"] > 0.7
 
 
 def test_a_stopped_run_resumes_to_the_same_trees_and_its_job_repeats_it(run, tmp_path):

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from unskew.errors import BadMessage
 from unskew.trees.bins import MOST_BINS, Bins
 from unskew.trees.boosting import Booster
 from unskew.trees.columns import InputGroup
-from unskew.trees.forest import SPLIT, Forest
-from unskew.trees.queries import Level, Variety
+from unskew.trees.forest import SPLIT, Forest, packed_splits
+from unskew.trees.queries import Leaves, Level, Variety
 from unskew.trees.splits import Splitter
 from unskew.trees.sums import LEVELS, SAMPLED, Draw, apart
 
@@ -56,6 +57,32 @@ def test_each_bin_has_noise_as_large_as_a_person_and_the_server_measures_it(fore
     noise = apart((guarded_total(site)(query) - query.answer(site))[None, : query.cells])[0]
     blur = Variety.read(guarded_total(site)(Variety()))[1]
     assert blur > visits and noise.std(1) == pytest.approx([blur * LEVELS] * 2, rel=0.25)
+
+
+def begun_under_the_guard():
+    """The first tree takes the two highest steps, and the third is then the highest."""
+    x = np.random.default_rng(0).normal(size=(6000, 3))
+    y = np.sign(x) @ [1.0, 0.8, 0.6]
+    total, asked = guarded_total(site_sums(x, y, people=np.arange(6000))), []
+    booster = Booster([InputGroup(True, 0)] * 3, 6000, torch.zeros(1), 1, 2, 0.6, 0.5, 5)
+    return booster, *booster.begin(total), lambda query: asked.append(query) or total(query), asked
+
+
+def test_a_root_that_is_guessed_takes_no_sum_and_is_the_one_that_a_sum_would_give():
+    booster, forest, course, total, asked = begun_under_the_guard()
+    forest, course = booster.round(forest, course, total, False)
+    plain, _ = booster.round(forest, replace(course, guesses=None), total, False)
+    asked.clear()
+    forest, _ = booster.round(forest, course, total, False)
+    assert [type(query) for query in asked] == [Level, Leaves]
+    assert forest.trees[:, 0, 0].tolist() == plain.trees[:, 0, 0].tolist() == [0, 2]
+
+
+def test_a_bad_guess_gives_way_to_the_best_root():
+    booster, forest, course, total, asked = begun_under_the_guard()
+    bad = packed_splits(np.array([2]), np.arange(MOST_BINS)[None] > 8).tolist()
+    forest, _ = booster.round(forest, replace(course, guesses=bad), total, False)
+    assert forest.trees[0, 0, 0] == 0 and len(asked) == 3
 
 
 def test_on_noise_they_stop_early_and_keep_the_best_round():

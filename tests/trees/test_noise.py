@@ -21,7 +21,7 @@ def sent(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TreeNoise, "share", tapped)
-        keys = {"rounds": 2, "method": {"loop": {"name": "boosting", "depth": 2}}}
+        keys = {"rounds": 3, "method": {"loop": {"name": "boosting", "depth": 3}}}
         simulated(job_for(tmp_path_factory.mktemp("noise"), thirds(patients(600)), **keys))
     return seen
 
@@ -32,7 +32,6 @@ def test_every_sum_has_noise_and_a_repeat_has_the_same(sent):
 
 
 def test_any_two_sites_noise_is_as_large_as_a_rows_largest_part(sent):
-    noise = [
-        first - exact for own, exact, first, _ in sent if getattr(own, "nodes", 0) and own.splits.numel()
-    ]
+    levels = [one for one in sent if len(getattr(one[0], "nodes", ())) == 1 and one[0].splits.numel()]
+    noise = [first - exact for _, exact, first, _ in levels]
     assert apart(np.concatenate(noise)[None]).std(2) * 2**0.5 == pytest.approx(3, rel=0.15)

@@ -6,25 +6,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
 from unskew.data.holdout import is_repetitive
-from unskew.errors import BadMessage
 from unskew.trees import sums
 from unskew.trees.columns import InputGroup
 from unskew.trees.forest import SPLIT, Forest, packed_splits
+from unskew.trees.nodes import OpenNodes, next_roots
 from unskew.trees.queries import IN_BINS, IN_COUNTS, Counts, Leaves, Level, Question, Variety
 from unskew.trees.search import FINE_ENDS, BinRules, find_bins
-from unskew.trees.splits import TOLL, Floats, NodeNoise, Splits, Splitter
+from unskew.trees.splits import TOLL, Floats, Splits, Splitter
 from unskew.trees.spread import GradientSpread, rows_a_person
-from unskew.trees.sums import FINE, Draw, Ints, apart
+from unskew.trees.sums import FINE, Draw, Ints
 
 SMALL_CROWD = 16.0  # rows of a least node, for the trees that look closely at a long tail
 _TOO_LARGE = 60.0, 0.01  # a least node beyond so many rows, and this share of all, is the mark of a long tail
 _WIDE_NODES = 30  # the other trees have room for so many least nodes
 _SETTLING = 8  # sums, at most, to find the first reaches
-_ABSURD = 50.0  # deviations of the noise
+_BETTER, _SURELY = 2.0, 20.0  # a guess gives way to a split that gains twice as much, and so much by chance
 
 Total = Callable[[Question], Ints]
 
@@ -45,6 +45,7 @@ class Course:
     finished: bool = False
     blur: float = 0.0  # the guard's noise that hides one person, in rows
     waiting: list[list[float]] | None = None
+    guesses: list[list[float]] | None = None  # each root's split, so that the roots need no sum of their own
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Booster:
         self, forest: Forest, course: Course, total: Total, most_crowd: float = np.inf
     ) -> tuple[Course, GradientSpread]:
         for _ in range(_SETTLING):
-            sizes = total(self._roots(forest, course))[2:].reshape(-1, 2, 4)
+            sizes = total(self._first_level(forest, course))[2:].reshape(-1, 2, 4)
             spread = GradientSpread(np.array(course.reaches), sizes, course.blur)
             course = replace(course, reaches=(reaches := spread.adapted(most_crowd)).tolist())
             if (abs(np.log(reaches / spread.reaches)) < 0.2).all():
@@ -102,7 +103,7 @@ class Booster:
 
     def round(self, forest: Forest, course: Course, total: Total, last: bool) -> tuple[Forest, Course]:
         """One more tree for each output; or, once they have stopped helping, the forest as it was at best."""
-        query = self._roots(forest, course)
+        query = self._first_level(forest, course)
         histograms, (gain, rows), sizes = np.split(total(query), [query.cells, query.cells + 2])
         gained = course.gained + course.validating * gain * FINE / max(rows, 1)
         if gained >= 0 or not len(forest):
@@ -112,13 +113,21 @@ class Booster:
         else:
             course = replace(course, gained=float(gained))
         spread = GradientSpread(np.array(course.reaches), sizes.reshape(-1, 2, 4), course.blur)
-        splits, weights = self._grow(query, histograms, spread, total)
+        weights = (growth := _Growth(self, query, histograms, spread)).grow(total)
         if (course.blur or course.waiting) and len(query.nodes):  # histograms then only serve to find splits
-            whole = total(Leaves(forest, query.draw, splits, query.nodes[:0])).reshape(2, -1).T * FINE
+            whole = total(Leaves(forest, query.draw, growth.splits, query.nodes[:0])).reshape(2, -1).T * FINE
             weights = np.where(weights[:, 1:] > 0, whole, 0)
         (gradients, hessians), least = weights.reshape(self.grown, -1, 2).transpose(2, 0, 1), spread.least
         leaves = -self.rate * gradients / np.maximum(hessians + (self.l2 * least)[:, None], least[:, None])
-        return forest.with_round(splits, leaves), self._next(course, spread, len(forest), last)
+        after = self._next(replace(course, guesses=None), spread, len(forest), last)
+        if self._can_guess(course, after):
+            after = replace(after, guesses=growth.guesses(leaves, hessians.clip(min=0)))
+        return forest.with_round(growth.splits, leaves), after
+
+    def _can_guess(self, before: Course, after: Course) -> bool:
+        """Exact sums give the best splits. The turns of a long tail see other gradients than the last did."""
+        goes_on_alike = after.open == before.open and not (after.waiting or after.finished)
+        return bool(after.blur) and self.depth > 1 and goes_on_alike
 
     def _next(self, course: Course, spread: GradientSpread, round_: int, last: bool) -> Course:
         if course.waiting or self._is_long_tailed(spread):
@@ -129,79 +138,77 @@ class Booster:
         opened = spread.open()
         return replace(course, reaches=spread.adapted().tolist(), open=opened, finished=last or not opened)
 
-    def _roots(self, forest: Forest, course: Course) -> Level:
-        draw = Draw(tuple(map(tuple, course.reaches)), course.validating)
-        return Level(
-            forest, draw, np.zeros((self.grown, 0, SPLIT), np.float32), np.array(course.open, np.int64)
+    def _first_level(self, forest: Forest, course: Course) -> Level:
+        """The roots; or, below the splits that are guessed for them, both children of each."""
+        draw, trees = (
+            Draw(tuple(map(tuple, course.reaches)), course.validating),
+            np.array(course.open, np.int64),
         )
+        if course.guesses is None:
+            return Level(forest, draw, np.zeros((self.grown, 0, SPLIT), np.float32), trees)
+        splits = np.array(course.guesses, np.float32)[:, None]
+        return Level(forest, draw, splits, (2 * trees[:, None] + np.arange(2)).ravel())
 
-    def _grow(
-        self, query: Level, first: Ints, spread: GradientSpread, total: Total
-    ) -> tuple[NDArray[np.float32], Floats]:
-        """The splits of a round's trees, a level at a time; and each leaf's gradient and Hessian."""
-        splitter, least, units = Splitter(query.forest), spread.least, spread.reaches / sums.LEVELS
-        nodes, splits = _OpenNodes.roots(query, first, IN_BINS * sums.LEVELS * spread.blur), query.splits
-        weights = np.zeros((self.grown, 2))  # of each node in the level
-        weights[nodes.places] = nodes.best_sums()[..., : nodes.offsets[1]].sum(2) * units[nodes.places]
-        for level in range(self.depth):
-            places, trees = nodes.places, nodes.places >> level
-            terms = units[trees], least[trees], self.l2 * least[trees], TOLL * spread.noise[trees]
-            best = splitter(nodes.best_sums(), *terms, nodes.noise if nodes.deviation else None)
+    def coast(self, forest: Forest) -> Forest:
+        """In place of a round that failed: a part of the last trees again, or trees that add nothing."""
+        if not len(forest):
+            return forest.with_values(torch.zeros(forest.trees.shape[1:].numel()))
+        splits, leaves = forest.round(len(forest) - 1)
+        return forest.with_round(splits, leaves * np.clip(1 - self.rate, 0, 0.5))
+
+
+class _Growth:
+    """One round's trees, as they grow a level at a time."""
+
+    def __init__(self, booster: Booster, query: Level, histograms: Ints, spread: GradientSpread) -> None:
+        self._query, self._spread, self._l2 = query, spread, booster.l2 * spread.least
+        self._splitter, self._units = Splitter(query.forest), spread.reaches / sums.LEVELS
+        first = OpenNodes.first(query, histograms, IN_BINS * sums.LEVELS * spread.blur)
+        self.splits, self._levels = query.splits, [first.parents(), first] if first.level else [first]
+        if first.level and self._is_guessed_badly(*self._levels):
+            self.splits, self._levels = query.splits[:, :0], self._levels[:1]
+
+    def grow(self, total: Total) -> Floats:
+        """Completes `splits`. Returns each leaf's gradient and Hessian."""
+        nodes, forest = self._levels[-1], self._query.forest
+        weights = np.zeros((forest.grown << nodes.level, 2))  # of each node in the level
+        weights[nodes.places] = nodes.totals * self._units[nodes.trees]
+        for level in range(nodes.level, forest.depth):
+            best, places, least = self._best(nodes), nodes.places, self._spread.least[nodes.trees]
             # Columns that matter only as a pair gain nothing at a root, and under noise never by chance.
             made = best.gains > (-np.inf if nodes.deviation and not level else 0)
             row, left = np.zeros((len(weights), SPLIT), np.float32), weights.copy()
             row[places[made]] = packed_splits(best.columns, best.rights)[made]
             left[places[made]] = best.left[made]
-            splits = np.concatenate([splits, row.reshape(self.grown, -1, SPLIT)], 1)
+            self.splits = np.concatenate([self.splits, row.reshape(forest.grown, -1, SPLIT)], 1)
             weights = np.stack([left, weights - left], 1)
             # A node is opened only if it could be split again, and the smaller's sibling is then known too.
-            opened = made & (weights[places, :, 1].max(1) >= 2 * least[trees]) & (level + 1 < self.depth)
+            opened = made & (weights[places, :, 1].max(1) >= 2 * least) & (level + 1 < forest.depth)
             smaller = (2 * places + weights[places, :, 1].argmin(1))[opened]
-            own = total(replace(query, splits=splits, nodes=smaller)) if len(smaller) else smaller
-            nodes, weights = nodes.children(opened, best, smaller, own), weights.reshape(-1, 2)
-        return splits, weights
+            own = total(replace(self._query, splits=self.splits, nodes=smaller)) if len(smaller) else smaller
+            nodes, weights = nodes.children(opened, row, smaller, own), weights.reshape(-1, 2)
+            self._levels.append(nodes)
+        return weights
 
+    def guesses(self, leaves: Floats, hessians: Floats) -> list[list[float]] | None:
+        """The splits that will be best for the next round's roots, if all of them have one."""
+        in_steps = leaves * (self._units[:, 1] / self._units[:, 0])[:, None]
+        best = self._best(roots := next_roots(self._levels, self.splits, in_steps, hessians))
+        guesses = np.zeros((len(leaves), SPLIT))
+        guesses[roots.places] = packed_splits(best.columns, best.rights)
+        return guesses.tolist() if np.isfinite(best.gains).all() else None
 
-@dataclass(frozen=True)
-class _OpenNodes:
-    """The nodes of a level that have histograms [nodes, 2, bins]. Only the smaller child's is asked for."""
+    def _best(self, nodes: OpenNodes) -> Splits:
+        trees, spread = nodes.trees, self._spread
+        terms = self._units[trees], spread.least[trees], self._l2[trees], TOLL * spread.noise[trees]
+        return self._splitter(nodes.best_sums, *terms, nodes.noise if nodes.deviation else None)
 
-    places: Ints
-    histograms: Ints
-    noise: NodeNoise
-    offsets: Ints
-    deviation: float  # of the noise in a histogram that was asked for
+    def _is_guessed_badly(self, roots: OpenNodes, children: OpenNodes) -> bool:
+        """Whether the best splits gain so much more that they are worth an exchange."""
 
-    @classmethod
-    def roots(cls, query: Level, total: Ints, deviation: float) -> _OpenNodes:
-        count, offsets = len(query.nodes), query.forest.offsets
-        noise = NodeNoise(np.full(count, deviation**2), np.ones((count, offsets[-1]), bool))
-        return cls(query.nodes, _checked(total, offsets, deviation), noise, offsets, deviation)
+        def score(nodes: OpenNodes) -> float:
+            gradients, hessians = (nodes.totals * self._units[nodes.trees]).T
+            return float(np.sum(gradients**2 / (hessians.clip(min=0) + self._l2[nodes.trees])))
 
-    def best_sums(self) -> Ints | Floats:
-        return self.noise.reconciled(self.histograms, self.offsets) if self.deviation else self.histograms
-
-    def children(self, opened: NDArray[np.bool_], best: Splits, smaller: Ints, total: Ints) -> _OpenNodes:
-        own, sizes = _checked(total, self.offsets, self.deviation), np.diff(self.offsets)
-        columns = np.arange(len(sizes)).repeat(sizes)
-        elsewhere = columns != best.columns[opened, None]
-        in_smaller = (
-            best.rights[opened][:, np.arange(len(columns)) - self.offsets[columns]] == smaller[:, None] % 2
-        )
-        noise = NodeNoise(
-            np.append(np.zeros(len(smaller)), self.noise.variances[opened]) + self.deviation**2,
-            np.concatenate(
-                [self.noise.possible[opened] & (elsewhere | side) for side in (in_smaller, ~in_smaller)]
-            ),
-        )
-        histograms = np.concatenate([own, self.histograms[opened] - own])
-        return replace(self, places=np.append(smaller, smaller ^ 1), histograms=histograms, noise=noise)
-
-
-def _checked(total: Ints, offsets: Ints, deviation: float) -> Ints:
-    """Histograms [nodes, 2, bins]. But for the noise, every column of a node must hold the same rows."""
-    histograms, room = apart(total.reshape(-1, offsets[-1])), _ABSURD * deviation
-    by_column = np.add.reduceat(histograms, offsets[:-1], 2)
-    if (histograms[:, 1] < -room).any() or (abs(by_column - by_column[..., :1]) > 16 * room).any():
-        raise BadMessage("no rows could have these histograms")
-    return histograms
+        gained, chance = score(children) - score(roots), self._spread.noise[roots.trees].sum()
+        return bool(self._best(roots).gains.clip(min=0).sum() > _BETTER * gained + _SURELY * chance)

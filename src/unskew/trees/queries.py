@@ -84,7 +84,7 @@ class Counts(Question):
 
 @dataclass(frozen=True)
 class Level(Question):
-    """The histograms of some nodes. At the roots, also the validation and the gradients' spread."""
+    """The histograms of some nodes. With a round's first, also the validation and the gradients' spread."""
 
     forest: Forest
     draw: Draw
@@ -96,19 +96,24 @@ class Level(Question):
         return len(self.nodes) * int(self.forest.offsets[-1])
 
     @property
+    def is_first(self) -> bool:
+        """The roots, or both children of each. Later, a node's sibling follows from their parent."""
+        return not self.splits.size or len(np.unique(self.nodes >> 1)) < len(self.nodes)
+
+    @property
     def size(self) -> int:
-        return self.cells + (0 if self.splits.size else 2 + 8 * self.forest.grown)
+        return self.cells + self.is_first * (2 + 8 * self.forest.grown)
 
     def answer(self, site: SiteSums) -> Ints:
         site.follow(self.forest)
         histograms = site.histograms(self.draw, self.splits, self.nodes)
-        if self.splits.size:
+        if not self.is_first:
             return histograms
         return np.concatenate([histograms, site.validation(), site.spread(self.draw)])
 
     def need(self, site: SiteSums) -> NoiseNeed:
         shared, own = np.full(self.size, IN_BINS * LEVELS), np.zeros(self.size)
-        if not self.splits.size:
+        if self.is_first:
             shared[self.cells :] = 0, IN_COUNTS, *[IN_SPREAD / FINE] * 8 * self.forest.grown
             if len(gains := abs(site.gains())):
                 own[self.cells] = max(np.sqrt(np.mean(gains**2)), gains.max() / _STANDS_OUT)

@@ -32,7 +32,7 @@ class NodeNoise(NamedTuple):
     variances: Floats  # [nodes]: in each bin, in whole steps
     possible: NDArray[np.bool_]  # [nodes, bins]: those that the splits above have left to the node
 
-    def reconciled(self, sums: NDArray[np.int64], offsets: NDArray[np.int64]) -> Floats:
+    def reconciled(self, sums: Sums, offsets: NDArray[np.int64]) -> Floats:
         """The nearest sums [nodes, 2, bins] in which all columns of a node hold the same rows."""
         possible = self.possible[:, None]
         totals, counts = (np.add.reduceat(own, offsets[:-1], 2) for own in (sums * possible, possible * 1))

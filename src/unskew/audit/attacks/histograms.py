@@ -55,7 +55,7 @@ def _with_siblings(stream: Sequence[Sequence[SentHistograms]]) -> Iterator[Ints]
         for node, own in zip(nodes, apart(total[: question.cells].reshape(len(nodes), -1)), strict=True):
             known[level, node] = own
             yield own
-            if (level - 1, node >> 1) in known:
+            if (level - 1, node >> 1) in known and not question.is_first:
                 known[level, node ^ 1] = known[level - 1, node >> 1] - own
                 yield known[level, node ^ 1]
 
