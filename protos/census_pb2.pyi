@@ -92,7 +92,7 @@ class Invitation(_message.Message):
     purpose: _builtins.str
     kind: Global___Kind.ValueType
     attempt: _builtins.bytes
-    """Random, because a restarted server would count its attempts from one again."""
+    """The server's clock, and then random bytes: a later attempt has the greater, also after a restart."""
     def __init__(
         self,
         *,
@@ -425,6 +425,7 @@ class Pad(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     key: _builtins.bytes
+    """the site's share of it"""
     def __init__(
         self,
         *,
@@ -511,8 +512,11 @@ class Spent(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     PLANS_FIELD_NUMBER: _builtins.int
+    LATEST_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     number: _builtins.int
+    latest: _builtins.bytes
+    """the greatest `attempt` among them, and then that plan's hash"""
     @_builtins.property
     def plans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """their hashes"""
@@ -523,10 +527,11 @@ class Spent(_message.Message):
         format: _builtins.int = ...,
         number: _builtins.int = ...,
         plans: _abc.Iterable[_builtins.bytes] | None = ...,
+        latest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "number", b"number", "plans", b"plans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "latest", b"latest", "number", b"number", "plans", b"plans"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

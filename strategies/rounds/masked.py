@@ -13,6 +13,7 @@ from pydantic import Field
 
 from unskew.protos.requests import CYCLE
 from unskew.secagg.encoding import check_range
+from unskew.secagg.roster import SumFailed
 from unskew.strategies.parts.label_schedule import Pools
 from unskew.strategies.rounds.batches import BatchRounds, BatchSum, MinibatchRounds
 from unskew.strategies.rounds.epochs import ParallelRounds
@@ -87,8 +88,17 @@ def mean_update(
     state: State, federation: Federation, weights: Mapping[str, float], vectors: int = 1
 ) -> tuple[list[str], list[torch.Tensor]]:
     """Who is in the mean, and its vectors. A site of weight zero would hide nobody, and is left out."""
-    over = Roster([site for site, weight in weights.items() if weight])
-    mean = federation.sum(MeanUpdate(round=state.round + 1, vectors=vectors), over, by_weight(weights))
+    can_coast = state.values.get("summed") == state.round and "summed at" in state.tensors
+    over = Roster([site for site, weight in weights.items() if weight], dispensable=can_coast)
+    try:
+        mean = federation.sum(MeanUpdate(round=state.round + 1, vectors=vectors), over, by_weight(weights))
+    except SumFailed:
+        # A late upload may yet complete the abandoned sum. So the model makes half of its last move again,
+        # and the next mean is at other weights, as if the site had left between two rounds.
+        if can_coast:
+            state.params = state.params.lerp(state.tensors["summed at"], -0.5)
+        raise
+    state.values["summed"], state.tensors["summed at"] = state.round + 1, state.params.clone()
     sizes = [*[len(state.params)] * vectors, len(state.buffers)]
     return list(mean.sites), list(torch.from_numpy(mean.values).float().split(sizes))
 

@@ -1,5 +1,7 @@
 """The masked uplink of summed steps: its arithmetic, and what a server that cheats gets from it."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -13,11 +15,13 @@ from unskew import RunError
 from unskew.protos import census_pb2 as pb
 from unskew.protos.payload import Payload
 from unskew.protos.requests import Kind
-from unskew.queries import Step
+from unskew.queries import MeanUpdate, Step
 from unskew.secagg import fixed_point
 from unskew.secagg.coordinator import SumFailed
 from unskew.secagg.fixed_point import Format
+from unskew.secagg.handshake import read_plan
 from unskew.secagg.masks import Mask
+from unskew.secagg.pad import possible_keys
 from unskew.strategies.rounds.downlink import digest_of
 
 FORM = Format([5, 2], [0.01, 0.0], 12)
@@ -105,6 +109,51 @@ def test_a_late_upload_does_not_complete_the_sum_that_went_on_without_it():
         sites.answer("release", "a", release)
 
 
+def released(sites, rosters, asked):
+    """The shares of an attempt's pad that a server gets from these sites."""
+    request, shares = pb.Release(plan=pb.Roster.FromString(rosters["a"]).plan).SerializeToString(), {}
+    for site in asked:
+        with suppress(RunError):
+            shares[site] = pb.Pad.FromString(sites.answer("release", site, request)).key
+    return shares
+
+
+def opens(rosters, parts, shares):
+    plan, masked = (
+        read_plan(pb.Roster.FromString(rosters["a"]).plan),
+        [part.masked for part in parts.values()],
+    )
+    keys = [*shares.values(), *(key for key, _ in possible_keys(plan, shares))]
+    return any(abs(opened(FORM, masked, key)[-1]) < 1e3 for key in keys)
+
+
+@pytest.mark.parametrize(("late", "is_opened"), [("f", False), ("ef", False), ("def", True)])
+def test_a_server_that_cheats_opens_a_late_upload_only_among_three_sites(late, is_opened):
+    sites = Steps("abcdef")
+    sites.silent = set(late)
+    sites.step()
+    rosters, parts = sites.sent[0]
+    assert opens(rosters, parts, released(sites, rosters, "abcdef")) == is_opened
+
+
+def test_two_attempts_are_not_both_opened_in_whatever_order_the_sites_hear_of_them():
+    sites, attempts = Steps("abcdefg"), []
+
+    def noted(rosters):
+        attempts.append(rosters)
+        raise KeyboardInterrupt
+
+    for names in "abcdefg", "abcdef":
+        with pytest.raises(KeyboardInterrupt):
+            sites.coordinator.masked_sum("step/1", names, FORM, noted)
+    parts = [{}, {}]
+    for site in "abcdefg":
+        for at in (at for at in ((1, 0) if site < "d" else (0, 1)) if site in attempts[at]):
+            parts[at][site] = sites.contribution(site, "step/1", attempts[at][site])
+    shares = released(sites, attempts[0], "abcg"), released(sites, attempts[1], "def")
+    assert list(map(opens, attempts, parts, shares)) == [False, True]
+
+
 def test_without_the_pad_a_step_takes_one_exchange():
     sites = Steps()
     assert [sites.step(f"step/{n}", padded=False) for n in (1, 2)] == [(10, "abcd")] * 2
@@ -144,6 +193,27 @@ def test_after_an_abandoned_step_the_others_are_asked_at_other_weights(tmp_path,
     assert ["".join(line["sites"]) for line in ran.metrics] == ["abcd", "abcd", "", "abc", "abc"]
     models = {r.values["round"]: r.blobs["digest"] for site, r, _ in tap.of(Step.kind) if site == "a"}
     assert len(set(models.values())) == 5
+
+
+def test_a_masked_mean_takes_one_exchange_and_after_an_abandoned_one_the_weights_are_others(
+    tmp_path, monkeypatch
+):
+    models = []
+
+    def fails(site, kind, request):
+        if (site, kind) == ("a", Kind.EPOCHS):
+            models.append(request.tensors["params"].clone())
+        if (site, kind) == ("d", MeanUpdate.kind) and request.values["round"] >= 3:
+            return Payload(request.values | {"weight": 2.0}, request.tensors, request.blobs)
+        return None
+
+    Wiretap(monkeypatch, fails)
+    ran = Lab(tmp_path).run(
+        "fedavg", SKEWED | {"d": (4, 4, 4)}, rounds=4, privacy={"secure_aggregation": True}
+    )
+    assert ["".join(line["sites"]) for line in ran.metrics] == ["abcd", "abcd", "", "abc"]
+    assert ran.metrics[1]["exchanges"] - ran.metrics[0]["exchanges"] == 2  # the epochs, and the mean
+    torch.testing.assert_close(models[3] - models[2], (models[2] - models[1]) / 2)
 
 
 def test_a_request_that_is_replayed_gets_no_second_vector_under_its_masks():

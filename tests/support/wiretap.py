@@ -11,6 +11,7 @@ from unskew.queries import Step
 from unskew.secagg.fixed_point import Format
 from unskew.secagg.handshake import read_plan
 from unskew.secagg.masks import Mask
+from unskew.secagg.pad import possible_keys
 
 
 class Wiretap:
@@ -32,7 +33,7 @@ class Wiretap:
 
     def masked_steps(self, shapes):
         """For each completed attempt: its format, each site's bytes, and the pad's key if it has one."""
-        parts = {}
+        parts, shares = {}, {}
         for site, kind, request, reply in self.messages:
             if kind == Step.kind and "contribution" in reply.blobs:
                 sizes = [*map(math.prod, shapes), len(request.tensors["buffers"]) + 1]  # and the loss
@@ -43,8 +44,10 @@ class Wiretap:
                     yield form, parts, None
                     parts = {}
             elif kind is Kind.SUM and request.values["step"] == "release" and parts:
-                yield form, parts, pb.Pad.FromString(reply.blobs["body"]).key
-                parts = {}
+                shares[site] = pb.Pad.FromString(reply.blobs["body"]).key
+                for key, _ in possible_keys(plan, shares):  # once there are enough
+                    yield form, parts, key
+                    parts, shares = {}, {}
 
 
 def opened(form, parts, pad=None):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -20,6 +21,7 @@ from unskew.secagg.encrypted import ckks
 from unskew.secagg.encrypted.tokens import check_tokens
 from unskew.secagg.fixed_point import Format, Words
 from unskew.secagg.handshake import (
+    ATTEMPT_BYTES,
     CONTRIBUTE,
     FORMAT,
     HELLO,
@@ -32,6 +34,7 @@ from unskew.secagg.handshake import (
     verify_hello,
 )
 from unskew.secagg.masks import shared_secret
+from unskew.secagg.pad import possible_keys, shares_needed
 from unskew.secagg.roster import Candidates, Participant, SumFailed
 from unskew.secagg.sealed import sealed_plan
 from unskew.secagg.survey import MAX_WORDS
@@ -67,6 +70,7 @@ class Coordinator:
         self._reject = reject
         self._probe = X25519PrivateKey.generate()
         self._keys: dict[str, Participant] = {}
+        self._clock = 0  # of the last attempt
 
     def encrypted_sum(self, purpose: str, sites: Iterable[str]) -> bytes:
         """The sealed total of the sites' surveys, which only sites can open."""
@@ -105,7 +109,8 @@ class Coordinator:
         """Get the run's key of each site whose key is unknown. Returns the fewest sites that all accept."""
         if unknown := set(sites) - self._keys.keys():
             invitation = key_invitation(self._run_id, self._job_hash)
-            self._keys |= self._hellos(Candidates("keys", unknown, self._reject), invitation)
+            greeted = self._hellos(Candidates("keys", unknown, self._reject), invitation)
+            self._keys |= greeted
         return max((self._keys[site].min_sites for site in sites if site in self._keys), default=1)
 
     def masked_sum(
@@ -137,11 +142,12 @@ class Coordinator:
                 continue
             invitation = self._invitation(purpose, pb.MASKED_SUM)
             plan = _plan(candidates, invitation, {s: keyed[s] for s in roster}, unpadded=not padded)
-            keys = {site: self._keys.pop(site) for site in roster}  # of no more use, unless all goes well
-            if self._collect(
-                candidates, _rosters(plan, keyed), total := MaskedTotal(form), contribute, settled
-            ):
-                self._keys |= keys
+            total, is_complete = MaskedTotal(form), False
+            try:
+                is_complete = self._collect(candidates, _rosters(plan, keyed), total, contribute, settled)
+            finally:  # a site may have a new key by now
+                self._keys = {s: key for s, key in self._keys.items() if is_complete or s not in keyed}
+            if is_complete:
                 if not (padded or total.words.unmasked):
                     raise candidates.failure(f"the masks did not cancel: {_UNTRACEABLE}")
                 if not padded or self._unpadded(candidates, plan, total):
@@ -152,7 +158,9 @@ class Coordinator:
 
     def _invitation(self, purpose: str, kind: pb.Kind.ValueType) -> pb.Invitation:
         invitation = pb.Invitation(format=FORMAT, run_id=self._run_id, job_hash=self._job_hash, kind=kind)
-        invitation.purpose, invitation.attempt = purpose, secrets.token_bytes(16)
+        self._clock = max(self._clock + 1, time.time_ns())
+        invitation.purpose = purpose
+        invitation.attempt = self._clock.to_bytes(8) + secrets.token_bytes(ATTEMPT_BYTES - 8)
         return invitation
 
     def _hellos(self, candidates: Candidates, invitation: pb.Invitation) -> dict[str, Participant]:
@@ -217,16 +225,16 @@ class Coordinator:
 
     def _unpadded(self, candidates: Candidates, plan: bytes, total: MaskedTotal) -> bool:
         """Have the pad released, and take it off. All are asked, so that all record the sum as completed."""
-        request = pb.Release(plan=plan).SerializeToString()
-        keys: dict[str, bytes] = {}
-        for site, reply in self._ask(RELEASE, dict.fromkeys(read_plan(plan).roster, request)):
+        request, agreed = pb.Release(plan=plan).SerializeToString(), read_plan(plan)
+        shares: dict[str, bytes] = {}
+        for site, reply in self._ask(RELEASE, dict.fromkeys(agreed.roster, request)):
             with _blaming(site, candidates.reject):
-                keys[site] = parse(pb.Pad, _capped(reply, 64)).key
-        if not keys:
+                shares[site] = parse(pb.Pad, _capped(reply, 64)).key
+        if len(shares) < shares_needed(agreed):
             return False
-        for key in dict.fromkeys(keys.values()):
+        for key, wrong in possible_keys(agreed, shares):
             if total.take_off_pad(key):
-                for site in (site for site, theirs in keys.items() if theirs != key):
+                for site in wrong:
                     candidates.reject(site, "it released a wrong key")
                 return True
         raise candidates.failure(f"the masks did not cancel: {_UNTRACEABLE}")

@@ -28,6 +28,7 @@ HELLO, CONTRIBUTE, OPEN, RELEASE = "hello", "contribute", "open", "release"
 
 ALL_PAIRS_UP_TO = 64
 NEIGHBOURS = 16
+ATTEMPT_BYTES = 24
 
 _MAX_STATEMENT_BYTES = 4096
 _SIGNED = b"unskew hello\0"  # the same key signs TLS handshakes

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from unskew.errors import BadMessage, InputError, RunError
 from unskew.protos import census_pb2 as pb
-from unskew.secagg.handshake import FORMAT, parse, read_names
+from unskew.secagg.handshake import ATTEMPT_BYTES, FORMAT, Agreement, parse, read_names
 from unskew.secagg.survey import Tally
 
 REMEMBERED_ROUNDS = 509
@@ -42,18 +42,25 @@ class SumHistory:
         if (attempt := self.attempt(invitation.kind)) and attempt.invitation == invitation:
             del self._store[_slot(invitation.kind)]
 
-    def spend(self, purpose: str, plan_digest: bytes) -> bool:
-        """Note that the run's key makes masks for this attempt at a step. False if it has before."""
-        key, number = self._key("spent", purpose), _split(purpose)[1]
-        record = _read(pb.Spent, self._store[key]) if key in self._store else pb.Spent()
+    def spend(self, plan: Agreement) -> bool:
+        """Note that the run's key makes masks for this attempt at a sum. False if it has before."""
+        record = self._spent(purpose := plan.invitation.purpose)
+        if fresh := plan.digest not in record.plans:
+            record.plans.append(plan.digest)
+            record.latest = max(record.latest, _rank(plan))
+            self._store[self._key("spent", purpose)] = record.SerializeToString()
+        return fresh
+
+    def is_latest(self, plan: Agreement) -> bool:
+        """Of the attempts that the site has put a part into, in an order that is the same at all sites."""
+        return self._spent(plan.invitation.purpose).latest == _rank(plan)
+
+    def _spent(self, purpose: str) -> pb.Spent:
+        data, number = self._store.get(self._key("spent", purpose)), _split(purpose)[1]
+        record = _read(pb.Spent, data) if data else pb.Spent()
         if record.number > number:
             raise _too_old(purpose)
-        plans = list(record.plans) if record.number == number else []
-        if fresh := plan_digest not in plans:
-            self._store[key] = pb.Spent(
-                format=FORMAT, number=number, plans=[*plans, plan_digest]
-            ).SerializeToString()
-        return fresh
+        return record if data and record.number == number else pb.Spent(format=FORMAT, number=number)
 
     def settled_roster(self, purpose: str) -> bytes:
         """The roster with which the purpose was completed; empty if it was not."""
@@ -107,6 +114,10 @@ class SumHistory:
     def _key(self, what: str, purpose: str) -> str:
         family, number = _split(purpose)
         return f"sum-{what}-{_digest(self._run_id, family)}-{number % REMEMBERED_ROUNDS}"
+
+
+def _rank(plan: Agreement) -> bytes:
+    return plan.invitation.attempt[:ATTEMPT_BYTES].ljust(ATTEMPT_BYTES, b"\0") + plan.digest
 
 
 def _slot(kind: pb.Kind.ValueType) -> str:

@@ -56,11 +56,3 @@ class Mask:
         stream = Cipher(algorithms.AES(self.key), _COUNTER).encryptor()
         noise = np.frombuffer(stream.update(bytes(4 * limbs.size)), "<u4").reshape(limbs.shape)
         (np.add if self.adds else np.subtract)(limbs, noise, out=limbs)
-
-
-def pad_key(group_secret: bytes, plan_digest: bytes) -> bytes:
-    """The key of one more mask, which nobody subtracts until a site releases it.
-
-    It keeps a late upload from completing an abandoned attempt, whose total would give that site away.
-    """
-    return derive_key(group_secret, b"pad", plan_digest)

@@ -34,7 +34,8 @@ from unskew.secagg.handshake import (
     verify_hello,
 )
 from unskew.secagg.history import SumHistory, settled_record
-from unskew.secagg.masks import Mask, derive_key, pad_key, shared_secret
+from unskew.secagg.masks import Mask, derive_key, shared_secret
+from unskew.secagg.pad import pad_key, pad_share
 from unskew.secagg.sealed import open_sealed, sealed_plan
 from unskew.secagg.sum_masks import SumMasks
 from unskew.secagg.survey import Survey, Tally
@@ -66,8 +67,8 @@ class Party:
         self._noise_tag = noise_tag
         self._min_sites, self._on_roster = min_sites, on_roster
         self._history = SumHistory(store, run_id)
-        # A cache for the run's key, by neighbour: that key, the hash of the checked hello, and their secret.
-        self._agreed: dict[str, tuple[bytes, bytes, bytes]] = {}
+        # A cache for the run's key, by neighbour: that key, the checked hello, and their secret.
+        self._agreed: dict[str, tuple[bytes, tuple[bytes, bytes], bytes]] = {}
 
     def answer(self, step: str, request: bytes, source: Source) -> bytes:
         try:
@@ -100,13 +101,13 @@ class Party:
         if (settled := self._history.settled_roster(purpose)) not in (b"", plan.names):
             return pb.Contribution(settled_roster=settled)
         self._check_member(plan)
-        if key is None or not (self._history.spend(purpose, plan.digest) or repeats):
+        if key is None or not (self._history.spend(plan) or repeats):
             return pb.Contribution(problem=pb.STALE_KEY)
         pairs = [mask.branch(asked) for mask in self._masks(plan, roster, key)]
         self._warn_of_differencing(plan)
         if plan.unpadded:  # this contribution may complete it, now or at any later time
             self._settle(plan)
-        pad = None if plan.unpadded else Mask(pad_key(self._kit.group_secret, plan.digest), adds=True)
+        pad = None if plan.unpadded else Mask(pad_key(self._kit.group_secret, plan), adds=True)
         sites_pad = Mask(derive_key(self._kit.group_secret, b"sites' pad", plan.digest + asked), adds=True)
         return SumMasks(Peers.of(roster), pairs, pad, sites_pad, self._kit.name == plan.roster[0])
 
@@ -213,8 +214,10 @@ class Party:
         if plan.invitation.kind != pb.MASKED_SUM:
             raise BadMessage("only a masked sum has a pad")
         self._check_member(plan)
+        if not self._history.is_latest(plan):
+            raise BadMessage("the pad is not that of this site's latest attempt at the sum")
         self._settle(plan)
-        return pb.Pad(key=pad_key(self._kit.group_secret, plan.digest))
+        return pb.Pad(key=pad_share(self._kit.group_secret, plan, self._kit.name))
 
     def _settle(self, plan: Agreement) -> None:
         self._history.settle(plan.invitation.purpose, settled_record(plan.invitation.purpose, plan.names))
@@ -248,7 +251,7 @@ class Party:
         agreed = self._agreed if attempt.invitation.kind == pb.RUN_KEY else {}
         masks, own, private_key = [], attempt.SerializeToString(), None
         for name, hello in zip(expected, roster.hellos, strict=True):
-            sent = hashlib.sha256(hello.SerializeToString()).digest()
+            sent = hello.certificate, hello.statement  # each greeting signs them anew
             if (known := agreed.get(name)) is None or known[:2] != (own, sent):
                 private_key = private_key or X25519PrivateKey.from_private_bytes(attempt.private_key)
                 known = agreed[name] = own, sent, self._secret(name, hello, attempt, private_key)

@@ -11,7 +11,7 @@ from unskew.secagg.blind import counts
 from unskew.secagg.encrypted.ckks import Adder
 from unskew.secagg.encrypted.isolation import ChildAdder
 from unskew.secagg.fixed_point import Format
-from unskew.secagg.masks import KEY_BYTES, Mask
+from unskew.secagg.masks import Mask
 
 
 class MaskedTotal:
@@ -24,8 +24,6 @@ class MaskedTotal:
 
     def take_off_pad(self, key: bytes) -> bool:
         """Whether this is the pad's key and all masks cancelled. If not, the total stays as it was."""
-        if len(key) != KEY_BYTES:
-            return False
         self.words.mask(Mask(key, adds=False))
         if not (cancelled := self.words.unmasked):
             self.words.mask(Mask(key, adds=True))
