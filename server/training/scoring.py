@@ -13,6 +13,7 @@ from unskew.data.samples import Samples
 from unskew.job.prospect import Prospect
 from unskew.protos.requests import Ping
 from unskew.queries import Hits, NoisyScores, Scores
+from unskew.queries.scoring import TOO_FEW, expects_too_few
 from unskew.secagg.roster import SumFailed
 from unskew.server.run.federation import GridFederation
 from unskew.sums.federation import Roster
@@ -32,6 +33,8 @@ class Scorer:
         """`roster` is the sites that hold rows back; it stays the same for the whole run."""
         self._federation, self._context, self._roster = federation, context, list(roster)
         self.test = None if test is None else test.to(context.model.device)
+        if test is None and roster and not context.trial and expects_too_few(context):
+            log.warning("Expect no scores: %s.", TOO_FEW)
 
     def __call__(
         self, params: Tensor, buffers: Tensor, mark: str, present: Collection[str], *, interim: bool = False
@@ -46,10 +49,11 @@ class Scorer:
                 "scored_on": "nothing: there is no test set, and no site holds rows back"
             }
         try:
-            return self._at_sites({"params": params, "buffers": buffers, "mark": mark}, sites, interim)
+            found = self._at_sites({"params": params, "buffers": buffers, "mark": mark}, sites, interim)
         except SumFailed as error:
             log.warning("No scores. %s", error)
             return task.unscored() | {"scored_on": f"nothing: {error}"}
+        return task.unscored() | {"scored_on": f"nothing: {TOO_FEW}"} if found.get("rows") == 0 else found
 
     def _at_sites(self, model: dict[str, Any], sites: list[str], interim: bool) -> dict[str, Any]:
         federation, accounts = self._federation, self._federation.accounts

@@ -118,17 +118,62 @@ def test_columns_are_inputs_beside_the_image_only_if_listed(photos):
 
 @pytest.mark.slow
 def test_a_folder_of_series_trains_and_no_header_reaches_a_run(tmp_path):
-    for number in range(24):
+    for number in range(90):
         stored = RNG.normal(1000 + 100 * (number % 2), 50, (RNG.integers(4, 7), 12, 16))
-        dicom_series(tmp_path / "scans" / ("well", "ill")[number % 2] / str(number), stored)
+        dicom_series(
+            tmp_path / "scans" / ("well", "ill")[number % 2] / str(number), stored, patient=f"Secret{number}"
+        )
     starter = starter_job([str(tmp_path / "scans")], tmp_path, label=None, columns=None)
     (tmp_path / "job.toml").write_text(starter.text)
 
-    result = unskew.simulate(unskew.Job.load(tmp_path / "job.toml", ["rounds=15"]), tmp_path / "run")
+    result = unskew.simulate(
+        unskew.Job.load(tmp_path / "job.toml", ["rounds=15", "simulation.sites=3"]), tmp_path / "run"
+    )
 
     assert result["accuracy"] == 1
     assert unskew.load(tmp_path / "run").predict(tmp_path / "scans/ill/1").tolist() == ["ill"]
     assert not any(b"Secret" in file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize(
+    ("ids", "keys", "people"),
+    [
+        ("P1 P2 P1 P3", {}, 3),
+        ("P1 P2 P1 P3", {"group": False}, 4),
+        ("A1 A1 A1 A1", {}, 4),
+        ("X X Y Y", {}, 4),
+    ],
+)
+def test_without_a_column_for_it_the_headers_say_whose_a_scan_is(tmp_path, ids, keys, people):
+    rows = [
+        (dicom_series(tmp_path / f"s{at}", RNG.random((2, 4, 4)) * 99, patient=id_).name, "ab"[at % 2])
+        for at, id_ in enumerate(ids.split())
+    ]
+    raw = read_data(table(tmp_path / "rows.csv", ["scan", "ill"], rows), SPEC.model_copy(update=keys))
+    assert len(set(raw.people())) == people
+
+
+def test_a_mask_in_black_and_white_among_several_structures_is_named(tmp_path):
+    for name, array in {"scan": RNG.random((4, 4)), "two": 2 * np.eye(4), "white": 255 * np.eye(4)}.items():
+        np.save(tmp_path / name, array)
+    rows = table(
+        tmp_path / "rows.csv", ["scan", "mask"], [["scan.npy", f"{n}.npy"] for n in ("two", "white")]
+    )
+    with pytest.raises(InputError, match=r"white\.npy: it has the labels 0 and 255.*data\.relabel"):
+        read_data(rows, MASKS)
+    relabelled = read_data(rows, MASKS.model_copy(update={"relabel": {"255": "2"}}))
+    assert len(local_schema(relabelled, MASKS).target.labels) == 3
+
+
+@pytest.mark.parametrize("spec", [SPEC, MASKS])
+def test_a_scan_whose_header_is_in_centimetres_is_refused(tmp_path, spec):
+    nifti(tmp_path / "mask.nii", np.ones((9, 9, 9), np.uint8))
+    for name, unit in {"a": 1, "b": 1, "small": 0.1}.items():
+        nifti(tmp_path / f"{name}.nii", RNG.random((9, 9, 9)), np.diag([unit, unit, unit, 1]))
+    rows = table(tmp_path / "rows.csv", ["scan", "mask", "ill"], [(f"{n}.nii", "mask.nii", n) for n in "ab"])
+    schema = local_schema(read_data(rows, spec), spec)
+    with pytest.raises(InputError, match=r"small\.nii: .* 0\.1 times as long .* millimetres"):
+        everything(schema, read_data(tmp_path / "small.nii", spec, labelled=False))
 
 
 def test_split_writes_tables_that_lead_to_the_same_files(photos):

@@ -14,7 +14,7 @@ def nifti(path, array, affine=None):
     return path
 
 
-def dicom_series(folder, stored, slopes=None, modality="CT", places=None, series=None):
+def dicom_series(folder, stored, slopes=None, modality="CT", places=None, series=None, patient=""):
     """Axial slices [D, H, W], 2.5 mm apart, in files whose names and numbers are in no order."""
     folder.mkdir(parents=True, exist_ok=True)
     series, study = series or uid.generate_uid(), uid.generate_uid()
@@ -23,6 +23,7 @@ def dicom_series(folder, stored, slopes=None, modality="CT", places=None, series
         file.SOPClassUID = uid.CTImageStorage if modality == "CT" else uid.MRImageStorage
         file.SOPInstanceUID, file.SeriesInstanceUID, file.StudyInstanceUID = uid.generate_uid(), series, study
         file.Modality, file.PatientName, file.InstanceNumber = modality, "Secret^Patient", int(name)
+        file.PatientID = patient
         file.ImagePositionPatient = [-10, 20, 2.5 * (index if places is None else places[index])]
         file.ImageOrientationPatient, file.PixelSpacing = [1, 0, 0, 0, 1, 0], [0.8, 0.5]
         file.set_pixel_data(stored[index].astype(np.uint16), "MONOCHROME2", 16)

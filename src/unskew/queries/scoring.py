@@ -12,7 +12,7 @@ from unskew.census.guarded.figures import Blur, People
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.secagg.blind.counts import FIVE
-from unskew.sums.query import Context
+from unskew.sums.query import Context, TrainingContext
 from unskew.sums.share import Share
 from unskew.tasks.covered import cover_of
 from unskew.tasks.task import Task
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from unskew.client.site_data import SiteData
 
 PLENTY = 3 * FIVE  # people that a sum is expected to have, so that it surely has five
+TOO_FEW = (
+    f"the sites hold back too few people for a score, which takes {FIVE} at a site or {PLENTY} in all. Raise"
+    " data.holdout, or give data.test"
+)
 
 
 def blur_for(site: SiteData, rows: RawData, sites: int | None = None) -> Blur:
@@ -38,6 +42,13 @@ def expected_people(site: SiteData, part: float) -> float:
 def held_part(context: Context) -> float:
     """Held-back rows for each training row."""
     return context.job.data.holdout / (1 - context.job.data.holdout)
+
+
+def expects_too_few(context: TrainingContext) -> bool:
+    """Whether the held-back rows will hardly be scored, even if each is another person."""
+    facts, job = context.plan.facts, context.job
+    held = held_part(context) * facts.rows
+    return job.is_guarded and not job.guarantee and held < min(PLENTY, FIVE * facts.sites)
 
 
 def covered(site: SiteData, values: NDArray[Any], rows: RawData, part: float = 0.0) -> Share:

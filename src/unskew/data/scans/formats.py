@@ -24,6 +24,7 @@ VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha")
 DICOM_SUFFIXES = (".dcm", ".dicom", ".ima")
 
 _MODALITY = "0008|0060"
+_PATIENT = "0010|0020"
 _POSITION = "0020|0032"
 _AIR = -500  # in Hounsfield units; other scans have no such values
 _UPRIGHT = "LPS"  # DICOM's own: the axes run to the patient's left, back and head
@@ -46,6 +47,7 @@ class Scan:
     image: Any = None
     orientation: str | None = None
     is_photograph: bool = False
+    patient: str = ""  # DICOM's ID
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -171,7 +173,7 @@ def _medical(path: str) -> Scan:
     import SimpleITK as sitk
 
     sitk.ProcessObject.SetGlobalWarningDisplay(False)
-    image, modality = _series(path) if Path(path).is_dir() else _single(path)
+    image, (modality, patient) = _series(path) if Path(path).is_dir() else _single(path)
     if image.GetDimension() == 4:  # such as the sequences of an MRI study
         image = sitk.Compose([image[:, :, :, at] for at in range(image.GetSize()[3])])
     if image.GetDimension() > 3:
@@ -182,28 +184,30 @@ def _medical(path: str) -> Scan:
         image = image if orientation == _UPRIGHT else sitk.DICOMOrient(image, _UPRIGHT)
     voxels = _voxels(image, dimensions)
     is_ct = modality == "CT" if modality else np.fmin.reduce(voxels, None) < _AIR
-    return Scan(
-        path, voxels, "absolute" if is_ct else "relative" if modality else "unknown", image, orientation
-    )
+    scale: Scale = "absolute" if is_ct else "relative" if modality else "unknown"
+    return Scan(path, voxels, scale, image, orientation, patient=patient)
 
 
-def _single(path: str) -> tuple[Any, str]:
+def _single(path: str) -> tuple[Any, list[str]]:
+    """The image, and its modality and patient."""
     import SimpleITK as sitk
 
     image = sitk.ReadImage(path, imageIO="" if path.lower().endswith(VOLUME_SUFFIXES) else "GDCMImageIO")
-    return image, image.GetMetaData(_MODALITY).strip() if image.HasMetaDataKey(_MODALITY) else ""
+    return image, [
+        image.GetMetaData(key).strip() if image.HasMetaDataKey(key) else "" for key in (_MODALITY, _PATIENT)
+    ]
 
 
-def _series(folder: str) -> tuple[Any, str]:
+def _series(folder: str) -> tuple[Any, list[str]]:
     """Slices go by their positions, whatever their files are called."""
     import SimpleITK as sitk
 
     reader = sitk.ImageSeriesReader()
     if len(series := series_in(folder)) != 1:
         raise ValueError(f"it holds {len(series)} DICOM series; give a folder that has the files of one")
-    first, modality = _single((files := reader.GetGDCMSeriesFileNames(folder, series[0]))[0])
+    first, header = _single((files := reader.GetGDCMSeriesFileNames(folder, series[0]))[0])
     if len(files) == 1:
-        return first, modality
+        return first, header
     reader.SetFileNames(files)
     reader.MetaDataDictionaryArrayUpdateOn()
     if first.GetNumberOfComponentsPerPixel() == 1:  # or every slice is cast to the first one's type
@@ -215,7 +219,7 @@ def _series(folder: str) -> tuple[Any, str]:
     steps = np.linalg.norm(np.diff(np.array(places, float), axis=0), axis=1)
     if steps.max() >= 1.25 * steps.min():
         raise ValueError("its slices are not evenly spaced, so some are missing or repeated")
-    return image, modality
+    return image, header
 
 
 def _voxels(image: Any, dimensions: int) -> NDArray[Any]:

@@ -22,7 +22,9 @@ from unskew.data.schema import Files, Schema
 T = TypeVar("T")
 U = TypeVar("U")
 
+WHITE = 255
 _THREADS = min(4, os.cpu_count() or 1)
+_UNLIKE = 6  # times the usual length along every axis, which only another unit explains
 _ON_A_STRUCTURE = 0.5  # the share of patches that are placed over one, since most of a scan is background
 
 
@@ -81,9 +83,12 @@ class Loader:
         if self.files.spacing is None:
             return scan.size if self.n_labels else wanted
         ratios = np.divide(scan.spacing or (self.files.spacing if self.n_labels else 1.0), self.files.spacing)
-        if ratios.max() > 30:
+        # A model that takes whole scans has coarser voxels than they have, so there the lengths are compared.
+        found, what = (ratios, "its voxels are") if self.n_labels else (ratios * scan.size / wanted, "it is")
+        if ratios.max() > 30 or (scan.spacing and not (found.max() > 1 / _UNLIKE and found.min() < _UNLIKE)):
             raise unreadable(
-                scan.path, f"its voxels are {ratios.max():.0f} times as long as the other scans'"
+                scan.path,
+                f"{what} {found.max():.2g} times as long as is usual; see that its header is in millimetres",
             )
         return tuple(map(int, (ratios * scan.size).round().clip(min=1)))
 
@@ -120,6 +125,10 @@ class Patches(Drawn):
 
 def read_mask(path: str, scan: Scan, relabel: Mapping[str, str]) -> NDArray[np.uint8]:
     """Labels from 0, on the scan's grid. A picture in black and white has the labels 0 and 1."""
+    return as_labels(stored_mask(path, scan, relabel), path)
+
+
+def stored_mask(path: str, scan: Scan, relabel: Mapping[str, str]) -> NDArray[Any]:
     voxels = aligned(read_scan(path, is_mask=True), scan, is_mask=True)
     if len(voxels) > 1:
         raise unreadable(path, f"it has {len(voxels)} channels, and a mask has one number for each voxel")
@@ -130,8 +139,12 @@ def read_mask(path: str, scan: Scan, relabel: Mapping[str, str]) -> NDArray[np.u
         found, places = np.unique(mask, return_inverse=True)
         new = [int(relabel.get(str(old), relabel.get("*", old) if old else 0)) for old in found.tolist()]
         mask = np.array(new)[places].reshape(mask.shape)
-    if mask.max() == 255 and not (mask % 255).any():
-        mask = mask // 255
+    return np.asarray(mask)
+
+
+def as_labels(mask: NDArray[Any], path: str) -> NDArray[np.uint8]:
+    if mask.max() == WHITE and not (mask % WHITE).any():
+        mask = mask // WHITE
     if not 0 <= mask.min() <= mask.max() < MAX_MASK_LABELS:
         raise unreadable(
             path,
