@@ -78,3 +78,12 @@ def test_three_machines_from_nothing_to_a_second_job(tmp_path):
         follower = start("ann", second)
         approve_everywhere()
         assert (tmp_path / "south/jobs" / printed(follower).strip() / "model.json").exists()
+
+
+@pytest.mark.slow
+def test_the_cost_beforehand(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+
+    said = run(shell_blocks(PAGE, "Know the cost beforehand"), tmp_path)
+
+    assert "exchanges" in said and "link_seconds" in said and not (tmp_path / "runs").exists()
