@@ -6,7 +6,7 @@ import pytest
 from support.studies import InMemory, found, patients, split
 
 from unskew.analyses.disclosure.overlap import clear
-from unskew.analyses.fits.newton import NewtonStep
+from unskew.analyses.fits.sums import NewtonStep
 from unskew.analyses.run import analyse
 from unskew.errors import BadMessage, InputError
 
@@ -85,18 +85,16 @@ def test_a_table_a_crude_fit_and_an_adjusted_one_run_in_turn():
 
 def test_a_gap_does_not_let_the_server_subtract_two_fits():
     def opened(memory):
-        """The rows and the sum of their ages, from the information of the crude and the adjusted fit."""
+        """The rows and the sum of their squared outcomes, from each fit's first step."""
         for terms in (["age"], ["age", "grade"]):
             analysis = {"name": "glm", "family": "gaussian", "terms": terms}
             sites = InMemory(split(PATIENTS), memory, analysis=analysis, data={"label": "pressure"})
-            sites.conclusion()
-            (rows, ages, *_), age = (
-                sites.sum(sites.last(NewtonStep)).information[0],
-                sites.study.column("age"),
-            )
-            yield np.array([rows, rows * age.mean + ages * age.std])
+            rows = sites.conclusion().finding.rows
+            first = next(query for query, _ in sites.opened if isinstance(query, NewtonStep))
+            yield np.array([rows, sites.sum(first).deviance * sites.study.schema.target.std**2])
 
-    assert np.subtract(*opened(None)) == pytest.approx([1, PATIENTS.age[17]])  # at sites that forget
+    squared = (PATIENTS.pressure[17] - PATIENTS.pressure.mean()) ** 2
+    assert np.subtract(*opened(None)) == pytest.approx([1, squared])  # at sites that forget
     assert 5 <= np.subtract(*opened({}))[0] < 30
 
 

@@ -2,14 +2,13 @@
 
 import lifelines
 import numpy as np
+import patsy
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
-from scipy import optimize, special, stats
-from sklearn.metrics import roc_auc_score
 from support.studies import InMemory, found, patients, split
 
-from unskew.analyses.fits.newton import NewtonStep
+from unskew.analyses.fits.sums import NewtonStep
 from unskew.errors import BadMessage, InputError
 
 PATIENTS = patients()
@@ -51,6 +50,15 @@ def assert_same(fit, names, estimates, errors):
         assert [own.estimate, own.se] == pytest.approx(theirs[name], abs=1e-7), name
 
 
+def assert_same_tests(fit, names, pooled):
+    beta, covariance = np.asarray(pooled.params), np.asarray(pooled.cov_params())
+    terms = np.array([ours(name).replace("=M", "").partition("=")[0] for name in names])
+    for term, own in fit.tests.items():
+        part = np.isin(terms, [*fit.tests]) if term == "(all)" else terms == term
+        chi2 = beta[part] @ np.linalg.solve(covariance[np.ix_(part, part)], beta[part])
+        assert (own.chi2, own.df) == (pytest.approx(chi2, rel=1e-6), part.sum()), term
+
+
 @pytest.mark.parametrize("site_effects", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_glm_is_that_of_the_pooled_rows(family, site_effects):
@@ -67,6 +75,7 @@ def test_a_glm_is_that_of_the_pooled_rows(family, site_effects):
     own = fit.coefficients["crp"]
     assert [own.low, own.high, own.p] == pytest.approx([*pooled.conf_int().loc["crp"], pooled.pvalues["crp"]])
     assert fit.deviance == pytest.approx(pooled.deviance)
+    assert_same_tests(fit, pooled.params.index, pooled)
 
 
 @pytest.mark.slow
@@ -90,6 +99,12 @@ def test_a_spline_spans_the_natural_cubic_splines_of_its_knots():
 
     assert fit.deviance == pytest.approx(pooled.ssr)
     assert fit.coefficients["sex=M"].estimate == pytest.approx(pooled.params["sex[T.M]"])
+    own = fit.splines["spline(age)"]
+    rows = PATIENTS[:42].assign(age=[*own.values, own.reference], sex="F")
+    known = patsy.dmatrix(f"sex + {curve}", PATIENTS)
+    design = np.asarray(patsy.dmatrix(known.design_info, rows))
+    contrast = sm.OLS(PATIENTS.pressure.values, np.asarray(known)).fit().t_test(design[:-1] - design[-1])
+    assert [*own.low, *own.high] == pytest.approx(contrast.conf_int().T.ravel(), abs=1e-6)
     assert knots == pytest.approx(PATIENTS.age.quantile([0.05, 0.35, 0.65, 0.95]).tolist(), abs=1.5)
 
 
@@ -105,6 +120,7 @@ def test_several_rows_of_one_person_get_the_sandwich():
         disp=0, cov_type="cluster", cov_kwds={"groups": frame.who}
     )
     assert_same(fit, pooled.params.index, pooled.params, pooled.bse)
+    assert_same_tests(fit, pooled.params.index, pooled)
     assert fit.clusters == 300
 
 
@@ -116,6 +132,7 @@ def test_cox_is_stratified_by_site_with_efrons_ties():
     )
     pooled = model.fit()
     assert_same(fit, model.exog_names, pooled.params, pooled.bse)
+    assert_same_tests(fit, model.exog_names, pooled)
 
 
 @pytest.mark.slow
@@ -137,6 +154,26 @@ def test_hazards_that_cross_are_found_and_others_are_not():
         for own in (days, crossing)
     )
     assert min(steady["age"].p, steady["sex"].p, crossed["age"].p) > 0.05 and crossed["sex"].p < 1e-9
+
+
+def test_the_test_of_hazards_is_the_score_test_of_an_effect_that_grows_with_time():
+    frame = PATIENTS[:150].assign(site=0, days=PATIENTS.days[:150] + np.arange(150) / 150).sort_values("days")
+    fit = found(frame, analysis={"name": "cox", "terms": ["age", "pressure"]}, data=SURVIVAL)
+    x, beta = frame[["age", "pressure"]].to_numpy(), [own.estimate for own in fit.coefficients.values()]
+    score, information, survival = np.zeros(4), np.zeros((4, 4)), 1.0
+    for at in np.flatnonzero(frame.died):
+        both, weights = np.hstack([x[at:], x[at:] * (1 - survival)]), np.exp(x[at:] @ beta)
+        centred = both - (weights := weights / weights.sum()) @ both
+        score, information = score + centred[0], information + centred.T * weights @ centred
+        survival *= 1 - 1 / len(both)
+    for term, part in {"age": [0, 1, 2], "pressure": [0, 1, 3], "(all)": [0, 1, 2, 3]}.items():
+        chi2 = score[part] @ np.linalg.solve(information[np.ix_(part, part)], score[part])
+        assert fit.proportional_hazards[term].chi2 == pytest.approx(chi2, rel=1e-5)
+
+
+def test_a_site_that_lacks_a_term_is_named():
+    fit = glm(PATIENTS.assign(crp=PATIENTS.crp.where(PATIENTS.site != 1)), ["age", "crp"])
+    assert fit.sites == ["0", "2", "3"] and "1 has no value of crp" in fit.notes[0]
 
 
 def test_what_cannot_be_estimated_is_named_and_the_rest_is_right():
@@ -173,15 +210,18 @@ def test_a_fit_that_would_be_wrong_or_show_a_person_stops(columns, words):
 def test_one_event_in_a_large_level_is_no_separation():
     rare = (FIRST < 300) & (PATIENTS.ill == 0)
     frame = PATIENTS.assign(x=np.where(rare | (PATIENTS.ill.idxmax() == FIRST), "yes", "no"))
-    pooled = smf.logit("ill ~ x", frame).fit(disp=0)
-    assert_same(glm(frame, ["x"]), pooled.params.index, pooled.params, pooled.bse)
+    pooled = smf.logit("ill ~ x + age", frame).fit(disp=0)
+    assert_same(glm(frame, ["x", "age"]), pooled.params.index, pooled.params, pooled.bse)
+    for alone in (frame, frame.assign(x=1 * (frame.x == "yes"))):  # whose standard error would count the one
+        with pytest.raises(InputError, match="one to four people have one of the outcomes"):
+            glm(alone, ["x"])
 
 
 def test_sites_decline_a_step_that_puts_the_weight_on_the_oldest():
     sites = InMemory(split(PATIENTS), analysis={"name": "glm", "terms": ["age"]}, data={"label": "ill"})
     sites.conclusion()
     steep = sites.sum(sites.last(NewtonStep).model_copy(update={"beta": np.array([-250.0, 60.0])}))
-    assert steep.declined == 4 and not steep.information.any()
+    assert steep.declined == 4 and not steep.system.any()
 
 
 def test_a_site_takes_no_step_without_the_tickets():
@@ -191,64 +231,3 @@ def test_a_site_takes_no_step_without_the_tickets():
     forged = step.limits.model_copy(update={"tickets": step.limits.tickets + 1})
     with pytest.raises(BadMessage, match="no proof"):
         sites.sum(step.model_copy(update={"limits": forged}))
-
-
-def random_effects(y, v):
-    def deviance(between):
-        w = 1 / (v + between)
-        return -np.log(w).sum() + np.log(w.sum()) + w @ (y - w @ y / w.sum()) ** 2
-
-    between = optimize.minimize_scalar(deviance, bounds=(0, 5), options={"xatol": 1e-9}).x
-    w = 1 / (v + between)
-    mean = w @ y / w.sum()
-    reach = stats.t.ppf(0.975, len(y) - 2) * np.sqrt(between + w @ (y - mean) ** 2 / ((len(y) - 1) * w.sum()))
-    return np.array([mean, mean - reach, mean + reach])
-
-
-def test_the_range_for_a_new_site_is_that_of_real_refits():
-    frame = patients(6000, 2, [1 / 6] * 6)
-    fit = glm(frame, ["age", "sex"], validation={"new_site": True, "subgroups": ["stage"]})
-    scores = {"auc": [], "slope": [], "intercept": []}
-    for site, own in frame.groupby("site"):
-        eta = smf.logit("ill ~ age + sex", frame[frame.site != site]).fit(disp=0).predict(own, which="linear")
-        wins = np.sign(np.subtract.outer(eta[own.ill == 1].values, eta[own.ill == 0].values)) / 2 + 0.5
-        auc, variance = (
-            wins.mean(),
-            sum(wins.mean(axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1)),
-        )
-        slope = sm.Logit(own.ill, sm.add_constant(eta.values)).fit(disp=0)
-        level = sm.GLM(own.ill, np.ones(len(own)), sm.families.Binomial(), offset=eta).fit()
-        scores["auc"].append((special.logit(auc), variance / (auc * (1 - auc)) ** 2))
-        scores["slope"].append((slope.params.iloc[1], slope.bse.iloc[1] ** 2))
-        scores["intercept"].append((level.params.iloc[0], level.bse.iloc[0] ** 2))
-
-    for name, own in fit.new_site.items():
-        expected = random_effects(*np.array(scores[name]).T)
-        assert [own.estimate, *own.range] == pytest.approx(
-            special.expit(expected) if name == "auc" else expected, abs=0.01
-        )
-    late = frame[frame.stage == "III"]
-    assert fit.subgroups["stage"]["III"].observed_over_expected.low > 1  # which the model leaves out
-    assert fit.subgroups["stage"]["III"].about_rows == pytest.approx(len(late), abs=8)
-
-
-@pytest.mark.slow
-def test_scores_within_one_site_are_the_usual_ones():
-    frame, wanted = PATIENTS.assign(site=0), {"subgroups": []}
-    logistic = found(
-        frame, analysis={"name": "glm", "terms": ["age"]}, data={"label": "ill"}, validation=wanted
-    )
-    cox = found(frame, analysis={"name": "cox", "terms": ["age"]}, data=SURVIVAL, validation=wanted)
-    linear = glm(frame, ["age"], "gaussian", wanted)
-
-    assert logistic.performance.score.estimate == pytest.approx(
-        roc_auc_score(frame.ill, frame.age), abs=0.002
-    )
-    c_index = lifelines.utils.concordance_index(frame.days, -frame.age, frame.died)
-    assert cox.performance.score.estimate == pytest.approx(c_index, abs=0.002)
-    assert linear.performance.score.estimate == pytest.approx(frame.age.corr(frame.pressure) ** 2, abs=0.002)
-    risk, curve = smf.logit("ill ~ age", frame).fit(disp=0).predict(), logistic.decision_curve
-    benefit = [
-        np.mean((risk > t) * (frame.ill - (1 - frame.ill) * t / (1 - t))) for t in curve.thresholds[:12]
-    ]
-    assert curve.model[:12] == pytest.approx(benefit, abs=0.012)

@@ -11,6 +11,7 @@ from unskew.analyses.describe.counts import CellCounts, CellSizes
 from unskew.analyses.describe.moments import MomentSums
 from unskew.analyses.disclosure.suppression import withheld
 from unskew.errors import BadMessage
+from unskew.reports.analysis.tables import files, printed_table_one
 
 PATIENTS = patients()
 FIRST = np.arange(1000)
@@ -42,6 +43,21 @@ def test_numbers_of_any_size(offset, unit):
     own = described(PATIENTS[["site"]].assign(x=values, age=PATIENTS.age)).groups["all"].columns["x"]
     assert own.sd == pytest.approx(values.std(ddof=1), rel=1e-6)
     assert np.quantile(values, 0.48) <= own.quartiles[1] <= np.quantile(values, 0.52)
+
+
+def test_dates_flags_and_whole_numbers_are_printed_as_such():
+    days = np.datetime64("2019-03-01") + FIRST * 7 % 1000
+    table = described(PATIENTS[["site", "age", "ill"]].assign(seen=days.astype(str)), dates=["seen"])
+    own, printed = table.groups["all"].columns["seen"], dict(printed_table_one(table).rows[::-1])
+
+    assert (own.mean[:9], own.sd_days) == ("2020-07-1", pytest.approx(FIRST.std(ddof=1)))
+    assert abs((np.array(own.quartiles, "M8[D]") - np.sort(days)[[250, 500, 750]]).astype(int)).max() <= 20
+    assert (
+        f"{own.mean} (289 days)" in str(printed_table_one(table).rows)
+        and own.mean in files(table)["table1"].csv()
+    )
+    assert printed["    1 "] == f"{PATIENTS.ill.sum()} ({PATIENTS.ill.mean():.1%})"
+    assert all(quartile % 1 == 0 for quartile in table.groups["all"].columns["age"].quartiles)
 
 
 def test_a_column_that_a_site_lacks_is_missing_there():
@@ -145,6 +161,10 @@ def test_no_sum_of_margins_gives_a_small_cell():
         rows, levels = np.nonzero(hidden)
         by_row, by_level = (np.equal.outer(np.unique(own), own) * 1.0 for own in (rows, levels))
         free = linalg.null_space(np.vstack([by_row, by_level * np.where(rows, 1, -1)])) if len(rows) else None
+        if (inner.sum(0) >= 5).all() and few.any():  # so the levels could be the groups
+            turned = np.vstack([inner.sum(1), inner.T])
+            other = withheld((turned > 0) & (turned < 5), turned >= 5, turned[0] < 20)
+            assert hidden.all() or other.all() or (hidden[1:] == other[1:].T).all(), table
         assert hidden[few].all() and (few.any() or not hidden.any())
         if few.any():
             assert (np.abs(free[few[rows, levels]]).max(1) > 1e-6).all(), table
@@ -180,6 +200,15 @@ def test_curves_are_within_a_hundredth_of_lifelines(kind):
         assert min(own.events) >= 5 and sum(own.events) > 0.7 * rows.died.sum()
     stratified = survfunc.survdiff(frame.days, frame.died, frame.sex, strata=frame.site)
     assert curves.logrank_p == pytest.approx(stratified[1], rel=1e-6)
+
+
+def test_one_curve_of_many_rows():
+    frame = patients(3300)
+    own = found(frame, analysis={"name": "kaplan-meier"}, **CURVES).groups["all"]
+    pooled = lifelines.KaplanMeierFitter().fit(frame.days, frame.died)
+    assert len(own.times) > 40 and own.survival == pytest.approx(
+        pooled.predict(own.times).tolist(), abs=0.005
+    )
 
 
 @pytest.mark.slow

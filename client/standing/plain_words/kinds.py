@@ -9,6 +9,10 @@ from unskew.client.standing.plain_words.asked import CHEATING, FOR_GOOD, NO_ROW,
 from unskew.queries import disclosures
 from unskew.sums.query import Disclosed, Query
 
+SITE_SCORES = (
+    "With under about ten sites, the server can work out how well the model does at each, though it is not"
+    " told which site that is."
+)
 _FIT = "sums from which the strength of each link, and its uncertainty, are worked out"
 _ANALYSES = {  # what it works out, and from what
     "describe": ("counts and averages that describe the people", "counts, averages and spreads, by group"),
@@ -48,6 +52,7 @@ class ExactStatistics(Asked):
 
     def seen_by(self) -> Iterator[str]:
         own = ["which earlier analyses it was in", *["its columns' names"] * (self._name == "describe")]
+        own += ["whether one of these columns is wholly empty here"] * (self._name != "describe")
         own += ["whether a column's unit or coding is odd here"] * self.job.is_guarded
         yield (
             f"{SERVER}: the figures of all sites added up. This site's part is scrambled (masked), so that"
@@ -76,16 +81,7 @@ class ExactStatistics(Asked):
                 "The figures are exact. The job stops if its people differ from an earlier analysis's by one"
                 " to four, but three or more analyses together could still single out a person."
             )
-        if job.analysis.is_fit:
-            yield (
-                "While it works, the server sees how many people have each pair of categories, even where"
-                " that is one person. This is not in the result."
-            )
-        if job.validation and job.validation.new_site:
-            yield (
-                "The other sites see those counts too. With under about ten sites, the server can also work"
-                " out how well the model does at each, though not which site that is."
-            )
+        yield from [SITE_SCORES] * bool(job.validation and job.validation.new_site)
         yield CHEATING
         yield from self._standing_alone()
         yield FOR_GOOD

@@ -1,10 +1,12 @@
-"""What [analysis] rules out in a job's other tables, and how it has the data read."""
+"""What [analysis] and [validation] rule out in a job, and how an analysis has the data read."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
+from unskew.analyses.spec import ValidationSpec
+from unskew.base.wording import joined
 from unskew.data.names import name_key
 from unskew.data.spec import DataSpec
 
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
     from unskew.job.keys import JobKeys
 
 Keys = TypeVar("Keys", bound="JobKeys")
+
+VALIDATED_TASKS = ("classification", "regression", "survival")
 
 _OF_TRAINING = {
     "": ("passes", "rounds", "evaluate_every", "model", "train"),
@@ -28,8 +32,10 @@ def check_analysis(job: JobKeys) -> None:
 
 def _problems(job: JobKeys) -> Iterator[str]:
     analysis, data, chosen = job.analysis, job.data, job.chosen()
-    if job.validation and not (analysis and analysis.is_fit):
-        yield "[validation] is for the analyses glm and cox; remove it."
+    if job.validation and analysis and not analysis.is_fit:
+        yield f"{analysis.name} makes no model to validate; remove [validation]."
+    if job.validation and analysis is None:
+        yield from _of_trained_model(job, job.validation)
     if analysis is None:
         return
     name = analysis.name
@@ -46,6 +52,25 @@ def _problems(job: JobKeys) -> Iterator[str]:
                 yield f"{name} trains no network and holds no rows back; remove {path}."
     if name != "describe":
         yield from _of_outcome(job, data)
+
+
+def _of_trained_model(job: JobKeys, wanted: ValidationSpec) -> Iterator[str]:
+    method, data = job.method, job.data
+    if job.privacy.epsilon is not None:
+        yield "the sums of [validation] have no charge, so privacy.epsilon cannot cover them; remove one."
+    if data.task_name not in VALIDATED_TASKS:
+        yield f"[validation] is for {joined(VALIDATED_TASKS)}, and the task is {data.task_name}; remove it."
+    if wanted.subgroups and job.privacy.blind_server:
+        yield "validation.subgroups would show a blind server names of levels; remove one of the two."
+    if not wanted.new_site:
+        return
+    if method.name not in ("auto", "summed") or "loop" in method.given() or job.train.sites_per_round:
+        yield (
+            "validation.new_site leaves a site out of sums over all sites, so it needs the method auto or"
+            " summed, without method.loop or train.sites_per_round."
+        )
+    if method.tolerate or not method.defence.is_mean:
+        yield "a site that lies could bend the sums of validation.new_site; remove it, or the robust rule."
 
 
 def _of_outcome(job: JobKeys, data: DataSpec) -> Iterator[str]:
@@ -82,14 +107,14 @@ def _task(job: JobKeys) -> str:
 
 def _named(job: JobKeys) -> tuple[str, ...]:
     assert job.analysis
-    return (*job.analysis.columns, *(job.validation.subgroups if job.validation else ()))
+    return (*job.analysis.columns, *(job.validation.columns if job.validation else ()))
 
 
 def as_analysed(job: Keys) -> Keys:
     """With the keys that its analysis implies. They count as not given, so they change no hash."""
     if (analysis := job.analysis) is None:
         return job
-    data, subgroups = job.data, job.validation.subgroups if job.validation else ()
+    data, subgroups = job.data, job.validation.columns if job.validation else ()
     in_terms = set(map(name_key, analysis.columns if analysis.is_fit else ()))
     levelled = (
         *filter(None, [analysis.by]),

@@ -50,7 +50,7 @@ class Search:
         if math.isfinite(width):
             shares = (0.25, 0.5, 0.75) if self.size - self.below > 4 * self.handful else (0.5,)
             inner = [roundest(low + (at - 0.12) * width, low + (at + 0.12) * width) for at in shares]
-            inner *= self.size - self.below > self.handful
+            inner = inner if self.size - self.below > self.handful else []
         else:
             start = low if math.isfinite(low) else high if math.isfinite(high) else self.centre
             reach = max(self.scale, abs(start - self.centre))
@@ -79,6 +79,9 @@ class Search:
         """On a round number near where the rank would be, if the values between the bounds were even."""
         if not math.isfinite(width := self.high - self.low):
             self.found = next(filter(math.isfinite, (self.low, self.high)), self.centre)
+            return
+        if self.size - self.below < 0.03 * self.rank:  # any value will do, and whole years should stay whole
+            self.found = roundest(self.low, self.high)
             return
         share = min(max((self.rank - self.below) / max(self.size - self.below, 1e-9), 0), 1)
         near = self.low + share * width

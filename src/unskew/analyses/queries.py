@@ -5,8 +5,9 @@ from typing import Any
 from unskew.analyses.curves import steps
 from unskew.analyses.describe import counts, moments
 from unskew.analyses.disclosure import overlap
-from unskew.analyses.fits import fit, newton, screening, validation
+from unskew.analyses.fits import fit, screening, sums
 from unskew.analyses.statistic import Statistic
+from unskew.analyses.validation import of_fit
 
 STATISTICS: tuple[type[Statistic[Any]], ...] = (
     *(overlap.Levels, overlap.Overlap, overlap.CohortHeadcount),
@@ -20,6 +21,6 @@ STATISTICS: tuple[type[Statistic[Any]], ...] = (
     ),
     *(moments.MomentSums, steps.EventRanks, steps.StepSizes, steps.Events),
     *(steps.AtRisk, steps.LogRank, screening.OverlapAndScreen, screening.TermProfile, screening.Limits),
-    *(newton.NewtonStep, newton.Meat, newton.Trend, fit.Anchor),
-    *(validation.SubgroupSizes, validation.Performances, validation.SiteScores),
+    *(sums.NewtonStep, sums.Sandwich, sums.Trend, fit.Anchor),
+    *(of_fit.Sketch, of_fit.FitMeasure),
 )

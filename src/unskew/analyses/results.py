@@ -29,6 +29,7 @@ class AnalysisResult(StudyRecord):
     sites: list[str]
     rows: int
     flow: Flow
+    clusters: int | None = None  # the people, if some have several rows. A fit's errors then allow for that
     notes: list[str] = []
 
 
@@ -42,14 +43,27 @@ class NumberSummary(StudyRecord):
     approximate: bool = False
 
 
+class DateSummary(StudyRecord):
+    """The same of a column of dates, in ISO form. Dates that spread over days have no time of day."""
+
+    missing: int | None
+    mean: str | None
+    sd_days: float | None
+    quartiles: tuple[str, str, str] | None
+    approximate: bool = False
+
+
 class Frequencies(StudyRecord):
     missing: int | None
     levels: dict[str, int | None]
 
 
+Summary = Frequencies | NumberSummary | DateSummary
+
+
 class GroupSummary(StudyRecord):
     rows: int
-    columns: dict[str, Frequencies | NumberSummary]
+    columns: dict[str, Summary]
 
 
 class TableOne(AnalysisResult):
@@ -101,6 +115,16 @@ class Coefficient(StudyRecord):
     p: float | None = None
 
 
+class EffectCurve(StudyRecord):
+    """A spline's effect at each of some `values`, against its `reference`, on the link's scale."""
+
+    reference: float
+    values: list[float]
+    estimate: list[float]
+    low: list[float]
+    high: list[float]
+
+
 class ChiSquared(StudyRecord):
     chi2: float
     df: int
@@ -115,11 +139,13 @@ class PooledInterval(Interval):
 
 
 class Performance(StudyRecord):
-    """Within sites. `score` is the fit's first ranking score."""
+    """`score` compares rows within their site. The calibration `intercept` is that at a slope of 1."""
 
     about_rows: int
     score: Interval | None
     observed_over_expected: Interval | None
+    slope: Interval | None
+    intercept: Interval | None
 
 
 class DecisionCurve(StudyRecord):
@@ -130,27 +156,47 @@ class DecisionCurve(StudyRecord):
     everybody: list[float]
 
 
-class FitResult(AnalysisResult):
+class CalibrationCurve(StudyRecord):
+    """For each band of the risk, about how many rows it has, their mean risk and their rate."""
+
+    rows: list[int]
+    predicted: list[float]
+    observed: list[float]
+
+
+# The rows that a fit was made from; each site's, by a model without it; rows that the sites held back; the
+# server's test set; or all of the sites' rows, by a finished model.
+Basis = Literal["fitted", "left-out", "held-back", "test", "all"]
+
+
+class Validation(StudyRecord):
+    """What [validation] adds to a result. `score_name` is the key of the ranking score, such as auc."""
+
+    validated_on: Basis | None = None
+    score_name: Literal["auc", "c_index", "r2", "accuracy"] | None = None
+    performance: Performance | None = None
+    subgroups: dict[str, dict[str, Performance | None]] | None = None
+    decision_curve: DecisionCurve | None = None
+    calibration_curve: CalibrationCurve | None = None
+    new_site: dict[str, PooledInterval | None] | None = None
+
+
+class FitResult(Validation, AnalysisResult):
     analysis: Literal["glm", "cox"]
     family: Literal["binomial", "gaussian", "poisson", "cox"]
     outcome: str
     site_effects: bool
     about_events: int | None = None
-    clusters: int | None = None  # the people, if some have several rows; the errors are then the sandwich's
     coefficients: dict[str, Coefficient]
     reference: dict[str, str]
     knots: dict[str, list[float]]
+    splines: dict[str, EffectCurve] = {}  # by term, of those that are no product
     tests: dict[str, ChiSquared]  # Wald's, of each term as a whole
     deviance: float
     proportional_hazards: dict[str, ChiSquared] | None = None
-    new_site: dict[str, PooledInterval | None] | None = None
-    performance: Performance | None = None
-    subgroups: dict[str, dict[str, Performance | None]] | None = None
-    decision_curve: DecisionCurve | None = None
 
 
 AnyFinding = TableOne | Curves | FitResult
 FINDING: TypeAdapter[AnyFinding] = TypeAdapter(
     Annotated[AnyFinding, Field(discriminator="analysis")], config=ConfigDict(defer_build=True)
 )
-SCORES = {"binomial": "auc", "cox": "c_index", "gaussian": "r2", "poisson": "r2"}

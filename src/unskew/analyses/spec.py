@@ -89,7 +89,24 @@ class ValidationSpec(Settings):
 
     new_site: bool = Field(
         False,
-        description="Score each site by a fit that left it out, and pool the scores into the range that a "
-        "new site can expect. It takes three sites of twenty people.",
+        description="Score each site by a model that left it out, and pool the scores into the range that a "
+        "new site can expect. It takes three sites of twenty people. A network or trees are trained up to "
+        "five times more, which each site's operator must approve or accept.",
     )
-    subgroups: Texts = Field((), max_length=20, description="Columns within whose levels to score the model.")
+    subgroups: Texts = Field(
+        (),
+        max_length=20,
+        description="Columns within whose levels to score the model; a column of numbers is halved near its "
+        "mean. `COLUMN=LEVEL` names one level, also of a column that the model does not use.",
+    )
+
+    @property
+    def named(self) -> list[tuple[str, str]]:
+        """Each of `subgroups` as its column and its level, which is empty for all."""
+        return [
+            (column.strip(), level.strip()) for column, _, level in (s.partition("=") for s in self.subgroups)
+        ]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple({name_key(column): column for column, _ in self.named}.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, MutableMapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -109,8 +110,58 @@ class Seat:
         return self.common.branch(repr((self.run, self.roster, purpose)))
 
 
+class PeopleRows(ABC):
+    """Rows at a site, of which one person may have several."""
+
+    seat: Seat
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def person(self) -> Ints | None:
+        """Each row's person, counted from 0; None if every row is a person of its own."""
+
+    @property
+    @abstractmethod
+    def is_guarded(self) -> bool: ...
+
+    def people(self, rows: Mask | None = None) -> int:
+        if self.person is None:
+            return len(self) if rows is None else int(np.count_nonzero(rows))
+        return len(np.unique(self.person if rows is None else self.person[rows]))
+
+    def people_by(self, codes: Ints, count: int) -> Ints:
+        """How many people have each of the codes from 0 to `count` - 1. A negative one is none."""
+        if self.person is not None:
+            pairs = np.unique((self.person * count + codes)[codes >= 0])
+            return np.bincount(pairs % count, minlength=count)
+        return np.bincount(codes[codes >= 0], minlength=count)
+
+    def by_person(self, values: Floats) -> Floats:
+        """Sums [people, ...] of `values` [rows, ...]."""
+        if self.person is None:
+            return values
+        sums = np.zeros((int(self.person.max()) + 1, *values.shape[1:]))
+        np.add.at(sums, self.person, values)
+        return sums
+
+    def own_normal(self, values: Floats, count: int) -> Floats:
+        """The same values always get the same draws, so that asking again does not average them away."""
+        return self.seat.own.normal(hashlib.sha256(np.ascontiguousarray(values).data).hexdigest(), count)
+
+    def noised(self, values: NDArray[Any], people: float | Floats) -> Floats:
+        """With this site's part of noise as large as so many people, if each of their rows adds 1."""
+        values = np.asarray(values, np.float64)
+        noise = self.own_normal(values, values.size)
+        squared_rows = 1.0 if self.person is None else float(np.mean(np.bincount(self.person) ** 2))
+        part = self.is_guarded * math.sqrt(squared_rows / len(self.seat.roster))
+        return np.asarray(values + noise.reshape(values.shape) * people * part)
+
+
 @dataclass(frozen=True, eq=False)
-class CohortRows:
+class CohortRows(PeopleRows):
     """Some or all of a site's rows that meet `data.where`."""
 
     study: StudyContext
@@ -181,37 +232,9 @@ class CohortRows:
 
     @cached_property
     def person(self) -> Ints | None:
-        """Each row's person, counted from 0; None if every row is a person of its own."""
         codes = self.table.people().astype(np.int64)
         return codes if len(self) and codes.max() + 1 < len(self) else None
 
-    def people(self, rows: Mask | None = None) -> int:
-        if self.person is None:
-            return len(self) if rows is None else int(np.count_nonzero(rows))
-        return len(np.unique(self.person if rows is None else self.person[rows]))
-
-    def people_by(self, codes: Ints, count: int) -> Ints:
-        """How many people have each of the codes from 0 to `count` - 1. A negative one is none."""
-        if self.person is not None:
-            pairs = np.unique((self.person * count + codes)[codes >= 0])
-            return np.bincount(pairs % count, minlength=count)
-        return np.bincount(codes[codes >= 0], minlength=count)
-
-    def by_person(self, values: Floats) -> Floats:
-        """Sums [people, ...] of `values` [rows, ...]."""
-        if self.person is None:
-            return values
-        sums = np.zeros((int(self.person.max()) + 1, *values.shape[1:]))
-        np.add.at(sums, self.person, values)
-        return sums
-
-    def noised(self, values: NDArray[Any], people: float | Floats) -> Floats:
-        """With this site's part of noise as large as so many people, if each of their rows adds 1.
-
-        The same values always get the same noise, so that asking again does not average it away.
-        """
-        values = np.ascontiguousarray(values, np.float64)
-        noise = self.seat.own.normal(hashlib.sha256(values.data).hexdigest(), values.size)
-        squared_rows = 1.0 if self.person is None else float(np.mean(np.bincount(self.person) ** 2))
-        part = self.study.guarded * math.sqrt(squared_rows / len(self.seat.roster))
-        return np.asarray(values + noise.reshape(values.shape) * people * part)
+    @property
+    def is_guarded(self) -> bool:
+        return self.study.guarded

@@ -15,10 +15,12 @@ from unskew.analyses.disclosure.overlap import CohortHeadcount, Overlap
 from unskew.analyses.results import ALL, Curve, Curves
 from unskew.analyses.statistic import Sites
 from unskew.analyses.study import Floats, Z
+from unskew.base.text import listed
 
 MOST_STEPS = 60
 _STEP = 7  # events that a step is meant to have, so that most have five
 _TOLERANCE = 0.003  # the grid's error, as a deviation, at which a curve ends
+_ENDS_EARLY = "Later events are too far apart for steps of five to follow them closely, so these curves end"
 
 
 def curves(sites: Sites, clearance: Passed[Overlap]) -> Curves:
@@ -42,6 +44,12 @@ def curves(sites: Sites, clearance: Passed[Overlap]) -> Curves:
         for name, (rows, grid, own, fine) in zip(names, parts, strict=True)
     }
     notes = [f"{name} has too few events for a curve." for name, own in groups.items() if not own.times]
+    if ends := [
+        f"{name} at {own.times[-1]:g}"
+        for (name, own), fine in zip(groups.items(), gate.by_group(passed), strict=True)
+        if own.times and (fine[1, -1] or len(own.times) < fine.shape[1] - 1)
+    ]:
+        notes.append(f"{_ENDS_EARLY}: {listed(ends, 8)}.")
     p = (
         _logrank_p(sites.sum(LogRank(clearance=clearance, sizes=sizes)))
         if codes[1:] and passed[1].any()
@@ -56,6 +64,7 @@ def curves(sites: Sites, clearance: Passed[Overlap]) -> Curves:
         sites=sites.names,
         rows=flow.analysed,
         flow=flow,
+        clusters=heads.people if heads.people < flow.analysed else None,
         notes=notes,
         by=study.analysis.by,
         time=study.data.time or "",

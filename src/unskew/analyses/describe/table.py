@@ -21,11 +21,22 @@ from unskew.analyses.describe.moments import (
 from unskew.analyses.disclosure.gates import Passed, ask
 from unskew.analyses.disclosure.overlap import CohortHeadcount, Overlap
 from unskew.analyses.quantiles import PROBES, Search, search
-from unskew.analyses.results import ALL, MISSING, OTHER, Frequencies, GroupSummary, NumberSummary, TableOne
+from unskew.analyses.results import (
+    ALL,
+    MISSING,
+    OTHER,
+    DateSummary,
+    Frequencies,
+    GroupSummary,
+    NumberSummary,
+    Summary,
+    TableOne,
+)
 from unskew.analyses.statistic import Sites
 from unskew.analyses.study import Floats, Ints, Mask, StudyContext
 from unskew.data.names import name_key
 from unskew.data.schema import NumberColumn
+from unskew.data.tables.date_parts import DAY
 
 Key = tuple[str, tuple[int, ...]]  # a series's column and groups
 _RARE = "A few people, whose value of `by` is rare or missing, are in no figure: they could be subtracted."
@@ -51,6 +62,7 @@ def describe(sites: Sites, clearance: Passed[Overlap], inventory: dict[str, dict
         rows=flow.analysed,
         flow=flow,
         notes=[*_unlike(inventory, study), *[_RARE] * (flow.left_out != 0 and not flow.thinned)],
+        clusters=heads.people if heads.people < flow.analysed else None,
         by=study.analysis.by,
         ungrouped={name: groups.pop(name) for name in (OTHER, MISSING) if name in groups},
         groups=groups,
@@ -75,14 +87,31 @@ def _figures(
     hidden: Mask,
     summaries: Mapping[str, NumberSummary],
     study: StudyContext,
-) -> Frequencies | NumberSummary:
+) -> Summary:
     column, cells = variable
     *shown, missing = (None if hide else int(n) for n, hide in zip(counts[cells], hidden[cells], strict=True))
     if isinstance(column, NumberColumn):
         nothing = NumberSummary(missing=None, mean=None, sd=None, quartiles=None)
-        return summaries.get(column.name, nothing).model_copy(update={"missing": missing})
+        found = summaries.get(column.name, nothing).model_copy(update={"missing": missing})
+        return _as_dates(found, column.std) if column.date else found
     levels = dict(zip(study.levels(column.name), shown, strict=False))
     return Frequencies(missing=missing, levels={k: n for k, n in levels.items() if (k, n) != (OTHER, 0)})
+
+
+def _as_dates(seconds: NumberSummary, spread: float) -> DateSummary:
+    def written(moment: float) -> str:
+        if spread < 2 * DAY:
+            return str(np.datetime64(round(moment), "s"))
+        return str(np.datetime64(round(moment / DAY), "D"))
+
+    low, middle, high = map(written, seconds.quartiles or (0, 0, 0))
+    return DateSummary(
+        missing=seconds.missing,
+        mean=None if seconds.mean is None else written(seconds.mean),
+        sd_days=None if seconds.sd is None else seconds.sd / DAY,
+        quartiles=seconds.quartiles and (low, middle, high),
+        approximate=seconds.approximate,
+    )
 
 
 @dataclass(frozen=True)

@@ -15,29 +15,41 @@ def withheld(few: Mask, many: Mask, small: Mask) -> Mask:
     """`few` and `many` [1 + groups, levels] mark one to four people, and five or more; the rest is empty.
 
     `small` [levels] marks the levels that are the least loss. Everybody's row depends on no group, so tables
-    by different groups withhold the same of it.
+    by different groups withhold the same of it. The groups' rows withhold all that they would if the levels
+    were the groups, or the two tables together would give a cell back.
     """
-    hidden, order = few.copy(), np.lexsort((-np.arange(len(small)), ~small))
-    _cover(hidden[0], few[0], many[0], order)
+    hidden = few.copy()
+    _cover(hidden[0], many[0], np.lexsort((-np.arange(len(small)), ~small)))
     if len(few) == 1:
         return hidden
+    inner, enough = few[1:], many[1:]
+    hidden[1:] = _closed(inner.copy(), enough) | _closed(inner.T.copy(), enough.T).T
     before = -1
     while before < (before := int(hidden.sum())):
-        for row in range(1, len(few)):
-            _cover(
-                hidden[row], few[row], many[row], order[np.argsort(~hidden[:, order].any(0), kind="stable")]
-            )
-        for level in range(len(small)):
-            groups = np.argsort(~hidden[1:].any(1), kind="stable")
-            column = hidden[1:, level], few[1:, level], many[1:, level]
-            if not hidden[0, level]:
-                _cover(*column, groups)
-            elif not column[0].any():  # or everybody's would be the sum of those that are shown
-                column[0][groups[column[2][groups]][:1]] = True
+        for level in np.flatnonzero(hidden[0] & ~hidden[1:].any(0)):  # or it would be the groups' sum
+            groups = _preferred(hidden[1:].T)
+            hidden[1 + groups[enough[groups, level]][:1], level] = True
+        _closed(hidden[1:], enough, ~hidden[0])
     return np.ones_like(hidden) if (few & _determined(hidden)).any() else hidden
 
 
-def _cover(hidden: Mask, few: Mask, many: Mask, order: np.ndarray) -> None:
+def _closed(hidden: Mask, many: Mask, has_total: Mask | bool = True) -> Mask:
+    """With more cells withheld, until no row gives one back, and no column that `has_total`."""
+    before, columns = -1, np.flatnonzero(np.ones(hidden.shape[1], bool) & has_total)
+    while before < (before := int(hidden.sum())):
+        for row, enough in zip(hidden, many, strict=True):
+            _cover(row, enough, _preferred(hidden))
+        for column in columns:
+            _cover(hidden[:, column], many[:, column], _preferred(hidden.T))
+    return hidden
+
+
+def _preferred(hidden: Mask) -> np.ndarray:
+    """The columns: first those that have lost a cell already, and the later before the earlier."""
+    return np.lexsort((-np.arange(hidden.shape[1]), ~hidden.any(0)))
+
+
+def _cover(hidden: Mask, many: Mask, order: np.ndarray) -> None:
     """Withhold one more of a line's cells, if those that are withheld are one cell, or may sum to a few."""
     if hidden.any() and (hidden.sum() < 2 or not (hidden & many).any()):
         hidden[order[(many & ~hidden)[order]][:1]] = True

@@ -7,25 +7,27 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from scipy import linalg, special
+from scipy import special
 
+from unskew.analyses.disclosure.overlap import Heads
 from unskew.analyses.disclosure.releases import Cover
 from unskew.analyses.fits.design import Predictor, Regressor, has_intercept
+from unskew.analyses.fits.effects import Effects, by_term
 from unskew.analyses.fits.likelihoods import LINKS
-from unskew.analyses.fits.newton import (
+from unskew.analyses.fits.newton import maximise
+from unskew.analyses.fits.settling import settle
+from unskew.analyses.fits.sums import (
     AtCoefficients,
-    Meat,
+    Covariance,
     NewtonStep,
     Point,
+    Sandwich,
     Trend,
-    maximise,
     outcome_scale,
 )
-from unskew.analyses.fits.settling import settle
-from unskew.analyses.fits.validation import validate
-from unskew.analyses.results import ChiSquared, Coefficient, FitResult
+from unskew.analyses.results import Coefficient, FitResult
 from unskew.analyses.statistic import Sites
-from unskew.analyses.study import CohortRows, Floats, Mask, StudyContext, Z
+from unskew.analyses.study import CohortRows, Floats, StudyContext
 from unskew.base.text import listed
 from unskew.data.targets.regression import Quantity
 from unskew.data.targets.survival import EventTime
@@ -72,26 +74,27 @@ class Anchor(AtCoefficients[Floats]):
         return self.level + np.interp(total[:1], np.sort(total[1:]), _SHIFTS)
 
 
-class Errors(NamedTuple):
-    """The covariance of the standardised coefficients, and for Student's t its degrees of freedom."""
+class Fitted(NamedTuple):
+    """`step` is at the estimate, for the sums that follow."""
 
-    covariance: Floats
-    freedom: float
+    result: FitResult
+    predictor: Predictor
+    step: NewtonStep
+    sites: int  # that have rows in it
 
 
-def fit(sites: Sites, earlier: Sequence[Cover]) -> tuple[FitResult, Predictor]:
+def fit(sites: Sites, earlier: Sequence[Cover]) -> Fitted:
     study, (limits, heads, events) = sites.study, settle(sites, earlier)
-    flow, people = heads.flow, heads.people
-    design, level = limits.gate.design, _level(study, events / flow.analysed)
-    regressors = design.regressors(study)
-    step = NewtonStep(
-        clearance=limits.gate.clearance, limits=limits, beta=_start(study, regressors, level, flow.analysed)
-    )
-    point, live = maximise(sites, step, regressors)
-    step = step.model_copy(update={"beta": point.beta})
-    meat = sites.sum(Meat.at(step)) if people < flow.analysed else None
-    errors = _errors(point, live, meat, flow.analysed, people, study)
-    aliased = [own.name for own, is_live in zip(regressors, live, strict=True) if not is_live]
+    flow, design = heads.flow, limits.gate.design
+    regressors, level = design.regressors(study), _level(study, events / flow.analysed)
+    start = _start(study, regressors, level, flow.analysed)
+    first = NewtonStep(clearance=limits.gate.clearance, limits=limits, beta=start, units=np.ones(len(start)))
+    beta, point = maximise(sites, first, regressors)
+    step, frame = point.query.model_copy(update={"beta": beta}), point.query.frame(study)
+    kept = [regressors[at] for at in np.flatnonzero(frame.live)]
+    estimates = beta[frame.live] / frame.units @ frame.axes
+    effects = Effects(kept, frame, estimates, *_errors(sites, point, heads), *outcome_scale(study))
+    aliased = [own.name for own in regressors if own not in kept]
     found = FitResult(
         analysis="cox" if study.family == "cox" else "glm",
         family=study.family,
@@ -102,19 +105,21 @@ def fit(sites: Sites, earlier: Sequence[Cover]) -> tuple[FitResult, Predictor]:
         flow=flow,
         notes=[_aliased(aliased, study)] if aliased else [],
         about_events=5 * max(round(events / 5), 1) if study.family in ("binomial", "cox") else None,
-        clusters=None if meat is None else people,
-        coefficients=_coefficients(point.beta, errors, live, regressors, study),
+        clusters=heads.people if heads.people < flow.analysed else None,
+        coefficients={own.name: Coefficient() for own in regressors} | effects.coefficients(),
         reference={name: study.levels(name)[codes[0]] for name, codes in design.levels.items()},
         knots={name: list(knots) for name, knots in design.knots.items()},
-        tests=_by_term(point.beta, errors.covariance, live, regressors),
+        splines=effects.splines(),
+        tests=by_term(estimates, effects.covariance, kept),
         deviance=point.deviance * outcome_scale(study)[1] ** 2,
-        proportional_hazards=_hazards(sites.sum(Trend.at(step)), point, live, regressors)
+        proportional_hazards=by_term(*sites.sum(Trend.at(step, units=step.units)), kept)
         if study.family == "cox"
         else None,
-        **validate(sites, step, point, live),
     )
     anchor = 0.0 if has_intercept(study) else float(sites.sum(Anchor.at(step, level=level))[0])
-    return found, Predictor(design=design, beta=tuple(point.beta.tolist()), anchor=anchor)
+    return Fitted(
+        found, Predictor(design=design, beta=tuple(beta.tolist()), anchor=anchor), step, point.sites
+    )
 
 
 def _level(study: StudyContext, rate: float) -> float:
@@ -133,74 +138,17 @@ def _start(study: StudyContext, regressors: Sequence[Regressor], level: float, r
     return np.array([0.0 if own.pieces else level for own in regressors])
 
 
-def _inverse(matrix: Floats, live: Mask) -> Floats:
-    """Of the part that is live, with zeros elsewhere."""
-    inverse, part = np.zeros_like(matrix), matrix[np.ix_(live, live)]
-    scale = np.outer(root := np.sqrt(np.diag(part).clip(min=1e-300)), root)
-    inverse[np.ix_(live, live)] = linalg.pinvh(part / scale, rtol=1e-15) / scale
-    return inverse
-
-
-def _errors(
-    point: Point, live: Mask, meat: Floats | None, rows: int, people: int, study: StudyContext
-) -> Errors:
-    bread = _inverse(point.information, live)
-    freedom = max(rows - live.sum() - point.sites * study.analysis.site_effects, 1)
-    if meat is not None:
-        correction = 1.0 if study.family == "cox" else people / (people - 1) * (rows - 1) / freedom
-        return Errors(correction * bread @ meat @ bread, math.inf)
-    if study.family == "gaussian":
-        return Errors(bread * point.deviance / freedom, freedom)
-    return Errors(bread, math.inf)
-
-
-def _coefficients(
-    beta: Floats, errors: Errors, live: Mask, regressors: Sequence[Regressor], study: StudyContext
-) -> dict[str, Coefficient]:
-    """In the units of the columns and of the outcome."""
-    (centre, unit), undo = outcome_scale(study), np.diag([1 / own.scale for own in regressors])
-    if has_intercept(study):
-        undo[0, 1:] = [-own.centre / own.scale for own in regressors[1:]]
-    estimates = unit * undo @ beta + [0.0 if own.pieces else centre for own in regressors]
-    ses = unit * np.sqrt(np.diag(undo @ errors.covariance @ undo.T).clip(min=1e-300))
-    is_normal = math.isinf(errors.freedom)
-    reach = Z if is_normal else special.stdtrit(errors.freedom, 0.975)
-    found = {own.name: Coefficient() for own in regressors}
-    for index in np.flatnonzero(live).tolist():
-        estimate, se = estimates[index], ses[index]
-        tail = (
-            special.ndtr(-abs(estimate / se))
-            if is_normal
-            else special.stdtr(errors.freedom, -abs(estimate / se))
-        )
-        found[regressors[index].name] = Coefficient(
-            estimate=estimate, se=se, low=estimate - reach * se, high=estimate + reach * se, p=2 * tail
-        )
-    return found
-
-
-def _test(vector: Floats, covariance: Floats, part: Mask) -> ChiSquared:
-    chi2 = max(float(vector @ _inverse(covariance, part) @ vector), 0.0)
-    return ChiSquared(chi2=chi2, df=int(part.sum()), p=special.chdtrc(part.sum(), chi2))
-
-
-def _by_term(
-    vector: Floats, covariance: Floats, live: Mask, regressors: Sequence[Regressor]
-) -> dict[str, ChiSquared]:
-    """That each term's part of `vector` is 0, and last that all are."""
-    terms = np.array([own.term if own.pieces else "" for own in regressors])
-    parts = {term: live & (terms == term) for term in terms.tolist() if term} | {
-        "(all)": live & (terms != "")
-    }
-    return {term: _test(vector, covariance, part) for term, part in parts.items() if part.any()}
-
-
-def _hazards(
-    trend: Floats, point: Point, live: Mask, regressors: Sequence[Regressor]
-) -> dict[str, ChiSquared]:
-    """The score test of Grambsch and Therneau."""
-    once, twice = trend[1:].reshape(2, len(live), -1)
-    return _by_term(trend[0], twice - once @ _inverse(point.information, live) @ once, live, regressors)
+def _errors(sites: Sites, point: Point, heads: Heads) -> tuple[Covariance, float]:
+    """And for Student's t the degrees of freedom."""
+    study, step, rows, people = sites.study, point.query, heads.flow.analysed, heads.people
+    freedom = max(rows - np.count_nonzero(step.units) - point.sites * study.analysis.site_effects, 1)
+    assert point.covariance
+    (blocks, overall), is_linear = point.covariance, study.family == "gaussian"
+    factor = max(point.deviance, 1e-30) / freedom if is_linear else 1.0
+    if people < rows:
+        (blocks, overall), is_linear = sites.sum(Sandwich.at(step, units=step.units)), False
+        factor = 1.0 if study.family == "cox" else people / (people - 1) * (rows - 1) / freedom
+    return Covariance(blocks * factor, overall / factor), freedom if is_linear else math.inf
 
 
 def _aliased(names: Sequence[str], study: StudyContext) -> str:

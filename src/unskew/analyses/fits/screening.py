@@ -156,6 +156,28 @@ class Screen(Checks):
             problem = f"all but a few people lie on one side of the mean of {number.name}. {_FEW_VALUES}"
             yield ("sides", number.name), Check(FEW, 2, number.sides, problem)
             yield ("rungs", number.name), Check(UNDER_FIVE, len(RUNGS), number.beyond_rungs)
+        if study.family == "binomial" and len(study.analysis.columns) == 1:
+            yield from _as_table(study.analysis.columns[0], study)
+
+
+def _as_table(name: str, study: StudyContext) -> Iterator[tuple[tuple[str, ...], Check]]:
+    """On one column of levels, or of two numbers, a logistic fit is its table against the outcome."""
+    column = study.column(name)
+    if isinstance(column, NumberColumn):
+        share = column.mean % 1
+        if abs(column.std**2 - share * (1 - share)) > 0.3 * column.std**2:
+            return
+    cells = 2 * (2 if isinstance(column, NumberColumn) else len(study.levels(name)))
+
+    def count(rows: CohortRows) -> Ints:
+        codes = rows.numbers(name) > column.mean if isinstance(column, NumberColumn) else rows.codes(name)
+        return rows.people_by(2 * codes + (rows.outcome == 1), cells)
+
+    problem = (
+        f"in a level of {name}, one to four people have one of the outcomes, and a fit on that column alone"
+        f" would give their number. {_MERGE}"
+    )
+    yield ("table", name), Check(FEW, cells, count, problem)
 
 
 _FEW_VALUES = (

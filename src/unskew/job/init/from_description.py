@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from unskew.analyses.results import ALL, OTHER, Frequencies, NumberSummary, TableOne
+from unskew.analyses.results import ALL, OTHER, Frequencies, NumberSummary, Summary, TableOne
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import listed, printable
 from unskew.data.names import class_key, name_key, nearest_name
@@ -19,7 +19,7 @@ from unskew.data.tables.outcomes.flags import FLAGS
 from unskew.errors import InputError
 from unskew.job.init.starter import LIKELY_LABELS, Starter, hint_line, key_line, list_lines, spelt
 
-Columns = Mapping[str, Frequencies | NumberSummary]
+Columns = Mapping[str, Summary]
 
 _KEPT = ("dataset", "derive", "where", "missing", "numeric", "categorical", "dates", "group", "differs")
 
@@ -56,6 +56,9 @@ def described_job(path: Path, *, label: str | None, task: str | None, time: str 
         "]",
         "\n[model]",
         key_line("name", "auto", "or linear, mlp, trees"),
+        "\n# For intervals, calibration, and the range to expect at a new site, take these in:",
+        "# [validation]",
+        hint_line("new_site", True),
         "\n# For effects with intervals, take out [model] and `use`, and take these in:",
         "# [analysis]",
         hint_line("name", "cox" if task == "survival" else "glm"),
@@ -63,8 +66,6 @@ def described_job(path: Path, *, label: str | None, task: str | None, time: str 
             f"# {line}"
             for line in list_lines("terms", [_as_term(name) for name in shared], "ten rows each").splitlines()
         ),
-        "# [validation]",
-        hint_line("new_site", True),
     ]
     return Starter(
         "\n".join(lines) + "\n", f"{found.rows:,} rows at {len(found.sites)} sites, with the label {label!r}"
@@ -95,10 +96,12 @@ def _label(columns: Columns, label: str | None) -> str:
     return _named(columns, label or likely[0])
 
 
-def _levels(own: Frequencies | NumberSummary) -> list[str]:
+def _levels(own: Summary) -> list[str]:
     """A column of numbers has two if its mean and sd are those of 0 and 1, or of 1 and 2."""
     if isinstance(own, Frequencies):
         return [name for name in own.levels if name != OTHER]
+    if not isinstance(own, NumberSummary):
+        return []
     share = (own.mean or 0) % 1
     is_flag = own.sd and 0 < (own.mean or 0) < 2 and abs(own.sd**2 - share * (1 - share)) < 0.06 * own.sd**2
     return [str(int(own.mean or 0) + step) for step in (0, 1)] if is_flag else []
@@ -117,7 +120,8 @@ def _inputs(found: TableOne, columns: Columns, outcome: tuple[str | None, ...]) 
     for name, own in columns.items():
         if name in outcome:
             continue
-        about = listed(own.levels, 4) if isinstance(own, Frequencies) else "numbers"
+        kind = "numbers" if isinstance(own, NumberSummary) else "dates"
+        about = listed(own.levels, 4) if isinstance(own, Frequencies) else kind
         about += f"; {own.missing / found.rows:.0%} missing" if own.missing else ""
         lacking, text = _lacking(found, name), spelt(name)
         yield f"    # {text},  # not at {listed(lacking)}" if lacking else f"    {text},  # {about}"

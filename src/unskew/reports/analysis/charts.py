@@ -8,11 +8,12 @@ from importlib.resources import files as package_files
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 
-from unskew.analyses.results import SCORES, AnyFinding, Curves, DecisionCurve, FitResult, Interval
+from unskew.analyses.results import AnyFinding, Curves, DecisionCurve, EffectCurve, FitResult, Interval
 from unskew.base.wording import counted
-from unskew.reports.analysis.tables import MEASURES, RATIOS, effects, performances, with_interval
+from unskew.reports.analysis.tables import RATIOS, effects, with_interval
 from unskew.reports.charts.canvas import COLOUR, FULL, Chart, Pen, canvas, room_for, shortened
 
 MOST_CURVES = 8
@@ -26,17 +27,10 @@ def charts(finding: AnyFinding) -> dict[str, Chart]:
         found["curves"] = survival(finding)
     elif isinstance(finding, FitResult):
         is_ratio, title = finding.family != "gaussian", RATIOS[finding.family]
-        single = {name: own for name, own in effects(finding).items() if "spline(" not in name}
+        single = effects(finding)
         found["forest"] = forest(f"{title}s, with 95% intervals", single, title, float(is_ratio), is_ratio)
-        score = MEASURES[SCORES[finding.family]]
-        scores = {
-            f"{c} = {level}" if c else level: own.score if own else None
-            for c, level, own in performances(finding)
-        }
-        found["subgroups"] = (
-            forest(f"{score} by subgroup", scores, score, None, False) if len(scores) > 1 else None
-        )
-        found["decision_curve"] = decisions(finding.decision_curve) if finding.decision_curve else None
+        for number, (term, curve) in enumerate(finding.splines.items(), 1):
+            found[f"spline{number}"] = effect_curve(term, curve, title, is_ratio)
     return {name: chart for name, chart in found.items() if chart}
 
 
@@ -141,8 +135,6 @@ def forest(
     with canvas(title, FULL, 60 + _LINE * len(found), room_for(names)) as drawing:
         axes, box = drawing.axes, drawing.axes.get_position()
         axes.set_position((box.x0, box.y0, box.width - 0.21, box.height))
-        if is_log:
-            axes.set_xscale("log")
         for row, own in drawn.items():
             axes.plot(np.clip([own.low, own.high], -1e30, 1e30), [row, row], color=COLOUR["c0"])
             axes.plot(np.clip(own.estimate, -1e30, 1e30), row, "s", color=COLOUR["c0"], markersize=7)
@@ -153,20 +145,38 @@ def forest(
         axes.set(ylim=(len(found) - 0.5, -0.5), xlabel=label)
         axes.set_yticks(range(len(found)), names, color=COLOUR["ink"])
         if is_log:
-            span = np.ptp(np.log10(axes.get_xlim()))
-            steps = (1, 1.5, 2, 3, 5, 7) if span < 1.5 else (1, 2, 5) if span < 3 else (1,)
-            axes.xaxis.set_major_locator(
-                MaxNLocator(6, steps=[1, 2, 5]) if span < 0.45 else LogLocator(subs=steps)
-            )
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-            axes.xaxis.set_minor_formatter(NullFormatter())
-            axes.minorticks_off()
+            _as_ratios(axes, "x")
         axes.grid(axis="x")
         return drawing.chart()
 
 
+def effect_curve(term: str, curve: EffectCurve, label: str, is_ratio: bool) -> Chart:
+    lines, column = np.array([curve.estimate, curve.low, curve.high]), term[len("spline(") : -1]
+    estimate, low, high = np.exp(lines.clip(-50, 50)) if is_ratio else lines
+    with canvas(f"{label} by {shortened([column], 40)[0]}", height=300, left=66) as drawing:
+        axes = drawing.axes
+        axes.fill_between(curve.values, low, high, color=COLOUR["c0"], alpha=0.15, linewidth=0)
+        axes.plot(curve.values, estimate, color=COLOUR["c0"])
+        axes.axhline(float(is_ratio), color=COLOUR["muted"], linewidth=1, linestyle=(0, (4, 3)))
+        axes.set(xlabel=shortened([column], 60)[0], ylabel=label)
+        if is_ratio:
+            _as_ratios(axes, "y")
+        axes.grid(axis="y")
+        return drawing.chart(f"Against {curve.reference:g}, with the 95% interval, between the outer knots.")
+
+
+def _as_ratios(axes: Axes, side: str) -> None:
+    axes.set(**{f"{side}scale": "log"})
+    axis = axes.xaxis if side == "x" else axes.yaxis
+    span = np.ptp(np.log10(axis.get_view_interval()))
+    steps = (1, 1.5, 2, 3, 5, 7) if span < 1.5 else (1, 2, 5) if span < 3 else (1,)
+    axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5]) if span < 0.45 else LogLocator(subs=steps))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.minorticks_off()
+
+
 def decisions(curve: DecisionCurve) -> Chart:
-    with canvas("Decision curve", 640, 300, 62) as drawing:
+    with canvas("Decision curve", height=320, left=66) as drawing:
         axes, top = drawing.axes, max(*curve.model, *curve.everybody, 0.01)
         for pen, benefit in (
             (Pen("Act by the model"), curve.model),

@@ -11,17 +11,19 @@ import numpy as np
 from unskew.analyses.results import (
     ALL,
     INTERCEPT,
-    SCORES,
     AnyFinding,
     ChiSquared,
     Curves,
+    DateSummary,
     FitResult,
     Frequencies,
     GroupSummary,
     Interval,
     NumberSummary,
     Performance,
+    Summary,
     TableOne,
+    Validation,
 )
 from unskew.data.names import name_key
 from unskew.trained.csv_output import cell
@@ -29,9 +31,7 @@ from unskew.trained.csv_output import cell
 Cell = str | float | None
 WITHHELD = "–"
 RATIOS = {"binomial": "Odds ratio", "poisson": "Rate ratio", "cox": "Hazard ratio", "gaussian": "Coefficient"}
-MEASURES = {"auc": "AUC", "c_index": "C-index", "r2": "R²"} | {
-    name: f"Calibration {name}" for name in ("slope", "intercept")
-}
+FIGURES = ("score", "observed_over_expected", "slope", "intercept")  # of a `Performance`
 
 
 class FigureTable(NamedTuple):
@@ -65,7 +65,7 @@ def files(finding: AnyFinding) -> dict[str, FigureTable]:
             for row in zip(*(getattr(own, k) for k in keys), strict=True)
         ]
         return {"flow": flow, "curves": FigureTable(["group", "time", *keys[1:]], rows)}
-    return {"flow": flow} | {name: table for name, table in _of_fit(finding).items() if table.rows}
+    return {"flow": flow} | _of_fit(finding)
 
 
 def _long(finding: TableOne) -> Iterator[tuple[Cell, ...]]:
@@ -75,56 +75,61 @@ def _long(finding: TableOne) -> Iterator[tuple[Cell, ...]]:
             if isinstance(own, Frequencies):
                 yield from ((name, column, "count", level, count) for level, count in own.levels.items())
             else:
-                figures = zip(
-                    ("mean", "sd", "q1", "median", "q3"),
-                    (own.mean, own.sd, *(own.quartiles or [None] * 3)),
-                    strict=True,
-                )
+                sd = {"sd_days": own.sd_days} if isinstance(own, DateSummary) else {"sd": own.sd}
+                quartiles = zip(("q1", "median", "q3"), own.quartiles or [None] * 3, strict=True)
+                figures: list[tuple[str, Cell]] = [("mean", own.mean), *sd.items(), *quartiles]
                 yield from ((name, column, figure, "", value) for figure, value in figures)
             yield name, column, "missing", "", own.missing
 
 
 def _of_fit(fit: FitResult) -> dict[str, FigureTable]:
-    def parts(own: Interval | None) -> tuple[Cell, ...]:
-        return (own.estimate, own.low, own.high) if own else (None,) * 3
-
     def tests(found: dict[str, ChiSquared] | None) -> FigureTable:
         return FigureTable(
             ["term", "chi2", "df", "p"], [(term, *dict(own).values()) for term, own in (found or {}).items()]
         )
 
     coefficients = [(term, *dict(own).values()) for term, own in fit.coefficients.items()]
-    pooled = [(name, *parts(own), *own.range, own.sites) for name, own in (fit.new_site or {}).items() if own]
+    points = [
+        (term, own.reference, *point)
+        for term, own in fit.splines.items()
+        for point in zip(own.values, own.estimate, own.low, own.high, strict=True)
+    ]
+    found = {
+        "coefficients": FigureTable(["term", "estimate", "se", "low", "high", "p"], coefficients),
+        "splines": FigureTable(["term", "reference", "value", "estimate", "low", "high"], points),
+        "tests": tests(fit.tests),
+        "proportional_hazards": tests(fit.proportional_hazards),
+    }
+    return {name: table for name, table in found.items() if table.rows} | validation_files(fit)
+
+
+def validation_files(found: Validation) -> dict[str, FigureTable]:
+    def parts(own: Interval | None) -> tuple[Cell, ...]:
+        return (own.estimate, own.low, own.high) if own else (None,) * 3
+
+    pooled = [(key, *parts(own), *own.range, own.sites) for key, own in (found.new_site or {}).items() if own]
     scored = [
         (
             *names,
-            own.about_rows if own else None,
-            *parts(own.score if own else None),
-            *parts(own.observed_over_expected if own else None),
+            own and own.about_rows,
+            *(end for key in FIGURES for end in parts(own and getattr(own, key))),
         )
-        for *names, own in performances(fit)
+        for *names, own in performances(found)
     ]
-    intervals = [
-        f"{name}{end}"
-        for name in (SCORES[fit.family], "observed_over_expected")
-        for end in ("", "_low", "_high")
-    ]
-    curve = dict(fit.decision_curve or {}).values()
-    return {
-        "coefficients": FigureTable(["term", "estimate", "se", "low", "high", "p"], coefficients),
-        "tests": tests(fit.tests),
-        "proportional_hazards": tests(fit.proportional_hazards),
-        "new_site": FigureTable(
-            ["measure", "estimate", "low", "high", "range_low", "range_high", "sites"], pooled
-        ),
-        "subgroups": FigureTable(["column", "level", "about_rows", *intervals], scored),
-        "decision_curve": FigureTable(["threshold", "model", "everybody"], [*zip(*curve, strict=True)]),
+    keys = [f"{key}{end}" for key in (found.score_name, *FIGURES[1:]) for end in ("", "_low", "_high")]
+    decisions, bands = (dict(own or {}).values() for own in (found.decision_curve, found.calibration_curve))
+    tables = {
+        "new_site": (["measure", "estimate", "low", "high", "range_low", "range_high", "sites"], pooled),
+        "subgroups": (["column", "level", "about_rows", *keys], scored),
+        "decision_curve": (["threshold", "model", "everybody"], [*zip(*decisions, strict=True)]),
+        "calibration_curve": (["about_rows", "predicted", "observed"], [*zip(*bands, strict=True)]),
     }
+    return {name: FigureTable(headers, rows) for name, (headers, rows) in tables.items() if rows}
 
 
-def performances(fit: FitResult) -> list[tuple[str, str, Performance | None]]:
-    levels = [(column, *own) for column, found in (fit.subgroups or {}).items() for own in found.items()]
-    return [("", "all", fit.performance), *levels] if fit.performance else []
+def performances(found: Validation) -> list[tuple[str, str, Performance | None]]:
+    levels = [(column, *own) for column, each in (found.subgroups or {}).items() for own in each.items()]
+    return [("", "all", found.performance), *levels] if found.performance else []
 
 
 def shown(value: float | None, digits: int = 3) -> str:
@@ -141,18 +146,24 @@ def shown_p(p: float | None) -> str:
     return WITHHELD if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}" if p < 0.1 else f"{p:.2f}"
 
 
-def with_interval(own: Interval | None) -> str:
-    """With digits enough to tell the ends apart."""
+def with_interval(own: Interval | None, least: int = 3) -> str:
+    """All three to the same place: for `least` digits, and for enough to tell the ends apart."""
     if own is None:
         return WITHHELD
-    digits = int(
-        np.clip(np.ceil(np.log10((abs(own.estimate) + 1e-300) / max(own.high - own.low, 1e-300))) + 1, 3, 8)
-    )
-    return f"{shown(own.estimate, digits)} ({shown(own.low, digits)} to {shown(own.high, digits)})"
+    figures, width = (own.estimate, own.low, own.high), max(own.high - own.low, 1e-300)
+    if not 1e-4 <= (largest := max(map(abs, figures))) < 1e9 or 0 < own.low < largest / 100:
+        estimate, low, high = (shown(value, least) for value in figures)
+    else:
+        size = math.floor(math.log10(max(abs(own.estimate), min(largest, 0.1))))
+        places = int(np.clip(max(least - 1 - size, -math.floor(math.log10(width))), 0, 9))
+        estimate, low, high = (
+            f"{round(value, places) + 0.0:,.{places}f}".replace("-", "−") for value in figures
+        )
+    return f"{estimate} ({low} to {high})"
 
 
 def effects(fit: FitResult) -> dict[str, Interval | None]:
-    """As ratios, unless the outcome is Gaussian."""
+    """As ratios, unless the outcome is Gaussian. A spline's coefficients mean nothing one by one."""
 
     def back(value: float) -> float:
         return value if fit.family == "gaussian" else math.exp(min(max(value, -700), 700))
@@ -162,7 +173,7 @@ def effects(fit: FitResult) -> dict[str, Interval | None]:
         if own.estimate is None or own.low is None or own.high is None
         else Interval(estimate=back(own.estimate), low=back(own.low), high=back(own.high))
         for name, own in fit.coefficients.items()
-        if name != INTERCEPT
+        if name != INTERCEPT and "spline(" not in name
     }
 
 
@@ -193,7 +204,8 @@ def printed_table_one(finding: TableOne) -> FigureTable:
     rows: list[Sequence[Cell]] = []
     for column in next(iter(groups.values())).columns:
         found = [(group, group.columns[column]) for group in groups.values()]
-        lines = [_lines(group, own) for group, own in found]
+        is_flag = _ones(*found[0]) is not None
+        lines = [_lines(group, own, is_flag) for group, own in found]
         rows.append([column, *[""] * len(groups)])
         names = dict.fromkeys(name for own in lines for name in own)
         if all(own.missing == 0 for _, own in found):
@@ -214,7 +226,16 @@ def printed_table_one(finding: TableOne) -> FigureTable:
     )
 
 
-def _lines(group: GroupSummary, own: Frequencies | NumberSummary) -> dict[str, str]:
+def _ones(group: GroupSummary, own: Summary) -> int | None:
+    """Of a column that holds only 0 and 1, as its exact mean and deviation show."""
+    if not isinstance(own, NumberSummary) or own.missing is None or own.mean is None or own.sd is None:
+        return None
+    ones = round(own.mean * (rows := group.rows - own.missing))
+    figures = [own.mean * rows, own.sd**2 * (rows - 1)]
+    return ones if np.allclose(figures, [ones, ones - ones**2 / rows], 1e-9, 1e-6) else None
+
+
+def _lines(group: GroupSummary, own: Summary, is_flag: bool) -> dict[str, str]:
     def counted(count: int | None) -> str:
         return WITHHELD if count is None else f"{count:,} ({100 * count / group.rows:.1f}%)"
 
@@ -222,11 +243,16 @@ def _lines(group: GroupSummary, own: Frequencies | NumberSummary) -> dict[str, s
         return {f"{level} ": counted(count) for level, count in own.levels.items()} | {
             "missing": counted(own.missing)
         }
-    low, middle, high = (f"{value:,.6g}".replace("-", "−") for value in own.quartiles or (0, 0, 0))
+    if isinstance(own, DateSummary):
+        (low, middle, high), mean = own.quartiles or ("",) * 3, f"{own.mean} ({shown(own.sd_days)} days)"
+    elif is_flag:
+        ones = None if own.mean is None or own.missing is None else own.mean * (group.rows - own.missing)
+        return {"1 ": counted(None if ones is None else round(ones)), "missing": counted(own.missing)}
+    else:
+        low, middle, high = (f"{value:,.6g}".replace("-", "−") for value in own.quartiles or (0, 0, 0))
+        mean = f"{shown(own.mean)} ({shown(own.sd)})"
     return {
-        "mean (SD)": WITHHELD
-        if own.mean is None
-        else f"{'≈ ' * own.approximate}{shown(own.mean)} ({shown(own.sd)})",
+        "mean (SD)": WITHHELD if own.mean is None else "≈ " * own.approximate + mean,
         "median (quartiles)": f"{middle} ({low} to {high})" if own.quartiles else WITHHELD,
         "missing": counted(own.missing),
     }

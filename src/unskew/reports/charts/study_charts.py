@@ -64,10 +64,10 @@ def precision_recall(ranking: Columns, own: tuple[float, float] | None) -> Chart
         return drawing.chart(f"How often a flag is right. Guessing is dashed.{dot}")
 
 
-def calibration(groups: Columns, across: str, up: str) -> Chart:
+def calibration(groups: Columns, across: str, up: str, title: str = "Calibration") -> Chart:
     rows, predicted, observed = groups["rows"], groups["predicted"], groups["observed"].clip(0, 1)
     lows, highs = np.array([wilson(share * n, n) for share, n in zip(observed, rows, strict=True)]).T
-    with canvas("Calibration", height=_HEIGHT, left=66) as drawing:
+    with canvas(title, height=_HEIGHT, left=66) as drawing:
         axes = drawing.axes
         axes.plot([0, 1], [0, 1], **_TRIVIAL)
         axes.vlines(predicted, lows, highs, COLOUR["c0"], linewidth=1.3, alpha=0.6)

@@ -8,7 +8,8 @@ import numpy as np
 from scipy import special
 
 from unskew.analyses.fits.likelihoods import Likelihood
-from unskew.analyses.study import CohortRows, Floats, Mask
+from unskew.analyses.study import Floats, Mask, PeopleRows
+from unskew.analyses.validation.predictions import Predictions
 
 _RISK_BINS = 256  # within which a C-index takes risks for tied
 
@@ -23,7 +24,7 @@ class Ratio(NamedTuple):
     bb: float
 
     @classmethod
-    def of(cls, rows: CohortRows, a: Floats, b: Floats, counted: int = 1) -> Ratio:
+    def of(cls, rows: PeopleRows, a: Floats, b: Floats, counted: int = 1) -> Ratio:
         """From each row's parts. In a score of pairs, each pair is `counted` twice."""
         a, b = rows.by_person(np.column_stack([a, b])).T
         return cls(a.sum() / counted, b.sum() / counted, a @ a, a @ b, b @ b)
@@ -37,14 +38,17 @@ class Ratio(NamedTuple):
         return max(self.aa - 2 * self.value * self.ab + self.value**2 * self.bb, 0) / self.b**2
 
 
-def ranking(rows: CohortRows, eta: Floats, y: Floats, expected: Floats) -> Ratio:
-    """The AUC, the C-index, or else the share of the variance that is left unexplained."""
-    if rows.study.family == "binomial":
-        right, pairs = _auc_pairs(eta, y == 1)
-    elif rows.study.family == "cox":
-        right, pairs = _timed_pairs(eta, rows.time, y == 1)
+def ranking(rows: Predictions) -> Ratio:
+    """The AUC, the C-index, the accuracy, or else the share of the variance that is left unexplained."""
+    y = rows.y
+    if rows.scheme.score == "auc":
+        right, pairs = _auc_pairs(rows.eta, y == 1)
+    elif rows.scheme.score == "c_index":
+        right, pairs = _timed_pairs(rows.eta, rows.time, y == 1)
+    elif rows.scheme.score == "accuracy":
+        return Ratio.of(rows, y, np.ones(len(y)))
     else:
-        return Ratio.of(rows, (y - expected) ** 2, (y - y.sum() / max(len(y), 1)) ** 2)
+        return Ratio.of(rows, (y - rows.expected) ** 2, (y - y.sum() / max(len(y), 1)) ** 2)
     return Ratio.of(rows, right / max(len(y), 1), pairs / max(len(y), 1), counted=2)
 
 
@@ -58,7 +62,7 @@ def transformed(ratio: Ratio, is_share: bool) -> tuple[float, float] | None:
 
 
 def refitted(
-    rows: CohortRows, likelihood: Likelihood, start: float, is_linear: bool
+    rows: PeopleRows, likelihood: Likelihood, start: float, is_linear: bool
 ) -> tuple[float, float] | None:
     """The one coefficient of `likelihood`, and its variance; None if it is infinite."""
     beta = np.array([start])

@@ -1,0 +1,121 @@
+"""How the server solves with a pooled matrix that it must not see.
+
+An entry of the information can be one person's: the only one who has two rare levels. At several steps, that
+entry would give their whole row. So the sites multiply each system of equations by a random matrix, which
+they all know and the server does not. That leaves its solution as it is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from unskew.analyses.fits.design import Regressor
+from unskew.analyses.study import CohortRows, Floats, Mask
+
+_VEIL = 30.0  # on the entries of an inverse that are not to be read, where its diagonal is about 1
+_BLUR = 0.03  # of a figure, as a share
+_MADE_UP_ROWS = 200  # for each regressor, over all sites
+
+
+class Frame(NamedTuple):
+    """The `live` regressors, in `units` that give each about 1 of information.
+
+    Of their covariance the server reads what is `shown` along the `axes`: each term's own block. An axis,
+    times its length, turns the coefficients into one in the units of the data.
+    """
+
+    live: Mask
+    units: Floats
+    axes: Floats
+    lengths: Floats
+    shown: Mask
+
+    @classmethod
+    def of(cls, regressors: Sequence[Regressor], units: Floats) -> Frame:
+        """A regressor whose unit is 0 repeats earlier ones."""
+        kept = [own for own, unit in zip(regressors, units, strict=True) if unit]
+        axes, terms = np.diag([1 / own.scale for own in kept]), np.array([own.term for own in kept])
+        if not kept[0].pieces:
+            axes[1:, 0] = [-own.centre / own.scale for own in kept[1:]]
+        lengths = np.linalg.norm(axes := axes * units[units > 0, None], axis=0)
+        return cls(units > 0, units[units > 0], axes / lengths, lengths, terms[:, None] == terms)
+
+    def scaled(self, matrix: Floats) -> Floats:
+        return np.asarray(matrix[np.ix_(self.live, self.live)] * np.outer(self.units, self.units))
+
+    def corner(self, system: Floats) -> Floats:
+        """At the server, from the total of `Blinds.corner`. Zero where it is not shown."""
+        size = len(self.units)
+        return np.asarray(self.axes.T @ solved(system[:, :-size], system[:, -size:])[-size:] * self.shown)
+
+
+class Blinds(NamedTuple):
+    """A site's, for the one query that `purpose` names. With two queries' alike, both could be undone."""
+
+    cohort: CohortRows
+    purpose: str
+
+    def system(self, matrix: Floats, right: Floats) -> Floats:
+        """Its total gives the solution for the pooled `matrix` and `right` sides."""
+        return self._mixer("system", len(matrix)) @ np.column_stack([matrix, right])
+
+    def corner(self, matrix: Floats, frame: Frame) -> Floats:
+        """Its total gives what the frame shows of the last block of the pooled matrix's inverse."""
+        size, axis = len(frame.units), frame.axes[:, 0]
+        veil = _VEIL * self.cohort.study.guarded * self._normal("veil", len(matrix), size)
+        veil[-size:] *= ~frame.shown
+        veil[-size:, 0] -= axis * (axis @ veil[-size:, 0])
+        right = matrix @ veil
+        right[-size:] += frame.axes / len(self.cohort.seat.roster)
+        return self._mixer("corner", len(matrix)) @ np.hstack([matrix, right])
+
+    def form(self, matrix: Floats, vectors: Floats) -> Floats:
+        """Its total gives the pooled `vectors`' products under the pooled matrix's inverse."""
+        mixer = self._mixer("form", len(matrix))
+        return mixer @ np.column_stack([matrix @ mixer.T, vectors])
+
+    def blurred(self, values: Floats) -> Floats:
+        """A little off. Beside a small fit's errors, the exact diagonal would give the whole matrix."""
+        blur = _BLUR * self.cohort.study.guarded * self._normal("blur", 1, len(values))[0]
+        return np.asarray(values * np.exp(blur))
+
+    def _mixer(self, name: str, size: int) -> Floats:
+        if not self.cohort.study.guarded:
+            return np.eye(size)
+        drawn = (self._normal(f"{name} {attempt}", size, size) / math.sqrt(size) for attempt in count())
+        return next(own for own in drawn if np.linalg.cond(own) < 10 * size)
+
+    def _normal(self, name: str, rows: int, columns: int) -> Floats:
+        return self.cohort.seat.shared(self.purpose).normal(name, rows * columns).reshape(rows, columns)
+
+
+def solved(matrix: Floats, right: Floats) -> Floats:
+    lengths = np.linalg.norm(matrix, axis=0).clip(min=1e-150)
+    return np.asarray((linalg.lstsq(matrix / lengths, right, 1e-15)[0].T / lengths).T)
+
+
+def form_of(total: Floats) -> Floats:
+    """At the server, from the total of `Blinds.form`."""
+    vectors = total[:, len(total) :]
+    return vectors.T @ solved(total[:, : len(total)], vectors)
+
+
+def sketch(information: Floats, rows: CohortRows, has_intercept: bool) -> Floats:
+    """A site's information as that of made-up rows with about its means and spread. It is always the same."""
+    if not (rows.study.guarded and information.any()):
+        return information
+    size, weight = len(information), information[0, 0]
+    means = information[0] / math.sqrt(weight) if has_intercept else np.zeros(size)
+    spread, axes = np.linalg.eigh(information - np.outer(means, means))
+    if has_intercept:  # a level that this site lacks must stay 0, or no other site would be alone with it
+        means = rows.noised(means, 2 * math.sqrt(weight) / len(rows) * (np.diag(information) > 0))
+    number = math.ceil(_MADE_UP_ROWS * size * len(rows) / max(rows.study.about_rows, len(rows)))
+    made_up = rows.own_normal(information, number * size).reshape(number, size)
+    root = np.sqrt(spread.clip(min=0) / number) * axes
+    return np.asarray(np.outer(means, means) + root @ (made_up.T @ made_up) @ root.T)

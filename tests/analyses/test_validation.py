@@ -1,0 +1,83 @@
+"""[validation] against statsmodels, scikit-learn and lifelines, for fits and for trained models."""
+
+import lifelines
+import numpy as np
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from scipy import optimize, special, stats
+from sklearn.metrics import roc_auc_score
+from support.studies import found, patients
+
+PATIENTS = patients()
+SURVIVAL = {"label": "died", "time": "days"}
+AGE = {"name": "glm", "terms": ["age"]}
+
+
+def random_effects(y, v):
+    def deviance(between):
+        w = 1 / (v + between)
+        return -np.log(w).sum() + np.log(w.sum()) + w @ (y - w @ y / w.sum()) ** 2
+
+    between = optimize.minimize_scalar(deviance, bounds=(0, 5), options={"xatol": 1e-9}).x
+    w = 1 / (v + between)
+    mean = w @ y / w.sum()
+    spread = max(w @ (y - mean) ** 2 / (len(y) - 1), 1)
+    reach = stats.t.ppf(0.975, len(y) - 2) * np.sqrt(between + spread / w.sum())
+    return np.array([mean, mean - reach, mean + reach])
+
+
+def test_the_range_for_a_new_site_is_that_of_real_refits():
+    frame = patients(6000, 2, [1 / 6] * 6)
+    fit = found(
+        frame,
+        analysis={"name": "glm", "terms": ["age", "sex"]},
+        data={"label": "ill"},
+        validation={"new_site": True, "subgroups": ["stage"]},
+    )
+    scores = {"auc": [], "slope": [], "intercept": []}
+    for site, own in frame.groupby("site"):
+        eta = smf.logit("ill ~ age + sex", frame[frame.site != site]).fit(disp=0).predict(own, which="linear")
+        wins = np.sign(np.subtract.outer(eta[own.ill == 1].values, eta[own.ill == 0].values)) / 2 + 0.5
+        auc, variance = (
+            wins.mean(),
+            sum(wins.mean(axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1)),
+        )
+        slope = sm.Logit(own.ill, sm.add_constant(eta.values)).fit(disp=0)
+        level = sm.GLM(own.ill, np.ones(len(own)), sm.families.Binomial(), offset=eta).fit()
+        scores["auc"].append((special.logit(auc), variance / (auc * (1 - auc)) ** 2))
+        scores["slope"].append((slope.params.iloc[1], slope.bse.iloc[1] ** 2))
+        scores["intercept"].append((level.params.iloc[0], level.bse.iloc[0] ** 2))
+
+    for name, own in fit.new_site.items():
+        expected = random_effects(*np.array(scores[name]).T)
+        assert [own.estimate, *own.range] == pytest.approx(
+            special.expit(expected) if name == "auc" else expected, abs=0.01
+        )
+    late = frame[frame.stage == "III"]
+    assert fit.subgroups["stage"]["III"].observed_over_expected.low > 1  # which the model leaves out
+    assert fit.subgroups["stage"]["III"].about_rows == pytest.approx(len(late), abs=8)
+
+
+@pytest.mark.slow
+def test_scores_within_one_site_are_the_usual_ones():
+    frame, wanted = PATIENTS.assign(site=0), {"subgroups": []}
+    logistic = found(
+        frame, analysis={"name": "glm", "terms": ["age"]}, data={"label": "ill"}, validation=wanted
+    )
+    cox = found(frame, analysis={"name": "cox", "terms": ["age"]}, data=SURVIVAL, validation=wanted)
+    linear = found(
+        frame, analysis=AGE | {"family": "gaussian"}, data={"label": "pressure"}, validation=wanted
+    )
+
+    assert logistic.performance.score.estimate == pytest.approx(
+        roc_auc_score(frame.ill, frame.age), abs=0.002
+    )
+    c_index = lifelines.utils.concordance_index(frame.days, -frame.age, frame.died)
+    assert cox.performance.score.estimate == pytest.approx(c_index, abs=0.002)
+    assert linear.performance.score.estimate == pytest.approx(frame.age.corr(frame.pressure) ** 2, abs=0.002)
+    risk, curve = smf.logit("ill ~ age", frame).fit(disp=0).predict(), logistic.decision_curve
+    benefit = [
+        np.mean((risk > t) * (frame.ill - (1 - frame.ill) * t / (1 - t))) for t in curve.thresholds[:12]
+    ]
+    assert curve.model[:12] == pytest.approx(benefit, abs=0.012)
