@@ -16,11 +16,13 @@ import numpy as np
 from scipy import linalg
 
 from unskew.analyses.fits.design import Regressor
+from unskew.analyses.fits.likelihoods import Derivatives
 from unskew.analyses.study import CohortRows, Floats, Mask
 
 _VEIL = 30.0  # on the entries of an inverse that are not to be read, where its diagonal is about 1
 _BLUR = 0.03  # of a figure, as a share
-_MADE_UP_ROWS = 200  # for each regressor, over all sites
+_MADE_UP_ROWS = 60  # for each regressor, over all sites
+_PEOPLE = 4.0  # whose worth of noise they put on an entry, at the most
 
 
 class Frame(NamedTuple):
@@ -73,12 +75,12 @@ class Blinds(NamedTuple):
         veil[-size:, 0] -= axis * (axis @ veil[-size:, 0])
         right = matrix @ veil
         right[-size:] += frame.axes / len(self.cohort.seat.roster)
-        return self._mixer("corner", len(matrix)) @ np.hstack([matrix, right])
+        return np.asarray(self._mixer("corner", len(matrix)) @ np.hstack([matrix, right]))
 
     def form(self, matrix: Floats, vectors: Floats) -> Floats:
         """Its total gives the pooled `vectors`' products under the pooled matrix's inverse."""
         mixer = self._mixer("form", len(matrix))
-        return mixer @ np.column_stack([matrix @ mixer.T, vectors])
+        return np.asarray(mixer @ np.column_stack([matrix @ mixer.T, vectors]))
 
     def blurred(self, values: Floats) -> Floats:
         """A little off. Beside a small fit's errors, the exact diagonal would give the whole matrix."""
@@ -106,16 +108,24 @@ def form_of(total: Floats) -> Floats:
     return vectors.T @ solved(total[:, : len(total)], vectors)
 
 
-def sketch(information: Floats, rows: CohortRows, has_intercept: bool) -> Floats:
-    """A site's information as that of made-up rows with about its means and spread. It is always the same."""
-    if not (rows.study.guarded and information.any()):
-        return information
-    size, weight = len(information), information[0, 0]
-    means = information[0] / math.sqrt(weight) if has_intercept else np.zeros(size)
-    spread, axes = np.linalg.eigh(information - np.outer(means, means))
+def sketch(own: Derivatives, rows: CohortRows, has_intercept: bool) -> Floats:
+    """A site's information, with a part of it swapped for that of made-up rows. It is always the same.
+
+    In a direction where it has little, that is all of it. Elsewhere it is what makes a few people's noise.
+    """
+    if not (rows.study.guarded and (information := own.information).any()):
+        return own.information
+    size, person, share = (
+        len(information),
+        float(own.weights.mean()),
+        min(len(rows) / rows.study.about_rows, 1),
+    )
+    means = information[0] / math.sqrt(information[0, 0]) if has_intercept else np.zeros(size)
+    spread, axes = np.linalg.eigh(rest := information - np.outer(means, means))
     if has_intercept:  # a level that this site lacks must stay 0, or no other site would be alone with it
-        means = rows.noised(means, 2 * math.sqrt(weight) / len(rows) * (np.diag(information) > 0))
-    number = math.ceil(_MADE_UP_ROWS * size * len(rows) / max(rows.study.about_rows, len(rows)))
+        means = rows.noised(means, np.where(np.diag(information) > 0, 2 * math.sqrt(person / len(rows)), 0.0))
+    root = axes * np.sqrt(spread.clip(0, _PEOPLE * person * share * math.sqrt(_MADE_UP_ROWS * size)))
+    number = math.ceil(_MADE_UP_ROWS * size * share)
     made_up = rows.own_normal(information, number * size).reshape(number, size)
-    root = np.sqrt(spread.clip(min=0) / number) * axes
-    return np.asarray(np.outer(means, means) + root @ (made_up.T @ made_up) @ root.T)
+    stray = made_up.T @ made_up / number - np.eye(size)
+    return np.asarray(np.outer(means, means) + rest + root @ stray @ root.T)

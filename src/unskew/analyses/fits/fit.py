@@ -141,7 +141,7 @@ def _start(study: StudyContext, regressors: Sequence[Regressor], level: float, r
 def _errors(sites: Sites, point: Point, heads: Heads) -> tuple[Covariance, float]:
     """And for Student's t the degrees of freedom."""
     study, step, rows, people = sites.study, point.query, heads.flow.analysed, heads.people
-    freedom = max(rows - np.count_nonzero(step.units) - point.sites * study.analysis.site_effects, 1)
+    freedom = max(rows - int(np.count_nonzero(step.units)) - point.sites * study.analysis.site_effects, 1)
     assert point.covariance
     (blocks, overall), is_linear = point.covariance, study.family == "gaussian"
     factor = max(point.deviance, 1e-30) / freedom if is_linear else 1.0

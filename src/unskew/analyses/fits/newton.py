@@ -33,7 +33,7 @@ def maximise(sites: Sites, first: NewtonStep, regressors: Sequence[Regressor]) -
         # Towards infinity the steps stay as long as they were, while what they gain dwindles.
         runaway = (np.abs(step) > 0.3) & (np.abs(step) > 0.6 * np.abs(before)) & (gain < 0.15)
         if (runaway & lagging).any() and damped == 1:
-            raise _separated([regressors[at] for at in np.flatnonzero(runaway)], sites.study)
+            raise _separated([regressors[at] for at in np.flatnonzero(runaway).tolist()], sites.study)
         reach = 1.0 if is_linear else min(1.0, 4 / np.abs(step[is_indicator]).max(initial=1.0))
         move = _bent(step, point, *last) if last and damped == reach == 1 else damped * reach * step
         fields = {"beta": beta + move, "units": live / np.sqrt(point.diagonal.clip(min=1e-12))}

@@ -28,7 +28,7 @@ class Sketch(AtCoefficients[Floats]):
     """The information, near enough for a site to leave itself out, and too rough to show a person."""
 
     kind = "query.sketch"
-    reveals = "the information matrix of rows that the sites have made up in the likeness of their own"
+    reveals = "the information matrix, with the noise of rows that the sites have made up"
 
     @classmethod
     def is_asked(cls, run: Prospect) -> bool:
@@ -38,8 +38,7 @@ class Sketch(AtCoefficients[Floats]):
         return len(self.beta), len(self.beta)
 
     def values(self, cohort: CohortRows) -> Floats:
-        information = self.sound(cohort).at(self.beta).information
-        return sketch(information, self.rows(cohort), has_intercept(cohort.study))
+        return sketch(self.sound(cohort).at(self.beta), self.rows(cohort), has_intercept(cohort.study))
 
 
 class FitMeasure(AtCoefficients[Floats]):

@@ -111,14 +111,14 @@ def validation_files(found: Validation) -> dict[str, FigureTable]:
     scored = [
         (
             *names,
-            own and own.about_rows,
-            *(end for key in FIGURES for end in parts(own and getattr(own, key))),
+            own.about_rows if own else None,
+            *(end for key in FIGURES for end in parts(getattr(own, key, None))),
         )
         for *names, own in performances(found)
     ]
     keys = [f"{key}{end}" for key in (found.score_name, *FIGURES[1:]) for end in ("", "_low", "_high")]
     decisions, bands = (dict(own or {}).values() for own in (found.decision_curve, found.calibration_curve))
-    tables = {
+    tables: dict[str, tuple[list[str], Sequence[Sequence[Cell]]]] = {
         "new_site": (["measure", "estimate", "low", "high", "range_low", "range_high", "sites"], pooled),
         "subgroups": (["column", "level", "about_rows", *keys], scored),
         "decision_curve": (["threshold", "model", "everybody"], [*zip(*decisions, strict=True)]),

@@ -69,7 +69,9 @@ def _label(column: str, level: str) -> str:
 
 def charts(found: Validation) -> dict[str, Chart]:
     """By the name of each SVG file."""
-    scores = {_label(column, level): own and own.score for column, level, own in tables.performances(found)}
+    scores = {
+        _label(column, level): own.score if own else None for column, level, own in tables.performances(found)
+    }
     drawn: dict[str, Chart | None] = {}
     if len(scores) > 1:
         name = _TITLES[found.score_name or ""]
@@ -105,12 +107,12 @@ def sections(found: Validation, drawn: Mapping[str, Chart]) -> Iterator[PageSect
 
 def _performance(found: Validation) -> FigureTable:
     scored = tables.performances(found)
-    keys = [key for key in FIGURES if key == "score" or any(own and getattr(own, key) for *_, own in scored)]
+    keys = [key for key in FIGURES if key == "score" or any(getattr(own, key, None) for *_, own in scored)]
     rows = [
         (
             _label(column, level),
             f"{own.about_rows:,}" if own else WITHHELD,
-            *(with_interval(own and getattr(own, key), 2 + (key == "score")) for key in keys),
+            *(with_interval(getattr(own, key, None), 2 + (key == "score")) for key in keys),
         )
         for column, level, own in scored
     ]
