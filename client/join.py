@@ -21,6 +21,7 @@ from unskew.client.app import site_app
 from unskew.client.guards.audit import Audit, Recorded
 from unskew.client.guards.exposure import Agreed, ExposesNobody, read_consent
 from unskew.client.guards.guard import Guard
+from unskew.client.guards.reruns import FewReruns
 from unskew.client.guards.rosters import Rosters, home_of
 from unskew.client.policy import Policy
 from unskew.client.site import Site
@@ -141,7 +142,7 @@ class JoinedSite(Site):
 
     @property
     def guards(self) -> Sequence[Guard]:
-        return [*super().guards, Recorded(self.audit)]
+        return [*super().guards, FewReruns(self, self.memory), Recorded(self.audit)]
 
     def answer(self, request: requests.Request[Any]) -> Body:
         if isinstance(request, requests.Hello) and request.job != self._announced:
@@ -211,7 +212,11 @@ class JoinedSite(Site):
             log.exception("The final model could not be recalibrated to this site.")
 
     def released(self) -> MutableMapping[str, bytes]:
-        return FolderStore(home_of(self._kit) / RELEASED)
+        return self.memory(RELEASED)
+
+    def memory(self, name: str) -> MutableMapping[str, bytes]:
+        """What it keeps from job to job."""
+        return FolderStore(home_of(self._kit) / name)
 
     def conclude(self, request: requests.Conclude) -> Body:
         try:

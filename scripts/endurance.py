@@ -117,7 +117,7 @@ def _until_sent(rig: StandingRig, more: int, endless: str | None) -> None:
 def jobs(rig: StandingRig, count: int) -> dict[str, Any]:
     """What each party holds when idle after every tenth job, and the pauses between queued jobs."""
     prepare(rig)
-    parties = {"server": rig.stand(), "site": [rig.site(site) for site in SITES][-1]}
+    parties = {"server": rig.stand(), "site": [rig.site(site, reruns=count) for site in SITES][-1]}
     usage, pauses = {name: {} for name in parties}, []
     for done in range(10, count + 1, 10):
         methods = ["summed", "fedavg"] * 5

@@ -21,7 +21,7 @@ from unskew.client.guards.differential import redact
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.people import TWENTY
 from unskew.client.guards.rosters import Roster
-from unskew.client.join import RELEASED, JoinedSite, Watch
+from unskew.client.join import JoinedSite, Watch
 from unskew.client.policy import Policy
 from unskew.client.site import KNOWN
 from unskew.client.standing.review import HeldUp, Review
@@ -93,9 +93,9 @@ class StandingSite(JoinedSite):
         review.begin(offer.key)
         self._finished = (out / RESULT).exists()
 
-    def released(self) -> MutableMapping[str, bytes]:
+    def memory(self, name: str) -> MutableMapping[str, bytes]:
         """In its own folder too, which may be all that outlives a container."""
-        return _Mirrored(FolderStore(self._out.parent / RELEASED), super().released())
+        return _Mirrored(FolderStore(self._out.parent / name), super().memory(name))
 
     def on_job(self, wire: str) -> str:
         self._check_offered(wire)

@@ -1,0 +1,101 @@
+"""A site's count of the guarded jobs that have trained on each row, since their noise averages out."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unskew.client.guards.guard import Guard
+from unskew.client.policy import Refusal
+from unskew.data.raw import RawData, fingerprint
+from unskew.data.tables.table import Table
+from unskew.errors import InputError
+from unskew.protos.requests import Brief, Hello, Request
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from unskew.client.site_data import SiteData
+
+FORMAT = 1
+TRAINED = "trained"  # the name of the site's memory, and in a run's store the mark that it is counted there
+
+Keys = NDArray[np.uint64]
+
+
+def keys_of(raw: RawData) -> Keys:
+    """The same in any job. A Dataset's rows are known only by its name and their position."""
+    if isinstance(raw, Table):
+        return raw.row_keys()
+    return raw.fingerprints() ^ np.uint64(fingerprint(raw.name.encode()) if raw.kind == "dataset" else 0)
+
+
+@dataclass(frozen=True)
+class Trainings:
+    """An entry for each set of rows: a line that names the runs on it, and then the rows' hashes."""
+
+    memory: MutableMapping[str, bytes]
+
+    def most(self, keys: Keys, run: str) -> int:
+        """How many other runs have trained on the most used of these rows."""
+        counts = np.zeros(len(keys), np.int64)
+        for runs, theirs in self._entries():
+            counts += len(runs - {run}) * np.isin(keys, theirs)
+        return int(counts.max(initial=0))
+
+    def add(self, keys: Keys, run: str) -> None:
+        rows = np.unique(keys).astype("<u8").tobytes()
+        name = hashlib.sha256(rows).hexdigest()[:32]
+        runs = {run, *(self._entry(name)[0] if name in self.memory else ())}
+        self.memory[name] = json.dumps({"format": FORMAT, "runs": sorted(runs)}).encode() + b"\n" + rows
+
+    def _entries(self) -> Iterator[tuple[set[str], Keys]]:
+        return map(self._entry, list(self.memory))
+
+    def _entry(self, name: str) -> tuple[set[str], Keys]:
+        line, _, rows = self.memory[name].partition(b"\n")
+        if (head := json.loads(line))["format"] > FORMAT:
+            raise InputError(
+                "This site's count of earlier jobs is from a newer unskew. Upgrade unskew.",
+                public="its unskew is older than its folder",
+            )
+        return set(head["runs"]), np.frombuffer(rows, "<u8")
+
+
+@dataclass
+class FewReruns(Guard):
+    """A run is checked before its census, and counted once training is next. Resuming it costs nothing."""
+
+    site: SiteData
+    memory: Callable[[str], MutableMapping[str, bytes]]
+
+    def admit(self, request: Request[Any]) -> None:
+        if not isinstance(request, Hello | Brief) or TRAINED in self.site.store:
+            return
+        job, rows, run = self.site.job, self.site.rows, self.site.greeting["run"]
+        if job.analysis or job.guarantee or not job.is_guarded:
+            return
+        trainings = Trainings(self.memory(TRAINED))
+        keys = np.append(keys_of(rows.train), keys_of(rows.held) if len(rows.held) else np.zeros(0, "u8"))
+        if (earlier := trainings.most(keys, run)) >= self.site.policy.rules.reruns:
+            raise _too_many(earlier)
+        if isinstance(request, Brief):
+            trainings.add(keys, run)
+            self.site.store[TRAINED] = b""
+
+
+def _too_many(earlier: int) -> Refusal:
+    return Refusal(
+        f"Some of this site's rows have trained in {earlier:,} guarded jobs. Whoever keeps the sums of many"
+        " more can average their noise away. To go on, ask for a job with privacy.epsilon; or set"
+        f" `reruns = {2 * earlier}` in a file, and start again with --policy FILE. `unskew audit JOB --runs"
+        f" {2 * earlier}` shows what that gives away.",
+        public=f"its rows have trained in {earlier:,} guarded jobs, whose noise would average out; set"
+        " privacy.epsilon, or have its operator raise `reruns` in its policy",
+    )
