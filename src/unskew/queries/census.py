@@ -216,7 +216,7 @@ class GuardedCensus(ExactCensus):
         if self.job.data.classes or not (label := Named.label_of(raw, self.job.data)):
             return raw
         numbers = [key for key in label.keys if key.isdecimal()] * self._is_exact(tallies)
-        if not (keys := [*numbers, *self._passed(tallies).keys_in(label, self.common)]):
+        if not (keys := [*numbers, *self._passed(tallies).keys_in(label, self.common)]) and len(raw):
             problem = "none of its classes has five people at all sites together; list them in data.classes"
             raise InputError(f"{raw.name}: {problem}, or check data.label.", public=problem)
         return label.only(raw, keys)

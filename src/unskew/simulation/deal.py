@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from unskew.base.rng import seed_for, stream
-from unskew.base.text import printable
+from unskew.base.text import listed, printable
 from unskew.census.guarded.figures import People
 from unskew.census.guarded.holding import Named
 from unskew.data.holdout import hold_back
@@ -144,6 +144,10 @@ def _read(paths: Sequence[str], job: Job, read: Reader) -> tuple[list[str], list
             empty.append(error)
     if not found:
         raise empty[0]
+    if not any(map(len, found.values())):
+        from unskew.data.tables.views.view import nobody_meets
+
+        raise nobody_meets(listed(found))
     for reason in empty:
         log.warning("%s That site is left out.", reason)
     return list(found), list(found.values())

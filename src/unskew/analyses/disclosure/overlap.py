@@ -19,8 +19,9 @@ from unskew.analyses.statistic import Sites, Statistic
 from unskew.analyses.study import CohortRows, Ints, Mask, StudyContext
 from unskew.data.names import name_key
 from unskew.data.raw import mixed
+from unskew.data.tables.history import OUTSIDE
 from unskew.data.tables.outcomes.targets import UNLABELLED
-from unskew.data.tables.views.view import OUTSIDE, branch_names
+from unskew.data.tables.views.view import branch_names
 from unskew.errors import BadMessage, InputError
 
 if TYPE_CHECKING:

@@ -14,6 +14,8 @@ from unskew.base.text import printable
 from unskew.data.names import name_key, nearest_name
 from unskew.errors import InputError
 
+OUTSIDE = "outside the cohort"  # a reason in `History.dropped`
+
 
 @dataclass(frozen=True, eq=False)
 class History:
@@ -22,7 +24,8 @@ class History:
     `given` has the cells before the job derived any, if it did. `branches` says, by name, which rows take
     each branch of its expressions. `dropped` counts, by reason, the rows that were left out just before
     each row, so that any division of the rows among sites adds up to the whole. `former` has the source's
-    names for the columns that the site renamed.
+    names for the columns that the site renamed. With `is_outside` no row is in the job's cohort, and all
+    are kept only to show the columns.
     """
 
     given: pl.DataFrame | None = None
@@ -30,6 +33,7 @@ class History:
     dropped: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     former: dict[str, str] = field(default_factory=dict)
     unlabelled: pl.DataFrame | None = None  # the cells, as given, of all rows that lack the outcome
+    is_outside: bool = False
 
     def take(self, rows: NDArray[np.intp] | slice) -> History:
         return replace(

@@ -23,6 +23,7 @@ from unskew.data.tables.cells import Convention, Unsettled, Values
 from unskew.data.tables.columns import Coded, Columns
 from unskew.data.tables.date_parts import parts_of
 from unskew.data.tables.dates import iso
+from unskew.data.tables.history import OUTSIDE
 from unskew.data.tables.people import is_nobody
 from unskew.data.tables.roles import ENOUGH, SAMPLE, declared_roles, few_strays, role_of
 from unskew.data.tables.times.zones import UTC, needs_zone
@@ -242,7 +243,7 @@ class Table(RawData):
 
     def unlabelled_keys(self) -> NDArray[np.uint64]:
         """The same, of the file's rows that were left out for lacking the outcome."""
-        cells = self.stored.history.unlabelled
+        cells = None if self.stored.history.is_outside else self.stored.history.unlabelled
         return _keys_of(pl.DataFrame() if cells is None else cells)
 
     def with_gaps_for(self, numbers: Mapping[str, str | None], categories: Sequence[str]) -> Table:
@@ -276,7 +277,10 @@ class Table(RawData):
 
     def dropped(self) -> dict[str, int]:
         """By reason, the rows that were left out. Sites that share a file each count some, and none twice."""
-        return {why: int(counts[self.rows].sum()) for why, counts in self.stored.history.dropped.items()}
+        dropped = self.stored.history.dropped
+        if self.stored.history.is_outside:
+            return {OUTSIDE: len(self.stored.lines) + sum(int(counts.sum()) for counts in dropped.values())}
+        return {why: int(counts[self.rows].sum()) for why, counts in dropped.items()}
 
     def save(self, folder: Path, stem: str) -> Path:
         """Before the job's `derive`, which whoever reads the file applies again."""

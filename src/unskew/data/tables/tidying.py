@@ -55,14 +55,25 @@ def cells_from(grid: Grid, spec: DataSpec, source: str, *, labelled: bool) -> Ce
 
 
 def table_from(cells: Cells, spec: DataSpec, *, labelled: bool) -> Table:
+    """For an analysis it may have no rows: a site that dropped out would show that it has nobody."""
+    cells = whole = replace(cells, text=with_days(cells.text, spec))
+    if not spec.expressions:
+        return _table(cells, whole, spec, labelled)
+    from unskew.data.tables.views.view import cohort_views, nobody_meets
+
+    for view in cohort_views(spec, predicting=isinstance(spec, TrainedSpec) and not labelled):
+        cells = view(cells, spec)
+    if not cells.history.is_outside:
+        return _table(cells, whole, spec, labelled)
+    try:
+        return _table(cells, whole, spec, labelled).take([])
+    except InputError:  # rows outside the cohort need not be fit for it
+        raise nobody_meets(cells.source) from None
+
+
+def _table(cells: Cells, whole: Cells, spec: DataSpec, labelled: bool) -> Table:
     is_trained = isinstance(spec, TrainedSpec)
     predicting = is_trained and not labelled
-    cells = whole = replace(cells, text=with_days(cells.text, spec))
-    if spec.expressions:
-        from unskew.data.tables.views.view import cohort_views
-
-        for view in cohort_views(spec, predicting=predicting):
-            cells = view(cells, spec)
     label = label_column(cells, spec) if labelled and not spec.is_described else None
     targets = Labels.numbers(np.zeros((len(cells.lines), 1))) if spec.is_described else None
     if label:

@@ -17,15 +17,13 @@ from unskew.data.expressions import Kind, columns_in, in_order
 from unskew.data.names import class_key, name_key, tidy
 from unskew.data.schema import TrainedSpec
 from unskew.data.spec import DataSpec
-from unskew.data.tables.history import Cells
+from unskew.data.tables.history import OUTSIDE, Cells
 from unskew.data.tables.people import identifies
 from unskew.data.tables.views.evaluation import Branch, evaluate
 from unskew.data.tables.views.operands import Operands, as_text, mapped
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
-
-OUTSIDE = "outside the cohort"  # a reason in `History.dropped`
 
 
 class View(Part):
@@ -135,13 +133,19 @@ class Where(_Expression):
     def __call__(self, cells: Cells, spec: DataSpec) -> Cells:
         holds, cells = self._run(cells, spec)
         holds = holds.fill_null(False)
-        if not holds.any():
-            raise InputError(f"{cells.source}: no row meets {self.key}.", public="its data has no rows")
+        if not (holds.any() or (self.guarded and spec.is_analysed)):
+            raise nobody_meets(cells.source, self.key)
         if self.guarded:
             log.info(
                 "%s: %s keeps %d of %d rows.", printable(cells.source), self.key, holds.sum(), len(holds)
             )
+        if not holds.any():
+            return replace(cells, history=replace(cells.history, is_outside=True))
         return cells.without(np.flatnonzero(~holds.to_numpy()), OUTSIDE if self.guarded else None)
+
+
+def nobody_meets(source: str, key: str = "data.where") -> InputError:
+    return InputError(f"{source}: no row meets {key}.", public="its data has no rows")
 
 
 def site_views(
