@@ -233,17 +233,19 @@ def test_a_group_of_many_rows_counts_as_one(tmp_path):
     assert (groups, rows) == (pytest.approx(403, abs=8), pytest.approx(1250, abs=8))
 
 
-def audited(folder, canaries=3000):
+def audited(folder, loop, canaries=3000):
     """A lower bound on ε, at 95%, from the trained model: which of the planted rows were in the data?
 
     Each canary has a feature of its own, so each is an independent trial (Jagielski et al. 2020).
     """
     planted = np.random.default_rng(0).permutation(canaries) < canaries // 2
     parts = [(x, np.ones(len(x), int)) for x in np.array_split(100 * np.eye(canaries)[planted], 3)]
-    keys = [*PLAIN_SGD, "train.lr=1e-3", "rounds=20", "privacy.epsilon=2", "privacy.colluders=0"]
+    keys = [*loop, *PLAIN_SGD[1:], "train.lr=1e-3", "rounds=20", "privacy.epsilon=2", "privacy.colluders=0"]
     with staged(array_job(folder, parts, *keys)) as scene:
         run = scene.run
+        assert bool(run.plan.method.loop.reach) != bool(loop)
         run.state.params = torch.zeros_like(run.state.params)
+        run.state.params[-2] = 20  # the model is surely wrong, so clipping by inputs lets a row add all too
         run.train(lambda line: None)
     weights, budget = run.state.params[: 2 * canaries].view(2, -1), run.plan.budget
     evidence = (weights[1] - weights[0]).numpy() / 2**0.5 * budget.rate * run.plan.facts.rows / 1e-3
@@ -257,12 +259,13 @@ def audited(folder, canaries=3000):
     return max(bounds)
 
 
+@pytest.mark.parametrize("loop", [[], pytest.param([AT_THE_CLIP], marks=pytest.mark.slow)])
 def test_planted_rows_are_found_no_better_than_epsilon_allows_unless_the_noise_is_taken_out(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, loop
 ):
-    with_noise = audited(tmp_path / "noise")
+    with_noise = audited(tmp_path / "noise", loop)
     monkeypatch.setattr(Secret, "normal", lambda self, purpose, count: np.zeros(count))
-    without = audited(tmp_path / "none")
+    without = audited(tmp_path / "none", loop)
     print(f"lower bounds on a claimed 2: {with_noise:.2f} with the noise, {without:.2f} without")
     assert 0.1 < with_noise < 2 < without
 
