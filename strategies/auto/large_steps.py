@@ -21,6 +21,8 @@ TWO_CLASS_IMBALANCE = 20  # that gets the whole lift; it only sets a threshold, 
 AMPLE_ROWS, LEAST_RATE = 30_000, 0.35  # a table with fewer rows gets shorter steps, down to that share
 # A robust step has fewer rows than a summed one and weighs some double, so it learns wrong labels sooner.
 ROBUST_RATE, ROBUST_MOMENTUM = 0.3, 0.5
+# Under the guard each site adds all its noise to a step of any size, and that takes up part of the step.
+NOISY_ROUNDS, NOISY_RATE = 100, 0.75
 
 
 def _needs_single_updates(method: Method) -> bool:
@@ -101,12 +103,13 @@ def _robust(case: Case) -> Choice:
     facts, choice = case.facts, robust(case, {"optimizer": MUON})
     loop = choice.method.loop.model_copy(update={"momentum": ROBUST_MOMENTUM})
     choice = replace(choice, method=choice.method.model_copy(update={"loop": loop}))
-    rounds = ROBUST_ROUNDS if case.rounds is None else case.rounds
+    usual, rate = (NOISY_ROUNDS, NOISY_RATE) if case.guarded else (ROBUST_ROUNDS, ROBUST_RATE)
+    rounds = usual if case.rounds is None else case.rounds
     choice = replace(choice, train=LARGE_STEPS | {"weight_decay": 0.0, "batch_size": 1}, rounds=rounds)
     budget = (case.passes or default_passes(facts.rows)) * facts.rows
     return choice.but(
         "A robust rule compares single updates, so there are no masks: the server sees each site's gradient.",
-        lr=float(f"{ROBUST_RATE * muon_rate(rounds):.3g}"),
+        lr=float(f"{rate * muon_rate(rounds):.3g}"),
         batch_size=math.ceil(budget / max(rounds, 1) / case.round_samples(choice)),
     )
 
