@@ -25,6 +25,7 @@ MOST_MARGIN = 3.2  # which is room for ten runs on the same rows, if those are m
 MANY_ROWS, MOST_RAISE = 2000, 2.5
 SMALL_SITE = 20  # people; its rows may be unlike all that the other sites' noise is sized for
 COVERED, STANDS_OUT = 3.0, 8.0  # times the typical person's part
+WAVER = 0.4  # of the noise's precision, either way
 
 
 def multiplier(exposures: float, inputs: int, people: float) -> float:
@@ -51,6 +52,14 @@ def own_variance(influence: Influence, sharers: int, site_people: int) -> float:
     part = 1.0 if is_alone else max(1 / (sharers - 1), weight / (1 - weight))
     standing_out = (influence.largest / STANDS_OUT) ** 2 if influence.largest > STANDS_OUT else 0.0
     return max(part * max(1.0, influence.largest / COVERED) ** 2, standing_out)
+
+
+def wavering(chance: float) -> float:
+    """A secret factor on the noise, which on average tells no more and no less.
+
+    A long vector shows its noise's size to three digits, and with it the length of one person's gradient.
+    """
+    return 1 / math.sqrt(1 + WAVER * (2 * chance - 1))
 
 
 @dataclass
@@ -89,6 +98,7 @@ class NoiseGuard(Guard):
     def _noise(self, drawn_for: hashlib._Hash, values: NDArray[Any], deviation: Any) -> NDArray[np.float32]:
         drawn_for.update(values.data)
         drawn_for.update(np.asarray(deviation).tobytes())
-        noise = self.site.noise_secret.rough_normal(drawn_for.hexdigest(), len(values))
-        noise *= deviation
+        secret, purpose = self.site.noise_secret, drawn_for.hexdigest()
+        noise = secret.rough_normal(purpose, len(values))
+        noise *= deviation * wavering(secret.seed(f"size {purpose}") / 2**63)
         return noise

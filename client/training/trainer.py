@@ -23,6 +23,9 @@ from unskew.strategies.train import Train
 from unskew.tasks.loss import Loss, Noted, RowLoss
 from unskew.tasks.task import outputs_in_batches
 
+PROBED = (0.0, 0.35, 0.92, 0.06, 0.65, 0.15, 0.98, 0.02)  # ranks of the rows whose gradients are measured
+UNPROBED = 1.25  # how much longer than the longest of those another's is taken to be
+
 
 @dataclass
 class Trainer:
@@ -83,17 +86,22 @@ class Trainer:
         )
         return kept / (1 - self.train.momentum)
 
-    def gain(self, params: Tensor) -> float:
-        """What turns `lengths` into those of gradients by the weights. It costs the gradient of one row."""
-        if self.model.is_dense or not len(rows := torch.cat(self.drawn)):
-            return 1.0
-        longest, out, own = (
-            rows[torch.cat(self.lengths).argmax().cpu()][None],
-            torch.empty_like(params),
-            list[Tensor](),
-        )
-        buffers = self.model.copy_buffers()
-        for x, y in self.samples.pieces(longest, 1, self._augmenter()):
+    def measured(self, params: Tensor, sent: Tensor) -> Tensor:
+        """`lengths` as those of gradients by the weights. It costs the gradient of one row, or of a few."""
+        lengths, rows = torch.cat(self.lengths).nan_to_num(), torch.cat(self.drawn)
+        if self.model.is_dense or not len(rows):
+            return lengths
+        is_vague = isinstance(self.loss, RowLoss) and self.loss.hides_lengths
+        ranks = PROBED[: max(3, len(rows) // 4) if is_vague else 1]
+        probed = lengths.argsort(descending=True, stable=True)[sorted({int(r * len(rows)) for r in ranks})]
+        gains = torch.tensor([self._gain(params, row) for row in rows[probed.cpu(), None]]).to(lengths)
+        if not (longest := (lengths[probed] * gains).max()):  # as if the rows' parts were unrelated
+            return torch.full_like(lengths, float(sent.norm()) / math.sqrt(len(rows)))
+        return (lengths * gains.max()).clamp(max=longest * (UNPROBED if is_vague else 1))
+
+    def _gain(self, params: Tensor, row: Tensor) -> float:
+        out, own, buffers = torch.empty_like(params), list[Tensor](), self.model.copy_buffers()
+        for x, y in self.samples.pieces(row, 1, self._augmenter()):
             with self.model.batch_of(1):
                 self.model.bound(params, out, own)(x, y, self.loss, 1)
         self.model.restore_buffers(buffers)

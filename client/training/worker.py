@@ -26,7 +26,7 @@ from unskew.data.samples import Samples
 from unskew.dp import clipping
 from unskew.errors import BadMessage
 from unskew.protos import requests
-from unskew.protos.requests import ANY_CLASS, MAX_LOSS, Draw, InRound, Served
+from unskew.protos.requests import ANY_CLASS, CYCLE, MAX_LOSS, Draw, InRound, Served
 from unskew.secagg.secret import Secret
 from unskew.strategies.parts.corrections import Steer
 from unskew.strategies.parts.criterion import Criterion, Visit
@@ -323,14 +323,30 @@ class Worker:
             return upload
         if not trainer.drawn:
             return replace(upload, influences=[Influence.of(np.zeros(0), 0.0)])
-        gain, parts = trainer.gain(params), list(zip(trainer.drawn, trainer.lengths, strict=True))
-        parts = parts if delta.ndim > 1 else [(torch.cat(trainer.drawn), torch.cat(trainer.lengths))]
-        influences = [self.influence(rows, lengths * gain) for rows, lengths in parts]
+        influences = self._influences(request, trainer.drawn, trainer.measured(params, delta))
         # One row of a batch is worth about that batch's stray from the mean, over the root of its rows.
         worth = upload.buffers.abs() * math.sqrt(self._inputs / max(map(len, trainer.drawn)))
         return replace(
             upload, influences=influences, buffers_worth=None if self.plan.sync_batchnorm else worth
         )
+
+    def _influences(self, request: InRound, drawn: list[Tensor], lengths: Tensor) -> list[Influence]:
+        """One for each vector. Where draws cycle through a class, a rare one's rows come far more often."""
+        draws = request.draws if isinstance(request, requests.GradientRequest) else []
+        turns = [
+            min(1.0, count / max(int(self.counts[label]), 1))
+            for label, _, count, lap in draws
+            if label != ANY_CLASS and lap == CYCLE
+        ]
+        if not isinstance(loop := self.method.loop, Strata):
+            whole = self.influence(torch.cat(drawn), lengths)
+            return [whole._replace(drawn=max([whole.drawn, *turns]))]
+        self._expect(len(turns) == len(drawn))
+        refreshed = min(1.0, loop.classes_per_round / self.plan.facts.n_classes)
+        return [
+            self.influence(rows, own).repeated(self.plan.exposures(turn * refreshed))
+            for rows, own, turn in zip(drawn, lengths.split([*map(len, drawn)]), turns, strict=True)
+        ]
 
     def influence(self, rows: Tensor, lengths: Tensor) -> Influence:
         """From the length of each drawn row's part. A person's parts add up, as like visits' would."""

@@ -56,9 +56,7 @@ class Upload:
             return None
         # Noise on two copies of one vector could be averaged.
         lengths = [own.typical * factor * math.sqrt(len(factors)) for factor in factors for own in each]
-        whole = max(each, key=lambda own: own.largest)._replace(
-            people=min(own.people for own in each), drawn=sum(own.drawn for own in each)
-        )
+        whole = max(each, key=lambda own: own.largest)._replace(people=min(own.people for own in each))
         if len(lengths) == 1 and not len(self.buffers):
             return whole._replace(typical=np.asarray(lengths[0]))
         worth = torch.zeros_like(self.buffers) if self.buffers_worth is None else self.buffers_worth

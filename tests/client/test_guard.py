@@ -10,22 +10,27 @@ from support.lab import Lab
 from support.private_runs import staged, table_job
 from support.wiretap import Wiretap
 from torch.func import functional_call, grad, vmap
+from torch.nn import Linear, Sequential, Tanh
+from torch.utils.data import default_collate
 
 from unskew import InputError, Job
-from unskew.client.guards.noise import NoiseGuard, multiplier, own_variance
+from unskew.client.guards.noise import COVERED, NoiseGuard, multiplier, own_variance, raise_for_few_rows
 from unskew.client.policy import Policy, Refusal
 from unskew.client.training.trainer import Trainer
+from unskew.client.training.worker import Worker
 from unskew.data.samples import Dense, Samples
 from unskew.job.sections import Privacy
 from unskew.job.settle import settle
 from unskew.models import builtin
 from unskew.models.flat import FlatModel
+from unskew.models.step import OwnStep, _Function
 from unskew.protos.requests import Kind
 from unskew.secagg.secret import Secret
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 from unskew.sums.share import Influence
 from unskew.tasks.loss import Loss
+from unskew.tasks.own import OwnLoss, RowFunction
 
 GUARDED = {"privacy": {"guard": True}}
 ROOMY = {"a": (40, 30, 20), "b": (30, 40, 20), "c": (20, 30, 40)}
@@ -39,11 +44,12 @@ def lengths_by_torch(module, x, y):
     return torch.cat([part.flatten(1) for part in each.values()], 1).norm(dim=1).detach()
 
 
-def measured(module, x, y):
+def measured(module, x, y, loss=None):
     model = FlatModel(module)
-    trainer = Trainer(model, Samples(Dense(x), y), Train(micro_batch=16), Loss(), None, guarded=True)
-    trainer.gradient(params := model.read()[0], torch.arange(len(x)), torch.empty_like(params), mean=False)
-    return trainer.lengths[0] * trainer.gain(params)
+    trainer = Trainer(model, Samples(Dense(x), y), Train(micro_batch=16), loss or Loss(), None, guarded=True)
+    params = model.read()[0]
+    trainer.gradient(params, torch.arange(len(x)), out := torch.empty_like(params), mean=False)
+    return trainer.measured(params, out)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +61,35 @@ def test_each_rows_part_is_as_long_as_torch_finds_it(build, shape, within):
     module, x, y = build(shape, 3).eval(), torch.randn(40, *shape), torch.arange(40) % 3
     truth = lengths_by_torch(module, x, y)
     torch.testing.assert_close(measured(module, x, y), truth, rtol=within, atol=0)
+
+
+OWN_LOSSES = {
+    "square": lambda z, y: (z - y) ** 2,
+    "absolute": lambda z, y: (z - y).abs(),
+    "capped": lambda z, y: ((z - y) ** 2).clamp(max=1),
+    "bounded, as Dice is": lambda z, y: torch.sigmoid(-12 * z * y.sign()),
+    "negative": lambda z, y: -torch.exp(-((z - y) ** 2)),
+}
+
+
+@pytest.mark.parametrize("name", OWN_LOSSES)
+def test_a_step_of_ones_own_gets_the_noise_that_its_rows_true_lengths_need(name):
+    def step(model, batch):
+        return OWN_LOSSES[name](model(batch[0])[:, 0], batch[1])
+
+    def covered(lengths):
+        return max(lengths.square().mean().sqrt(), lengths.max() / COVERED)
+
+    torch.manual_seed(0)
+    module, x, y = Sequential(Linear(12, 16), Tanh(), Linear(16, 1)), torch.randn(64, 12), torch.randn(64)
+    module[2].weight.data *= 4
+    each = (
+        torch.autograd.grad(step(module, row), module.parameters()) for row in zip(x[:, None], y, strict=True)
+    )
+    truth = torch.stack([torch.cat([part.flatten() for part in own]).norm() for own in each])
+    own = OwnStep(_Function("step", name, step), (), _Function("collate", "", default_collate))
+    loss = OwnLoss(RowFunction("step", name, lambda values, _: values[:, 0]), lambda *terms: terms, own)
+    assert 0.8 < covered(measured(module, x, y, loss)) / covered(truth) < 2.5
 
 
 def test_a_row_far_out_adds_no_more_than_a_few_others():
@@ -114,6 +149,35 @@ def test_every_update_of_a_guarded_preset_has_noise_and_masks_where_it_can(
     for _, share, noise in seen:
         least = multiplier(1, 64, 1e9) * np.mean(share.influence.typical) / 2
         assert least > 0 and noise.std() > least
+
+
+def test_the_size_of_the_noise_does_not_show_one_persons_gradient(tmp_path, monkeypatch):
+    seen = released(monkeypatch)
+    Lab(tmp_path).run("summed", ROOMY, rounds=12, **GUARDED)
+    sizes = np.array(
+        [
+            noise[:-1].std() / own.typical / own_variance(own, 3, site.worker.people) ** 0.5
+            for site, share, noise in seen
+            if (own := share.influence)
+        ]
+    )
+    site = seen[0][0]
+    inputs, rows = site.briefing.inputs, site.briefing.plan.facts.rows
+    due = multiplier(12, inputs, rows) * raise_for_few_rows(rows, inputs)
+    assert sizes.std() > 0.08 * due and np.mean(sizes**-2) == pytest.approx(due**-2, rel=0.15)
+
+
+def test_a_sites_rare_class_gets_the_noise_for_all_the_rounds_that_its_rows_are_in(tmp_path, monkeypatch):
+    """Each round takes all 10 rows of the rare class, and 10 of the 100 of the common one."""
+    seen, lengths, of = released(monkeypatch), [], Worker.influence
+    monkeypatch.setattr(Worker, "influence", lambda *given: lengths.append(of(*given)) or lengths[-1])
+    method = {"name": "strata", "loop": {"name": "strata", "least_share": 0}}
+    keys = {"rounds": 32, "train": {"batch_size": 10}, **GUARDED}
+    Lab(tmp_path).run(method, {"a": (100, 10), "b": (10, 10), "c": (10, 10)}, **keys)
+    common, rare = (
+        half.std() / own.typical for half, own in zip(np.split(seen[0][2], 2), lengths[:2], strict=True)
+    )
+    assert rare / common == pytest.approx(10**0.5, rel=0.25)
 
 
 def test_visits_of_one_patient_count_together(tmp_path, monkeypatch):

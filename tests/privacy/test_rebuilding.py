@@ -70,6 +70,19 @@ def with_a_site_of_one_class(frame):
     return [frame.filter(apart), *dealt(frame.filter(~apart))]
 
 
+def with_an_odd_site(frame):
+    """Among sixteen, one has its labels the wrong way round, so its gradient outlasts the others' noise."""
+    (odd, *others), names = dealt(frame, 16), frame["label"].unique().sort().to_list()
+    return [odd.with_columns(pl.col("label").replace(dict(zip(names, names[::-1], strict=True)))), *others]
+
+
+def with_a_rare_class_at_each_site(frame):
+    """Under `strata` its few rows are in every round."""
+    first = frame["label"] == frame["label"][0]
+    groups = dealt(frame.filter(first), 5), dealt(frame.filter(~first), 5)
+    return [pl.concat([groups[at % 2][at], groups[1 - at % 2][at][:9]]) for at in range(5)]
+
+
 def with_outliers(frame):
     """At each site, one row is ten times too large in its first column."""
     first = pl.nth(0).cast(pl.Float64)
@@ -94,10 +107,12 @@ SET_UPS = {
     "eight_rows": SetUp(sites=with_a_site_of_eight),
     "one_large": SetUp(sites=with_one_large_site),
     "one_class": SetUp(sites=with_a_site_of_one_class),
+    "odd_site": SetUp(sites=with_an_odd_site),
     "outliers": SetUp(sites=with_outliers),
     "visits": SetUp(("data.group=patient",), with_visits),
     "reruns": SetUp(runs=10),
     "tolerate": SetUp(("method.tolerate=1",), lambda frame: dealt(frame, 5)),
+    "rare_class": SetUp(("method.tolerate=1", "method.loop=strata"), with_a_rare_class_at_each_site),
     **{name: SetUp((f"method.name={name}",), with_a_site_of_eight) for name in PRESETS},
 }
 
@@ -134,7 +149,7 @@ CASES = [
     (set_up, model)
     for set_up in SET_UPS
     for model in ("mlp", "linear", "trees")
-    if model != "trees" or set_up not in (*PRESETS, "tolerate")
+    if model != "trees" or set_up not in (*PRESETS, "tolerate", "rare_class")
 ]
 
 

@@ -38,6 +38,10 @@ class Influence(NamedTuple):
     def times(self, factor: float) -> Influence:
         return self._replace(typical=self.typical * factor, last=self.last * factor)
 
+    def repeated(self, exposures: float) -> Influence:
+        """As one exposure that tells as much as so many, for vectors of one share that differ in that."""
+        return self.times(max(exposures, 1) ** 0.5)._replace(exposures=1)
+
 
 @dataclass(frozen=True)
 class Share:

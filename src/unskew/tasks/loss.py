@@ -23,6 +23,11 @@ class RowLoss(ABC):
         lengths: torch.Tensor = slope.reshape(len(slope), -1).norm(dim=1)
         return lengths
 
+    @property
+    def hides_lengths(self) -> bool:
+        """Whether `lengths` may be far off: a bounded loss is flattest where it is highest."""
+        return False
+
     @abstractmethod
     def rows(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """Each row's loss [n]."""

@@ -78,6 +78,10 @@ class OwnLoss(RowLoss):
     def lengths(self, outputs: Tensor, slope: Tensor) -> Tensor:
         return lengths_by_loss(outputs, slope) if self.step else super().lengths(outputs, slope)
 
+    @property
+    def hides_lengths(self) -> bool:
+        return self.step is not None
+
     def rows(self, outputs: Tensor, y: Tensor) -> Tensor:
         losses = self.function(*self.terms(outputs, y))
         if outputs.requires_grad and torch.is_grad_enabled() and not losses.requires_grad:
