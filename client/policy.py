@@ -131,8 +131,9 @@ class Policy:
                 public="it has not accepted this job",
             )
         job = Job.from_wire(wire, self.folder)
-        if names := [name for name in job.model.to_allow if not is_allowed(name, self.allow)]:
-            raise self._not_allowed(names, is_code=names[0] in job.model.code)
+        if names := [name for name in job.to_allow if not is_allowed(name, self.allow)]:
+            raise self._not_allowed(job, names)
+        job = job.with_plug_ins(self.allow, self.folder)
         require_extras(job.model)
         if not (job.privacy.guard or self.unguarded):
             raise Refusal(
@@ -149,7 +150,8 @@ class Policy:
         self.check_job(job)
         return job
 
-    def _not_allowed(self, names: list[str], *, is_code: bool) -> InputError:
+    def _not_allowed(self, job: Job, names: list[str]) -> InputError:
+        is_code, whose = names[0] in job.code, "method" if names[0] in job.method.plug_ins else "model"
         flags = " ".join(f"--allow {name}" for name in names)
         what = (
             f"is code, {names[0]}. Once you have read your copy of it"
@@ -157,8 +159,8 @@ class Policy:
             else f"is pretrained, {names[0]}. If this site may fetch it, or has a copy (NAME=FOLDER)"
         )
         return (Refusal if self.file else InputError)(
-            f"The job's model {what}, start again with {flags}, or list it under `allow` in the policy.",
-            public="it does not allow the model" + ("'s code (`allow`)" if is_code else " (`allow`)"),
+            f"The job's {whose} {what}, start again with {flags}, or list it under `allow` in the policy.",
+            public=f"it does not allow the {whose}" + ("'s code (`allow`)" if is_code else " (`allow`)"),
         )
 
     def check_job(self, job: Job) -> None:

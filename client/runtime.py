@@ -35,7 +35,7 @@ from unskew.kits.kit import Kit, load_kit
 from unskew.models.flat import pick_device
 from unskew.protos.channel import PROTOCOL
 from unskew.protos.codec import encode
-from unskew.protos.messages import answer
+from unskew.protos.messages import Respond, answer
 from unskew.protos.payload import Payload
 from unskew.protos.requests import Hello, Kind
 from unskew.reports.page import leave_report
@@ -43,11 +43,10 @@ from unskew.reports.page import leave_report
 log = logging.getLogger(__name__)
 
 
-class NodeConfig(Settings):
+class NodeRules(Settings):
     """Flower's node config: the flags of `unskew join`. The server has no say in any of it."""
 
     kit: Path = Field(description="It is the folder of this site's kit.")
-    data: str = Field(description="It is this site's table, .npz file, image folder or module:factory.")
     out: Path = Field(description="It is the folder that gets one folder for each run.")
     device: str = Field("auto", description="Where to train.")
     accept: str | None = Field(None, description="Run only the job with this hash.")
@@ -77,6 +76,10 @@ class NodeConfig(Settings):
         return flags.under(self.policy, self.min_sites)
 
 
+class NodeConfig(NodeRules):
+    data: str = Field(description="It is this site's table, .npz file, image folder or module:factory.")
+
+
 def _items(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
@@ -97,22 +100,17 @@ def node_app(
         role = JoinedSite if simulated else partial(OneJobSite, agreed=config.agreed(kit))
         with run_folder(config.out, kit, message) as folder:
             site = role(kit, config.data, folder, policy, lambda line: None)
-            reply = reply_of(site, kit, message, context)
+            reply = reply_of(site, {proof.WHO: partial(who, kit, policy)}, message, context)
         if message.metadata.message_type in (Kind.FINISH, Kind.CONCLUDE) and not reply.has_error():
             leave_report(folder)
             log.info("The model is in %s.", folder)
         return reply
 
     # Flower sends the server the text of whatever an app raises, and that text may quote the site's data.
-    unguarded = _answering(serve)
-    return _answering(partial(answer, unguarded))
-
-
-def _answering(handler: Callable[[Message, Context], Message]) -> ClientApp:
     client_app = ClientApp()
     for kind in (proof.WHO, *KNOWN):
         category, action = kind.split(".")
-        getattr(client_app, category)(action)(handler)
+        getattr(client_app, category)(action)(partial(answer, serve))
     return client_app
 
 
@@ -127,14 +125,14 @@ def run_folder(out: Path, kit: Kit, message: Message) -> Iterator[Path]:
         yield folder
 
 
-def reply_of(site: JoinedSite, kit: Kit, message: Message, context: Context) -> Message:
+def reply_of(site: JoinedSite, asides: Mapping[str, Respond], message: Message, context: Context) -> Message:
+    """`asides` answer, by kind, what is asked before a run and holds nothing of the rows."""
     kind = message.metadata.message_type
-    respond = partial(who, kit, site.policy) if kind == proof.WHO else partial(_as_site, site)
     site.audit.job = job_hash(site.greeting["job"]) if "hello" in site.store else None
-    reply = answer(_answering(respond), message, context)
+    reply = answer(asides.get(kind) or partial(_as_site, site), message, context)
     if reply.has_error():  # what has not passed the site's door
         site.audit.record("error", encode(reply.error).pieces())
-    elif kind == proof.WHO:
+    elif kind in asides:
         site.audit.record(kind, encode(reply.content).pieces())
     return reply
 

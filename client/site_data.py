@@ -33,6 +33,7 @@ from unskew.job import Job
 from unskew.job.job import job_hash
 from unskew.job.prospect import Prospect
 from unskew.kits.kit import Kit
+from unskew.models.flat import FlatModel
 from unskew.queries.census import ExactCensus, stages_of
 from unskew.secagg.party import Party
 from unskew.secagg.secret import Secret
@@ -195,9 +196,15 @@ class SiteData:
             job = self.job.with_model(model, trial=trial) if model else self.job
             schema = self._concluded() if self.job.privacy.blind_server else Schema.from_json(brief["schema"])
             plan = plan_for(job, brief, self.store, self._terms_told, follows_server=self.follows_server)
-            self._shared[key] = Briefing.build(job, schema, plan, self.store, self.policy, trial=trial)
+            self._shared[key] = Briefing.build(
+                job, schema, plan, self.store, self.policy, self.own_model(), trial=trial
+            )
         briefing: Briefing = self._shared[key]
         return briefing
+
+    def own_model(self) -> FlatModel | None:
+        """Where the program around the site has the model, and no job builds it."""
+        return None
 
     @cached_property
     def fitting(self) -> tuple[RawData, RawData]:

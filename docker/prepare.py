@@ -50,7 +50,7 @@ def prepare(job_file: Path, volumes: Path, run: Path, overrides: list[str]) -> N
     # Whoever starts this stack owns the job and every site, so the sites agree to what the job asks.
     options = ["--share-counts", f"--min-sites={min(len(files), 3)}"]
     options += ["--unguarded"] * (not job.privacy.guard)
-    options += [f"--allow={name}" for name in job.model.code]
+    options += [f"--allow={name}" for name in job.code]
     options += [f"--allow={model}={PRETRAINED}"] if job.model.hub else []
     hub_files = locate(job.model, [job.model.name], job.folder) if job.model.hub else None
     for index, (name, file) in enumerate(files.items()):
@@ -85,7 +85,7 @@ def fill_site(volume: Path, kit: Path, data: Path, job: Job) -> None:
     for folder in ("data", "code"):
         (volume / folder).mkdir()
     shutil.move(data, volume / "data")
-    copy_code(job.model, job.folder, volume)
+    copy_code(job.code, job.folder, volume)
 
 
 def fill_server(volume: Path, kit: Path, split: Path, job: Job, sites: Iterable[Path]) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import logging
+from collections.abc import Callable
 
 from flwr.app import Context, Error, Message, RecordDict
-from flwr.clientapp import ClientApp
 from flwr.supercore.task_identity import TaskIdentity
 
 from unskew.base.text import printable
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 APP_RAISED = 2  # Flower's own error code for this
 MALFORMED = 100  # the reply failed the codec's checks; clear of Flower's codes
 RUN_ID = SERVER_NODE = 1
+
+Respond = Callable[[Message, Context], Message]  # a ClientApp, or one of its functions
 
 
 def node_id(name: str) -> int:
@@ -47,7 +49,7 @@ def new_context(name: str) -> Context:
     return Context(RUN_ID, node_id(name), {"name": name}, RecordDict(), {})
 
 
-def answer(app: ClientApp, message: Message, context: Context) -> Message:
+def answer(app: Respond, message: Message, context: Context) -> Message:
     """The app's reply, or an Error in its place."""
     try:
         reply = app(message, context)

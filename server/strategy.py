@@ -37,7 +37,7 @@ class JobStrategy(Strategy):
     def __init__(self, run: Training) -> None:
         self.run = run
         self.arrays = self._arrays()  # the model as it is now
-        self._line: dict[str, Any] = {}
+        self.line: dict[str, Any] = {}  # of metrics.jsonl, for the last round
 
     @property
     def rounds_left(self) -> int:
@@ -61,7 +61,7 @@ class JobStrategy(Strategy):
                 "The job decides the model: start from `strategy.arrays`, and name other weights in"
                 " model.weights."
             )
-        self._line = self.run.step() if self.run.progress < 1 else {}
+        self.line = self.run.step() if self.run.progress < 1 else {}
         if self.run.folder.save_is_due:
             self.run.save()
         return []
@@ -71,7 +71,7 @@ class JobStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """The metrics are the numbers in the round's line of metrics.jsonl, scores included."""
         self.arrays = self._arrays()
-        numbers = {key: value for key, value in self._line.items() if type(value) in (int, float)}
+        numbers = {key: value for key, value in self.line.items() if type(value) in (int, float)}
         return self.arrays, MetricRecord(numbers) if numbers else None
 
     def configure_evaluate(

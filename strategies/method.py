@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from unskew.base.settings import Part, Settings, Slot, suggestion
+from unskew.base.settings import Part, Settings, Slot, Unloaded, suggestion
 from unskew.strategies.parts.corrections import CORRECTIONS, Correction, SharedMomentum
 from unskew.strategies.parts.curricula import CURRICULA, Curriculum
 from unskew.strategies.parts.loops import LOOPS, Epochs, Loop, Relay
@@ -46,7 +46,7 @@ class Method(Settings):
     """How the sites learn together. `name` picks a preset; each other key replaces one of its parts.
 
     A part is given by name, or as a table with its `name` and settings. A table without a name changes the
-    settings of the preset's own part.
+    settings of the preset's own part. A validation's context holds the classes of the plug-ins, by name.
     """
 
     name: str = Field("auto", description="A preset; `unskew methods` lists them.")
@@ -81,17 +81,18 @@ class Method(Settings):
         _refuse_strays(parts)
         method = build(parts)
         method._given = dict(table)
-        method._refuse_misfits()
-        method._refuse_rivals()
+        if method.is_loaded:
+            method._refuse_misfits()
+            method._refuse_rivals()
         return method
 
     @field_validator(*SLOTS, mode="before")
     @classmethod
     def _parts(cls, value: Any, info: ValidationInfo) -> Any:
-        slot = SLOTS[str(info.field_name)]
+        slot, loaded = SLOTS[str(info.field_name)], info.context or {}
         if info.field_name not in CHAINS:
-            return slot.parse(value)
-        parts = tuple(slot.parse(item) for item in _as_list(value))
+            return slot.parse_any(value, loaded)
+        parts = tuple(slot.parse_any(item, loaded) for item in _as_list(value))
         if len({part.name for part in parts}) < len(parts):
             raise ValueError(f"name each {slot.noun} only once.")
         return parts
@@ -171,6 +172,14 @@ class Method(Settings):
         for slot in SLOTS:
             for part in _as_list(getattr(self, slot)):
                 yield slot, part
+
+    @property
+    def plug_ins(self) -> dict[str, type[Part]]:
+        return {part.name: type(part) for _, part in self.parts() if part.is_plug_in}
+
+    @property
+    def is_loaded(self) -> bool:
+        return not any(isinstance(part, Unloaded) for _, part in self.parts())
 
     def needs(self) -> set[str]:
         """Whether the method needs the census's "totals", and which fields of each site's profile."""

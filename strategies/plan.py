@@ -41,7 +41,7 @@ class Plan:
 
     def updated(self, stored: Mapping[str, Any]) -> Plan:
         """With the fields of an earlier `to_json` in place of its own."""
-        return _codec().validate_python(self.to_json() | dict(stored))
+        return _codec().validate_python(self.to_json() | dict(stored), context=self.method.plug_ins)
 
     @cached_property
     def terms(self) -> dict[str, Any]:

@@ -210,7 +210,7 @@ class Validator(StandingSite):
             )
         reading = reading_keys(job.data.model_copy(update=card.data.scale_keys), card.schema)
         self.policy.check_model(card.schema, reading)
-        copy_code(job.model, self.policy.folder, folder)
+        copy_code(job.code, self.policy.folder, folder)
         model = load(folder, self.policy.allow)
         tally, own = model.tallies(rows := read_data(self._data, reading, allow=[self._data]))
         sent = tally, own

@@ -16,7 +16,7 @@ from unskew.job import Job
 from unskew.models.build import build_model
 from unskew.models.checks.size import TO_TRAIN
 from unskew.models.features import HeadModel, flat_model
-from unskew.models.flat import pick_device
+from unskew.models.flat import FlatModel, pick_device
 from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.downlink import ModelCopy
@@ -49,28 +49,13 @@ class Briefing(TrainingContext):
         plan: Plan,
         store: MutableMapping[str, bytes],
         policy: Policy,
+        own: FlatModel | None = None,
         *,
         trial: bool,
     ) -> Briefing:
         policy.check_plan(plan)
         task = task_of(schema, OwnCode.of(job.model, policy.allow, policy.folder))
-        module = build_model(
-            job.model,
-            schema.input_shape,
-            task.width,
-            job.seed,
-            allow=policy.allow,
-            folder=policy.folder,
-            dtype=schema.dtype,
-            copies=TO_TRAIN,
-        )
-        options = {"mixed_precision": plan.train.mixed_precision, "as_published": job.trains_as_published}
-        model = flat_model(module, job.model, schema, pick_device(policy.device), **options)
-        if isinstance(model, HeadModel) and plan.method.loop.bounds_rows and job.model.is_factory:
-            model.most_rows = 1  # or a backbone that mixes a batch's rows would let one row move many
-        on_cpu = model.device.type == "cpu"
-        is_flat_cnn = job.model.name == "cnn" and schema.kind == "image"
-        model.channels_last = on_cpu and is_flat_cnn and isinstance(plan.method.loop, Summed)
+        model = own or _built(job, schema, plan, task.width, policy)
         params, buffers = (vector.cpu() for vector in model.read())
         if (len(params), len(buffers)) != (plan.facts.n_params, plan.facts.n_buffers):
             raise InputError(
@@ -80,3 +65,24 @@ class Briefing(TrainingContext):
             )
         model.write_fixed(safetensors.torch.load(fixed) if (fixed := store["fixed"]) else {})
         return cls(job, schema, task, plan, model, trial, (params, buffers), ModelCopy(store, len(params)))
+
+
+def _built(job: Job, schema: Schema, plan: Plan, width: int, policy: Policy) -> FlatModel:
+    module = build_model(
+        job.model,
+        schema.input_shape,
+        width,
+        job.seed,
+        allow=policy.allow,
+        folder=policy.folder,
+        dtype=schema.dtype,
+        copies=TO_TRAIN,
+    )
+    options = {"mixed_precision": plan.train.mixed_precision, "as_published": job.trains_as_published}
+    model = flat_model(module, job.model, schema, pick_device(policy.device), **options)
+    if isinstance(model, HeadModel) and plan.method.loop.bounds_rows and job.model.is_factory:
+        model.most_rows = 1  # or a backbone that mixes a batch's rows would let one row move many
+    on_cpu = model.device.type == "cpu"
+    is_flat_cnn = job.model.name == "cnn" and schema.kind == "image"
+    model.channels_last = on_cpu and is_flat_cnn and isinstance(plan.method.loop, Summed)
+    return model

@@ -15,7 +15,7 @@ from torch import Tensor
 from unskew.client.training.sync_batchnorm import running_step
 from unskew.data.samples import Batch, Samples
 from unskew.models.flat import FlatModel
-from unskew.strategies.parts.corrections import Correction, SharedMomentum, Steer
+from unskew.strategies.parts.corrections import Correction, SharedMomentum, Steer, amplification
 from unskew.strategies.parts.criterion import Criterion
 from unskew.strategies.parts.curricula import Curriculum, loss_and_uncertainty
 from unskew.strategies.parts.steppers import stepper
@@ -70,6 +70,8 @@ class Trainer:
                 fill_grad(x, y, self.loss, n)
             self.train.condition(grad, params)
             for correction, steer in corrections:
+                if self.guarded and correction.is_plug_in:
+                    self.lengths[-1] *= amplification(correction, grad, params, start, steer)
                 correction.direction(grad, params, start, steer)
             if self.guarded:
                 self.lengths[-1] *= lr * self._leverage(grad, corrections)

@@ -63,7 +63,7 @@ def default_folder(job: Job, mode: str) -> Path:
 def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
     """Go on with the folder's `job`: it has the defaults with which the run began."""
     check_columns(job.model, job.data)
-    job = job.with_defaults(
+    job = job.with_plug_ins().with_defaults(
         default_norm(job.model, job.method.name) | job.defaults | starting_defaults(job.model, job.data)
     )
     fresh: dict[str, Any] = {"id": secrets.token_hex(16), "identity": identity(job, mode), "mode": mode}

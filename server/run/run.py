@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from unskew.base.folders import RESULT, write_json
 from unskew.data.raw import RawData
 from unskew.data.schema import Schema
@@ -58,6 +60,7 @@ class Environment:
     breaches: deque[tuple[str, str]] = field(default_factory=deque)  # site and cause, outside any reply
     warned: Collection[str] = ()  # of the model, before the sites joined
     allow: Sequence[str] = ()  # a standing server's `--allow`, which may say where it has a hub's model
+    net: nn.Module | None = None  # where the caller has the model, and no job builds it
     publish: Publish = lambda folder, result: None
     watch_trial: Callable[[dict[str, Any]], None] = lambda line: (
         None
@@ -68,6 +71,7 @@ class Run:
     """Making one waits for the sites and takes the census, or picks up the one that the folder has kept."""
 
     def __init__(self, job: Job, env: Environment, folder: RunFolder, check_stop: Callable[[], None]) -> None:
+        job = job.with_plug_ins()
         self.job, self.env, self.folder, self.accounts = job, env, folder, Accounts()
         self.presence = Presence(env.grid, check_stop, env.barred)
         self.federation = GridFederation(

@@ -104,7 +104,7 @@ class Permissions:
         return Job.from_table(table, self.folder, source="The job")
 
     def _check_code(self, job: Job) -> None:
-        named = {*job.model.to_allow, *_with_colons(job.to_table().get("model", {}))} - {job.model.weights}
+        named = {*job.to_allow, *_with_colons(job.to_table().get("model", {}))} - {job.model.weights}
         allowed = set(self.code)
         if (test := job.data.test) and factory_of(test):
             named.add(test)

@@ -34,7 +34,7 @@ from unskew.strategies.state import Outcome, State
 from unskew.tasks.measures import KEYS, by_site
 from unskew.tasks.study import Study
 from unskew.trained.card import STUDY
-from unskew.trained.model import save_model
+from unskew.trained.model import copy_code, save_model
 
 log = logging.getLogger(__name__)
 
@@ -327,6 +327,7 @@ class Training(Analysis):
         save_model(
             self.folder.path, self.model.whole, job.model, self.schema, job.data, source_folder=job.folder
         )
+        copy_code(list(job.method.plug_ins), job.folder, self.folder.path)  # for its job.toml to run again
 
     def close(self, result: dict[str, Any]) -> dict[str, Any]:
         result |= self.totals()

@@ -45,7 +45,7 @@ def set_up(run: Run, pick: Pick | None, folder: RunFolder) -> tuple[TrainingCont
     job = run.job.with_model(pick.model, trial=pick.trial) if pick else run.job
     census, schema, env = run.census, run.census.schema, run.env
     device, copies = pick_device(env.device), TO_SIMULATE if env.in_process else TO_TRAIN
-    module = starting_model(job, schema, device, copies, env.warned, env.allow)
+    module = env.net or starting_model(job, schema, device, copies, env.warned, env.allow)
     model = flat_model(module, job.model, schema, device, as_published=job.trains_as_published)
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
     rows = math.ceil(census.rows * (1 - job.data.validation)) if pick and pick.trial else census.rows

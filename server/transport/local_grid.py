@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from flwr.app import Message
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from unskew.protos.messages import answer, new_context, node_id
+from unskew.protos.messages import RUN_ID, answer, node_id
 from unskew.server.transport.grid import Content, Outcome, SiteGrid, as_records, detached
 
 
 class LocalGrid(SiteGrid):
     """A site runs when its reply is pulled, so pulling one id at a time holds one reply at a time."""
 
-    def __init__(self, apps: Mapping[str, ClientApp]) -> None:
+    def __init__(self, apps: Mapping[str, ClientApp], run_config: Mapping[str, Any] | None = None) -> None:
+        """As in Flower's simulation, a node's config has its `partition-id`, and `num-partitions`."""
         super().__init__()
         self._names = {node_id(name): name for name in apps}
-        self._sites = {node: (apps[name], new_context(name)) for node, name in self._names.items()}
+        self._sites: dict[int, tuple[ClientApp, Context]] = {}
+        for index, (node, name) in enumerate(self._names.items()):
+            config: dict[str, Any] = {
+                "name": name,
+                "partition-id": index,
+                "num-partitions": len(apps),
+                "unguarded": True,
+            }
+            self._sites[node] = (
+                apps[name],
+                Context(RUN_ID, node, config, RecordDict(), dict(run_config or {})),
+            )
         self._requests: dict[str, Message] = {}
 
     def names(self) -> dict[int, str]:

@@ -114,7 +114,7 @@ def with_parts(method: Method, parts: Mapping[str, Any], **keys: Any) -> Method:
     """The job's own keys still win."""
     given = method.given()
     vetted = {"rule": "vetted"} if method.tolerate and "pre" not in given else {}
-    return Method.model_validate(recipe({**parts, **vetted}, keys | given))
+    return Method.model_validate(recipe({**parts, **vetted}, keys | given), context=method.plug_ins)
 
 
 def aligned(n_classes: int) -> dict[str, Any]:

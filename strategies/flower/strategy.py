@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -12,15 +11,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as stock
 from flwr.serverapp.strategy.strategy_utils import sample_nodes
-from pydantic import ValidationError
 
 from unskew.base.rng import stream
-from unskew.base.settings import suggestion
 from unskew.errors import InputError
 from unskew.protos.messages import request
 from unskew.strategies.flower.replies import Returns
 from unskew.strategies.flower.weights import NamedWeights
-from unskew.strategies.method import SLOTS, Method
+from unskew.strategies.method import Method
 from unskew.strategies.parts.curricula import Curriculum
 from unskew.strategies.parts.loops import Epochs
 from unskew.strategies.parts.weightings import BySize, Weighting
@@ -29,38 +26,21 @@ from unskew.strategies.state import State
 
 log = logging.getLogger(__name__)
 
-_STOCK_KEYS = tuple(inspect.signature(stock.FedAvg).parameters)
-_METHOD_KEYS = (*SLOTS, "tolerate", "refit")
 
-
-class MethodStrategy(stock.FedAvg):
-    """A method that needs nothing of the client: `MethodStrategy("fedavgm", rule="median", tolerate=1)`.
-
-    It takes a job's [method] keys, all arguments of Flower's FedAvg, and:
-
-    - `seed`: for sampling nodes, and for rules that draw;
-    - `quorum`: a round with fewer usable replies leaves the model as it was;
-    - `buffers`: names or glob patterns of more arrays that bypass the optimiser, as BatchNorm's do;
-    - `max_examples`: the most that a node may claim; by default 10,000 times the round's median.
-
-    Every reply is checked against the global model. `rejected` counts each node's failed checks.
-    """
+class ServerStep(stock.FedAvg):
+    """Every reply is checked against the global model. `unskew.flower.MethodStrategy` has the arguments."""
 
     def __init__(
         self,
-        method: str = "fedavg",
-        *,
-        seed: int = 0,
-        quorum: int = 1,
-        buffers: Collection[str] = (),
-        max_examples: float | None = None,
-        **keys: Any,
+        method: Method,
+        seed: int,
+        quorum: int,
+        buffers: Collection[str],
+        max_examples: float | None,
+        **flowers: Any,
     ) -> None:
-        known = (*_STOCK_KEYS, *_METHOD_KEYS, "seed", "quorum", "buffers", "max_examples")
-        for key in (key for key in keys if key not in known):
-            raise InputError(f"{type(self).__name__}: unknown argument {key!r}; {suggestion(key, known)}")
-        super().__init__(**{key: keys.pop(key) for key in _STOCK_KEYS if key in keys})
-        self.method = _checked({"name": method} | keys)
+        super().__init__(**flowers)
+        self.method = method
         self.seed, self.quorum, self.max_examples = seed, quorum, max_examples
         self.buffers = (buffers,) if isinstance(buffers, str) else tuple(buffers)
         self.rejected: Counter[str] = Counter()
@@ -165,71 +145,13 @@ class MethodStrategy(stock.FedAvg):
         return [request(content, node, kind) for node in nodes]
 
 
-class FedAvg(MethodStrategy):
-    """The fedavg preset."""
-
-    def __init__(self, **keys: Any) -> None:
-        super().__init__("fedavg", **keys)
-
-
-class FedAvgM(MethodStrategy):
-    """The fedavgm preset, with Flower's names for its settings. Flower's own has `nesterov=False`."""
-
-    def __init__(self, **keys: Any) -> None:
-        names = {"server_learning_rate": "lr", "server_momentum": "beta", "nesterov": "nesterov"}
-        super().__init__("fedavgm", **_with_optimizer(keys, names))
-
-
-class FedAdam(MethodStrategy):
-    """The fedadam preset, with Flower's names for its settings: `eta`, `beta_1`, `beta_2` and `tau`."""
-
-    def __init__(self, **keys: Any) -> None:
-        super().__init__("fedadam", **_with_optimizer(keys, _ADAPTIVE))
-
-
-class FedYogi(MethodStrategy):
-    """The fedyogi preset, with the settings of `FedAdam`."""
-
-    def __init__(self, **keys: Any) -> None:
-        super().__init__("fedyogi", **_with_optimizer(keys, _ADAPTIVE))
-
-
-_ADAPTIVE = {"eta": "lr", "beta_1": "beta1", "beta_2": "beta2", "tau": "tau"}
-
-
-def _with_optimizer(keys: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    settings = {ours: keys.pop(theirs) for theirs, ours in names.items() if theirs in keys}
-    if settings and "optimizer" in keys:
-        raise InputError(f"Give `optimizer` or {', '.join(names)}, not both.")
-    return keys | ({"optimizer": settings} if settings else {})
-
-
-def _checked(table: dict[str, Any]) -> Method:
-    try:
-        method = Method.model_validate(table)
-    except ValidationError as error:
-        first = error.errors()[0]
-        where = "".join(f"{name}: " for name in first["loc"] if isinstance(name, str))
-        raise InputError(f"{table['name']}: {where}{first['msg'].removeprefix('Value error, ')}") from None
-    if need := _asks_of_clients(method):
-        raise InputError(
-            f"{method.name} does not work with an ordinary ClientApp: {need}. Use unskew's own apps"
-            " (docs/flower.md), or one of fedavg, fedavgm, fedadam, fedyogi and fedexp."
-        )
-    return method
-
-
-def _asks_of_clients(method: Method) -> str | None:
-    if method.name == "auto":
-        return "it chooses its parts from the census"
-    if type(method.loop) is not Epochs:
-        return f"the {method.loop.name} loop is not a round of local epochs side by side"
-    if method.objective:
-        return f"the {method.objective[0].name} objective changes the client's loss"
-    if type(method.curriculum) is not Curriculum:
-        return f"the {method.curriculum.name} curriculum picks the client's samples"
-    if type(method.weighting) not in (Weighting, BySize):
-        return f"the {method.weighting.name} weighting needs the census and a score from each client"
-    if method.corrections:
-        return f"the {method.corrections[0].name} correction steers or counts the client's local steps"
-    return "refit needs the clients' feature statistics" if method.refit else None
+def asks_of_clients(method: Method) -> bool:
+    """Whether it needs more of them than their weights after local epochs, and their number of rows."""
+    is_plain = type(method.loop) is Epochs and type(method.curriculum) is Curriculum
+    has_more = method.objective or method.corrections or method.refit
+    return (
+        method.name == "auto"
+        or not is_plain
+        or bool(has_more)
+        or type(method.weighting) not in (Weighting, BySize)
+    )

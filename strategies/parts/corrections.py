@@ -78,6 +78,16 @@ class Correction(Part):
         return {}
 
 
+def amplification(
+    part: Correction, grad: torch.Tensor, params: torch.Tensor, start: torch.Tensor, steer: Steer | None
+) -> float:
+    """By how much a part magnifies what comes from the site's rows, at the least 1. It is found by trial."""
+    with_rows, without = grad.clone(), torch.zeros_like(grad)
+    part.direction(with_rows, params, start, steer)
+    part.direction(without, start, start, steer)
+    return max(1.0, float((with_rows - without).norm()) / max(float(grad.norm()), 1e-12))
+
+
 class Proximal(Correction):
     """Pulls the local model towards the global one (FedProx, Li et al. 2020)."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -12,6 +12,9 @@ from unskew.base.settings import Part, Slot
 from unskew.strategies.parts.objectives import COUNTS_IN_CLEAR
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
+
+if TYPE_CHECKING:
+    from unskew.strategies.rounds.base import Rounds
 
 HELD_CLASSES = "which classes (or placeholders) each site holds"
 FEW_SAMPLES = "gradients of very few samples, in which only the guard's noise hides the inputs"
@@ -31,7 +34,7 @@ class Pace(NamedTuple):
 
 
 class Loop(Part):
-    slots: ClassVar[frozenset[str]]  # the slots that mean something in this loop, beside the objective
+    slots: ClassVar[frozenset[str]] = frozenset()  # that mean something in this loop, beside the objective
     maskable: ClassVar[bool] = False  # whether the server needs only a weighted mean of the replies
     shares_batch: ClassVar[bool] = False  # whether the sites of a step act as one process on one batch
     is_reference: ClassVar[bool] = False  # pooled or alone: no federation, but something to measure one by
@@ -42,6 +45,10 @@ class Loop(Part):
     def needs(self) -> set[str]:
         """Which of "totals" and the fields of a site's profile this loop needs."""
         return {"size"}
+
+    def rounds(self, usual: type[Rounds]) -> type[Rounds]:
+        """The code that runs it. A plug-in may extend `usual`, which is masked if the run is."""
+        return usual
 
     @property
     def evens_classes(self) -> bool:

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, field_validator
 
 from unskew.base.lazy import torch
 from unskew.base.settings import Part, Slot
+from unskew.errors import InputError
 from unskew.tasks.loss import Loss
 
 if TYPE_CHECKING:
@@ -206,5 +207,7 @@ OBJECTIVES = Slot[Objective](
 
 def site_loss(objectives: Sequence[Objective], counts: torch.Tensor, prior: torch.Tensor, loss: Loss) -> Loss:
     for objective in objectives:
-        loss = objective.shape(loss, counts, prior)
+        if type(loss := objective.shape(loss, counts, prior)) is not Loss:  # the guard reads its slopes
+            problem = f"the objective {objective.name} must return a plain Loss"
+            raise InputError(f"Use dataclasses.replace(loss, ...), since {problem}.", public=problem)
     return loss

@@ -51,6 +51,7 @@ class Aggregator:
     def __init__(
         self, method: Method, seed: int, momentum: float = 0.0, attack: AttackHook | None = None
     ) -> None:
+        assert method.is_loaded, "a stand-in would compute as its base class does"
         self.method, self.seed, self.attack = method, seed, attack
         self._momentum, self._is_mean = momentum, method.defence.is_mean
         self._wants_gradient = any(part.needs_gradient for part in method.corrections)

@@ -46,6 +46,6 @@ MASKED: dict[type[loops.Loop], type[Rounds]] = {
 def rounds_for(
     plan: Plan, members: Mapping[str, Profile], attack: AttackHook | None = None, schema: Schema | None = None
 ) -> Rounds:
-    return (RUNNERS | MASKED if plan.secure else RUNNERS)[type(plan.method.loop)](
-        plan, members, attack, schema
-    )
+    loop, runners = plan.method.loop, RUNNERS | MASKED if plan.secure else RUNNERS
+    usual = next(runners[kind] for kind in type(loop).__mro__ if kind in runners)
+    return loop.rounds(usual)(plan, members, attack, schema)

@@ -134,6 +134,7 @@ def test_comparing(clone):
 
     assert json.loads((clone / "runs/digits/compare.json").read_text("utf-8"))["seeds"] == [0, 1, 2]
     assert accuracy(clone / "runs/attacked") > 0.5
+    assert len({path.read_bytes() for path in clone.glob("runs/mine/**/code/mine.py")}) == 1
 
 
 def test_flower(clone):
@@ -141,6 +142,8 @@ def test_flower(clone):
 
     stock, ours = (float(found) for found in re.findall(r"accuracy ([\d.]+)%", said))
     assert stock < 60 < 85 < ours
+    plain, stratified = map(float, re.findall(r"^0\.\d{4}$", said, re.MULTILINE))
+    assert plain < 0.93 <= stratified
 
 
 def test_the_readme_on_a_table(tmp_path):

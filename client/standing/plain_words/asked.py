@@ -98,8 +98,8 @@ class Asked(ABC):
 
     def _code(self) -> Iterator[str]:
         model = self.job.model
-        if model.code:
-            yield f"It runs program code at this site: the site's own copy of {joined(model.code)}."
+        if self.job.code:
+            yield f"It runs program code at this site: the site's own copy of {joined(self.job.code)}."
         if model.hub:
             yield f"This site downloads {printable(model.name)} from huggingface.co, unless it has a copy."
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -30,6 +32,8 @@ class Settings(BaseModel):
         if isinstance(table, Mapping):
             for key, value in table.items():
                 if key not in cls.model_fields:
+                    if cls.model_config.get("extra") == "allow":
+                        continue
                     raise ValueError(f"unknown key {key!r}; {suggestion(str(key), cls.model_fields)}")
                 kind = cls.model_fields[key].annotation
                 if isinstance(value, bool) and any(k in (int, float) for k in (kind, *get_args(kind))):
@@ -65,12 +69,31 @@ class Part(Settings):
     name: str
     needs_classes: ClassVar[bool] = False  # whether it is refused for the other tasks
 
+    @property
+    def is_plug_in(self) -> bool:
+        """Whether it is the user's own, and so named as module:Class."""
+        return ":" in self.name
+
     def chosen(self) -> dict[str, Any]:
         return super().chosen() | {"name": self.name}
 
     def discloses(self) -> tuple[str, ...]:
         """What the server learns because of this part, beyond the sites' updates."""
         return ()
+
+
+class Unloaded(Part):
+    """Stands for a plug-in whose code has not been imported, so that a job can be read without running it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def chosen(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def discloses(self) -> tuple[str, ...]:
+        return (
+            f"whatever the code of {self.name} asks for; `explain --allow {self.name}` runs it, and says",
+        )
 
 
 P = TypeVar("P", bound=Part)
@@ -81,6 +104,7 @@ class Slot(Generic[P]):
 
     def __init__(self, noun: str, *members: type[P]) -> None:
         self.noun = noun
+        self.base: type[P] = next(kind for kind in members[0].__mro__ if Part in kind.__bases__)
         self.members = {member.model_fields["name"].default: member for member in members}
 
     def parse(self, value: object) -> P:
@@ -93,6 +117,27 @@ class Slot(Generic[P]):
         if name not in self.members:
             raise ValueError(f"unknown {self.noun} {name!r}; {suggestion(name, self.members)}")
         return self.members[name].model_validate(table)
+
+    def parse_any(self, value: object, loaded: Mapping[str, type[Part]]) -> P:
+        """The same, or a plug-in: of its class in `loaded`, and otherwise `Unloaded`."""
+        table = {"name": value} if isinstance(value, str) else value
+        if isinstance(value, self.base) and value.is_plug_in:
+            return value
+        if not (isinstance(table, Mapping) and isinstance(name := table.get("name"), str) and ":" in name):
+            return self.parse(value)
+        if not re.fullmatch(r"(\w+\.)*\w+(?<!\.py):\w+", name) or len(name) > 200:
+            raise ValueError(
+                f"{name[:200]!r} is not of the form module:Class; for the class Mine in parts.py beside the"
+                ' job, write "parts:Mine".'
+            )
+        return cast(P, loaded.get(name, self._unloaded).model_validate(table))
+
+    @cached_property
+    def _unloaded(self) -> type[Part]:
+        keys = {"__module__": __name__, "model_config": Unloaded.model_config}
+        kind = cast("type[Part]", type(f"Unloaded{self.base.__name__}", (Unloaded, self.base), keys))
+        kind.__abstractmethods__ = frozenset()
+        return kind
 
     def _all(self) -> str:
         return f"choose from {', '.join(self.members)}."

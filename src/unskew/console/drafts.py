@@ -138,7 +138,7 @@ class Drafts:
             return None, "An analysis sends only a few small sums, and needs none."
         source = job.data.source[0] if isinstance(job.data.source, tuple) else job.data.source
         sample = form.sample or source or ""
-        if job.model.to_allow or factory_of(job.data.test or "") or factory_of(sample):
+        if job.to_allow or factory_of(job.data.test or "") or factory_of(sample):
             return None, "The console runs no code and fetches no model. `unskew serve --dry-run` does."
         if sample not in BUILT_IN and not (sample and Path(sample := str(self._folder / sample)).exists()):
             return None, f"It needs rows like the sites'. Put a sample in {self._folder}, and name it below."

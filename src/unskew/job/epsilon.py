@@ -54,6 +54,9 @@ def _obstacles(job: JobKeys) -> Iterator[str]:
     method = job.method
     if method.tolerate or not method.defence.is_mean:
         yield "method.tolerate or a robust rule: it compares single sites' updates, which noise would drown"
+    for slot, part in method.parts():
+        if part.is_plug_in and slot != "optimizer":
+            yield f"{part.name}: of your own parts, only an optimizer is sure to see just the noisy sums"
     if method.refit:
         yield "method.refit: its sums are not bounded for each row; remove it"
     if not isinstance(method.loop, Summed):

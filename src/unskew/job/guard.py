@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from unskew.errors import InputError
 from unskew.strategies import auto
-from unskew.strategies.parts.loops import StratifiedRelay
+from unskew.strategies.parts.loops import LOOPS, Loop, StratifiedRelay
 
 if TYPE_CHECKING:
     from unskew.job.job import Job
@@ -31,6 +31,8 @@ def _obstacles(job: Job) -> Iterator[str]:
     method = job.method
     if isinstance(method.loop, StratifiedRelay):
         yield "each of its steps is on one row, which no noise can hide; stratify is its batch mode"
+    if method.loop.is_plug_in and any(_is_own(method.loop, name) for name in ("rounds", "round_samples")):
+        yield f"with rounds of its own, nothing says in how many updates {method.loop.name} has a person"
     if whole := method.replacement:
         yield f"under the {whole.name} objective, nothing says how much one person adds to an update"
     for part in method.corrections:
@@ -38,6 +40,11 @@ def _obstacles(job: Job) -> Iterator[str]:
             yield f"the {part.name} correction has each site send its own loss in every round"
     if method.curriculum.watches_loss:
         yield "an auto warm-up has each site send its own loss; make method.curriculum.warmup a number"
+
+
+def _is_own(loop: Loop, name: str) -> bool:
+    built_in = next((kind for kind in type(loop).__mro__ if kind in LOOPS.members.values()), Loop)
+    return getattr(type(loop), name) is not getattr(built_in, name)
 
 
 def as_published(job: Job) -> Job:

@@ -21,6 +21,7 @@ from unskew.errors import InputError
 from unskew.job import epsilon
 from unskew.job.keys import JobKeys
 from unskew.job.models import check_model
+from unskew.job.plug_ins import imported_parts
 from unskew.job.reading.mistakes import describe
 from unskew.job.reading.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.sections import FederationSpec, Privacy
@@ -28,7 +29,7 @@ from unskew.job.simulation import SimulationSpec
 from unskew.job.tasks import check_task, with_implied_keys
 from unskew.migrations.editions import is_released
 from unskew.models.spec import CAUSAL_MODEL, TEXT_MODEL, ModelSpec
-from unskew.strategies.method import Method
+from unskew.strategies.method import SLOTS, Method
 from unskew.strategies.train import Train
 
 SECTIONS: dict[str, type[Settings]] = {
@@ -115,9 +116,11 @@ class Job(JobKeys):
         return as_analysed(self.model_copy(update={"model": model, "data": data}))
 
     @classmethod
-    def _checked(cls, table: Mapping[str, Any], source: str) -> Job:
+    def _checked(
+        cls, table: Mapping[str, Any], source: str, plug_ins: Mapping[str, Any] | None = None
+    ) -> Job:
         try:
-            return cls.model_validate(table)
+            return cls.model_validate(table, context=plug_ins)
         except ValidationError as error:
             raise InputError(describe(error, source, _homes())) from None
 
@@ -142,7 +145,10 @@ class Job(JobKeys):
                     raise ValueError(
                         f"data.{key} would show a blind server class names; remove one of the two."
                     )
-        if self.secure and (part := self.method.why_not_maskable()):
+        for slot, own in self.method.parts():
+            if not own.is_plug_in and type(own) is not SLOTS[slot].members.get(own.name):
+                raise ValueError(f'a job holds a part by its name; set method.{slot} = "module:Class".')
+        if self.secure and self.method.is_loaded and (part := self.method.why_not_maskable()):
             raise ValueError(
                 f"privacy.secure_aggregation hides single updates, which {part} needs; turn it off, or use a"
                 " method that takes a plain mean, such as fedavg."
@@ -158,6 +164,17 @@ class Job(JobKeys):
     def require_training(self, what: str) -> None:
         if self.analysis:
             raise InputError(f"{what} is for jobs that train, and this one has [analysis]. Just run it.")
+
+    def with_plug_ins(self, allow: Sequence[str] | None = None, folder: Path | None = None) -> Job:
+        """With the code of the method's own parts, and the checks that need it.
+
+        Whoever runs a job of their own allows all that it names, from beside its file.
+        """
+        if self.method.is_loaded:
+            return self
+        parts = imported_parts(self.method, self.to_allow if allow is None else allow, folder or self.folder)
+        checked = self._checked(self.to_table(), f"With {', '.join(parts)}", parts)
+        return self.with_value("method", checked.method)
 
     def with_overrides(self, overrides: Sequence[str]) -> Job:
         job = Job.from_table(overridden(self.to_table(), overrides), self.folder)

@@ -43,6 +43,16 @@ class JobKeys(Settings):
     privacy: Privacy = Field(default_factory=Privacy)
 
     @property
+    def code(self) -> tuple[str, ...]:
+        """The user's functions and parts, each as module:name."""
+        return (*self.model.code, *self.method.plug_ins)
+
+    @property
+    def to_allow(self) -> tuple[str, ...]:
+        """What a party runs or fetches only if its operator has allowed that name."""
+        return (*self.model.to_allow, *self.method.plug_ins)
+
+    @property
     def is_guarded(self) -> bool:
         """A reference method sends nothing anywhere."""
         return self.privacy.guard and not self.method.loop.is_reference

@@ -126,7 +126,7 @@ def _with_adamw(job: Job, method: Method, train: Train) -> Method:
 def check_cohort(job: Job, sites: int) -> None:
     """Refuse, before any work, what this number of sites cannot do."""
     cohort = min(sites, job.train.sites_per_round or sites)
-    if job.method.loop.is_reference:
+    if job.method.loop.is_reference or not job.method.is_loaded:  # the run checks again once it is
         return
     try:
         job.method.defence.check(cohort)

@@ -310,5 +310,5 @@ def evaluation_page(job: Job, hash_: str, sites: Sequence[str], fewest: int) -> 
 
 
 def _code(job: Job) -> str:
-    names = job.model.code
+    names = job.code
     return f"your copy of {joined(names)}, only with --allow" if names else "none beside unskew"

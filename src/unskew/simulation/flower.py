@@ -66,7 +66,7 @@ def _node_config(context: Context) -> dict[str, Any]:
         "data": str(folders.data / file),
         "out": folders.path / name,
         "device": config.device,
-        "allow": ",".join(job.model.to_allow),
+        "allow": ",".join(job.to_allow),
         "accept": job.hash,
         "min-sites": 1,
         "share-counts": True,

@@ -54,7 +54,7 @@ def simulate_processes(
         env = listening(served, folders.server_kit(), "127.0.0.1:0", out, device)
         assert isinstance(env.grid, GrpcGrid)
         flags = [f"--server=127.0.0.1:{env.grid.port}", "--proxy=", f"--device={device}", "--no-alone"]
-        flags += ["--share-counts", "--min-sites=1", *(f"--allow={name}" for name in served.model.to_allow)]
+        flags += ["--share-counts", "--min-sites=1", *(f"--allow={name}" for name in served.to_allow)]
         flags += [f"--accept={served.hash}", "--unguarded"]
         flags.append("--no-report")  # the processes end with the run, so this one writes their pages
         sites = {name: _start(stack, folders, name, file, flags) for name, file in files.items()}

@@ -69,7 +69,7 @@ def simulate(
 
     The sites' noise follows from the job's seed. Given their `secrets`, by name, it is a real run's.
     """
-    job = job if isinstance(job, Job) else Job.load(Path(job))
+    job = (job if isinstance(job, Job) else Job.load(Path(job))).with_plug_ins()
     if frames := None if data is None else Frames.of(data):
         job = frames.as_source_of(job)
     job, mode = job if secrets else as_published(job), "validate" if validate else "simulate"
@@ -279,7 +279,7 @@ def _cast(
 ) -> tuple[Kit, dict[str, Site]]:
     server_kit, kits = kits_in_memory(list(rows), job.seed)
     policy = Policy(
-        allow=job.model.to_allow,
+        allow=job.to_allow,
         folder=job.folder,
         min_sites=1,
         share_counts=True,

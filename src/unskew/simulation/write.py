@@ -64,7 +64,7 @@ def _write_all(job: Job, dealt: Dealt, folder: Path) -> dict[str, str]:
     sites = {name: _sharp(job, raw).save(folder, name).name for name, raw in dealt.sites.items()}
     test = None if dealt.test is None else _sharp(job, dealt.test).save(folder, "test").name
     (folder / JOB).write_text(tomli_w.dumps(_served_job(dealt, test)), encoding="utf-8")
-    for name in job.model.code:
+    for name in job.code:
         for source in local_sources(name, job.folder):
             make_folder((folder / source).parent)
             shutil.copyfile(job.folder / source, folder / source)

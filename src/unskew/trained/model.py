@@ -220,12 +220,12 @@ def save_model(
         else:
             write_state(folder / WEIGHTS, model)
     if source_folder is not None:
-        copy_code(spec, source_folder, folder)
+        copy_code(spec.code, source_folder, folder)
     write_card(folder, spec, data, schema)
 
 
-def copy_code(spec: ModelSpec, source_folder: Path, folder: Path) -> None:
-    for source in {file for name in spec.code for file in local_sources(name, source_folder)}:
+def copy_code(names: Sequence[str], source_folder: Path, folder: Path) -> None:
+    for source in {file for name in names for file in local_sources(name, source_folder)}:
         make_folder((folder / CODE / source).parent)
         write_atomically(folder / CODE / source, (source_folder / source).read_bytes())
 

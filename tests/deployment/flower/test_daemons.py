@@ -14,10 +14,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 from support.federation import free_port, in_thread
+from support.flower_apps import example, first_weights, gap, simulated
 from support.flower_jobs import EXAMPLES, JOB, Deployment, distance_from_simulation
 
 from unskew import Job
+from unskew.base.store import FolderStore
+from unskew.kits.provision import provision
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -123,3 +127,30 @@ def test_on_ray_a_job_matches_its_simulation_and_the_stock_example_learns(runtim
     assert distance < 1e-4
     log = runtime.run("stock", {"rounds": 10}, size.format(5))
     assert (found := re.search(r"accuracy ([0-9.]+)%", log)) and float(found[1]) > 85, log
+
+
+@pytest.mark.skipif(find_spec("ray") is None, reason="needs the `ray` extra")
+def test_on_ray_an_app_with_the_mod_needs_no_kits(runtime):
+    runtime.superlink("--simulation")
+    size = "--federation-config=num-supernodes=3 client-resources-num-cpus=1 init-args-num-cpus=1"
+    log = runtime.run("papers", {"method": "fedwcm", "num-server-rounds": 2, "fraction-evaluate": 1.0}, size)
+    assert "eval_acc" in log and re.search(r"^0\.\d{4}$", log, re.MULTILINE), log
+
+
+def test_an_app_with_the_mod_trains_guarded_on_three_supernodes(runtime, tmp_path):
+    names = [f"site-{number}" for number in range(3)]
+    provision(tmp_path / "kits", "localhost", names)
+    runtime.superlink()
+    for number, name in enumerate(names):
+        paths = {"kit": str(tmp_path / "kits" / name), "out": str(tmp_path / name)}
+        runtime.supernode({"partition-id": number, "num-partitions": 3, **paths})
+    config = {"method": "fedprox", "kit": str(tmp_path / "kits/server"), "num-server-rounds": 2}
+    log = runtime.run("papers", config)
+    models = [load_file(path) for path in tmp_path.glob("site-*/*/model.safetensors")]
+    assert len(models) == 3 and "The run is guarded" in log, log
+    secrets = {state.parts[-3]: FolderStore(state)["secret"] for state in tmp_path.glob("site-*/*/state")}
+    app, table = example(), {"method": "fedprox", "rounds": 2, "privacy": {"guard": True}}
+    loaders = [app.load_data(number, 3)[0] for number in range(3)]
+    expected = simulated(tmp_path, loaders, first_weights(app.Net), table, secrets)
+    print(log, f"Largest difference from the simulation: {max(gap(model, expected) for model in models):g}")
+    assert max(gap(model, expected) for model in models) < 1e-5

@@ -22,6 +22,8 @@ from unskew.strategies.robust.preaggregators import PREAGGREGATORS
 from unskew.strategies.robust.rules import RULES
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "flower"
+NOT_FOR_APPS = {"auto": "use summed"} | dict.fromkeys(("balancefl", "fedgrab"), "takes the model apart")
+NOT_FOR_APPS |= dict.fromkeys(("pooled", "alone"), "is a reference")
 FOR_STOCK_APPS = ["fedavg", "fedavgm", "fedadam", "fedyogi", "fedexp"]
 
 
@@ -268,8 +270,9 @@ def test_a_preset_runs_or_is_refused_with_the_reason(name):
     if name in FOR_STOCK_APPS:
         assert trained(MethodStrategy(name), dict.fromkeys("ab", adding(1)))["w"].min() > 0
     else:
-        with pytest.raises(InputError, match=f"{name} does not work with an ordinary ClientApp: (the|it) "):
-            MethodStrategy(name)
+        reason = NOT_FOR_APPS.get(name, r"(?s)of a, b lacks unskew's mod.*mods=\[unskew_mod\].*= prepare\(")
+        with pytest.raises(InputError, match=reason):
+            trained(MethodStrategy(name), dict.fromkeys("ab", adding(1)))
 
 
 @pytest.mark.parametrize(
@@ -279,7 +282,7 @@ def test_a_preset_runs_or_is_refused_with_the_reason(name):
         ({"rule": "medain"}, "did you mean 'median'"),
         ({"optimizer": {"lr": -1}}, "lr: Input should be greater than 0"),
         ({"rule": "mean", "tolerate": 1}, "tolerates no liar"),
-        ({"refit": True}, "feature statistics"),
+        ({"refit": True}, "refit takes the model apart"),
         ({"tolerate": 1}, "A round has 2 nodes.*min_train_nodes"),
         ({"buffers": "ema"}, "nothing named ema"),
     ],

@@ -51,7 +51,7 @@ def read_dataset(source: str, spec: DataSpec, *, labelled: bool, allow: Sequence
     items[:, 0], items[:, 1] = origin, range(length)
     with borrowed():
         _check_form(name, scoring, collated=bool(spec.collate))
-        rows = DatasetRows(name, None, items, _owners(origin), origin.varies())
+        rows = DatasetRows(name, None, items, owners_in(origin), origin.varies())
         if rows.is_random and not has_two and _is_scored(source, spec):
             raise InputError(
                 f"{name} gives an item in another form each time, so its scores would be of augmented rows. "
@@ -111,7 +111,7 @@ def _unread(length: int) -> Labels:
     return Labels.numbers(np.zeros(length, np.uint8))
 
 
-def _owners(source: Source) -> NDArray[np.uint64] | None:
+def owners_in(source: Source) -> NDArray[np.uint64] | None:
     with source.blamed(": reading its `groups`"):
         groups = _groups(source.training) or _groups(source.scoring)
         if groups and len(groups) != len(source.scoring):
