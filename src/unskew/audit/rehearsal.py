@@ -53,11 +53,6 @@ class _SeenEnough(Exception):
 def as_deployed(job: Job) -> Job:
     """With honest sites, and with rows that none of them trains on."""
     check_deployable(job)
-    if job.analysis:
-        raise InputError(
-            "The audit attacks jobs that train a model, and this one is an analysis. `unskew explain` lists"
-            " the exact figures that it releases."
-        )
     keys = ["simulation.attackers=0"] * bool(job.simulation.attackers)
     if not (job.has_test or job.data.holdout):
         log.info("The job keeps no rows back, so the audit does: they show what chance achieves.")
@@ -88,7 +83,7 @@ class Rehearsal:
 
     def rerun(self, number: int) -> Recording:
         log.info("Run %d, with another seed.", number + 1)
-        with _quietly():
+        with quietly():
             return self._recorded(seed_for(self.job.seed, "rerun", number) % 2**31, self._rows, _ROOM // 4)
 
     def neighbours(self, effort: float) -> Callable[[], Sequence[Neighbour]]:
@@ -103,7 +98,7 @@ class Rehearsal:
         keys, own = content_keys(trace.sites[site].raw), self._rows[site]
         person = stream(self.job.seed, "left out", number).choice(keys)
         rest = replace(own, train=own.train.take(content_keys(own.train) != person))
-        with _quietly(), suppress(InputError, RunError):
+        with quietly(), suppress(InputError, RunError):
             run = self._recorded(self.job.seed, self._rows | {site: rest}, _ROOM, rounds=1)
             return Neighbour(
                 run, site, torch.from_numpy(np.flatnonzero(keys == person)) + trace.places[site].start
@@ -177,7 +172,7 @@ def _losses(recorder: Recorder) -> Iterator[tuple[str | None, Losses]]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """A further run would only say again what the first has said."""
     logger = logging.getLogger("unskew")
     level = logger.level

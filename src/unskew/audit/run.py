@@ -7,11 +7,11 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal
 
 import safetensors.torch
 import torch
 
+from unskew.audit.analysis import audit_analysis
 from unskew.audit.attacks import ATTACKS
 from unskew.audit.attacks.attack import RowAttack
 from unskew.audit.finding import NotTried
@@ -24,7 +24,15 @@ from unskew.base.files import write_atomically
 from unskew.base.folders import claimed, write_json
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.reports.audit_result import AUDIT, AttackResult, AuditResult, Count, MembershipResult, Untried
+from unskew.reports.audit_result import (
+    AUDIT,
+    AttackResult,
+    AuditResult,
+    Count,
+    MembershipResult,
+    Untried,
+    verdict_of,
+)
 from unskew.reports.page import REPORT, write_report
 
 log = logging.getLogger(__name__)
@@ -41,9 +49,14 @@ def audit(
     """
     if not (0 < effort < math.inf and runs >= 1):
         raise InputError("--effort must be more than 0, and --runs at least 1.")
+    if keep_view or runs > 1:
+        job.require_training("--keep-view" if keep_view else "--runs")
     with claimed(out, AUDIT, {}, stub=lambda: (REPORT,)):
-        views = views_of(job, effort, runs, device)
-        result = summary(job, views, {attack: mounted(attack, views) for attack in ATTACKS})
+        if job.analysis:
+            result = audit_analysis(job, effort)
+        else:
+            views = views_of(job, effort, runs, device)
+            result = summary(job, views, {attack: mounted(attack, views) for attack in ATTACKS})
         for stale in (VIEW, REPORT):
             (out / stale).unlink(missing_ok=True)
         write_json(out / AUDIT, result.model_dump(mode="json"))
@@ -88,19 +101,13 @@ def _memberships(views: Mapping[str, Viewpoint]) -> Iterator[tuple[str, Membersh
             yield who, str(excuse)
 
 
-def _verdict(counts: list[AttackResult]) -> Literal["leaks", "few", "none", "untried"]:
-    if any(count.leaks for count in counts):
-        return "leaks"
-    return "few" if any(count.beats_chance for count in counts) else "none" if counts else "untried"
-
-
 def summary(
     job: Job, views: Mapping[str, Viewpoint], found: Mapping[RowAttack, AttackResult | Untried]
 ) -> AuditResult:
     server, tests = views["server"], dict(_memberships(views))
     run, tried = server.run, {a.name: own for a, own in found.items() if isinstance(own, AttackResult)}
     return AuditResult(
-        verdict=_verdict(list(tried.values())),
+        verdict=verdict_of(list(tried.values())),
         rows=sum(len(own.samples) for own in run.final.sites.values()),
         others=len(run.others),
         control="test" if job.has_test else "held-back",

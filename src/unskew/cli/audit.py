@@ -29,14 +29,16 @@ def command(
 
     from unskew.audit.run import audit
     from unskew.reports import audit_page
+    from unskew.reports.analysis import audit as analysis_page
     from unskew.reports.page import REPORT
 
     result = audit(job, out, effort=effort, runs=runs, keep_view=keep_view, device=device)
-    rows = [
-        [one.title, *(audit_page.cell(one, who)[1] for who in ("server", "site"))]
-        for one in result.attacks.values()
-    ]
-    rows += [[one.title, "Not tried", "Not tried"] for one in result.not_tried.values()]
-    table(["Attack", "By the server", "By the largest site"], rows)
-    say(" ".join([f"{audit_page.headline(result)}.", *audit_page.sentences(result)]))
+    tried, page = result.attacks.values(), analysis_page if result.analysis else audit_page
+    if result.analysis:
+        headers, rows = [*analysis_page.HEADERS], [[one.title, *analysis_page.cells(one)] for one in tried]
+    else:
+        headers = ["Attack", "By the server", "By the largest site"]
+        rows = [[one.title, *(audit_page.cell(one, who)[1] for who in ("server", "site"))] for one in tried]
+    table(headers, rows + [[one.title, "Not tried", "Not tried"] for one in result.not_tried.values()])
+    say(" ".join([f"{page.headline(result)}.", *page.sentences(result)]))
     say(f"The page is {out / REPORT}.")

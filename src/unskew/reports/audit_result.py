@@ -42,6 +42,13 @@ class AttackResult(Count):
     view: str
     views: dict[str, Count]
     not_tried: dict[str, str]  # why not, from each of the other views
+    unguarded: Count | None = None  # of an analysis: the same attack without the guard
+
+
+def verdict_of(counts: list[AttackResult]) -> Literal["leaks", "few", "none", "untried"]:
+    if any(count.leaks for count in counts):
+        return "leaks"
+    return "few" if any(count.beats_chance for count in counts) else "none" if counts else "untried"
 
 
 class Untried(_Entry):
@@ -67,15 +74,17 @@ class AuditResult(_Entry):
     verdict: Literal["leaks", "few", "none", "untried"]
     rows: int
     others: int
-    control: Literal["held-back", "test"]  # what the others are
+    control: Literal["held-back", "test", "unguarded"]  # what the others are, or for an analysis the control
     attacks: dict[str, AttackResult]
     not_tried: dict[str, Untried]
     membership: dict[str, MembershipResult]  # by view
     membership_not_tried: str | None = None
     title: str | None = None
     job_hash: str
-    model: str
-    method: str
+    model: str | None = None
+    method: str | None = None
+    analysis: str | None = None  # in place of those two
+    overlap: bool = False
     sites: int
     guarded: bool
     masked: bool

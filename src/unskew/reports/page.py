@@ -13,7 +13,7 @@ from unskew.base.files import write_atomically
 from unskew.base.folders import RESULT, read_json
 from unskew.base.text import printable
 from unskew.errors import InputError
-from unskew.reports.audit_result import AUDIT
+from unskew.reports.audit_result import AUDIT, AuditResult
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,7 @@ def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
     import jinja2
 
     from unskew.reports import audit_page, comparison_page, run_page, site_page
+    from unskew.reports.analysis import audit as analysis_audit
     from unskew.reports.analysis import page as analysis_page
 
     if result is None and (folder / RESULT).exists():
@@ -74,7 +75,10 @@ def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
     elif (folder / "compare.json").exists():
         name, content = "comparison.html", comparison_page.content(folder)
     elif (folder / AUDIT).exists():
-        name, content = "audit.html", audit_page.content(folder)
+        if (audit := AuditResult.read(folder)).analysis:
+            name, content = "analysis_audit.html", analysis_audit.content(audit)
+        else:
+            name, content = "audit.html", audit_page.content(folder)
     elif (folder / SITE).exists():
         name, content = "site.html", site_page.content(folder)
     else:
