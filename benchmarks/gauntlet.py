@@ -56,7 +56,7 @@ def under_worst(name, method, args):
     def under(attack, seeds):
         return run(name, method, attack, args, seeds, [f"simulation.attack={attack}"])
 
-    first = {attack: points(under(attack, 1))[0] for attack in ATTACKS}
+    first = {attack: points(under(attack, 1))[0] for attack in args.attacks.split(",")}
     worst = min(first, key=first.get)
     return under(worst, args.seeds), f"{worst}; the mildest, with one seed: {max(first.values()):.1f}"
 
@@ -93,6 +93,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; default: all")
     parser.add_argument("--entries", default=",".join(ENTRIES))
+    parser.add_argument("--attacks", default=",".join(ATTACKS), help="those among which the worst is found")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, help="runs at a time; default: one per core")
     parser.add_argument("--out", type=Path, default=Path("runs/gauntlet"))
