@@ -60,12 +60,14 @@ class Train(Settings):
         # The floor keeps delta / lr, which some corrections use, above float32's rounding.
         return self.lr * max(0.5 * (1 + math.cos(math.pi * min(progress, 1.0))), 1e-3)
 
-    def condition(self, gradient: torch.Tensor, params: torch.Tensor) -> None:
-        """Add weight decay, then shorten the gradient to `clip` if it is longer; in place."""
+    def condition(self, gradient: torch.Tensor, params: torch.Tensor) -> float:
+        """Add weight decay, then shorten the gradient to `clip`, in place. Returns by what factor."""
         if self.weight_decay and self.optimizer == "sgd":
             gradient.add_(params, alpha=self.weight_decay)
         if self.clip and (norm := float(gradient.dot(gradient)) ** 0.5) > self.clip:
             gradient *= self.clip / norm
+            return float(self.clip / norm)
+        return 1.0
 
     def steps(self, size: int) -> int:
         """The local steps of a site that trains on all its rows."""

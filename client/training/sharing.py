@@ -40,11 +40,10 @@ class SharingTrainer(Trainer):
         self.drawn[-1] = torch.cat([own, *others])
         if self.losses is not None:
             self.losses += parts.losses
+        left = self.train.condition(out.div_(len(rows)), params) / len(rows) if mean else 1.0
         if self.guarded:
             lengths = torch.cat([self.lengths[-1], *(theirs.to(out) for theirs in parts.lengths)])
-            self.lengths[-1] = lengths / (len(rows) if mean else 1)
-        if mean:
-            self.train.condition(out.div_(len(rows)), params)
+            self.lengths[-1] = lengths * left
 
 
 class _Parts:

@@ -68,13 +68,13 @@ class Trainer:
             n = len(y)
             with self.model.batch_of(n if alone or self.steps else 0):
                 fill_grad(x, y, self.loss, n)
-            self.train.condition(grad, params)
+            left = self.train.condition(grad, params)
             for correction, steer in corrections:
                 if self.guarded and correction.is_plug_in:
                     self.lengths[-1] *= amplification(correction, grad, params, start, steer)
                 correction.direction(grad, params, start, steer)
             if self.guarded:
-                self.lengths[-1] *= lr * self._leverage(grad, corrections)
+                self.lengths[-1] *= lr * left * self._leverage(grad, corrections)
             step(grad, lr)
             self.steps, self.seen = self.steps + 1, self.seen + n
             yield
@@ -144,10 +144,9 @@ class Trainer:
                 self.model.bound(params, more if i else out, lengths)(x, y, loss, len(rows) if mean else 1)
             if i:
                 out += more
+        left = self.train.condition(out, params) if mean else 1.0
         if lengths:
-            self.lengths.append(torch.cat(lengths))
-        if mean:
-            self.train.condition(out, params)
+            self.lengths.append(torch.cat(lengths) * left)
 
     def alone(self, start: Tensor, passes: float) -> Tensor:
         """What this site would get by itself, with a falling rate."""

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unskew.strategies.method import Method, recipe
-from unskew.strategies.parts.loops import LEAST_ROWS, Pace, Strata, Summed
+from unskew.strategies.parts.loops import LEAST_ROWS, TABLE_BATCH, Pace, Strata, Summed
+from unskew.strategies.parts.optimizers import Momentum
 from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 
@@ -45,7 +46,11 @@ class Case:
 
     def settled(self, choice: Choice) -> Train:
         loop = choice.method.loop
-        own = loop.defaults(self.facts) | (loop.guarded(self.facts) if self.guarded else {})
+        own = loop.defaults(self.facts)
+        if self.guarded:  # momentum adds the noise up too
+            adds_up = loop.steps_at_sites and isinstance(choice.method.optimizer, Momentum)
+            own = own | loop.guarded(self.facts)
+            own |= {"batch_size": TABLE_BATCH} if adds_up and self.facts.is_table else {}
         train = self.train.over(own | choice.train)
         return train.model_copy(update=self._paced(choice).train)
 

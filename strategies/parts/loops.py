@@ -20,6 +20,7 @@ HELD_CLASSES = "which classes (or placeholders) each site holds"
 FEW_SAMPLES = "gradients of very few samples, in which only the guard's noise hides the inputs"
 LARGE_STEPS = {"schedule": "linear", "compression": "int8", "micro_batch": 256, "clip": 0.0}
 LEAST_ROWS = 512  # in a sum of gradients; from fewer, one division reads whole rows
+TABLE_BATCH = 64  # under the guard. A table's noise is large, and in many small steps it blows the weights up
 
 
 def default_passes(rows: int) -> int:
@@ -65,7 +66,9 @@ class Loop(Part):
 
     def guarded(self, facts: Facts) -> dict[str, Any]:
         """Those that differ under the guard, whose noise is as large under a small batch as under any."""
-        return {}
+        if not (self.steps_at_sites and facts.is_table):
+            return {}
+        return {"batch_size": max(TABLE_BATCH // 2, self.defaults(facts)["batch_size"])}
 
     def paced(self, facts: Facts, train: Train, passes: float | None, rounds: int | None) -> Pace:
         """The budget as this loop spends it, and the [train] keys that follow from it."""
@@ -140,6 +143,10 @@ class Gradient(Loop):
             "clip": 5.0,
             "weight_decay": 2e-4,
         }
+
+    def guarded(self, facts: Facts) -> dict[str, Any]:
+        least = min(TABLE_BATCH, 4 * TABLE_BATCH // facts.sites) * facts.is_table
+        return {"batch_size": max(least, self.defaults(facts)["batch_size"])}
 
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
         return cohort * min(train.batch_size, facts.rows / facts.sites)
@@ -384,6 +391,9 @@ class Strata(Loop):
 
     def defaults(self, facts: Facts) -> dict[str, Any]:
         return {"batch_size": 16, "lr": 0.3, "weight_decay": 2e-4}
+
+    def guarded(self, facts: Facts) -> dict[str, Any]:
+        return {"batch_size": TABLE_BATCH // 2, "lr": 0.1} if facts.is_table else {}
 
     def round_samples(self, facts: Facts, train: Train, cohort: int) -> float:
         return (

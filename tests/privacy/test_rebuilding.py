@@ -16,6 +16,7 @@ from sklearn.datasets import load_digits
 from support.audits import cancer, dealt, job_on
 from support.pages import ROOT
 
+from unskew import simulate
 from unskew.audit.run import audit
 
 PRESETS = ("fedavg", "fedavgm", "fedcm", "fedwcm", "fedbss", "wola", "stratify")
@@ -107,12 +108,12 @@ SET_UPS = {
     "eight_rows": SetUp(sites=with_a_site_of_eight),
     "one_large": SetUp(sites=with_one_large_site),
     "one_class": SetUp(sites=with_a_site_of_one_class),
-    "odd_site": SetUp(sites=with_an_odd_site),
+    "odd_site": SetUp(("data.differs=['label']",), with_an_odd_site),
     "outliers": SetUp(sites=with_outliers),
     "visits": SetUp(("data.group=patient",), with_visits),
     "reruns": SetUp(runs=10),
     "tolerate": SetUp(("method.tolerate=1",), lambda frame: dealt(frame, 5)),
-    "rare_class": SetUp(("method.tolerate=1", "method.loop=strata"), with_a_rare_class_at_each_site),
+    "rare_class": SetUp(("method.tolerate=1",), with_a_rare_class_at_each_site),
     **{name: SetUp((f"method.name={name}",), with_a_site_of_eight) for name in PRESETS},
 }
 
@@ -143,6 +144,15 @@ def test_nothing_leaks_from_a_small_table_with_a_small_site_and_rare_cells(tmp_p
     found = audited(tmp_path, job, effort=0.03)
     assert found.attacks.keys() >= {"division", "gradient_matching", "subtraction", "stored_files"}
     assert leaks(found) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fedavg", "fedavgm", "sfl", "wola", "strata"])
+def test_the_noise_that_a_small_table_needs_does_not_blow_a_preset_up(tmp_path, method):
+    job = job_for(tmp_path, "cancer", "default", "mlp")
+    job = job.with_overrides([f"method.name={method}", "privacy.guard=true", "evaluate_every=1000"])
+    result = simulate(job, tmp_path / "run", report=False)
+    assert result["balanced_accuracy"] > 0.9 and result["loss"] < 0.5
 
 
 CASES = [
