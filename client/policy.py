@@ -48,6 +48,10 @@ _OVERLAP = (
     "The job sets analysis.overlap. Its people may differ from an earlier analysis's by one to four, whose"
     " values whoever has both results could work out."
 )
+_NEW_SITE = (
+    "The job sets validation.new_site, which shows the server figures of single sites: their scores and, if"
+    " it trains, roughly what each adds to the sums."
+)
 
 
 class Refusal(Objection):
@@ -170,6 +174,11 @@ class Policy:
                 f"{_OVERLAP} Read `unskew explain` on the job, and start again with --accept {job.hash}.",
                 public="it takes analysis.overlap only with --accept, or once its operator has approved",
             )
+        if job.leaves_sites_out and is_unread:
+            raise InputError(
+                f"{_NEW_SITE} Read `unskew explain` on the job, and start again with --accept {job.hash}.",
+                public="it takes validation.new_site only with --accept, or once its operator has approved",
+            )
         if job.data.expressions and is_unread:
             raise InputError(
                 f"The job has expressions ({listed(job.data.expressions)}), which a site runs only once its"
@@ -195,6 +204,8 @@ class Policy:
                 yield "never", f"data.{key} names the column {listed(used)}"
         if read := [name for name in job.data.expression_columns if self._is_barred(name)]:
             yield "never", f"data.derive or data.where reads the column {listed(read)}"
+        if read := [name for name in _subgroup_columns(job) if self._is_barred(name)]:
+            yield "never", f"validation.subgroups names the column {listed(read)}"
         if self._may_rename(job) and self.accept is None and not self.asks:
             yield (
                 "never" if rules.never else "group",
@@ -230,6 +241,8 @@ class Policy:
             )
         if job.analysis and job.analysis.overlap:
             doubts.append(_OVERLAP)
+        if job.leaves_sites_out:
+            doubts.append(_NEW_SITE)
         return " ".join(doubts) if self.accept is None else ""
 
     def _may_rename(self, job: Job) -> bool:
@@ -309,7 +322,7 @@ class Policy:
         """A job uses every column that it does not set aside, and the other sites vote on which are IDs."""
         if raw.kind != "table":
             return
-        table = cast("Table", raw)
+        self.check_subgroups(job, table := cast("Table", raw))
         former = {name_key(name): old for name, old in table.stored.history.former.items()}
         read = [
             *table.features,
@@ -324,6 +337,13 @@ class Policy:
             if table.label in used and not job.data.label:
                 raise self.refusal("never", f"the job would take {listed([table.label])} for the label")
             raise self.refusal("never", f"the job would use {listed(used)}; list that in data.ignore")
+
+    def check_subgroups(self, job: Job, raw: RawData) -> None:
+        """By the names that the columns had before the site's data file renamed them, too."""
+        former = cast("Table", raw).stored.history.former if raw.kind == "table" else {}
+        named = set(map(name_key, _subgroup_columns(job)))
+        if used := [name for name, old in former.items() if name_key(name) in named and self._is_barred(old)]:
+            raise self.refusal("never", f"validation.subgroups names the column {listed(used)}")
 
     def check_model(self, schema: Schema, reading: DataSpec) -> None:
         """A finished model uses the columns that it was trained on, and those that `reading` names."""
@@ -360,3 +380,7 @@ class Policy:
 
     def _is_barred(self, column: str) -> bool:
         return name_key(column) in map(name_key, self.rules.never)
+
+
+def _subgroup_columns(job: Job) -> tuple[str, ...]:
+    return job.validation.columns if job.validation else ()

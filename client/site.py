@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from unskew.analyses.run import Holdings
+from unskew.analyses.validation.scheme import MOST_FOLDS
 from unskew.base.text import printable
 from unskew.census import stages
 from unskew.client.door import Door
@@ -27,6 +29,7 @@ from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Kind
 from unskew.queries import QUERIES, study
 from unskew.queries.census import stages_of
+from unskew.queries.validation import PREDICTIONS
 from unskew.sums.share import Answer, SurveyShares
 from unskew.tasks import task_of
 from unskew.tasks.measures import MEASURES
@@ -128,6 +131,8 @@ class Site(SiteData):
 
     def hello(self, request: requests.Hello) -> requests.Description:
         job, train = self.job, self.rows.train
+        for name in job.validation.columns if job.validation else ():  # now, and not after all the training
+            train.take([]).column(name)
         self.store["hello"] = json.dumps(self.greeting).encode()
         schema = None if "totals" in job.method.needs() else stages.schema_without_census(train, job.data)
         return (
@@ -180,6 +185,8 @@ class Site(SiteData):
             raise BadMessage("the server's model is not the job's")
         if request.model == "trees" and (why := why_no_trials(self.job) or why_no_trees(self.job)):
             raise BadMessage(f"the server asked for trees, which are no part of the job, since {why}")
+        if request.without:
+            self._check_left_out(request.without, request.facts.get("sites"))
         before = self._stored("brief") if "brief" in self.store else brief
         if not _says_the_same(before, brief) or request.trial:
             self._next_model(before, request)
@@ -191,10 +198,18 @@ class Site(SiteData):
                 log.warning("%s", warning)
         return requests.Claims(**self.worker.profile())
 
+    def _check_left_out(self, absent: list[str], sites: Any) -> None:
+        if not (self.job.leaves_sites_out and isinstance(sites, int) and sites >= 3):
+            raise BadMessage("the server has left a site out, which is no part of the job")
+        if len(absent) > math.ceil(sites / MOST_FOLDS):
+            raise BadMessage("the server has left more sites out than the job does")
+        self.policy.check_sites(sites - len(absent))
+
     def _next_model(self, before: dict[str, Any], request: requests.Brief) -> None:
-        """While `auto` tries models, a brief may name another one."""
+        """While `auto` tries models, a brief may name another one; for a new site, other sites."""
         same = all(before["facts"].get(key) == request.facts.get(key) for key in _DECIDE_MASKS)
-        if not (tries_models(self.job) and same) or not _same_schema(before["schema"], request.schema_):
+        may_change = tries_models(self.job) or self.job.leaves_sites_out
+        if not (may_change and same) or not _same_schema(before["schema"], request.schema_):
             raise BadMessage("the server has changed its brief")
         for cache in ("briefing", "_settled", "fitting", "worker", "grower"):
             self.__dict__.pop(cache, None)
@@ -208,7 +223,8 @@ class Site(SiteData):
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
         self.party.erase_run_key()
-        self.store.pop("model", None)
+        for key in ("model", PREDICTIONS):
+            self.store.pop(key, None)
         schema = self.final_schema(request)
         if (scores := self.own_scores(schema, request)) is None:
             return requests.Receipt()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import secrets
 from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -170,19 +171,19 @@ class SiteData:
 
     @cached_property
     def cohort(self) -> CohortRows:
-        """This site's rows as an analysis reads them. The secret of its noise outlives the job."""
-        study, kit, table = StudyContext.of(self.context), self._kit, self.usable(self.rows.train)
+        """This site's rows as an analysis reads them."""
+        study, table = StudyContext.of(self.context), self.usable(self.rows.train)
         if not isinstance(table, Table):
             raise InputError(
                 f"An analysis needs a table, and {table.name} is none.", public="it has no table"
             )
-        roster = tuple(sorted(self.tallies()[stages_of(self.job)[-1]].roster))
-        common, own = (
-            Secret(key).branch("analyses") for key in (kit.group_secret, self.secret or kit.key_pem)
-        )
-        return CohortRows.of(
-            study, Seat(self.name, self.greeting["run"], roster, common, own, self.released()), table
-        )
+        return CohortRows.of(study, self.seat(self.tallies()[stages_of(self.job)[-1]].roster), table)
+
+    def seat(self, roster: Sequence[str]) -> Seat:
+        """For exact statistics among these sites. The secret of their noise outlives the job."""
+        keys = self._kit.group_secret, self.secret or self._kit.key_pem
+        common, own = (Secret(key).branch("analyses") for key in keys)
+        return Seat(self.name, self.greeting["run"], tuple(sorted(roster)), common, own, self.released())
 
     def released(self) -> MutableMapping[str, bytes] | None:
         """Where it remembers whom its analyses covered."""
@@ -192,13 +193,13 @@ class SiteData:
     def briefing(self) -> Briefing:
         brief = self._stored("brief")
         model, trial = brief.get("model"), bool(brief.get("trial"))
-        if (key := f"briefing {model} {trial}") not in self._shared:
-            job = self.job.with_model(model, trial=trial) if model else self.job
+        without = tuple(brief.get("without", ()))
+        if (key := f"briefing {model} {trial} {without}") not in self._shared:
+            job = (self.job.with_model(model, trial=trial) if model else self.job).without(without)
             schema = self._concluded() if self.job.privacy.blind_server else Schema.from_json(brief["schema"])
             plan = plan_for(job, brief, self.store, self._terms_told, follows_server=self.follows_server)
-            self._shared[key] = Briefing.build(
-                job, schema, plan, self.store, self.policy, self.own_model(), trial=trial
-            )
+            built = Briefing.build(job, schema, plan, self.store, self.policy, self.own_model(), trial=trial)
+            self._shared[key] = replace(built, without=without)
         briefing: Briefing = self._shared[key]
         return briefing
 

@@ -138,6 +138,7 @@ class Brief(Request[Claims]):
     fixed: bytes
     model: str | None = None  # what the job's model `auto` stands for, until the next brief
     trial: bool | None = None  # whether the validation rows stay out of its training
+    without: list[str] | None = None  # the sites that add nothing to it, for `validation.new_site`
 
 
 class Served(Body):

@@ -9,6 +9,7 @@ from unskew.client.guards.branches import PopulousBranches
 from unskew.client.guards.consent import Explained, WithinPolicy
 from unskew.client.guards.differential import Charged, DifferentialPrivacy
 from unskew.client.guards.guard import Guard
+from unskew.client.guards.left_out import AddsNothing
 from unskew.client.guards.noise import NoiseGuard
 from unskew.client.guards.people import FivePeople
 from unskew.client.guards.tree_noise import TreeNoise
@@ -26,6 +27,8 @@ def guards_of(site: SiteData) -> list[Guard]:
         return [*guards, DifferentialPrivacy(site), Charged(site.policy, job, site.store)]
     if counts_branches(job):
         guards.append(PopulousBranches(site))
+    if job.leaves_sites_out:
+        guards.append(AddsNothing(site))
     if job.is_guarded:
         guards += [FivePeople(site), NoiseGuard(site), TreeNoise(site)]
     return guards

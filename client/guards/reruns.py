@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unskew.analyses.validation.scheme import MOST_FOLDS
 from unskew.client.guards.guard import Guard
 from unskew.client.policy import Refusal
 from unskew.data.raw import RawData, fingerprint
@@ -86,7 +87,10 @@ class FewReruns(Guard):
         if (earlier := trainings.most(keys, run)) >= self.site.policy.rules.reruns:
             raise _too_many(earlier)
         if isinstance(request, Brief):
-            trainings.add(keys, run)
+            folds = min(MOST_FOLDS, int(request.facts.get("sites", 0))) * job.leaves_sites_out
+            # Each row sits out one of the trainings for a new site.
+            for name in (run, *(f"{run} {number}" for number in range(1, folds))):
+                trainings.add(keys, name)
             self.site.store[TRAINED] = b""
 
 

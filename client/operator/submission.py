@@ -9,6 +9,8 @@ from typing import Any
 import tomli_w
 
 from unskew import __version__
+from unskew.analyses.keys import VALIDATED_TASKS
+from unskew.analyses.validation.scheme import Scheme
 from unskew.base.text import printable
 from unskew.data.read import read_test
 from unskew.data.spec import BUILT_IN, factory_of
@@ -17,6 +19,7 @@ from unskew.job import Job
 from unskew.models.spec import PRETRAINED
 from unskew.protos.parcels import MODEL, MOST_FILES, TEST, WEIGHTS, is_plain
 from unskew.protos.standing_pb2 import Submission
+from unskew.sums.query import Context
 from unskew.trained.card import CARD, belongs_to_a_run, read_card, read_weights
 from unskew.trained.parcel import model_files
 
@@ -53,6 +56,9 @@ def evaluation(run: Path, job: Job, sites: Sequence[str]) -> tuple[Submission, F
         "federation": given.get("federation", {}),
         "privacy": {"secure_aggregation": True},
     }
+    if job.validation or card.schema.task in VALIDATED_TASKS:
+        table["validation"] = given.get("validation", {})
+        Scheme.of_model(Context(Job.from_table(table), card.schema))  # refuses a subgroup it cannot make
     files = {f"{MODEL}/{path.name}": path for path in model_files(run)}
     return _submission(table, files, evaluate=True, sites=sites), files
 

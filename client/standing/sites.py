@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from unskew.analyses.validation.predictions import of_model
+from unskew.analyses.validation.scheme import Scheme
 from unskew.base.folders import FORMAT, RESULT, read_json, write_json
 from unskew.base.store import FolderStore
 from unskew.census.guarded.figures import People
@@ -37,9 +39,10 @@ from unskew.protos.payload import Body
 from unskew.protos.requests import Kind
 from unskew.protos.standing_pb2 import Offer
 from unskew.protos.transport_pb2 import Welcome
-from unskew.queries import ValidationScores
+from unskew.queries import ModelMeasure, ValidationScores
 from unskew.queries.census import ExactCensus
 from unskew.queries.scoring import blur_for, covered
+from unskew.queries.validation import PREDICTIONS
 from unskew.secagg.handshake import RELEASE
 from unskew.sums.query import Context
 from unskew.sums.share import SurveyShares
@@ -47,8 +50,9 @@ from unskew.tasks import task_of
 from unskew.tasks.covered import cover_of
 from unskew.tasks.measures import KEYS
 from unskew.tasks.own import metric_scores
+from unskew.tasks.study import Study
 from unskew.trained import parcel
-from unskew.trained.card import read_card
+from unskew.trained.card import STUDY, read_card
 from unskew.trained.inputs import reading_keys
 from unskew.trained.model import copy_code, load
 
@@ -175,7 +179,7 @@ class Validator(StandingSite):
         return Context(self.job, read_card(self._out / MODEL).schema)
 
     def _expected(self) -> set[str]:
-        return {Kind.VALIDATE, Kind.SUM, Kind.PING, ValidationScores.kind}
+        return {Kind.VALIDATE, Kind.SUM, Kind.PING, ValidationScores.kind, ModelMeasure.kind}
 
     def survey(self, purpose: str) -> SurveyShares:
         raise BadMessage("a census is no part of scoring a model")
@@ -213,19 +217,20 @@ class Validator(StandingSite):
         copy_code(job.code, self.policy.folder, folder)
         model = load(folder, self.policy.allow)
         tally, own = model.tallies(rows := read_data(self._data, reading, allow=[self._data]))
-        sent = tally, own
+        self.policy.check_subgroups(job, rows)
+        sent, samples = (tally, own), encoded(model.module, model.schema, rows)
+        if job.validation:
+            scheme = Scheme.of_model(Context(job, model.schema))
+            self.store[PREDICTIONS] = of_model(scheme, model.task, model.module, [(rows, samples)])
         if job.is_guarded:
             cover, blur = cover_of(task_of(model.schema, model.own())), blur_for(self, rows, sites=2)
-            sent = cover.tallies(model.module, encoded(model.module, model.schema, rows), blur)
+            sent = cover.tallies(model.module, samples, blur)
         self.hold(ValidationScores.name(), covered(self, np.append(*sent), rows))
         people = People.of(rows).total(len(rows))
         head = {"format": FORMAT, "site": self.name, "task": card.schema.task, "classes": card.schema.classes}
-        write_json(
-            self._out / RESULT,
-            head
-            | {
-                "model": self._offer.model,
-                "people": people,
-                "here": model.task.scores(tally) | metric_scores(named.metrics, own),
-            },
+        here = model.task.scores(tally) | metric_scores(named.metrics, own)
+        study = Study.of_tally(
+            model.schema, here | model.task.cutoff() | {"scored_on": "this site's rows"}, tally
         )
+        write_json(self._out / STUDY, study.model_dump(mode="json"))
+        write_json(self._out / RESULT, head | {"model": self._offer.model, "people": people, "here": here})

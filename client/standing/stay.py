@@ -168,7 +168,7 @@ class _Stay:
                 log.info("Job %s is done%s. It is in %s.", offer.key, score and f": {score} here", folder)
                 if terms.alone and not offer.model:
                     compare_alone(site, result, folder)
-                if terms.report and not offer.model:
+                if terms.report:
                     leave_report(folder)
 
     def _hold_up(self, offer: Offer, obstacle: str, seconds: float) -> None:

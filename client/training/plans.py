@@ -30,7 +30,8 @@ def plan_for(
 ) -> Plan:
     """`told` is the terms of the server's plan, if it has sent them to this process."""
     plan, trial = settle(job, Facts.from_json(brief["facts"])), bool(brief.get("trial"))
-    if (key := stage_of(job.model.name, trial=trial) + f"plan for {job.model.name}") in store:
+    stage = stage_of(job.model.name, trial=trial, without=brief.get("without", ()))
+    if (key := f"{stage}plan for {job.model.name}") in store:
         return plan.updated(json.loads(store[key]))
     if follows_server or awaits_plan(store, brief.get("model"), trial):
         if told is None:

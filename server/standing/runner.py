@@ -133,7 +133,8 @@ class Runner:
             if work.model:
                 grid = HubGrid(self.hub, offer)
                 active.gather(grid)
-                evaluate(active, grid, self.hub.kit, self.queue.inputs(id_) / MODEL, folder_of(self.out, key))
+                model, out = self.queue.inputs(id_) / MODEL, folder_of(self.out, key)
+                evaluate(active, grid, self.hub.kit, model, out, self._publish)
                 grid.close("done")
             else:
                 self._train(active, offer)

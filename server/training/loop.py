@@ -25,6 +25,7 @@ from unskew.server.training.selection import choose_model
 from unskew.server.training.setup import Pick, set_up
 from unskew.server.training.study import Ending
 from unskew.server.training.traffic import Allowance, Traffic
+from unskew.server.training.validation import check_validation, validated
 from unskew.strategies.rounds.noised import CHARGED
 from unskew.strategies.rounds.runners import rounds_for
 from unskew.strategies.rounds.uplink import (
@@ -50,6 +51,7 @@ class Training(Analysis):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
+        check_validation(run)
         self.begin(choose_model(self) if run.job.model.name == "auto" else None)
 
     def carry_out(self, watch: Watch) -> dict[str, Any]:
@@ -76,7 +78,7 @@ class Training(Analysis):
             self.plan.facts.rows * env.honest_share * (1 - job.data.validation * self.plan.method.refit)
         )
         self._traffic = Traffic(self.plan, self.accounts, job.holds_back)
-        self._clock, self._idle = time.monotonic(), 0
+        self.clock, self._idle = time.monotonic(), 0
         env.grid.limit_replies(self.rounds.most_reply_bytes())
         self.state = self._start()
         self.state.shapes, self.state.names = self.model.shapes, self.model.names
@@ -124,6 +126,8 @@ class Training(Analysis):
         budget = f"{plan.passes:g} passes" if plan.passes else f"{plan.rounds:,} rounds"
         shape = f"{len(sites)} site{'s' * (len(sites) > 1)}, {plan.facts.rows:,} rows"
         shape += f", {self.schema.target.title}"
+        if self.pick and self.pick.without:  # the run's own training has said it all
+            return
         verb = "Trying" if self.pick and not self.pick.reasons else "Training"
         log.info("%s %s with %s for %s: %s.", verb, self.job.model.name, plan.method.name, budget, shape)
         for reason in plan.reasons if verb == "Training" else ():
@@ -157,7 +161,7 @@ class Training(Analysis):
 
     def _announce_traffic(self) -> None:
         """A trial is only a part of its run, and trees stop when they have stopped gaining."""
-        is_whole = not (self.pick and self.pick.trial) and self.job.model.name != "trees"
+        is_whole = not (self.pick and self.pick.is_aside) and self.job.model.name != "trees"
         if self.job.method.name == "auto" and is_whole and (line := self._traffic.forecast(self.state.round)):
             log.info("auto: %s", line)
             self.folder.note(reasons=[*self.plan.reasons, line])
@@ -182,7 +186,7 @@ class Training(Analysis):
         line = {"round": state.round, "sites": sorted(outcome.samples), **outcome.notes}
         try:
             due = state.round % self.plan.evaluate_every == 0 or self.progress >= 1
-            if due and not (self.pick and self.pick.trial):
+            if due and not (self.pick and self.pick.is_aside):
                 state.values["scores"] = scores = self.federation.with_retries(
                     partial(self.scores, str(state.round), interim=self.progress < 1)
                 )
@@ -242,8 +246,8 @@ class Training(Analysis):
 
     def totals(self) -> dict[str, Any]:
         now = time.monotonic()
-        self.accounts.seconds += now - self._clock
-        self._clock = now
+        self.accounts.seconds += now - self.clock
+        self.clock = now
         nothing_sent = (
             dict.fromkeys(("bytes_up", "bytes_down", "exchanges"), 0)
             if self.plan.method.loop.is_reference
@@ -261,6 +265,10 @@ class Training(Analysis):
             self._conclude()
         if "study" not in values and "receipts" not in values:
             self._study()
+        if self.job.validation and "receipts" not in values and "validation" not in values["study"]:
+            found = validated(self, Study.model_validate(values["study"]).calibration)
+            values["study"]["validation"], values["final"] = found, values["final"] | found
+            self.save()
         if study := values.get("study"):
             self.schema = self.schema.calibrated(Study.model_validate(study).calibration)
             write_json(self.folder.path / STUDY, study)
@@ -276,20 +284,25 @@ class Training(Analysis):
         scored = values.get("scored") == state.round and not refit
         if not scored:  # what follows waits for sites, and may be stopped
             self.save()
+        self.settle_weights()
+        values["final"] = (
+            values["scores"] if scored else self.federation.with_retries(partial(self.scores, "final"))
+        )
+        self.save()
+
+    def settle_weights(self) -> None:
+        """From the last round's to the model's."""
+        state = self.state
         state.params = self.plan.method.optimizer.output(state)
         state.tensors.clear()
-        if refit:
+        if self.plan.method.refit:
             state.params, note = self.federation.with_retries(self._refit)
             if not state.round and "after" not in note:
                 raise RunError(
                     "With rounds = 0 the refit is all the training, and it could not be made (see the warning"
                     " above). Run the same command once every site is there, or raise `rounds`."
                 )
-            values["refit"] = note
-        values["final"] = (
-            values["scores"] if scored else self.federation.with_retries(partial(self.scores, "final"))
-        )
-        self.save()
+            state.values["refit"] = note
 
     def _study(self) -> None:
         values, roster = self.state.values, self.run.census.sites

@@ -34,22 +34,31 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Pick:
-    """What the model `auto` stands for."""
+    """What the model `auto` stands for; or the run's model, to be trained `without` some sites."""
 
     model: str
     trial: bool = False  # whether the validation rows stay out of training
     reasons: tuple[str, ...] = ()  # none while it is only being tried
+    without: tuple[str, ...] = ()
+    rows: int = 0  # that the other sites then have
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it cannot become the run's model, and so goes unscored."""
+        return self.trial or bool(self.without)
 
 
 def set_up(run: Run, pick: Pick | None, folder: RunFolder) -> tuple[TrainingContext, Brief]:
-    job = run.job.with_model(pick.model, trial=pick.trial) if pick else run.job
+    name, without = (pick.model, pick.without) if pick else (None, ())
+    name = name if run.job.model.name == "auto" else None
+    job = (run.job.with_model(name, trial=pick.trial) if pick and name else run.job).without(without)
     census, schema, env = run.census, run.census.schema, run.env
     device, copies = pick_device(env.device), TO_SIMULATE if env.in_process else TO_TRAIN
     module = env.net or starting_model(job, schema, device, copies, env.warned, env.allow)
     model = flat_model(module, job.model, schema, device, as_published=job.trains_as_published)
     check_cohort(job, max(len(census.sites), job.federation.quorum or 0))
     rows = math.ceil(census.rows * (1 - job.data.validation)) if pick and pick.trial else census.rows
-    plan = _plan(job, replace(census, rows=rows), model, _links(run))
+    plan = _plan(job, replace(census, rows=(pick and pick.rows) or rows), model, _links(run))
     plan = replace(plan, reasons=(*pick.reasons, *plan.reasons)) if pick else plan
     sizes = plan.facts.n_params, plan.facts.n_buffers
     plan = _as_begun(plan, job, folder) if folder.has_checkpoint or not run.fresh else plan
@@ -67,11 +76,12 @@ def set_up(run: Run, pick: Pick | None, folder: RunFolder) -> tuple[TrainingCont
         facts=plan.facts.to_json(),
         terms=plan.terms,
         fixed=safetensors.torch.save(fixed) if fixed else b"",
-        model=pick.model if pick else None,
+        model=name,
         trial=(pick and pick.trial) or None,
+        without=list(without) or None,
     )
     task = task_of(schema, OwnCode.of(job.model, job.model.to_allow, job.folder))
-    return TrainingContext(job, schema, task, plan, model, bool(brief.trial)), brief
+    return TrainingContext(job, schema, task, plan, model, bool(brief.trial), without=without), brief
 
 
 def _as_begun(plan: Plan, job: Job, folder: RunFolder) -> Plan:

@@ -1,4 +1,4 @@
-"""[validation] against statsmodels, scikit-learn and lifelines, for fits and for trained models."""
+"""[validation] against statsmodels, scikit-learn and lifelines, for fits."""
 
 import lifelines
 import numpy as np
@@ -7,7 +7,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import optimize, special, stats
 from sklearn.metrics import roc_auc_score
-from support.studies import found, patients
+from support.studies import delong, found, patients
 
 PATIENTS = patients()
 SURVIVAL = {"label": "died", "time": "days"}
@@ -38,11 +38,7 @@ def test_the_range_for_a_new_site_is_that_of_real_refits():
     scores = {"auc": [], "slope": [], "intercept": []}
     for site, own in frame.groupby("site"):
         eta = smf.logit("ill ~ age + sex", frame[frame.site != site]).fit(disp=0).predict(own, which="linear")
-        wins = np.sign(np.subtract.outer(eta[own.ill == 1].values, eta[own.ill == 0].values)) / 2 + 0.5
-        auc, variance = (
-            wins.mean(),
-            sum(wins.mean(axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1)),
-        )
+        auc, variance = delong(eta.values, own.ill.values)
         slope = sm.Logit(own.ill, sm.add_constant(eta.values)).fit(disp=0)
         level = sm.GLM(own.ill, np.ones(len(own)), sm.families.Binomial(), offset=eta).fit()
         scores["auc"].append((special.logit(auc), variance / (auc * (1 - auc)) ** 2))

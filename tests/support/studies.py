@@ -62,6 +62,12 @@ def found(frame, memory=None, **keys):
     return InMemory(split(frame), memory, **keys).conclusion().finding
 
 
+def delong(score, ill):
+    """The AUC and its variance."""
+    wins = np.sign(np.subtract.outer(score[ill == 1], score[ill == 0])) / 2 + 0.5
+    return wins.mean(), sum(wins.mean(axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1))
+
+
 def patients(rows=1000, seed=0, sites=(0.5, 0.3, 0.19, 0.01)):
     """Sites that differ in size, in age and in every outcome's level."""
     rng = np.random.default_rng(seed)

@@ -107,6 +107,8 @@ class ModelScoring(Asked):
         yield NO_ROW
         if self.is_summed:
             yield "Scores: counts of the model's right and wrong answers, or sums of its errors."
+        if self.job.validation and self.job.validation.columns and self.is_summed:
+            yield f"The same by {joined(self.job.validation.columns)}, for groups of twenty people or more."
         when = (
             "always, as the site was started to share them"
             if self.setup.share_scores
@@ -125,6 +127,7 @@ class ModelScoring(Asked):
             "Whoever submits the job chooses the model, and one made for the purpose could reveal facts about"
             " single people through its errors."
         )
+        yield from [SITE_SCORES] * self.job.leaves_sites_out
         yield from self._standing_alone()
         yield FOR_GOOD
 

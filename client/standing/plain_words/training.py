@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from unskew.base.wording import joined
 from unskew.client.standing.plain_words.asked import CHEATING, FOR_GOOD, NO_ROW, SERVER, Asked
+from unskew.client.standing.plain_words.kinds import SITE_SCORES
 from unskew.dp.budget import Guarantee
 from unskew.job import Job, epsilon
 from unskew.queries import disclosures
@@ -103,6 +104,13 @@ class ModelTraining(Asked):
     def risks(self) -> Iterator[str]:
         promise = self.job.guarantee
         yield from self._with_epsilon(promise) if promise else self._without_epsilon()
+        if self.job.leaves_sites_out:
+            yield (
+                "The model is trained up to five times more, each time without some of the sites. By"
+                " comparing those trainings, the server can work out roughly what this site's rows together"
+                " add. With three sites, only two then add their rows to a sum."
+            )
+            yield SITE_SCORES
         yield from self._standing_alone()
         if self.is_summed and not (self.prospect.masked or self.policy.rules.masked):
             yield (

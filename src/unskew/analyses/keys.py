@@ -36,7 +36,6 @@ def _problems(job: JobKeys) -> Iterator[str]:
         yield f"{analysis.name} makes no model to validate; remove [validation]."
     if job.validation and analysis is None:
         yield from _of_trained_model(job, job.validation)
-        yield "[validation] is for the analyses glm and cox; remove it."
     if analysis is None:
         return
     name = analysis.name

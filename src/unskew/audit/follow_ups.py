@@ -56,7 +56,7 @@ class Victims(NamedTuple):
         if table.groups() is not None:
             frame = frame.with_columns(person=pl.Series(table.people()))
         site = np.repeat(np.arange(len(dealt.sites)) % _SITES, [*map(len, dealt.sites.values())])
-        return cls(frame.filter(whole), site[whole].astype(np.float64))
+        return cls(frame.filter(np.asarray(whole)), site[whole].astype(np.float64))
 
     @property
     def known(self) -> list[str]:

@@ -191,6 +191,11 @@ class Job(JobKeys):
         seed = {"seed": seed_for(self.seed, "trial")} if trial else {}
         return self.model_copy(update={"model": named.model, **seed})
 
+    def without(self, sites: Sequence[str]) -> Job:
+        """As it trains without these sites: from other weights, as a trial, unless some are frozen."""
+        is_fresh = sites and self.model.freeze == "none"
+        return self.model_copy(update={"seed": seed_for(self.seed, "without", *sites)}) if is_fresh else self
+
     @property
     def defaults(self) -> dict[str, Any]:
         return dict(self._defaults)

@@ -66,6 +66,11 @@ class JobKeys(Settings):
         return Guarantee(privacy.epsilon, privacy.delta, privacy.colluders, privacy.unit)
 
     @property
+    def leaves_sites_out(self) -> bool:
+        """Whether its model is trained again without each site. A fit needs no such thing."""
+        return bool(self.validation and self.validation.new_site and not self.analysis)
+
+    @property
     def has_test(self) -> bool:
         """Whether the server scores the model itself. If not, the sites keep rows back."""
         built_in = isinstance(self.data.source, str) and self.data.source in BUILT_IN

@@ -14,6 +14,8 @@ from unskew.queries.scores import TrialLosses as TrialLosses
 from unskew.queries.scores import ValidationScores as ValidationScores
 from unskew.queries.study import CalibrationTrials as CalibrationTrials
 from unskew.queries.study import ReportSums as ReportSums
+from unskew.queries.validation import ModelMeasure as ModelMeasure
+from unskew.queries.validation import Predict as Predict
 from unskew.strategies.rounds.boosting import BinCounts as BinCounts
 from unskew.strategies.rounds.boosting import Histograms as Histograms
 from unskew.strategies.rounds.masked import MeanUpdate as MeanUpdate

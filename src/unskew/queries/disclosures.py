@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from unskew.analyses.validation import measures
 from unskew.base.text import listed, printable
 from unskew.base.wording import joined
 from unskew.data.names import name_key
@@ -63,7 +64,9 @@ def to_server(job: Job, plan: Plan | None = None, *, sites: int = 0) -> list[str
         is_noised = job.guarantee and issubclass(each, Query) and each.states_bound()
         lines += [f"with noise, {line}" if is_noised else line for line in each.lines(run)]
     if job.analysis:
-        own = ["each site's own columns, with their types and units"] * (job.analysis.name == "describe")
+        own = ["each site's own columns, with their types and units"]
+        if job.analysis.name != "describe":
+            own = ["which of the analysis's columns are wholly empty at a site of twenty people or more"]
         return list(dict.fromkeys([*lines, *own]))
     unsummed = ["when each site answers, and whether it refuses or cannot read its data"]
     return list(dict.fromkeys([*lines, *(unsummed if job.guarantee else _of_single_sites(run))]))
@@ -151,6 +154,7 @@ def columns_of(job: Job, table: Table) -> ColumnUse:
         home = [name for name, role in table.roles.items() if role in REASONS]
     outcome = list(dict.fromkeys(filter(None, (*map(table.find, job.data.target_columns), table.label))))
     read = set(map(name_key, (*job.data.expression_columns, *job.data.files, job.data.text or "")))
+    read |= set(map(name_key, job.validation.columns if job.validation else ()))
     read |= {name_key(name) for name in table.features if name not in home}
     used = [name for name in table.names if name_key(name) in read and name not in outcome]
     doubtful = [] if job.guarantee else [name for name in table.names if name in home and name not in used]
@@ -176,7 +180,7 @@ def to_sites(task: str = "classification", *, noised: bool = False, batch_norm: 
 
 
 def analysis_to_sites(job: Job) -> list[str]:
-    matrix = "a fit's coefficients at each step" + ", and its information matrix" * bool(
+    matrix = "a fit's coefficients at each step" + ", and with noise its information matrix" * bool(
         job.validation and job.validation.new_site
     )
     return [
@@ -287,6 +291,7 @@ def _keys(table: Mapping[str, Any], section: str = "") -> Iterator[str]:
 
 def evaluation_page(job: Job, hash_: str, sites: Sequence[str], fewest: int) -> str:
     """The same, for scoring a finished model at a standing site that joins sums of `fewest` sites or more."""
+    subgroups = job.validation.columns if job.validation else ()
     pooled = "the sites' pooled confusion matrix or errors, and score histograms"
     if 0 < len(sites) < fewest:  # on the server's word, so the page still says what more sites would mean
         pooled = f"nothing pooled while the job asks only {listed(sites)}; with {fewest} or more, {pooled}"
@@ -296,10 +301,12 @@ def evaluation_page(job: Job, hash_: str, sites: Sequence[str], fewest: int) -> 
         f"Job hash: {hash_}",
         f"Scores a finished {job.model.name} on all of this site's rows, and trains nothing.",
         "Data:     the label, and the columns that the model was trained on",
+        *(f"          and for subgroups, {printable(name)}" for name in subgroups),
         f"Code run at a site: {_code(job)}",
         "",
         "The server learns:",
         f"  - {pooled}",
+        *(f"  - {line}" for line in (measures.disclosures(job.validation) if job.validation else ())),
         "  - this site's own scores only if `approve` or `join` is given --share-scores; beside the pooled",
         "    ones, those also tell it about the other sites together",
         "",

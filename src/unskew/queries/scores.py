@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from unskew.base.wording import joined
@@ -186,7 +187,7 @@ class TrialLosses(OfModel[Total]):
         return total
 
 
-class ValidationScores(Query[dict[str, Any]]):
+class ValidationScores(Query[tuple[dict[str, Any], NDArray[Any]]]):
     """Of a finished model on all the rows, from the tally that each site has kept. It is a job of its own."""
 
     kind = "evaluate.validation"
@@ -201,6 +202,8 @@ class ValidationScores(Query[dict[str, Any]]):
     def share(self, site: SiteData) -> Share:
         return replace(site.held_for(self.purpose), covered=True)
 
-    def read(self, total: Total, context: Context) -> dict[str, Any]:
+    def read(self, total: Total, context: Context) -> tuple[dict[str, Any], NDArray[Any]]:
+        """The scores, and the task's tally."""
         usual, own = np.split(total.values, [(task := task_of(context.schema)).tally_length])
-        return task.scores(restored(context, task, usual)) | metric_scores(context.job.model.metrics, own)
+        tally = restored(context, task, usual)
+        return task.scores(tally) | metric_scores(context.job.model.metrics, own), tally

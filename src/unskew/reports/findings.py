@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from unskew.base.folders import read_json
 from unskew.base.text import printable
 from unskew.base.wording import percent
+from unskew.reports.analysis import validation
 from unskew.reports.charts import study_charts as charts
 from unskew.reports.charts.canvas import Chart, Pen
 from unskew.reports.charts.study_charts import Columns
@@ -46,13 +47,17 @@ class ChartSection(NamedTuple):
 class Findings:
     card: Card
     study: Study
+    folder: Path
 
     @classmethod
-    def read(cls, folder: Path) -> Findings | None:
-        """None for a run that is unfinished, or from before there were studies."""
-        if not all((folder / name).exists() for name in (CARD, STUDY)):
+    def read(cls, folder: Path, model: Path | None = None) -> Findings | None:
+        """None for a run that is unfinished, or from before there were studies. Its `model` may lie apart."""
+        if not (((model or folder) / CARD).exists() and (folder / STUDY).exists()):
             return None
-        return cls(read_card(folder), Study.model_validate(read_json(folder / STUDY)))
+        return cls(read_card(model or folder), Study.model_validate(read_json(folder / STUDY)), folder)
+
+    def validation(self) -> dict[str, Any]:
+        return validation.content(self.folder, self.study.validation)
 
     @cached_property
     def tables(self) -> dict[str, Columns]:
@@ -75,6 +80,8 @@ class Findings:
                 f"The model is all but perfect from the one column “{printable(top, 60)}”, which may give the"
                 " answer away. If it is only known afterwards, put it in data.ignore and train again."
             )
+        if why := self.study.validation.get("not_validated"):
+            yield f"The validation that the job asks for could not be made. {printable(str(why), 1000)}"
         accuracy, trivial = scores.get(ACCURACY.key), self.study.trivial.get(ACCURACY.key)
         if accuracy is not None and trivial is not None and accuracy <= trivial:
             judged = BALANCED if scores.get(AUC.key) is None else AUC

@@ -128,9 +128,10 @@ def _limits(found: Findings) -> Iterator[str]:
             "It assumes that a row's hazard is a fixed multiple of the usual one, and that censoring says"
             f" nothing about risk. No training row was followed beyond {schema.target.ends[-1]:,.4g}."
         )
-    if "held-back" in study.scored_on:
+    if "held-back" in study.scored_on and not study.validation.get("new_site"):
         yield "It was scored at the sites that trained it. At another site, or later on, it may do worse."
-    yield "It was not checked within groups such as sex or age; `unskew evaluate` on one group's rows does."
+    if not study.validation.get("subgroups"):
+        yield "It was not checked within groups such as sex or age; `validation.subgroups` does that."
     yield "It finds associations, not causes, and cannot say what a treatment would change."
 
 

@@ -29,7 +29,9 @@ def write_report(folder: str | Path, out: Path | None = None) -> Path:
             f"The comparison in {folder} has not finished. Its runs can be reported singly: give a folder"
             f" in {folder / 'runs'}."
         )
-    if not any((folder / name).exists() for name in ("compare.json", "run.json", SITE, AUDIT)):
+    if not any(
+        (folder / name).exists() for name in ("compare.json", "run.json", "evaluation.json", SITE, AUDIT)
+    ):
         raise InputError(
             f"{folder} holds no run. Give the --out folder of simulate, serve, join, compare or audit."
         )
@@ -64,7 +66,7 @@ def leave_report(folder: Path, result: Mapping[str, Any] | None = None) -> None:
 def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
     import jinja2
 
-    from unskew.reports import audit_page, comparison_page, run_page, site_page
+    from unskew.reports import audit_page, comparison_page, evaluation_page, run_page, site_page
     from unskew.reports.analysis import audit as analysis_audit
     from unskew.reports.analysis import page as analysis_page
 
@@ -79,6 +81,8 @@ def _page(folder: Path, result: Mapping[str, Any] | None = None) -> bytes:
             name, content = "analysis_audit.html", analysis_audit.content(audit)
         else:
             name, content = "audit.html", audit_page.content(folder)
+    elif evaluation_page.is_evaluation(folder):
+        name, content = "evaluation.html", evaluation_page.content(folder, result)
     elif (folder / SITE).exists():
         name, content = "site.html", site_page.content(folder)
     else:

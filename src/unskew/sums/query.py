@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from numpy.typing import NDArray
@@ -52,12 +52,16 @@ class Context:
 
 @dataclass(frozen=True)
 class TrainingContext(Context):
-    """And once a model is chosen. A `trial` is one of those among which the model `auto` chooses."""
+    """And once a model is chosen. A `trial` is one of those among which the model `auto` chooses.
+
+    For `validation.new_site`, the run's model is trained again `without` some sites.
+    """
 
     task: Task
     plan: Plan
     model: FlatModel
     trial: bool
+    without: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def training(self) -> TrainingContext:
@@ -65,11 +69,13 @@ class TrainingContext(Context):
 
     @property
     def stage(self) -> str:
-        return stage_of(self.job.model.name, trial=self.trial)
+        return stage_of(self.job.model.name, trial=self.trial, without=self.without)
 
 
-def stage_of(model: str, *, trial: bool) -> str:
-    """Each trial counts its rounds from one."""
+def stage_of(model: str, *, trial: bool, without: Sequence[str] = ()) -> str:
+    """Each trial counts its rounds from one. Masks cancel only among sites that agree on who is left out."""
+    if without:
+        return f"without {digest(without).hex()[:16]}'s "
     return f"{model} trial's " if trial else ""
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from torch import Tensor, nn
 
 from unskew.base.rng import stream
@@ -43,6 +43,7 @@ class Study(BaseModel):
     tables: dict[Text, Table] = Field(default_factory=dict, max_length=10)
     importance: dict[Text, float] = Field(default_factory=dict, max_length=MOST_COLUMNS)
     calibration: Calibration | None = None
+    validation: dict[Text, JsonValue] = Field(default_factory=dict, exclude_if=lambda found: not found)
 
     @classmethod
     def of(cls, schema: Schema, scores: dict[str, Any], total: NDArray[np.int64] | None = None) -> Study:
@@ -61,6 +62,14 @@ class Study(BaseModel):
             fields |= {"trivial": task.trivial(tally), "tables": task.tables(tally)}
         where = scores["scored_on"][:1000]
         return cls(scored_on=where, rows=scores.get("rows", 0), calibration=schema.calibration, **fields)
+
+    @classmethod
+    def of_tally(cls, schema: Schema, scores: dict[str, Any], tally: NDArray[np.int64] | None) -> Study:
+        """From the task's whole tally alone, which does not say which columns matter."""
+        study, task = cls.of(schema, scores), task_of(schema)
+        if tally is None or not (scores.get("rows") and schema.target.has_width):
+            return study
+        return study.model_copy(update={"trivial": task.trivial(tally), "tables": task.tables(tally)})
 
 
 def _columns(schema: Schema) -> dict[str, list[int]]:

@@ -41,7 +41,7 @@ from unskew.tasks.task import OutputColumn, Task, all_outputs
 from unskew.trained.card import CARD, CODE, WEIGHTS, read_card, read_weights, write_card
 from unskew.trained.formula import Formula
 from unskew.trained.inputs import labelled_with, read_input, reading_keys
-from unskew.trained.local import localised
+from unskew.trained.local import LOCAL, localised
 
 if TYPE_CHECKING:
     from unskew.models.hub.causal import CausalModel
@@ -251,7 +251,15 @@ def load(folder: str | os.PathLike[str], allow: Sequence[str] = (), *, local: bo
         tuned.load_adapters(state, folder)
         return TrainedModel(tuned.eval(), schema, reading_keys(card.data, schema), allow, own)
     if Formula.holds(state):
-        return TrainedModel(Formula(state).eval(), schema, reading_keys(card.data, schema), allow)
+        formula = Formula(state).eval()
+        if formula.is_relative and (folder / LOCAL).exists():  # the site's own level is a part of the fit
+            schema = localised(folder, card.schema)
+        elif formula.is_relative:
+            log.warning(
+                "In this fit each site has a level of its own, which stays in that site's folder. These"
+                " answers are around a rough level for all."
+            )
+        return TrainedModel(formula, schema, reading_keys(card.data, schema), allow)
     if spec.hub:
         return TrainedModel(
             reopen(spec, folder, shape, width, state), schema, reading_keys(card.data, schema), allow, own

@@ -17,7 +17,7 @@ from unskew.analyses.fits.likelihoods import LINKS, Cox, Glm, Likelihood
 from unskew.analyses.study import Floats, Ints, PeopleRows, Seat
 from unskew.analyses.validation.scheme import Scheme
 from unskew.tasks.survival import Survival
-from unskew.tasks.task import Task, all_outputs
+from unskew.tasks.task import Task, outputs_in_batches
 
 if TYPE_CHECKING:
     from unskew.data.raw import RawData
@@ -49,8 +49,9 @@ def of_model(
 
 
 def _of_part(scheme: Scheme, task: Task, module: torch.nn.Module, raw: RawData, samples: Samples) -> Columns:
-    outputs = task.calibrated(all_outputs(module, samples, task.width)).nan_to_num(0.0, 0.0, 0.0)
-    targets, time = samples.y.cpu().double().numpy(), np.zeros(len(raw))
+    _, answers, truths = (torch.cat(own) for own in zip(*outputs_in_batches(module, samples), strict=True))
+    outputs = task.calibrated(answers).nan_to_num(0.0, 0.0, 0.0)
+    targets, time = truths.cpu().double().numpy(), np.zeros(len(raw))
     if scheme.family == "binomial":
         chosen = outputs.argmax(1) if scheme.score == "accuracy" else torch.ones(len(raw), dtype=torch.long)
         others = outputs.scatter(1, chosen[:, None], -torch.inf).logsumexp(1)

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Score = Literal["auc", "c_index", "r2", "accuracy"]
 
+MOST_FOLDS = 5  # further trainings for a new site. With more sites, each leaves out a fifth of them
+
 _SCORES: dict[Family, Score] = {"binomial": "auc", "cox": "c_index", "gaussian": "r2", "poisson": "r2"}
 
 

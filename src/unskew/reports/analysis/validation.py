@@ -30,6 +30,7 @@ _BASES = {
     "test": "These are the rows of the server's test set.",
     "all": "These are all of the sites' rows. That flatters a model which was trained on some of them.",
 }
+_TOO_FEW = "There are too few rows to validate it: that takes twenty people, and five of each outcome."
 _PERFECT = "Perfect calibration has the slope 1 and the intercept 0."
 
 
@@ -48,7 +49,7 @@ def content(folder: Path, result: Mapping[str, Any]) -> dict[str, Any]:
     files |= {f"{name}.svg": standalone(chart) for name, chart in drawn.items()}
     for name, text in files.items():
         write_atomically(folder / name, text)
-    return {"sections": [*sections(found, drawn)], "files": [*files], "sentences": [*sentences(found)]}
+    return {"sections": [*sections(found, drawn)], "files": [*files]}
 
 
 def sentences(found: Validation) -> Iterator[str]:
@@ -60,7 +61,7 @@ def sentences(found: Validation) -> Iterator[str]:
         where = "on the test set" if found.validated_on == "test" else "within sites"
         yield f"The {name} {where} is {with_interval(found.performance.score)}."
     elif found.validated_on and not found.performance:
-        yield "There are too few rows to validate it: that takes twenty people, and five of each outcome."
+        yield _TOO_FEW
 
 
 def _label(column: str, level: str) -> str:
@@ -95,6 +96,8 @@ def sections(found: Validation, drawn: Mapping[str, Chart]) -> Iterator[PageSect
         )
         notes += ["Intervals are 95%. A dash is a figure with too few people, or one that is perfect."]
         yield PageSection("Validation", [drawn.get("subgroups")], _performance(found), " ".join(notes))
+    elif found.validated_on:
+        yield PageSection("Validation", note=_TOO_FEW)
     if "decision_curve" in drawn:
         yield PageSection("Calibration and use", [drawn.get("calibration_curve"), drawn["decision_curve"]])
     if found.new_site is not None:
