@@ -162,3 +162,12 @@ def test_images_are_decoded_once_if_they_fit_and_give_the_same_batches_if_not(tm
 def test_a_tiff_whose_white_is_zero_comes_the_right_way_round(tmp_path):
     Image.fromarray(np.full((4, 4), 257, np.uint16)).save(tmp_path / "xray.tif", tiffinfo={262: 0})
     assert (decode(str(tmp_path / "xray.tif"), (1, 4, 4)) == 254).all()
+
+
+def test_a_stack_of_pages_is_not_taken_for_its_first_but_a_preview_is_passed_over(tmp_path):
+    page = Image.fromarray(np.full((8, 8), 200, np.uint8))
+    for name, side in ("stack", 8), ("preview", 4):
+        page.save(tmp_path / f"{name}.tif", save_all=True, append_images=[Image.new("L", (side, side))])
+    assert read_data(tmp_path / "preview.tif", DataSpec(), labelled=False).moments()[0].mean == 200
+    with pytest.raises(InputError, match="stack of pages"):
+        read_data(tmp_path / "stack.tif", DataSpec(), labelled=False).moments()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.private_runs import staged, table_job
 
-from unskew import simulate
+from unskew import Job, simulate
 from unskew.data.read import read_data
 from unskew.data.targets.multi_label import Flags
 from unskew.data.targets.regression import Quantity
@@ -34,7 +34,7 @@ def test_the_schema_is_near_the_truth_and_none_of_its_numbers_is_exact(tmp_path)
         schema = scene.run.schema
     raw = [read_data(str(tmp_path / f"s{n}.csv"), scene.run.job.data) for n in range(3)]
     counts = [sum(part.class_counts()[name] for part in raw) for name in schema.classes]
-    assert schema.classes == ("ill", "well") and 0 < abs(np.subtract(schema.counts, counts)).max() < 60
+    assert schema.classes == ("well", "ill") and 0 < abs(np.subtract(schema.counts, counts)).max() < 60
     age, dose, ward = schema.columns
     for column in age, dose:
         values = np.concatenate([part.numbers(column.name) for part in raw])
@@ -54,7 +54,7 @@ def test_one_odd_row_moves_each_release_by_at_most_one_and_its_names_stay_at_hom
     promise = with_it.run.job.guarantee
     moved = with_it.released["s0", "ranges"] - without.released["s0", "ranges"]
     assert 0.9 < np.linalg.norm(moved) * step_value(promise.noise("ranges"), 2) < 1.15
-    assert with_it.run.schema.classes == ("ill", "well") and not with_it.run.accounts.rejected
+    assert with_it.run.schema.classes == ("well", "ill") and not with_it.run.accounts.rejected
     assert with_it.run.schema.columns[0].mean == pytest.approx(without.run.schema.columns[0].mean, abs=0.5)
     tally = with_it.sites["s1"].tallies()["layout"]
     assert tally.vocabulary and not [word for word in tally.vocabulary if "Smith" in word or "rare" in word]
@@ -234,3 +234,14 @@ def test_the_server_does_not_hear_which_fault_a_file_has(tmp_path):
     with pytest.raises(InputError, match="is empty") as caught:
         site.handle(Kind.HELLO, scene.heard[0][1].payload())
     assert "does not fit the job" in caught.value.public
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+def test_a_class_that_is_thin_at_every_site_is_judged_by_all_of_them(tmp_path, seed):
+    x, y = np.random.default_rng(0).normal(size=(480, 2)), np.arange(480) % 10
+    table = {"seed": seed, "model": {"name": "linear"}, "privacy": {"epsilon": 3}}
+    for name in "abc":
+        np.savez(tmp_path / f"{name}.npz", x=x, y=y)
+    data = {"source": [f"{name}.npz" for name in "abc"], "holdout": 0.0}
+    with staged(Job.from_table(table | {"data": data}, tmp_path)) as scene:
+        assert scene.run.schema.classes == tuple("0123456789")

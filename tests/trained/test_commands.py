@@ -25,7 +25,7 @@ def test_predict_in_a_fresh_process_gives_a_row_for_each_and_reports_unseen_cate
     done = in_a_fresh_process("predict", clinic.run, file, "--proba", "--keep", "id", env=ascii_only)
     assert done.returncode == 0, done.stderr
     table = parsed(done.stdout)
-    assert list(table[0]) == ["id", "prediction", "confidence", "p_ill", "p_well"]
+    assert list(table[0]) == ["id", "prediction", "confidence", "p_well", "p_ill"]
     assert [row["id"] for row in table] == ["p0", "'=HYPERLINK(1)", "-5", 'Zoë "Z",\nJr', "p4", "p5"]
     assert [row["prediction"] for row in table] == ["ill", "well", "well"] * 2
     assert all(row["confidence"] == row[f"p_{row['prediction']}"] for row in table)

@@ -46,7 +46,7 @@ def test_onnx_runtime_agrees_with_predict_on_raw_columns(clinic, tmp_path):
         names, probabilities = session.run(["prediction", "probabilities"], feed(session, rows[:count]))
         np.testing.assert_allclose(probabilities, expected[:count], atol=1e-5)
         assert names.tolist() == model.likeliest(expected[:count]).tolist()
-    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["ill", "well"]
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["well", "ill"]
     assert b"site-packages" not in path.read_bytes()
 
 

@@ -32,7 +32,7 @@ def build(shape, n_classes):
 def test_the_loaded_model_is_the_one_that_was_trained(clinic):
     model = unskew.load(str(clinic.run))
     expected = clinic.network(clinic.samples.take(torch.arange(120))).softmax(1).detach()
-    assert model.classes == ("ill", "well")
+    assert model.classes == ("well", "ill")
     np.testing.assert_allclose(model.predict_proba(clinic.file), expected, atol=1e-6)
     assert model.predict(clinic.file).tolist() == [row["outcome"] for row in clinic.rows]
 
@@ -58,7 +58,7 @@ def test_frames_and_dicts_give_what_the_file_gives(clinic):
 def test_labels_come_from_the_data_or_beside_it(clinic):
     model = unskew.load(clinic.run)
     frame = pl.read_csv(clinic.file)
-    assert model.evaluate(frame)["confusion"] == [[40, 0], [0, 80]]
+    assert model.evaluate(frame)["confusion"] == [[80, 0], [0, 40]]
     assert model.evaluate(frame.drop("outcome"), ["ILL"] * 120)["recall"] == {"ill": pytest.approx(1 / 3)}
     with pytest.raises(InputError, match="120 rows but 2 labels"):
         model.evaluate(frame, ["ill", "well"])
@@ -74,7 +74,7 @@ def test_raw_labels_and_labels_already_renamed_score_alike(clinic, tmp_path):
     save_run(tmp_path / "run", coded, {**CLINIC, "relabel": {"0": "well", "*": "ill"}})
     model = unskew.load(tmp_path / "run")
     assert (
-        model.evaluate(coded)["confusion"] == model.evaluate(clinic.file)["confusion"] == [[40, 0], [0, 80]]
+        model.evaluate(coded)["confusion"] == model.evaluate(clinic.file)["confusion"] == [[80, 0], [0, 40]]
     )
 
 

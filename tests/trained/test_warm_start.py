@@ -50,7 +50,7 @@ def test_next_quarter_starts_from_the_earlier_weights_and_preprocessing(tmp_path
     data = DataSpec(**CLINIC)
     raw = read_data(write_rows(tmp_path / "q2.csv", rows[:30]), data)
     schema = starting_schema(ModelSpec(weights=str(tmp_path / "q1")), local_schema(raw, data))
-    assert schema.counts == (10, 20)
+    assert schema.counts == (20, 10)
     first = torch.arange(30)
     model = started(tmp_path / "q1", schema.input_shape, 2)
     assert torch.equal(model(schema.encode(raw).take(first)), earlier(samples.take(first)))

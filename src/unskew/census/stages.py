@@ -1,7 +1,8 @@
 """What a site adds to the census's sums, and the schema that every site derives from the totals.
 
 The first stage settles the layout (see `layout`). The second counts classes and categories, and adds up
-moments. Its words are `class:NAME` and `N:VALUE`, for a value of the layout's Nth category column. Its
+moments. Its words are `class:NAME` and `N:VALUE`, for a value of the layout's Nth category column, and
+`far N:REACH` for the Nth column of numbers, if a few values lie far beyond that distance from its median. Its
 numbers are a count for each word, a count for each of `data.classes`, three for each `Moments`, and last
 how many classes the site holds in effect. A task without classes has, in place of that last number, the
 site's rows and its target's own sums.
@@ -10,7 +11,8 @@ site's rows and its target's own sums.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -20,8 +22,8 @@ from unskew.base.text import listed, natural_key
 from unskew.census.layout import InputLayout, agreed_layout, has_fixed_scaling, spoilt, survey_layout
 from unskew.data.labels import usual_spellings
 from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_FEATURES, MAX_NAME_BYTES, MAX_ROWS
-from unskew.data.moments import Moments
-from unskew.data.names import class_key, missing_numbers, name_key, tidy_value
+from unskew.data.moments import Bulk, Moments
+from unskew.data.names import class_key, finding_last, missing_numbers, name_key, tidy_value
 from unskew.data.raw import RawData
 from unskew.data.scans.layout import N_FACTS, input_fields
 from unskew.data.schema import CategoryColumn, Column, NumberColumn, Schema
@@ -38,7 +40,9 @@ if TYPE_CHECKING:
 STAGES = ("layout", "totals")
 
 _FIXED_SCALING = (127.5, 64.0)  # roughly what photographs have
-_FLAG_FROM = 0.01  # a rarer gap would leave its flag's weights all but untrained
+_FLAG_FROM = 0.01, 5  # a share of the rows, or so many; fewer gaps would leave a flag's weights untrained
+
+LEAST_LIMIT = 8.0  # deviations
 
 
 def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally]) -> Survey:
@@ -50,7 +54,10 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
     named = {} if spec.classes or not spec.has_classes else raw.class_counts()
     counts = {f"class:{name}": rows for name, rows in named.items()}
     words, table = list(counts), cast("Table", raw)
-    moments = [*(Moments.of(numbers_of(table, name, layout)) for name in layout.numbers), *raw.moments()]
+    bulks = [_bulk(table, name, layout, spec) for name in layout.numbers]
+    words += [f"far {index}:{own.reach:.1g}" for index, own in enumerate(bulks) if own.jump > 1]
+    columns = (numbers_of(table, name, layout) for name in layout.numbers)
+    moments = [*map(_moments_within, bulks, columns), *raw.moments()]
     for index, name in enumerate(layout.categories):
         words += [f"{index}:{value}" for value in table.shareable(name)]
         counts |= {f"{index}:{value}": rows for value, rows in table.value_counts(name).items()}
@@ -60,6 +67,17 @@ def survey(stage: str, raw: RawData, spec: DataSpec, earlier: Mapping[str, Tally
     declared = np.bincount(raw.class_indices(classes), minlength=len(classes)).tolist() if classes else []
     rest = [*declared, *(number for column in moments for number in column), *_of_targets(raw, spec)]
     return Survey(words, lambda vocabulary: [*(counts.get(word, 0) for word in vocabulary), *rest], bits=256)
+
+
+def _bulk(table: Table, name: str, layout: InputLayout, spec: DataSpec) -> Bulk:
+    """Of the whole file, since the rows that are held back will be scored. An analysis takes all as it is."""
+    if spec.is_analysed or not spec.detects:
+        return Bulk(0.0)
+    return Bulk.of(numbers_of(replace(table, rows=slice(None), targets=None), name, layout))
+
+
+def _moments_within(bulk: Bulk, values: NDArray[np.float64]) -> Moments:
+    return Moments.of(np.where(np.abs(values - bulk.median) > bulk.reach, bulk.median, values))
 
 
 def fitted(raw: RawData, layout: InputLayout, spec: DataSpec) -> RawData:
@@ -113,14 +131,15 @@ def conclude(tallies: Mapping[str, Tally], spec: DataSpec, *, blind: bool) -> Sc
     words, declared, moments, rest = _opened(tally, layout, spec)
     if spec.has_classes:
         counts = dict(zip(map(tidy_value, spec.classes or ()), declared, strict=True))
-        fields = class_fields(counts or merged(words["class"]), rest[0], tally, spec, blind=blind)
+        found_counts = ordered(words["class"], spec) if layout.kind == "table" else merged(words["class"])
+        fields = class_fields(counts or found_counts, rest[0], tally, spec, blind=blind)
     else:
         fields = {"classes": (), "counts": (rest[0],), "target": target_of(rest[1:], rest[0], spec)}
     if layout.kind != "table":
         return array_schema(layout, spec, fields, [(each.mean, each.std) for each in moments])
     rows, found = sum(fields["counts"]), dict[str, Column | str]()
-    for name, column in zip(layout.numbers, moments, strict=False):
-        found[name] = _exact_column(name, column, rows, spec, layout)
+    for index, (name, column) in enumerate(zip(layout.numbers, moments, strict=False)):
+        found[name] = _limited(_exact_column(name, column, rows, spec, layout), words[f"far {index}"])
     for index, name in enumerate(layout.categories):
         found[name] = _category_column(name, merged(words.get(str(index), {})), rows)
     return table_schema(layout, spec, fields, found, moments[len(layout.numbers) :])
@@ -244,6 +263,12 @@ def merged(rows_by_spelling: Mapping[str, int]) -> dict[str, int]:
     return {name: rows[name] for name in sorted(rows, key=natural_key)}
 
 
+def ordered(rows_by_spelling: Mapping[str, int], spec: DataSpec) -> dict[str, int]:
+    """`merged`, for classes."""
+    rows = merged(rows_by_spelling)
+    return {name: rows[name] for name in finding_last(rows)} if spec.detect else rows
+
+
 def _placeholders(tally: Tally) -> dict[str, str]:
     """By class key. A class with several spellings takes the first of their placeholders."""
     pairs = sorted(zip(tally.placeholders, tally.vocabulary, strict=True), reverse=True)
@@ -294,8 +319,15 @@ def _exact_column(
         raise spoilt("a column has more values than there are rows")
     if not moments.n:
         return "it is empty"
-    has_gaps = rows - moments.n >= _FLAG_FROM * rows
+    share, count = _FLAG_FROM
+    has_gaps = rows - moments.n >= min(share * rows, count if spec.detects else rows)
     return number_column(name, (moments.mean, moments.std), has_gaps, spec, layout) or "it is constant"
+
+
+def _limited(column: NumberColumn | str, reaches: Iterable[str]) -> NumberColumn | str:
+    if isinstance(column, str) or not (reach := max(missing_numbers(reaches), default=0)):
+        return column
+    return column.model_copy(update={"limit": float(f"{max(LEAST_LIMIT, 2 * reach / column.std):.1g}")})
 
 
 def number_column(

@@ -13,6 +13,32 @@ from numpy.typing import NDArray
 _POINT = 48  # binary places kept of a mean
 _CHUNK = 1 << 18  # numbers worked on at once, to stay in the processor's cache
 
+_SAMPLE = 5000  # values that are plenty for a median
+_FEW = 5
+
+JUMP = 30.0  # an empty stretch of this ratio parts the slips and codes from a long tail
+
+
+class Bulk(NamedTuple):
+    """Where a column's values lie, but for a few that are `jump` times further out than all others."""
+
+    median: float
+    reach: float = math.inf
+    jump: float = 1.0
+
+    @classmethod
+    def of(cls, values: NDArray[np.float64], least_jump: float = JUMP) -> Bulk:
+        if not len(known := values[np.isfinite(values)]):
+            return cls(0.0)
+        sample = np.sort(known[:: 1 + len(known) // _SAMPLE])
+        median = float(sample[(len(sample) - 1) // 2])
+        if len(sizes := np.abs(known[known != median] - median)) >= 2 * _FEW:
+            first = max(len(sizes) // 2, min(19 * len(sizes) // 20, len(sizes) - _FEW - 1))
+            top = np.sort(np.partition(sizes, first)[first:])
+            for place in np.flatnonzero(top[1:] > least_jump * top[:-1])[:1]:
+                return cls(median, float(top[place]), float(top[place + 1] / top[place]))
+        return cls(median)
+
 
 class Moments(NamedTuple):
     """The number of values, their sum times 2^48, and the sum of their squares times 2^96."""

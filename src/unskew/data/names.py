@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -14,6 +15,15 @@ NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # East Asian f
 
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff\u00ad\u200e\u200f"))
 _DECIMAL = re.compile(r"([+-]?)([0-9]*)[.,]([0-9]+)|([+-]?)([0-9]+)\.?")
+_FINDINGS = re.compile(
+    r"ill|sick|unwell|diseased?|abnormal|anomal(y|ous)|malignant|cancer|tumou?r|case|affected|infected|dead|died"
+    r"|death|deceased|expired|event|relapsed?|recurrence|readmitted|fraud(ulent)?|default(ed)?|churn(ed)?|bad"
+    r"|fail(ed|ure)?|fault(y)?|defect(ive)?|spam|yes|true|pos(itive)?|present|detected|ja|oui|s[ií]|krank|malade"
+)
+_NO_FINDINGS = re.compile(
+    r"well|healthy|normal|benign|controls?|unaffected|alive|living|survived|censored|no|none|false|neg(ative)?"
+    r"|absent|ok(ay)?|good|clean|legit(imate)?|genuine|nein|non|gesund|sain|(no|not|non)[ _-].+"
+)
 
 
 @lru_cache(1 << 16)
@@ -45,9 +55,27 @@ def class_key(value: str) -> str:
     return tidy_value(value.translate(NARROW)).casefold()
 
 
+def merged_codes(numerals: Iterable[str]) -> list[str]:
+    """Such pairs as 250.1 and 250.10, which `class_key` takes for one. 3 beside 3.0 is only untidy."""
+    alike = defaultdict(set)
+    for cell in numerals:
+        alike[tidy_value(cell)].add(tidy(cell).replace(",", ".").lstrip("+0"))
+    return sorted(" and ".join(sorted(each)) for key, each in alike.items() if len(each) > 1 and "." in key)
+
+
 def best_spelling(spellings: Iterable[str]) -> str:
     """The spelling to show, whatever their order: Adelie before adelie before ADELIE."""
     return min(spellings, key=lambda name: (name.isupper(), not name[:1].isupper(), name.swapcase()))
+
+
+def finding_last(names: Iterable[str]) -> tuple[str, ...]:
+    """Risks and thresholds are of the second of two classes. Names that don't tell keep their order."""
+    names = tuple(names)
+
+    def sign(name: str) -> int:
+        return bool(_FINDINGS.fullmatch(key := class_key(name))) - bool(_NO_FINDINGS.fullmatch(key))
+
+    return tuple(sorted(names, key=sign)) if len(names) == 2 else names
 
 
 def missing_numbers(values: Iterable[str]) -> tuple[float, ...]:

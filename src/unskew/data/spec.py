@@ -127,7 +127,8 @@ class DataSpec(Settings):
         None,
         min_length=2,
         max_length=MAX_CLASSES,
-        description="The classes, in order. Default: the union of the sites' labels, in natural order.",
+        description="The classes, in order. Default: the union of the sites' labels, in natural order; "
+        "of two such as ill and well, the finding comes second.",
     )
     relabel: dict[str, Text] = Field(
         default_factory=dict, description='New names for labels; `"*"` stands for all that are not listed.'
@@ -148,7 +149,7 @@ class DataSpec(Settings):
     label: Text | tuple[Text, ...] | None = Field(
         None,
         description="Tables: the column to predict, or a list of columns of 0 and 1. Default: the one named "
-        "label, class, target or y, or else the last, if it has few values.",
+        "label, class, target or y, or else the last, if it plainly is one.",
     )
     time: Text | None = Field(
         None,
@@ -224,7 +225,7 @@ class DataSpec(Settings):
         None, description="Tables: the decimal mark. Default: found in each file."
     )
     encoding: str | None = Field(
-        None, description="Tables: the encoding of text files that are not Unicode. Default: found in each."
+        None, description="Tables: the encoding of text files that are not Unicode. Default: found, if sure."
     )
     sheet: Text | None = Field(
         None, description="Tables: the sheet of a workbook. Default: the only one that has the label."

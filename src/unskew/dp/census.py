@@ -16,7 +16,7 @@ import numpy as np
 from unskew.base.text import listed, natural_key
 from unskew.census.layout import spoilt
 from unskew.data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_FEATURES, MAX_ROWS
-from unskew.data.names import class_key, missing_numbers, name_key, nearest_name
+from unskew.data.names import class_key, finding_last, missing_numbers, name_key, nearest_name
 from unskew.data.raw import RawData
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
 from unskew.data.spec import DataSpec
@@ -194,6 +194,8 @@ def conclude(
     found = sums.estimates(noisy.reshape(-1, 3), agreed.measured, units, noise)
     of_targets, found = found[: len(agreed.targets)], found[len(agreed.targets) :]
     fields: dict[str, Any] = _classes(agreed, tallies["layout"], hidden=blind and spec.finds_classes)
+    if spec.finds_classes and spec.detect and not blind:
+        fields["classes"] = finding_last(fields["classes"])
     fields["counts"] = tuple(int(known[name]) for name in fields["classes"]) or (round(units),)
     if not spec.has_classes:
         fields["target"] = _target(spec, of_targets, round(units), noise)

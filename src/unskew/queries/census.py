@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from unskew.base.text import listed, printable
 from unskew.base.wording import counted
 from unskew.census import stages
-from unskew.census.guarded import agreement, headcount
+from unskew.census.guarded import agreement, ballot, headcount
 from unskew.census.guarded.agreement import Doubt
+from unskew.census.guarded.ballot import Ballot
 from unskew.census.guarded.figures import COVER, Blur, People
 from unskew.census.guarded.headcount import Headcount
 from unskew.census.guarded.holding import Named, SiteHolding
 from unskew.census.guarded.totals import NoisyTotals, Offer
 from unskew.census.layout import InputLayout, agreed_layout, survey_layout
+from unskew.census.scales import other_white, unlike_totals
 from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData
 from unskew.data.schema import Schema
@@ -65,17 +68,18 @@ class ExactCensus(Disclosed):
     def lines(cls, run: Prospect) -> Iterable[str]:
         data = run.job.data
         if run.job.privacy.blind_server:
-            yield (
-                "the pooled count of each class by placeholder, and the input's shape; no names or statistics"
-            )
+            counts = "count of each class by placeholder" if data.has_classes else "number of rows"
+            yield f"the pooled {counts}, and the input's shape; no names or statistics"
         else:
-            yield "the pooled totals: class and column names, categories, class counts, means and variances"
+            names, counts = ("class and ", "class counts, ") if data.has_classes else ("", "")
+            yield f"the pooled totals: {names}column names, categories, {counts}means and variances"
             if data.files:
                 yield "the scans' typical size, spacing and intensity, rounded; nothing else of their headers"
             if data.dates:
                 yield "the mean and variance of each date, and of its day of the year, weekday and hour"
         yield disclosed_by(data.task_name, guarded=run.job.is_guarded).census
         yield "which sites share a label or category, as encrypted tokens that any site's kit can name"
+        yield "any column whose unit or coding is odd at one site"
 
     @property
     def noise_tag(self) -> bytes:
@@ -87,10 +91,30 @@ class ExactCensus(Disclosed):
         return raw, held
 
     def survey(self, stage: str, raw: RawData, earlier: Mapping[str, Tally]) -> SurveyShares:
-        return _shares(stages.survey(stage, raw, self.job.data, earlier))
+        own = stages.survey(stage, raw, self.job.data, earlier)
+        if stage == "layout" or not self._votes_on(layout := agreed_layout(earlier["layout"], self.job.data)):
+            return _shares(own)
+        holding = SiteHolding.of(raw, layout, self.job.data)
+
+        def numbers(words: Sequence[str]) -> list[int]:
+            return [*own.numbers(words), *_open_ballot(holding, words).numbers()]
+
+        return _shares(Survey([*own.words, *ballot.words(holding)], numbers, own.bits))
+
+    def _votes_on(self, layout: InputLayout) -> bool:
+        return layout.kind == "table" and self.job.data.detect
+
+    def _parted(self, tallies: Mapping[str, Tally]) -> tuple[InputLayout, Tally, Sequence[int]]:
+        """The layout, the totals, and the sites' ballots that follow those."""
+        layout, tally = agreed_layout(tallies["layout"], self.job.data), tallies["totals"]
+        end = len(tally.totals) - ballot.length(layout, self.job.data, tally.vocabulary) * self._votes_on(
+            layout
+        )
+        return layout, replace(tally, totals=tally.totals[:end]), tally.totals[end:]
 
     def conclude(self, tallies: Mapping[str, Tally]) -> Schema:
-        return stages.conclude(tallies, self.job.data, blind=self.job.privacy.blind_server)
+        totals = {**tallies, "totals": self._parted(tallies)[1]}
+        return stages.conclude(totals, self.job.data, blind=self.job.privacy.blind_server)
 
     def usable(self, raw: RawData, schema: Schema) -> RawData:
         """The rows as the schema can encode them."""
@@ -100,7 +124,27 @@ class ExactCensus(Disclosed):
         return review(schema, raw)
 
     def remarks(self, raw: RawData, tallies: Mapping[str, Tally], *, compares: bool) -> Remarks:
-        return Remarks()
+        (layout, tally, votes), schema = self._parted(tallies), self.conclude(tallies)
+        if not votes:
+            return Remarks(doubts=self._of_pixels(raw, tallies) if compares else ())
+        holding = SiteHolding.of(raw, layout, self.job.data)
+        apart = agreement.mix_apart(holding, dict(zip(schema.classes, schema.counts or (), strict=False)))
+        own, has_liars = _open_ballot(holding, tally.vocabulary), bool(self.job.method.tolerate)
+        found = agreement.doubts(own, votes, apart, has_liars=has_liars) if compares else ()
+        return Remarks(doubts=[*agreement.slips(holding), *found])
+
+    def _of_pixels(self, raw: RawData, tallies: Mapping[str, Tally]) -> list[Doubt]:
+        if not (
+            self.job.data.detect and raw.kind == "arrays" and other_white(self.conclude(tallies), raw) == 1
+        ):
+            return []
+        problem = "pixels run from 0 to 1, and other sites' to 255. Store them alike"
+        return [Doubt(f"the {problem}", f"its {problem}", f"its {problem}")]
+
+
+def _open_ballot(holding: SiteHolding, words: Sequence[str]) -> Ballot:
+    """Without the guard, its noise need be no secret."""
+    return Ballot.of(holding, words, Blur(Secret(bytes(32)), holding.people, 1))
 
 
 def _shares(own: Survey, *, covered: bool = False) -> SurveyShares:
@@ -128,14 +172,15 @@ class GuardedCensus(ExactCensus):
 
     @classmethod
     def lines(cls, run: Prospect) -> Iterable[str]:
-        first, *rest = super().lines(run)
+        (first, *rest), has_classes = super().lines(run), run.job.data.has_classes
         if run.job.privacy.blind_server:
             yield f"with noise, {first}"
         else:
-            yield "the columns' names, and the names of classes and categories that five people have"
-            yield "with noise, the pooled class counts, means and variances"
+            named = "classes and categories" if has_classes else "categories"
+            yield f"the columns' names, and the names of {named} that five people have"
+            yield f"with noise, the pooled {'class ' * has_classes}counts, means and variances"
         yield from rest
-        yield "whether a rare class was left out, and any column whose unit or coding is odd at one site"
+        yield from ["whether a rare class was left out"] * has_classes
 
     def survey(self, stage: str, raw: RawData, earlier: Mapping[str, Tally]) -> SurveyShares:
         if stage == "layout":
@@ -174,11 +219,16 @@ class GuardedCensus(ExactCensus):
 
     def remarks(self, raw: RawData, tallies: Mapping[str, Tally], *, compares: bool) -> Remarks:
         if self._is_exact(tallies):
-            return Remarks(len(self._passing(raw, tallies)) < len(raw))
+            return Remarks(
+                len(self._passing(raw, tallies)) < len(raw), self._of_pixels(raw, tallies) * compares
+            )
         offer, totals = self._offer(raw, tallies), self._totals(tallies)
         misfits = agreement.misfits(raw, self._layout(tallies), self.job.data)
         found = offer.disagreements(totals, has_liars=bool(self.job.method.tolerate)) if compares else ()
-        return Remarks(totals.has_left_out, [*misfits.values(), *offer.slips(), *found])
+        pixels = self._of_pixels(raw, tallies) * compares
+        return Remarks(
+            totals.has_left_out, [*misfits.values(), *agreement.slips(offer.holding), *found, *pixels]
+        )
 
     def _layout(self, tallies: Mapping[str, Tally]) -> InputLayout:
         return agreed_layout(_unsalted(tallies)["layout"], self.job.data)
@@ -257,9 +307,11 @@ class NoisyCensus(ExactCensus):
         names = [name for name in names if not run.plan or name in run.plan.facts.charged]
         yield "the input's shape" + ("" if blind else ", and a table's header")
         if blind:
-            yield "with noise, the number of rows of each class by placeholder; no names or statistics"
+            by_class = " of each class by placeholder" * job.data.has_classes
+            yield f"with noise, the number of rows{by_class}; no names or statistics"
         else:
-            yield from (f"with noise, {CENSUS[name].what}" for name in names)
+            by_class = "" if job.data.has_classes else " of each class"
+            yield from (f"with noise, {CENSUS[name].what.removesuffix(by_class)}" for name in names)
         if {"classes", "categories"} & set(names):
             yield "which sites have released which of those names, as tokens that any site's kit can read"
 
@@ -292,3 +344,9 @@ class NoisyCensus(ExactCensus):
         for reason in dict.fromkeys(schema.left_out.values()):
             names = listed(name for name, why in schema.left_out.items() if why == reason)
             yield f"Left out, as {printable(reason)}: {names}."
+        with suppress(ArithmeticError, ValueError):
+            yield from unlike_totals(schema, raw)
+
+    def remarks(self, raw: RawData, tallies: Mapping[str, Tally], *, compares: bool) -> Remarks:
+        """None, since no charge would cover them."""
+        return Remarks()

@@ -18,6 +18,7 @@ from torch import nn
 
 from unskew.base.files import make_folder, write_atomically
 from unskew.base.text import listed, printable
+from unskew.census.scales import other_white
 from unskew.data.names import name_key
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
@@ -185,6 +186,11 @@ class TrainedModel:
         return read_input(data, self.reading, self.allow, labelled=False)
 
     def _encode(self, raw: RawData) -> Samples:
+        if white := other_white(self.schema, raw):
+            raise InputError(
+                f"{raw.name}: its pixels run to {white}, and the model's ran to {self.schema.white:g} in "
+                "training. Scale them alike."
+            )
         samples = encoded(self.module, self.schema, raw)
         # Without labels, because the warnings about those are for sites in training.
         for warning in review(self.schema, replace(raw, targets=None)):

@@ -3,6 +3,7 @@
 import bz2
 import json
 import lzma
+import tomllib
 import zipfile
 
 import numpy as np
@@ -135,11 +136,20 @@ def test_codes_that_are_one_number_are_named(tmp_path):
     for spec in (SPEC, DataSpec(label="y", categorical=["code"])):
         with pytest.raises(InputError, match=r"labels 250\.1 and 250\.10.*data\.relabel"):
             table(tmp_path, "icd", spec, code=codes, y=codes)
-        read = table(tmp_path, "icd", spec, code=codes, y=[0, 1] * 30)
-        [column] = review(local_schema(read, spec), read)
-        assert "'code' has 250.1 and 250.10" in column
+        with pytest.raises(InputError, match=r"'code' has 250\.1 and 250\.10") as stop:
+            table(tmp_path, "icd", spec, code=codes, y=[0, 1] * 30)
+    remedy = tomllib.loads(str(stop.value).partition("set data.")[2].partition(";")[0])
+    assert (
+        len(
+            table(tmp_path, "icd", DataSpec(label="y", **remedy), code=codes, y=[0, 1] * 30).value_counts(
+                "code"
+            )
+        )
+        == 3
+    )
+    assert len(set(table(tmp_path, "icd", SPEC, dose=codes, y=[0, 1] * 30).numbers("dose"))) == 2
     apart = DataSpec(label="y", relabel={"250.1": "D250.1", "250.10": "D250.10"})
-    assert len(table(tmp_path, "icd", apart, code=codes, y=codes).class_counts()) == 3
+    assert len(table(tmp_path, "icd", apart, dose=codes, y=codes).class_counts()) == 3
 
 
 @pytest.mark.parametrize("form", ["{:.2f}", "${:,.0f}", "{:.0f}00"])

@@ -241,3 +241,12 @@ def test_mistakes_in_the_key_are_named(tmp_path):
     earlier = local_schema(site(tmp_path, cells, as_numbers), as_numbers)
     with pytest.raises(InputError, match=r"seen was not in data\.dates"):
         local_schema(site(tmp_path, cells), SPEC).adopt(earlier)
+
+
+def test_init_leaves_out_the_dates_from_which_follow_up_was_counted(tmp_path):
+    from unskew.job.init.starter import starter_job
+
+    rows = [f"2024-01-01,2024-01-{2 + n % 25:02},{40 + n % 7},{1 + n % 25},{n % 2}" for n in range(50)]
+    (tmp_path / "a.csv").write_text("\n".join(["admitted,last_seen,age,days,died", *rows]))
+    text = starter_job([str(tmp_path / "a.csv")], tmp_path, label="died", columns=None, time="days").text
+    assert '# dates = ["admitted", "last_seen"]' in text and "\ndates" not in text

@@ -239,3 +239,28 @@ def test_a_mark_borrowed_from_other_columns_is_announced(tmp_path, caplog):
     assert table.numbers("b").tolist() == [38.533]
     assert "line 2, column 'b': '38,533' is read with a decimal comma" in caplog.text
     assert "column 'a'" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "towns"),
+    [("cp1250", ("Łódź", "Białystok")), ("cp1250", ("Říčany", "Brno")), ("cp1251", ("Омск", "Москва"))],
+)
+def test_an_encoding_that_could_be_another_is_not_guessed(tmp_path, encoding, towns):
+    text = "town;outcome\n" + "{};ill\n{};well\n".format(*towns) * 10
+    with pytest.raises(InputError, match=r"set data\.encoding"):
+        read(tmp_path, text.encode(encoding))
+    table = read(tmp_path, text.encode(encoding), DataSpec(label="outcome", encoding=encoding))
+    assert set(table.value_counts("town")) == set(towns)
+
+
+def test_the_last_column_is_not_the_label_if_another_could_be(tmp_path):
+    text = "age,relapse,sex\n" + "".join(f"{20 + n},{n % 3 == 0},{'FM'[n % 2]}\n" for n in range(60))
+    with pytest.raises(InputError, match=r"Set data\.label, to one of sex, relapse"):
+        read(tmp_path, text, DataSpec())
+
+
+def test_a_line_that_may_have_lost_a_middle_cell_is_refused(tmp_path):
+    rows = ["outcome,age,weight,height", "ill,70,80,", "ill,81,175", *["well,50,70,180"] * 9]
+    with pytest.raises(InputError, match="lacks a cell in line 3"):
+        read(tmp_path, "\n".join(rows))
+    assert len(read(tmp_path, "\n".join(rows).replace("80,\n", "80\n"))) == 11

@@ -1,42 +1,49 @@
 """Finding the site whose unit or coding is not the others'. Skew is expected, so the evidence must be strong.
 
-Each site votes, with figures of twenty people or more, and then holds its own against the others' total.
+Each site holds its own `Ballot` against the others' total.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
 from unskew.base.text import listed, printable
 from unskew.census import stages
-from unskew.census.guarded.figures import COVER, UNIT, Blur, Floats, People, Spread
-from unskew.census.guarded.holding import CLASS, Named, SiteHolding
+from unskew.census.guarded.ballot import (
+    COUNTER,
+    ENOUGH,
+    UNIT_WORD,
+    Ballot,
+    amounts_of,
+    outcome_of,
+    standardised,
+    values_of,
+    words,
+)
+from unskew.census.guarded.figures import Floats, People, Spread
+from unskew.census.guarded.headcount import ABSURD
+from unskew.census.guarded.holding import CLASS, Named, SiteHolding, measured
 from unskew.census.layout import LACKING, InputLayout
 from unskew.data.names import class_key, name_key
 from unskew.data.raw import RawData
 from unskew.data.spec import DataSpec
 from unskew.data.tables.date_parts import parts_of
+from unskew.data.tables.outcomes.flags import FLAGS
 from unskew.secagg.blind.counts import FIVE
 
 if TYPE_CHECKING:
     from unskew.data.tables.table import Table
 
-ENOUGH = 20  # people behind a vote
-MOST_COLUMNS = 500  # of numbers, in a table that is checked
-
-_UNIT = "unit"  # the prefix of a word that is the unit of the outcome's cells
-_LEVELS = (2, 3, 4, 5)  # that a column of codes may have
-_COUNTER = 2**15  # more than there are sites
 _REMEDY = "Correct it at that site, or list it in data.differs if the sites really differ"
-_COMMON = 0.02  # of the rows, for a category to bear on the outcome's coding
-_PLENTY = 20_000  # rows to vote on
+_TICKED = "says yes or is empty, where the other sites' says yes or no"
+_FILL = "Fill it at that site, or list it in data.differs if empty means unknown"
 _SURE = 4.0  # standard errors
+_FEW_NAMES = 4
+_NARROW = 0.25  # the deviation of a logarithm, under which zero is no value that could be measured
 
 
 class Doubt(NamedTuple):
@@ -53,13 +60,16 @@ class Doubt(NamedTuple):
         return cls(own, f"its column {name!r} {problem}. {remedy}", f"one of its columns {problem}. {remedy}")
 
 
-def far_target(column: str, example: float) -> Doubt:
+def slips(holding: SiteHolding) -> Iterator[Doubt]:
+    """No limit can be put on a target, so one that is absurd stops the job."""
+    if (spec := holding.spec).task_name != "regression" or spec.is_analysed:
+        return
+    values, name = stages.targets_of(holding.raw, spec)[:, 0], printable(measured(holding.layout, spec)[-1])
     problem = "has values a thousand times further out than all others"
     remedy = "Correct them, or list them in data.missing"
-    own = f"the target {printable(column)!r} {problem}, such as {example:.15g}. {remedy}"
-    return Doubt(
-        own, f"its target {printable(column)!r} {problem}. {remedy}", f"its target {problem}. {remedy}"
-    )
+    for far in values[np.isnan(Spread.of(values, ABSURD).offsets)][:1]:
+        own = f"the target {name!r} {problem}, such as {far:.15g}. {remedy}"
+        yield Doubt(own, f"its target {name!r} {problem}. {remedy}", f"its target {problem}. {remedy}")
 
 
 def misfits(raw: RawData, layout: InputLayout, spec: DataSpec) -> dict[str, Doubt]:
@@ -84,147 +94,12 @@ def misfits(raw: RawData, layout: InputLayout, spec: DataSpec) -> dict[str, Doub
     return found
 
 
-def _amounts(layout: InputLayout, spec: DataSpec) -> list[str]:
-    """The columns that may be in another unit. The outcome's comes last."""
-    if layout.kind != "table" or len(layout.numbers) > MOST_COLUMNS:
-        return []
-    return [*layout.numbers, *_outcome_amount(layout, spec)]
-
-
-def _outcome_amount(layout: InputLayout, spec: DataSpec) -> list[str]:
-    has_one = layout.kind == "table" and spec.task_name in ("regression", "survival")
-    return list(spec.target_columns[:1]) if has_one else []
-
-
-def length(layout: InputLayout, spec: DataSpec, vocabulary: Sequence[str]) -> int:
-    return 1 + 6 * len(_amounts(layout, spec)) + 2 * len(vocabulary) if layout.kind == "table" else 0
-
-
-def words(holding: SiteHolding) -> list[str]:
-    names = _outcome_amount(holding.layout, holding.spec)
-    return [f"{_UNIT}:{unit}" for name in names if (unit := holding.table.unit_of(name))]
-
-
-@dataclass(frozen=True, eq=False)
-class Ballot:
-    """One site's votes, or the total of the others'."""
-
-    holding: SiteHolding
-    vocabulary: Sequence[str]
-    levels: (
-        Floats  # for each amount: 1, the mean of its logarithm, that squared, and the logarithm's deviation
-    )
-    codings: list[int]  # for each amount: a counter for each number of levels, from 0 and from 1
-    holders: Floats  # for each word: 1 if five people here have it
-    leaning: Floats  # 1; then how each amount and word goes with a yes-or-no outcome, as a vector of length 1
-
-    @classmethod
-    def of(cls, holding: SiteHolding, vocabulary: Sequence[str], blur: Blur) -> Ballot:
-        if (step := len(holding.raw) // _PLENTY) > 1:
-            holding = replace(holding, raw=holding.raw.take(np.arange(0, len(holding.raw), step)))
-        amounts, people = _values(holding), holding.people
-        blur = replace(blur, people=people)
-        levels = [_level(values, people, blur, f"level {at}") for at, values in enumerate(amounts)]
-        counted = {own.prefix: own.people(people) for own in holding.undeclared}
-        own_words = words(holding)
-        holders = [
-            word in own_words or counted.get(prefix, {}).get(class_key(value), 0) >= FIVE
-            for word in vocabulary
-            for prefix, _, value in [word.partition(":")]
-        ]
-        codings = [_coding(values, people) for values in amounts]
-        leaning = _leaning(holding, vocabulary, blur)
-        return cls(
-            holding, vocabulary, np.reshape(levels, (-1, 4)), codings, np.array(holders, float), leaning
-        )
-
-    def numbers(self) -> list[int]:
-        reals = np.concatenate([self.levels.ravel(), self.holders, self.leaning])
-        whole = [*self.codings, *(round(real * UNIT) for real in reals.tolist())]
-        return whole if self.holding.layout.kind == "table" else []
-
-    def others(self, totals: Sequence[int]) -> Ballot:
-        rest = [total - own for total, own in zip(totals, self.numbers(), strict=True)]
-        codings, reals = rest[: len(self.codings)], np.array(rest[len(self.codings) :], float) / UNIT
-        levels, holders, leaning = np.split(reals, np.cumsum([self.levels.size, len(self.holders)]))
-        return Ballot(self.holding, self.vocabulary, levels.reshape(-1, 4), codings, holders, leaning)
-
-
-def _values(holding: SiteHolding) -> list[Floats]:
-    layout, spec = holding.layout, holding.spec
-    if not _amounts(layout, spec):
-        return []
-    inputs = [stages.numbers_of(holding.table, name, layout) for name in layout.numbers]
-    inputs = [np.where(np.isnan(Spread.of(values).offsets), np.nan, values) for values in inputs]
-    return inputs + [stages.targets_of(holding.raw, spec)[:, 0] for _ in _outcome_amount(layout, spec)]
-
-
-def _level(values: Floats, people: People, blur: Blur, purpose: str) -> list[float]:
-    """A change of unit moves the logarithms, and leaves their spread as it was."""
-    sizes = np.abs(values)
-    if people.count(sizes > 0) < ENOUGH or len(np.unique(sizes[sizes > 0])) < FIVE:
-        return [0.0] * 4
-    logs = np.log(np.where(sizes > 0, sizes, np.nan))
-    found = blur.column(purpose, Spread.of(logs, math.inf), math.inf)
-    return [1.0, found.mean, found.mean**2, found.std]
-
-
-def _coding(values: Floats, people: People) -> int:
-    """A vote, if the values are just 0, 1, ... or 1, 2, ..., and five people have each."""
-    found = np.unique(values[~np.isnan(values)])
-    if len(found) not in _LEVELS or found[0] not in (0, 1) or (np.diff(found) != 1).any():
-        return 0
-    is_full = all(people.count(values == value) >= FIVE for value in found)
-    return is_full * int(_COUNTER ** (2 * _LEVELS.index(len(found)) + int(found[0])))
-
-
-def _outcome(holding: SiteHolding, vocabulary: Sequence[str]) -> Floats | None:
-    """1 or 0 for each row, if the outcome has two values, and enough people here have each."""
-    spec, label = holding.spec, holding.label
-    named = [word.partition(":")[2] for word in vocabulary if word.startswith(f"{CLASS}:")]
-    keys = sorted({class_key(name) for name in stages.listed_classes(spec) or named})
-    if spec.task_name == "survival":
-        outcome = stages.targets_of(holding.raw, spec)[:, 1]
-    elif label and len(keys) == 2 and keys[1] in label.keys:
-        outcome = (label.codes == label.keys.index(keys[1])).astype(np.float64)
-    else:
-        return None
-    fewest = min(holding.people.count(outcome == value) for value in (0, 1))
-    return outcome if fewest >= ENOUGH / 2 and holding.layout.kind == "table" else None
-
-
-def _standardised(holding: SiteHolding, vocabulary: Sequence[str]) -> Iterator[tuple[int, Floats]]:
-    """The inputs that five people vary in, by place in `Ballot.leaning`, in deviations from their mean."""
-    amounts = _values(holding)
-    places = {word: place for place, word in enumerate(vocabulary, len(amounts))}
-    flags = (
-        (places[word], (own.codes == code).astype(np.float64))
-        for own in holding.categories
-        for code, (key, rows) in enumerate(own.rows().items())
-        if rows >= _COMMON * len(holding.raw) and (word := f"{own.prefix}:{own.spellings.get(key)}") in places
-    )
-    for place, values in itertools.chain(enumerate(amounts[: len(holding.layout.numbers)]), flags):
-        known = values[~np.isnan(values)]
-        if len(known) and holding.people.count(np.abs(values - np.median(known)) > 0) >= FIVE:
-            yield place, np.nan_to_num((values - known.mean()) / known.std()).clip(-3, 3)
-
-
-def _leaning(holding: SiteHolding, vocabulary: Sequence[str], blur: Blur) -> Floats:
-    vector = np.zeros(len(_amounts(holding.layout, holding.spec)) + len(vocabulary))
-    if (outcome := _outcome(holding, vocabulary)) is not None:
-        y = (outcome - outcome.mean()) / outcome.std()
-        exact = {place: float(values @ y) for place, values in _standardised(holding, vocabulary)}
-        noise = blur.normal("leaning", totals := list(exact.values()), len(exact))
-        vector[list(exact)] = totals + noise * COVER * 3 * np.abs(y).max() * holding.people.most_rows
-    return np.append(1.0, vector / np.linalg.norm(vector)) if vector.any() else np.zeros(1 + len(vector))
-
-
 def doubts(own: Ballot, totals: Sequence[int], apart: float, *, has_liars: bool) -> Iterator[Doubt]:
     """`apart` is the site's `mix_apart`. A job that `has_liars` is there to train beside flipped labels."""
     if not totals:
         return
     holding, others = own.holding, own.others(totals)
-    found = [*_of_units(own, others), *_of_amounts(own, others, apart)]
+    found = [*_of_units(own, others), *_of_amounts(own, others, apart), *_of_gaps(own, others, apart)]
     found += () if has_liars else _of_outcome(own, others)
     named = [(holding.layout.label or "label", holding.label)] if holding.label else []
     named += zip(holding.layout.categories, holding.categories, strict=True) if apart < 0.6 else ()
@@ -249,7 +124,7 @@ def mix_apart(holding: SiteHolding, class_rows: Mapping[str, int]) -> float:
 
 def _of_units(own: Ballot, others: Ballot) -> Found:
     pairs = zip(own.vocabulary, others.holders.round(), strict=True)
-    votes = {word: sites for word, sites in pairs if word.startswith(f"{_UNIT}:")}
+    votes = {word: sites for word, sites in pairs if word.startswith(f"{UNIT_WORD}:")}
     for ours in words(own.holding):
         if votes[usual := max(sorted(votes), key=votes.__getitem__)] > votes[ours]:
             name, units = own.holding.spec.target_columns[0], (ours, usual)
@@ -259,14 +134,14 @@ def _of_units(own: Ballot, others: Ballot) -> Found:
 
 
 def _of_amounts(own: Ballot, others: Ballot, apart: float) -> Found:
-    for at, name in enumerate(_amounts(own.holding.layout, own.holding.spec)):
+    for at, name in enumerate(amounts_of(own.holding.layout, own.holding.spec)):
         if ratio := _other_unit(own.levels[at], others.levels[at], apart):
             times = f"{ratio:.3g} times" if ratio > 1 else f"1/{1 / ratio:.3g} of"
             problem = "seems to be in another unit than the other sites'"
             yield name, Doubt.about(name, problem, f": its values are about {times} theirs")
         elif own.codings[at] and apart < 0.6:
-            place = round(math.log(own.codings[at], _COUNTER))
-            alike, shifted = (others.codings[at] // _COUNTER**p % _COUNTER for p in (place, place ^ 1))
+            place = round(math.log(own.codings[at], COUNTER))
+            alike, shifted = (others.codings[at] // COUNTER**p % COUNTER for p in (place, place ^ 1))
             if shifted >= max(2, 2 * alike + 1):
                 first = place % 2
                 yield (
@@ -277,15 +152,15 @@ def _of_amounts(own: Ballot, others: Ballot, apart: float) -> Found:
 
 def _other_unit(own: Floats, others: Floats, apart: float) -> float | None:
     """The ratio to the others' unit. A small one counts only if the others agree, and the rows are alike."""
-    (votes, level, _, spread), sites = own, round(others[0])
+    (votes, level, _, spread, _), sites = own, round(others[0])
     if not votes or sites < 1:
         return None
-    usual, square, their_spread = others[1:] / sites
+    usual, square, their_spread = others[1:4] / sites
     gap, between = abs(level - usual), math.sqrt(max(square - usual**2, 0))
     narrow, wide = sorted((spread, their_spread))
     is_alike = wide <= 2 * narrow
-    is_large = gap >= max(math.log(10), 2 * wide, 1.3 * between) and is_alike and apart < 0.6
-    is_plain = gap >= max(math.log(1.8), (3.5 if is_alike else 10) * wide, 6 * between) and apart < 0.35
+    is_large = gap >= max(math.log(10), 1.5 * wide, 1.3 * between) and is_alike and apart < 0.6
+    is_plain = gap >= max(math.log(1.5), (3 if is_alike else 10) * wide, 6 * between) and apart < 0.35
     return math.exp(min(level - usual, 100)) if is_large or (is_plain and sites >= 2) else None
 
 
@@ -303,9 +178,43 @@ def _of_names(own: Ballot, others: Ballot, named: Sequence[tuple[str, Named]]) -
         theirs = [key for key, count in sorted(votes.items()) if count >= least and not rows.get(key)]
         is_most = sum(rows[key] for key in ours) >= 0.9 * sum(rows.values()) >= 0.9 * ENOUGH
         is_pair = abs(len(ours) - len(theirs)) <= 1 and len(votes) - len(ours) - len(theirs) <= 1
-        if is_most and is_pair and min(len(ours), len(theirs)) >= 2:
+        if not (is_most and is_pair and min(len(ours), len(theirs)) >= 2):
+            ours, theirs = _renamed(column, votes, holding.people) if column.prefix != CLASS else ([], [])
+        if ours:
             figures = f": it has {listed(ours, 4)}, and they have {listed(theirs, 4)}"
             yield name, Doubt.about(name, "has other names for its values than the other sites'", figures)
+        elif column.prefix != CLASS and _is_ticked(column, votes, holding.people):
+            yield name, Doubt.about(name, _TICKED, remedy=_FILL)
+
+
+def _renamed(column: Named, votes: Mapping[str, float], people: People) -> tuple[list[str], list[str]]:
+    """Of a few names, as with W and M for F and M: those only here, and those at every site but this."""
+    counts, everywhere = column.people(people), max(votes.values(), default=0)
+    ours = [key for key, count in counts.items() if count >= ENOUGH and not votes.get(key)]
+    theirs = [key for key, sites in sorted(votes.items()) if sites == everywhere and not counts.get(key)]
+    is_uniform = all(sites in (0, everywhere) for sites in votes.values())
+    is_plain = is_uniform and everywhere >= 2 and len(ours) == len(theirs) < len(counts) <= _FEW_NAMES
+    return (ours, theirs) if is_plain else ([], [])
+
+
+def _is_ticked(column: Named, votes: Mapping[str, float], people: People) -> bool:
+    has_noes = any(sites and FLAGS.get(key) == 0 for key, sites in votes.items())
+    return has_noes and {*map(FLAGS.get, column.keys)} == {1} and people.count(column.codes < 0) >= ENOUGH
+
+
+def _of_gaps(own: Ballot, others: Ballot, apart: float) -> Found:
+    """An empty cell where the others write 0, or 0 where they leave it empty."""
+    holding = own.holding
+    names = amounts_of(holding.layout, holding.spec) if apart < 0.6 else []
+    for at, (name, values) in enumerate(zip(names, values_of(holding), strict=False)):
+        (sites, _, _, spreads, with_zeros), known = others.levels[at], values[~np.isnan(values)]
+        is_ticked = others.codings[at] % COUNTER and len(known) and (known == 1).all()
+        has_own_zeros = own.levels[at, 4] and round(sites) and not round(with_zeros) and known.min() == 0
+        if is_ticked and holding.people.count(np.isnan(values)) >= ENOUGH:
+            yield name, Doubt.about(name, _TICKED, remedy=_FILL)
+        elif has_own_zeros and max(spreads / sites, own.levels[at, 3]) < _NARROW:
+            remedy = "If that means unmeasured, list it in data.missing; if not, in data.differs"
+            yield name, Doubt.about(name, "has zeros, far below all other values", remedy=remedy)
 
 
 def _of_outcome(own: Ballot, others: Ballot) -> Found:
@@ -313,8 +222,8 @@ def _of_outcome(own: Ballot, others: Ballot) -> Found:
     holding, sites, theirs = own.holding, round(others.leaning[0]), others.leaning[1:]
     if not own.leaning[0] or own.leaning[1:] @ theirs > -max(0.6, sites / 4):
         return
-    outcome = _outcome(holding, own.vocabulary)
-    score = sum(theirs[place] * values for place, values in _standardised(holding, own.vocabulary))
+    outcome = outcome_of(holding, own.vocabulary)
+    score = sum(theirs[place] * values for place, values in standardised(holding, own.vocabulary))
     people = holding.people.total(len(holding.raw))
     if outcome is not None and np.corrcoef(score, outcome)[0, 1] * math.sqrt(people) < -_SURE:
         name = holding.spec.label_column or holding.layout.label or "label"

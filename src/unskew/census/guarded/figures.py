@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from unskew.data.moments import Moments
+from unskew.data.moments import JUMP, Bulk, Moments
 from unskew.data.raw import RawData, mixed
 from unskew.secagg.blind.counts import FIVE
 from unskew.secagg.secret import Secret
@@ -23,8 +23,6 @@ COVER = 2.0  # the noise, over the most that one person adds
 UNIT = 2**16  # real numbers travel as whole multiples of its inverse
 RUNGS = np.append(0, 8.0 ** np.arange(-7, 21))  # distances from a site's median
 
-_JUMP = 30.0  # an empty stretch of this ratio parts the slips and codes from a long tail
-_SAMPLE = 5000  # values that are plenty for a median
 _PIXEL = 1.5  # about how far one image's mean lies from the others', in deviations
 
 
@@ -70,19 +68,11 @@ class Spread(NamedTuple):
     jump: float  # how many times further out than all others the far values lie; 1 if there are none
 
     @classmethod
-    def of(cls, values: Floats, least_jump: float = _JUMP) -> Spread:
-        if not len(known := values[~np.isnan(values)]):
-            return cls(0.0, values, 1.0)
-        sample = np.sort(known[:: 1 + len(known) // _SAMPLE])
-        median = float(sample[(len(sample) - 1) // 2])
-        offsets, sizes = values - median, np.abs(known[known != median] - median)
-        if len(sizes) >= 2 * FIVE:
-            first = max(len(sizes) // 2, min(19 * len(sizes) // 20, len(sizes) - FIVE - 1))
-            top = np.sort(np.partition(sizes, first)[first:])
-            for place in np.flatnonzero(top[1:] > least_jump * top[:-1])[:1]:
-                offsets[np.abs(offsets) > top[place]] = np.nan
-                return cls(median, offsets, float(top[place + 1] / top[place]))
-        return cls(median, offsets, 1.0)
+    def of(cls, values: Floats, least_jump: float = JUMP) -> Spread:
+        median, reach, jump = Bulk.of(values, least_jump)
+        offsets = values - median
+        offsets[np.abs(offsets) > reach] = np.nan
+        return cls(median, offsets, jump)
 
     def beyond_rungs(self, people: People) -> list[int]:
         """How many people lie beyond each rung, up to five."""

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from unskew.census import stages
-from unskew.census.guarded import agreement, follow_up
+from unskew.census.guarded import agreement, ballot, follow_up
 from unskew.census.guarded.figures import COVER, UNIT, Blur, Floats, Spread, published
-from unskew.census.guarded.headcount import ABSURD, SMALL, Headcount, Shape, spreads
-from unskew.census.guarded.holding import CLASS, Named, SiteHolding, measured
+from unskew.census.guarded.headcount import SMALL, Headcount, Shape, spreads
+from unskew.census.guarded.holding import CLASS, Named, SiteHolding
 from unskew.census.layout import InputLayout, spoilt
 from unskew.data.limits import MAX_CATEGORIES, MAX_NAME_BYTES, MAX_ROWS
 from unskew.data.moments import Moments
@@ -38,7 +38,6 @@ TOO_FEW = "fewer than five people share a value in it"
 ALL_ALIKE = "it is constant, or fewer than five people differ"
 
 _FAR = 8.0  # times the ceiling
-_LEAST_LIMIT = 8.0  # deviations
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +61,7 @@ class Offer:
         }
 
     def survey(self) -> Survey:
-        return Survey([*self.names, *agreement.words(self.holding)], self._numbers, bits=256)
+        return Survey([*self.names, *ballot.words(self.holding)], self._numbers, bits=256)
 
     def _numbers(self, vocabulary: Sequence[str]) -> list[int]:
         raw, spec, blur = self.holding.raw, self.holding.spec, self.blur
@@ -78,7 +77,7 @@ class Offer:
             *head,
             *self._counts(vocabulary),
             *itertools.chain(*self._columns(), *channels),
-            *agreement.Ballot.of(self.holding, vocabulary, blur).numbers(),
+            *ballot.Ballot.of(self.holding, vocabulary, blur).numbers(),
             *self._of_targets(),
         ]
 
@@ -116,18 +115,10 @@ class Offer:
         sums = TARGETS[spec.task_name].sums(values, spec)
         return self.blur.counts("labels", sums) if spec.task_name == "multi-label" else sums
 
-    def slips(self) -> Iterator[agreement.Doubt]:
-        """No limit can be put on a target, so one that is absurd stops the job."""
-        layout, spec = self.holding.layout, self.holding.spec
-        if spec.task_name == "regression" and not spec.is_analysed:
-            values = stages.targets_of(self.holding.raw, spec)[:, 0]
-            if (spread := Spread.of(values, ABSURD)).jump > 1:
-                yield agreement.far_target(measured(layout, spec)[-1], values[np.isnan(spread.offsets)][0])
-
     def disagreements(self, totals: NoisyTotals, *, has_liars: bool) -> Iterator[agreement.Doubt]:
-        ballot = agreement.Ballot.of(self.holding, totals.tally.vocabulary, self.blur)
+        own = ballot.Ballot.of(self.holding, totals.tally.vocabulary, self.blur)
         apart = agreement.mix_apart(self.holding, totals.words[CLASS] or totals.declared)
-        return agreement.doubts(ballot, totals.votes, apart, has_liars=has_liars)
+        return agreement.doubts(own, totals.votes, apart, has_liars=has_liars)
 
 
 def _has_far(values: Floats, spread: Spread, shape: Shape) -> bool:
@@ -170,7 +161,7 @@ class NoisyTotals:
         self.declared = dict(zip(names, counts(len(passed.declared)), strict=True))
         self._columns = [(Moments(*take(3)), bool(*take(1))) for _ in passed.shapes]
         self._channels = [Moments(*take(3)) for _ in range(_channels(layout, spec))]
-        self.votes = take(agreement.length(layout, spec, tally.vocabulary))
+        self.votes = take(ballot.length(layout, spec, tally.vocabulary))
         self._of_targets = list(rest)
         if not all(own.possible for own in (*self._channels, *(own for own, _ in self._columns))):
             raise spoilt("a variance or its number of values is negative")
@@ -198,7 +189,10 @@ class NoisyTotals:
             pairs = zip(self.declared.items(), self._passed.declared.values(), strict=True)
             counts = {name: max(count, FIVE) if is_full else FEW for (name, count), is_full in pairs}
         else:
-            counts = {name: max(count, FIVE) for name, count in stages.merged(self.words[CLASS]).items()}
+            counts = {
+                name: max(count, FIVE)
+                for name, count in stages.ordered(self.words[CLASS], self._spec).items()
+            }
         if len(counts) < 1 + self.has_left_out:
             problem = "fewer than two classes have five people each; list the classes in data.classes"
             raise InputError(f"At all sites together, {problem}, or check data.label.", public=problem)
@@ -224,7 +218,7 @@ class NoisyTotals:
         (moments, has_far), ceiling = self._columns[at], self._passed.shapes[at].ceiling
         if not has_far or self._spec.is_analysed:
             return None
-        return float(f"{max(_LEAST_LIMIT, 2 * ceiling / moments.std):.1g}") if moments.std else 1.0
+        return float(f"{max(stages.LEAST_LIMIT, 2 * ceiling / moments.std):.1g}") if moments.std else 1.0
 
     def _table(self) -> Iterator[tuple[str, NumberColumn | CategoryColumn | str]]:
         for at, name in enumerate(self._layout.numbers):

@@ -62,6 +62,15 @@ def label_pixels(path: str) -> NDArray[Any]:
         return pixels[..., 0].astype(np.uint8 if pixels.dtype == bool else pixels.dtype)
 
 
+def _refuse_stack(tiff: ImageFile.ImageFile) -> None:
+    """Smaller pages after the first are only previews of it."""
+    size = tiff.size
+    tiff.seek(1)
+    if tiff.size == size:
+        raise ValueError("it is a stack of pages, which can be read only as an array")
+    tiff.seek(0)
+
+
 @contextmanager
 def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     try:
@@ -69,7 +78,7 @@ def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise ValueError(f"it has more than {MAX_IMAGE_PIXELS:,} pixels")
             if image.format == "TIFF" and getattr(image, "is_animated", False):
-                log.warning("Only the first page of a TIFF is used; give a stack of pages as an array.")
+                _refuse_stack(image)
             yield image
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(

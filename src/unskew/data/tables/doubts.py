@@ -8,10 +8,10 @@ import numpy as np
 import polars as pl
 
 from unskew.base.text import listed, printable
-from unskew.data.names import class_key, name_key
+from unskew.data.names import class_key, merged_codes, name_key
 from unskew.data.schema import CategoryColumn, NumberColumn, trained_columns
 from unskew.data.tables.cells import Unsettled
-from unskew.data.tables.roles import ENOUGH, few_strays
+from unskew.data.tables.roles import ENOUGH, few_strays, spaced
 from unskew.data.tables.table import Table
 from unskew.errors import InputError
 
@@ -21,6 +21,7 @@ _RESULT = re.compile(  # what a laboratory writes for an amount beyond what it c
     r"|(below|above|under|over)\b.*|[<>≤≥] ?[a-z]+",
     re.IGNORECASE,
 )
+_CODES = re.compile(r"\b(icd|dx|diag|diagnosis|code|proc|procedure)\d*\b")
 _TIMES = re.compile(r"d|day|w|wk|week|mo|mon|month|h|hr|hour")
 _FAR, _OUT_OF_REACH = 4, 6  # standard deviations
 _LEAST_FACTOR = 2  # between units
@@ -36,13 +37,35 @@ def refuse_misreadings(table: Table) -> None:
             _check_scale(table, name, column)
         elif column:
             _check_spellings(table, name, column)
-        elif trained or name in table.private or name_key(name) in map(name_key, table.spec.categorical):
+        elif trained or name in table.private or name not in table.stored.text.schema:
             continue
-        elif few_strays(words := int(np.isinf(values).sum()), int(np.isfinite(values).sum())):
+        elif name_key(name) in map(name_key, table.spec.categorical) or not few_strays(
+            words := int(np.isinf(values).sum()), int(np.isfinite(values).sum())
+        ):
+            _check_codes(table, name)
+        else:
+            if _CODES.search(spaced(name)) and name_key(name) not in map(name_key, table.spec.numeric):
+                _check_codes(table, name)
             if words and not written.is_coded:
                 _check_words(table, name)
             if len(written.units) == 1 and not (written.unit or written.is_coded):
                 _check_stray_unit(table, name, written.units[0])
+
+
+def _check_codes(table: Table, name: str) -> None:
+    if (cells := table.stored.text[name]).dtype != pl.String:
+        return
+    distinct = cells.drop_nulls().unique()
+    if merged := merged_codes(distinct.filter(distinct.str.contains(r"^\s*\d*[.,]\d+\s*$")).to_list()):
+        shown = printable(name)
+        raise Unsettled(
+            f"{table.name}: column {shown!r} has {listed(merged, 3)}, which are one number, but may be two "
+            f"""codes. To keep them apart, set data.derive = {{ "{shown}" = "'c' || \\"{shown}\\"" }}; if """
+            "they are amounts, list the column only in data.numeric.",
+            public="two codes in one of its columns may be one",
+            guess={"ignore": [name]},
+            why=f"{merged[0]} may be two codes",
+        )
 
 
 def _check_words(table: Table, name: str) -> None:

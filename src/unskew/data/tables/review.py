@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import polars as pl
 
 from unskew.base.text import listed, printable
 from unskew.data.moments import Moments
-from unskew.data.names import class_key, name_key, tidy, tidy_value
+from unskew.data.names import class_key, name_key
 from unskew.data.raw import REASONS, RawData
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema, TrainedSpec
-from unskew.data.tables.cells import SAMPLE, is_number
+from unskew.data.tables.cells import is_number
 from unskew.data.tables.date_parts import parts_of
 from unskew.data.tables.table import Table
 
@@ -116,12 +115,9 @@ def _of_file(schema: Schema, table: Table, in_training: bool) -> Iterator[str]:
     if limits := [f"{name} ({n:,})" for name in numbers if (n := table.convention(name).limits)]:
         yield f"cells such as <0.5 or >1000 are read at their limit, in {listed(limits)}."
     for column in columns:
-        repeats = 10 if isinstance(column, NumberColumn) else 1
-        found = [
-            *(_of_cells(column, table) if isinstance(column, NumberColumn) else _of_categories(column, table))
-        ]
-        if in_training and (merged := _merged_codes(table, column.name, repeats=repeats)):
-            found.append(f"has {merged}, which count as one. If they are codes, put a letter before each.")
+        found = (
+            _of_cells(column, table) if isinstance(column, NumberColumn) else _of_categories(column, table)
+        )
         yield from (f"column {printable(column.name)!r} {warning}" for warning in found)
 
 
@@ -147,24 +143,6 @@ def _of_codes(column: CategoryColumn, table: Table) -> Iterator[str]:
         yield f"has numbers here, but words at other sites ({listed(words, 3)}). Are the two coded alike?"
 
 
-def _merged_codes(table: Table, name: str, *, repeats: int = 1) -> str:
-    """Spellings of one number, such as 250.1 and 250.10, if values occur `repeats` times on average."""
-    cells = table.stored.text[table.find(name) or name]
-    if cells.dtype != pl.String:
-        return ""
-    cells = cells.head(SAMPLE) if repeats > 1 else cells
-    if repeats * len(distinct := cells.drop_nulls().unique()) > len(cells):
-        return ""
-    spellings = defaultdict(set)
-    for cell in distinct.filter(distinct.str.contains(r"\d")):
-        spellings[tidy_value(cell)].add(tidy(cell).replace(",", "."))
-    # Among measurements, 3 beside 3.0 is only untidy.
-    merged = [
-        alike for value, alike in spellings.items() if len(alike) > 1 and (repeats == 1 or "." in value)
-    ]
-    return listed(sorted(" and ".join(sorted(alike)) for alike in merged), 3)
-
-
 def _of_cells(column: NumberColumn, table: Table) -> Iterator[str]:
     if strays := table.strays(column.name):
         yield f"has text among its {'dates' if column.date else 'numbers'}, taken as missing: {strays}."
@@ -183,7 +161,9 @@ def _of_cells(column: NumberColumn, table: Table) -> Iterator[str]:
 
 
 def _of_numbers(column: NumberColumn, table: Table) -> Iterator[str]:
-    ours = Moments.of(table.numbers(column.name, strict=False))
+    values = table.numbers(column.name, strict=False)
+    is_far = np.abs(values - column.mean) > (column.limit or np.inf) * column.std
+    ours = Moments.of(values if 2 * is_far.sum() > len(values) else values[~is_far])
     theirs = f"the federation's mean is {column.mean:.4g}, give or take {column.std:.3g}"
     distance = abs(ours.mean - column.mean) / column.std
     if len(table) >= _ENOUGH and not ours.n:

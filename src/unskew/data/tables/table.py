@@ -369,7 +369,8 @@ class Table(RawData):
             wanted, keys = "dates, such as 2024-01-31", "data.ignore"
         return Unsettled(
             f"{self.name}: column {printable(name)!r} should hold {wanted}, but {problem} "
-            f"{self.strays(name)}. Correct these, or list them in data.missing, or list the column in "
+            f"{self.strays(name)}. Correct these, as `recode` in a site's data file can; or list them in "
+            "data.missing, or the column in "
             f"{keys}.",
             public="it has text in one of the federation's columns of numbers",
             guess=guess,

@@ -111,7 +111,8 @@ def _survey(
             if is_table(Path(sources[0])) and not spec.label and spec.has_classes:
                 spec = spec.model_copy(update={"label": _likely_label(Path(sources[0]), spec)})
             sites = [read_data(source, spec, allow=[source]) for source in sources]
-            if dates := [name for name in _dates(sites, spec) if name not in spec.dates]:
+            dates = [name for name in _dates(sites, spec) if name not in spec.dates]
+            if dates and not _could_tell_outcome(dates, spec):
                 spec = spec.model_copy(update={"dates": (*spec.dates, *dates)})
                 continue
             if text := _only_text(sites[0]):
@@ -172,6 +173,11 @@ def _dates(sites: Sequence[RawData], spec: DataSpec) -> Iterator[str]:
         filled = [t.stored.text[own] for t, own in columns if not np.isnan(t.stored.values[own]).all()]
         if filled and len(columns) == len(tables):
             yield from [name] * all(holds_dates(cells, spec, numbers=is_named) for cells in filled)
+
+
+def _could_tell_outcome(dates: Sequence[str], spec: DataSpec) -> bool:
+    """The last day of follow-up does, and a length of stay is one date less another."""
+    return spec.task_name == "survival" or (spec.task_name == "regression" and len(dates) > 1)
 
 
 def _only_text(site: RawData) -> str | None:
@@ -288,6 +294,10 @@ def _table_keys(table: Table, schema: Schema, spec: DataSpec, guessed: Guessed) 
         )
     if dates := [name for name in spec.dates if name not in spec.ignore]:
         yield list_lines("dates", dates, "each gives its moment, day of the year, weekday and hour")
+    elif found := list(_dates([table], spec)):
+        yield hint_line(
+            "dates", found[:8], "list only those known at the start; a later one gives the outcome away"
+        )
     yield from (
         key_line(key, getattr(spec, key), guessed[key])
         for key in ("date_order", "first_year")

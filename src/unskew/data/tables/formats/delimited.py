@@ -6,7 +6,6 @@ import codecs
 import csv
 import io
 import logging
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,12 +22,12 @@ from unskew.data.limits import MAX_COLUMNS
 from unskew.data.names import name_key
 from unskew.data.schema import trained_columns
 from unskew.data.spec import DataSpec
+from unskew.data.tables.formats.encodings import as_utf8
 from unskew.data.tables.header import HEAD, find_header
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_ENCODINGS = (*(f"cp125{n}" for n in "210345678"), "cp932", "gb18030", "big5", "cp949", "koi8_r", "mac_roman")
 _SEPARATORS = "\t;|, "  # a tie goes to the one least likely to be part of a cell
 
 
@@ -47,9 +46,7 @@ class Grid(NamedTuple):
 
 
 def read_delimited(data: bytes, spec: DataSpec, source: str, *, labelled: bool) -> Grid:
-    data = (
-        _as_utf8(data, spec, source).removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a").replace(b"\0", b"")
-    )
+    data = as_utf8(data, spec, source).removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a").replace(b"\0", b"")
     if b"\n" not in data[:1_000_000]:
         data = data.replace(b"\r", b"\n")
     sample = [line.decode() for line in islice(io.BytesIO(data), 2 * HEAD)]
@@ -66,7 +63,9 @@ def read_delimited(data: bytes, spec: DataSpec, source: str, *, labelled: bool) 
     is_plain = separator != " " and not padded_quotes
     cells = _regular(data, separator, first_line, len(names), blank_lines=not known) if is_plain else None
     if cells is None:
-        grid = _irregular(islice(_records(data, separator, source), start, None), names, source, separator)
+        grid = _irregular(
+            islice(_records(data, separator, source), start, None), names, source, separator, spec.detect
+        )
     else:
         grid = Grid(cells, names, np.arange(first_line, first_line + cells.height))
     return grid._replace(unit="line", usual_mark="." if separator == "," else None)
@@ -78,38 +77,6 @@ def check_width(columns: int, source: str) -> None:
             f"{source} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}.",
             public="it has too many columns",
         )
-
-
-def _as_utf8(data: bytes, spec: DataSpec, source: str) -> bytes:
-    with suppress(UnicodeDecodeError):  # the library would take some valid UTF-8 for another encoding
-        if b"\0" not in data[: data.find(b"\n")] and (data.isascii() or data.decode()):
-            return data
-    from charset_normalizer import from_bytes
-
-    if encoding := spec.encoding or _trained_encoding(data, spec):
-        match = from_bytes(data, cp_isolation=["utf_16", encoding], threshold=math.inf).best()
-    else:  # Windows-1252 is by far the likeliest, and too like its neighbours to win among them
-        match = from_bytes(data, cp_isolation=["cp1252"], threshold=0.1).best() or from_bytes(data).best()
-    if match is None:
-        raise InputError(
-            f"{source} is not a text file{f' in {spec.encoding}' if spec.encoding else ''}, a workbook or "
-            "Parquet. If it is text, set data.encoding, or save it as UTF-8.",
-            public="its data file is of no known format",
-        )
-    if not (encoding or match.encoding.startswith(("utf", "ascii"))):
-        log.warning(
-            "%s is read as %s. If that is wrong, set data.encoding.", printable(source), match.encoding
-        )
-    return str(match).encode()
-
-
-def _trained_encoding(data: bytes, spec: DataSpec) -> str | None:
-    """The one that spells most of a model's names and categories. A few rows are too little to guess from."""
-    columns = trained_columns(spec).values()
-    names = [name for c in columns for name in (c.name, *getattr(c, "categories", ())) if not name.isascii()]
-    texts = {each: data[:100_000].decode(each, "replace") for each in _ENCODINGS} if names else {}
-    found = {each: sum(name in text for name in names[:1_000]) for each, text in texts.items()}
-    return max((each for each in found if found[each]), key=found.__getitem__, default=None)
 
 
 def _separators(lines: list[str], known: set[str]) -> list[str]:
@@ -204,11 +171,11 @@ def _count(data: bytes, character: str) -> int:
 
 
 def _irregular(
-    records: Iterator[tuple[int, list[str]]], names: list[str], source: str, separator: str
+    records: Iterator[tuple[int, list[str]]], names: list[str], source: str, separator: str, detect: bool
 ) -> Grid:
     lines: list[int] = []
     short, loose, blocks, width = [], [], [], len(names)
-    schema = {str(index): pl.String for index in range(width)}
+    schema, shifted, pads = {str(index): pl.String for index in range(width)}, [], False
     while block := list(islice(records, 1 + 500_000 // width)):
         for line, row in block:
             if "".join(row[width:]).strip():
@@ -219,8 +186,10 @@ def _irregular(
                 )
             if 1 < len(row) < width:
                 short.append(str(line))
+                shifted += [line] * (len(row) == width - 1)
             elif len(row) <= 1 < width:
                 loose.append(line)
+        pads |= any(len(row) == width and not row[-1] and all(row[:2]) for _, row in block)
         lines += (line for line, _ in block)
         rows = [row[:width] + [""] * (width - len(row)) for _, row in block]
         blocks.append(pl.DataFrame(list(zip(*rows, strict=True)), schema, orient="col"))
@@ -228,6 +197,12 @@ def _irregular(
         raise InputError(
             f"{source} has fewer than {width} cells in line {listed(short)}, and with spaces between cells "
             "nothing shows which are empty. Write NA in those, or save the file as CSV.",
+            public="its data file is malformed",
+        )
+    if detect and pads and (doubtful := [str(line) for line in shifted if line not in lines[-3:]]):
+        raise InputError(
+            f"{source} lacks a cell in line {listed(doubtful)}. Other lines keep an empty last cell, "
+            "so it may be one in the middle, and the rest would be in the wrong columns. Add its separator.",
             public="its data file is malformed",
         )
     if short:

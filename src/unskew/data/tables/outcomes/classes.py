@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import logging
 import re
-from collections import defaultdict
 
 import numpy as np
 import polars as pl
 
 from unskew.base.text import listed, printable
 from unskew.data.labels import Labels, read_labels
-from unskew.data.names import class_key, name_key, tidy, tidy_value
+from unskew.data.names import class_key, merged_codes, name_key, tidy_value
 from unskew.data.schema import TrainedSpec
 from unskew.data.spec import DataSpec
 from unskew.data.tables.cells import GAPS, is_number
@@ -20,13 +19,14 @@ from unskew.data.tables.history import Cells
 from unskew.data.tables.outcomes.flags import FLAGS, check_blanks, count_blanks
 from unskew.data.tables.outcomes.lists import refuse_lists
 from unskew.data.tables.outcomes.targets import without_unlabelled
-from unskew.data.tables.roles import ENOUGH, SAMPLE
+from unskew.data.tables.roles import ENOUGH, SAMPLE, spaced
 from unskew.errors import InputError
 
 log = logging.getLogger(__name__)
 
 LABEL_NAMES = ("label", "class", "target", "y")
 FEW_CLASSES = 50  # a column with more values is never guessed to be the label
+_OUTCOME = re.compile(r"\b(label|class|target|outcome|diagnosis|species|result|survived|churn(ed)?|died)\b")
 
 
 def label_column(cells: Cells, spec: DataSpec) -> str:
@@ -47,17 +47,29 @@ def label_column(cells: Cells, spec: DataSpec) -> str:
     for name in named[:1] + names[-1:] * (not (spec.derive or spec.use)):
         if could_be_label(text[name]) or (name in named and name_key(name) != "y"):
             if name not in named:
-                log.warning(
-                    "%s: data.label is not set, so the last column, %r, is the label.",
-                    printable(source),
-                    printable(name),
-                )
+                _check_last(cells, names, spec)
             return name
     likely = [name for name in names if could_be_label(text[name])]
     raise InputError(
         f"Which column of {source} is to be predicted? Set data.label, to one of "
         f"{listed(likely or names, 12)}.",
         public="the job needs data.label",
+    )
+
+
+def _check_last(cells: Cells, names: list[str], spec: DataSpec) -> None:
+    """Its place is enough in a file with no header. Elsewhere it needs a telling name, or no rival."""
+    *others, last = names
+    is_plain = spec.columns or last.startswith("column ") or _OUTCOME.search(spaced(last)) or not spec.detect
+    rivals = [name for name in others if cells.text.height >= ENOUGH and could_be_label(cells.text[name])]
+    if rivals and not is_plain:
+        raise InputError(
+            f"Which column of {cells.source} is to be predicted? Set data.label, to one of "
+            f"{listed([last, *rivals], 12)}.",
+            public="the job needs data.label",
+        )
+    log.info(
+        "%s: data.label is not set, so the last column, %r, is it.", *map(printable, (cells.source, last))
     )
 
 
@@ -113,10 +125,7 @@ def _check_blanks(column: pl.Series, lacks: pl.Series, spec: DataSpec, source: s
 
 
 def _refuse_merged_codes(label: str, spellings: list[str], source: str) -> None:
-    alike = defaultdict(set)
-    for cell in filter(is_number, spellings):
-        alike[tidy_value(cell)].add(tidy(cell).replace(",", ".").lstrip("+0"))
-    if merged := [" and ".join(sorted(each)) for key, each in alike.items() if len(each) > 1 and "." in key]:
+    if merged := merged_codes(filter(is_number, spellings)):
         raise InputError(
             f"{source}: the labels {listed(merged, 3)} in {printable(label)!r} are one number, but may be "
             "two codes. Name both in data.relabel, alike or apart.",
