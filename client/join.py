@@ -54,7 +54,6 @@ from unskew.tasks.measures import KEYS
 from unskew.tasks.study import thinned
 from unskew.trained.card import STUDY
 from unskew.trained.formula import formula_of
-from unskew.trained.level import off_level
 from unskew.trained.local import RECALIBRATED, save_local
 from unskew.trained.model import save_model
 from unskew.trained.result import read_site_result
@@ -237,7 +236,7 @@ class JoinedSite(Site):
         task = task_of(schema, self.briefing.task.own)
         self.final = Tallied.of(task, self.module(request), self.held)
         found = {"here": here, "trivial": task.trivial(self.final.blocks.sum(0))}
-        level = off_level(schema, self.module(request), self.held)
+        level = self.off_level(schema, request)
         return found | {"off_level": level._asdict()} if level else found
 
     def _terms(self, request: requests.Finish) -> dict[str, Any]:

@@ -33,6 +33,7 @@ from unskew.queries.validation import PREDICTIONS
 from unskew.sums.share import Answer, SurveyShares
 from unskew.tasks import task_of
 from unskew.tasks.measures import MEASURES
+from unskew.trained import level
 
 log = logging.getLogger(__name__)
 
@@ -229,7 +230,13 @@ class Site(SiteData):
         if (scores := self.own_scores(schema, request)) is None:
             return requests.Receipt()
         score = scores[(main := MEASURES[schema.task][0]).key]
-        return requests.Receipt(score=None if score is None else main.rounded(score))
+        receipt = requests.Receipt(score=None if score is None else main.rounded(score))
+        if self.compares and (off := self.off_level(schema, request)):
+            return receipt.model_copy(update={"off_level": "low" if off.predicted < off.observed else "high"})
+        return receipt
+
+    def off_level(self, schema: Schema, request: requests.Finish) -> level.OffLevel | None:
+        return level.off_level(schema, self.module(request), self.held, self.briefing.plan.facts.sites)
 
     def own_scores(self, schema: Schema, request: requests.Finish) -> dict[str, Any] | None:
         """Of the final model on the held-back rows, if there are any."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, cast
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 from pydantic import Field
 from torch import Tensor
@@ -257,6 +257,7 @@ class Conclude(Request[Body]):
 
 class Receipt(Body):
     score: float | None = None  # the task's main one
+    off_level: Literal["low", "high"] | None = None  # if the model's answers are so there, beyond chance
 
 
 class Finish(Request[Receipt]):

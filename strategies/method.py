@@ -181,6 +181,11 @@ class Method(Settings):
     def is_loaded(self) -> bool:
         return not any(isinstance(part, Unloaded) for _, part in self.parts())
 
+    @property
+    def has_liars(self) -> bool:
+        """Whether it is meant to withstand some, which rules out every sum that one could bend."""
+        return bool(self.tolerate) or not self.defence.is_mean
+
     def needs(self) -> set[str]:
         """Whether the method needs the census's "totals", and which fields of each site's profile."""
         own = {"totals"} if self.refit or self.name == "auto" else set()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from unskew.dp.noise import opened
+from unskew.errors import BadMessage
 from unskew.job import Job
 from unskew.kits.kit import Kit
 from unskew.protos.requests import PartReply, SumStep
@@ -25,6 +26,8 @@ from unskew.sums.layouts import Layout, Maskable, contribution_in
 from unskew.sums.query import Context, Query, RoundQuery, Total
 
 T = TypeVar("T")
+
+GRACE, MOST_GRACE = 9, 3600.0  # further deadlines, and seconds, for a site that is silent in a charged step
 
 
 @dataclass
@@ -90,6 +93,19 @@ class GridFederation(GridExchange):
             purpose, over.sites, lambda sites: self._sum(query, replace(over, sites=sites), tailor)
         )
 
+    def apart(self, query: Query[T], sites: Collection[str]) -> list[T]:
+        """What an unmasked query reads in each site's own share, for a rule that withstands liars."""
+        layout = query.wire_layout(self.context)
+
+        def read(site: str, part: PartReply) -> T:
+            layout.add(own := layout.zeros(), part)
+            try:
+                return query.read(Total(layout.values(own), (site,)), self.context)
+            except SumFailed:
+                raise BadMessage(f"no rows could have its {query.name()}") from None
+
+        return [found for _, found in self.each(dict.fromkeys(sites, query), read)]
+
     def encrypted_sum(self, purpose: str, sites: Collection[str]) -> bytes:
         """A stage of the census, as a total that only sites can open."""
         add_up = partial(self.sums.encrypted_sum, purpose)
@@ -107,12 +123,23 @@ class GridFederation(GridExchange):
         asked.check(list(over.sites))
         gather = partial(self._masked if query.is_masked(context) else self._clear, asked)
         layout = query.wire_layout(context)
-        running, sites = gather(layout) if query.in_round else self.with_retries(partial(gather, layout))
+        with self._forbearing() if query.in_round and query.has_charge() else nullcontext():
+            running, sites = gather(layout) if query.in_round else self.with_retries(partial(gather, layout))
         total = Total(layout.values(running), sites, charged=max(asked.charged, default=0))
         if query.is_noised(context) and (guarantee := context.job.guarantee):
             values, noise = opened(total.values, query.charge(), guarantee, len(sites))
             total = total._replace(values=values * (bound := query.bound(context)), noise=noise * bound)
         return query.read(total, context)
+
+    @contextmanager
+    def _forbearing(self) -> Iterator[None]:
+        """The sites that have answered have paid for this roster, and would pay again for another."""
+        deadline = self.deadline
+        self.deadline += min(GRACE * deadline, MOST_GRACE)
+        try:
+            yield
+        finally:
+            self.deadline = deadline
 
     def _masked(self, asked: _Sum, layout: Layout) -> tuple[Any, tuple[str, ...]]:
         def contribute(rosters: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | None]]:

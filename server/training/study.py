@@ -1,7 +1,7 @@
 """The end of a run: calibrating the model, and the one sum that its report is drawn from.
 
-Each sum takes all the sites of the census or is left out, since two totals over different sites could be
-subtracted. It waits for them as a round does, and is not worth failing a run for.
+The report's sum takes all the sites of the census or is left out, since it could be subtracted from their
+scores. Calibration does with those that are there. Each waits for them as a round does.
 """
 
 from __future__ import annotations
@@ -15,9 +15,11 @@ from typing import Any, TypeVar
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration, Schema
+from unskew.errors import RunError
 from unskew.job.prospect import Prospect
 from unskew.job.tasks import calibration_rows
-from unskew.queries import BaselineSums, CalibrationTrials, ReportSums, baseline
+from unskew.queries import BaselineSums, CalibrationTrials, CurveSums, ReportSums, baseline
+from unskew.queries.baseline import RiskSums
 from unskew.queries.disclosures import listed_for
 from unskew.queries.scores import OfModel
 from unskew.secagg.coordinator import SumFailed
@@ -50,29 +52,42 @@ class Ending:
         job, plan = self.federation.context.job, self.federation.context.training.plan
         source = calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back)
         task = task_of(schema.calibrated(start := without_lift(plan, schema)))
+        if isinstance(task, Survival) and self._is_asked(BaselineSums):
+            return self._with_baseline(task, source)
+        if self._is_asked(CurveSums):
+            return self._sum(CurveSums, None)
         if source is None or (source == "training" and len(schema.classes) > 2 and _is_even(schema)):
             return start  # on its training rows, such a model would only learn to be surer
-        if isinstance(task, Survival):
-            return self._with_baseline(task, source)
         return self._fitted(task, source)
 
     def _fitted(self, task: Task, source: Source) -> Calibration | None:
         total = self._sum(CalibrationTrials, task.calibration)
         return task.calibration if total is None else calibration.fitted(task, total, source)
 
-    def _with_baseline(self, task: Survival, source: Source) -> Calibration | None:
+    def _with_baseline(self, task: Survival, source: Source | None) -> Calibration | None:
         """The training rows refit it. Unlearnt rows overrule their scale only if that is far off."""
         for step in range(baseline.STEPS):
-            if (sums := self._sum(BaselineSums, task.calibration, step=step)) is None:
-                return task.calibration
-            task = replace(task, calibration=sums.refitted(task, rescales=True))
-        own, judged = task.calibration, self._fitted(task, source)
+            sums, weights = self._risk_sums(task, step), len(self.state.params)
+            task = replace(task, calibration=sums.refitted(task, rescales=True, weights=weights))
+        own, judged = task.calibration, source and self._fitted(task, source)
         if not (own and judged) or judged is own or abs(math.log(judged.scale)) < _FAR_OFF:
             return own
         task = replace(task, calibration=own.model_copy(update={"scale": round(own.scale * judged.scale, 6)}))
-        if (sums := self._sum(BaselineSums, task.calibration, step=baseline.STEPS)) is None:
-            return own
-        return sums.refitted(task, rescales=False).model_copy(update={"fitted_on": source})
+        refitted = self._risk_sums(task, baseline.STEPS).refitted(task, rescales=False)
+        return refitted.model_copy(update={"fitted_on": source})
+
+    def _risk_sums(self, task: Survival, step: int) -> RiskSums:
+        """Without them the hazard ratios would be wrong, so the run cannot end."""
+        federation, method = self.federation, self.federation.context.training.plan.method
+        query = self._query(BaselineSums, task.calibration, step=step)
+        if not method.has_liars:
+            return federation.sum(query, Roster(self._present))
+        if not (sites := [own for own in federation.apart(query, self._present) if own.expected.any()]):
+            raise RunError(
+                "No site has the twenty people that it takes to refit the baseline hazard beside liars."
+                " Remove method.tolerate and any robust rule."
+            )
+        return RiskSums.withstanding(max(method.tolerate, 1), sites)
 
     def study(self, schema: Schema, scores: dict[str, Any]) -> tuple[dict[str, Any], Study]:
         """The last evaluation's `scores`, anew for the calibrated schema if that can be done."""
@@ -84,21 +99,29 @@ class Ending:
             total = study_tally(schema, *model.on_columns(schema, self.raw_test, self.test), len(self.test))
             scores = scores | task.score(module, self.test) if schema.calibration else scores
         elif "non_finite" in scores:  # so the last evaluation had every site
-            total = self._sum(ReportSums, schema.calibration)
+            total = self._sum(ReportSums, schema.calibration, Roster.whole(self.roster, self._present))
             scores = scores if total is None else scores | task.scores(total[: task.tally_length])
         scores = scores | task.cutoff()
         return scores, Study.of(schema, scores, total)
 
-    def _sum(self, kind: type[OfModel[T]], sent: Calibration | None, **fields: Any) -> T | None:
-        federation, state, context = self.federation, self.state, self.federation.context.training
-        if kind not in listed_for(Prospect(context.job, context.plan)):
+    @property
+    def _present(self) -> list[str]:
+        here = set(self.federation.sites()) - self.federation.accounts.late_now
+        return [site for site in self.roster if site in here]
+
+    def _is_asked(self, kind: type[OfModel[Any]]) -> bool:
+        context = self.federation.context.training
+        return kind in listed_for(Prospect(context.job, context.plan))
+
+    def _query(self, kind: type[OfModel[T]], sent: Calibration | None, **fields: Any) -> OfModel[T]:
+        fields |= {"calibration": sent.model_dump_json()} if sent else {}
+        return kind(params=self.state.params, buffers=self.state.buffers, **fields)
+
+    def _sum(self, kind: type[OfModel[T]], sent: Calibration | None, over: Roster | None = None) -> T | None:
+        if not self._is_asked(kind):
             return None
-        text = sent.model_dump_json() if sent else None
-        fields["calibration"] = text
-        query = kind(params=state.params, buffers=state.buffers, **fields)
-        present = set(federation.sites()) - federation.accounts.late_now
         try:
-            return federation.sum(query, Roster.whole(self.roster, present))
+            return self.federation.sum(self._query(kind, sent), over or Roster.whole(self._present))
         except SumFailed as error:
             log.warning("The %s goes without the sites' sums. %s", kind.name(), error)
             return None

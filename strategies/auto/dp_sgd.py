@@ -64,7 +64,7 @@ def _reach(case: Case, budget: Budget) -> float | None:
     """Among many classes of images or texts, rows that all count alike learn better, and ranks are wanted."""
     if isinstance(loop := case.method.loop, Noised) and loop.reach is not None:
         return loop.reach
-    if not case.guarded or (case.facts.n_classes > 2 and not case.facts.is_table):
+    if not case.facts.is_table and (case.facts.n_classes > 2 or not case.guarded):
         return None
     return float(f"{min(12.0, max(2.0, _AMPLE / blur(budget, case.facts))):.2g}")
 

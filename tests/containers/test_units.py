@@ -72,3 +72,9 @@ def test_the_units_commands_run_a_job_and_exit_as_the_units_expect(tmp_path):
         assert wrong.wait(120) == settings("site").getint("RestartPreventExitStatus")
     finally:
         stack.down()
+
+
+@pytest.mark.parametrize("party", ["server", "site"])
+def test_the_gpus_driver_is_loaded_with_the_privileges_that_the_party_itself_lacks(party):
+    prefix, _, command = settings(party)["ExecStartPre"].partition("/")
+    assert set(prefix) == {"-", "+"} and "nvidia-modprobe" in command

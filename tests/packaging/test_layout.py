@@ -41,3 +41,10 @@ def test_an_example_imports_only_what_the_docs_show():
     assert imports
     shown = r"from {0} import .*\b{1}\b|\b{0}\.{1}\b"
     assert [pair for pair in imports if not re.search(shown.format(*pair), docs)] == []
+
+
+def test_no_code_forks_the_generators_of_every_gpu():
+    """Without `devices`, torch starts each of them, even for a run on the CPU."""
+    texts = [path.read_text("utf-8") for source in SOURCES for path in source.rglob("*.py")]
+    calls = [call for text in texts for call in re.findall(r"fork_rng\((.{8})", text)]
+    assert set(calls) == {"devices="}

@@ -1,15 +1,21 @@
 """A page, and a line of `status`, lead with what matters most."""
 
+import json
+
 import numpy as np
 import polars as pl
 import pytest
 import torch
 from support.tree_jobs import job_for, simulated, thirds
 
+import unskew
+from unskew.base.wording import percent
 from unskew.data.samples import Dense, Samples
 from unskew.data.schema import Schema
 from unskew.reports import run_page, site_page
+from unskew.reports.findings import Findings
 from unskew.tasks.measures import main_score
+from unskew.tasks.task import ExtraColumns
 from unskew.trained.level import off_level
 
 
@@ -33,6 +39,38 @@ def test_an_accuracy_below_the_trivial_one_is_not_the_headline(tmp_path):
     x = rng.normal(size=1500)
     frame = pl.DataFrame({"x": x, "z": rng.normal(size=1500), "label": (x + rng.logistic(size=1500) > 3) * 1})
     assert "by its AUC of 0." in first_sentence(tmp_path, frame)
+
+    found, result = Findings.read(tmp_path / "run"), json.loads((tmp_path / "run/result.json").read_text())
+    table = [*found.sections()][1].table
+    own = next(row for row in table.rows if row[0] == table.marked)
+    assert own[2:4] == [percent(result["recall"][name]) for name in "10"]
+
+    model = unskew.load(tmp_path / "run")
+    columns = {c.name: c.values for c in model.task.columns(model.answers(frame), ExtraColumns())}
+    assert list(columns) == ["prediction", "p_1", "threshold"]
+    assert ((columns["p_1"] >= columns["threshold"]) == (columns["prediction"] == "1")).all()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"label": "died", "ignore": ["time"]},
+        {"label": "died", "time": "time"},
+        {"label": ["died", "coin"], "ignore": ["time"]},
+    ],
+)
+@pytest.mark.slow
+def test_the_coordinator_hears_first_of_a_hospital_whose_outcome_is_commoner(tmp_path, data):
+    def hospital(seed, rows, hazard):
+        rng = np.random.default_rng(seed)
+        until = rng.exponential(np.exp(x := rng.normal(0, 0.5, rows)) / hazard)
+        columns = {"x": x, "time": until.clip(max=1), "died": (until < 1) * 1}
+        return pl.DataFrame(columns | {"coin": rng.integers(0, 2, rows)})
+
+    sites = [*(hospital(seed, 2000, 0.2) for seed in range(3)), hospital(3, 600, 0.7)]
+    run = simulated(job_for(tmp_path, sites, model="linear", data=data, rounds=20))
+    assert run.result["off_level"] == {"site-3": "low"}
+    assert "too low at site-3" in run_page.content(run.folder)["sentences"][0]
 
 
 @pytest.mark.parametrize(("rate", "is_off"), [(0.18, False), (0.34, True)])

@@ -39,7 +39,7 @@ def exact(tmp_path_factory):
 
 def test_the_guard_changes_the_trees_and_hardly_their_score(run, exact):
     assert not run.weights["forest"].equal(exact.weights["forest"])
-    assert run.result["auc"] > exact.result["auc"] - 0.01
+    assert run.result["auc"] == pytest.approx(exact.result["auc"], abs=0.01)
 
 
 def test_more_categories_than_bins_are_all_told_apart(tmp_path):

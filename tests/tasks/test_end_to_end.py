@@ -129,7 +129,12 @@ def test_a_liar_is_withstood_without_classes(tmp_path):
         job_for("regression", tmp_path, method={"tolerate": 1}, simulation=simulation, rounds=40)
     )
     assert unskew.simulate(job, tmp_path / "run", report=False)["rmse"] < 12.5
-    assert not [line for line in disclosures.to_server(job) if "which classes" in line or "by class" in line]
+    assert "class" not in " ".join(disclosures.to_server(job))
+
+
+@pytest.mark.parametrize("privacy", [{}, {"guard": False}, {"blind_server": True}, {"epsilon": 3}])
+def test_what_a_regression_discloses_has_no_word_of_classes(privacy):
+    assert "class" not in disclosures.page(Job.from_table({"data": KEYS["regression"], "privacy": privacy}))
 
 
 @pytest.mark.parametrize(

@@ -85,8 +85,8 @@ class ModelTraining(Asked):
             "number of training rows" in line for line in self._to_server(job)
         )
         if self.policy.share_score and job.holds_back and not job.guarantee:
-            own.append("how well the model does here")
-        if job.is_guarded and not (job.guarantee or job.privacy.blind_server):
+            own.append("how well the model does here, and whether its answers are too low or too high")
+        if not (job.guarantee or job.privacy.blind_server):
             own.append("whether a column's unit or coding is odd here")
         if own:
             yield f"About this site alone, it also learns {joined(own)}."

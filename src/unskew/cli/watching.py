@@ -17,7 +17,7 @@ from unskew.base.text import listed, printable
 from unskew.base.wording import clock, counted, percent, size
 from unskew.cli.options import say, table
 from unskew.reports.board import tensorboard
-from unskew.tasks.measures import main_score, measures_of, own_metrics, site_scores
+from unskew.tasks.measures import main_score, measures_of, off_levels, own_metrics, site_scores
 
 PLAIN_SECONDS = 5.0
 MOST_CLASSES = 30
@@ -135,6 +135,8 @@ def summarise(result: Mapping[str, Any], out: Path) -> None:
         worst, score = next(iter(by_site.items()))
         measure = measures_of(result)[0]
         say(f"Worst site: {printable(worst)}, {measure.shown(score)} ({measure.title})")
+    for sentence in off_levels(result):
+        say(sentence)
     if "epsilon" in (spent := result.get("privacy", {})):
         say(f"Privacy spent: ε = {spent['epsilon']:g} and δ = {spent['delta']:g} for each {spent['unit']}")
     if result["rejected"]:

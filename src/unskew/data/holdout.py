@@ -80,8 +80,12 @@ def buckets(keys: NDArray[np.uint64]) -> NDArray[np.intp]:
     return (mixed(keys) % np.uint64(BUCKETS)).astype(np.intp)
 
 
-def is_repetitive(counts: NDArray[np.int64]) -> bool:
-    """Whether rows with these counts by bucket are copies of so few that `by_content` hides whole cases."""
+def is_repetitive(counts: NDArray[np.int64], inputs: int = 1) -> bool:
+    """Whether rows with these counts by bucket are copies of so few that `by_content` hides whole cases.
+
+    With about as many cases as `inputs`, as from one column of codes, no case tells of any other.
+    """
     mean = max(float(counts.mean()), 1.0)
     copies = float(counts.var(ddof=1)) / mean  # 1 for rows that all differ
-    return copies > max(_COPIES, mean * BUCKETS / _FEW_CASES)
+    rows = mean * BUCKETS
+    return copies > max(_COPIES, rows / _FEW_CASES) or copies > max(3, rows / (3 * inputs))

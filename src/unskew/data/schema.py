@@ -110,6 +110,7 @@ class Calibration(_Frozen):
     """Answers come from scale * outputs + shift. `fitted_on` is None if this only undoes training's lift.
 
     A survival model's `baseline` is the cumulative hazard at a risk of 1: at 0, and at the target's ends.
+    A regression's `bend` comes first: an exponential's rate, and the outputs beyond which it runs straight.
     """
 
     scale: float = Field(1.0, ge=0.01, le=100)
@@ -119,6 +120,14 @@ class Calibration(_Frozen):
     baseline: tuple[Annotated[float, Field(ge=0, le=1e6)], ...] | None = Field(
         None, max_length=100, exclude_if=lambda baseline: baseline is None
     )
+    bend: tuple[float, float, float] | None = Field(None, exclude_if=lambda bend: bend is None)
+
+    @model_validator(mode="after")
+    def _bends_within_reach(self) -> Self:
+        rate, low, high = self.bend or (1, 0, 0)
+        if not (rate and low <= high and abs(rate) * max(-low, high) < 50):
+            raise ValueError("its bend is out of range")
+        return self
 
 
 class Schema(_Frozen):

@@ -57,7 +57,7 @@ def calibration_rows(
     data: DataSpec, method: Method, *, validates: bool, holds_back: bool
 ) -> Literal["validation", "held-back", "training"] | None:
     """Unlearnt rows are best. A test set is never used, nor a sum that liars can bend."""
-    if method.tolerate or not method.defence.is_mean or data.task_name in _UNCALIBRATED:
+    if method.has_liars or data.task_name in _UNCALIBRATED:
         return None
     return "validation" if validates else "held-back" if holds_back else "training"
 

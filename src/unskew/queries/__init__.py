@@ -5,6 +5,7 @@ from typing import Any
 from unskew.analyses.queries import STATISTICS
 from unskew.queries.baseline import BaselineSums as BaselineSums
 from unskew.queries.branches import Branches as Branches
+from unskew.queries.curve import CurveSums as CurveSums
 from unskew.queries.refit import RefitMoments as RefitMoments
 from unskew.queries.refit import RefitTrials as RefitTrials
 from unskew.queries.scores import Hits as Hits

@@ -8,15 +8,17 @@ covariate sets both right, and Newton's method finds it from a few sums for each
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
 from unskew.base.rng import stream
-from unskew.census.guarded.figures import UNIT, Blur, Floats
+from unskew.census.guarded.figures import UNIT, Blur, Floats, People
 from unskew.data.schema import Calibration
 from unskew.data.targets.survival import EventTime
 from unskew.queries.scores import OfModel
@@ -42,6 +44,7 @@ _EVENTS = 20  # in an interval, so that five people are behind each, and noise i
 _LEAST_RISE = 1e-3  # of the cumulative hazard, for an interval's sums to tell anything
 _WORTH = 0.5  # of the usual noise, as in the census
 _SCALES = 0.25, 4.0
+_ALONE = 20  # people behind sums that no mask hides
 
 
 def knots(target: EventTime) -> Floats:
@@ -81,8 +84,29 @@ class RiskSums(NamedTuple):
         events, expected, overall = np.split(noisy, [len(largest), 2 * len(largest)])
         return RiskSums(events, self.expected * expected / self.expected[0].clip(min=1e-12), overall)
 
-    def refitted(self, task: Survival, *, rescales: bool) -> Calibration:
-        """One step on from the task's calibration, under which these were summed."""
+    @classmethod
+    def withstanding(cls, liars: int, sites: Sequence[RiskSums]) -> RiskSums:
+        """The total, with the `liars` highest and lowest of each figure drawn in to the next.
+
+        The figures are what a site saw beyond what was expected, which is nothing at any honest site once the
+        fit is right, whatever its rows are like.
+        """
+        cut = min(liars, (len(sites) - 1) // 2)
+
+        def total(figures: Iterable[Floats]) -> Floats:
+            ranked = np.sort(np.stack(list(figures)), 0)
+            return np.asarray(ranked.clip(ranked[cut], ranked[-1 - cut]).sum(0))
+
+        expected, overall = total(own.expected for own in sites), total(own.overall for own in sites)
+        expected[0] = expected[0].clip(min=0) + 0.5  # an interval that only a liar may have stays as it is
+        overall[0] = total(own.overall[:1] - own.expected[1].sum() for own in sites)[0] + expected[1].sum()
+        return cls(expected[0] + total(own.events - own.expected[0] for own in sites), expected, overall)
+
+    def refitted(self, task: Survival, *, rescales: bool, weights: float = math.inf) -> Calibration:
+        """One step on from the task's calibration, under which these were summed.
+
+        A model can have learnt no more noise than it has `weights`.
+        """
         events = np.append(self.events[0], self.events[1:].clip(min=0.5))
         if events[0] < FIVE:
             events[:2] = 0, max(0.5, events[:2].sum())
@@ -92,7 +116,8 @@ class RiskSums(NamedTuple):
         scale = task.calibration.scale if task.calibration else 1.0
         slope, information = self.overall[0] - events @ means, events @ variances + 1
         best, cautious = (
-            scale + np.clip(own / information, -0.5, 0.5) for own in (slope, slope - self._forgone)
+            scale + np.clip(own / information, -0.5, 0.5)
+            for own in (slope, slope - min(self._forgone, weights))
         )
         step = float(np.clip(min(best, max(cautious, 1.0)), *_SCALES)) - scale if rescales else 0.0
         factors = events / expected / np.exp(step * means + step**2 * variances / 2)
@@ -130,6 +155,12 @@ def _passed(task: Survival, risks: Floats, times: Floats, ended: NDArray[np.bool
     return np.column_stack([np.where(times > 0, 1.0, part), later])
 
 
+def _until_few_are_left(y: Tensor, few: int) -> Tensor:
+    """Follow-up ends for all at that moment, so that no interval is one person's."""
+    last = y[:, 0].sort().values[-few:][0]
+    return torch.column_stack([y[:, 0].clamp(max=last), y[:, 1] * (y[:, 0] <= last), y[:, 2:]])
+
+
 class BaselineSums(OfModel[RiskSums]):
     kind = "evaluate.baseline"
     reveals: ClassVar[str] = (
@@ -142,7 +173,17 @@ class BaselineSums(OfModel[RiskSums]):
 
     @classmethod
     def is_asked(cls, run: Prospect) -> bool:
-        return run.job.data.task_name == "survival" and bool(run.calibration_rows)
+        return run.job.data.task_name == "survival" and bool(run.methods)
+
+    @classmethod
+    def lines(cls, run: Prospect) -> Iterable[str]:
+        has_liars = any(method.has_liars for method in run.methods)
+        return [
+            cls.reveals.replace("the training rows' pooled", "each site's own") if has_liars else cls.reveals
+        ]
+
+    def is_masked(self, context: Context) -> bool:
+        return not context.training.plan.method.has_liars
 
     @property
     def purpose(self) -> str:
@@ -160,9 +201,12 @@ class BaselineSums(OfModel[RiskSums]):
         briefing, rows, samples = site.briefing, site.fitting[0], site.worker.samples
         wanted = 50_000 if briefing.schema.columns and not briefing.schema.files else 4000
         samples = samples.only(thinned(len(samples), wanted / briefing.plan.facts.rows))
-        outputs, blur = all_outputs(self.module(site), samples, 1), blur_for(site, rows)
-        sums = RiskSums.of(self._task(briefing), outputs, samples.y, blur if site.job.is_guarded else None)
-        return covered(site, np.concatenate([part.ravel() for part in sums]), rows, 1.0)
+        outputs, y, people = all_outputs(self.module(site), samples, 1), samples.y.cpu(), People.of(rows)
+        blur = blur_for(site, rows, 1 if (is_bare := not self.is_masked(briefing)) else None)
+        y = _until_few_are_left(y, FIVE * people.most_rows) if is_bare else y
+        sums = RiskSums.of(self._task(briefing), outputs, y, blur if site.job.is_guarded else None)
+        is_told = not is_bare or people.total(len(rows)) >= _ALONE
+        return covered(site, np.concatenate([part.ravel() for part in sums]) * is_told, rows, 1.0)
 
     def read(self, total: Total, context: Context) -> RiskSums:
         by_interval = total.values[:-5].reshape(4, -1)

@@ -76,9 +76,8 @@ def _of_single_sites(run: Prospect) -> Iterator[str]:
     """What the server learns from replies that are no part of a sum."""
     job = run.job
     if not run.masked:
-        yield (
-            _UNLESS if run.may_mask else "each site's updates, from which its mix of labels can be estimated"
-        )
+        shown = "mix of labels" if job.data.has_classes else "usual outcomes"
+        yield _UNLESS if run.may_mask else f"each site's updates, from which its {shown} can be estimated"
     if job.data.classes or any("size" in method.needs() for method in run.methods):
         yield "each site's number of training rows"
     if job.model.train_embeddings:
@@ -92,7 +91,8 @@ def _of_single_sites(run: Prospect) -> Iterator[str]:
     if job.holds_back:
         main = MEASURES[job.data.task_name][0].title
         rows = "its held-back rows" + ", if they are twenty people's" * job.is_guarded
-        yield f"each site's {main} on {rows}, unless it declines with `join --no-score`"
+        level = "and whether the model's answers are too low or too high there"
+        yield f"each site's {main} on {rows}, {level}, unless it declines with `join --no-score`"
 
 
 def _columns(job: Job, raw: RawData | None) -> str:
@@ -170,7 +170,8 @@ def to_sites(task: str = "classification", *, noised: bool = False, batch_norm: 
             "the names of the other sites",
         ]
     return [
-        "the pooled totals, with names; a class or category that one site alone holds shows about its count",
+        f"the pooled totals, with names; a {'class or ' * (task == 'classification')}category that one site"
+        " alone holds shows about its count",
         *["the pooled events and time at risk, by interval of time"] * (task == "survival"),
         "the names of the other sites, the global model of each round, and the final scores",
         "the report's curves and tables over all scored rows, and which columns matter",

@@ -88,7 +88,9 @@ def _data(found: Findings, sites: Sequence[str] | int) -> Iterator[str]:
 
 def _probabilities(found: Findings) -> Iterator[str]:
     schema = found.card.schema
-    if schema.calibration:
+    if schema.calibration and schema.task == "regression":
+        yield "A curve from its output to the mean target was fitted on the training rows."
+    elif schema.calibration:
         yield _CALIBRATED[schema.calibration.fitted_on]
     elif task_of(schema).shifts():
         yield "Its probabilities are as training left them, with no calibration."

@@ -17,7 +17,7 @@ from unskew.reports.findings import Findings
 from unskew.reports.model_card import model_card
 from unskew.reports.outcome import sentences
 from unskew.reports.record import ROLES, RunRecord
-from unskew.tasks.measures import judged_by, measures_of, own_metrics, site_scores, task_in
+from unskew.tasks.measures import judged_by, measures_of, off_levels, own_metrics, site_scores, task_in
 
 MANY_CLASSES = 30
 _MODES = {
@@ -42,7 +42,7 @@ def content(folder: Path, result: Mapping[str, Any] | None = None) -> dict[str, 
     return {
         "title": f"{mark.get('method', job['method']['name'])}: {folder.resolve().name}",
         "kind": _MODES.get(mark["mode"], "Run") + ("" if result else ", unfinished"),
-        "sentences": [*(found.alarms() if found else ()), *sentences(record)],
+        "sentences": [*off_levels(result or {}), *(found.alarms() if found else ()), *sentences(record)],
         "tiles": _tiles(record),
         "warnings": mark.get("warnings", ()),
         "found": found,

@@ -42,12 +42,14 @@ def _judged(result: Mapping[str, Any]) -> Measure:
 
 def _off_level(result: Mapping[str, Any]) -> Iterator[str]:
     if level := result.get("off_level"):
-        shown = percent if task_in(result) == "classification" else amount
+        shown = amount if task_in(result) == "regression" else percent
         predicted, observed = level["predicted"], level["observed"]
         yield (
             f"The model's answers are too {'low' if predicted < observed else 'high'} at this site, beyond"
             f" chance: {printable(level['of'])} is predicted as {shown(predicted)}, and was"
-            f" {shown(observed)}. Predict with --local, which sets the level by this site's rows."
+            f" {shown(observed)}."
+        ) + " Predict with --local, which sets the level by this site's rows." * (
+            task_in(result) != "multi-label"
         )
 
 

@@ -30,7 +30,7 @@ def _plain(schema: Schema) -> Task:
         case "classification":
             return Classification(target.classes, target.counts, calibration=calibration)
         case "regression":
-            return Regression(target)
+            return Regression(target, calibration=calibration)
         case "survival":
             return Survival(target, calibration=calibration)
         case "multi-label":

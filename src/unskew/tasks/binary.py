@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from unskew.tasks.sums import Floats, Table, grouped, ratio, table
 
@@ -16,6 +17,16 @@ _THRESHOLDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 def auc(negatives: Floats, positives: Floats) -> float | None:
     """The chance that a positive row outscores a negative one; two in the same bin count as half."""
     return ratio(positives @ (negatives.cumsum() - negatives / 2), negatives.sum() * positives.sum())
+
+
+def agreeing(rows: Floats, is_flagged: NDArray[np.bool_], passed: float, flagged: float) -> Floats:
+    """One class's histogram, with as many rows on each side of the threshold as the confusion matrix has."""
+    rows, edge = rows.copy(), int(np.count_nonzero(~is_flagged))
+    for side, count, nearest in ((rows[:edge], passed, -1), (rows[edge:], flagged, 0)):
+        if len(side) and not side.any():
+            side[nearest] = 1
+        side *= count / max(side.sum(), 1e-300)
+    return rows
 
 
 def curves(negatives: Floats, positives: Floats, risks: Floats, *own: float) -> dict[str, Table]:

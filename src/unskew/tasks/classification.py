@@ -41,6 +41,7 @@ from unskew.tasks.task import ExtraColumns, Graph, Output, OutputColumn, Task
 
 MOST_CONFUSED = 100  # a full matrix of 1,000 classes would be 8 MB from each site at each evaluation
 _LOSS_UNIT = 1e-6
+_EVEN = 0.05  # with a threshold further from a half, the predicted class is often not the likelier
 
 # A young model's margins lie near zero. At 100, a probability would long since have rounded to 1.
 MARGINS = AsinhBins(4096, 0.05, 100.0)
@@ -151,11 +152,15 @@ class Classification(Task):
         }
 
     def tables(self, tally: NDArray[np.int64]) -> dict[str, Table]:
-        *_, margins, _, by_confidence = sections(tally, *routine_sections(self.width), *FOR_REPORT)
+        _, _, matrix, margins, _, by_confidence = sections(tally, *routine_sections(self.width), *FOR_REPORT)
         if self.width == 2:
             logits = torch.from_numpy(np.outer(MARGINS.centres, (0, 1)))
-            negatives, positives = margins.reshape(2, -1)
-            return binary.curves(negatives, positives, self.answers(logits)[:, 1].numpy(), self.threshold)
+            risks = self.answers(logits)[:, 1].numpy()
+            negatives, positives = (
+                binary.agreeing(own, risks >= self.threshold, *decided)
+                for own, decided in zip(margins.reshape(2, -1), matrix.reshape(2, 2), strict=True)
+            )
+            return binary.curves(negatives, positives, risks, self.threshold)
         rows, confidence, hits = numbers(by_confidence).clip(min=0).reshape(-1, 3).T
         return {"calibration": binary.reliability(rows, confidence, hits)} if rows.any() else {}
 
@@ -225,11 +230,14 @@ class Classification(Task):
         shares = [
             OutputColumn(f"p_{name}", own, ".6f") for name, own in zip(self.classes, answers.T, strict=True)
         ]
-        usual = [
-            OutputColumn("prediction", self.predictions(answers)),
-            OutputColumn("confidence", confidence, ".6f"),
-        ]
-        return usual + shares * asked.proba
+        prediction = OutputColumn("prediction", self.predictions(answers))
+        if self.width == 2 and abs(self.threshold - 0.5) > _EVEN and not asked.proba:
+            return [
+                prediction,
+                shares[1],
+                OutputColumn("threshold", np.full(len(answers), self.threshold), ".6f"),
+            ]
+        return [prediction, OutputColumn("confidence", confidence, ".6f"), *shares * asked.proba]
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:
         chances = graph.op("Softmax", self._calibrated_node(graph, outputs), axis=1)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from unskew.base.text import listed
 from unskew.base.wording import percent
 
 
@@ -127,6 +128,18 @@ def site_scores(result: Mapping[str, Any]) -> dict[str, float]:
     """Each site's main score, the worst first."""
     found: dict[str, float] = result.get("site_scores", result.get("site_accuracy", {}))
     return dict(sorted(found.items(), key=lambda item: measures_of(result)[0].sign * item[1]))
+
+
+def off_levels(result: Mapping[str, Any]) -> list[str]:
+    """A sentence for the sites at which the model's answers are too low, and one for too high."""
+    said = result.get("off_level", {})
+    by_side = {side: sorted(site for site in said if said[site] == side) for side in ("low", "high")}
+    remedy = "check how the outcome is recorded there, and predict there with --local"
+    return [
+        f"The model's answers are too {side} at {listed(sites)}, beyond chance: {remedy}."
+        for side, sites in by_side.items()
+        if sites
+    ]
 
 
 def by_site(task: str, scores: Mapping[str, float | None]) -> dict[str, dict[str, float]]:

@@ -53,6 +53,14 @@ class SquaredError(RowLoss):
         return reach
 
 
+def bent(outputs: Tensor, bend: tuple[float, float, float] | None) -> Tensor:
+    if bend is None:
+        return outputs
+    rate, low, high = bend
+    within = outputs.clamp(low, high)
+    return (rate * within).expm1() / rate + (rate * within).exp() * (outputs - within)
+
+
 @dataclass(frozen=True)
 class Regression(Task):
     target: Quantity
@@ -67,7 +75,10 @@ class Regression(Task):
         return SquaredError()
 
     def in_own_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return self.answers(outputs), self.answers(targets)
+        return self.answers(outputs), self.unscaled(targets)
+
+    def calibrated(self, outputs: Tensor) -> Tensor:
+        return super().calibrated(bent(outputs, self.calibration.bend if self.calibration else None))
 
     @property
     def tally_length(self) -> int:
@@ -79,7 +90,7 @@ class Regression(Task):
 
     def tally_batch(self, outputs: Tensor, targets: Tensor) -> NDArray[np.int64]:
         y, lost = targets[:, 0].double(), ~outputs[:, 0].isfinite()
-        predicted = torch.where(lost, y - _LOST, outputs[:, 0])
+        predicted = torch.where(lost, y - _LOST, self.calibrated(outputs)[:, 0])
         one, error = torch.ones_like(y), y - predicted
         parts = [
             summed(one, lost, error**2, error.abs(), y, y**2, y.abs()),
@@ -154,16 +165,29 @@ class Regression(Task):
         }
 
     def answers(self, outputs: Tensor) -> Tensor:
-        return outputs * self.target.std + self.target.mean
+        return self.unscaled(self.calibrated(outputs))
+
+    def unscaled(self, values: Tensor) -> Tensor:
+        return values * self.target.std + self.target.mean
 
     def columns(self, answers: NDArray[np.float64], asked: ExtraColumns) -> list[OutputColumn]:
         digits = 7 + max(0, int(math.log10(abs(self.target.mean) / self.target.std + 1)))
         return [OutputColumn("prediction", answers[:, 0], f".{digits}g")]
 
     def tail(self, graph: Graph, outputs: str) -> list[Output]:
-        flat = graph.op("Reshape", outputs, graph.constant([-1], np.int64))
+        if self.calibration and self.calibration.bend:
+            outputs = _bent_node(graph, outputs, self.calibration.bend)
+        flat = graph.op("Reshape", self._calibrated_node(graph, outputs), graph.constant([-1], np.int64))
         dtype: type = np.float32
         if abs(self.target.mean) > _FAR * self.target.std:
             flat, dtype = graph.op("Cast", flat, to=_ONNX_DOUBLE), np.float64
         scaled = graph.op("Mul", flat, graph.constant(self.target.std, dtype))
         return [Output("prediction", graph.op("Add", scaled, graph.constant(self.target.mean, dtype)), dtype)]
+
+
+def _bent_node(graph: Graph, outputs: str, bend: tuple[float, float, float]) -> str:
+    rate, low, high, one = (graph.constant(value, np.float32) for value in (*bend, 1))
+    within = graph.op("Clip", outputs, low, high)
+    slope = graph.op("Exp", graph.op("Mul", within, rate))
+    beyond = graph.op("Mul", slope, graph.op("Sub", outputs, within))
+    return graph.op("Add", graph.op("Div", graph.op("Sub", slope, one), rate), beyond)

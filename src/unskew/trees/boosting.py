@@ -66,7 +66,7 @@ class Booster:
         forest = self._bare(
             total, BinRules.under(IN_COUNTS * blur, rows_a_person(blur)) if blur else BinRules()
         )
-        validating = self.patience > 0 and not is_repetitive(variety)
+        validating = self.patience > 0 and not is_repetitive(variety, len(forest.bins.marks))
         course = Course(np.ones((self.grown, 2)).tolist(), [], validating, blur=blur)
         course, spread = self._settled(forest, course, total)
         if not self._is_long_tailed(spread):

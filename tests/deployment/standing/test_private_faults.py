@@ -20,6 +20,7 @@ from unskew.server.standing import runner
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="limits other processes")]
 
 SITES, STEPS, DEADLINE = [f"site-{number}" for number in range(4)], 6, 3
+PAID = ("contribute", "open", "clipped_step", "scores", "finish")
 JOB = f"""rounds = {STEPS}
 model.name = "linear"
 data.classes = {[str(digit) for digit in range(10)]}
@@ -100,9 +101,9 @@ def assert_nothing_lost(rig, id_):
     ],
 )
 def test_a_fault_at_every_stage_is_waited_out(standing, fault, victim, quorum):
-    """With a quorum, a site that is silent in a step is left behind, as the job asks; there it is spared."""
+    """With a quorum, a site that is silent before anyone has paid is left behind; there it is spared."""
     rig, stages = standing(4), []
-    wanted = ("contribute", "open", "scores", "finish") if (victim, quorum) == ("site", 3) else ()
+    wanted = PAID if (victim, quorum) == ("site", 3) else ()
 
     def script(server):
         return partial(at_each_stage, partial(strike, fault, victim == "server" and server.pid), wanted)
@@ -118,6 +119,7 @@ def test_a_fault_at_every_stage_is_waited_out(standing, fault, victim, quorum):
 
     assert_nothing_lost(rig, id_)
     assert sum("contribute" in stage for stage in stages) == 2 and "scores" in " ".join(stages), stages
+    assert "clipped_step" in " ".join(stages), stages
 
 
 def test_a_ledger_that_cannot_be_written_is_waited_for(standing):

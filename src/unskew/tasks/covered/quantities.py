@@ -36,7 +36,7 @@ _MOST_STRIPS = 8
 
 class ErrorCover(ScoreCover):
     def facts(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        predicted = outputs[:, 0].nan_to_num(0.0, 0.0, 0.0)
+        predicted = self.task.calibrated(outputs)[:, 0].nan_to_num(0.0, 0.0, 0.0)
         return torch.stack([predicted, targets[:, 0] - predicted], 1)
 
     def hide(self, tally: Ints, facts: Floats, blur: Blur) -> None:
