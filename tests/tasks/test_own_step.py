@@ -32,14 +32,15 @@ def collate(items):
 def step(model, batch): return (model(batch["ids"], batch["age"]) - batch["y"]) ** 2
 def error(model, batch): return step(model, batch).sqrt()
 def mean(model, batch): return step(model, batch).mean()
+def logged(model, batch): return {"loss": step(model, batch)}
 def detached(model, batch): return step(model, batch).detach()
 """
-ALLOW = [f"glue:{name}" for name in ("Reader", "step", "collate", "error", "last")]
+ALLOW = [f"reader:{name}" for name in ("Reader", "step", "collate", "error", "last")]
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("step")).joinpath("glue.py").write_text(CODE)
+    (folder := tmp_path_factory.mktemp("step")).joinpath("reader.py").write_text(CODE)
     return folder
 
 
@@ -47,8 +48,12 @@ def run(home, out, **changes):
     table = {
         "rounds": 3,
         "privacy": {"guard": False},
-        "data": {"source": ["glue:notes", "glue:later"], "test": "glue:last", "collate": "glue:collate"},
-        "model": {"name": "glue:Reader", "step": "glue:step", "metrics": {"error": "glue:error"}},
+        "data": {
+            "source": ["reader:notes", "reader:later"],
+            "test": "reader:last",
+            "collate": "reader:collate",
+        },
+        "model": {"name": "reader:Reader", "step": "reader:step", "metrics": {"error": "reader:error"}},
         "method": {"name": "summed", "optimizer": "sgd"},
         "train": {"lr": 0.01, "schedule": "constant", "compression": "none", "clip": 0, "micro_batch": 7},
     }
@@ -69,19 +74,24 @@ def test_it_is_the_plain_loop_on_the_pooled_items(home, tmp_path):
     assert_same(ran.weights, net.state_dict())
     assert ran.result["loss"] == pytest.approx(own["step"](net, test).mean().item(), rel=1e-4)
     assert ran.result["metrics"]["error"] == pytest.approx(own["error"](net, test).mean().item(), rel=1e-4)
-    trained, source = unskew.load(ran.folder, ALLOW), f"{home / 'glue.py'}:last"
+    trained, source = unskew.load(ran.folder, ALLOW), f"{home / 'reader.py'}:last"
     assert trained.evaluate(source)["loss"] == pytest.approx(ran.result["loss"])
     with pytest.raises(unskew.InputError, match="from your own code"):
         trained.predict(source)
-    with pytest.raises(unskew.InputError, match="--allow glue:collate"):
-        unskew.load(ran.folder, [name for name in ALLOW if name != "glue:collate"]).evaluate(source)
+    with pytest.raises(unskew.InputError, match="--allow reader:collate"):
+        unskew.load(ran.folder, [name for name in ALLOW if name != "reader:collate"]).evaluate(source)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": {"step": "glue:mean"}}, "not one value for each of"),
-        ({"model": {"step": "glue:detached"}}, "passes no gradient"),
+        ({"model": {"step": "reader:mean"}}, "not one value for each of"),
+        ({"model": {"step": "reader:detached"}}, "passes no gradient"),
+        ({"model": {"step": "reader:logged"}}, "gives a dict. Return just the tensor"),
+        (
+            {"data": {"source": "reader:notes"}, "simulation": {"alpha": 0.1}},
+            "no classes that unskew can see",
+        ),
         ({"data": {"collate": None}}, r"set data\.collate for your own.*equal size"),
         ({"model": {"step": None, "metrics": None}}, r"data\.collate makes the batches of model\.step"),
         ({"data": {"task": "regression"}}, r"remove data\.task"),

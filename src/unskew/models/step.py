@@ -35,11 +35,14 @@ class _Function(NamedTuple):
 
     def by_row(self, model: nn.Module, batch: Any, rows: int) -> Tensor:
         found = self.call(model, batch)
-        if not isinstance(found, Tensor) or found.shape not in ((rows,), (rows, 1)):
-            given = f"shape {list(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
+        if not isinstance(found, Tensor):
             raise self.failure(
-                f'gives {given}, not one value for each of {rows} rows. Use reduction="none", and average '
-                "over all axes but the first"
+                f"gives a {type(found).__name__}. Return just the tensor, with a value for each row"
+            )
+        if found.shape not in ((rows,), (rows, 1)):
+            raise self.failure(
+                f"gives shape {list(found.shape)}, not one value for each of {rows} rows. Use"
+                ' reduction="none", and average over all axes but the first'
             )
         return found.as_subclass(Tensor).reshape(rows).float()  # MONAI's own kind miscounts its rows
 

@@ -14,10 +14,12 @@ from unskew.errors import InputError
 from unskew.job.simulation import DEFAULT_SITES, SimulationSpec
 from unskew.simulation import splits
 from unskew.simulation.corruptions import DEGREES_PER_DOMAIN, assign_domains, rotate
-from unskew.simulation.labels import Numbering, distinct
+from unskew.simulation.labels import Banding, Numbering, distinct
 from unskew.simulation.splits import Ints
 
 log = logging.getLogger(__name__)
+
+_BY_CLASS = ("dirichlet", "classes", "shards")
 
 
 def partition(
@@ -30,6 +32,12 @@ def partition(
         raise InputError(
             f"The default of {DEFAULT_SITES} sites less {spec.attackers} attackers leaves no honest one. "
             f"Set simulation.sites, which includes the attackers, above {spec.attackers}."
+        )
+    if isinstance(classes, Banding) and len(classes) == 1 and spec.chosen_split in _BY_CLASS:
+        raise InputError(
+            f"The split {spec.chosen_split} skews the sites by class, and this task has no classes that"
+            " unskew can see, so they would all be alike. List each site's own data in data.source, or name a"
+            " table's column of sites with simulation.by."
         )
     y, rng = classes.of(raw), stream(seed, "split")
     by_person = spec.deal == "people" and raw.groups() is not None
