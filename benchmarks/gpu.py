@@ -13,7 +13,7 @@ import torch
 import unskew
 from unskew.census.stages import local_schema
 from unskew.data.read import read_data, read_test
-from unskew.models.builtin import cnn
+from unskew.models.build import build_model
 
 BATCH, SHORTFALL = 256, 0.05  # of accuracy, beyond which it fails
 
@@ -25,7 +25,7 @@ def bare(job, device):
         [part.to(device) for part in schema.encode(raw).pair(torch.arange(len(raw)))] for raw in raws
     )
     torch.manual_seed(0)
-    net = cnn(schema.input_shape, len(schema.classes), "none").to(device)
+    net = build_model(job.model, schema.input_shape, len(schema.classes), job.seed).to(device)
     optimizer = torch.optim.AdamW(net.parameters(), 1e-3)
     for _ in range(round(job.passes)):
         for rows in torch.randperm(len(x), device=device).split(BATCH):
@@ -33,7 +33,12 @@ def bare(job, device):
             torch.nn.functional.cross_entropy(net(x[rows]), y[rows]).backward()
             optimizer.step()
     with torch.no_grad():
-        return (net(test_x).argmax(1) == test_y).float().mean().item()
+        return (
+            (torch.cat([net.eval()(some) for some in test_x.split(BATCH)]).argmax(1) == test_y)
+            .float()
+            .mean()
+            .item()
+        )
 
 
 def federated(job, device):

@@ -1,6 +1,8 @@
-"""A site's pass over made-up volumes: its memory by their number, and its time beside a bare loop.
+"""A guarded run on made-up volumes: its memory by their number, and a pass's CPU beside a bare loop's.
 
-python benchmarks/scans.py
+    python benchmarks/scans.py
+
+The one site and the server share a process, so both figures include the server's work.
 """
 
 import csv
@@ -13,73 +15,75 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 import torch
+from monai.losses import DiceCELoss
 
-from unskew.base.rng import streams
-from unskew.census.stages import local_schema
-from unskew.client.training.trainer import Trainer
-from unskew.data.read import read_data
-from unskew.data.spec import DataSpec
+import unskew
 from unskew.models.builtin import unet
-from unskew.models.flat import FlatModel
-from unskew.strategies.train import Train
-from unskew.tasks import task_of
 
-SPEC = DataSpec(files="scan", label="mask", task="segmentation")
-SIZE = (40, 56, 40)
+SIZE = (40, 48, 40)
 
 
 def write(folder, count):
-    rng, rows = np.random.default_rng(0), [("scan", "mask")]
+    rng, rows = np.random.default_rng(0), []
     for number in range(count):
         volume = rng.normal(500, 100, SIZE).astype(np.int16)
-        rows.append(paths := [str(folder / f"{kind}{number}.nii.gz") for kind in rows[0]])
+        rows.append(paths := [str(folder / f"{kind}{number}.nii.gz") for kind in ("scan", "mask")])
         for array, path in zip((volume, (volume > 700).astype(np.uint8)), paths, strict=True):
             sitk.WriteImage(sitk.GetImageFromArray(array), path)
     return rows
 
 
-def bare_row(paths):
-    x, y = (torch.from_numpy(sitk.GetArrayFromImage(sitk.ReadImage(path))).float() for path in paths)
-    return ((x - x.mean()) / x.std())[None], y.long()
+def bare_batch(rows):
+    x, y = (
+        torch.stack([torch.from_numpy(sitk.GetArrayFromImage(sitk.ReadImage(path))) for path in own])[:, None]
+        for own in zip(*rows, strict=True)
+    )
+    std, mean = torch.std_mean(x.float(), (2, 3, 4), keepdim=True)
+    return (x - mean) / std, y.long()
 
 
-def site(table, compare):
-    """Its peak memory in MB; and if it is to `compare`, the ratio of the CPU times."""
+def bare_pass(rows):
+    net, loss = unet((1, *SIZE), 2), DiceCELoss(include_background=False, to_onehot_y=True, softmax=True)
+    optimizer, start = torch.optim.AdamW(net.parameters()), time.process_time()
+    for x, y in torch.utils.data.DataLoader(rows, 10, shuffle=True, collate_fn=bare_batch):
+        optimizer.zero_grad()
+        loss(net(x), y).backward()
+        optimizer.step()
+    return time.process_time() - start
+
+
+def run(folder, rows, rounds):
+    """Its peak memory in MB, and each round's CPU over that of a bare pass just before. A round is a pass."""
     torch.set_num_threads(1)
-    raw = read_data(table, SPEC)
-    schema = local_schema(raw, SPEC)
-    samples, net, loss = schema.encode(raw), unet(schema.input_shape, 2), task_of(schema).loss()
-    trainer = Trainer(model := FlatModel(net), samples, Train(), loss, streams(0))
-    params = model.read()[0]
+    with (folder / "scans.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("scan", "mask"), *rows])
+    data = {"source": "scans.csv", "files": "scan", "label": "mask", "task": "segmentation", "holdout": 0}
+    keys = {"rounds": rounds, "data": data, "model": {"name": "unet"}, "simulation": {"sites": 1}}
+    peaks, ratios, before = [], [], []
 
-    def ours():
-        trainer.gradient(params, torch.arange(len(raw)), torch.empty_like(params), mean=False)
+    def watch(line):
+        if before:
+            ratios.append((time.process_time() - before[1]) / before[0])
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+        if line["round"] < rounds:
+            before[:] = bare_pass(rows), time.process_time()
 
-    def bare():
-        stack = lambda rows: torch.utils.data.default_collate([*map(bare_row, rows)])  # noqa: E731
-        for x, y in torch.utils.data.DataLoader(raw.paths, samples.inputs.most_rows, collate_fn=stack):
-            loss.rows(net(x), y).sum().backward()
-
-    ours()
-    peak, seconds = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, {ours: [], bare: []}
-    for work in (bare, ours) * 2 * compare:
-        start = time.process_time()
-        work()
-        seconds[work].append(time.process_time() - start)
-    return peak, compare and min(seconds[ours]) / min(seconds[bare])
+    out = folder / f"run-{len(rows)}"
+    unskew.simulate(unskew.Job.from_table(keys, folder), out, watch=watch, device="cpu", report=False)
+    assert unskew.load(out).schema.input_shape == (1, *SIZE), "the patches are not the bare loop's volumes"
+    return peaks[0], ratios
 
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        rows, table = write(Path(scratch), 500), Path(scratch, "scans.csv")
-        for count in (50, 500):
-            with table.open("w", newline="") as file:
-                csv.writer(file).writerows(rows[: count + 1])
+        rows = write(Path(scratch), 500)
+        for count, rounds in ((50, 4), (500, 1)):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
-                peak, ratio = pool.apply(site, (table, count == 50))
+                peak, ratios = pool.apply(run, (Path(scratch), rows[:count], rounds))
+            shown = ", ".join(f"{ratio:.2f}" for ratio in ratios)
             print(
-                f"{count} volumes: {peak:,.0f} MB"
-                + f"; a pass takes {ratio:.2f} of a bare loop" * bool(ratio)
+                f"{count} volumes: {peak:,.0f} MB" + f"; passes take {shown} of a bare one" * bool(ratios),
+                flush=True,
             )
 
 
