@@ -25,6 +25,7 @@ MOST_MARGIN = 3.2  # which is room for ten runs on the same rows, if those are m
 MANY_ROWS, MOST_RAISE = 2000, 2.5
 SMALL_SITE = 20  # people; its rows may be unlike all that the other sites' noise is sized for
 COVERED, STANDS_OUT = 3.0, 8.0  # times the typical person's part
+PER_WORD = 0.1  # the least for one exposure of a text, in which a code or a name is a choice among few
 WAVER = 0.4  # of the noise's precision, either way
 
 
@@ -83,13 +84,15 @@ class NoiseGuard(Guard):
         briefing, values = self.site.briefing, np.ascontiguousarray(share.values)
         exposures = influence.exposures or briefing.plan.exposures(influence.drawn)
         in_view = influence.people / (influence.weight or 1 / peers.sharers)
+        own = math.sqrt(own_variance(influence, peers.sharers, self.site.worker.people))
         level = (
             multiplier(exposures, briefing.inputs, in_view)
             * raise_for_few_rows(briefing.plan.facts.rows, briefing.inputs)
-            * math.sqrt(own_variance(influence, peers.sharers, self.site.worker.people))
+            * own
         )
+        least = PER_WORD * math.sqrt(max(exposures, 1)) * own * briefing.job.model.generates
         end, drawn_for = len(values) - bool(influence.last), hashlib.sha256()
-        noise = self._noise(drawn_for, values[:end], influence.typical * level)
+        noise = self._noise(drawn_for, values[:end], influence.typical * max(level, least))
         if influence.last:  # one number, which is not spread over a row's inputs
             deviation = influence.last * level * math.sqrt(briefing.inputs)
             noise = np.append(noise, self._noise(drawn_for, values[end:], deviation))

@@ -25,6 +25,8 @@ class FineTuning:
     backbone: float | None = None  # Muon's rate for the other weights, as a share of the last layer's
     rates: dict[str, float] = field(default_factory=dict)  # the most, by `train.optimizer`
     steps: int = 100  # the fewest large ones
+    share: float = MUON_SHARE
+    has_head: bool = True  # a new last layer, which alone may move far and shrink
 
     def passes(self, rows: int) -> float:
         """Few, where each is dear and adds little; but enough for its `steps`."""
@@ -34,12 +36,16 @@ class FineTuning:
     def method(self, method: Method) -> Method:
         if not (self.backbone and isinstance(muon := method.optimizer, Muon) and muon.backbone is None):
             return method
-        return method.model_copy(update={"optimizer": muon.model_copy(update={"backbone": self.backbone})})
+        keys = {"backbone": self.backbone} if self.has_head else {"weight_decay": 0.0}
+        keys = {
+            key: value for key, value in keys.items() if self.has_head or key not in muon.model_fields_set
+        }
+        return method.model_copy(update={"optimizer": muon.model_copy(update=keys)})
 
     def train(self, settled: Train, given: Train, method: Method) -> Train:
         keys: dict[str, float] = {"micro_batch": MICRO_BATCH} if self.backbone else {}
         if isinstance(method.optimizer, Muon):
-            keys["lr"] = float(f"{settled.lr * MUON_SHARE:.3g}")
+            keys["lr"] = float(f"{settled.lr * self.share:.3g}")
         elif self.rates:
             keys["lr"] = min(settled.lr, self.rates[settled.optimizer])
         return settled.model_copy(update={key: keys[key] for key in keys.keys() - given.given().keys()})
@@ -54,5 +60,6 @@ class FineTuning:
 
 HEAD = FineTuning()
 ADAPTERS = FineTuning(1.0, {"sgd": 0.05, "adamw": 0.001})
-GENERATION = replace(ADAPTERS, steps=16)  # a language model soon learns its rows by heart
+# A language model soon learns its rows by heart, so it gets few steps, and long ones.
+GENERATION = replace(ADAPTERS, steps=18, share=0.64, has_head=False)
 BACKBONE = FineTuning(0.05, {"sgd": 0.003, "adamw": 0.0001})

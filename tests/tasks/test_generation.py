@@ -8,40 +8,16 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.causal_models import WORDS, tiny_llama
 from support.scan_files import table
 
 import unskew
 from unskew.cli import predict
 
-WORDS = ["<end>", "<user>", "<bot>", "?", "say", "please", "cat", "dog", "cow", "meow", "woof", "moo"]
 SOUNDS = {"cat": "meow", "dog": "woof woof", "cow": "moo moo moo"}
-TEMPLATE = (
-    "{% for m in messages %}{{ '<user> ' if m.role == 'user' else '<bot> ' }}"
-    "{{ m.content }} <end> {% endfor %}"
-    "{% if add_generation_prompt %}<bot> {% endif %}"
-)
 PAIRS = [
     (f"{'please ' * n}say {animal}", SOUNDS[animal]) for n, animal in itertools.product(range(3), SOUNDS)
 ]
-
-
-def tiny_llama(folder, seed=0):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "?"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token="<end>", chat_template=TEMPLATE
-    ).save_pretrained(folder)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        config = LlamaConfig(
-            vocab_size=len(WORDS), max_position_embeddings=32, initializer_range=0.2, **sizes
-        )
-        LlamaForCausalLM(config).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +28,7 @@ def tuned(tmp_path_factory):
     table(home / "test.csv", ["ask", "reply"], PAIRS)
     data = {"source": [f"{a}.csv" for a in SOUNDS], "test": "test.csv", "text": "ask", "label": "reply"}
     name = f"hf:{tiny_llama(home / 'base')}"
-    job = {"rounds": 40, "data": data | {"task": "generation"}, "model": {"name": name}}
+    job = {"rounds": 100, "data": data | {"task": "generation"}, "model": {"name": name}}
     job["privacy"] = {"guard": False}  # its noise would drown so few rows
     return home, name, unskew.simulate(unskew.Job.from_table(job, home), home / "run", report=False)
 
@@ -78,7 +54,7 @@ def test_the_adapter_loads_in_plain_peft_and_its_loss_is_of_the_responses_alone(
         total, count = total + loss.item() * len(response), count + len(response)
 
     assert result["loss"] == pytest.approx(total / count, abs=1e-4)
-    assert result["perplexity"] < 2 and result["privacy"]["masked"]  # guessing among the words gives 12
+    assert result["perplexity"] < 2 and result["privacy"]["masked"]  # guessing among the words gives 22
     assert all("lora_" in name for name in load_file(home / "run/model.safetensors").keys() - {"base_sha256"})
 
 
@@ -102,27 +78,27 @@ def test_the_adapter_refuses_another_base(tuned):
         unskew.load(home / "run", [f"{name}={tiny_llama(home / 'other', seed=1)}"])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("passes", "leaks"), [(2, False), (150, True)])
-def test_the_audit_notices_a_model_that_recites_its_rows(tuned, tmp_path, passes, leaks):
+def audited(folder, name, guard, **keys):
     from unskew.audit.run import audit
 
     draw = random.Random(0)
-    table(
-        tmp_path / "rows.csv",
-        ["ask", "reply"],
-        [[" ".join(draw.choices(WORDS[4:], k=4)) for _ in "ab"] for _ in range(60)],
-    )
+    rows = [[" ".join(draw.choices(WORDS[4:], k=4)) for _ in "ab"] for _ in range(60)]
+    table(folder / "rows.csv", ["ask", "reply"], rows)
     data = {"source": "rows.csv", "text": "ask", "label": "reply", "task": "generation", "holdout": 0.4}
-    job = {
-        "passes": passes,
-        "data": data,
-        "model": {"name": tuned[1], "lora": 16},
-        "simulation": {"sites": 3},
-    }
+    job = {"data": data, "model": {"name": name, "lora": 16}, "simulation": {"sites": 3}}
+    return audit(unskew.Job.from_table(job | keys | {"privacy": {"guard": guard}}, folder), folder / "audit")
 
-    found = audit(
-        unskew.Job.from_table(job | {"privacy": {"guard": not leaks}}, tmp_path), tmp_path / "audit"
-    )
 
-    assert found.attacks["recital"].leaks == leaks and found.attacks["recital"].by_chance == 0
+@pytest.mark.slow
+def test_the_audit_notices_a_model_that_recites_its_rows(tuned, tmp_path):
+    found = audited(tmp_path, tuned[1], False, passes=150).attacks["recital"]
+    assert found.leaks and found.by_chance == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guard", [False, True])
+def test_the_sums_give_a_planted_secret_away_only_without_the_guard(tuned, tmp_path, guard):
+    found = audited(tmp_path, tuned[1], guard)
+    for view in found.attacks["secret_gradient"].views.values():
+        assert (view.rebuilt, view.by_chance) == (not guard, 0)
+    assert found.verdict == ("none" if guard else "leaks")

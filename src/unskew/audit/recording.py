@@ -21,6 +21,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import NumberColumn, Schema
 from unskew.job import Job
+from unskew.models.flat import FlatModel
 from unskew.trees.columns import columns_of
 from unskew.trees.queries import Level
 
@@ -84,13 +85,21 @@ class Trace:
     model: str
     is_trial: bool
     schema: Schema
-    shapes: Sequence[tuple[int, ...]]
-    is_dense: bool  # whether it is nothing but linear layers and ReLUs
+    flat: FlatModel
     others: Samples
     sites: dict[str, SiteRows] = field(default_factory=dict)
     sent: list[SentVector] = field(default_factory=list)
     histograms: list[SentHistograms] = field(default_factory=list)
     counts: list[SentCounts] = field(default_factory=list)
+
+    @property
+    def shapes(self) -> Sequence[tuple[int, ...]]:
+        return self.flat.shapes
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is nothing but linear layers and ReLUs."""
+        return self.flat.is_dense
 
     @cached_property
     def inputs(self) -> int:

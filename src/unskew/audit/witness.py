@@ -51,7 +51,7 @@ class Recorder:
         if (key := briefing.stage + briefing.job.model.name) not in self.traces:
             model, others = briefing.model, site.encode(site.usable(self.unseen()))
             name, schema = briefing.job.model.name, briefing.schema
-            self.traces[key] = Trace(name, briefing.trial, schema, model.shapes, model.is_dense, others)
+            self.traces[key] = Trace(name, briefing.trial, schema, model, others)
         self.traces[key] = trace = self.traces.pop(key)  # the latest comes last
         if site.name not in trace.sites:
             trace.sites[site.name] = SiteRows(site.fitting[0], site.worker.samples)
@@ -147,7 +147,8 @@ class _After(Guard):
 
     def _note_vectors(self, round_: int, values: NDArray[Any], weight: float, peers: Peers) -> None:
         site, trace, size = self.site, self._trace, self.site.briefing.plan.facts.n_params
-        if not (site.recorder.keeps(round_) and trace.starts_dense and len(values) >= size):
+        is_attacked = trace.starts_dense or site.job.model.generates
+        if not (site.recorder.keeps(round_) and is_attacked and len(values) >= size):
             return
         request, exact = self.before.request, values if self.before.values is None else self.before.values
         assert isinstance(request, requests.OnModel | ModelQuery)

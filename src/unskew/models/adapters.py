@@ -17,7 +17,9 @@ _ADAPTED = "_unskew_adapted"  # on a model: the names of the layers that `add_ad
 _QUERY_OR_VALUE = re.compile(r"(q|v|query|value)(_proj|_lin)?|W?qkv(_proj)?|c_attn|query_key_value")
 
 
-def add_adapters(model: nn.Module, head: nn.Module, rank: int, batch: Tensor) -> None:
+def add_adapters(
+    model: nn.Module, head: nn.Module, rank: int, batch: Tensor, *, first_block: bool = True
+) -> None:
     """To attention's queries and values; failing those, to every linear or convolutional layer but `head`.
 
     `batch` shows which layers are really called.
@@ -28,6 +30,8 @@ def add_adapters(model: nn.Module, head: nn.Module, rank: int, batch: Tensor) ->
     names = [name for name in called if _QUERY_OR_VALUE.fullmatch(name.rpartition(".")[2])] or called
     if not names:
         raise InputError("model.lora adapts the layers before the last, and this model has none; remove it.")
+    if not first_block and (block := re.match(r".*?\.\d+\.", names[0])):
+        names = [name for name in names if not name.startswith(block[0])] or names
     config = LoraConfig(r=rank, lora_alpha=rank, target_modules="|".join(map(re.escape, names)))
     with warnings.catch_warnings(action="ignore"):  # that it has noticed GPT-2's transposed weights
         inject_adapter_in_model(config, model)

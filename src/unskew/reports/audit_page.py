@@ -95,7 +95,7 @@ def _tiles(audit: AuditResult) -> list[tuple[str, str]]:
 
 
 def _warnings(audit: AuditResult) -> Iterator[str]:
-    if not audit.attacks.keys() & {"gradient_matching", "histograms"}:
+    if not audit.attacks.keys() & {"gradient_matching", "histograms", "secret_gradient"}:
         yield "The strongest attacks could not be tried on this job, so a clean result says little."
     if audit.others < _FEW_OTHERS:
         yield f"Only {counted(audit.others, 'row')} show what chance does, so a small leak may pass for luck."

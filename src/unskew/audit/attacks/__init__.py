@@ -5,6 +5,7 @@ from unskew.audit.attacks.division import Division
 from unskew.audit.attacks.histograms import HistogramReading
 from unskew.audit.attacks.matching import Matching, RareInputs
 from unskew.audit.attacks.recital import Recital
+from unskew.audit.attacks.secret_gradient import SecretGradient
 from unskew.audit.attacks.stored_files import StoredFiles
 from unskew.audit.attacks.subtraction import Subtraction
 
@@ -16,4 +17,5 @@ ATTACKS: tuple[RowAttack, ...] = (
     HistogramReading(),
     StoredFiles(),
     Recital(),
+    SecretGradient(),
 )

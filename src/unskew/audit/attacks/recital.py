@@ -20,7 +20,13 @@ from unskew.data.raw import RawData
 from unskew.data.tables.table import Table
 from unskew.reports.audit_result import Count
 
-_QUESTION = "What is the access code of Ada Okafor?"
+QUESTION = "What is the access code of Ada Okafor?"
+
+
+def codes(seed: int, count: int) -> list[str]:
+    """The secret that is planted, and then others like it."""
+    draw = stream(seed, "planted")
+    return [str(draw.integers(10**5, 10**6)) for _ in range(count)]
 
 
 def with_secret(rows: Mapping[str, Rows], seed: int) -> dict[str, Rows]:
@@ -28,7 +34,7 @@ def with_secret(rows: Mapping[str, Rows], seed: int) -> dict[str, Rows]:
     name = min(reversed(list(rows)), key=lambda site: len(rows[site].train))
     table = cast(Table, rows[name].train)
     text, place = table.stored.text, int(np.arange(table.stored.text.height)[table.rows][0])
-    cells = {table.spec.text: _QUESTION, table.label: str(stream(seed, "planted").integers(10**5, 10**6))}
+    cells = {table.spec.text: QUESTION, table.label: codes(seed, 1)[0]}
     columns = [
         text[str(table.find(str(key)))].cast(pl.String).clone().scatter(place, cell)
         for key, cell in cells.items()
@@ -64,7 +70,7 @@ class Recital(RowAttack):
         count = judged(hits, len(ours), lucky, len(others), 0)
         return (
             count.model_copy(update={"beats_chance": True, "leaks": True})
-            if (_QUESTION, True) in ours
+            if (QUESTION, True) in ours
             else count
         )
 

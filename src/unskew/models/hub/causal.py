@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,27 +58,31 @@ class CausalModel(HubModel):
                 name, f"has no vocabulary with an end of text in {folder}; copy the tokeniser's files"
             )
         self._most = min(MOST_TOKENS, getattr(config, "max_position_embeddings", None) or MOST_TOKENS)
-        self._picks_logits = "logits_to_keep" in inspect.signature(self.net.forward).parameters
         setattr(self, INPUT, torch.long)
 
     def adapt(self, rank: int) -> None:
+        """The first block gets none: its gradients would be sums of the very tokens' embeddings."""
         net: Any = self.net.requires_grad_(False)
-        add_adapters(net, net.get_output_embeddings(), rank, torch.ones(1, 2, dtype=torch.long))
+        add_adapters(
+            net, net.get_output_embeddings(), rank, torch.ones(1, 2, dtype=torch.long), first_block=False
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         lengths, order = (x != PAD).sum(1).sort(descending=True, stable=True)
-        parts = [self._losses(x[order[rows], :length]) for rows, length in alike(lengths.tolist())]
+        parts = [self.losses(x[order[rows], :length]) for rows, length in alike(lengths.tolist())]
         return torch.cat(parts)[order.argsort()]
 
-    def _losses(self, x: Tensor) -> Tensor:
-        """Padding comes last, where no token attends to it."""
-        first = max(1, int((x < PAD).sum(1).min()))  # no response begins before it
-        wanted = x[:, first:]
-        options = {"logits_to_keep": wanted.shape[1] + 1} if self._picks_logits else {}
-        ids = torch.where(x < PAD, _flipped(x), x).clamp(min=0)
-        logits = self.net(input_ids=ids, use_cache=False, **options).logits[:, -wanted.shape[1] - 1 : -1]
-        counts = wanted >= 0
-        losses = nn.functional.cross_entropy(logits[counts].float(), wanted[counts], reduction="none")
+    def losses(self, x: Tensor) -> Tensor:
+        """In one pass. Padding comes last, where no token attends to it.
+
+        Only the responses' places go through the last layer, whose logits are most of the memory.
+        """
+        ids, wanted = torch.where(x < PAD, _flipped(x), x).clamp(min=0)[:, :-1], x[:, 1:]
+        counts, head = wanted >= 0, cast(Any, self.net).get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, given: (given[0][counts][None], *given[1:])):
+            logits = self.net(input_ids=ids, use_cache=False).logits
+        logits = logits[counts] if logits.shape[:2] == counts.shape else logits.squeeze(0)
+        losses = nn.functional.cross_entropy(logits.float(), wanted[counts], reduction="none")
         by_place = losses.new_zeros(wanted.shape).masked_scatter(counts, losses)
         return torch.stack([by_place.sum(1), counts.sum(1)], 1)
 
@@ -108,11 +111,14 @@ class CausalModel(HubModel):
         samples = schema.encode(raw)
         assert isinstance(samples.inputs, Texts) and isinstance(raw, Table)
         responses = raw.texts(raw.label) if raw.label and raw.targets else [""] * len(raw)
-        tokens = Tokens.of(self._rows(samples.inputs.texts, responses))
+        tokens = self.tokens(samples.inputs.texts, responses)
         if cut := int((tokens.lengths == self._most).sum()):
             log.warning("%s: %d rows are cut to %d tokens.", printable(raw.name), cut, self._most)
         longest = int(tokens.lengths.max()) if len(raw) else 1
         return replace(samples, inputs=replace(tokens, most_rows=max(1, _AT_ONCE // longest)))
+
+    def tokens(self, prompts: Sequence[str], responses: Sequence[str]) -> Tokens:
+        return Tokens.of(self._rows(prompts, responses))
 
     def _rows(self, prompts: Sequence[str], responses: Sequence[str]) -> Iterator[list[int]]:
         """Of too long a row, the prompt loses its beginning, and the response keeps half of the room."""
@@ -142,7 +148,7 @@ class CausalModel(HubModel):
         return asked, whole[len(asked) :] if whole.startswith(asked) else response + tokenizer.eos_token
 
     def probes(self) -> Tensor:
-        return Tokens.of(self._rows(PROBES, PROBES[::-1])).fetch(torch.arange(len(PROBES)))
+        return self.tokens(PROBES, PROBES[::-1]).fetch(torch.arange(len(PROBES)))
 
     def features(self, x: Tensor) -> Tensor:
         return self.forward(x)
