@@ -63,7 +63,7 @@ class Rules(Settings):
 
     masked: bool = Field(False, description="Send only shares of masked sums, never this site's own update.")
     guard: bool = Field(True, description="With false, also take jobs that set `privacy.guard = false`.")
-    reruns: int = Field(30, ge=1, description="The most guarded jobs that may train on any one row.")
+    reruns: int = Field(20, ge=1, description="The most guarded jobs that may train on any one row.")
     min_sites: int | None = Field(
         None, ge=1, description="The fewest sites in a job and in any private sum. Default: 3 in a sum."
     )

@@ -63,6 +63,8 @@ class Plan:
 
     def exposures(self, drawn: float) -> float:
         """How many updates a person is in over the run, if each has this fraction of the site's people."""
+        if self.method.curriculum.name != "all":  # it may take the same few, so that passes last longer too
+            drawn = 1.0 if self.passes is None else 1 / drawn
         sites = 1 if isinstance(self.method.loop, Relay) else self.cohort_size
         return self.round_count() * drawn * sites / self.facts.sites
 

@@ -10,6 +10,7 @@ from unskew.client.guards.guard import Guard
 from unskew.client.policy import Policy
 from unskew.errors import BadMessage
 from unskew.job import Job
+from unskew.job.guard import check_guardable
 from unskew.job.prospect import Prospect
 from unskew.protos.payload import Body
 from unskew.protos.requests import Hello, Receipt, Request
@@ -37,6 +38,8 @@ class WithinPolicy(Guard):
     job: Job
 
     def admit(self, request: Request[Any]) -> None:
+        if isinstance(request, Hello):
+            check_guardable(self.job)
         if isinstance(request, Hello) and request.sites is not None:
             self.policy.check_sites(request.sites)
             if self.job.guarantee:

@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from unskew.analyses.validation.scheme import MOST_FOLDS
 from unskew.client.guards.guard import Guard
 from unskew.client.policy import Refusal
-from unskew.data.raw import RawData, fingerprint
-from unskew.data.tables.table import Table
 from unskew.errors import InputError
 from unskew.protos.requests import Brief, Hello, Request
 
@@ -28,13 +26,6 @@ FORMAT = 1
 TRAINED = "trained"  # the name of the site's memory, and in a run's store the mark that it is counted there
 
 Keys = NDArray[np.uint64]
-
-
-def keys_of(raw: RawData) -> Keys:
-    """The same in any job. A Dataset's rows are known only by its name and their position."""
-    if isinstance(raw, Table):
-        return raw.row_keys()
-    return raw.fingerprints() ^ np.uint64(fingerprint(raw.name.encode()) if raw.kind == "dataset" else 0)
 
 
 @dataclass(frozen=True)
@@ -83,7 +74,7 @@ class FewReruns(Guard):
         if job.analysis or job.guarantee or not job.is_guarded:
             return
         trainings = Trainings(self.memory(TRAINED))
-        keys = np.append(keys_of(rows.train), keys_of(rows.held) if len(rows.held) else np.zeros(0, "u8"))
+        keys = np.concatenate([own.row_keys() for own in (rows.train, rows.held) if len(own)])
         if (earlier := trainings.most(keys, run)) >= self.site.policy.rules.reruns:
             raise _too_many(earlier)
         if isinstance(request, Brief):
@@ -97,9 +88,9 @@ class FewReruns(Guard):
 def _too_many(earlier: int) -> Refusal:
     return Refusal(
         f"Some of this site's rows have trained in {earlier:,} guarded jobs. Whoever keeps the sums of many"
-        " more can average their noise away. To go on, ask for a job with privacy.epsilon; or set"
-        f" `reruns = {2 * earlier}` in a file, and start again with --policy FILE. `unskew audit JOB --runs"
-        f" {2 * earlier}` shows what that gives away.",
+        f" more can average their noise away; `unskew audit JOB --runs {2 * earlier}` shows what that gives."
+        f" To go on, ask for a job with privacy.epsilon; or set `reruns = {2 * earlier}` in this site's"
+        " policy, the file that --policy names, or `policy` in a SuperNode's config.",
         public=f"its rows have trained in {earlier:,} guarded jobs, whose noise would average out; set"
         " privacy.epsilon, or have its operator raise `reruns` in its policy",
     )

@@ -227,9 +227,20 @@ def test_a_site_takes_an_unguarded_job_only_if_it_has_said_so(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["stratify-relay", "fedgrab", "balancefl", "fedcda"])
-def test_what_cannot_be_made_safe_is_refused_with_the_way_to_run_it(tmp_path, method):
+def test_what_cannot_be_made_safe_is_refused_with_the_way_to_run_it(tmp_path, monkeypatch, method):
     with pytest.raises(InputError, match=r"cannot make.*privacy.guard = false.*--unguarded"):
-        Lab(tmp_path).run(method, **GUARDED)
+        (lab := Lab(tmp_path)).run(method, **GUARDED)
+    monkeypatch.setattr("unskew.server.run.folder.check_new", lambda job: None)
+    with pytest.raises(InputError, match="cannot make"):  # by the sites
+        lab.run(method, **GUARDED)
+
+
+def test_a_curriculum_that_takes_few_rows_is_taken_to_take_the_same_ones():
+    def exposures(method, **budget):
+        job = Job.from_table({"method": method, "train": {"epochs": 1}, **budget})
+        return settle(job, Facts(5, 6000, 2, (3000, 3000), 100)).exposures(0.05)
+
+    assert (exposures("fedbss", rounds=100), exposures("fedbss", passes=5)) == (100, 100)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def with_one_large_site(frame):
 
 
 def with_a_site_of_one_class(frame):
-    apart = (frame["label"] == frame["label"][0]) & (np.arange(len(frame)) < len(frame) / 2)
+    apart = (frame["label"] == frame["label"][0]) & pl.Series(np.arange(len(frame)) < len(frame) / 2)
     return [frame.filter(apart), *dealt(frame.filter(~apart))]
 
 

@@ -53,6 +53,10 @@ class RawData(ABC):
     def fingerprints(self) -> NDArray[np.uint64]:
         """A hash of each row's content, whatever its position and label."""
 
+    def row_keys(self) -> NDArray[np.uint64]:
+        """What a site knows each row by, from job to job."""
+        return self.fingerprints()
+
     @abstractmethod
     def save(self, folder: Path, stem: str) -> Path:
         """Write a file that `saved_spec` reads back as the same rows and labels."""

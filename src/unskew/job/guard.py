@@ -21,9 +21,15 @@ def check_new(job: Job) -> None:
         raise InputError(
             f"auto takes a few large steps, and {key} has no place in them. Remove it, or {remedy}."
         )
+    check_guardable(job)
+
+
+def check_guardable(job: Job) -> None:
+    """Each site checks this for itself, whatever the server has."""
     for why in _obstacles(job) if job.is_guarded else ():
+        problem = f"cannot make {job.method.name} safe: {why}"
         raise InputError(
-            f"The guard cannot make {job.method.name} safe: {why}. To run it unguarded, {UNGUARDED}."
+            f"The guard {problem}. To run it unguarded, {UNGUARDED}.", public=f"its guard {problem}"
         )
 
 

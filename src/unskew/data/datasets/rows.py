@@ -17,7 +17,7 @@ from unskew.data.arrays import Arrays, as_type
 from unskew.data.datasets.source import Source, borrowed
 from unskew.data.drawn import VALUES_AT_ONCE, Drawn, Seeds
 from unskew.data.labels import Labels
-from unskew.data.raw import RawData, mixed
+from unskew.data.raw import RawData, fingerprint, mixed
 from unskew.data.samples import Inputs, Items, Scaling
 from unskew.data.schema import Schema
 from unskew.data.targets.custom import Anything
@@ -58,6 +58,9 @@ class DatasetRows(RawData):
     def fingerprints(self) -> NDArray[np.uint64]:
         """By position, since a Dataset's own transforms may be random."""
         return mixed(self.items[:, 1].astype(np.uint64))
+
+    def row_keys(self) -> NDArray[np.uint64]:
+        return self.fingerprints() ^ np.uint64(fingerprint(self.name.encode()))
 
     def groups(self) -> NDArray[np.uint64] | None:
         return self.owners
