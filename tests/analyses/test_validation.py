@@ -7,7 +7,9 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import optimize, special, stats
 from sklearn.metrics import roc_auc_score
-from support.studies import delong, found, patients
+from support.studies import InMemory, delong, found, patients, split
+
+from unskew.analyses.validation.of_fit import Sketch
 
 PATIENTS = patients()
 SURVIVAL = {"label": "died", "time": "days"}
@@ -53,6 +55,24 @@ def test_the_range_for_a_new_site_is_that_of_real_refits():
     late = frame[frame.stage == "III"]
     assert fit.subgroups["stage"]["III"].observed_over_expected.low > 1  # which the model leaves out
     assert fit.subgroups["stage"]["III"].about_rows == pytest.approx(len(late), abs=8)
+
+
+def test_the_matrix_for_a_new_site_shows_nobody_the_one_person_with_two_rare_levels():
+    frame = patients(600, 5, [1 / 3] * 3)
+    rare = frame.index[frame.site == 0]
+    frame = frame.assign(a=np.where(frame.index.isin(rare[:6]), "y", "n"), b="n")
+    keys = {"data": {"label": "pressure"}, "validation": {"new_site": True}}
+    entries = []
+    for shift in [0, 0, *range(1, 9)]:  # the first is asked twice
+        frame["b"] = np.where(frame.index.isin([rare[5], *rare[10 + shift : 15 + shift]]), "y", "n")
+        sites = InMemory(split(frame), analysis=AGE | {"family": "gaussian", "terms": ["a", "b"]}, **keys)
+        assert sites.conclusion().finding.new_site
+        query, total = next(own for own in sites.opened if isinstance(own[0], Sketch))
+        entries.append((total[1, 2], (total - query.pad(sites.cohorts["1"]))[1, 2]))
+    at_the_server, at_a_site = np.array(entries).T
+
+    assert at_the_server.std() > 1000 and at_a_site[1:].std() > 1
+    assert at_a_site[0] == pytest.approx(at_a_site[1])
 
 
 @pytest.mark.slow

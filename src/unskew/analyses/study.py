@@ -155,9 +155,12 @@ class PeopleRows(ABC):
         """With this site's part of noise as large as so many people, if each of their rows adds 1."""
         values = np.asarray(values, np.float64)
         noise = self.own_normal(values, values.size)
+        return np.asarray(values + noise.reshape(values.shape) * people * self.noise_part())
+
+    def noise_part(self) -> float:
+        """This site's part of noise as large as one person."""
         squared_rows = 1.0 if self.person is None else float(np.mean(np.bincount(self.person) ** 2))
-        part = self.is_guarded * math.sqrt(squared_rows / len(self.seat.roster))
-        return np.asarray(values + noise.reshape(values.shape) * people * part)
+        return self.is_guarded * math.sqrt(squared_rows / len(self.seat.roster))
 
 
 @dataclass(frozen=True, eq=False)

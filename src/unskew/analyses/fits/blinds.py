@@ -8,7 +8,7 @@ they all know and the server does not. That leaves its solution as it is.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -23,6 +23,9 @@ _VEIL = 30.0  # on the entries of an inverse that are not to be read, where its 
 _BLUR = 0.03  # of a figure, as a share
 _MADE_UP_ROWS = 60  # for each regressor, over all sites
 _PEOPLE = 4.0  # whose worth of noise they put on an entry, at the most
+_FLOOR = 2.0  # people, whose worth of noise is besides on each entry that joins two terms
+_PAD = 1e4  # on each entry of a matrix that the server only passes on
+_LEAST_APART = 0.2  # the least eigenvalue of a noised matrix, once each term's own block is the identity
 
 
 class Frame(NamedTuple):
@@ -42,11 +45,11 @@ class Frame(NamedTuple):
     def of(cls, regressors: Sequence[Regressor], units: Floats) -> Frame:
         """A regressor whose unit is 0 repeats earlier ones."""
         kept = [own for own, unit in zip(regressors, units, strict=True) if unit]
-        axes, terms = np.diag([1 / own.scale for own in kept]), np.array([own.term for own in kept])
+        axes = np.diag([1 / own.scale for own in kept])
         if not kept[0].pieces:
             axes[1:, 0] = [-own.centre / own.scale for own in kept[1:]]
         lengths = np.linalg.norm(axes := axes * units[units > 0, None], axis=0)
-        return cls(units > 0, units[units > 0], axes / lengths, lengths, terms[:, None] == terms)
+        return cls(units > 0, units[units > 0], axes / lengths, lengths, _in_one_term(kept))
 
     def scaled(self, matrix: Floats) -> Floats:
         return np.asarray(matrix[np.ix_(self.live, self.live)] * np.outer(self.units, self.units))
@@ -87,11 +90,21 @@ class Blinds(NamedTuple):
         blur = _BLUR * self.cohort.study.guarded * self._normal("blur", 1, len(values))[0]
         return np.asarray(values * np.exp(blur))
 
+    def pad(self, size: int) -> Floats:
+        return _PAD * self.cohort.study.guarded * self._normal("pad", size, size)
+
     def _mixer(self, name: str, size: int) -> Floats:
         if not self.cohort.study.guarded:
             return np.eye(size)
-        drawn = (self._normal(f"{name} {attempt}", size, size) / math.sqrt(size) for attempt in count())
-        return next(own for own in drawn if np.linalg.cond(own) < 10 * size)
+        # One factor lasts for the run, so that averaging over the steps does not take it away.
+        lasting = next(
+            own for own in Blinds(self.cohort, "run")._drawn("mixer", size) if np.linalg.cond(own) < 10 * size
+        )
+        drawn = (own @ lasting for own in self._drawn(name, size))
+        return next(own for own in drawn if np.linalg.cond(own) < 30 * size**1.5)
+
+    def _drawn(self, name: str, size: int) -> Iterator[Floats]:
+        return (self._normal(f"{name} {attempt}", size, size) / math.sqrt(size) for attempt in count())
 
     def _normal(self, name: str, rows: int, columns: int) -> Floats:
         return self.cohort.seat.shared(self.purpose).normal(name, rows * columns).reshape(rows, columns)
@@ -108,10 +121,11 @@ def form_of(total: Floats) -> Floats:
     return vectors.T @ solved(total[:, : len(total)], vectors)
 
 
-def sketch(own: Derivatives, rows: CohortRows, has_intercept: bool) -> Floats:
-    """A site's information, with a part of it swapped for that of made-up rows. It is always the same.
+def sketch(own: Derivatives, x: Floats, rows: CohortRows, regressors: Sequence[Regressor]) -> Floats:
+    """A site's information, with a part of it swapped for that of made-up rows.
 
     In a direction where it has little, that is all of it. Elsewhere it is what makes a few people's noise.
+    The draws follow from the regressors `x`, so the same fit of the same rows gets the same again.
     """
     if not (rows.study.guarded and (information := own.information).any()):
         return own.information
@@ -120,12 +134,42 @@ def sketch(own: Derivatives, rows: CohortRows, has_intercept: bool) -> Floats:
         float(own.weights.mean()),
         min(len(rows) / rows.study.about_rows, 1),
     )
-    means = information[0] / math.sqrt(information[0, 0]) if has_intercept else np.zeros(size)
-    spread, axes = np.linalg.eigh(rest := information - np.outer(means, means))
-    if has_intercept:  # a level that this site lacks must stay 0, or no other site would be alone with it
-        means = rows.noised(means, np.where(np.diag(information) > 0, 2 * math.sqrt(person / len(rows)), 0.0))
-    root = axes * np.sqrt(spread.clip(0, _PEOPLE * person * share * math.sqrt(_MADE_UP_ROWS * size)))
     number = math.ceil(_MADE_UP_ROWS * size * share)
-    made_up = rows.own_normal(information, number * size).reshape(number, size)
+    drawn = rows.own_normal(x, (1 + size + number) * size).reshape(-1, size)
+    on_means, on_entries, made_up = drawn[0], np.triu(drawn[1 : 1 + size], 1), drawn[1 + size :]
+    means, part = _means(information, regressors), rows.noise_part()
+    spread, axes = np.linalg.eigh(rest := information - np.outer(means, means))
+    if not regressors[0].pieces:
+        # A level that this site lacks must stay 0, or no other site would be alone with it.
+        means = means + on_means * part * (np.diag(information) > 0) * 2 * math.sqrt(person / len(rows))
+    root = axes * np.sqrt(spread.clip(0, _PEOPLE * person * share * math.sqrt(_MADE_UP_ROWS * size))) @ axes.T
     stray = made_up.T @ made_up / number - np.eye(size)
-    return np.asarray(np.outer(means, means) + rest + root @ stray @ root.T)
+    apart = x - np.median(x, axis=0)
+    reach = np.sqrt(np.square(apart).sum(0) / np.count_nonzero(apart, axis=0).clip(min=1))
+    floor = _FLOOR * person * part * np.outer(reach, reach) * ~_in_one_term(regressors)
+    return np.asarray(
+        np.outer(means, means) + rest + root @ stray @ root + floor * (on_entries + on_entries.T)
+    )
+
+
+def steadied(sketches: Floats, regressors: Sequence[Regressor]) -> Floats:
+    """A sum of sketches in which noise cannot make two terms seem to repeat each other."""
+    means = _means(sketches, regressors)
+    rest = sketches - np.outer(means, means)
+    sizes, axes = np.linalg.eigh(rest * _in_one_term(regressors))
+    is_real = sizes > 1e-11 * np.diag(sketches).max(initial=1)
+    roots, axes = np.sqrt(sizes[is_real]), axes[:, is_real]
+    spread, turn = np.linalg.eigh((axes / roots).T @ rest @ (axes / roots))
+    root = axes * roots @ turn * np.sqrt(spread.clip(min=_LEAST_APART))
+    return np.asarray(np.outer(means, means) + root @ root.T)
+
+
+def _means(information: Floats, regressors: Sequence[Regressor]) -> Floats:
+    """Times themselves, they are the part of the information that an intercept explains."""
+    has_intercept = not regressors[0].pieces and information[0, 0] > 0
+    return information[0] / math.sqrt(information[0, 0]) if has_intercept else np.zeros(len(information))
+
+
+def _in_one_term(regressors: Sequence[Regressor]) -> Mask:
+    terms = np.array([own.term for own in regressors])
+    return np.asarray(terms[:, None] == terms)

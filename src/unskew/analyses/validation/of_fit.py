@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import linalg
 
-from unskew.analyses.fits.blinds import sketch
-from unskew.analyses.fits.design import has_intercept
+from unskew.analyses.fits.blinds import Blinds, sketch, steadied
 from unskew.analyses.fits.sums import AtCoefficients, NewtonStep, outcome_scale
 from unskew.analyses.results import Validation
 from unskew.analyses.statistic import FloatField, Sites
@@ -25,10 +24,10 @@ if TYPE_CHECKING:
 
 
 class Sketch(AtCoefficients[Floats]):
-    """The information, near enough for a site to leave itself out, and too rough to show a person."""
+    """The information, near enough for a site to leave itself out. The server gets it under a pad."""
 
     kind = "query.sketch"
-    reveals = "the information matrix, with the noise of rows that the sites have made up"
+    reveals = "to the sites alone, the information matrix, with a few people's worth of noise on each entry"
 
     @classmethod
     def is_asked(cls, run: Prospect) -> bool:
@@ -38,16 +37,27 @@ class Sketch(AtCoefficients[Floats]):
         return len(self.beta), len(self.beta)
 
     def values(self, cohort: CohortRows) -> Floats:
-        return sketch(self.sound(cohort).at(self.beta), self.rows(cohort), has_intercept(cohort.study))
+        return self.own(cohort) + self.pad(cohort) / len(cohort.seat.roster)
+
+    def own(self, cohort: CohortRows) -> Floats:
+        likelihood, regressors = self.sound(cohort), self.limits.gate.design.regressors(cohort.study)
+        return sketch(likelihood.at(self.beta), likelihood.x, self.rows(cohort), regressors)
+
+    def pad(self, cohort: CohortRows) -> Floats:
+        return Blinds(cohort, f"{self.limits.gate.digest} {self.beta.tobytes().hex()}").pad(len(self.beta))
 
 
 class FitMeasure(AtCoefficients[Floats]):
-    """With the total of `Sketch` as its `information`, of the fit without this site."""
+    """With the total of `Sketch` as its `information`, of the fit without this site.
+
+    A regressor whose unit is 0 repeats earlier ones.
+    """
 
     kind = "query.fit_measure"
 
     measure: Measure
     information: FloatField
+    units: FloatField
 
     @classmethod
     def is_asked(cls, run: Prospect) -> bool:
@@ -61,7 +71,7 @@ class FitMeasure(AtCoefficients[Floats]):
         return self.measure.shape(Scheme.of_fit(study))
 
     def values(self, cohort: CohortRows) -> Floats:
-        key = "predictions", self.beta.tobytes(), self.information.tobytes()
+        key = "predictions", self.beta.tobytes(), self.information.tobytes(), self.units.tobytes()
         return self.measure.values(self.rows(cohort).kept(key, lambda: self._predictions(cohort)))
 
     def _predictions(self, cohort: CohortRows) -> Predictions:
@@ -76,10 +86,12 @@ class FitMeasure(AtCoefficients[Floats]):
         beta = self.beta
         if not len(self.information):
             return beta
-        if len(self.information) != len(beta) ** 2:
+        if len(self.information) != len(beta) ** 2 or len(self.units) != len(beta):
             raise BadMessage("the information does not fit the terms")
-        live = np.diag(whole := self.information.reshape(len(beta), -1)) > 0
-        others = (whole - Sketch.at(self).values(cohort)) * np.outer(live, live)
+        asked, live = Sketch.at(self), np.outer(self.units > 0, self.units > 0)
+        others = (self.information.reshape(live.shape) - asked.pad(cohort) - asked.own(cohort)) * live
+        if cohort.study.guarded:
+            others = steadied(others, self.limits.gate.design.regressors(cohort.study))
         score = self.likelihood(cohort).at(beta).score
         return np.asarray(linalg.pinvh(others, rtol=1e-11) @ (others @ beta - score))
 
@@ -87,9 +99,9 @@ class FitMeasure(AtCoefficients[Floats]):
 def validate_fit(sites: Sites, step: NewtonStep) -> Validation:
     scheme, information = Scheme.of_fit(sites.study), np.zeros(0)
     if scheme.new_site:
-        information = sites.sum(Sketch.at(step)) * np.outer(live := step.units > 0, live)
+        information = sites.sum(Sketch.at(step))
 
     def ask(measure: Measure) -> Floats:
-        return sites.sum(FitMeasure.at(step, measure=measure, information=information))
+        return sites.sum(FitMeasure.at(step, measure=measure, information=information, units=step.units))
 
     return validate(ask, scheme, "left-out" if scheme.new_site else "fitted")
