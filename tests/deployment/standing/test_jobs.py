@@ -173,6 +173,7 @@ def test_a_finished_model_is_scored_and_a_site_s_own_scores_stay_with_it(standin
     assert result["by_site"]["site-2"]["accuracy"] == pytest.approx(own["accuracy"], abs=1e-4)
     result = scored(sites=("--sites", "site-2"))
     assert result["accuracy"] is None and result["by_site"] == {} and "confusion" not in result
+    assert "performance" not in result
 
 
 @slow

@@ -8,6 +8,8 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 import tomli_w
+from lifelines.datasets import load_lung
+from rig import until
 from support.studies import patients
 
 import unskew
@@ -16,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 PATIENTS = patients(900, sites=[1 / 3] * 3).drop(columns=["pressure", "visits"])
 PATIENTS.loc[17, "stage"] = None
+LUNG = load_lung().dropna(subset="inst").assign(site=lambda rows: rows.inst % 3).drop(columns="inst")
 
 
 def site_files(folder):
@@ -36,13 +39,15 @@ def site_files(folder):
         {"source": "west.sqlite", "query": "SELECT * FROM cohort", "derive": {"crp": "crp / 10"}},
     ]
     for number, own in enumerate(sets):
-        (folder / f"site-{number}.toml").write_text(tomli_w.dumps({"patients": own}), "utf-8")
+        LUNG[LUNG.site == number].drop(columns="site").to_csv(folder / f"lung-{number}.csv", index=False)
+        both = {"patients": own, "lung": {"source": f"lung-{number}.csv"}}
+        (folder / f"site-{number}.toml").write_text(tomli_w.dumps(both), "utf-8")
 
 
 def test_from_nothing_to_a_validated_model(standing, tmp_path):
     rig, names = standing(), [f"site-{number}" for number in range(3)]
     site_files(tmp_path)
-    rig.stand()
+    server = rig.stand()
 
     def join(name):
         return rig.join(
@@ -50,6 +55,7 @@ def test_from_nothing_to_a_validated_model(standing, tmp_path):
         )
 
     def submit(approved=False, **keys):
+        keys["data"] = {"dataset": "patients"} | keys.get("data", {})
         (tmp_path / "study.toml").write_text(tomli_w.dumps(keys))
         id_ = rig.submit(job=tmp_path / "study.toml")
         for name in names * approved:
@@ -57,10 +63,10 @@ def test_from_nothing_to_a_validated_model(standing, tmp_path):
             rig.run("approve", id_, "--out", name)
         return id_
 
-    def fetched(id_):
+    def fetched(id_, shown="Flow of patients"):
         rig.ended(id_)
         rig.succeed(rig.operate("fetch", id_, "--out", f"fetched/{id_}"))
-        assert "Flow of patients" in (tmp_path / "fetched" / id_ / "report.html").read_text()
+        assert shown in (tmp_path / "fetched" / id_ / "report.html").read_text()
         return rig.result(f"fetched/{id_}")
 
     sites = [join(name) for name in names]
@@ -71,8 +77,16 @@ def test_from_nothing_to_a_validated_model(standing, tmp_path):
     assert table["inventory"]["site-1"]["age"] == "number"
     assert '"age",' in rig.run("init", f"fetched/{first}", "--label", "ill", "--out", "-")
 
+    lung = {"dataset": "lung", "label": "status", "time": "time"}
+    assert (
+        fetched(submit(analysis={"name": "describe", "by": "sex"}, data={"dataset": "lung"}))["rows"] == 227
+    )
+    fetched(submit(analysis={"name": "kaplan-meier", "by": "sex"}, data=lung))
+    assert fetched(submit(analysis={"name": "cox", "terms": ["age"]}, data=lung))["rows"] == 227
+    adjusted = {"name": "cox", "terms": ["spline(age)", "sex", "ph.ecog"]}
+    assert fetched(submit(analysis=adjusted, data=lung))["rows"] == 226
+
     survival = {"label": "died", "time": "days"}
-    assert fetched(submit(analysis={"name": "cox", "terms": ["age"]}, data=survival))["rows"] == 900
     cox = fetched(submit(analysis={"name": "cox", "terms": ["age", "stage"]}, data=survival))
     rows = PATIENTS.dropna(subset="stage")
     pooled = smf.phreg(
@@ -84,7 +98,16 @@ def test_from_nothing_to_a_validated_model(standing, tmp_path):
     )
 
     analysis = {"name": "glm", "terms": ["age", "sex", "crp"], "site_effects": True}
-    fit = fetched(last := submit(analysis=analysis, data={"label": "ill"}, validation={"new_site": True}))
+    wanted = {"new_site": True, "subgroups": ["sex"]}
+    last = submit(analysis=analysis, data={"label": "ill"}, validation=wanted)
+    ledgers = tmp_path / "site-0" / last
+    until(lambda: any("query.newton" in own.read_text() for own in ledgers.glob("*.jsonl")), rig.logs)
+    server.stop()
+    assert not (tmp_path / "jobs" / last / "result.json").exists()
+    rig.stand()
+    fit = fetched(last)
+    pooled = smf.logit("ill ~ age + sex + crp + C(site)", PATIENTS).fit(disp=0)
+    assert fit["coefficients"]["crp"]["estimate"] == pytest.approx(pooled.params["crp"], abs=1e-6)
     assert fit["new_site"]["auc"]["sites"] == 3 and "intercept" not in fit["coefficients"]
     north = pd.read_csv(tmp_path / "north.csv")
     local = pd.read_csv(io.StringIO(rig.run("predict", f"site-0/{last}", "north.csv", "--local", "--proba")))
@@ -93,8 +116,13 @@ def test_from_nothing_to_a_validated_model(standing, tmp_path):
     )
     assert (tmp_path / "site-0" / last / "report.html").exists()
 
-    rig.ended(
-        trained := submit(data={"label": "ill", "use": ["age", "sex"]}, model={"name": "linear"}, rounds=30)
+    data = {"label": "ill", "use": ["age", "sex"]}
+    trained = submit(approved=True, data=data, model={"name": "linear"}, rounds=20, validation=wanted)
+    assert fetched(trained, "Decision curve")["new_site"]["auc"]["sites"] == 3
+    scored = fetched(rig.submit(more=("--evaluate", trained)), "Decision curve")
+    risks = unskew.load(tmp_path / "fetched" / trained).predict_proba(PATIENTS)[:, 1]
+    assert scored["performance"]["observed_over_expected"]["estimate"] == pytest.approx(
+        PATIENTS.ill.sum() / risks.sum(), abs=0.02
     )
     for name, (_, rows) in zip(names, PATIENTS.groupby("site"), strict=True):
         risks = unskew.load(tmp_path / name / trained, local=True).predict_proba(rows)[:, 1]
