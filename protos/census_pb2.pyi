@@ -92,7 +92,7 @@ class Invitation(_message.Message):
     purpose: _builtins.str
     kind: Global___Kind.ValueType
     attempt: _builtins.bytes
-    """The server's clock, and then random bytes: a later attempt has the greater, also after a restart."""
+    """The server's clock, and then random bytes: a later attempt has the greater."""
     def __init__(
         self,
         *,
@@ -329,11 +329,14 @@ class Contribution(_message.Message):
     MASKED_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     SETTLED_ROSTER_FIELD_NUMBER: _builtins.int
+    CLOCK_FIELD_NUMBER: _builtins.int
     masked: _builtins.bytes
     """words, as the query's layout packs them"""
     problem: Global___Problem.ValueType
     settled_roster: _builtins.bytes
     """Names: the sum was completed before, with these other sites"""
+    clock: _builtins.int
+    """with STALE_KEY: that of a later attempt, which the site has already had"""
     @_builtins.property
     def encrypted(self) -> Global___Ciphertexts: ...
     def __init__(
@@ -343,10 +346,11 @@ class Contribution(_message.Message):
         masked: _builtins.bytes = ...,
         problem: Global___Problem.ValueType = ...,
         settled_roster: _builtins.bytes = ...,
+        clock: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "encrypted", b"encrypted", "masked", b"masked", "problem", b"problem", "settled_roster", b"settled_roster"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "encrypted", b"encrypted", "masked", b"masked", "problem", b"problem", "settled_roster", b"settled_roster"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "content", b"content", "encrypted", b"encrypted", "masked", b"masked", "problem", b"problem", "settled_roster", b"settled_roster"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["encrypted", "masked", "problem", "settled_roster"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
@@ -513,10 +517,13 @@ class Spent(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     PLANS_FIELD_NUMBER: _builtins.int
     LATEST_FIELD_NUMBER: _builtins.int
+    ROSTER_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     number: _builtins.int
     latest: _builtins.bytes
     """the greatest `attempt` among them, and then that plan's hash"""
+    roster: _builtins.bytes
+    """Names, once the sum may be complete: the site takes no others for it"""
     @_builtins.property
     def plans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """their hashes"""
@@ -528,10 +535,11 @@ class Spent(_message.Message):
         number: _builtins.int = ...,
         plans: _abc.Iterable[_builtins.bytes] | None = ...,
         latest: _builtins.bytes = ...,
+        roster: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "latest", b"latest", "number", b"number", "plans", b"plans"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "latest", b"latest", "number", b"number", "plans", b"plans", "roster", b"roster"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,12 +48,16 @@ class Grower:
         dice = (self.secret.seed("samples"), self.people) if self.secret else (job.seed, None)
         self._sums = SiteSums(samples.take, samples.y, keys, validates, columns, loss, *dice)
         self._held: tuple[Forest, bytes] | None = None
+        self._asked: tuple[TreeSum, Question] | None = None
 
     def share(self, request: TreeSum) -> Share:
-        return Share(self._question(request).answer(self._sums))
+        self._asked = request, self._question(request)
+        return Share(self._asked[1].answer(self._sums))
 
     def need(self, request: TreeSum) -> NoiseNeed:
-        return self._question(request).need(self._sums)
+        """Of the share that it has just given."""
+        assert self._asked and self._asked[0] is request
+        return self._asked[1].need(self._sums)
 
     def _question(self, request: TreeSum) -> Question:
         if isinstance(request, Histograms):

@@ -85,20 +85,16 @@ class MeanUpdate(WeightedMean[Total]):
 
 
 def mean_update(
-    state: State, federation: Federation, weights: Mapping[str, float], vectors: int = 1
+    state: State,
+    federation: Federation,
+    weights: Mapping[str, float],
+    vectors: int = 1,
+    *,
+    dispensable: bool = False,
 ) -> tuple[list[str], list[torch.Tensor]]:
     """Who is in the mean, and its vectors. A site of weight zero would hide nobody, and is left out."""
-    can_coast = state.values.get("summed") == state.round and "summed at" in state.tensors
-    over = Roster([site for site, weight in weights.items() if weight], dispensable=can_coast)
-    try:
-        mean = federation.sum(MeanUpdate(round=state.round + 1, vectors=vectors), over, by_weight(weights))
-    except SumFailed:
-        # A late upload may yet complete the abandoned sum. So the model makes half of its last move again,
-        # and the next mean is at other weights, as if the site had left between two rounds.
-        if can_coast:
-            state.params = state.params.lerp(state.tensors["summed at"], -0.5)
-        raise
-    state.values["summed"], state.tensors["summed at"] = state.round + 1, state.params.clone()
+    over = Roster([site for site, weight in weights.items() if weight], dispensable=dispensable)
+    mean = federation.sum(MeanUpdate(round=state.round + 1, vectors=vectors), over, by_weight(weights))
     sizes = [*[len(state.params)] * vectors, len(state.buffers)]
     return list(mean.sites), list(torch.from_numpy(mean.values).float().split(sizes))
 
@@ -110,11 +106,27 @@ class MaskedParallelRounds(ParallelRounds):
         if not (ready := list(updates)):
             return None
         shares = {update.site: weights[update.site] for update in ready}
-        vectors = len(self.aggregator.factors(1, 1.0))
-        sites, (delta, *gradient, buffers) = mean_update(state, federation, shares, vectors)
+        sites, (delta, *gradient, buffers) = self._mean(state, federation, shares)
         effort = sum(shares[u.site] * self.aggregator.effort(u.steps) for u in ready if u.site in sites)
         delta *= effort / sum(shares[site] for site in sites)
         return Cohort(sites, delta, buffers, gradient[0] if gradient else None)
+
+    def _mean(
+        self, state: State, federation: Federation, shares: Mapping[str, float]
+    ) -> tuple[list[str], list[torch.Tensor]]:
+        """A late upload may yet complete an abandoned mean. So the model then makes half of its last move
+        again, and the next epochs have other weights and batches, as if the site had left between two rounds.
+        """
+        can_coast = state.values.get("summed") == state.round and "summed at" in state.tensors
+        vectors = len(self.aggregator.factors(1, 1.0))
+        try:
+            mean = mean_update(state, federation, shares, vectors, dispensable=can_coast)
+        except SumFailed:
+            if can_coast:
+                state.params = state.params.lerp(state.tensors["summed at"], -0.5)
+            raise
+        state.values["summed"], state.tensors["summed at"] = state.round + 1, state.params.clone()
+        return mean
 
 
 class MaskedGradientRounds(GradientRounds):

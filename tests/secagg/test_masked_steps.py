@@ -123,6 +123,8 @@ def opens(rosters, parts, shares):
         read_plan(pb.Roster.FromString(rosters["a"]).plan),
         [part.masked for part in parts.values()],
     )
+    if not all(masked):
+        return False
     keys = [*shares.values(), *(key for key, _ in possible_keys(plan, shares))]
     return any(abs(opened(FORM, masked, key)[-1]) < 1e3 for key in keys)
 
@@ -152,6 +154,14 @@ def test_two_attempts_are_not_both_opened_in_whatever_order_the_sites_hear_of_th
             parts[at][site] = sites.contribution(site, "step/1", attempts[at][site])
     shares = released(sites, attempts[0], "abcg"), released(sites, attempts[1], "def")
     assert list(map(opens, attempts, parts, shares)) == [False, True]
+
+
+def test_a_server_whose_clock_was_put_back_repeats_a_sum(monkeypatch):
+    sites = Steps()
+    sites.step()
+    monkeypatch.setattr("time.time_ns", lambda: 1)
+    sites.coordinator = sites.server
+    assert sites.step() == (10, "abcd") and not sites.rejected
 
 
 def test_without_the_pad_a_step_takes_one_exchange():
@@ -214,6 +224,13 @@ def test_a_masked_mean_takes_one_exchange_and_after_an_abandoned_one_the_weights
     assert ["".join(line["sites"]) for line in ran.metrics] == ["abcd", "abcd", "", "abc"]
     assert ran.metrics[1]["exchanges"] - ran.metrics[0]["exchanges"] == 2  # the epochs, and the mean
     torch.testing.assert_close(models[3] - models[2], (models[2] - models[1]) / 2)
+
+
+def test_a_mean_of_batches_that_would_be_asked_again_keeps_its_pad(tmp_path, monkeypatch):
+    tap = Wiretap(monkeypatch)
+    Lab(tmp_path).run("wola", rounds=3, privacy={"secure_aggregation": True})
+    rosters = [pb.Roster.FromString(request.blobs["roster"]) for _, request, _ in tap.of(MeanUpdate.kind)]
+    assert len(rosters) == 9 and not any(read_plan(roster.plan).unpadded for roster in rosters)
 
 
 def test_a_request_that_is_replayed_gets_no_second_vector_under_its_masks():

@@ -70,8 +70,19 @@ def _sync(folder: Path) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+    """As `replacing` would, in fewer calls: a site does this for every sum."""
+    scratch = path.with_name(f".{path.name}.partial")
+    scratch.unlink(missing_ok=True)
+    try:
+        with open(scratch, "xb", opener=owner_only) as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except BaseException:
+        scratch.unlink(missing_ok=True)
+        raise
+    _sync(path.parent)
 
 
 def append_line(path: Path, line: bytes) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import zlib
 from collections.abc import Collection, Iterator, MutableMapping
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -25,7 +26,7 @@ class FolderStore(MutableMapping[str, bytes]):
         self._folder, self._expendable = folder, expendable
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{quote(key, safe='')}{_SUFFIX}"
+        return _path_in(self._folder, key)
 
     def __getitem__(self, key: str) -> bytes:
         try:
@@ -62,6 +63,11 @@ class FolderStore(MutableMapping[str, bytes]):
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
+
+
+@lru_cache(maxsize=256)
+def _path_in(folder: Path, key: str) -> Path:
+    return folder / f"{quote(key, safe='')}{_SUFFIX}"
 
 
 def _checksum(key: str, value: bytes) -> bytes:

@@ -205,6 +205,7 @@ class Coordinator:
                 contribution = parse(pb.Contribution, _capped(reply, total.most_bytes))
                 if contribution.HasField("problem"):
                     problems[site] = contribution.problem
+                    self._clock = max(self._clock, min(contribution.clock, 2**63))
                 elif contribution.HasField("settled_roster"):
                     if site in settled:
                         raise BadMessage("it insists on another roster than the others do")

@@ -29,6 +29,7 @@ class SumHistory:
     def __init__(self, store: MutableMapping[str, bytes], run_id: str) -> None:
         self._store = store
         self._run_id = run_id
+        self._last_roster: dict[str, bytes] = {}  # by family, to spare reading the store
 
     def attempt(self, kind: pb.Kind.ValueType) -> pb.Attempt | None:
         data = self._store.get(_slot(kind))
@@ -48,12 +49,23 @@ class SumHistory:
         if fresh := plan.digest not in record.plans:
             record.plans.append(plan.digest)
             record.latest = max(record.latest, _rank(plan))
+            if plan.unpadded:  # this contribution may complete it, now or at any later time
+                record.roster = plan.names
             self._store[self._key("spent", purpose)] = record.SerializeToString()
         return fresh
 
-    def is_latest(self, plan: Agreement) -> bool:
-        """Of the attempts that the site has put a part into, in an order that is the same at all sites."""
-        return self._spent(plan.invitation.purpose).latest == _rank(plan)
+    def later_clock(self, plan: Agreement) -> int:
+        """That of an attempt which outranks this one, as when the server's clock was put back; or else 0."""
+        latest = self._spent(plan.invitation.purpose).latest
+        return int.from_bytes(latest[:8]) if latest > _rank(plan) else 0
+
+    def complete(self, plan: Agreement) -> None:
+        """Before a share of the pad leaves. All sites agree on which of two attempts is the later."""
+        record = self._spent(purpose := plan.invitation.purpose)
+        if record.latest != _rank(plan):
+            raise BadMessage("the pad is not that of this site's latest attempt at the sum")
+        record.roster = plan.names
+        self._store[self._key("spent", purpose)] = record.SerializeToString()
 
     def _spent(self, purpose: str) -> pb.Spent:
         data, number = self._store.get(self._key("spent", purpose)), _split(purpose)[1]
@@ -68,7 +80,7 @@ class SumHistory:
         number, roster, _ = _settled(data) if data else (-1, b"", None)
         if number > _split(purpose)[1]:
             raise _too_old(purpose)
-        return roster if number == _split(purpose)[1] else b""
+        return roster if number == _split(purpose)[1] else self._spent(purpose).roster
 
     def tally(self, purpose: str) -> Tally | None:
         data = self._store.get(self._key("settled", purpose))
@@ -76,9 +88,9 @@ class SumHistory:
         return tally if number == _split(purpose)[1] else None
 
     def settle(self, purpose: str, record: bytes) -> None:
-        """Record a completed sum. A repeat must come out the same."""
+        """Record an encrypted sum that was opened. A repeat must come out the same."""
         key = self._key("settled", purpose)
-        if not self.settled_roster(purpose):
+        if not self.tally(purpose):
             self._store[key] = record
         elif _settled(self._store[key]) != _settled(record):
             raise BadMessage("it was completed before with another total, so some site's data has changed")
@@ -97,7 +109,9 @@ class SumHistory:
 
     def close_roster(self, purpose: str, names: bytes) -> list[str]:
         """Remember a roster. Returns the 1 or 2 sites by which it differs from a recent one, once a run."""
-        family = purpose.partition("/")[0]
+        if self._last_roster.get(family := purpose.partition("/")[0]) == names:
+            return []
+        self._last_roster[family] = names
         keys = [f"sum-roster-{_digest(family)}-{age}" for age in range(_ROSTERS_KEPT)]
         earlier = [self._store[key] for key in keys if key in self._store]
         if names in earlier:
@@ -129,12 +143,11 @@ def _too_old(purpose: str) -> RunError:
     return RunError(f"Refused: {message}. Start a new run.", public=message)
 
 
-def settled_record(purpose: str, names: bytes, tally: Tally | None = None) -> bytes:
-    record = pb.Settled(format=FORMAT, number=_split(purpose)[1], roster=names, opened=tally is not None)
-    if tally is not None:
-        record.vocabulary.extend(word.encode(errors="surrogatepass") for word in tally.vocabulary)
-        record.placeholders.extend(tally.placeholders)
-        record.totals.extend(map(str, tally.totals))
+def settled_record(purpose: str, names: bytes, tally: Tally) -> bytes:
+    record = pb.Settled(format=FORMAT, number=_split(purpose)[1], roster=names, opened=True)
+    record.vocabulary.extend(word.encode(errors="surrogatepass") for word in tally.vocabulary)
+    record.placeholders.extend(tally.placeholders)
+    record.totals.extend(map(str, tally.totals))
     return record.SerializeToString()
 
 
@@ -168,6 +181,7 @@ def _split(purpose: str) -> tuple[str, int]:
     return purpose + "\0", 0
 
 
+@lru_cache(maxsize=256)
 def _digest(*parts: str) -> str:
     """Makes any text safe as a file name, since a store may be a folder."""
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]

@@ -33,7 +33,7 @@ from unskew.secagg.handshake import (
     sign_hello,
     verify_hello,
 )
-from unskew.secagg.history import SumHistory, settled_record
+from unskew.secagg.history import SumHistory
 from unskew.secagg.masks import Mask, derive_key, shared_secret
 from unskew.secagg.pad import pad_key, pad_share
 from unskew.secagg.sealed import open_sealed, sealed_plan
@@ -101,12 +101,12 @@ class Party:
         if (settled := self._history.settled_roster(purpose)) not in (b"", plan.names):
             return pb.Contribution(settled_roster=settled)
         self._check_member(plan)
-        if key is None or not (self._history.spend(plan) or repeats):
-            return pb.Contribution(problem=pb.STALE_KEY)
+        if (clock := self._history.later_clock(plan)) or key is None:
+            return pb.Contribution(problem=pb.STALE_KEY, clock=clock)
         pairs = [mask.branch(asked) for mask in self._masks(plan, roster, key)]
+        if not (self._history.spend(plan) or repeats):
+            return pb.Contribution(problem=pb.STALE_KEY)
         self._warn_of_differencing(plan)
-        if plan.unpadded:  # this contribution may complete it, now or at any later time
-            self._settle(plan)
         pad = None if plan.unpadded else Mask(pad_key(self._kit.group_secret, plan), adds=True)
         sites_pad = Mask(derive_key(self._kit.group_secret, b"sites' pad", plan.digest + asked), adds=True)
         return SumMasks(Peers.of(roster), pairs, pad, sites_pad, self._kit.name == plan.roster[0])
@@ -152,6 +152,7 @@ class Party:
         attempt = self._history.attempt(pb.ENCRYPTED_SUM)
         if attempt is None or attempt.invitation != plan.invitation:
             return pb.Contribution(problem=pb.STALE_KEY)
+        self._check_same_roster(plan)
         self._check_member(plan)
         masks = self._masks(plan, roster, attempt)
         self._warn_of_differencing(plan)
@@ -213,14 +214,10 @@ class Party:
         plan = read_plan(release.plan)
         if plan.invitation.kind != pb.MASKED_SUM:
             raise BadMessage("only a masked sum has a pad")
+        self._check_same_roster(plan)
         self._check_member(plan)
-        if not self._history.is_latest(plan):
-            raise BadMessage("the pad is not that of this site's latest attempt at the sum")
-        self._settle(plan)
+        self._history.complete(plan)
         return pb.Pad(key=pad_share(self._kit.group_secret, plan, self._kit.name))
-
-    def _settle(self, plan: Agreement) -> None:
-        self._history.settle(plan.invitation.purpose, settled_record(plan.invitation.purpose, plan.names))
 
     @property
     def _label_key(self) -> bytes:
@@ -235,7 +232,6 @@ class Party:
             raise BadMessage(
                 f"the roster has {len(plan.roster)} sites, and this site needs {self._min_sites}"
             )
-        self._check_same_roster(plan)
         self._on_roster(plan.invitation.purpose, plan.roster)
 
     def _check_same_roster(self, plan: Agreement) -> None:

@@ -95,10 +95,10 @@ class Level(Question):
     def cells(self) -> int:
         return len(self.nodes) * int(self.forest.offsets[-1])
 
-    @property
+    @cached_property
     def is_first(self) -> bool:
         """The roots, or both children of each. Later, a node's sibling follows from their parent."""
-        return not self.splits.size or len(np.unique(self.nodes >> 1)) < len(self.nodes)
+        return not self.splits.size or len(set((self.nodes >> 1).tolist())) < len(self.nodes)
 
     @property
     def size(self) -> int:
