@@ -20,6 +20,7 @@ ROWS = {
     "convolution": "convolution",
     "rules": "rules",
     "links": "links",
+    "secagg": "links",
     "masks": "links",
     "grpc": "wire",
     "superlink": "wire",

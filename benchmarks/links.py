@@ -5,7 +5,6 @@ from __future__ import annotations
 import multiprocessing
 import socket
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +26,7 @@ from unskew.simulation.deal import deal
 
 JOB = Path(__file__).with_name("gauntlet_jobs") / "one-class.toml"
 GOAL, MEGABITS, ROUND_TRIP = 0.89, 100, 0.04
-TIMED_STEPS, FEDAVG_ROUNDS, SECAGG_ROUNDS = 60, 25, 4
+TIMED_STEPS, FEDAVG_ROUNDS = 60, 25
 FEDAVG_RATE = 0.15  # as `unskew compare --tune` chose it on this split
 
 
@@ -100,8 +99,8 @@ def _flower_site(name: str, address: str) -> None:
     run_site(app, load_kit(Path("kits", name), "site"), address, proxy="", on_job=lambda text: "")
 
 
-def secagg_plus(laps: Laps) -> float:
-    """Seconds a round of Flower's own FedAvg and SecAgg+. It gets our transport, which is the quicker."""
+def secagg_plus(laps: Laps) -> None:
+    """Rounds of Flower's own FedAvg and SecAgg+. It gets our transport, which is the quicker."""
     from flwr.common import ndarrays_to_parameters
     from flwr.server import LegacyContext, ServerConfig
     from flwr.server.strategy import FedAvg
@@ -111,22 +110,22 @@ def secagg_plus(laps: Laps) -> float:
     from unskew.protos.messages import new_context
     from unskew.server.transport.grpc_grid import GrpcGrid
 
-    address, ends, seen = _start_sites(Job.load(JOB), _flower_site, linked=True), [], []
+    laps.start()
+    address, seen = _start_sites(Job.load(JOB), _flower_site, linked=True), []
     grid = GrpcGrid(load_kit(Path("kits/server"), "server"), address, job_text="", spool=Path("spool"))
     while len(grid.names()) < 10:
         grid.wait(1)
 
     def note(number: int, weights: list[np.ndarray], config: dict) -> None:
-        ends.append(time.monotonic())
         seen.append(float(weights[-1][0]))
+        if number:
+            laps.lap()
 
     start = ndarrays_to_parameters([weight.numpy() for weight in mlp().state_dict().values()])
     strategy = FedAvg(fraction_evaluate=0, min_fit_clients=10, initial_parameters=start, evaluate_fn=note)
-    context = LegacyContext(new_context("server"), ServerConfig(SECAGG_ROUNDS), strategy)
+    context = LegacyContext(new_context("server"), ServerConfig(laps.rounds - 1), strategy)
     DefaultWorkflow(SecAggPlusWorkflow(10, 7, max_weight=6000))(grid, context)
     assert len(set(seen)) == len(seen), "a round of SecAgg+ changed nothing"
-    laps.skip()
-    return float(np.median(np.diff(ends[1:])))
 
 
 def _alone(function: str, **arguments: Any) -> Any:
@@ -158,12 +157,15 @@ def links() -> Iterator[Line]:
     fedavg = _alone("ours", settings=settings, most=FEDAVG_ROUNDS)[-1]
     reached = f"FedAvg: {fedavg['accuracy']:.1%} after {duration(fedavg['seconds'])}"
     yield Line(work, duration(last["seconds"]), reached, f"{fedavg['round']} rounds")
-    yield faster(
-        "A masked round, by the clock", last["seconds"] / last["round"], "SecAgg+", _alone("secagg_plus")
-    )
 
 
-def on_loopback(laps: Laps, masked: bool) -> None:
+def secagg() -> Iterator[Line]:
+    guarded = Entry("links:in_rounds", {"masked": True, "linked": True}, length=6)
+    own, flower = race({"ours": guarded, "Flower": Entry("links:secagg_plus")}, turns=3, length=1).values()
+    yield faster("A guarded round, by the clock", own.wall, "SecAgg+", flower.wall, 6)
+
+
+def in_rounds(laps: Laps, masked: bool, linked: bool = False) -> None:
     def watch(line: dict[str, Any]) -> None:
         laps.lap()
         if line["round"] == laps.rounds:
@@ -172,10 +174,10 @@ def on_loopback(laps: Laps, masked: bool) -> None:
     laps.cpu_clock = family_cpu
     laps.start()
     settings = [f"privacy.secure_aggregation={str(masked).lower()}", "evaluate_every=100"]
-    _serve(Job.load(JOB, settings), watch, linked=False)
+    _serve(Job.load(JOB, settings), watch, linked=linked)
 
 
 def masks() -> Iterator[Line]:
-    entries = {str(masked): Entry("links:on_loopback", {"masked": masked}) for masked in (True, False)}
+    entries = {str(masked): Entry("links:in_rounds", {"masked": masked}) for masked in (True, False)}
     masked, plain = race(entries, turns=3, length=8).values()
     yield costlier("A masked round, at the server and ten sites", masked.cpu, "unmasked", plain.cpu, 1.5)

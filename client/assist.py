@@ -34,8 +34,9 @@ def assist(kit: Kit, data: str, policy: Callable[[], Policy]) -> None:
             return
         try:
             store = FolderStore(Path(note.state))
-            if (key := (note.state, store["brief"])) not in sites:
+            if (key := (note.state, store.get("brief", b""))) not in sites:
                 sites = {key: Site(kit, load, ChainMap({}, store), policy())}
+            sites[key].turn_to(note.trial)
             request = InRound(round=note.round, progress=0, prior=note.prior, buffers=tensors["buffers"])
             trainer, params = sites[key].worker.prepare(request, tensors["params"])
             do_part(first, own_rank(), trainer, params, tensors["rows"], note.slices)

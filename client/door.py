@@ -39,13 +39,13 @@ class _Paused(NamedTuple):
 class Door:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._paused: _Paused | None = None
+        self._paused: dict[str | None, _Paused] = {}  # by trial
 
     def answer(self, request: Request[Any]) -> Body:
         for guard in self._site.guards:
             guard.admit(request)
         if isinstance(request, InRound):  # which abandons a step that is paused
-            self._paused = None
+            self._paused.pop(self._site.trial, None)
         if isinstance(request, Query):
             reply = self._part_of(request)
         elif isinstance(request, SumStep):
@@ -102,7 +102,7 @@ class Door:
             return answer.seal(self._passed(request, answer.share, peers))
         if isinstance(answer, Pause):
             sums = self._passed(request, answer.share, peers)
-            self._paused = _Paused(request, answer.resume, masks, turn)
+            self._paused[self._site.trial] = _Paused(request, answer.resume, masks, turn)
             return PartReply(sums=torch.from_numpy(masks.mask_statistics(sums) if masks else sums))
         if isinstance(answer, Body):
             return answer
@@ -111,7 +111,7 @@ class Door:
         return layout.part(self._passed(request, answer, peers), self._site.name, masks)
 
     def _resumed(self, request: Norm) -> Body:
-        paused, self._paused, sums = self._paused, None, request.sums
+        paused, sums = self._paused.pop(self._site.trial, None), request.sums
         if paused is None or paused.turn != request.turn:
             raise Unbriefed
         if paused.masks:

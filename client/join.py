@@ -25,6 +25,7 @@ from unskew.client.guards.reruns import FewReruns
 from unskew.client.guards.rosters import Rosters, home_of
 from unskew.client.policy import Policy
 from unskew.client.site import Site
+from unskew.client.training.briefing import keys_for
 from unskew.client.training.devices import assistants
 from unskew.client.training.rows import Rows
 from unskew.client.training.worker import Worker
@@ -80,7 +81,9 @@ class JoinedSite(Site):
     stays = False
 
     def __init__(self, kit: Kit, data: str, out: Path, policy: Policy, watch: Watch) -> None:
-        super().__init__(kit, self._read, FolderStore(out / "state", expendable=("model", "held")), policy)
+        super().__init__(
+            kit, self._read, FolderStore(out / "state", expendable=keys_for("model", "held")), policy
+        )
         upgrade_site(self.store, out / "state")
         self._data, self._out, self._watch = data, out, watch
         self._finished, self._features = False, self.store
@@ -161,7 +164,8 @@ class JoinedSite(Site):
             log.warning(
                 "This site's classes cover %.0f%% of the target, so alignment is partial.", 100 * coverage
             )
-        if isinstance(request, requests.InRound):
+        is_shown = not self.trial or "brief" not in self.store  # of several trials, that of trees
+        if isinstance(request, requests.InRound) and is_shown:
             self._watch(request.model_dump(include={"round", "progress", "connected"}, exclude_none=True))
         return reply
 

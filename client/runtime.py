@@ -22,11 +22,10 @@ from unskew import __version__
 from unskew.base.folders import claimed
 from unskew.base.settings import Settings
 from unskew.base.text import printable
-from unskew.client.app import site_app
+from unskew.client.app import KINDS, site_app
 from unskew.client.guards.exposure import Agreed, read_consent
 from unskew.client.join import MARK, JoinedSite, OneJobSite
 from unskew.client.policy import Policy
-from unskew.client.site import KNOWN
 from unskew.errors import InputError, RunError
 from unskew.job.flower_config import log_through_flower, read_config
 from unskew.job.job import job_hash
@@ -108,7 +107,7 @@ def node_app(
 
     # Flower sends the server the text of whatever an app raises, and that text may quote the site's data.
     client_app = ClientApp()
-    for kind in (proof.WHO, *KNOWN):
+    for kind in (proof.WHO, *KINDS):
         category, action = kind.split(".")
         getattr(client_app, category)(action)(partial(answer, serve))
     return client_app

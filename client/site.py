@@ -16,6 +16,7 @@ from unskew.base.text import printable
 from unskew.census import stages
 from unskew.client.door import Door
 from unskew.client.site_data import SiteData
+from unskew.client.training.briefing import TRIALS, key_for, keys_for
 from unskew.client.training.plans import LATE, check_terms
 from unskew.data.raw import RawData
 from unskew.data.schema import Schema
@@ -23,7 +24,7 @@ from unskew.data.spec import SCALE_KEYS
 from unskew.errors import BadMessage, InputError, RunError, Stopped, UnskewError, touching_rows
 from unskew.job.models import CHOICES, tries_models, why_no_trees, why_no_trials
 from unskew.models.device import fault_of
-from unskew.protos import requests
+from unskew.protos import bundle, requests
 from unskew.protos.messages import excuse
 from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Kind
@@ -65,6 +66,9 @@ class Site(SiteData):
         return Door(self)
 
     def handle(self, kind: str, payload: Payload) -> Payload:
+        if (trial := payload.values.get(bundle.TRIAL)) not in TRIALS:
+            raise BadMessage("the request is about a model that is never tried")
+        self.turn_to(trial)
         try:
             return self.answer(KNOWN[kind].from_payload(payload)).payload()
         except InputError as error:
@@ -184,15 +188,19 @@ class Site(SiteData):
         self._terms_told = brief.pop("terms", None)
         if request.model not in (CHOICES if self.job.model.name == "auto" else (None,)):
             raise BadMessage("the server's model is not the job's")
+        if request.trial and request.model not in TRIALS[1:]:
+            raise BadMessage("the server has asked for a trial of what is no network")
         if request.model == "trees" and (why := why_no_trials(self.job) or why_no_trees(self.job)):
             raise BadMessage(f"the server asked for trees, which are no part of the job, since {why}")
         if request.without:
             self._check_left_out(request.without, request.facts.get("sites"))
-        before = self._stored("brief") if "brief" in self.store else brief
+        self.turn_to(request.model if request.trial else None)
+        key = key_for("brief", self.trial)
+        before = next((self._stored(own) for own in (key, *keys_for("brief")) if own in self.store), brief)
         if not _says_the_same(before, brief) or request.trial:
             self._next_model(before, request)
         self.store["fixed"] = request.fixed
-        self.store["brief"] = json.dumps(brief).encode()
+        self.store[key] = json.dumps(brief).encode()
         check_terms(self.briefing.plan, request.terms)
         with touching_rows():
             for warning in self.census.warnings(self.briefing.schema, self.rows.train):
@@ -212,8 +220,9 @@ class Site(SiteData):
         may_change = tries_models(self.job) or self.job.leaves_sites_out
         if not (may_change and same) or not _same_schema(before["schema"], request.schema_):
             raise BadMessage("the server has changed its brief")
-        for cache in ("briefing", "_settled", "fitting", "worker", "grower"):
-            self.__dict__.pop(cache, None)
+        self._let_go_of_model()
+        if not request.trial and request.model != "trees":  # the trials are over
+            self._set_aside.clear()
 
     def module(self, request: requests.Finish) -> nn.Module:
         return self.briefing.model.write(request.params, request.buffers)
@@ -224,7 +233,7 @@ class Site(SiteData):
 
     def finish(self, request: requests.Finish) -> requests.Receipt:
         self.party.erase_run_key()
-        for key in ("model", PREDICTIONS):
+        for key in (*keys_for("model"), PREDICTIONS):
             self.store.pop(key, None)
         schema = self.final_schema(request)
         if (scores := self.own_scores(schema, request)) is None:

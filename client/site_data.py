@@ -17,7 +17,7 @@ from unskew.analyses.study import CohortRows, Seat, StudyContext
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.order import census_of, guards_of
 from unskew.client.policy import Policy
-from unskew.client.training.briefing import Briefing
+from unskew.client.training.briefing import Briefing, key_for
 from unskew.client.training.grower import Grower
 from unskew.client.training.plans import plan_for
 from unskew.client.training.rows import Rows
@@ -44,11 +44,13 @@ from unskew.sums.share import Share
 from unskew.tasks.verdict import validation_split
 
 SECRET = "secret"
+_OF_ONE_MODEL = ("briefing", "_settled", "fitting", "worker", "grower")
 
 
 class SiteData:
     secret: bytes | None = None  # for its noise. A simulation sets it; a real site draws its own
     follows_server = False  # in a simulation that goes on with a run, of which the site has no folder
+    trial: str | None = None  # the network that the request in hand is about, while `auto` tries several
     _terms_told: dict[str, Any] | None = None
     _features: MutableMapping[str, bytes] | None = None  # keeps a frozen backbone's, across restarts
 
@@ -63,6 +65,16 @@ class SiteData:
         """Sites in one process that never work at the same time may share a cache, `shared`."""
         self.name, self.policy, self.store = kit.name, policy, store
         self._kit, self._load, self._shared = kit, load, {} if shared is None else shared
+        self._set_aside: dict[str | None, dict[str, Any]] = {}
+
+    def turn_to(self, trial: str | None) -> None:
+        """From now on, the briefing and all that follows from it are this trial's."""
+        if trial != self.trial:
+            self._set_aside[self.trial], self.trial = self._let_go_of_model(), trial
+            self.__dict__.update(self._set_aside.pop(trial, {}))
+
+    def _let_go_of_model(self) -> dict[str, Any]:
+        return {name: self.__dict__.pop(name) for name in _OF_ONE_MODEL if name in self.__dict__}
 
     @property
     def guards(self) -> Sequence[Guard]:
@@ -150,7 +162,7 @@ class SiteData:
 
     @property
     def _is_briefed(self) -> bool:
-        return "briefing" in self.__dict__ or "brief" in self.store
+        return "briefing" in self.__dict__ or key_for("brief", self.trial) in self.store
 
     def prospect(self) -> Prospect:
         return self._settled if self._is_briefed else Prospect(self.job)
@@ -161,10 +173,10 @@ class SiteData:
 
     def hold(self, purpose: str, share: Share) -> None:
         """Keep a share for the query that follows. It passes the guards then."""
-        self.store["held"] = purpose.encode() + b"\n" + share.saved()
+        self.store[key_for("held", self.trial)] = purpose.encode() + b"\n" + share.saved()
 
     def held_for(self, purpose: str) -> Share:
-        label, _, saved = self.store.get("held", b"").partition(b"\n")
+        label, _, saved = self.store.get(key_for("held", self.trial), b"").partition(b"\n")
         if label.decode() != self.context.stage + purpose:
             raise Unbriefed
         return Share.loaded(saved)
@@ -191,7 +203,7 @@ class SiteData:
 
     @cached_property
     def briefing(self) -> Briefing:
-        brief = self._stored("brief")
+        brief = self._stored(key_for("brief", self.trial))
         model, trial = brief.get("model"), bool(brief.get("trial"))
         without = tuple(brief.get("without", ()))
         if (key := f"briefing {model} {trial} {without}") not in self._shared:

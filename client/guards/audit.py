@@ -14,7 +14,7 @@ from unskew.base.files import append_line
 from unskew.client.guards.guard import Guard
 from unskew.errors import RunError
 from unskew.protos.codec import encode
-from unskew.protos.payload import Body
+from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Request
 
 FORMAT = 1
@@ -59,3 +59,6 @@ class Recorded(Guard):
     def reply(self, request: Request[Any], reply: Body) -> Body:
         self.audit.record(request.kind, encode(reply.payload()).pieces())
         return reply
+
+    def excuse(self, words: Payload) -> None:
+        self.audit.record("error", encode(words).pieces())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from unskew.errors import InputError
-from unskew.protos.payload import Body
+from unskew.protos.payload import Body, Payload
 from unskew.protos.requests import Request
 from unskew.secagg.handshake import Peers
 from unskew.sums.share import Bounded, Share
@@ -27,6 +27,9 @@ class Guard:
     def reply(self, request: Request[Any], reply: Body) -> Body:
         """For the whole reply, as it will leave."""
         return reply
+
+    def excuse(self, words: Payload) -> None:
+        """For what leaves in place of the reply to one part of a bundle."""
 
     def fault(self, error: InputError) -> None:
         """For an error that ends the site, of which the server will hear `error.public`."""

@@ -20,11 +20,21 @@ from unskew.models.flat import FlatModel, pick_device
 from unskew.strategies.parts.loops import Summed
 from unskew.strategies.plan import Plan
 from unskew.strategies.rounds.downlink import ModelCopy
-from unskew.sums.query import TrainingContext
+from unskew.sums.query import TrainingContext, stage_of
 from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode
 
 TEXT_INPUTS = 500  # and for any other sample whose shape is unknown
+TRIALS = (None, "linear", "mlp")  # for which a site can be briefed at once. Trees are tried as the run's own
+
+
+def key_for(name: str, trial: str | None) -> str:
+    """In a site's store, of what it keeps for each model."""
+    return stage_of(trial, trial=True) + name if trial else name
+
+
+def keys_for(*names: str) -> list[str]:
+    return [key_for(name, trial) for name in names for trial in TRIALS]
 
 
 @dataclass(frozen=True)
@@ -64,7 +74,8 @@ class Briefing(TrainingContext):
                 public="its model differs from the server's",
             )
         model.write_fixed(safetensors.torch.load(fixed) if (fixed := store["fixed"]) else {})
-        return cls(job, schema, task, plan, model, trial, (params, buffers), ModelCopy(store, len(params)))
+        copy = ModelCopy(store, len(params), key_for("model", job.model.name if trial else None))
+        return cls(job, schema, task, plan, model, trial, (params, buffers), copy)
 
 
 def _built(job: Job, schema: Schema, plan: Plan, width: int, policy: Policy) -> FlatModel:

@@ -29,6 +29,7 @@ class Note(BaseModel):
 
     kind: Literal["work", "total", "drop", "stop", "sums", "gradient", "failed"]
     state: str = ""  # the folder in which the site keeps its run
+    trial: str | None = None
     round: int = 0
     prior: list[float] | None = None
     slices: int = 0

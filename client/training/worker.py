@@ -81,6 +81,7 @@ class Worker:
         self._sampler = Sampler(classes, self.plan.seed, name, repeats)
         self._task, self._copy, self._owners = briefing.task, briefing.copy, owners
         self.people, self._inputs = len(samples) if owners is None else len(set(owners)), briefing.inputs
+        self._trial = briefing.job.model.name if briefing.trial else None
         self._columns = len(briefing.schema.columns)
         self._loss: tuple[object, RowLoss] | None = None
         self._paused: SyncBatchNorm | None = None
@@ -289,7 +290,8 @@ class Worker:
             self.model, self.samples, self.plan.train, self.loss_for(request.prior), rng, self.plan.noised
         )
         if self.state and assistants:
-            work = Note(kind="work", state=str(self.state), round=request.round, prior=request.prior)
+            place = {"state": str(self.state), "trial": self._trial, "round": request.round}
+            work = Note.model_validate({"kind": "work", "prior": request.prior} | place)
             trainer = SharingTrainer(**vars(trainer), peers=assistants, work=work)
         self.drawn = trainer.drawn
         return trainer, params.to(self.model.device, torch.float32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,7 +65,17 @@ class Accounts:
             "rejected": rejected,
         }
 
+    @staticmethod
+    def side_by_side(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """The totals of all, from those of each."""
+        found = {key: sum(part[key] for part in parts) for key in ("bytes_up", "bytes_down", "exchanges")}
+        rejected = sum((Counter(part["rejected"]) for part in parts), Counter[str]())
+        return found | {"seconds": max(part["seconds"] for part in parts), "rejected": dict(rejected)}
+
     def restore(self, totals: dict[str, Any]) -> None:
+        """Go on from these, unless it has run for a while, and further."""
+        if self.seconds and totals["exchanges"] < self.exchanges:
+            return
         self.bytes_up, self.bytes_down, self.seconds = (
             totals["bytes_up"],
             totals["bytes_down"],

@@ -7,17 +7,20 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from flwr.app import Error
 
 from unskew.base.text import listed
 from unskew.errors import BadMessage
 from unskew.job import Job
+from unskew.protos import bundle
+from unskew.protos.messages import APP_RAISED
 from unskew.protos.payload import Payload
 from unskew.protos.requests import UNBRIEFED, Ping, Reply, Request
 from unskew.secagg.roster import OTHER_SECRETS
+from unskew.server.run import strands
 from unskew.server.run.accounts import Accounts
 from unskew.server.transport.pace import Stragglers
 from unskew.server.transport.presence import Presence
@@ -41,8 +44,34 @@ class Again(Exception):
         self.forgetful = forgetful
 
 
+@dataclass(eq=False)
+class _Call:
+    """One kind of request, to some sites."""
+
+    exchange: GridExchange
+    kind: str
+    payloads: Mapping[str, Payload]
+    spare: int  # replies that it can do without
+    is_frequent: bool
+
+
+_Answer = tuple[str, Payload | Error]  # with its site
+_BySite = Mapping[str, Sequence[_Call]]
+
+
+def _carry(calls: Sequence[_Call]) -> Iterator[tuple[_Call, _Answer]]:
+    """The last one's exchange does it for all, and counts it."""
+    return calls[-1].exchange.carry(calls)
+
+
+def _message(site: str, calls: Sequence[_Call]) -> bundle.Part:
+    parts = [(call.kind, call.payloads[site]) for call in calls]
+    return (bundle.KIND, bundle.packed(parts)) if len(parts) > 1 else parts[0]
+
+
 @dataclass
 class _Asking:
+    calls: Sequence[_Call]
     waiting: dict[str, str]  # site to message id
     needed: int
     began: float = field(default_factory=time.monotonic)
@@ -68,6 +97,8 @@ class GridExchange:
         self.deadline, self.patience = job.federation.deadline, min(RETURN_SECONDS, job.federation.deadline)
         self.least = 3  # replies to wait for whatever the quorum: the census's need, and then the method's
         self.news: dict[str, int] = {}  # for the sites to show; sent with the progress, and not accounted
+        self.trial: str | None = None  # the network that its requests are about, while `auto` tries several
+        self._most_reply = 0
         self._quorum, self._tolerate = job.federation.quorum, job.method.tolerate
         self._sites: list[str] = []
         self._pace = Stragglers()
@@ -138,82 +169,101 @@ class GridExchange:
     ) -> Iterator[tuple[str, T]]:
         if not requests:
             return iter(())
-        first, payloads = next(iter(requests.values())), {s: r.payload() for s, r in requests.items()}
-        self.accounts.exchanges += 1
-        self.accounts.bytes_down += sum(payload.nbytes for payload in payloads.values())
+        first, payloads = next(iter(requests.values())), {s: self._payload(r) for s, r in requests.items()}
+        call = _Call(self, first.kind, payloads, self._spare(len(requests), few), first.is_frequent)
+        has_own_terms = self._optional or self._insistent  # which must not bind the other strands
+        answers = _carry([call]) if has_own_terms else strands.shared([call], _carry)
+        return self._read(answers, lambda site, reply: read(site, requests[site].read_reply(reply)))
 
-        def checked(site: str, reply: Payload) -> T:
-            self.accounts.bytes_up += reply.nbytes
-            return read(site, requests[site].read_reply(reply))
+    def together(self, *works: Callable[[], object]) -> None:
+        strands.together(works, _carry)
 
-        if self._direct_calls and first.is_frequent:
-            return self._ask_directly(self._direct_calls, first.kind, payloads, checked)
-        return self._ask_by_message(first.kind, payloads, checked, few)
+    def sit_out(self) -> None:
+        """Within `together`: let the others make one exchange."""
+        list(strands.shared([], _carry))
 
-    def _ask_directly(
-        self,
-        calls: DirectCalls,
-        kind: str,
-        requests: Mapping[str, Payload],
-        read: Callable[[str, Payload], T],
+    def limit_replies(self, n_bytes: int) -> None:
+        """From now on, to each of its own requests."""
+        self._most_reply = n_bytes
+
+    def _payload(self, request: Request[Any]) -> Payload:
+        payload = request.payload()
+        if self.trial:
+            payload.values[bundle.TRIAL] = self.trial
+        self.accounts.bytes_down += payload.nbytes
+        if "progress" in payload.values:
+            payload.values |= self.news
+        return payload
+
+    def _spare(self, asked: int, few: bool) -> int:
+        """How many of so many sites it can do without."""
+        if self._optional or self._insistent:
+            return asked * self._optional
+        counted = len(self._sites) if few else asked
+        return counted - self.needed(counted)
+
+    def _read(
+        self, answers: Iterator[tuple[_Call, _Answer]], read: Callable[[str, Payload], T]
     ) -> Iterator[tuple[str, T]]:
-        """The same payloads, accounts and checks. Wrapping a small gradient costs as much as computing it."""
-        for site in sorted(requests):
-            self.presence.check_stop()
+        forgetful = []
+        for _, (site, reply) in answers:
+            if self._is_forgetful(site, reply):
+                forgetful.append(site)
+                continue
             try:
-                answer = read(site, calls[site](kind, requests[site]))
+                answer = read(site, self._opened(reply))
             except BadMessage as error:
                 self.reject(site, str(error))
                 continue
+            del reply
             yield site, answer
-
-    def _ask_by_message(
-        self, kind: str, requests: Mapping[str, Payload], read: Callable[[str, Payload], T], few: bool
-    ) -> Iterator[tuple[str, T]]:
-        sites, forgetful = sorted(requests), []
-        asking = self._send(kind, {site: requests[site] for site in sites}, few)
-        try:
-            for site in sites:
-                if (message := self._reply(asking, site)) is None:
-                    continue
-                if self._is_forgetful(site, message):
-                    forgetful.append(site)
-                    continue
-                try:
-                    answer = read(site, self._opened(message))
-                except BadMessage as error:
-                    self.reject(site, str(error))
-                    continue
-                del message
-                yield site, answer
-        finally:
-            self._grid.withdraw(asking.waiting.values())
         if forgetful:
             raise Again(forgetful)
 
-    def _send(self, kind: str, requests: Mapping[str, Payload], few: bool) -> _Asking:
-        spare = len(self._sites) - self.needed(len(self._sites))
-        needed = len(requests) - spare if few else self.needed(len(requests))
-        needed = len(requests) if self._insistent else needed
-        ids = {site: self._grid.post(site, kind, self._with_news(own)) for site, own in requests.items()}
-        return _Asking(ids, 0 if self._optional else needed)
-
-    def _with_news(self, payload: Payload) -> Payload:
-        wanted = self.news and "progress" in payload.values
-        return replace(payload, values=payload.values | self.news) if wanted else payload
-
-    def _is_forgetful(self, site: str, message: Payload | Error) -> bool:
-        if not isinstance(message, Error) or message.code != UNBRIEFED:
+    def _is_forgetful(self, site: str, reply: Payload | Error) -> bool:
+        if not isinstance(reply, Error) or reply.code != UNBRIEFED:
             return False
         self._repeats[site] += 1
         return self._repeats[site] <= MOST_REPEATS
 
-    def _opened(self, message: Payload | Error) -> Payload:
-        if isinstance(message, Error):
-            raise BadMessage(message.reason or "it failed")
-        return message
+    def _opened(self, reply: Payload | Error) -> Payload:
+        if isinstance(reply, Error):
+            raise BadMessage(reply.reason or "it failed")
+        self.accounts.bytes_up += reply.nbytes
+        return reply
 
-    def _reply(self, asking: _Asking, site: str) -> Payload | Error | None:
+    def carry(self, calls: Sequence[_Call]) -> Iterator[tuple[_Call, _Answer]]:
+        """One exchange. A site that has several of the calls gets them in one message."""
+        self.accounts.exchanges += 1
+        sites = sorted({site for call in calls for site in call.payloads})
+        own = {site: [call for call in calls if site in call.payloads] for site in sites}
+        if self._direct_calls and all(call.is_frequent for call in calls):
+            return self._ask_directly(self._direct_calls, own)
+        return self._ask_by_message(calls, own)
+
+    def _ask_directly(self, sites: DirectCalls, own: _BySite) -> Iterator[tuple[_Call, _Answer]]:
+        """The same payloads, accounts and checks. Wrapping a small gradient costs as much as computing it."""
+        for site, call in ((site, call) for site, calls in own.items() for call in calls):
+            self.presence.check_stop()
+            try:
+                yield call, (site, sites[site](call.kind, call.payloads[site]))
+            except BadMessage as error:
+                yield call, (site, Error(APP_RAISED, str(error)))
+
+    def _ask_by_message(self, calls: Sequence[_Call], own: _BySite) -> Iterator[tuple[_Call, _Answer]]:
+        if most := sum(call.exchange._most_reply for call in calls):
+            self._grid.limit_replies(most)
+        ids = {site: self._grid.post(site, *_message(site, own[site])) for site in own}
+        asking = _Asking(calls, ids, len(ids) - min(call.spare for call in calls))
+        try:
+            for site in (site for site in own if self._has_replied(asking, site)):
+                parts = [asking.ready.pop(site)]
+                parts = bundle.replies(parts[0], len(own[site])) if len(own[site]) > 1 else parts
+                yield from ((call, (site, parts.pop(0))) for call in own[site])
+        finally:
+            self._grid.withdraw(asking.waiting.values())
+
+    def _has_replied(self, asking: _Asking, site: str) -> bool:
         self.presence.check_stop()
         while site in asking.waiting:
             self._pull(asking, [site])
@@ -228,7 +278,7 @@ class GridExchange:
                 self._mind_the_absent(asking)
             if site in asking.waiting:
                 self.presence.pause()
-        return asking.ready.pop(site, None)
+        return site in asking.ready
 
     def _allowed(self, asking: _Asking) -> float:
         starting = not (self._sites or self._optional)
@@ -292,7 +342,8 @@ class GridExchange:
         for site in sites:
             self._grid.withdraw([asking.waiting.pop(site)])
             self.presence.mark_late(site)
-            self.accounts.late_now.add(site)
+            for call in (call for call in asking.calls if site in call.payloads):
+                call.exchange.accounts.late_now.add(site)
 
     def ask_all(self, sites: Collection[str], request: Request[Reply]) -> dict[str, Reply]:
         """The replies of those that answer one request."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from abc import ABC, abstractmethod
 from collections import deque
@@ -74,17 +75,28 @@ class Run:
         job = job.with_plug_ins()
         self.job, self.env, self.folder, self.accounts = job, env, folder, Accounts()
         self.presence = Presence(env.grid, check_stop, env.barred)
-        self.federation = GridFederation(
-            job, env.kit, folder.mark["id"], self.presence, self.accounts, env.direct_calls
-        )
         self.hello = Hello(run=folder.mark["id"], job=job.to_wire(), defaults=job.defaults)
         # No later process could open a simulation's census, so it is taken anew at each start.
         self._kept: MutableMapping[str, bytes] = {} if env.in_process else folder.store()
-        self.federation.first_rosters.kept = self._kept
+        self.federation = self._federation()
         env.grid.limit_replies(MAX_CENSUS_REPLY)
         self.fresh = "census" not in self._kept  # whether the census is taken just now
         self.census = self._count() if self.fresh else self._recall()
         self.federation.context, self.federation.remind = Context(job, self.census.schema), self.greet
+
+    def _federation(self) -> GridFederation:
+        env, run_id = self.env, self.folder.mark["id"]
+        federation = GridFederation(self.job, env.kit, run_id, self.presence, self.accounts, env.direct_calls)
+        federation.first_rosters.kept = self._kept
+        return federation
+
+    def branch(self, trial: str | None) -> Run:
+        """The same sites and census, with rounds and accounts of its own."""
+        other = copy.copy(self)
+        other.accounts = Accounts()
+        other.federation = other._federation()
+        other.federation.trial = trial
+        return other
 
     def _count(self) -> Census:
         job, federation = self.job, self.federation

@@ -39,6 +39,7 @@ from unskew.trained.model import copy_code, save_model
 
 log = logging.getLogger(__name__)
 
+Weights = tuple[Tensor, Tensor]  # what trains, and the buffers
 MOST_IDLE = 100  # rounds in a row that change nothing
 MOST_UNSAVED = 250  # rounds; sites remember the rosters of two such stretches of private sums
 _IN_METRICS = tuple(
@@ -79,7 +80,7 @@ class Training(Analysis):
         )
         self._traffic = Traffic(self.plan, self.accounts, job.holds_back)
         self.clock, self._idle = time.monotonic(), 0
-        env.grid.limit_replies(self.rounds.most_reply_bytes())
+        self.federation.limit_replies(self.rounds.most_reply_bytes())
         self.state = self._start()
         self.state.shapes, self.state.names = self.model.shapes, self.model.names
         self.allowance = Allowance.of(
@@ -151,7 +152,8 @@ class Training(Analysis):
         always = self.rounds.replays_cost and not self.env.in_process
         try:
             while self.progress < 1:
-                watch(self.step() | self._attendance())
+                for line in self._steps():
+                    watch(line | self._attendance())
                 self._announce_traffic()
                 if self.folder.save_is_due or always or self.state.round % MOST_UNSAVED == 0:
                     self.save()
@@ -172,6 +174,40 @@ class Training(Analysis):
 
     def step(self) -> dict[str, Any]:
         """One round. Returns its line of the metrics."""
+        return self._closed(self._advance())
+
+    def _steps(self) -> list[dict[str, Any]]:
+        """One round; or two, if the first one's scores can share an exchange with the second."""
+        line, following = self._advance(), list[dict[str, Any]]()
+        if self.progress >= 1 or not self.scores_can_wait(self.state.round):
+            return [self._closed(line)]
+        model = self.plan.method.optimizer.output(self.state).clone(), self.state.buffers.clone()
+        self._dated(line)
+        self.federation.end()
+        try:
+            self.federation.together(
+                partial(self._add_scores, line, model, interim=True),
+                lambda: following.append(self._advance()),
+            )
+        except BaseException:  # a stop while scoring keeps the rounds
+            for own in line, *map(self._dated, following):
+                self.folder.record(own)
+            raise
+        self.folder.record(line)
+        return [line, self._closed(*following)]
+
+    def scores_can_wait(self, round_: int) -> bool:
+        """Not where each round is worth showing at once, or is needed alone: to be timed, saved or paused."""
+        plan, at_sites = self.plan, self.env.test is None and self.job.holds_back
+        is_timed = round_ <= self._traffic.enough or not self.federation.expects_all
+        is_alone = plan.evaluate_every == 1 or is_timed or round_ % MOST_UNSAVED == 0 or plan.sync_batchnorm
+        return at_sites and self._is_due(round_) and not (is_alone or self.rounds.replays_cost)
+
+    def _is_due(self, round_: int) -> bool:
+        is_aside = self.pick and self.pick.is_aside
+        return (round_ % self.plan.evaluate_every == 0 or self.progress >= 1) and not is_aside
+
+    def _advance(self) -> dict[str, Any]:
         state = self.state
         state.values["progress"] = self.progress
         before, outcome = self._traffic.sent, self.federation.with_retries(self._round)
@@ -183,15 +219,19 @@ class Training(Analysis):
             for site, count in outcome.samples.items()
             if site not in self.env.attackers
         )
-        line = {"round": state.round, "sites": sorted(outcome.samples), **outcome.notes}
+        return {"round": state.round, "sites": sorted(outcome.samples), **outcome.notes}
+
+    def _add_scores(self, line: dict[str, Any], model: Weights | None, *, interim: bool) -> None:
+        scores = self.federation.with_retries(
+            partial(self.scores, str(line["round"]), model, interim=interim)
+        )
+        self.state.values |= {"scores": scores, "scored": line["round"]}
+        line |= {key: scores[key] for key in _IN_METRICS if scores.get(key) is not None}
+
+    def _closed(self, line: dict[str, Any]) -> dict[str, Any]:
         try:
-            due = state.round % self.plan.evaluate_every == 0 or self.progress >= 1
-            if due and not (self.pick and self.pick.is_aside):
-                state.values["scores"] = scores = self.federation.with_retries(
-                    partial(self.scores, str(state.round), interim=self.progress < 1)
-                )
-                state.values["scored"] = state.round
-                line |= {key: scores[key] for key in _IN_METRICS if scores.get(key) is not None}
+            if self._is_due(line["round"]):
+                self._add_scores(line, None, interim=self.progress < 1)
         finally:  # a stop while scoring keeps the round
             self.folder.record(self._dated(line))
             self.federation.end()
@@ -232,12 +272,12 @@ class Training(Analysis):
             hint = diverged if "not finite" in cause else "The last good checkpoint is kept."
             raise RunError(f"No usable update in round {number}. {cause}. {hint}")
 
-    def scores(self, mark: str, *, interim: bool = False) -> dict[str, Any]:
+    def scores(self, mark: str, model: Weights | None = None, *, interim: bool = False) -> dict[str, Any]:
         if self.env.test is None:
             self.members.wait_for_quorum()
-        params = self.plan.method.optimizer.output(self.state)
+        params, buffers = model or (self.plan.method.optimizer.output(self.state), self.state.buffers)
         present = set(self.federation.sites()) - self.accounts.late_now
-        return self.score(params, self.state.buffers, mark, present, interim=interim)
+        return self.score(params, buffers, mark, present, interim=interim)
 
     def _dated(self, line: dict[str, Any]) -> dict[str, Any]:
         line |= {"progress": round(self.progress, 6), "passes": round(self.state.seen / self.rows, 4)}

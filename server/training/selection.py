@@ -1,13 +1,7 @@
-"""The model `auto`: it tries what the job allows, and goes by the validation rows.
-
-Each trial is a run of its own, in a folder of its own, so it resumes like one.
-"""
+"""The model `auto`: it tries what the job allows, and goes by the validation rows."""
 
 from __future__ import annotations
 
-import copy
-import logging
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,11 +11,9 @@ from unskew.errors import InputError
 from unskew.job import Job
 from unskew.job.models import CHOICES, small_model, why_no_trees, why_no_trials
 from unskew.models.builtin import usual
-from unskew.queries import TrialLosses
-from unskew.secagg.coordinator import SumFailed
 from unskew.server.training.setup import Pick
+from unskew.server.training.trials import Trials
 from unskew.strategies.rounds.boosting import trees_a_round
-from unskew.sums.federation import Roster
 from unskew.tasks.verdict import Verdict, favourite
 from unskew.trained.card import read_card
 from unskew.trees.columns import columns_of
@@ -29,9 +21,6 @@ from unskew.trees.columns import columns_of
 if TYPE_CHECKING:
     from unskew.server.training.loop import Training
 
-log = logging.getLogger(__name__)
-
-FEWEST_ROWS = 10  # of validation; fewer would choose by chance
 # Columns times trees in a round. More than the first would make the trial of trees long and costly; so
 # would more than the second, for a table that has under two rows to a histogram.
 MOST_HISTOGRAMS, CHEAP_HISTOGRAMS = 2000, 500
@@ -66,30 +55,34 @@ def choose_model(training: Training) -> Pick:
     names, notes = candidates(training.run.job, training.run.census.schema, training.run.census.rows)
     if len(names) == 1:
         return Pick(names[0], reasons=notes)
-    verdicts: dict[str, Verdict] = {}
-    judges: list[str] = []
-    for name in names:
-        verdict, judges = _tried(training, name, judges)
-        if verdict is None:
-            notes += (f"The trial of {name} does not count, since a site that had to judge it did not.",)
-        elif verdict.is_repetitive:
-            why = (
-                f"The model is {names[-1]}: the rows are copies of too few cases to keep any for validation."
-            )
-            return Pick(names[-1], reasons=(why, *notes))
-        elif verdict.rows < FEWEST_ROWS:
-            why = f"The model is {names[0]}: too few validation rows could judge a trial."
-            return Pick(names[0], reasons=(why, *notes))
-        else:
-            verdicts[name] = verdict
-    if not verdicts:
-        return Pick(names[0], reasons=(f"The model is {names[0]}, the simplest: no trial counts.", *notes))
-    name = favourite(verdicts)
-    training.folder.note(trials={name: round(verdict.loss, 6) for name, verdict in verdicts.items()})
+    trials = Trials(training, names)
+    name, reasons = _chosen(names, trials)
+    if trials.verdicts and not trials.is_moot:
+        training.folder.note(trials={name: round(own.loss, 6) for name, own in trials.verdicts.items()})
     if name == "trees" and not training.folder.has_checkpoint:  # trees keep the same rows back anyway
         with training.folder.of_trial(name) as trial:
             training.folder.take_over(trial)
-    return Pick(name, reasons=(_reason(name, verdicts), *notes))
+    return Pick(name, reasons=(reasons[0], *notes, *reasons[1:]))
+
+
+def _chosen(names: list[str], trials: Trials) -> tuple[str, list[str]]:
+    verdicts = trials.verdicts
+    if any(verdict.is_repetitive for verdict in verdicts.values()):
+        why = "the rows are copies of too few cases to keep any for validation"
+        return names[-1], [f"The model is {names[-1]}: {why}."]
+    if trials.is_moot:
+        return names[0], [f"The model is {names[0]}: too few validation rows could judge a trial."]
+    notes = [
+        f"The trial of {name} does not count, since a site that had to judge it did not."
+        for name in names
+        if name not in verdicts
+    ]
+    if not verdicts:
+        return names[0], [f"The model is {names[0]}, the simplest: no trial counts.", *notes]
+    notes += [
+        f"The trial of {name} ended after round {last}: it had lost." for name, last in trials.dropped.items()
+    ]
+    return (name := favourite(verdicts)), [_reason(name, verdicts), *notes]
 
 
 def _reason(name: str, verdicts: dict[str, Verdict]) -> str:
@@ -97,38 +90,3 @@ def _reason(name: str, verdicts: dict[str, Verdict]) -> str:
     is_least = verdicts[name].loss == min(verdict.loss for verdict in verdicts.values())
     tie = "" if is_least else " It is the simplest, and the gap may be chance."
     return f"The model is {name}: on {verdicts[name].rows:,} validation rows the loss is {losses}.{tie}"
-
-
-def _tried(training: Training, name: str, judges: list[str]) -> tuple[Verdict | None, list[str]]:
-    """The verdict, and the `judges` from now on: the sites of the first verdict."""
-    with training.folder.of_trial(name) as folder:
-        if "verdict" not in folder.mark:
-            trial = copy.copy(training)  # with the same sites and accounts
-            trial.folder = folder
-            trial.begin(Pick(name, trial=name != "trees"))
-            trial.train(lambda line: training.env.watch_trial(line | {"trial": name}))
-            trial.save()
-            sums, judges = trial.federation.with_retries(partial(_judged, trial, judges))
-            trial.federation.end()
-            trial.save()
-            folder.note(verdict=sums, judges=judges, spent=trial.totals())
-        elif not training.folder.has_checkpoint:
-            training.accounts.restore(folder.mark["spent"])
-        sums = folder.mark["verdict"]
-        return Verdict(sums) if sums else None, folder.mark.get("judges", judges)
-
-
-def _judged(trial: Training, judges: list[str]) -> tuple[list[int] | None, list[str]]:
-    """Losses over other sites would not compare, and two such totals would show a missing site's counts."""
-    federation, name = trial.federation, trial.job.model.name
-    trial.presence.wait_for_return(judges, federation.patience)
-    trial.members.wait_for_quorum()
-    params = trial.plan.method.optimizer.output(trial.state)
-    query = TrialLosses(model=name, params=params, buffers=trial.state.buffers)
-    over = Roster.whole(judges, federation.sites()) if judges else Roster(federation.sites())
-    try:
-        total = federation.sum(query, over)
-    except SumFailed as error:
-        log.warning("The trial of %s does not count. %s", name, error)
-        return None, judges
-    return total.values.tolist(), list(total.sites)

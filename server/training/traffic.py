@@ -65,26 +65,27 @@ class Traffic:
         return self.accounts.bytes_up + self.accounts.bytes_down
 
     def note_round(self, sent: int) -> None:
-        if len(self._rounds) <= self._enough:
+        if len(self._rounds) <= self.enough:
             self._rounds.append(sent)
 
     @property
-    def _enough(self) -> int:
+    def enough(self) -> int:
         """Where a round leaves sites out, it takes some rounds to find how many have fallen behind."""
         usual = 3 if self.plan.cohort_size == self.plan.facts.sites else 3 * KEPT
         return min(usual, self.plan.round_count())
 
     def forecast(self, done: int) -> str | None:
         """Once, when enough rounds have been seen."""
-        if len(self._rounds) != self._enough:
+        if len(self._rounds) != self.enough:
             return None
         plan, late = self.plan, self._rounds[len(self._rounds) // 3 :]
+        usual = (
+            min(late) if plan.cohort_size == plan.facts.sites else sum(late) / len(late)
+        )  # not asked twice
         rounds, every = max(done, plan.round_count()), plan.evaluate_every
         scorings = (rounds - 1) // every - done // every + 1 if self.scores_at_sites and done < rounds else 0
         model = 4 * (plan.facts.n_params + plan.facts.n_buffers) * plan.facts.sites
-        return self._within_limit(
-            self.sent + (rounds - done) * sum(late) / len(late) + (scorings + 1) * model, rounds
-        )
+        return self._within_limit(self.sent + (rounds - done) * usual + (scorings + 1) * model, rounds)
 
     def _within_limit(self, total: float, rounds: int) -> str:
         if total <= (limit := self.plan.method.max_bytes or total):

@@ -81,7 +81,8 @@ def _summed(case: Case) -> Choice:
     if case.facts.batch_norm:
         choice = choice.but(
             "BatchNorm is shared exactly, which costs two more round trips for each such layer in every"
-            ' round. model.norm = "group" needs none.'
+            ' round. GroupNorm needs none: set model.norm = "group", or in a model of your own put it in'
+            " BatchNorm's place."
         )
     return choice
 

@@ -95,8 +95,8 @@ class Downlink:
 class ModelCopy:
     """The site's half. Losing what it keeps in `store` costs one more download."""
 
-    def __init__(self, store: MutableMapping[str, bytes], n_params: int) -> None:
-        self._store, self._n_params = store, n_params
+    def __init__(self, store: MutableMapping[str, bytes], n_params: int, key: str = "model") -> None:
+        self._store, self._key, self.n_params = store, key, n_params
         self._params, self._digest = torch.zeros(0), b""
 
     def rebuilt(self, request: ModelQuery) -> Tensor:
@@ -104,18 +104,18 @@ class ModelCopy:
         if request.digest == self._digest:
             return self._params
         params = self._advanced(request.steps) if request.params is None else request.params.clone()
-        if params is None or params.dtype != torch.float32 or params.shape != (self._n_params,):
+        if params is None or params.dtype != torch.float32 or params.shape != (self.n_params,):
             raise Unbriefed
         if digest_of(params) != request.digest:
             raise Unbriefed
-        self._store["model"] = params.numpy().astype("<f4", copy=False).tobytes()
+        self._store[self._key] = params.numpy().astype("<f4", copy=False).tobytes()
         self._params, self._digest = params, request.digest
         return params
 
     def _advanced(self, steps: bytes) -> Tensor | None:
-        if len(steps) % (size := step_bytes(self._n_params)):
+        if len(steps) % (size := step_bytes(self.n_params)):
             raise BadMessage("the steps are not of this model")
-        if not self._digest and len(stored := self._store.get("model", b"")) == 4 * self._n_params:
+        if not self._digest and len(stored := self._store.get(self._key, b"")) == 4 * self.n_params:
             self._params = torch.from_numpy(np.frombuffer(stored, "<f4").astype(np.float32))
             self._digest = digest_of(self._params)
         params, begun = self._params, False

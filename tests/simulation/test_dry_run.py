@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 from unskew import Job, simulate
 from unskew.cli import build_app
 from unskew.errors import InputError
+from unskew.simulation import thinning
 from unskew.simulation.dry_run import dry_run, dry_run_for_sites
 
 DIGITS = {"data": {"source": "digits"}, "model": {"name": "linear"}}
@@ -38,6 +39,38 @@ def assert_near(estimate, result):
 def test_the_estimate_is_within_a_tenth_of_the_run(case, tmp_path):
     job = Job.from_table(CASES[case], tmp_path)
     assert_near(dry_run(job), simulate(job, tmp_path / "run", report=False))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"model": {"name": "cnn", "norm": "batch"}},
+        *(
+            pytest.param(MLP | {"method": {"name": name}, "passes": 2}, marks=pytest.mark.slow)
+            for name in (
+                "auto",
+                "scaffold",
+                "inco",
+                "fedcda",
+                "stratify",
+                "wola",
+                "strata",
+                "fedgrab",
+                "alone",
+            )
+        ),
+    ],
+)
+def test_a_model_that_is_rehearsed_without_its_weights_costs_what_it_does_with_them(
+    keys, tmp_path, monkeypatch
+):
+    job = Job.from_table(DIGITS | {"simulation": {"sites": 3, "split": "iid"}} | keys, tmp_path)
+    whole = dry_run(job)
+    monkeypatch.setattr(thinning, "LARGE", 0)
+    thinned = dry_run(job)
+    for key in "bytes_up", "bytes_down", "memory_server", "memory_site":
+        assert thinned[key] == pytest.approx(whole[key], rel=0.02)
+    assert (thinned["exchanges"], thinned["recipe"]) == (whole["exchanges"], whole["recipe"])
 
 
 def test_a_sample_and_a_number_of_rows_stand_in_for_real_sites(tmp_path):

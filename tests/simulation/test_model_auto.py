@@ -1,5 +1,6 @@
 """The model `auto`: what it tries, what it takes, and that it says why."""
 
+import re
 import signal
 
 import numpy as np
@@ -14,10 +15,10 @@ from unskew.client.training.grower import Grower
 from unskew.data.schema import Schema
 from unskew.errors import BadMessage, Stopped
 from unskew.queries import TrialLosses, disclosures
-from unskew.server.training import selection
 from unskew.server.training.selection import candidates
+from unskew.server.training.trials import Trials
 from unskew.simulation.dry_run import dry_run
-from unskew.tasks.verdict import Verdict, favourite
+from unskew.tasks.verdict import Verdict, cannot_catch_up, favourite
 
 TRAIN, TEST = patients(2400), patients(600, seed=1)
 
@@ -41,8 +42,9 @@ def test_it_takes_trees_for_a_band_and_says_why(run):
 
 def test_its_job_names_the_winner_and_repeats_the_run(run):
     again = simulated(job := Job.load(run.folder / "job.toml"), "again")
-    assert job.model.name == "trees" and again.result["exchanges"] < run.result["exchanges"] - 20
+    assert job.model.name == "trees" and again.result["bytes_up"] < run.result["bytes_up"] - 3 * 10 * 15_000
     assert_same(again.weights, run.weights, 0)
+    assert 0 < run.result["exchanges"] - again.result["exchanges"] < 10  # less than one network's rounds
 
 
 def test_stopped_in_a_trial_it_goes_on_from_there(run, tmp_path, monkeypatch):
@@ -116,10 +118,28 @@ def test_it_keeps_to_what_the_job_allows(settings, shape, names, why):
     assert ("for trees" in disclosures.page(job)) == (not settings)
 
 
-def test_the_simplest_wins_a_tie():
-    def verdict(losses):
-        return Verdict([10] * 16 + [100] * 16 + [round(1e7 * loss) for loss in [*losses + 1, *losses]])
+def verdict(losses):
+    return Verdict([10] * 16 + [100] * 16 + [round(1e7 * loss) for loss in [*losses + 1, *losses]])
 
+
+def test_a_trial_has_lost_only_if_its_pace_could_not_close_the_gap():
+    base, jitter = np.linspace(0.2, 0.8, 16), np.tile([0.2, -0.2], 8)
+    before, now = verdict(base + 0.12), verdict(base + 0.1)
+    assert [cannot_catch_up(before, now, strides, verdict(base)) for strides in (4, 6)] == [True, False]
+    assert not cannot_catch_up(before, now, 4, verdict(base + jitter))
+
+
+@pytest.mark.slow
+def test_trees_that_have_clearly_lost_are_dropped(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4000, 30))
+    frame = pl.DataFrame(x).with_columns(label=(x.sum(1) > 0).astype(int))
+    run = simulated(auto_job(tmp_path, frame, None, rounds=32))
+    (last,) = re.findall(r"The trial of trees ended after round (\d+)", " ".join(run.notes["reasons"]))
+    assert run.result["model"] != "trees" and int(last) <= 24
+
+
+def test_the_simplest_wins_a_tie():
     base, jitter = np.linspace(0.2, 0.8, 16), np.tile([0.1, -0.1], 8)
     assert favourite({"linear": verdict(base), "trees": verdict(base + jitter - 0.02)}) == "linear"
     assert favourite({"linear": verdict(base), "trees": verdict(base + jitter / 10 - 0.02)}) == "trees"
@@ -150,6 +170,6 @@ def test_a_verdict_that_lacks_a_site_is_never_summed_and_the_run_says_so(tmp_pat
 
 
 def test_with_no_verdict_it_does_not_blame_the_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(selection, "_judged", lambda trial, judges: (None, judges))
+    monkeypatch.setattr(Trials, "_judged", lambda trials, trial: (None, []))
     run = simulated(auto_job(tmp_path, TRAIN[:300], rounds=1))
     assert run.notes["reasons"][0] == "The model is linear, the simplest: no trial counts."

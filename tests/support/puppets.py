@@ -19,12 +19,13 @@ from flwr.clientapp import ClientApp
 from rig import until
 
 from unskew.base.folders import claimed
+from unskew.client.app import KINDS, each_part
 from unskew.client.join import MARK, JoinedSite
 from unskew.client.policy import Policy
-from unskew.client.site import KNOWN
 from unskew.client.transport.connection import run_site
 from unskew.errors import RunError, Unbriefed
 from unskew.kits.kit import load_kit
+from unskew.protos import bundle
 from unskew.protos.payload import Payload
 from unskew.protos.requests import UNBRIEFED
 from unskew.server.run import folder
@@ -43,16 +44,19 @@ def _play(kit_folder, server, data, script):
         pass
     site = JoinedSite(kit, data, Path(kit.name), Policy(device="cpu", unguarded=True), lambda line: None)
 
+    handle = site.handle
+    site.handle = lambda kind, request: script(kind, request, partial(handle, kind, request))
+
     def serve(kind, message, context):
         request = Payload.from_records(message.content)
         try:
-            reply = script(kind, request, partial(site.handle, kind, request))
+            reply = each_part(site, request) if kind == bundle.KIND else site.handle(kind, request)
         except Unbriefed:
             reply = Error(UNBRIEFED)
         return Message(reply.to_records() if isinstance(reply, Payload) else reply, reply_to=message)
 
     app = ClientApp()
-    for kind in KNOWN:
+    for kind in KINDS:
         category, action = kind.split(".")
         getattr(app, category)(action)(partial(serve, kind))
     with suppress(RunError):

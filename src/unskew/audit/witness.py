@@ -79,7 +79,7 @@ class Witness(Site):
         super().__init__(*args)
         self.heard, self.said = set[str](), set[str]()
         self.finished: requests.Finish | None = None
-        self._before = _Before()
+        self._before = _Before(self)
         self._after = _After(self, self._before)
 
     @property
@@ -109,15 +109,17 @@ class Witness(Site):
         return b"\n".join([*map(str.encode, words), *self.store.values()])
 
 
+@dataclass
 class _Before(Guard):
     """Notes the request for the next vector, and that vector before any noise."""
 
-    request: requests.InRound | None = None
+    site: Witness
+    asked: dict[str | None, requests.InRound] = field(default_factory=dict)  # by trial
     values: NDArray[Any] | None = None
 
     def admit(self, request: requests.Request[Any]) -> None:
         if isinstance(request, requests.OnModel | ModelQuery):
-            self.request = request
+            self.asked[self.site.trial] = request
 
     def share(self, request: requests.Request[Any], share: Share | Bounded, peers: Peers) -> Share | Bounded:
         self.values = share.values.copy() if isinstance(share, Share) else None
@@ -150,7 +152,10 @@ class _After(Guard):
         is_attacked = trace.starts_dense or site.job.model.generates
         if not (site.recorder.keeps(round_) and is_attacked and len(values) >= size):
             return
-        request, exact = self.before.request, values if self.before.values is None else self.before.values
+        request, exact = (
+            self.before.asked[site.trial],
+            values if self.before.values is None else self.before.values,
+        )
         assert isinstance(request, requests.OnModel | ModelQuery)
         for at, drawn in enumerate(self._batches(request)):
             vector, clean = (torch.tensor(own[at * size :][:size]).float() for own in (values, exact))

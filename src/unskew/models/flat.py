@@ -51,19 +51,22 @@ class FlatModel:
         self.device = device or torch.device("cpu")
         self.module = module.to(self.device).train()
         self.whole = self.module  # the model to save, of which `module` may be only the part that trains
-        self.trainable = [param for param in module.parameters() if param.requires_grad]
+        self.train_only({name: param for name, param in module.named_parameters() if param.requires_grad})
         if not self.trainable:
             raise InputError("The model has no weights that train; check model.name and model.freeze.")
         self.norms = [layer for layer in module.modules() if isinstance(layer, _BatchNorm) and layer.training]
         self._places = _moving_buffers(module)
-        self._sizes = [param.numel() for param in self.trainable]
-        self.shapes = [tuple(param.shape) for param in self.trainable]
-        self.names = [name for name, param in module.named_parameters() if param.requires_grad]
         self.channels_last = False  # for images; faster on a CPU, but it rounds otherwise and breaks `view`
         self.before_writing: Callable[[], None] | None = None  # called once, for a step that is paused
         self._input_dtype = placement(module)[1]
         self._autocast = mixed_precision and self.device.type == "cuda"
         self.is_dense = not self._autocast and _is_dense(module)
+
+    def train_only(self, tensors: Mapping[str, Tensor]) -> None:
+        """These make up the vector."""
+        self.trainable, self.names, self.is_dense = list(tensors.values()), list(tensors), False
+        self._sizes = [tensor.numel() for tensor in self.trainable]
+        self.shapes = [tuple(tensor.shape) for tensor in self.trainable]
 
     @property
     def buffers(self) -> list[Tensor]:

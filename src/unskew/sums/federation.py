@@ -59,6 +59,12 @@ class Federation(Protocol):
         requests go to only some of a round's sites, so that the quorum counts the unasked as present.
         """
 
+    def together(self, *works: Callable[[], object]) -> None:
+        """Do things that do not depend on each other. Whenever each has a request, all go in one exchange.
+
+        Every request is still guarded, masked, answered and checked by itself.
+        """
+
     def fewest(self) -> int:
         """The fewest sites that a sum of training needs."""
 

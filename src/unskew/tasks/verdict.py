@@ -89,3 +89,9 @@ def favourite(verdicts: Mapping[str, Verdict]) -> str:
     simplest, best = next(iter(verdicts)), min(verdicts, key=lambda name: verdicts[name].loss)
     gap = verdicts[simplest].loss - verdicts[best].loss
     return simplest if gap <= max(_TRIFLE, verdicts[simplest].error_against(verdicts[best])) else best
+
+
+def cannot_catch_up(before: Verdict, now: Verdict, strides: float, rival: Verdict) -> bool:
+    """Whether a model whose gains only shrink is sure to lose, with so many `strides` like its last to go."""
+    hope = min(before.loss, now.loss) - strides * max(0.0, before.loss - now.loss)
+    return hope - rival.loss > max(_TRIFLE, now.error_against(rival))

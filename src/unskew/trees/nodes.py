@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,7 +52,7 @@ class OpenNodes:
     @property
     def totals(self) -> Sums:
         """[nodes, 2]: each node's gradient and Hessian."""
-        return self.best_sums[..., : self.offsets[1]].sum(2)
+        return np.asarray(self.best_sums[..., : self.offsets[1]].sum(2))
 
     def parents(self) -> OpenNodes:
         """Of nodes that come in pairs."""
@@ -73,7 +74,7 @@ class OpenNodes:
             np.append(np.zeros(len(smaller)), self.noise.variances[opened]) + self.deviation**2,
             np.tile(self.noise.possible[opened], (2, 1)) & _reaching(places, splits, self.offsets),
         )
-        histograms = np.concatenate([own, self.histograms[opened] - own])
+        histograms: NDArray[Any] = np.concatenate([own, self.histograms[opened] - own])
         return replace(self, level=self.level + 1, places=places, histograms=histograms, noise=noise)
 
 

@@ -13,7 +13,7 @@ from unskew.server.standing.runner import MOST_CRASHES, Runner
 from unskew.simulation.run import Simulation
 
 
-def test_status_follows_each_trial_from_its_own_start(tmp_path):
+def test_status_follows_the_longest_trial(tmp_path):
     stage = Simulation.of(job_for(tmp_path, thirds(patients(300)), model="auto", rounds=3), "cpu")
     lineup = MagicMock(id="id", key="id", job=stage.job, sites=())
     active, shown = ActiveRun(MagicMock(), MagicMock(), MagicMock(), lineup, lambda: None), []
@@ -24,9 +24,9 @@ def test_status_follows_each_trial_from_its_own_start(tmp_path):
 
     with run_folder(tmp_path / "run", stage.job, "simulate") as folder:
         run_job(stage.job, replace(stage.env, watch_trial=hear), folder, to_the_end(hear))
-    assert [line.split(",")[0] for line in shown[:9:3]] == ["trying linear", "trying mlp", "trying trees"]
-    assert shown[3] == "trying mlp, 33%, round 1" and shown[4].endswith("left")
-    assert "AUC" in shown[8]
+    assert [line.split(",")[0] for line in shown[:3]] == ["trying trees"] * 3  # which take longest
+    assert shown[0].startswith("trying trees, 33%, round 1") and shown[1].endswith("left")
+    assert "AUC" in shown[2]
 
 
 def test_deaths_further_and_further_into_a_trial_are_not_at_the_same_place(tmp_path):
