@@ -14,7 +14,7 @@ from unskew.base.folders import FORMAT, write_json
 from unskew.base.text import listed, natural_key
 from unskew.errors import RunError, Stopped
 from unskew.job.epsilon import protection
-from unskew.protos.requests import Finish
+from unskew.protos.requests import Finish, Receipt
 from unskew.queries import disclosures
 from unskew.secagg.coordinator import SumFailed
 from unskew.server.run.run import Analysis, Run, Watch
@@ -315,8 +315,11 @@ class Training(Analysis):
         result = self.result(values["final"]) | ({"refit": values["refit"]} if "refit" in values else {})
         self.write_model()
         if "receipts" not in values:
-            values["receipts"] = self._deliver(result)
+            receipts = self._deliver(result)
+            values["receipts"] = {site: own.score for site, own in receipts.items()}
+            values["off_level"] = {site: own.off_level for site, own in receipts.items() if own.off_level}
             self.save()
+        result |= {"off_level": values["off_level"]} if values.get("off_level") else {}
         return self.close(result | by_site(self.schema.task, values["receipts"]))
 
     def _conclude(self) -> None:
@@ -394,7 +397,7 @@ class Training(Analysis):
             )
         return self.run.close(result)
 
-    def _deliver(self, result: dict[str, Any]) -> dict[str, float | None]:
+    def _deliver(self, result: dict[str, Any]) -> dict[str, Receipt]:
         summary: dict[str, Any] = {
             key: result.get(key) for key in ("method", "rounds", "accuracy", "balanced_accuracy")
         }
@@ -402,7 +405,7 @@ class Training(Analysis):
             summary["study"] = json.dumps(study, separators=(",", ":"))
         summary["warm"] = self.job.model.starts_warm or None
         final = Finish(**summary, params=self.state.params, buffers=self.state.buffers)
-        receipts: dict[str, float | None] = {}
+        receipts: dict[str, Receipt] = {}
         self.federation.with_retries(partial(self.members.hand_over, final, receipts))
         if missed := sorted(self.members.profiles.keys() - receipts.keys()):
             log.warning(

@@ -12,7 +12,7 @@ from typing import Any
 
 from unskew.base.text import listed
 from unskew.errors import BadMessage, RunError
-from unskew.protos.requests import Brief, Claims, Finish, within
+from unskew.protos.requests import Brief, Claims, Finish, Receipt, within
 from unskew.server.run.run import Run
 from unskew.strategies.plan import Plan
 from unskew.strategies.state import Profile
@@ -92,14 +92,14 @@ class Members:
             if joined := sorted(self.profiles.keys() & new):
                 log.info("%s will take part from the next round.", listed(joined))
 
-    def hand_over(self, final: Finish, receipts: dict[str, float | None]) -> None:
-        """Send the model to those without a receipt. A receipt is the site's main score, if it gives that."""
+    def hand_over(self, final: Finish, receipts: dict[str, Receipt]) -> None:
+        """Send the model to those without a receipt."""
         self.refresh()
         main = MEASURES[self._census.schema.task][0]
         with self._last_wait():
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
             for site, reply in self._federation.each(owed, lambda site, reply: reply):
-                receipts[site] = reply.score if main.allows(reply.score) else None
+                receipts[site] = reply if main.allows(reply.score) else Receipt()
 
     def _last_wait(self) -> AbstractContextManager[None]:
         """Sites that stay are sure to answer in the end. Any other may have the model and be gone."""
