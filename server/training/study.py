@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FAR_OFF = 0.2  # in the log of the scale
+_LEAST_WORTH = 0.1
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,20 @@ class Ending:
 
     def _fitted(self, task: Task, source: Source) -> Calibration | None:
         total = self._sum(CalibrationTrials, task.calibration)
-        return task.calibration if total is None else calibration.fitted(task, total, source)
+        if total is None:
+            return task.calibration
+        if source == "held-back" and (worth := self._worth_of_training_rows()) > _LEAST_WORTH:
+            more = self._sum(CalibrationTrials, task.calibration, of_training=True)
+            total = total if more is None else calibration.joined(total, more, worth)
+        return calibration.fitted(task, total, source)
+
+    def _worth_of_training_rows(self) -> float:
+        context = self.federation.context.training
+        job, schema = context.job, context.schema
+        if not CalibrationTrials.takes_training_too(job) or schema.kind != "table" or len(schema.classes) > 2:
+            return 0.0
+        freedom = math.prod(schema.input_shape) * (1 if job.model.name == "linear" else 2)
+        return calibration.trust(context.plan.facts.rows, freedom)
 
     def _with_baseline(self, task: Survival, source: Source | None) -> Calibration | None:
         """The training rows refit it. Unlearnt rows overrule their scale only if that is far off."""
@@ -117,11 +131,13 @@ class Ending:
         fields |= {"calibration": sent.model_dump_json()} if sent else {}
         return kind(params=self.state.params, buffers=self.state.buffers, **fields)
 
-    def _sum(self, kind: type[OfModel[T]], sent: Calibration | None, over: Roster | None = None) -> T | None:
+    def _sum(
+        self, kind: type[OfModel[T]], sent: Calibration | None, over: Roster | None = None, **fields: Any
+    ) -> T | None:
         if not self._is_asked(kind):
             return None
         try:
-            return self.federation.sum(self._query(kind, sent), over or Roster.whole(self._present))
+            return self.federation.sum(self._query(kind, sent, **fields), over or Roster.whole(self._present))
         except SumFailed as error:
             log.warning("The %s goes without the sites' sums. %s", kind.name(), error)
             return None

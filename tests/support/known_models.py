@@ -165,6 +165,7 @@ def _cox(x, times, events, new):
     import pandas as pd
     from lifelines import CoxPHFitter
 
+    x, new = (own[:, x.std(0) > 0] for own in (x, new))  # a category that no row has
     fitter = CoxPHFitter(penalizer=0.002).fit(
         pd.DataFrame(x).rename(columns=str).assign(t=times, e=events), "t", "e"
     )

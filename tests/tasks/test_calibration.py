@@ -25,6 +25,7 @@ from unskew.queries import (
     disclosures,
 )
 from unskew.tasks import calibration
+from unskew.tasks.calibration import joined
 from unskew.tasks.classification import Classification
 from unskew.tasks.task import all_outputs
 
@@ -147,3 +148,11 @@ def test_liars_have_no_sum_to_bend(tmp_path, monkeypatch):
     tap = Wiretap(monkeypatch)
     simulated(tmp_path, method={"tolerate": 1}, simulation={"sites": 5}, rounds=3)
     assert tap.of(Scores.kind) and not tap.of(CalibrationTrials.kind)
+
+
+@pytest.mark.parametrize(("held_best", "chosen"), [(5, 6), (1, 1)])
+def test_training_rows_steady_the_held_back_ones_unless_those_refute_them(held_best, chosen):
+    def losses(rows, best):
+        return np.append(rows, 10**6 * rows // 300 * (np.arange(9) - best) ** 2)
+
+    assert joined(losses(300, held_best), losses(1200, 6), 0.8)[1:].argmin() == chosen

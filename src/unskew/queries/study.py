@@ -24,6 +24,7 @@ from unskew.tasks.study import Study, study_length, study_tally, thinned
 
 if TYPE_CHECKING:
     from unskew.client.site_data import SiteData
+    from unskew.job import Job
     from unskew.job.prospect import Prospect
 
 
@@ -64,6 +65,18 @@ class _Final(OfModel[NDArray[np.int64]]):
 class CalibrationTrials(_Final):
     kind = "evaluate.calibration"
 
+    of_training: bool = False  # as a second sum, beside that of the held-back rows
+
+    @classmethod
+    def takes_training_too(cls, job: Job) -> bool:
+        """The guard's noise keeps a network from learning them by heart."""
+        has_risks = job.data.task_name in ("classification", "multi-label")
+        return job.is_guarded and job.holds_back and has_risks and job.model.name in ("auto", "linear", "mlp")
+
+    @property
+    def purpose(self) -> str:
+        return f"{self.name()}{'-training' * self.of_training}/final"
+
     @classmethod
     def is_asked(cls, run: Prospect) -> bool:
         return bool(run.calibration_rows)
@@ -71,7 +84,8 @@ class CalibrationTrials(_Final):
     @classmethod
     def lines(cls, run: Prospect) -> Iterable[str]:
         for rows in run.calibration_rows:
-            yield f"to calibrate the final model, the pooled loss of {rows} rows under up to 300 rescalings"
+            rows += " and of training" * (rows == "held-back" and cls.takes_training_too(run.job))
+            yield f"to calibrate the final model, the pooled loss of {rows} rows under up to 640 rescalings"
 
     def layout(self, context: Context) -> Whole:
         return Whole(calibration.trials_length(task_of(calibrated(context.training, self.calibration))))
@@ -79,7 +93,10 @@ class CalibrationTrials(_Final):
     def share(self, site: SiteData) -> Share:
         """All sites thin their rows alike."""
         job, plan, schema = site.job, site.briefing.plan, calibrated(site.briefing, self.calibration)
-        match calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back):
+        source = calibration_rows(job.data, plan.method, validates=plan.validates, holds_back=job.holds_back)
+        if self.of_training and not (source == "held-back" and self.takes_training_too(job)):
+            raise BadMessage("the server asked for a sum that is no part of the job")
+        match None if self.of_training else source:
             case "validation":
                 rows, samples, part = site.fitting[1], site.encode(site.fitting[1]), job.data.validation
             case "held-back":

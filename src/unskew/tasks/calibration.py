@@ -24,8 +24,9 @@ Source = Literal["validation", "held-back", "training"]
 
 FEWEST_ROWS = 50
 
-_LOG_SCALES = np.log(2) * np.arange(-8, 4) / 2
+_LOG_SCALES = np.log(2) * np.arange(-8, 5) / 2
 _EVIDENCE = 2.0  # the gain in log-likelihood that a fitted number must bring, or it is taken for noise
+_REFUTES = 4.0  # the log-likelihood by which unlearnt rows overrule those of training
 _NOISE = 0.1
 _UNIT = 1e-6
 _FINE = 20  # points of the surface that are searched, for each of the grid
@@ -67,6 +68,18 @@ def blurred(sums: NDArray[np.int64], blur: Blur) -> NDArray[np.int64]:
     return np.asarray(sums + np.append(0, steps), np.int64)
 
 
+def trust(rows: int, freedom: int) -> float:
+    """What a training row is worth beside an unlearnt one, to a model with about so many free weights."""
+    return 1 / (1 + 5 * freedom**2 / rows)
+
+
+def joined(unlearnt: NDArray[np.int64], training: NDArray[np.int64], worth: float) -> NDArray[np.int64]:
+    """Both sums of `trials` as one. A few hundred held-back rows alone add more chance than they mend."""
+    both = unlearnt + np.append(0, np.rint(worth * training[1:])).astype(np.int64)
+    regret = (unlearnt[1:][both[1:].argmin()] - unlearnt[1:].min()) * _UNIT
+    return both if regret < _REFUTES else unlearnt
+
+
 def fitted(task: Task, total: NDArray[np.int64], source: Source) -> Calibration | None:
     """The task's calibration, improved by what the summed `trials` show."""
     from scipy.interpolate import RectBivariateSpline
@@ -79,8 +92,7 @@ def fitted(task: Task, total: NDArray[np.int64], source: Source) -> Calibration 
         np.linspace(own[0], own[-1], _FINE * (len(own) - 1) + 1).round(9) for own in (_LOG_SCALES, amounts)
     )
     # Of even classes the threshold stays at a half, unless moving it is worth a second number.
-    shares = task.start()
-    is_even = task.calibration is None and float(shares.max() - shares.min()) < math.log(2)
+    is_even = task.calibration is None and task.imbalance() < math.log(2)
     scaled, moved = log_scales[:, None] != 0, moves != 0
     cost = _EVIDENCE * (1.0 * scaled + moved if is_even else scaled | moved)
     if not is_even:

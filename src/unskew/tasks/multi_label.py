@@ -87,8 +87,12 @@ class MultiLabel(Task):
     def in_own_terms(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         return outputs + self._base.to(outputs), targets
 
+    def imbalance(self) -> float:
+        return float(self._base.abs().max())
+
     def shifts(self) -> tuple[Tensor, Tensor]:
-        return torch.ones_like(self._base), torch.linspace(-2, 2, 9, dtype=torch.float64)
+        """A larger scale raises a rare label's mean, lowers a common one's, and leaves an even one's."""
+        return 1 - 2 * self._base.sigmoid(), torch.linspace(-2, 2, 9, dtype=torch.float64)
 
     @property
     def bins(self) -> AsinhBins:

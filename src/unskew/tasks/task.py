@@ -90,6 +90,10 @@ class Task(ABC):
         """The outputs [width] of the trivial predictor, which ignores the inputs."""
         return torch.zeros(self.width, dtype=torch.float64)
 
+    def imbalance(self) -> float:
+        """The log of how many times commoner one answer is than another."""
+        return float(self.start().max() - self.start().min())
+
     def shifts(self) -> tuple[Tensor, Tensor] | None:
         """The direction [width] in which calibration may move the outputs, and how far to try; or None."""
         return None

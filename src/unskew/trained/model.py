@@ -164,6 +164,11 @@ class TrainedModel:
         """Write an ONNX file that holds the preprocessing too. Returns the names of its outputs."""
         from unskew.trained.export import export_onnx  # onnx is slow to import
 
+        if self.reading.collate:
+            raise InputError(
+                "A model that is trained by model.step takes batches of its own form, which an ONNX file "
+                "can't hold. Export `unskew.load(RUN).module` with torch.onnx."
+            )
         if self.schema.files and (
             self.schema.depth != 8 or self.schema.columns or self.schema.task == "segmentation"
         ):

@@ -263,11 +263,15 @@ def _spaces(cells: pl.Series) -> float:
 def _data_keys(sites: Sequence[RawData], schema: Schema, spec: DataSpec, guessed: Guessed) -> Iterator[str]:
     first = sites[0]
     if not spec.has_classes:
-        yield key_line("task", schema.task, "classification, regression, survival or multi-label")
+        yield key_line(
+            "task",
+            schema.task,
+            "or classification, regression, survival, multi-label, segmentation, generation",
+        )
     if isinstance(first, Table):
         yield from _table_keys(first, schema, spec, guessed)
     if first.kind == "images" or (spec.files and spec.task != "segmentation"):
-        yield key_line("image_size", spec.image_size, "pretrained models do best at 224")
+        yield key_line("image_size", spec.image_size, "pretrained models of flat images do best at 224")
     if schema.kind == "image":
         yield hint_line("augment", ["flip", "crop"], "random changes while training")
     if first.name not in BUILT_IN:
