@@ -45,6 +45,10 @@ def request(content: RecordDict, node_id: int, message_type: str) -> Message:
         return Message(content=content, dst_node_id=node_id, message_type=message_type)
 
 
+class LocalContext(Context):
+    """Of a node that runs in its server's process, and so has nothing to keep from it."""
+
+
 def new_context(name: str) -> Context:
     return Context(RUN_ID, node_id(name), {"name": name}, RecordDict(), {})
 

@@ -8,7 +8,7 @@ from typing import Any
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from unskew.protos.messages import RUN_ID, answer, node_id
+from unskew.protos.messages import RUN_ID, LocalContext, answer, node_id
 from unskew.server.transport.grid import Content, Outcome, SiteGrid, as_records, detached
 
 
@@ -25,11 +25,10 @@ class LocalGrid(SiteGrid):
                 "name": name,
                 "partition-id": index,
                 "num-partitions": len(apps),
-                "unguarded": True,
             }
             self._sites[node] = (
                 apps[name],
-                Context(RUN_ID, node, config, RecordDict(), dict(run_config or {})),
+                LocalContext(RUN_ID, node, config, RecordDict(), dict(run_config or {})),
             )
         self._requests: dict[str, Message] = {}
 

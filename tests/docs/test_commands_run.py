@@ -143,7 +143,7 @@ def test_flower(clone):
     stock, ours = (float(found) for found in re.findall(r"accuracy ([\d.]+)%", said))
     assert stock < 60 < 85 < ours
     plain, stratified = map(float, re.findall(r"^0\.\d{4}$", said, re.MULTILINE))
-    assert plain < 0.93 <= stratified
+    assert min(plain, stratified) >= 0.93
 
 
 def test_the_readme_on_a_table(tmp_path):

@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from flwr.app import ConfigRecord, RecordDict
@@ -57,7 +60,7 @@ def test_a_real_node_gives_its_own_weights_to_nobody_unasked(federation, has_kit
     plain = RecordDict({"arrays": to_record(first_weights(app.net)), "config": ConfigRecord()})
     (reply,) = nodes.send_and_receive([request(plain, min(nodes.configs), "train")])
     assert "only under the guard" in reply.error.reason
-    with pytest.raises(RunError, match="only under the guard"):  # nor takes a kit of the server's making
+    with pytest.raises(RunError, match="kit="):  # nor takes a kit of the server's making
         app.weights(MethodStrategy("fedprox", guard=True), 1, nodes)
 
 
@@ -100,6 +103,43 @@ def test_a_run_resumes_to_the_same_weights(federation, tmp_path, monkeypatch, ha
     assert gap(to_state_dict(resumed.arrays), to_state_dict(run("whole").arrays)) == 0
     with pytest.raises(InputError, match="finished"):
         run("cut")
+
+
+@slow
+def test_an_unguarded_node_still_keeps_its_own_rules_and_its_exceptions(federation, tmp_path, monkeypatch):
+    app = federation.app
+    with pytest.raises(RunError, match="a kit or rules of its own"):
+        app.weights(MethodStrategy("fedprox"), 1, federation.nodes(unguarded=True))
+    shutil.copy(Path(__file__).parents[1] / "support" / "own_parts.py", tmp_path / "mine.py")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    strategy = MethodStrategy("fedavg", corrections="mine:Pull", fraction_evaluate=0)
+    configs = [{"partition-id": n, "unguarded": True} for n in range(3)]
+    with pytest.raises(RunError, match="does not allow the method's code"):
+        app.weights(strategy, 1, Nodes(app.app, configs))
+    app.weights(strategy, 1, Nodes(app.app, [own | {"allow": "mine:Pull"} for own in configs]))
+    del sys.modules["mine"]
+    app.loop = lambda *_: {}["Jane Doe"]
+    with pytest.raises(RunError, match=r"KeyError \(the site's log has"):
+        app.weights(strategy, 1, Nodes(app.app, configs))
+
+
+@slow
+def test_a_run_with_a_quorum_resumes_without_a_node(federation, tmp_path, monkeypatch):
+    monkeypatch.setattr("unskew.server.run.exchange.RETURN_SECONDS", 0.1)
+    keys = {
+        "kit": federation.kit,
+        "out": tmp_path / "run",
+        "quorum": 2,
+        "guard": False,
+        "fraction_evaluate": 0,
+    }
+    strategy, nodes = MethodStrategy("fedprox", **keys), federation.nodes(unguarded=True)
+    with pytest.raises(ZeroDivisionError):
+        federation.app.result(strategy, 2, nodes, evaluate_fn=lambda number, arrays: 1 / 0)
+    nodes.configs.popitem()
+    assert list(federation.app.result(strategy, 2, nodes).train_metrics_clientapp) == [1, 2]
 
 
 def test_a_node_without_the_mod_is_named(federation):

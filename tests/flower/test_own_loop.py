@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 from unskew import InputError, RunError
-from unskew.flower import MethodStrategy
+from unskew.flower import MethodStrategy, prepare
 from unskew.strategies import to_state_dict
 
 slow = pytest.mark.slow
@@ -44,6 +44,37 @@ def test_items_may_be_dicts_whose_labels_the_loop_works_out():
     result = app.result(MethodStrategy("fedprox", **ONE_STEP))
     assert gap(to_state_dict(result.arrays), after_a_pooled_step(app, cross_entropy)) < 1e-6
     assert result.train_metrics_clientapp[1]["secret"] == pytest.approx(0.123)
+
+
+def test_later_passes_repeat_the_rounds_batches_and_train_nothing():
+    means = []
+
+    def loop(net, loader, criterion, optimizer):
+        for _ in range(2):
+            plain_loop(net, loader, criterion, optimizer)
+        means.append(sum(len(y) for _, y in loader) / len(loader))
+
+    strategy = MethodStrategy("fedprox", batch_size=12, fraction_evaluate=0)
+    assert gap(SmallApp(loop=loop).weights(strategy), SmallApp().weights(strategy)) == 0
+    assert means == [12, 12, 12]
+
+
+@slow
+def test_rows_may_have_another_length_at_each_node():
+    def loader(partition):
+        x, y = blobs(partition, 60)
+        return DataLoader(TensorDataset(x[:, :, None].expand(-1, -1, 5 + partition), y), 8)
+
+    app = SmallApp(
+        net=lambda: nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 3)), loader=loader
+    )
+    assert gap(app.weights(MethodStrategy("fedwcm", guard=True)), first_weights(app.net)) > 1e-3
+
+
+def test_class_weights_that_would_cancel_at_a_node_are_refused():
+    app = SmallApp(criterion=nn.CrossEntropyLoss(torch.tensor([1.0, 5, 1])))
+    with pytest.raises(InputError, match="must be the mean of each row's own loss"):
+        app.weights(MethodStrategy("stratify"))
 
 
 def with_a_penalty(net, loader, criterion, optimizer):
@@ -138,6 +169,17 @@ def breaks(net, loader, criterion, optimizer):
     plain_loop(net, [next(iter(loader))], criterion, optimizer)
 
 
+def clamps(net, loader, criterion, optimizer):
+    for batch in loader:
+        plain_loop(net, [batch], criterion, optimizer)
+        net.weight.data.clamp_(-0.1, 0.1)
+
+
+def breaks_at_the_top(net, loader, criterion, optimizer):
+    for batch, _ in zip(loader, range(2), strict=False):
+        plain_loop(net, [batch], criterion, optimizer)
+
+
 def weighted(partition):
     return DataLoader(TensorDataset(*blobs(partition)), 8, sampler=WeightedRandomSampler([1] * 24, 24))
 
@@ -157,10 +199,15 @@ def quotes_a_row(*_):
         ({"prepare": lambda net, *rest: rest}, "never calls unskew.flower.prepare"),
         ({"loop": never_steps}, "then optimizer.step"),
         ({"loop": breaks}, "with no `break`"),
+        ({"loop": breaks_at_the_top}, "with no `break`"),
+        ({"prepare": lambda net, *rest: prepare(net, *rest) and rest}, "must use what `prepare` returns"),
+        ({"loop": clamps}, "changes the weights itself"),
+        ({"criterion": nn.CrossEntropyLoss(reduction="sum")}, "its criterion is a sum"),
+        ({"net": lambda: nn.Linear(4, 2)}, r"site-1 \(b\), site-2 \(c\) cannot .* count from 0 to 1"),
         ({"loader": weighted}, "ignore its loader's WeightedRandomSampler"),
         ({"loader": lambda partition: [blobs(partition)]}, "got a list for its loader"),
         ({"loader": shuffled_anew}, "seed any random split"),
-        ({"loop": quotes_a_row}, r"site-0, site-1, site-2 cannot take part: KeyError \(the site's log"),
+        ({"loop": quotes_a_row}, "its train function failed with KeyError: 'Jane Doe'"),
     ],
 )
 def test_a_mistake_is_named(parts, message):

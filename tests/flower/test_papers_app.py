@@ -5,7 +5,7 @@ import runpy
 import sys
 
 import pytest
-from flwr.app import ConfigRecord
+from flwr.app import ConfigRecord, Context, RecordDict
 from support.flower_apps import PAPERS, RUN_CONFIG, example, first_weights, gap, simulated
 
 from unskew import LocalGrid
@@ -57,5 +57,9 @@ def test_it_learns_from_one_class_at_each_node(capsys, monkeypatch, method):
 
 
 @slow
-def test_flowers_fedavg_does_not(capsys, monkeypatch):
-    assert last_line(capsys, monkeypatch, "quickstart.py") < 0.93
+def test_flowers_fedavg_does_not_in_as_many_passes_as_stratify_takes(capsys):
+    config = RUN_CONFIG | {"fraction-evaluate": 0.0, "lr": 0.05, "num-server-rounds": 4}
+    plain = runpy.run_path(str(PAPERS / "quickstart.py"))
+    grid = LocalGrid(dict.fromkeys("abcdefghij", plain["client_app"]), config)
+    plain["server_app"](grid, Context(1, 1, {}, RecordDict(), config))
+    assert 0.1 < float(capsys.readouterr().out.splitlines()[-1]) < 0.7

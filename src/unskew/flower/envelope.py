@@ -27,7 +27,7 @@ class Cover(Body):
     arrays_key: str  # under which the train function looks for the weights
     config_key: str
     is_lent: bool  # whether the server has made the kits, as in a simulation
-    allow: list[str]  # the job's plug-ins, which only a node with a lent kit takes on the server's word
+    allow: list[str]  # the job's plug-ins, which only a simulated node takes on the server's word
     arrays: bytes | None = None  # the initial ones, for the node to keep
     kit: bytes | None = None
     secret: bytes | None = None  # for a lent kit's noise

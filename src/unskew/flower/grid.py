@@ -148,9 +148,14 @@ class AppGrid(RuntimeGrid):
         if len(faults) > tolerate or not usual:
             reason = next(iter(faults.values()))
             raise RunError(
-                f"{listed([s for s in faults if faults[s] == reason])} cannot take part: {reason}."
+                f"{listed([self._called(s) for s in faults if faults[s] == reason])} cannot take part: {reason}."
             )
         return Layout.model_validate_json(usual)
+
+    def _called(self, site: str) -> str:
+        """With what the app's own log calls it."""
+        node = next(node for node, name in self._proven.items() if name == site)
+        return f"{site} ({getattr(self._grid, 'names', dict)().get(node, f'node {node}')})"
 
 
 def _layout_in(reply: Message | None) -> Layout:

@@ -49,7 +49,8 @@ class Kept(NamedTuple):
 class Turn:
     """One batch's way through the app's loop. These hooks run on the app's thread."""
 
-    items: list[Any]
+    read: Callable[[], list[Any]]  # its items, from the Dataset
+    rows: int
     is_scored: bool = False
     is_stepped: bool = False
 
@@ -63,20 +64,25 @@ class Turn:
     def on_step(self) -> None:
         """In the optimizer's place."""
 
+    def on_end(self) -> None:
+        """As the loop asks for the next batch."""
+
 
 class Enough(BaseException):
-    """Ends a train function of which the site has wanted no training."""
+    """Ends a train function that has nothing more to give."""
 
 
 class Handler:
     """For one message. `call` runs the train function, which happens only if the site needs it."""
 
-    def __init__(self, call: Callable[[], Message]) -> None:
+    def __init__(self, call: Callable[[], Message], is_heard: Callable[[], bool]) -> None:
+        """`is_heard` says, once the site has its answer, whether the function's metrics may leave."""
+        self.is_heard, self.is_done = is_heard, False
         self.reply: Message | None = None  # the function's own
         self.turn: Turn | None = None
         self.has_trained = False
         self.undo = ExitStack()  # of what `prepare` has done to the app's objects
-        self._call, self._kept, self._is_done = call, list[Kept](), False
+        self._call, self._kept, self._has_looped = call, list[Kept](), False
         self._orders: SimpleQueue[Turn | Literal["open", "done"]] = SimpleQueue()
         self._answers: SimpleQueue[None] = SimpleQueue()
         self._failure: Exception | None = None
@@ -118,14 +124,14 @@ class Handler:
         except Enough:
             pass
         except BaseException as error:
-            if not self._is_done:
+            if not self.is_done:
                 self._failure = error if isinstance(error, Exception) else misuse("the app was interrupted")
                 self._answers.put(None)
             if not isinstance(error, Exception):
                 raise
-            if self._is_done:
+            if self.is_done:
                 log.warning(
-                    "The train function failed after its last batch, which loses nothing.", exc_info=True
+                    "The train function failed after its last step, so it reports no metrics.", exc_info=True
                 )
         finally:
             CURRENT.reset(token)
@@ -138,28 +144,35 @@ class Handler:
                 "its train function never calls unskew.flower.prepare; add `trainloader, criterion,"
                 " optimizer = prepare(net, trainloader, criterion, optimizer)` before the loop"
             )
-        if self.next_turn() is not None:
+        if not self._has_looped:
+            raise misuse(
+                "its loop must use what `prepare` returns: `trainloader, criterion, optimizer = prepare(...)`"
+            )
+        if (self.turn and not self.turn.is_scored) or self.next_turn() is not None:
             raise misuse(
                 "its loop must take every batch of the loader that `prepare` returns, with no `break`"
             )
 
     def keep(self, kept: Kept) -> None:
-        if self._kept and not self._is_done:
+        if self._kept and not self.is_done:
             raise misuse("its train function must call `prepare` once, and then loop over the batches")
         self._kept.append(kept)
 
     def next_turn(self) -> Turn | None:
         """Hand back the batch in hand, and wait for the next. None when the site has its answer."""
-        if self._is_done:
+        if self.is_done:
             return None
         if self.turn and not (self.turn.is_scored and self.turn.is_stepped):
             raise misuse(
                 "for each batch, its loop must call the criterion that `prepare` returns, then backward(),"
                 " and then optimizer.step()"
             )
+        if self.turn:
+            self.turn.on_end()
+        self._has_looped = True
         self._answers.put(None)
         self.turn = order if isinstance(order := self._orders.get(), Turn) else None
-        self._is_done = self.turn is None
-        if self._is_done and not self.has_trained:
+        self.is_done = self.turn is None
+        if self.is_done and not self.has_trained:
             raise Enough
         return self.turn

@@ -17,6 +17,7 @@ from unskew.protos.payload import Body
 MODEL = "flower:app"  # a job's name for the app's net, which nothing imports
 
 Role = Literal["trains", "moves", "fixed"]
+LossKind = Literal["cross-entropy", "mean", "other"]  # "mean" is any other mean of the rows' own losses
 
 
 class Layout(Body):
@@ -26,10 +27,10 @@ class Layout(Body):
     tied: dict[str, str]  # each name to the first that the same tensor has
     norms: list[str]  # the BatchNorm layers that train
     classes: Annotated[int, Field(ge=0, le=100_000)]  # the outputs' width; 0 unless the targets are classes
-    has_own_loss: bool  # whether the criterion is anything but the plain cross-entropy
+    loss: LossKind
 
     @classmethod
-    def of(cls, model: FlatModel, classes: int, *, has_own_loss: bool) -> Self:
+    def of(cls, model: FlatModel, classes: int, loss: LossKind) -> Self:
         state, first = model.whole.state_dict(keep_vars=True), dict[int, str]()
         roles: dict[int, Role] = {id(param): "trains" for param in model.trainable}
         roles |= {id(buffer): "moves" for buffer in model.buffers}
@@ -38,7 +39,7 @@ class Layout(Body):
             tied={name: own for name, t in state.items() if (own := first.setdefault(id(t), name)) != name},
             norms=[name for name, layer in model.whole.named_modules() if layer in model.norms],
             classes=classes,
-            has_own_loss=has_own_loss,
+            loss=loss,
         )
 
     def skeleton(self, weights: Mapping[str, Tensor]) -> nn.Module:

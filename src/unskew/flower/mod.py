@@ -15,7 +15,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricR
 from unskew.client.app import site_app
 from unskew.client.policy import Policy
 from unskew.client.runtime import NodeRules, reply_of, run_folder, who
-from unskew.errors import BadMessage, InputError
+from unskew.errors import BadMessage, InputError, UnskewError
 from unskew.flower import envelope
 from unskew.flower.envelope import COVER, LAYOUT, METRICS, PARTITION, REFUSED, Cover
 from unskew.flower.handler import Handler, misuse
@@ -25,13 +25,15 @@ from unskew.flower.sites import ARRAYS, AppSite, NodeSite, SimulatedSite
 from unskew.job.flower_config import log_through_flower, read_config
 from unskew.kits import proof
 from unskew.kits.kit import Kit, load_kit
+from unskew.models.factory import described
 from unskew.models.flat import FlatModel
 from unskew.protos.codec import encode
-from unskew.protos.messages import APP_RAISED, Respond, answer
+from unskew.protos.messages import APP_RAISED, LocalContext, Respond, answer
 from unskew.protos.payload import Payload
 from unskew.strategies.flower.weights import to_record, to_state_dict
 
 OWN_CODE = (MODEL, f"{in_the_loop.__module__}:{in_the_loop.__name__}")  # every app's job may name these
+_RULES = {"kit", "policy", "accept", "min-sites"}  # with any of these, a node takes no lent kit
 
 
 def unskew_mod(message: Message, context: Context, call_next: Respond) -> Message:
@@ -61,16 +63,22 @@ def _if_open(message: Message, context: Context) -> Message:
 
 def _is_open(context: Context) -> bool:
     """Whether what the app replies may leave as it is. The server has no say in that."""
-    if {"kit", "policy"} & context.node_config.keys():
+    if _RULES & context.node_config.keys():
         policy = read_config(NodeRules, context.node_config, "node config").site_policy(Path.cwd())
-        return policy.unguarded and not policy.rules.masked and policy.rules.epsilon is None
+        return policy.unguarded and not (policy.accept or policy.rules.masked or policy.rules.epsilon)
+    return context.node_config.get("unguarded") is True or _is_simulated(context)
+
+
+def _is_simulated(context: Context) -> bool:
     ray = sys.modules.get("ray")  # Flower simulates nodes in Ray's actors
-    is_simulated = ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id()
-    return context.node_config.get("unguarded") is True or bool(is_simulated)
+    is_actor = ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id()
+    return isinstance(context, LocalContext) or bool(is_actor)
 
 
 def _as_site(call_next: Respond, message: Message, context: Context) -> Message:
     cover, request = envelope.opened(message)
+    if cover.is_lent and _RULES & context.node_config.keys():
+        raise misuse("it has a kit or rules of its own, so MethodStrategy needs the server's: kit=FOLDER")
     if cover.is_lent:
         _if_open(message, context)
     if cover.kind == PARTITION:
@@ -80,9 +88,14 @@ def _as_site(call_next: Respond, message: Message, context: Context) -> Message:
     def train() -> Message:
         config = message.content.get(envelope.CONFIG, ConfigRecord())
         content = RecordDict({cover.arrays_key: _weights(site, request), cover.config_key: config})
-        return call_next(Message(content=content, metadata=message.metadata), context)  # type: ignore[call-overload]
+        try:
+            return call_next(Message(content=content, metadata=message.metadata), context)  # type: ignore[call-overload]
+        except Exception as error:
+            if isinstance(error, UnskewError) or not _is_simulated(context):  # its text may quote a row
+                raise
+            raise misuse(f"its train function failed with {described(error)}") from error
 
-    handler = Handler(train)
+    handler = Handler(train, lambda: not site.job.is_guarded and _is_open(context))
     with (_simulated if cover.is_lent else _real)(cover, handler, request, context) as (site, kit):
         if cover.arrays:
             site.store[ARRAYS] = cover.arrays
@@ -90,7 +103,7 @@ def _as_site(call_next: Respond, message: Message, context: Context) -> Message:
         reply = handler.serve(partial(_answered, site, asides, request, context))
         if reply.has_error():
             return Message(reply.error, reply_to=message)
-        if metrics := _own_metrics(site, handler, context):
+        if metrics := _own_metrics(site, handler):
             reply.content[METRICS] = metrics
     return _covered(reply.content, message)
 
@@ -109,7 +122,9 @@ def _simulated(
     if (store := context.state.config_records.get(COVER)) is None:
         raise misuse("it has joined after the run began")
     kit = envelope.unpacked_kit(store["kit"])  # type: ignore[arg-type]
-    policy = Policy(allow=(*OWN_CODE, *cover.allow), min_sites=1, share_counts=True, unguarded=True)
+    own = (name.strip() for name in str(context.node_config.get("allow", "")).split(","))
+    allow = (*OWN_CODE, *(cover.allow if _is_simulated(context) else own))
+    policy = Policy(allow=allow, min_sites=1, share_counts=True, unguarded=True)
     yield SimulatedSite(kit, handler, store, policy), kit
 
 
@@ -148,9 +163,9 @@ def _weights(site: AppSite, request: Message) -> ArrayRecord:
     return to_record({name: state[name] for name in arrays})
 
 
-def _own_metrics(site: AppSite, handler: Handler, context: Context) -> MetricRecord | None:
+def _own_metrics(site: AppSite, handler: Handler) -> MetricRecord | None:
     """The app's, which no guard can cover. They leave only where both the job and the node go without."""
-    if not (handler.reply and handler.reply.has_content()) or site.job.is_guarded or not _is_open(context):
+    if not (handler.has_trained and handler.reply and handler.reply.has_content()) or not handler.is_heard():
         return None
     metrics: MetricRecord | None = next(iter(handler.reply.content.metric_records.values()), None)
     if metrics and isinstance(site, NodeSite):

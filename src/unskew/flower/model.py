@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -37,13 +37,22 @@ class Look(Turn):
     def __post_init__(self) -> None:
         self._modes = [(layer, layer.training) for layer in self.model.whole.modules()]
 
+    @property
+    def classes(self) -> int:
+        """0 unless the targets are whole numbers, one for each row of outputs."""
+        y, shape = self.targets, self.outputs.shape
+        are_labels = isinstance(y, Tensor) and y.shape == shape[:1] and not y.is_floating_point()
+        return shape[1] if are_labels and len(shape) == 2 and shape[1] > 1 else 0
+
     def on_inputs(self, inputs: list[Any]) -> None:
         for layer, training in self._modes:  # a loop may call train() for each batch
             layer.training = training
-        self.inputs = sum(x.numel() for x in inputs if isinstance(x, Tensor)) // len(self.items)
+        self.inputs = sum(x.numel() for x in inputs if isinstance(x, Tensor)) // self.rows
 
     def on_outputs(self, outputs: Tensor, targets: Any) -> Tensor:
         self.outputs, self.targets = outputs.detach(), targets
+        if (classes := self.classes) and not 0 <= targets.min() <= targets.max() < classes:
+            raise misuse(f"its labels must count from 0 to {classes - 1}, as the net's outputs do")
         return self.model.criterion(self.outputs, targets).requires_grad_()
 
 
@@ -54,6 +63,7 @@ class _Step(Look):
     So a term that the loop adds, or its clipping, means what it did; and without them no bit is lost.
     """
 
+    params: Tensor
     y: Tensor
     loss: BatchLoss
     divisor: int
@@ -98,6 +108,14 @@ class _Step(Look):
                     " MethodStrategy's weight_decay and clip"
                 )
             view.add_(change, alpha=1 / self._scale)
+
+    def on_end(self) -> None:
+        pairs = zip(self.model.trainable, self.model.views(self.params), strict=True)
+        if any((param.detach() - view.to(param)).nan_to_num_(0.0).any() for param, view in pairs):
+            raise misuse(
+                "its loop changes the weights itself, and the method's step would undo that; put the"
+                " constraint in the net, with torch.nn.utils.parametrize"
+            )
 
 
 class _WithGradient(torch.autograd.Function):
@@ -155,7 +173,7 @@ class LoopModel(FlatModel):
         return Source("The loader's Dataset", self.loader.dataset, self.loader.dataset, is_raw=True)
 
     def look(self, rows: Tensor) -> Look:
-        self._handler.take(turn := Look(self._items(rows), model=self))
+        self._handler.take(turn := Look(partial(self._items, rows), len(rows), model=self))
         return turn
 
     def bound(
@@ -163,9 +181,19 @@ class LoopModel(FlatModel):
     ) -> Callable[[Batch, Tensor, BatchLoss, int], None]:
         def fill(x: Batch, y: Tensor, loss: BatchLoss, divisor: int) -> None:
             self.write(params)
-            items, self._handler.has_trained = self._items(as_tensor(x)), True
+            read, self._handler.has_trained = partial(self._items, as_tensor(x)), True
             self._handler.take(
-                _Step(items, model=self, y=y, loss=loss, divisor=divisor, out=out, lengths=lengths)
+                _Step(
+                    read,
+                    len(y),
+                    model=self,
+                    loss=loss,
+                    divisor=divisor,
+                    lengths=lengths,
+                    params=params,
+                    y=y,
+                    out=out,
+                )
             )
 
         return fill

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from unskew.flower.handler import CURRENT, Criterion, Handler, Kept, misuse
+from unskew.flower.handler import CURRENT, Criterion, Enough, Handler, Kept, misuse
 
 Loader = TypeVar("Loader", bound=DataLoader[Any])
 Stepper = TypeVar("Stepper", bound=Optimizer)
@@ -34,7 +34,7 @@ def prepare(
     for name, (given, kind) in kinds.items():
         if not isinstance(given, kind):
             raise misuse(
-                f"prepare(net, trainloader, criterion, optimizer) got a {type(given).__name__} for its"
+                f"its prepare(net, trainloader, criterion, optimizer) got a {type(given).__name__} for its"
                 f" {name}, which must be a torch {kind.__name__}"
             )
     handler.keep(Kept(net, trainloader, criterion, optimizer))
@@ -45,26 +45,32 @@ def prepare(
 
 
 class _Batches:
-    """The first pass over it has all of the round's batches, whatever its epochs. Later passes have none."""
+    """The first pass over it has all of the round's batches, whatever its epochs.
+
+    A later pass has them again, for the app's metrics, and its steps are dropped.
+    """
 
     def __init__(self, handler: Handler, loader: DataLoader[Any]) -> None:
-        self._handler, self._loader, self._passes, self._given = handler, loader, 0, 0
+        self._handler, self._loader, self._given = handler, loader, list[Callable[[], list[Any]]]()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
-        """For each pass so far, so that a loop's mean loss comes out about right."""
-        return max(1, round(self._given / self._passes)) if self._given else len(self._loader)
+        """Of the round's batches, once that is known."""
+        return len(self._given) if self._given and self._handler.is_done else len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        self._passes += 1
-        if (turn := self._handler.turn) and not turn.is_scored:  # an earlier pass has only looked at it
-            self._passes -= 1
-            yield self._loader.collate_fn(turn.items)
-        while turn := self._handler.next_turn():
-            self._given += 1
-            yield self._loader.collate_fn(turn.items)
+        handler, collate = self._handler, self._loader.collate_fn
+        if handler.is_done:
+            if not (self._given and handler.is_heard()):
+                raise Enough
+            yield from (collate(read()) for read in self._given)
+        elif handler.turn and not handler.turn.is_scored:  # an earlier pass has only looked at it
+            yield collate(handler.turn.read())
+        while turn := handler.next_turn():
+            self._given.append(turn.read)
+            yield collate(turn.read())
 
 
 class _Hooks:
@@ -78,7 +84,7 @@ class _Hooks:
     def criterion(self, outputs: Any, targets: Any) -> Tensor:
         if (turn := self._handler.turn) is None or turn.is_scored:
             return self._own(outputs, targets)
-        if not (isinstance(outputs, Tensor) and outputs.shape[:1] == (len(turn.items),)):
+        if not (isinstance(outputs, Tensor) and outputs.shape[:1] == (turn.rows,)):
             raise misuse(
                 "its criterion must get the net's outputs first, as a tensor with a row for each item"
             )
@@ -87,8 +93,7 @@ class _Hooks:
 
     def step(self, optimizer: Optimizer, *_: object) -> None:
         """With no gradients left, the optimizer's own step does nothing."""
-        if turn := self._handler.turn:
-            if turn.is_scored and not turn.is_stepped:
-                turn.is_stepped = True
-                turn.on_step()
-            optimizer.zero_grad(set_to_none=True)
+        if (turn := self._handler.turn) and turn.is_scored and not turn.is_stepped:
+            turn.is_stepped = True
+            turn.on_step()
+        optimizer.zero_grad(set_to_none=True)

@@ -29,23 +29,20 @@ from unskew.data.samples import Inputs
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.flower.handler import Handler, misuse
-from unskew.flower.layout import Layout
+from unskew.flower.layout import Layout, LossKind
 from unskew.flower.model import NO_SEED, Look, LoopModel
 from unskew.protos.payload import Body
 from unskew.tasks.task import evaluating
 
+_TRIED = 8  # rows on which a criterion is tried
 FOUND = "app rows"  # its key in a site's store
 
 
 @dataclass(frozen=True, eq=False)
 class Positions(Arrays):
-    """`x` [n, 1] are positions in the Dataset. The net gets `width` numbers for each."""
+    """`x` [n, 1] are positions in the Dataset. The net gets about `width` numbers for each."""
 
     width: int = 1
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.width,)
 
     def inputs(self, schema: Schema) -> Inputs:
         return Drawn(
@@ -63,7 +60,7 @@ class Found(Body):
 
     layout: Layout
     labels: list[int]  # zeros, if there are no classes
-    width: int  # 1 if rows differ in size
+    width: int  # the fewest numbers that the net has got for a row; 1 if that is unknown
 
 
 class AppData:
@@ -79,7 +76,7 @@ class AppData:
     @property
     def model(self) -> LoopModel:
         model, layout = self._model, self.found.layout
-        model.has_classes, model.has_own_loss = bool(layout.classes), layout.has_own_loss
+        model.has_classes, model.has_own_loss = bool(layout.classes), layout.loss != "cross-entropy"
         return model
 
     @cached_property
@@ -104,8 +101,8 @@ def _positions(loader: DataLoader[Any]) -> NDArray[np.int64]:
         raise misuse(
             "the method picks the batches, so its loader needs a Dataset with a length, and a batch_size"
         )
-    if type(sampler := loader.batch_sampler.sampler) is SubsetRandomSampler:
-        at = np.unique(np.asarray(sampler.indices, np.int64))
+    if type(sampler := loader.batch_sampler.sampler) in (SubsetRandomSampler, list, range):
+        at = np.unique(np.asarray(getattr(sampler, "indices", sampler), np.int64))
     elif type(sampler) in (RandomSampler, SequentialSampler):
         at = np.arange(len(loader.dataset))  # type: ignore[arg-type]
     else:
@@ -119,29 +116,35 @@ def _positions(loader: DataLoader[Any]) -> NDArray[np.int64]:
 
 
 def _first_look(model: LoopModel) -> Found:
-    rows, labels, widths = _with_seeds(_positions(model.loader))[0], list[int](), set[int]()
+    rows, labels, widths = _with_seeds(_positions(model.loader))[0], list[int](), list[int]()
     with evaluating(model.module):
+        classes = (first := model.look(rows[:_TRIED])).classes
         for batch in rows.split(model.loader.batch_size or 1):
-            classes = _classes(look := model.look(batch))
+            look = model.look(batch)
             labels += look.targets.tolist() if classes else [0] * len(batch)
-            widths.add(look.inputs)
-    if classes and not 0 <= min(labels) <= max(labels) < classes:
-        raise misuse(f"its labels must count from 0 to {classes - 1}, as the net's outputs do")
-    layout = Layout.of(model, classes, has_own_loss=not (classes and _is_cross_entropy(look)))
-    width = widths.pop()
-    return Found(layout=layout, labels=labels, width=max(width, 2) if width and not widths else 1)
+            widths.append(look.inputs)
+    layout = Layout.of(model, classes, _loss_kind(first, classes))
+    return Found(layout=layout, labels=labels, width=max(min(widths), 2) if all(widths) else 1)
 
 
-def _classes(look: Look) -> int:
-    y, outputs = look.targets, look.outputs
-    are_labels = isinstance(y, Tensor) and y.shape == outputs.shape[:1] and not y.is_floating_point()
-    return outputs.shape[1] if are_labels and outputs.ndim == 2 and outputs.shape[1] > 1 else 0
-
-
-def _is_cross_entropy(look: Look) -> bool:
+def _loss_kind(look: Look, classes: int) -> LossKind:
     """By trial, which also knows NLLLoss after log_softmax. Made-up rows show weights and smoothing."""
-    classes, generator = look.outputs.shape[1], torch.Generator().manual_seed(0)
-    y = torch.arange(classes) if classes <= 1000 else torch.randperm(classes, generator=generator)[:1000]
-    made_up = (3 * torch.randn(len(y), classes, generator=generator)).log_softmax(1)
-    trials = (look.outputs.float(), look.targets), (made_up.to(look.outputs.device), y.to(look.targets))
-    return all(torch.allclose(look.model.criterion(z, y), cross_entropy(z, y.long())) for z, y in trials)
+    criterion, trials = look.model.criterion, [(look.outputs.float(), look.targets)]
+    if classes:
+        generator = torch.Generator().manual_seed(0)
+        y = torch.randperm(classes, generator=generator)[:100]
+        made_up = (3 * torch.randn(len(y), classes, generator=generator)).log_softmax(1)
+        trials.append((made_up.to(look.outputs.device), y.to(look.targets)))
+        if all(torch.allclose(criterion(z, y), cross_entropy(z, y.long())) for z, y in trials):
+            return "cross-entropy"
+    try:
+        found = [(criterion(z, y), torch.stack([*map(criterion, z.split(1), y.split(1))])) for z, y in trials]
+    except Exception:  # the app's code, which may need several rows, or targets that are no tensor
+        return "other"
+    if all(torch.allclose(whole, each.mean(), rtol=1e-3) for whole, each in found):
+        return "mean"
+    if all(torch.allclose(whole, each.sum(), rtol=1e-3) for whole, each in found):
+        raise misuse(
+            "the method's rate is for a batch's mean loss, and its criterion is a sum; use reduction=\"mean\""
+        )
+    return "other"

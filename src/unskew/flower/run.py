@@ -13,6 +13,7 @@ from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
+from torch import nn
 
 from unskew import migrations
 from unskew.base.wording import counted
@@ -92,31 +93,22 @@ class AppJob:
         }
         return Job.from_table(table, source="MethodStrategy").with_plug_ins()
 
-    @property
-    def is_guarded(self) -> bool:
-        return bool(self.table["privacy"]["guard"])
-
     @contextmanager
     def running(self, start: Start) -> Iterator[tuple[AppTraining, AppGrid]]:
         """Wait for the nodes and take the census, or pick up the checkpoint. Leaving ends the run."""
         log_through_flower()
         with nullcontext(self.out) if self.out else tempfile.TemporaryDirectory() as place:
-            run_id = _run_id(out := Path(place))
+            mark = _begun(out := Path(place))
+            run_id = mark["id"] if mark else secrets.token_hex(16)  # nodes need it before there is a job
             grid, kit = self._nodes(start, run_id)
-            sites = Presence(grid, lambda: None, kit.revoked).wait_for_any(self._given("sites"), kit.sites)
-            layout = grid.layout(sites, self._job({}).method.tolerate, start.timeout)
-            job = self._for(layout, start, len(sites))
+            found = mark["app"] if mark and self.kit else self._survey(grid, kit, start)
+            layout = Layout.model_validate(found["layout"])
+            job, net = self._for(layout, start, found["sites"]), _skeleton(layout, start.arrays)
             check_start(job, kit, "cpu")
-            try:
-                net = layout.skeleton(to_state_dict(start.arrays))
-            except BadMessage as error:
-                raise InputError(
-                    f"{sites[0]} cannot take part: {error}. Start from the net's state_dict."
-                ) from None
             with run_folder(out, job, "app") as folder:
                 if folder.result() is not None:
                     raise InputError(f"{out} already holds this run, finished. Choose another `out`.")
-                folder.note(id=run_id)
+                folder.note(id=run_id, app=found)
                 env = Environment(
                     grid,
                     kit,
@@ -133,6 +125,12 @@ class AppJob:
                 training.save()
                 yield training, grid
                 training.finish()
+
+    def _survey(self, grid: AppGrid, kit: Kit, start: Start) -> dict[str, Any]:
+        """The run keeps it, since it may resume without some of these sites."""
+        sites = Presence(grid, lambda: None, kit.revoked).wait_for_any(self._given("sites"), kit.sites)
+        layout = grid.layout(sites, self._job({}).method.tolerate, start.timeout)
+        return {"sites": len(sites), "layout": layout.model_dump()}
 
     def _given(self, key: str) -> int | None:
         value: int | None = self.table["federation"].get(key)
@@ -185,10 +183,17 @@ def job_table(
     }
 
 
-def _run_id(out: Path) -> str:
-    """The nodes need it before the run has its job, and so its folder."""
+def _begun(out: Path) -> dict[str, Any] | None:
     has_begun = (out / MARK).exists() and any((out / "checkpoint").glob("[!.]*"))
-    return str(migrations.read("run", out / MARK, ["id"])["id"]) if has_begun else secrets.token_hex(16)
+    mark = migrations.read("run", out / MARK, ["id"]) if has_begun else {}
+    return mark if "app" in mark else None
+
+
+def _skeleton(layout: Layout, arrays: ArrayRecord) -> nn.Module:
+    try:
+        return layout.skeleton(to_state_dict(arrays))
+    except BadMessage as error:
+        raise InputError(f"No node can take part: {error}. Start from the net's state_dict.") from None
 
 
 def _check_fit(job: Job, layout: Layout) -> None:
@@ -199,7 +204,12 @@ def _check_fit(job: Job, layout: Layout) -> None:
             f"{method.name} goes by classes ({by_class[0]}), so the criterion must get outputs"
             " [rows, classes] and a whole number for each row. For other targets, use summed or scaffold."
         )
-    if method.objective and layout.has_own_loss:
+    if method.loop.shares_batch and layout.loss == "other":
+        raise InputError(
+            f"Under {method.name} the nodes share each batch, so the criterion must be the mean of each row's own"
+            ' loss. For class weights, take (cross_entropy(outputs, y, reduction="none") * weights[y]).mean().'
+        )
+    if method.objective and layout.loss != "cross-entropy":
         raise InputError(
             f"{method.name} reshapes the plain cross-entropy, and the app's criterion is another loss, or has"
             " weights or smoothing. Use CrossEntropyLoss(), or another method."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from unskew.client.guards.exposure import Agreed
 from unskew.client.join import OneJobSite
 from unskew.client.policy import Policy
 from unskew.client.site import Site
+from unskew.client.training.briefing import Briefing
 from unskew.client.training.rows import Rows
 from unskew.errors import BadMessage
 from unskew.flower.handler import Handler
@@ -29,6 +32,12 @@ class AppSite(Site):
 
     def own_model(self) -> FlatModel:
         return self.app.model
+
+    @cached_property
+    def briefing(self) -> Briefing:
+        """The guard's noise goes by the size of a row, which each site has for itself and tells nobody."""
+        told = super().briefing
+        return replace(told, schema=told.schema.model_copy(update={"input_shape": (self.app.found.width,)}))
 
     def _read(self, job: Job) -> Rows:
         if job.model.name != MODEL or job.analysis or job.guarantee or job.method.refit:
