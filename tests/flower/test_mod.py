@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -116,13 +117,19 @@ def test_an_unguarded_node_still_keeps_its_own_rules_and_its_exceptions(federati
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     strategy = MethodStrategy("fedavg", corrections="mine:Pull", fraction_evaluate=0)
     configs = [{"partition-id": n, "unguarded": True} for n in range(3)]
+    states = defaultdict(RecordDict)
+
+    def with_state(message, context):
+        context.state = states[context.node_id]
+        return app.app(message, context)
+
     with pytest.raises(RunError, match="does not allow the method's code"):
-        app.weights(strategy, 1, Nodes(app.app, configs))
-    app.weights(strategy, 1, Nodes(app.app, [own | {"allow": "mine:Pull"} for own in configs]))
+        app.weights(strategy, 1, Nodes(with_state, configs))
+    app.weights(strategy, 1, Nodes(with_state, [own | {"allow": "mine:Pull"} for own in configs]))
     del sys.modules["mine"]
     app.loop = lambda *_: {}["Jane Doe"]
     with pytest.raises(RunError, match=r"KeyError \(the site's log has"):
-        app.weights(strategy, 1, Nodes(app.app, configs))
+        app.weights(strategy, 1, Nodes(with_state, configs))
 
 
 @slow

@@ -147,15 +147,15 @@ class AppGrid(RuntimeGrid):
         }
         if len(faults) > tolerate or not usual:
             reason = next(iter(faults.values()))
-            raise RunError(
-                f"{listed([self._called(s) for s in faults if faults[s] == reason])} cannot take part: {reason}."
-            )
+            alike = [self._called(site) for site in faults if faults[site] == reason]
+            raise RunError(f"{listed(alike)} cannot take part: {reason}.")
         return Layout.model_validate_json(usual)
 
     def _called(self, site: str) -> str:
         """With what the app's own log calls it."""
         node = next(node for node, name in self._proven.items() if name == site)
-        return f"{site} ({getattr(self._grid, 'names', dict)().get(node, f'node {node}')})"
+        known: Mapping[int, str] = getattr(self._grid, "names", dict)()
+        return f"{site} ({known.get(node, f'node {node}')})"
 
 
 def _layout_in(reply: Message | None) -> Layout:

@@ -25,6 +25,7 @@ from unskew.data.arrays import Arrays, array_labels
 from unskew.data.datasets.factory import owners_in
 from unskew.data.drawn import VALUES_AT_ONCE, Drawn, Seeds
 from unskew.data.labels import Labels
+from unskew.data.raw import mixed
 from unskew.data.samples import Inputs
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
@@ -43,6 +44,13 @@ class Positions(Arrays):
     """`x` [n, 1] are positions in the Dataset. The net gets about `width` numbers for each."""
 
     width: int = 1
+
+    def row_keys(self) -> NDArray[np.uint64]:
+        """A position alone would be the same row in every data set of a node."""
+        assert self.targets is not None
+        return mixed(
+            self.fingerprints() ^ mixed(self.targets.codes.astype(np.uint64) + np.uint64(self.width << 32))
+        )
 
     def inputs(self, schema: Schema) -> Inputs:
         return Drawn(

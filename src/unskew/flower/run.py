@@ -206,8 +206,9 @@ def _check_fit(job: Job, layout: Layout) -> None:
         )
     if method.loop.shares_batch and layout.loss == "other":
         raise InputError(
-            f"Under {method.name} the nodes share each batch, so the criterion must be the mean of each row's own"
-            ' loss. For class weights, take (cross_entropy(outputs, y, reduction="none") * weights[y]).mean().'
+            f"Under {method.name} the nodes share each batch, so the criterion must be the mean of each"
+            " row's own loss. For class weights, take"
+            ' (cross_entropy(outputs, y, reduction="none") * weights[y]).mean().'
         )
     if method.objective and layout.loss != "cross-entropy":
         raise InputError(
