@@ -144,7 +144,7 @@ class JoinedSite(Site):
 
     @property
     def guards(self) -> Sequence[Guard]:
-        return [*super().guards, FewReruns(self, self.memory), Recorded(self.audit)]
+        return [*super().guards, Recorded(self.audit)]
 
     def answer(self, request: requests.Request[Any]) -> Body:
         if isinstance(request, requests.Hello) and request.job != self._announced:
@@ -263,10 +263,11 @@ class OneJobSite(JoinedSite):
 
     @property
     def guards(self) -> Sequence[Guard]:
+        usual = [FewReruns(self, self.memory), *super().guards]
         if "hello" not in self.store:
-            return super().guards
+            return usual
         own = ExposesNobody(self.name, self._rosters, self._agreed, self.greeting["run"][:12], self.job)
-        return [own, *super().guards]
+        return [own, *usual]
 
 
 def join(

@@ -22,6 +22,7 @@ from unskew.census.guarded.figures import People
 from unskew.client.guards.differential import redact
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.people import TWENTY
+from unskew.client.guards.reruns import FewReruns
 from unskew.client.guards.rosters import Roster
 from unskew.client.join import JoinedSite, Watch
 from unskew.client.policy import Policy
@@ -135,7 +136,7 @@ class StandingSite(JoinedSite):
 
     @property
     def guards(self) -> Sequence[Guard]:
-        return [self._approved, *super().guards]
+        return [self._approved, FewReruns(self, self.memory), *super().guards]
 
     def answer(self, request: requests.Request[Any]) -> Body:
         if "hello" not in self.store and self._kit.is_replaced():  # while the job waited for other sites
