@@ -1,6 +1,6 @@
 """A causal model tuned at three sites with different kinds of prompt, beside plain peft on the pooled rows.
 
-    python benchmarks/generation.py BANKING77.csv pooled [rate=0.008] [epochs=5]
+    python benchmarks/generation.py BANKING77.csv pooled [rate=0.014] [epochs=4]
     python benchmarks/generation.py BANKING77.csv federated [KEY=VALUE ...]
 
 Each prints the loss on held-back rows, or with --validate on other rows, for tuning. The federation runs as
@@ -52,7 +52,7 @@ def batch_of(tokenizer, rows):
     return {"input_ids": ids, "labels": labels}
 
 
-def pooled(sites, scored, tokenizer, rate=0.008, epochs=5):
+def pooled(sites, scored, tokenizer, rate=0.014, epochs=4):
     """Without dropout, as in the federation."""
     torch.manual_seed(0)
     adapters = LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True)
