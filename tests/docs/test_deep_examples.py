@@ -24,15 +24,15 @@ pytestmark = pytest.mark.slow
 
 def test_scans_are_segmented_with_no_code(tmp_path):
     home, rng = tmp_path / "Task04_Hippocampus", np.random.default_rng(0)
-    for number in range(31):
+    for number in range(78):
         volume, mask = blobs(rng, rng.integers(12, 17, 3))
-        nifti(home / ("imagesTr" if number < 30 else "imagesTs") / f"{number}.nii.gz", volume)
+        nifti(home / ("imagesTr" if number < 77 else "imagesTs") / f"{number}.nii.gz", volume)
         nifti(home / "labelsTr" / f"{number}.nii.gz", mask)
 
     run(shell_blocks(ROOT / "docs/images.md", "Scans and segmentation"), tmp_path)
 
     assert json.loads((home / "run/result.json").read_text())["dice"] > 0.8
-    assert (nibabel.load(home / "masks/30.nii.gz").get_fdata() == mask).mean() > 0.95
+    assert (nibabel.load(home / "masks/77.nii.gz").get_fdata() == mask).mean() > 0.95
 
 
 def test_the_own_step_learns_and_has_its_plain_loops_gradient(tmp_path):
