@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 SPREAD = 16  # with this, someone who knew all else would still be off by a quarter of a row's length
 FEW_INPUTS, FEW_PEOPLE = 600, 100  # below these, rows are easier to tell apart and noise costs less
-MOST_MARGIN = 3.2  # which is room for ten runs on the same rows, if those are many
+MOST_MARGIN = 3.2  # which leaves room for the `reruns` of a policy
 MANY_ROWS, MOST_RAISE = 2000, 2.5
 SMALL_SITE = 20  # people; its rows may be unlike all that the other sites' noise is sized for
 COVERED, STANDS_OUT = 3.0, 8.0  # times the typical person's part
@@ -39,7 +39,7 @@ def multiplier(exposures: float, inputs: int, people: float) -> float:
 
 
 def raise_for_few_rows(rows: int, inputs: int) -> float:
-    """In a small, narrow table the other rows hide little, and ten runs would show some."""
+    """In a small, narrow table the other rows hide little, and further runs would show some."""
     return min(MOST_RAISE, max(1.0, (MANY_ROWS / rows) ** 0.3)) if inputs < FEW_INPUTS else 1.0
 
 
