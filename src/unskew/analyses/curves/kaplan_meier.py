@@ -44,8 +44,9 @@ def curves(sites: Sites, clearance: Passed[Overlap]) -> Curves:
         for name, (rows, grid, own, fine) in zip(names, parts, strict=True)
     }
     notes = [f"{name} has too few events for a curve." for name, own in groups.items() if not own.times]
+    prefix = f"{study.analysis.by} = " if study.analysis.by else ""
     if ends := [
-        f"{name} at {own.times[-1]:g}"
+        f"{prefix}{name} at {own.times[-1]:g}"
         for (name, own), fine in zip(groups.items(), gate.by_group(passed), strict=True)
         if own.times and (fine[1, -1] or len(own.times) < fine.shape[1] - 1)
     ]:

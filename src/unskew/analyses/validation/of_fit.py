@@ -27,7 +27,7 @@ class Sketch(AtCoefficients[Floats]):
     """The information, near enough for a site to leave itself out. The server gets it under a pad."""
 
     kind = "query.sketch"
-    reveals = "to the sites alone, the information matrix, with a few people's worth of noise on each entry"
+    reveals = "nothing of the noised information matrix that it passes on, which is under the sites' pad"
 
     @classmethod
     def is_asked(cls, run: Prospect) -> bool:

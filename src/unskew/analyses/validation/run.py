@@ -137,11 +137,12 @@ def _shortened(step: Floats) -> Floats:
 
 
 def _decisions(above: Floats) -> DecisionCurve:
-    """From the rows, outcomes and risks above 0 and above each threshold."""
-    (flagged, events, _), odds = above / above[0, 0], THRESHOLDS / (1 - THRESHOLDS)
+    """From the rows, outcomes and risks above 0 and above each threshold. It ends where noise takes over."""
+    thresholds = THRESHOLDS[: max(np.count_nonzero(above[0, 1:] >= ENOUGH), 2)]
+    (flagged, events, _), odds = above[:, : len(thresholds) + 1] / above[0, 0], thresholds / (1 - thresholds)
     model, everybody = (events[at] - (flagged[at] - events[at]) * odds for at in (slice(1, None), 0))
     return DecisionCurve(
-        thresholds=THRESHOLDS.tolist(), model=model.round(4).tolist(), everybody=everybody.round(4).tolist()
+        thresholds=thresholds.tolist(), model=model.round(4).tolist(), everybody=everybody.round(4).tolist()
     )
 
 

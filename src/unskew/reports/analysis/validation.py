@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unskew.analyses.results import Validation
+from unskew.analyses.results import Interval, Validation
 from unskew.base.files import write_atomically
 from unskew.base.text import printable
 from unskew.reports.analysis import tables
@@ -108,6 +108,18 @@ def sections(found: Validation, drawn: Mapping[str, Chart]) -> Iterator[PageSect
         yield PageSection("At a new site", table=_new_site(found), note=note)
 
 
+def _figure(value: float, key: str) -> str:
+    """Calibration has two places, as in papers, and a score three."""
+    places = 2 if key in FIGURES[1:] else 3
+    return f"{round(value, places) + 0.0:,.{places}f}".replace("-", "−")
+
+
+def _interval(own: Interval | None, key: str) -> str:
+    if own is None or own.high - own.low < 0.01:
+        return with_interval(own)
+    return "{} ({} to {})".format(*(_figure(value, key) for value in (own.estimate, own.low, own.high)))
+
+
 def _performance(found: Validation) -> FigureTable:
     scored = tables.performances(found)
     keys = [key for key in FIGURES if key == "score" or any(getattr(own, key, None) for *_, own in scored)]
@@ -115,18 +127,22 @@ def _performance(found: Validation) -> FigureTable:
         (
             _label(column, level),
             f"{own.about_rows:,}" if own else WITHHELD,
-            *(with_interval(getattr(own, key, None), 2 + (key == "score")) for key in keys),
+            *(_interval(getattr(own, key, None), key) for key in keys),
         )
         for column, level, own in scored
     ]
-    return FigureTable(
-        ["", "Rows, about", *(_TITLES[key] for key in (found.score_name or "", *keys[1:]))], rows
-    )
+    score = _TITLES[found.score_name or ""] + " within sites" * (found.validated_on != "test")
+    return FigureTable(["", "Rows, about", score, *(_TITLES[key] for key in keys[1:])], rows)
 
 
 def _new_site(found: Validation) -> FigureTable:
     rows = [
-        (_TITLES[name], with_interval(own), " to ".join(map(shown, own.range)), str(own.sites))
+        (
+            _TITLES[name],
+            _interval(own, name),
+            " to ".join(_figure(end, name) for end in own.range),
+            str(own.sites),
+        )
         if own
         else (_TITLES[name], WITHHELD, WITHHELD, "under 3")
         for name, own in (found.new_site or {}).items()
