@@ -23,7 +23,7 @@ from unskew.server.training.refit import refitted
 from unskew.server.training.scoring import Scorer
 from unskew.server.training.selection import choose_model
 from unskew.server.training.setup import Pick, set_up
-from unskew.server.training.study import Ending
+from unskew.server.training.study import Ending, check_ending
 from unskew.server.training.traffic import Allowance, Traffic
 from unskew.server.training.validation import check_validation, validated
 from unskew.strategies.rounds.noised import CHARGED
@@ -63,6 +63,7 @@ class Training(Analysis):
         """Build the model, and brief the sites for it."""
         env, self.pick = self.env, pick
         context, brief = set_up(self.run, pick, self.folder)
+        check_ending(context)
         self.job = job = context.job
         self.plan, self.model, self.schema, self.task = (
             context.plan,

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.data.schema import Calibration, Schema
-from unskew.errors import RunError
+from unskew.errors import InputError, RunError
 from unskew.job.prospect import Prospect
 from unskew.job.tasks import calibration_rows
 from unskew.queries import BaselineSums, CalibrationTrials, CurveSums, ReportSums, baseline
@@ -27,6 +27,7 @@ from unskew.server.run.federation import GridFederation
 from unskew.strategies.lift import without_lift
 from unskew.strategies.state import State
 from unskew.sums.federation import Roster
+from unskew.sums.query import TrainingContext
 from unskew.tasks import calibration, task_of
 from unskew.tasks.calibration import Source
 from unskew.tasks.study import Study, study_tally
@@ -38,7 +39,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _FAR_OFF = 0.2  # in the log of the scale
-_LEAST_WORTH = 0.1
+_TOO_SMALL = (
+    "Beside liars, a survival model's baseline comes from sites of twenty people or more; remove"
+    " method.tolerate and any robust rule"
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class Ending:
         total = self._sum(CalibrationTrials, task.calibration)
         if total is None:
             return task.calibration
-        if source == "held-back" and (worth := self._worth_of_training_rows()) > _LEAST_WORTH:
+        if source == "held-back" and (worth := self._worth_of_training_rows()):
             more = self._sum(CalibrationTrials, task.calibration, of_training=True)
             total = total if more is None else calibration.joined(total, more, worth)
         return calibration.fitted(task, total, source)
@@ -97,10 +101,8 @@ class Ending:
         if not method.has_liars:
             return federation.sum(query, Roster(self._present))
         if not (sites := [own for own in federation.apart(query, self._present) if own.expected.any()]):
-            raise RunError(
-                "No site has the twenty people that it takes to refit the baseline hazard beside liars."
-                " Remove method.tolerate and any robust rule."
-            )
+            cause = federation.accounts.explain() or _TOO_SMALL
+            raise RunError(f"No site has sent sums for the baseline hazard. {cause}.")
         return RiskSums.withstanding(max(method.tolerate, 1), sites)
 
     def study(self, schema: Schema, scores: dict[str, Any]) -> tuple[dict[str, Any], Study]:
@@ -141,6 +143,14 @@ class Ending:
         except SumFailed as error:
             log.warning("The %s goes without the sites' sums. %s", kind.name(), error)
             return None
+
+
+def check_ending(context: TrainingContext) -> None:
+    """Refuse before the first round what could not be finished."""
+    job, plan = context.job, context.plan
+    is_bare = job.is_guarded and plan.method.has_liars and isinstance(context.task, Survival)
+    if is_bare and plan.facts.rows < baseline.ALONE * plan.facts.sites:
+        raise InputError(f"The sites are too small. {_TOO_SMALL}.", public=_TOO_SMALL)
 
 
 def _is_even(schema: Schema) -> bool:

@@ -131,6 +131,14 @@ def test_one_class_at_each_site_is_skew(tmp_path, load):
     assert counted(tmp_path, {f"site-{c}": frame.filter(label=c) for c in range(3)}).schema.classes
 
 
+def test_another_scanner_in_place_of_a_common_one_is_skew(tmp_path):
+    def scanners(site):
+        return pl.col("sex").replace({"F": "GE", "M": "Philips" if site == "wyvern" else "Siemens"})
+
+    frames = {site: own.with_columns(scanner=scanners(site)) for site, own in hospitals().items()}
+    assert len(counted(tmp_path, frames, data=SURVIVAL).column("scanner").categories) == 3
+
+
 def test_sicker_patients_short_follow_up_own_wards_and_wrong_labels_are_skew(tmp_path):
     wrong = pl.when(pl.int_range(200) % 5 < 2).then(1 - pl.col("died")).otherwise("died").alias("died")
     frames = hospitals(pl.col("creatinine") * 1.7, pl.col("time") / 4, wrong)

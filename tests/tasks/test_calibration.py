@@ -25,7 +25,6 @@ from unskew.queries import (
     disclosures,
 )
 from unskew.tasks import calibration
-from unskew.tasks.calibration import joined
 from unskew.tasks.classification import Classification
 from unskew.tasks.task import all_outputs
 
@@ -150,9 +149,13 @@ def test_liars_have_no_sum_to_bend(tmp_path, monkeypatch):
     assert tap.of(Scores.kind) and not tap.of(CalibrationTrials.kind)
 
 
-@pytest.mark.parametrize(("held_best", "chosen"), [(5, 6), (1, 1)])
-def test_training_rows_steady_the_held_back_ones_unless_those_refute_them(held_best, chosen):
-    def losses(rows, best):
-        return np.append(rows, 10**6 * rows // 300 * (np.arange(9) - best) ** 2)
+@pytest.mark.parametrize(
+    ("held", "worth", "chosen"), [((7, 5), 0.8, (8, 4)), ((7, 5), 0.01, (7, 4)), ((2, 5), 0.8, (2, 5))]
+)
+def test_training_rows_steady_the_held_back_ones_unless_those_refute_them(held, worth, chosen):
+    def losses(rows, scale, shift):
+        grid = (np.arange(13)[:, None] - scale) ** 2 + (np.arange(9) - shift) ** 2
+        return np.append(rows, 10**6 * rows // 300 * grid)
 
-    assert joined(losses(300, held_best), losses(1200, 6), 0.8)[1:].argmin() == chosen
+    both = calibration.joined(losses(300, *held), losses(1200, 8, 4), worth)
+    assert divmod(both[1:].argmin(), 9) == chosen

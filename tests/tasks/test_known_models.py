@@ -126,3 +126,10 @@ def test_trees_learn_a_lone_column_of_many_categories(tmp_path, rows, guard):
     columns, data = {"code": [f"k{code}" for code in codes], "label": codes % 2}, {"categorical": ["code"]}
     model = trained(tmp_path, columns, data, "trees", rounds=10, privacy={"guard": guard})
     assert model.evaluate(columns)["accuracy"] > 0.95
+
+
+def test_survival_beside_liars_at_tiny_sites_is_refused_before_training(tmp_path):
+    rows = np.arange(60)
+    columns = {"x": np.sin(rows), "time": 1.0 + rows, "died": rows % 3 > 0}
+    with pytest.raises(unskew.InputError, match="sites are too small"):
+        trained(tmp_path, columns, {"label": "died", "time": "time"}, **LIARS)

@@ -39,12 +39,12 @@ if TYPE_CHECKING:
     from unskew.job.prospect import Prospect
 
 STEPS = 4
+ALONE = 20  # people behind sums that no mask hides, under the guard
 
 _EVENTS = 20  # in an interval, so that five people are behind each, and noise is small beside them
 _LEAST_RISE = 1e-3  # of the cumulative hazard, for an interval's sums to tell anything
 _WORTH = 0.5  # of the usual noise, as in the census
 _SCALES = 0.25, 4.0
-_ALONE = 20  # people behind sums that no mask hides
 
 
 def knots(target: EventTime) -> Floats:
@@ -205,7 +205,7 @@ class BaselineSums(OfModel[RiskSums]):
         blur = blur_for(site, rows, 1 if (is_bare := not self.is_masked(briefing)) else None)
         y = _until_few_are_left(y, FIVE * people.most_rows) if is_bare else y
         sums = RiskSums.of(self._task(briefing), outputs, y, blur if site.job.is_guarded else None)
-        is_told = not is_bare or people.total(len(rows)) >= _ALONE
+        is_told = not (is_bare and site.job.is_guarded) or people.total(len(rows)) >= ALONE
         return covered(site, np.concatenate([part.ravel() for part in sums]) * is_told, rows, 1.0)
 
     def read(self, total: Total, context: Context) -> RiskSums:

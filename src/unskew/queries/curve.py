@@ -53,7 +53,9 @@ class OutputBands(NamedTuple):
         for group in _groups(outputs, blur.people):
             pair = np.stack([outputs[group], targets[group]])
             strays = pair - pair.mean(1, keepdims=True)
-            worth = np.maximum(strays.std(1), abs(strays).max(1) / 2) * math.sqrt(blur.people.most_rows)
+            owners = group if (codes := blur.people.codes) is None else codes[group]
+            each = np.stack([np.bincount(np.unique(owners, return_inverse=True)[1], own) for own in strays])
+            worth = np.maximum(each.std(1), abs(each).max(1) / 2)
             noise = blur.normal("curve", pair.sum(1), 3)
             output, target = pair.sum(1) + noise[:2] * worth
             squares = strays[1] @ strays[1] * math.exp(noise[2] / 2)

@@ -74,10 +74,24 @@ def trust(rows: int, freedom: int) -> float:
 
 
 def joined(unlearnt: NDArray[np.int64], training: NDArray[np.int64], worth: float) -> NDArray[np.int64]:
-    """Both sums of `trials` as one. A few hundred held-back rows alone add more chance than they mend."""
-    both = unlearnt + np.append(0, np.rint(worth * training[1:])).astype(np.int64)
+    """Both sums of `trials` as one. A few hundred held-back rows alone add more chance than they mend.
+
+    Learning rows by heart misleads about the scale, and hardly about the shift, so there they count in full.
+    """
+    surface = training[1:].reshape(len(_LOG_SCALES), -1).astype(np.float64)
+    surface -= (1 - worth) * _lowest(surface)[:, None]
+    both = unlearnt + np.append(0, np.rint(surface.clip(min=0)).ravel()).astype(np.int64)
     regret = (unlearnt[1:][both[1:].argmin()] - unlearnt[1:].min()) * _UNIT
     return both if regret < _REFUTES else unlearnt
+
+
+def _lowest(curves: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Of each row, by a parabola through its lowest point and the two beside that."""
+    at = curves.argmin(1)
+    inner = at.clip(1, curves.shape[1] - 2)
+    left, middle, right = (curves[np.arange(len(curves)), inner + step] for step in (-1, 0, 1))
+    dip = (right - left) ** 2 / (8 * (left - 2 * middle + right).clip(min=1))
+    return np.asarray(curves.min(1) - dip * (at == inner))
 
 
 def fitted(task: Task, total: NDArray[np.int64], source: Source) -> Calibration | None:

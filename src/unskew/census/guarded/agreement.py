@@ -43,6 +43,12 @@ _TICKED = "says yes or is empty, where the other sites' says yes or no"
 _FILL = "Fill it at that site, or list it in data.differs if empty means unknown"
 _SURE = 4.0  # standard errors
 _FEW_NAMES = 4
+_SYNONYMS = [
+    {"f", "w", "v", "k", "female", "woman", "weiblich", "femme", "mujer", "vrouw"},
+    {"m", "h", "male", "man", "männlich", "homme", "hombre"},
+    {"1", "y", "j", "o", "s", "yes", "true", "ja", "oui", "si", "sí"},
+    {"0", "n", "no", "false", "nein", "non", "nee"},
+]
 _NARROW = 0.25  # the deviation of a logarithm, under which zero is no value that could be measured
 
 
@@ -194,7 +200,13 @@ def _renamed(column: Named, votes: Mapping[str, float], people: People) -> tuple
     theirs = [key for key, sites in sorted(votes.items()) if sites == everywhere and not counts.get(key)]
     is_uniform = all(sites in (0, everywhere) for sites in votes.values())
     is_plain = is_uniform and everywhere >= 2 and len(ours) == len(theirs) < len(counts) <= _FEW_NAMES
-    return (ours, theirs) if is_plain else ([], [])
+    is_renamed = is_plain and all(any(_may_be_one(own, other) for other in theirs) for own in ours)
+    return (ours, theirs) if is_renamed else ([], [])
+
+
+def _may_be_one(own: str, other: str) -> bool:
+    """Counts alone can't tell a new name from another scanner, or another arm of a trial."""
+    return own.startswith(other) or other.startswith(own) or any({own, other} <= same for same in _SYNONYMS)
 
 
 def _is_ticked(column: Named, votes: Mapping[str, float], people: People) -> bool:
