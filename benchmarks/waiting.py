@@ -3,7 +3,8 @@
     python benchmarks/waiting.py FOLDER
 
 FOLDER holds adult.data and adult.test (https://doi.org/10.24432/C5XW20). The two federations run at the same
-time, so both meet the same load. The release comes from git's history.
+time, so both meet the same load until one ends. On a busy machine the other then gets faster, so the last
+line gives their pace while both ran. The release comes from git's history.
 """
 
 import argparse
@@ -57,6 +58,11 @@ def start(source: Path, folder: Path, *arguments: str) -> subprocess.Popen:
     return subprocess.Popen([sys.executable, *arguments], cwd=folder, env=env, stdout=subprocess.PIPE)
 
 
+def done_by(metrics: Path, seconds: float) -> float:
+    lines = [json.loads(line) for line in metrics.read_text().splitlines()]
+    return max(line["exchanges"] for line in lines if line["seconds"] <= seconds) / lines[-1]["exchanges"]
+
+
 def main(data: Path, work: Path) -> None:
     (old := work / "release").mkdir()
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
@@ -70,6 +76,8 @@ def main(data: Path, work: Path) -> None:
     print(HEAD, costlier("Adult's trees, by the clock", ours["clock"], "0.2", theirs["clock"], 0.6), sep="\n")
     for key in "exchanges", "rounds", "auc", "cpu":
         print(Line(key, f"{ours[key]:.4g}", f"{theirs[key]:.4g}", ""))
+    share = done_by(work / "theirs" / "run" / "metrics.jsonl", ours["seconds"])
+    print(Line("Of the release's exchanges, done when ours ended", "", f"{share:.2f}", ""))
     print(f"\nAt a load average of {os.getloadavg()[1]:.1f}, on {len(os.sched_getaffinity(0))} cores.")
 
 

@@ -12,6 +12,10 @@ from unskew.simulation.dry_run import dry_run, dry_run_for_sites
 DIGITS = {"data": {"source": "digits"}, "model": {"name": "linear"}}
 ONE_CLASS = {"simulation": {"sites": 5, "classes_per_site": 2}}
 MLP = {"model": {"name": "mlp"}}
+WIDE = """from torch import nn
+def build(shape, n):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 600, bias=False), nn.BatchNorm1d(600), nn.Linear(600, n))
+"""
 CASES = {
     "the default": DIGITS | ONE_CLASS | MLP,
     "some sites a round": DIGITS
@@ -44,13 +48,12 @@ def test_the_estimate_is_within_a_tenth_of_the_run(case, tmp_path):
 @pytest.mark.parametrize(
     "keys",
     [
-        {"model": {"name": "cnn", "norm": "batch"}},
+        {"model": {"name": "wide:build"}},
         *(
             pytest.param(MLP | {"method": {"name": name}, "passes": 2}, marks=pytest.mark.slow)
             for name in (
                 "auto",
                 "scaffold",
-                "inco",
                 "fedcda",
                 "stratify",
                 "wola",
@@ -64,6 +67,7 @@ def test_the_estimate_is_within_a_tenth_of_the_run(case, tmp_path):
 def test_a_model_that_is_rehearsed_without_its_weights_costs_what_it_does_with_them(
     keys, tmp_path, monkeypatch
 ):
+    (tmp_path / "wide.py").write_text(WIDE)
     job = Job.from_table(DIGITS | {"simulation": {"sites": 3, "split": "iid"}} | keys, tmp_path)
     whole = dry_run(job)
     monkeypatch.setattr(thinning, "LARGE", 0)

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from unskew.client.training.briefing import Briefing
+from unskew.models.flat import FlatModel
 from unskew.server.training.loop import Training
+from unskew.strategies.parts.corrections import CrossLayer
 from unskew.strategies.rounds.summed import NARROW_FROM
 from unskew.strategies.state import State
 
@@ -25,26 +27,30 @@ _ALONG_THE_LINE = ("bytes_up", "bytes_down", "memory_server", "memory_site")
 def can_thin(run: Training) -> bool:
     """Not where the method takes single layers from the vector, or single rows' gradients by layer."""
     method = run.plan.method
-    by_layer = method.refit or method.replacement or run.job.guarantee
+    pairs_layers = any(isinstance(part, CrossLayer) for part in method.corrections)
+    by_layer = pairs_layers or method.refit or method.replacement or run.job.guarantee
     return run.plan.facts.n_params > LARGE and not by_layer
 
 
 def thin(run: Training, briefing: Briefing, weights: int) -> int:
     """In place, at the server and the sites alike, so that the plan stays. Returns how many it left out."""
-    left_out = sum(size for size in map(math.prod, run.model.shapes) if size >= NARROW_FROM)
+    whole = run.plan.facts.n_params
     for model, facts in (run.model, run.plan.facts), (briefing.model, briefing.plan.facts):
-        small = {
-            n: own for n, own in zip(model.names, model.trainable, strict=True) if own.numel() < NARROW_FROM
-        }
         spare = torch.zeros(_WIDTH, weights // _WIDTH, device=model.device, requires_grad=True)
-        model.train_only({"spare": spare} | small)
+        model.train_only({"spare": spare} | _kept(model))
         object.__setattr__(facts, "n_params", sum(map(math.prod, model.shapes)))
     briefing.copy.n_params = run.plan.facts.n_params
     params, buffers = (vector.cpu() for vector in run.model.read())
     run.state = State(
         params, buffers, values=run.state.values, shapes=run.model.shapes, names=run.model.names
     )
-    return left_out
+    return whole - run.plan.facts.n_params + weights
+
+
+def _kept(model: FlatModel) -> dict[str, torch.Tensor]:
+    """The small tensors, which travel in wider words; and the first, to take a gradient through all norms."""
+    tensors = enumerate(zip(model.names, model.trainable, strict=True))
+    return {name: own for at, (name, own) in tensors if own.numel() < NARROW_FROM or (model.norms and not at)}
 
 
 def extrapolated(fewer: dict[str, Any], more: dict[str, Any], weights: int) -> dict[str, Any]:
