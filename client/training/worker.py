@@ -24,7 +24,7 @@ from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
 from unskew.data.samples import Samples
 from unskew.dp import clipping
-from unskew.errors import BadMessage
+from unskew.errors import BadMessage, InputError
 from unskew.protos import requests
 from unskew.protos.requests import ANY_CLASS, CYCLE, MAX_LOSS, Draw, InRound, Served
 from unskew.secagg.secret import Secret
@@ -323,6 +323,12 @@ class Worker:
         upload = Upload(self.name, request.round, delta, self._moved(request))
         if not trainer.guarded:
             return upload
+        if name := self.model.unaveraged(upload.buffers):  # a running maximum, say, is one person's value
+            problem = (
+                f"training changes the model's buffer {name}, and no noise is sure to hide a row in that"
+            )
+            remedy = "keep it fixed, or register it with persistent=False, so that it stays at the site"
+            raise InputError(f"Refused, since {problem}: {remedy}.", public=f"{problem}; {remedy}")
         if not trainer.drawn:
             return replace(upload, influences=[Influence.of(np.zeros(0), 0.0)])
         influences = self._influences(request, trainer.drawn, trainer.measured(params, delta))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from unskew.data.samples import Batch, Samples, as_tensor
 from unskew.errors import BadMessage, InputError
@@ -111,6 +111,14 @@ class FlatModel:
             view = piece.view(buffer.shape)
             view = view.clamp(min=0) if name == "running_var" else view
             buffer.data.copy_(view if buffer.is_floating_point() else view.round())
+
+    def unaveraged(self, moved: Tensor) -> str | None:
+        """The name of a buffer that has moved, and is neither a norm's mean nor a spectral norm's vector."""
+        pieces = moved.split([buffer.numel() for buffer in self.buffers]) if self._places else ()
+        for (layer, name), piece in zip(self._places, pieces, strict=True):
+            if not (isinstance(layer, _NormBase) or name.endswith(("_u", "_v"))) and piece.any():
+                return name
+        return None
 
     def copy_buffers(self) -> list[Tensor]:
         """Exactly, and in one operation."""
