@@ -77,7 +77,10 @@ def run_folder(path: Path, job: Job, mode: str) -> Iterator[RunFolder]:
         folder = RunFolder(path, job, mark := migrations.upgraded("run", found, path / MARK))
         is_same = _is_of(job, mode, mark)
         if folder.started and not is_same:
-            raise InputError(f"{path} holds another job (its job.toml says which). Choose another --out.")
+            edited = ", or a part's code has changed" * bool(job.method.plug_ins)
+            raise InputError(
+                f"{path} holds another job (its job.toml says which){edited}. Choose another --out."
+            )
         if not folder.started and not (is_same and mark == found):  # that job never got going
             folder.mark = fresh
         elif not (path / RESULT).exists():

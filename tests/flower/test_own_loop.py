@@ -77,6 +77,40 @@ def test_class_weights_that_would_cancel_at_a_node_are_refused():
         app.weights(MethodStrategy("stratify"))
 
 
+class WithMaximum(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("top", torch.zeros(4))
+
+    def forward(self, x):
+        self.top.copy_(self.top.maximum(x.amax(0)))
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("method", ["fedprox", pytest.param("summed", marks=slow)])
+def test_the_guard_refuses_a_buffer_that_could_be_one_persons_row(method):
+    with pytest.raises(RunError, match="changes the model's buffer top"):
+        SmallApp(net=WithMaximum).weights(MethodStrategy(method, guard=True))
+
+
+@slow
+def test_targets_that_summed_could_not_reach_and_a_gap_in_a_row_are_named(caplog):
+    def loader(partition, shift=50.0):
+        x = blobs(partition)[0]
+        return DataLoader(TensorDataset(x, x[:, :1] + shift), 8)
+
+    app = SmallApp(net=lambda: nn.Linear(4, 1), loader=loader, criterion=nn.MSELoss())
+    with pytest.raises(RunError, match="scale the targets"):
+        app.weights(MethodStrategy("summed"))
+    x, y = blobs(0)
+    x[13, 2] = torch.nan
+    with pytest.raises(RunError, match="NaN for one of its rows"):
+        SmallApp(loader=lambda partition: DataLoader(TensorDataset(x, y), 8)).weights(
+            MethodStrategy("fedprox")
+        )
+    assert "Item 13 " in caplog.text
+
+
 def with_a_penalty(net, loader, criterion, optimizer):
     for x, y in loader:
         (criterion(net(x), y) + net.weight.square().sum()).backward()

@@ -9,6 +9,7 @@ from support.lab import Lab, assert_same, distance
 
 from unskew import InputError, Job
 from unskew.client.policy import Policy
+from unskew.comparison.pool import Trial
 from unskew.queries import disclosures
 from unskew.strategies import Optimizer
 
@@ -86,6 +87,7 @@ def test_reading_a_job_runs_nothing_and_a_site_needs_allow(lab):
         ({"optimizer": "yours:HeavyBall"}, "has no module yours"),
         ({"optimizer": {"name": "mine:HeavyBall", "betta": 1}}, "did you mean 'beta'"),
         ({"optimizer": type("Unnamed", (Optimizer,), {"__module__": "mine"})()}, "module:Class"),
+        ({"corrections": "mine:Misspelt"}, "directions would never be called"),
         ({"rule": "mine:Unfinished"}, "must define __call__"),
         ({"name": "stratify", "corrections": "mine:Pull"}, "has no local steps to correct"),
         ({"loop": "mine:Reference"}, "must extend a loop whose requests sites answer"),
@@ -94,6 +96,28 @@ def test_reading_a_job_runs_nothing_and_a_site_needs_allow(lab):
 def test_a_mistake_is_named(lab, parts, message):
     with pytest.raises(InputError, match=message):
         lab.job(fedavg(**parts)).with_plug_ins()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"corrections": "mine:Returns"}, "must change `grad` in place"),
+        ({"rule": "mine:Scalar"}, r"mine:Scalar: its __call__ must return a tensor of shape \[\d+\]"),
+        ({"optimizer": "mine:Selfish"}, "keep its memory in state.vector"),
+    ],
+)
+def test_a_wrong_result_stops_the_run(lab, parts, message):
+    with pytest.raises(InputError, match=message):
+        lab.run(fedavg(**parts))
+
+
+def test_an_edit_makes_it_another_job(lab):
+    job = lab.job(fedavg(optimizer="mine:HeavyBall"))
+    before = Trial(job, "").folder
+    assert Trial(job.with_plug_ins(), "").folder == before
+    (lab.folder / "mine.py").write_text((lab.folder / "mine.py").read_text().replace("0.5", "0.6"))
+    assert Trial(job, "").folder != before
 
 
 @pytest.mark.parametrize(

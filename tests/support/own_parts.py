@@ -91,3 +91,23 @@ class Reference(Epochs):
 
 class Unfinished(Rule):
     pass
+
+
+class Returns(Correction):
+    def direction(self, grad, params, start, steer):
+        return grad + params - start
+
+
+class Misspelt(Correction):
+    def directions(self, grad, params, start, steer):
+        grad += params - start
+
+
+class Scalar(Rule):
+    def __call__(self, stack, f, memory=None):
+        return stack.dense().median()
+
+
+class Selfish(Optimizer):
+    def direction(self, state, cohort):
+        self.last = cohort.delta

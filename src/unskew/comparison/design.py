@@ -42,6 +42,11 @@ class Design:
             for (label, _), fit in fits.items()
             if fit.dropped
         ]
+        notes += [
+            f"{printable(label)} is not the published method: it has the job's own {listed(shared)}."
+            for (label, _), fit in fits.items()
+            if (shared := [name for name in fit.job.method.plug_ins if name not in label])
+        ]
         jobs = {cell: fit.job for cell, fit in fits.items()}
         if any(own.data.task_name != job.data.task_name for own in jobs.values()):
             raise InputError("--vary changes the task, and different tasks' scores can't be compared.")

@@ -55,8 +55,8 @@ def unskew_mod(message: Message, context: Context, call_next: Respond) -> Messag
 def _if_open(message: Message, context: Context) -> Message:
     if not _is_open(context):
         raise misuse(
-            "it answers only under the guard; give it `kit` and `out` in its node config, and the server"
-            " MethodStrategy(..., kit=...), or else give it unguarded=true"
+            "it answers only under the guard, which takes MethodStrategy(..., kit=...) and `kit` and `out` in"
+            " its node config; or else give it unguarded=true"
         )
     return Message(RecordDict(), reply_to=message)
 

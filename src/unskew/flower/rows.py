@@ -29,6 +29,7 @@ from unskew.data.raw import mixed
 from unskew.data.samples import Inputs
 from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
+from unskew.errors import InputError
 from unskew.flower.handler import Handler, misuse
 from unskew.flower.layout import Layout, LossKind
 from unskew.flower.model import NO_SEED, Look, LoopModel
@@ -36,6 +37,7 @@ from unskew.protos.payload import Body
 from unskew.tasks.task import evaluating
 
 _TRIED = 8  # rows on which a criterion is tried
+_FAR = 10.0
 FOUND = "app rows"  # its key in a site's store
 
 
@@ -69,6 +71,7 @@ class Found(Body):
     layout: Layout
     labels: list[int]  # zeros, if there are no classes
     width: int  # the fewest numbers that the net has got for a row; 1 if that is unknown
+    is_far: bool  # whether its targets are numbers far from the net's first outputs
 
 
 class AppData:
@@ -131,8 +134,20 @@ def _first_look(model: LoopModel) -> Found:
             look = model.look(batch)
             labels += look.targets.tolist() if classes else [0] * len(batch)
             widths.append(look.inputs)
+            if (broken := look.outputs.reshape(len(batch), -1).isnan().any(1)).any():
+                problem = "the net's outputs are NaN for one of its rows; look for a gap in the data"
+                raise InputError(
+                    f"Item {int(batch[broken.cpu()][0, 0])} of the Dataset: {problem}.", public=problem
+                )
     layout = Layout.of(model, classes, _loss_kind(first, classes))
-    return Found(layout=layout, labels=labels, width=max(min(widths), 2) if all(widths) else 1)
+    width = max(min(widths), 2) if all(widths) else 1
+    return Found(layout=layout, labels=labels, width=width, is_far=_is_far(first))
+
+
+def _is_far(look: Look) -> bool:
+    y = look.targets
+    is_alike = isinstance(y, Tensor) and y.is_floating_point() and y.numel() == look.outputs.numel()
+    return is_alike and float((y.reshape(-1) - look.outputs.reshape(-1)).abs().median()) > _FAR
 
 
 def _loss_kind(look: Look, classes: int) -> LossKind:

@@ -14,7 +14,7 @@ from unskew.client.site import Site
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.rows import Rows
 from unskew.errors import BadMessage
-from unskew.flower.handler import Handler
+from unskew.flower.handler import Handler, misuse
 from unskew.flower.layout import MODEL
 from unskew.flower.rows import AppData
 from unskew.job import Job
@@ -22,6 +22,7 @@ from unskew.kits.kit import Kit
 from unskew.models.flat import FlatModel
 from unskew.models.state import write_state
 from unskew.protos import requests
+from unskew.strategies.parts.optimizers import Muon
 from unskew.trained.card import WEIGHTS
 
 ARRAYS = "app arrays"  # the key of the initial ones in a site's store
@@ -42,6 +43,11 @@ class AppSite(Site):
     def _read(self, job: Job) -> Rows:
         if job.model.name != MODEL or job.analysis or job.guarantee or job.method.refit:
             raise BadMessage("the job is not one that MethodStrategy makes")
+        if isinstance(job.method.optimizer, Muon) and self.app.found.is_far:
+            raise misuse(
+                f"the steps of {job.method.name} have a fixed length, and would never reach targets so far"
+                " from the net's outputs; scale the targets to about 0 ± 1, alike at all nodes"
+            )
         return Rows.of(self.app.rows(job.data), job)
 
 

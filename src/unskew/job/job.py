@@ -21,7 +21,7 @@ from unskew.errors import InputError
 from unskew.job import epsilon
 from unskew.job.keys import JobKeys
 from unskew.job.models import check_model
-from unskew.job.plug_ins import imported_parts
+from unskew.job.plug_ins import imported_parts, source_digest
 from unskew.job.reading.mistakes import describe
 from unskew.job.reading.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.sections import FederationSpec, Privacy
@@ -266,6 +266,8 @@ class Job(JobKeys):
         table = {key: value for key, value in self.chosen().items() if key not in without}
         # Here a key that is given binds a preset or auto, even at its default value.
         table |= {"method": {"tolerate": 0} | self.method.given(), "train": self.train.given()} | beside
+        if self.method.plug_ins:  # an edit makes it another method
+            table["code"] = source_digest(self.method, self.folder)
         return job_hash(json.dumps(table, sort_keys=True))
 
 

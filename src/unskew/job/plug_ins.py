@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import PydanticUserError
 
 from unskew.base.settings import Part
 from unskew.errors import InputError
+from unskew.job.plug_in_checks import watched
 from unskew.strategies.method import SLOTS, Method
 from unskew.strategies.parts.loops import LOOPS, Boosting, Loop, Noised
 
@@ -46,7 +48,26 @@ def _imported(name: str, slot: str, allow: Sequence[str], folder: Path | None) -
         raise refusal(f"must define {', '.join(sorted(kind.__abstractmethods__))}")
     if issubclass(kind, Loop) and not _is_answered(kind):
         raise refusal("must extend a loop whose requests sites answer, such as Epochs, Gradient or Summed")
-    return kind
+    if strays := _uncalled(kind):
+        raise refusal(f"overrides no method of its base class, so {', '.join(strays)} would never be called")
+    return watched(kind, slot, f"The {noun} {name}")
+
+
+def _uncalled(kind: type[Part]) -> list[str]:
+    """Its own methods, if none of them is one that unskew calls."""
+    ours = [each for each in kind.__mro__ if each.__module__.startswith("unskew.")]
+    theirs = [each for each in kind.__mro__ if issubclass(each, Part) and each not in ours]
+    own = {name for each in theirs for name, value in vars(each).items() if inspect.isfunction(value)}
+    own -= {"__hash__", "model_post_init"}  # pydantic's
+    return [] if any(hasattr(each, name) for each in ours for name in own) else sorted(own)
+
+
+def source_digest(method: Method, folder: Path) -> str:
+    """Of the plug-ins' files in `folder`."""
+    from unskew.models.factory import local_sources  # it needs torch
+
+    files = sorted({file for name in method.plug_ins for file in local_sources(name, folder)})
+    return hashlib.sha256(b"\0".join((folder / file).read_bytes() for file in files)).hexdigest()
 
 
 def _is_answered(loop: type[Loop]) -> bool:
