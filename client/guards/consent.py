@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from unskew.analyses.validation.scheme import MOST_FOLDS
 from unskew.client.guards.guard import Guard
 from unskew.client.policy import Policy
 from unskew.errors import BadMessage
@@ -42,6 +44,8 @@ class WithinPolicy(Guard):
             check_guardable(self.job)
         if isinstance(request, Hello) and request.sites is not None:
             self.policy.check_sites(request.sites)
+            if self.job.leaves_sites_out:  # now, and not after the run's own training
+                self.policy.check_sites(request.sites - math.ceil(request.sites / MOST_FOLDS))
             if self.job.guarantee:
                 self.policy.check_census(self.job, request.sites)
 

@@ -57,7 +57,7 @@ def evaluation(run: Path, job: Job, sites: Sequence[str]) -> tuple[Submission, F
         "privacy": {"secure_aggregation": True},
     }
     if job.validation or card.schema.task in VALIDATED_TASKS:
-        table["validation"] = given.get("validation", {})
+        table["validation"] = given.get("validation", {}) | {"new_site": False}  # nothing is trained again
         Scheme.of_model(Context(Job.from_table(table), card.schema))  # refuses a subgroup it cannot make
     files = {f"{MODEL}/{path.name}": path for path in model_files(run)}
     return _submission(table, files, evaluate=True, sites=sites), files

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,8 @@ from unskew.analyses.validation.run import validate
 from unskew.analyses.validation.scheme import MOST_FOLDS, Scheme
 from unskew.base.text import listed, natural_key
 from unskew.data.schema import Calibration
-from unskew.errors import InputError
+from unskew.errors import InputError, RunError
 from unskew.queries import ModelMeasure, Predict
-from unskew.secagg.roster import SumFailed
 from unskew.secagg.secret import Secret
 from unskew.server.run.run import Run
 from unskew.server.training.setup import Pick
@@ -65,8 +65,11 @@ def validated(training: Training, calibration: Calibration | None) -> dict[str, 
         found = validate(
             partial(summed, federation, sites), scheme, "left-out" if scheme.new_site else "held-back"
         )
-    except SumFailed as error:
+    except RunError as error:
         log.warning("The model goes without its validation. %s", error)
+        if scheme.new_site:  # the sites may still be briefed for a training without one of them
+            with suppress(RunError):
+                training.members.admit(sites)
         return {"not_validated": str(error)}
     return found.model_dump(mode="json")
 

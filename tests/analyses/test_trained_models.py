@@ -18,6 +18,7 @@ from unskew.client.policy import Policy, Refusal
 from unskew.errors import InputError, Stopped
 from unskew.job import Job
 from unskew.server.training import validation
+from unskew.simulation.processes import simulate_processes
 
 TRAIN, TEST = patients(2400, 1, [1 / 4] * 4), patients(1500, 2, [1 / 4] * 4).drop(columns="site")
 ILL, NEW_SITE = {"label": "ill", "use": ["age", "sex"]}, {"new_site": True}
@@ -171,9 +172,9 @@ def test_numbers_times_and_many_classes(tmp_path):
 @pytest.mark.slow
 def test_at_five_sites_with_different_rates_the_local_mean_risk_is_within_the_interval(tmp_path):
     frame = patients(3000, 4, [1 / 5] * 5)
-    run = simulated(job_of(tmp_path, frame, rounds=20), processes=True)
+    simulate_processes(job_of(tmp_path, frame, rounds=12), tmp_path / "run", device="cpu")
     rates = frame.groupby("site").ill.mean()
     assert rates.max() - rates.min() > 0.4
     for site, rows in frame.groupby("site"):
-        local = unskew.load(run.folder / "sites" / f"site-{site}", local=True)
+        local = unskew.load(tmp_path / "run" / "sites" / f"site-{site}", local=True)
         assert local.predict_proba(rows)[:, 1].mean() == pytest.approx(rates[site], abs=1.96 * rows.ill.sem())

@@ -7,9 +7,13 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import optimize, special, stats
 from sklearn.metrics import roc_auc_score
-from support.studies import InMemory, delong, found, patients, split
+from support.studies import InMemory, delong, found, patients, secret, split
 
+from unskew.analyses.study import Seat
+from unskew.analyses.validation.measures import GroupSizes, Performances
 from unskew.analyses.validation.of_fit import Sketch
+from unskew.analyses.validation.predictions import Predictions
+from unskew.analyses.validation.scheme import Scheme
 
 PATIENTS = patients()
 SURVIVAL = {"label": "died", "time": "days"}
@@ -73,6 +77,31 @@ def test_the_matrix_for_a_new_site_shows_nobody_the_one_person_with_two_rare_lev
 
     assert at_the_server.std() > 1000 and at_a_site[1:].std() > 1
     assert at_a_site[0] == pytest.approx(at_a_site[1])
+
+
+def test_one_more_event_cannot_be_read_from_any_sum():
+    rng, names = np.random.default_rng(0), ("a", "b", "c")
+    scheme, gaps = Scheme("binomial", "auc", True, 1.0, (), False, True), []
+
+    def total(y, eta):
+        columns = {"y": y, "eta": eta, "expected": special.expit(eta), "members": np.ones((len(y), 1), bool)}
+        sites = [
+            Predictions(
+                scheme,
+                Seat(name, "run", names, secret("all"), secret(name), None),
+                {key: own[at::3] for key, own in columns.items()},
+            )
+            for at, name in enumerate(names)
+        ]
+        tickets = GroupSizes.tickets(sum(map(GroupSizes().values, sites)), scheme)
+        return sum(map(Performances(tickets=tickets).values, sites))[:11]
+
+    for _ in range(60):  # somebody joins, with the outcome or without
+        eta = rng.normal(-2.5, 1, 601)
+        y = 1.0 * (rng.random(601) < special.expit(eta))
+        gaps.append([total(np.append(y[:-1], last), eta) - total(y[:-1], eta[:-1]) for last in (0, 1)])
+    without, with_it = np.moveaxis(gaps, 1, 0)
+    assert (np.abs(with_it.mean(0) - without.mean(0)) < 2 * without.std(0)).all()
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ def test_every_kind_of_reply_and_all_its_numbers_pass_the_guards(tmp_path, monke
     for number, keys in enumerate(ANALYSES):
         simulate(Job.from_table(keys), tmp_path / f"analysis-{number}", data=split(COHORT), report=False)
     witness.site.handle(Kind.HOLDINGS, AskHoldings().payload())  # as a server does that has restarted
-    survival = Job.from_table({"data": SURVIVAL, "model": {"name": "linear"}, "rounds": 1})
+    survival = Job.from_table({"data": SURVIVAL, "model": {"name": "linear"}, "rounds": 1, "validation": {}})
     simulate(
         survival, tmp_path / "survival", data=split(COHORT[["site", "age", "days", "died"]]), report=False
     )

@@ -88,6 +88,9 @@ class Performances(_OfGroups):
         for at, own in self.groups(rows):
             sums[at] = len(own), *ranking(own), *Ratio.of(own, own.y, own.expected)
             noise[at] = 0.5 * np.abs(sums[at]) / len(own)  # half of what a row adds
+            if rows.scheme.outcomes:
+                sums[at, 1:6] *= _swell(own, sums[at])
+                noise[at] = np.maximum(noise[at], _most_added(own))
             if at == 0:
                 above = np.array([np.ones(len(own)), own.y, own.expected]) @ (
                     own.expected[:, None] > THRESHOLDS
@@ -99,6 +102,18 @@ class Performances(_OfGroups):
         )
         spread[2] *= np.append(THRESHOLDS[1:], 1)
         return rows.noised(np.append(sums, above)[:size], np.append(noise, spread)[:size])
+
+
+def _swell(rows: Predictions, sums: Floats) -> float:
+    """A factor for all five sums of a ranking. It hides an event in them, and leaves their ratio alone."""
+    rarer = min(np.count_nonzero(rows.y == value) for value in rows.scheme.outcomes)
+    return float(np.exp(rows.own_normal(sums, 1)[0] * rows.noise_part() / max(rarer, 2)))
+
+
+def _most_added(rows: Predictions) -> Floats:
+    """About what one event adds to each of a group's sums. For a rare outcome that is far above the mean."""
+    is_count, risk = rows.scheme.score == "accuracy", 0.5 * float(rows.expected.max())
+    return np.array([1, *([1] * 5 if is_count else [0.15, 0, 0, 0, 0]), 1, risk, 1, risk, 2 * risk**2])
 
 
 class Line(StudyRecord):
@@ -127,9 +142,9 @@ class Calibrations(_OfGroups):
             if at in self.lines:
                 scores, information = _derivatives(own, self.lines[at])
                 each = own.by_person(scores)
-                sums[at] = np.vstack([scores.sum(0), information, meat := each.T @ each])
-                spreads = [np.sqrt(np.outer(np.diag(m), np.diag(m))) / len(own) for m in (information, meat)]
-                noise[at] = 0.5 * np.vstack([np.abs(scores).max(0), *spreads])
+                sums[at] = np.vstack([scores.sum(0), information, each.T @ each])
+                most, usual = np.abs(scores).max(0), np.sqrt(np.diag(information) / len(own))
+                noise[at] = 0.5 * np.vstack([most, np.outer(usual, usual), np.outer(most, most)])
         return rows.noised(sums, noise)
 
 
