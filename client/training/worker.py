@@ -316,11 +316,18 @@ class Worker:
         factors: Sequence[float] = (1.0,),
         **values: Any,
     ) -> Answer:
-        upload = replace(self._upload(request, trainer, params, delta.cpu()), factors=factors)
+        upload = self._upload(request, trainer, params, delta.cpu(), factors)
         return self.uplink.send(upload, self._hold, **values)
 
-    def _upload(self, request: InRound, trainer: Trainer, params: Tensor, delta: Tensor) -> Upload:
-        upload = Upload(self.name, request.round, delta, self._moved(request))
+    def _upload(
+        self,
+        request: InRound,
+        trainer: Trainer,
+        params: Tensor,
+        delta: Tensor,
+        factors: Sequence[float] = (1.0,),
+    ) -> Upload:
+        upload = Upload(self.name, request.round, delta, self._moved(request), factors)
         if not trainer.guarded:
             return upload
         if name := self.model.unaveraged(upload.buffers):  # a running maximum, say, is one person's value
