@@ -252,7 +252,8 @@ class Training(Analysis):
         try:
             return self.rounds.run(self.state, self.federation, self.progress)
         except SumFailed as error:
-            if not (error.needs or self.accounts.late_now or self.accounts.rejected_now):
+            revoked = set(self.federation.sites()).intersection(self.presence.barred())
+            if not (error.needs or revoked or self.accounts.late_now or self.accounts.rejected_now):
                 raise
             log.warning("Round skipped: %s", error)  # too few sites were left for a masked sum
             return Outcome({})
