@@ -86,6 +86,6 @@ def _validated_fit(sites: Sites, earlier: Sequence[Cover], expected: int) -> tup
     found, predictor, step, with_rows = fit(sites, earlier)
     changes = dict(validate_fit(sites, step)) if sites.study.validation else {}
     if with_rows < expected:
-        few = f"Only {with_rows} of these {expected} sites have a row in the fit."
+        few = f"At {expected - with_rows} of these {expected} sites, every row has a gap in some term."
         changes["notes"] = [*found.notes, few]
     return found.model_copy(update=changes), predictor

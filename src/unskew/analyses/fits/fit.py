@@ -118,7 +118,10 @@ def fit(sites: Sites, earlier: Sequence[Cover]) -> Fitted:
     )
     anchor = 0.0 if has_intercept(study) else float(sites.sum(Anchor.at(step, level=level))[0])
     return Fitted(
-        found, Predictor(design=design, beta=tuple(beta.tolist()), anchor=anchor), step, point.sites
+        found,
+        Predictor(design=design, beta=tuple(beta.tolist()), anchor=anchor),
+        step,
+        point.sites + point.empty,
     )
 
 

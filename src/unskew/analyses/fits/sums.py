@@ -162,6 +162,7 @@ class Point(NamedTuple):
     query: NewtonStep
     declined: int
     sites: int
+    empty: int  # sites with nobody in the cohort
     deviance: float
     diagonal: Floats
     system: Floats
@@ -181,7 +182,7 @@ class NewtonStep(Blinded[Point]):
 
     def shapes(self, study: StudyContext) -> Shapes:
         size = len(self.beta)
-        return [(3,), (size,), (size, size + 1), *self._wald_shapes(study, 1) * self.may_be_last]
+        return [(4,), (size,), (size, size + 1), *self._wald_shapes(study, 1) * self.may_be_last]
 
     def values(self, cohort: CohortRows) -> Floats:
         found = super().values(cohort)
@@ -191,7 +192,7 @@ class NewtonStep(Blinded[Point]):
         found, likelihood, units = self.local(cohort), self.likelihood(cohort), self.units
         own = found or likelihood.nothing()
         arrays = [
-            np.array([found is None, len(likelihood.x) > 0, own.deviance]),
+            np.array([found is None, len(likelihood.x) > 0, not len(cohort), own.deviance]),
             blinds.blurred(np.diag(own.information)),
             blinds.system(own.information * np.outer(units, units), own.score * units),
         ]
@@ -202,10 +203,12 @@ class NewtonStep(Blinded[Point]):
         return arrays
 
     def opened(self, totals: Sequence[Floats], frame: Frame) -> Point:
-        (declined, sites, deviance), diagonal, system, *last = totals
+        (declined, sites, empty, deviance), diagonal, system, *last = totals
         is_whole = last and not round(declined)
         covariance = Covariance(frame.corner(last[0]), _wald(last[1])) if is_whole else None
-        return Point(self, round(declined), round(sites), deviance, diagonal, system, covariance)
+        return Point(
+            self, round(declined), round(sites), round(empty), deviance, diagonal, system, covariance
+        )
 
 
 class Sandwich(Blinded[Covariance]):
