@@ -93,6 +93,10 @@ def test_every_kind_of_reply_and_all_its_numbers_pass_the_guards(tmp_path, monke
     simulate(
         survival, tmp_path / "survival", data=split(COHORT[["site", "age", "days", "died"]]), report=False
     )
+    number = {"data": {"label": "days", "task": "regression"}, "model": {"name": "mlp"}, "rounds": 1}
+    simulate(
+        Job.from_table(number), tmp_path / "number", data=split(COHORT[["site", "age", "days"]]), report=False
+    )
     with staged(table_job(tmp_path / "missing", rows=60).model_copy(update={"privacy": Privacy()})) as scene:
         state = scene.run.state
         scene.run.score(state.params, state.buffers, "1", present={"s0", "s1"})
