@@ -6,8 +6,7 @@ from typer.testing import CliRunner
 from unskew import Job, simulate
 from unskew.cli import build_app
 from unskew.errors import InputError
-from unskew.simulation import thinning
-from unskew.simulation.dry_run import dry_run, dry_run_for_sites
+from unskew.simulation.dry_run import dry_run, dry_run_for_sites, thinning
 
 DIGITS = {"data": {"source": "digits"}, "model": {"name": "linear"}}
 ONE_CLASS = {"simulation": {"sites": 5, "classes_per_site": 2}}

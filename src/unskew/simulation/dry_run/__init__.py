@@ -43,8 +43,8 @@ from unskew.server.serve import check_deployable, run_job
 from unskew.server.training.loop import Training
 from unskew.server.training.selection import candidates
 from unskew.server.training.traffic import announcement
-from unskew.simulation import thinning
 from unskew.simulation.deal import Dealt, deal
+from unskew.simulation.dry_run import thinning
 from unskew.simulation.run import Simulation
 from unskew.strategies.auto.dp_sgd import pace
 from unskew.strategies.rounds.downlink import KEPT
