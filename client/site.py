@@ -231,10 +231,14 @@ class Site(SiteData):
         found = study.read_study(request.study)
         return study.calibrated(self.briefing, found.calibration if found else None)
 
-    def finish(self, request: requests.Finish) -> requests.Receipt:
+    def forget(self) -> None:
+        """What only a run in progress needs."""
         self.party.erase_run_key()
         for key in (*keys_for("model"), PREDICTIONS):
             self.store.pop(key, None)
+
+    def finish(self, request: requests.Finish) -> requests.Receipt:
+        self.forget()
         schema = self.final_schema(request)
         if (scores := self.own_scores(schema, request)) is None:
             return requests.Receipt()

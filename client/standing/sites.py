@@ -44,7 +44,6 @@ from unskew.queries import ModelMeasure, ValidationScores
 from unskew.queries.census import ExactCensus
 from unskew.queries.scoring import blur_for, covered
 from unskew.queries.validation import PREDICTIONS
-from unskew.secagg.handshake import RELEASE
 from unskew.sums.query import Context
 from unskew.sums.share import SurveyShares
 from unskew.tasks import task_of
@@ -184,12 +183,6 @@ class Validator(StandingSite):
 
     def survey(self, purpose: str) -> SurveyShares:
         raise BadMessage("a census is no part of scoring a model")
-
-    def answer(self, request: requests.Request[Any]) -> Body:
-        reply = super().answer(request)
-        if isinstance(request, requests.SumStep) and request.step == RELEASE:
-            self.party.erase_run_key()
-        return reply
 
     def validate(self, request: requests.Validate) -> requests.Validated:
         if parcel.digest(request.files) != self._offer.model:

@@ -162,6 +162,8 @@ class _Stay:
             parts = (terms.kit, terms.data, folder, policy, watch, offer, self._review)
             site = Validator(*parts, shares=shares) if offer.model else StandingSite(*parts)
             take_part(site, terms.kit, terms.server, terms.proxy, Via(self._standby.channel, offer.key))
+            if offer.model and "hello" in site.store:  # scoring has no last request
+                site.forget()
             if not was_done and (folder / RESULT).exists():
                 result = read_json(folder / RESULT)
                 score = main_score(result["here"] or {})

@@ -120,6 +120,10 @@ def test_from_nothing_to_a_validated_model(standing, tmp_path):
     trained = submit(approved=True, data=data, model={"name": "linear"}, rounds=20, validation=wanted)
     assert fetched(trained, "Decision curve")["new_site"]["auc"]["sites"] == 3
     scored = fetched(rig.submit(more=("--evaluate", trained)), "Decision curve")
+    until(
+        lambda: not [*tmp_path.glob("*/*/state/*run-key*"), *tmp_path.glob("*/*/state/predictions*")],
+        rig.logs,
+    )
     risks = unskew.load(tmp_path / "fetched" / trained).predict_proba(PATIENTS)[:, 1]
     assert scored["performance"]["observed_over_expected"]["estimate"] == pytest.approx(
         PATIENTS.ill.sum() / risks.sum(), abs=0.02
