@@ -23,6 +23,9 @@ AMPLE_ROWS, LEAST_RATE = 30_000, 0.35  # a table with fewer rows gets shorter st
 ROBUST_RATE, ROBUST_MOMENTUM = 0.3, 0.5
 # Under the guard each site adds all its noise to a step of any size, and that takes up part of the step.
 NOISY_ROUNDS, NOISY_RATE = 100, 0.75
+# On a tiny table most of a step is noise, so shrinking the weights leaves probabilities flat; and with many
+# classes, too few rows are held back to calibrate them.
+TINY_ROWS, UNDER_NOISE = 1000, {"beta": 0.9, "weight_decay": 0.0}
 
 
 def _needs_single_updates(method: Method) -> bool:
@@ -61,7 +64,7 @@ def _gains_from_more(facts: Facts) -> bool:
 def _summed(case: Case) -> Choice:
     balance, notes = balancing(case.facts, TWO_CLASS_IMBALANCE if case.facts.n_classes == 2 else 100)
     longer = {"loop": {"name": "summed", "steps": CONVOLUTION_ROUNDS}} if _gains_from_more(case.facts) else {}
-    shorter, decay, why_held = _for_tables(case.facts)
+    shorter, decay, why_held = _for_tables(case.facts, case.guarded)
     notes += why_held
     if (batch := case.train.given().get("batch_size", LEAST_ROWS)) < min(LEAST_ROWS, case.facts.rows):
         decay |= {"micro_batch": batch}
@@ -87,14 +90,15 @@ def _summed(case: Case) -> Choice:
     return choice
 
 
-def _for_tables(facts: Facts) -> tuple[dict[str, Any], dict[str, Any], tuple[str, ...]]:
+def _for_tables(facts: Facts, guarded: bool) -> tuple[dict[str, Any], dict[str, Any], tuple[str, ...]]:
     """Parts, [train] keys and the reason. Muon overfits a small table, but many classes need its rate."""
     if not facts.is_table or facts.rows >= AMPLE_ROWS:
         return {}, {}, ()
     rate = 1.0 if facts.n_classes > 2 else round(max(LEAST_RATE, math.sqrt(facts.rows / AMPLE_ROWS)), 2)
     why = f"Against overfitting so small a table, weights decay{' and steps are shorter' * (rate < 1)}."
+    is_drowned = guarded and facts.n_classes > 2 and facts.rows < TINY_ROWS
     return (
-        {"optimizer": MUON | {"lr": rate}},
+        {"optimizer": MUON | {"lr": rate} | (UNDER_NOISE if is_drowned else {})},
         {"weight_decay": float(f"{min(0.01, 8 / facts.rows):.2g}")},
         (why,),
     )
