@@ -210,7 +210,8 @@ class Validator(StandingSite):
         self.policy.check_model(card.schema, reading)
         copy_code(job.code, self.policy.folder, folder)
         model = load(folder, self.policy.allow)
-        tally, own = model.tallies(rows := read_data(self._data, reading, allow=[self._data]))
+        rows = model.answerable(read_data(self._data, reading, allow=[self._data]))
+        tally, own = model.tallies(rows)
         self.policy.check_subgroups(job, rows)
         sent, samples = (tally, own), encoded(model.module, model.schema, rows)
         if job.validation:

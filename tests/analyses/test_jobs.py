@@ -76,6 +76,10 @@ def test_a_simulated_fit_from_its_census_to_its_files(tmp_path):
     assert unskew.load(tmp_path).predict_proba(frame.dropna())[:, 1] == pytest.approx(
         pooled.predict(), abs=1e-6
     )
+    holed = frame.assign(stage=frame.stage.mask(frame.index % 9 == 0))
+    lacking = holed[["age", "sex", "stage", "crp"]].isna().any(axis=1)
+    assert np.isnan(unskew.load(tmp_path).predict_proba(holed)[:, 1]).tolist() == lacking.tolist()
+    assert unskew.load(tmp_path).evaluate(holed)["rows"] == (~lacking & holed.ill.notna()).sum()
     table = pd.read_csv(tmp_path / "coefficients.csv", index_col="term", float_precision="round_trip")
     assert table.estimate["crp"] == result["coefficients"]["crp"]["estimate"]
     assert "<script>" not in (tmp_path / "report.html").read_text()

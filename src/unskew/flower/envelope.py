@@ -22,7 +22,7 @@ REFUSED = 111  # the mod's error code, which tells its refusals from the errors 
 _KIT = ("name", "ca_pem", "cert_pem", "key_pem", "ckks", "group_secret", "fingerprint")
 
 
-class Cover(Body):
+class CoverSheet(Body):
     kind: str
     arrays_key: str  # under which the train function looks for the weights
     config_key: str
@@ -36,10 +36,10 @@ class Cover(Body):
         return ConfigRecord(self.model_dump(exclude_none=True))
 
 
-def opened(message: Message) -> tuple[Cover, Message]:
+def opened(message: Message) -> tuple[CoverSheet, Message]:
     """The cover, and the message within."""
     records, outer = dict(message.content), message.metadata
-    cover = Cover.from_payload(Body().payload(), **records.pop(COVER))
+    cover = CoverSheet.from_payload(Body().payload(), **records.pop(COVER))
     records.pop(CONFIG, None)
     ids = outer.run_id, outer.message_id, outer.src_node_id, outer.dst_node_id
     try:

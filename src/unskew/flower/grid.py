@@ -13,8 +13,8 @@ from flwr.serverapp import Grid
 
 from unskew.base.text import listed, printable
 from unskew.errors import BadMessage, InputError, RunError
-from unskew.flower.envelope import CONFIG, COVER, LAYOUT, METRICS, PARTITION, Cover, packed_kit
-from unskew.flower.layout import Layout
+from unskew.flower.envelope import CONFIG, COVER, LAYOUT, METRICS, PARTITION, CoverSheet, packed_kit
+from unskew.flower.layout import ArrayLayout
 from unskew.kits import proof
 from unskew.kits.kit import Kit
 from unskew.protos.messages import APP_RAISED, node_id, request
@@ -37,7 +37,7 @@ and in its training function, before the loop:
 class Wrapping:
     """What goes with every request."""
 
-    cover: Cover  # of no kind yet
+    cover: CoverSheet  # of no kind yet
     config: ConfigRecord
     arrays: bytes
     lent: dict[int, tuple[Kit, bytes]] = field(default_factory=dict)  # by node: a kit, and a secret
@@ -129,7 +129,7 @@ class AppGrid(RuntimeGrid):
                 self.metrics[sent.node] = Message(content=RecordDict({METRICS: own}), metadata=reply.metadata)  # type: ignore[call-overload]
         return reply
 
-    def layout(self, sites: list[str], tolerate: int, timeout: float) -> Layout:
+    def layout(self, sites: list[str], tolerate: int, timeout: float) -> ArrayLayout:
         """Of the net that these sites have, but for as many as may lie."""
         asked = [request(RecordDict(), node_id(site), LAYOUT) for site in sites]
         replies = {
@@ -149,7 +149,7 @@ class AppGrid(RuntimeGrid):
             reason = next(iter(faults.values()))
             alike = [self._called(site) for site in faults if faults[site] == reason]
             raise RunError(f"{listed(alike)} cannot take part: {reason}.")
-        return Layout.model_validate_json(usual)
+        return ArrayLayout.model_validate_json(usual)
 
     def _called(self, site: str) -> str:
         """With what the app's own log calls it."""
@@ -158,7 +158,7 @@ class AppGrid(RuntimeGrid):
         return f"{site} ({known.get(node, f'node {node}')})"
 
 
-def _layout_in(reply: Message | None) -> Layout:
+def _layout_in(reply: Message | None) -> ArrayLayout:
     if reply is None or reply.has_error():
         raise BadMessage(reply.error.reason or "it failed" if reply else "it did not answer in time")
-    return Layout.from_payload(Payload.from_records(reply.content))
+    return ArrayLayout.from_payload(Payload.from_records(reply.content))

@@ -20,7 +20,7 @@ Role = Literal["trains", "moves", "fixed"]
 LossKind = Literal["cross-entropy", "mean", "other"]  # "mean" is any other mean of the rows' own losses
 
 
-class Layout(Body):
+class ArrayLayout(Body):
     """Nothing in it comes from the rows."""
 
     roles: dict[str, Role]  # in the order of the state_dict, which the model's two vectors follow

@@ -17,7 +17,7 @@ from unskew.client.policy import Policy
 from unskew.client.runtime import NodeRules, reply_of, run_folder, who
 from unskew.errors import BadMessage, InputError, UnskewError
 from unskew.flower import envelope
-from unskew.flower.envelope import COVER, LAYOUT, METRICS, PARTITION, REFUSED, Cover
+from unskew.flower.envelope import COVER, LAYOUT, METRICS, PARTITION, REFUSED, CoverSheet
 from unskew.flower.handler import Handler, misuse
 from unskew.flower.layout import MODEL
 from unskew.flower.model import in_the_loop
@@ -115,7 +115,7 @@ def _covered(content: RecordDict, message: Message) -> Message:
 
 @contextmanager
 def _simulated(
-    cover: Cover, handler: Handler, request: Message, context: Context
+    cover: CoverSheet, handler: Handler, request: Message, context: Context
 ) -> Iterator[tuple[AppSite, Kit]]:
     if cover.kit:
         context.state[COVER] = ConfigRecord({"kit": cover.kit, "secret": cover.secret or b""})
@@ -130,7 +130,7 @@ def _simulated(
 
 @contextmanager
 def _real(
-    cover: Cover, handler: Handler, request: Message, context: Context
+    cover: CoverSheet, handler: Handler, request: Message, context: Context
 ) -> Iterator[tuple[AppSite, Kit]]:
     config = read_config(NodeRules, context.node_config, "node config")
     kit, policy = load_kit(config.kit, "site"), config.site_policy(Path.cwd())

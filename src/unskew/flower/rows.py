@@ -31,7 +31,7 @@ from unskew.data.schema import Schema
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.flower.handler import Handler, misuse
-from unskew.flower.layout import Layout, LossKind
+from unskew.flower.layout import ArrayLayout, LossKind
 from unskew.flower.model import NO_SEED, Look, LoopModel
 from unskew.protos.payload import Body
 from unskew.tasks.task import evaluating
@@ -68,7 +68,7 @@ def _with_seeds(positions: NDArray[Any], seeds: Seeds = None) -> tuple[Tensor, N
 class Found(Body):
     """What one pass over all rows has shown. Only the loop knows where an item has its label."""
 
-    layout: Layout
+    layout: ArrayLayout
     labels: list[int]  # zeros, if there are no classes
     width: int  # the fewest numbers that the net has got for a row; 1 if that is unknown
     is_far: bool  # whether its targets are numbers far from the net's first outputs
@@ -139,7 +139,7 @@ def _first_look(model: LoopModel) -> Found:
                 raise InputError(
                     f"Item {int(batch[broken.cpu()][0, 0])} of the Dataset: {problem}.", public=problem
                 )
-    layout = Layout.of(model, classes, _loss_kind(first, classes))
+    layout = ArrayLayout.of(model, classes, _loss_kind(first, classes))
     width = max(min(widths), 2) if all(widths) else 1
     return Found(layout=layout, labels=labels, width=width, is_far=_is_far(first))
 

@@ -18,9 +18,9 @@ from torch import nn
 from unskew import migrations
 from unskew.base.wording import counted
 from unskew.errors import BadMessage, InputError
-from unskew.flower.envelope import Cover, packed
+from unskew.flower.envelope import CoverSheet, packed
 from unskew.flower.grid import AppGrid, Wrapping, simulated_names
-from unskew.flower.layout import MODEL, Layout
+from unskew.flower.layout import MODEL, ArrayLayout
 from unskew.flower.mod import OWN_CODE
 from unskew.job import Job
 from unskew.job.flower_config import log_through_flower
@@ -102,7 +102,7 @@ class AppJob:
             run_id = mark["id"] if mark else secrets.token_hex(16)  # nodes need it before there is a job
             grid, kit = self._nodes(start, run_id)
             found = mark["app"] if mark and self.kit else self._survey(grid, kit, start)
-            layout = Layout.model_validate(found["layout"])
+            layout = ArrayLayout.model_validate(found["layout"])
             job, net = self._for(layout, start, found["sites"]), _skeleton(layout, start.arrays)
             check_start(job, kit, "cpu")
             with run_folder(out, job, "app") as folder:
@@ -139,7 +139,7 @@ class AppJob:
     def _nodes(self, start: Start, run_id: str) -> tuple[AppGrid, Kit]:
         job, (arrays_key, config_key) = self._job({}), start.keys
         allow = list(job.method.plug_ins)
-        cover = Cover(
+        cover = CoverSheet(
             kind="", arrays_key=arrays_key, config_key=config_key, is_lent=not self.kit, allow=allow
         )
         wrapping = Wrapping(cover, start.config, packed(start.arrays))
@@ -153,7 +153,7 @@ class AppJob:
             wrapping.lent = {node: (kits[name], seeded_secret(job, name)) for node, name in names.items()}
         return AppGrid(start.grid, kit, run_id, wrapping), kit
 
-    def _for(self, layout: Layout, start: Start, sites: int) -> Job:
+    def _for(self, layout: ArrayLayout, start: Start, sites: int) -> Job:
         more: dict[str, Any] = {"rounds": start.rounds, "federation": {"deadline": start.timeout}}
         if (drawn := max(int(sites * start.fraction), start.least_drawn)) < sites:
             more["train"] = {"sites_per_round": self.table["train"].get("sites_per_round", drawn)}
@@ -189,14 +189,14 @@ def _begun(out: Path) -> dict[str, Any] | None:
     return mark if "app" in mark else None
 
 
-def _skeleton(layout: Layout, arrays: ArrayRecord) -> nn.Module:
+def _skeleton(layout: ArrayLayout, arrays: ArrayRecord) -> nn.Module:
     try:
         return layout.skeleton(to_state_dict(arrays))
     except BadMessage as error:
         raise InputError(f"No node can take part: {error}. Start from the net's state_dict.") from None
 
 
-def _check_fit(job: Job, layout: Layout) -> None:
+def _check_fit(job: Job, layout: ArrayLayout) -> None:
     method = job.method
     by_class = [part.name for _, part in method.parts() if part.needs_classes] + ["holdout"] * job.holds_back
     if by_class and not layout.classes:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from unskew.base.settings import suggestion
 from unskew.errors import InputError
-from unskew.job.plug_ins import imported_parts
+from unskew.job.plug_ins.loading import imported_parts
 from unskew.strategies.flower.replies import Returns
 from unskew.strategies.flower.strategy import ServerStep, asks_of_clients
 from unskew.strategies.method import SLOTS, Method

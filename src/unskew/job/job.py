@@ -21,7 +21,7 @@ from unskew.errors import InputError
 from unskew.job import epsilon
 from unskew.job.keys import JobKeys
 from unskew.job.models import check_model
-from unskew.job.plug_ins import imported_parts, source_digest
+from unskew.job.plug_ins.loading import imported_parts, source_digest
 from unskew.job.reading.mistakes import describe
 from unskew.job.reading.overrides import MAX_JOB_BYTES, overridden, parse, read_table
 from unskew.job.sections import FederationSpec, Privacy

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import accumulate
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from unskew.analyses.fits.design import Piece, Predictor, spline
 from unskew.analyses.study import StudyContext
 from unskew.analyses.terms import MOST_FACTORS
 from unskew.data.names import name_key
+from unskew.data.raw import RawData
 from unskew.data.schema import CategoryColumn, NumberColumn, Schema
+from unskew.data.tables.table import Table
 from unskew.data.targets.regression import Quantity
 
 
@@ -74,6 +78,17 @@ def formula_of(predictor: Predictor, study: StudyContext) -> tuple[Formula, Sche
         "is_relative": torch.tensor(study.family == "cox" or study.analysis.site_effects),
     }
     return Formula(state).eval(), schema
+
+
+def with_gaps(schema: Schema, raw: RawData) -> NDArray[np.bool_]:
+    """The rows that lack a value of some term."""
+    assert isinstance(raw, Table)
+    raw.require([column.name for column in schema.columns])
+    gaps = np.zeros(len(raw), bool)
+    for column in schema.columns:
+        is_number = isinstance(column, NumberColumn)
+        gaps |= np.isnan(raw.numbers(column.name, strict=False)) if is_number else raw.gaps(column.name)
+    return gaps
 
 
 def _narrowed(study: StudyContext) -> Schema:

@@ -40,7 +40,7 @@ from unskew.tasks.structured.structured import Structured
 from unskew.tasks.survival import Survival
 from unskew.tasks.task import OutputColumn, Task, all_outputs
 from unskew.trained.card import CARD, CODE, WEIGHTS, read_card, read_weights, write_card
-from unskew.trained.formula import Formula
+from unskew.trained.formula import Formula, with_gaps
 from unskew.trained.inputs import labelled_with, read_input, reading_keys
 from unskew.trained.local import LOCAL, localised
 
@@ -124,13 +124,25 @@ class TrainedModel:
         """[n, k]: the probabilities, numbers or risks behind `predict`."""
         if isinstance(task := self.task, Structured):
             raise task.no_numbers()
-        samples = self._encode(self.read(data))
+        samples = self._encode(raw := self.read(data))
         with _running():
             outputs = all_outputs(self.module, samples, task.width)
         answers = task.answers(outputs).nan_to_num(math.nan, math.nan, math.nan).numpy()
         if lost := int(np.isnan(answers).any(axis=tuple(range(1, answers.ndim))).sum()):
             log.warning("The model's output is not finite for %d of the rows, which get no prediction.", lost)
+        answers[self._unanswerable(raw)] = math.nan
         return answers
+
+    def _unanswerable(self, raw: RawData) -> NDArray[np.bool_]:
+        """A fit has seen no row with a gap in a term, and makes no value up."""
+        if not isinstance(self.module, Formula):
+            return np.zeros(len(raw), bool)
+        if (gaps := with_gaps(self.schema, raw)).any():
+            log.warning("%d of the rows have a gap in a term of the fit, and get no prediction.", gaps.sum())
+        return gaps
+
+    def answerable(self, raw: RawData) -> RawData:
+        return raw.take(~gaps) if (gaps := self._unanswerable(raw)).any() else raw
 
     def written(self, raw: RawData, out: Path | None) -> list[OutputColumn]:
         """The columns that `unskew predict` prints of masks, which go into `out`, or of responses."""
@@ -150,7 +162,7 @@ class TrainedModel:
             raw = labelled_with(self.read(data), labels, self.reading)
         if raw.targets is None:
             raise InputError(f"{raw.name} comes without labels; call evaluate(data, labels).")
-        samples, task = self._encode(raw), task_of(self.schema, self.own())
+        samples, task = self._encode(self.answerable(raw)), task_of(self.schema, self.own())
         with _running():
             return {**task.score(self.module, samples), "classes": list(self.classes)}
 

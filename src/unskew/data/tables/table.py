@@ -158,6 +158,9 @@ class Table(RawData):
             raise self._not_numbers(name)
         return np.where(unusable, np.nan, values)
 
+    def gaps(self, name: str) -> NDArray[np.bool_]:
+        return np.isnan(self._values(name))
+
     def strays(self, name: str) -> str:
         """The first few cells that are not numbers, with their lines; empty if there are none."""
         found = np.flatnonzero(np.abs(self._values(name)) >= MAX_MAGNITUDE)

@@ -12,7 +12,7 @@ from pydantic import PydanticUserError
 
 from unskew.base.settings import Part
 from unskew.errors import InputError
-from unskew.job.plug_in_checks import watched
+from unskew.job.plug_ins.checks import watched
 from unskew.strategies.method import SLOTS, Method
 from unskew.strategies.parts.loops import LOOPS, Boosting, Loop, Noised
 
