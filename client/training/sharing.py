@@ -39,7 +39,7 @@ class SharingTrainer(Trainer):
             out += parts.gather().to(out)
         self.drawn[-1] = torch.cat([own, *others])
         if self.losses is not None:
-            self.losses += parts.losses
+            self.losses += [theirs.to(out) for theirs in parts.losses]
         left = self.train.condition(out.div_(len(rows)), params) / len(rows) if mean else 1.0
         if self.guarded:
             lengths = torch.cat([self.lengths[-1], *(theirs.to(out) for theirs in parts.lengths)])

@@ -74,10 +74,11 @@ def test_with_no_second_class_of_five_the_job_stops_and_names_the_key(tmp_path):
 
 @pytest.mark.parametrize("guard", [True, False])
 def test_one_patients_number_is_in_no_mean_or_deviation(tmp_path, guard):
-    found = counted(tmp_path, clinics(load={"a": [48213.0]}, age={"b": [4000.0]}), guard=guard)
+    found = counted(tmp_path, frames := clinics(load={"a": [48213.0]}, age={"b": [4000.0]}), guard=guard)
     assert (found.column("load") is None) == guard
-    outlier = 60 + np.sqrt(600 * abs(found.column("age").std ** 2 - 100))
-    assert (abs(outlier / 4000 - 1) < 0.5) != guard
+    deviations = np.array([found.column("age").std, pl.concat(f["age"] for f in frames.values()).std()])
+    from_published, from_plain = 60 + np.sqrt(600 * abs(deviations**2 - 100))
+    assert abs(from_plain / 4000 - 1) < 0.5 < abs(from_published / 4000 - 1)
 
 
 @pytest.mark.parametrize("guard", [True, False])
@@ -118,7 +119,7 @@ def test_a_few_absurd_cells_leave_the_scaling_and_the_answers_right(tmp_path, gu
     result = unskew.simulate(job_of(tmp_path, guard, rounds=20), tmp_path / "run", data=frames, report=False)
     model, ages = unskew.load(tmp_path / "run"), np.array([45.0, 75.0, 1e9])
     risks = model.predict_proba({"age": ages, "allergy": ["penicillin"] * 3})[:, 0]
-    assert result and (risks[0] < 0.25 and risks[1] > 0.75) == guard
+    assert result and risks[0] < 0.25 and risks[1] > 0.75
     model.export(tmp_path / "model.onnx")
     inputs = {"age": ages, "allergy": np.array(["penicillin"] * 3, object)}
     exported = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["probabilities"], inputs)[0]

@@ -82,13 +82,13 @@ def copies_in_a_step(lab, model, rows):
     return min(after - before for before, after in itertools.pairwise(marks)) / 3
 
 
-def test_the_defaults_step_makes_four_copies_whatever_its_size(lab):
-    """Weights, row numbers and labels go there, and a gradient comes back."""
-    assert copies_in_a_step(lab, "mlp", 4) == copies_in_a_step(lab, "mlp", 400) == 4
+def test_the_defaults_step_makes_five_copies_whatever_its_size(lab):
+    """Weights, row numbers and labels go there, and a gradient and the losses come back."""
+    assert copies_in_a_step(lab, "mlp", 4) == copies_in_a_step(lab, "mlp", 400) == 5
 
 
 def test_batchnorm_adds_its_buffers_and_a_sum_each_way_for_each_layer(lab):
-    assert copies_in_a_step(lab, "nets:normed", 4) == 4 + 2 + 4
+    assert copies_in_a_step(lab, "nets:normed", 4) == 5 + 2 + 4
 
 
 def test_shared_batchnorm_keeps_to_a_thread_for_each_site(lab, monkeypatch):

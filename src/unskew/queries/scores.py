@@ -158,7 +158,7 @@ class TrialLosses(OfModel[Total]):
     kind = "evaluate.verdict"
     reveals: ClassVar[str] = (
         "for the model auto: all this for each model it tries, and its loss on 16 sets of validation rows"
-        " (for trees, up to eight times)"
+        " (up to eight times a model)"
     )
 
     model: str

@@ -79,7 +79,7 @@ class Noted:
 
     def _rows(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         rows = self.loss.rows(outputs, y)
-        self.losses.append(self.loss.shown(outputs.detach(), rows.detach()).cpu())
+        self.losses.append(self.loss.shown(outputs.detach(), rows.detach()))
         return rows
 
 

@@ -53,7 +53,7 @@ def test_a_job_matches_its_simulation_through_a_crash_and_a_restart(tmp_path):
     (audit,) = tmp_path.glob("site-0/*/audit.jsonl")
     sent = [kind for node, kind in nodes.handled if node == first]
     assert [json.loads(line)["kind"] for line in audit.read_text().splitlines()] == sent
-    assert len(sent) == 17 + 3 * 3  # as the docs say
+    assert len(sent) == 18 + 2 * 3  # as the docs say
 
 
 @pytest.mark.slow
