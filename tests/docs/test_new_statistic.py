@@ -7,6 +7,7 @@ import pytest
 from support.pages import ROOT
 from support.private_runs import staged, table_job
 
+from unskew.client import app
 from unskew.client.site import KNOWN
 from unskew.job.sections import Privacy
 from unskew.protos.census_pb2 import Contribution
@@ -23,6 +24,7 @@ def add(monkeypatch, source):
     exec(source, names := {})
     for known in QUERIES, KNOWN:
         monkeypatch.setitem(known, "query.zeros", names["Zeros"])
+    monkeypatch.setattr(app, "KINDS", (*app.KINDS, "query.zeros"))
 
 
 @pytest.mark.parametrize("guard", [False, True])

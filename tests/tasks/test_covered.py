@@ -135,7 +135,7 @@ def test_in_a_run_small_sites_keep_their_scores_and_no_trial_shows_a_row(tmp_pat
     result = unskew.simulate(job, tmp_path / "run", data=frames, report=False)
     assert (result["site_accuracy"].get("tiny") is None) == guard and result["site_accuracy"]["a"]
     assert (min(filter(None, verdicts[0].values[:16])) >= 5) == guard
-    is_convex = np.diff(trials[0].values[1:].reshape(12, -1), 2).min() > -1000
+    is_convex = np.diff(trials[0].values[1:].reshape(13, -1), 2).min() > -1000
     assert is_convex != guard
 
 

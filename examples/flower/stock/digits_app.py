@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg, Strategy
 from sklearn.datasets import load_digits
 
 from unskew import LocalGrid
-from unskew.strategies import MethodStrategy
+from unskew.flower import MethodStrategy
 
 NODES, LIAR, TEST_ROWS = 5, 0, 300
 
