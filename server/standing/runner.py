@@ -20,6 +20,7 @@ from unskew.errors import RunError, Stopped, UnskewError
 from unskew.job.settle import check_cohort
 from unskew.protos.parcels import MODEL, folder_of
 from unskew.protos.standing_pb2 import Offer
+from unskew.secagg.roster import SumFailed
 from unskew.server.run.folder import MARK, run_folder
 from unskew.server.run.run import Publish
 from unskew.server.serve import dialled_in, run_job, to_the_end
@@ -137,7 +138,11 @@ class Runner:
                 evaluate(active, grid, self.hub.kit, model, out, self._publish)
                 grid.close("done")
             else:
-                self._train(active, offer)
+                try:
+                    self._train(active, offer)
+                except SumFailed:
+                    lineup.settle()  # raises if a site has refused since the last look, which is the cause
+                    raise
         except UnskewError as error:  # the sites never hear the server's paths
             if active.grid is not None and isinstance(error, RunError):
                 active.grid.close("failed", str(error))

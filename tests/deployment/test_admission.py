@@ -31,7 +31,7 @@ def test_another_federations_site_is_told_and_the_server_can_log_the_handshake(r
 
 def test_another_release_is_refused_at_both_ends(rig):
     server, site = rig.serve(), rig.join("site-0", before=newer_release)
-    assert site.wait() == 2 and f"install {channel.__version__} at the site" in site.log
+    assert site.wait() == 2 and "upgrade the server" in site.log
     assert re.search(r"\d\d:\d\d:\d\d warning: Refused site-0: .* the site runs 9\.9\.0", server.log)
 
 

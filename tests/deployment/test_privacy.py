@@ -95,7 +95,9 @@ def test_secure_aggregation_gives_the_plain_mean_even_of_a_variance_of_500(own_r
 def test_secure_aggregation_gives_the_plain_mean_beside_a_site_of_a_million_rows(rig, tmp_path):
     rig.data, rng = tmp_path / "lopsided", np.random.default_rng(0)
     rig.data.mkdir()
-    (rig.data / "job.toml").write_text('[model]\nname = "linear"\n[train]\nbatch_size = 50000\n')
+    (rig.data / "job.toml").write_text(
+        '[model]\nname = "linear"\n[train]\nbatch_size = 50000\n[privacy]\nguard = false\n'
+    )
     for site, rows in zip(SITES, (1_250_000, 20, 20), strict=True):  # a fifth is held back
         x = rng.normal(size=(rows, 2)).astype(np.float32)
         np.savez(rig.data / f"{site}.npz", x=x, y=(x[:, 0] > 0).astype(np.int64))
