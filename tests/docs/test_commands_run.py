@@ -55,7 +55,10 @@ def test_a_first_run_and_using_its_model(tmp_path):
         page = (tmp_path / "runs" / site / "report.html").read_text("utf-8")
         assert all(words in page for words in ("gain over alone", "ROC curve", "Model card"))
     predictions, patients = rows(tmp_path / "predictions.csv"), rows(tmp_path / "new-patients.csv")
-    assert list(predictions[0]) == ["patient_id", "prediction", "confidence"]
+    assert ",".join(predictions[0]).removeprefix("patient_id,prediction,") in (
+        "confidence",
+        "p_malignant,threshold",
+    )
     truth = ["malignant"] * 4 + ["benign"]
     assert [row["prediction"] for row in predictions] == truth
     columns = {name: np.array([float(row[name]) for row in patients]) for name in patients[0]}

@@ -74,7 +74,7 @@ def test_three_machines_from_nothing_to_a_second_job(tmp_path):
         approve_everywhere()
         until(lambda: re.search(f"{id_} +(done|failed)", printed(start("ann", status))), 300)
         printed(start("ann", fetch, ID=id_))
-        assert printed(start("ann", predict)).count("malignant") == 4
+        assert printed(start("ann", predict)).count("\nmalignant,") == 4
         follower = start("ann", second)
         approve_everywhere()
         assert (tmp_path / "south/jobs" / printed(follower).strip() / "model.json").exists()

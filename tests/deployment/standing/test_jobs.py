@@ -166,10 +166,15 @@ def test_a_finished_model_is_scored_and_a_site_s_own_scores_stay_with_it(standin
         assert rig.result(f"site-2/{id_}")["here"]["confusion"] == own["confusion"]
         return rig.result(f"jobs/{id_}")
 
+    def is_pooled(result):
+        """The guard leaves the accuracy exact, and blurs each count by a row or two."""
+        blur = np.abs(np.subtract(result["confusion"], pooled["confusion"]))
+        return result["accuracy"] == pytest.approx(pooled["accuracy"]) and blur.mean() < 2
+
     result = scored()
-    assert result["confusion"] == pooled["confusion"] and result["by_site"] == {}
+    assert is_pooled(result) and result["by_site"] == {}
     result = scored("--share-scores")
-    assert result["confusion"] == pooled["confusion"] and list(result["by_site"]) == ["site-2"]
+    assert is_pooled(result) and list(result["by_site"]) == ["site-2"]
     assert result["by_site"]["site-2"]["accuracy"] == pytest.approx(own["accuracy"], abs=1e-4)
     result = scored(sites=("--sites", "site-2"))
     assert result["accuracy"] is None and result["by_site"] == {} and "confusion" not in result

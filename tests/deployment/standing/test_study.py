@@ -110,7 +110,9 @@ def test_from_nothing_to_a_validated_model(standing, tmp_path):
     assert fit["coefficients"]["crp"]["estimate"] == pytest.approx(pooled.params["crp"], abs=1e-6)
     assert fit["new_site"]["auc"]["sites"] == 3 and "intercept" not in fit["coefficients"]
     north = pd.read_csv(tmp_path / "north.csv")
-    local = pd.read_csv(io.StringIO(rig.run("predict", f"site-0/{last}", "north.csv", "--local", "--proba")))
+    said = rig.run("predict", f"site-0/{last}", "north.csv", "--local", "--proba")
+    local = pd.read_csv(io.StringIO(said[said.index("prediction,") :]))
+    assert "have a gap in a term" in said and local.prediction.isna().equals(north.crp.isna())
     assert local.iloc[:, -1][north.crp.notna()].mean() == pytest.approx(
         north.dropna(subset="crp").ill.mean(), abs=1e-4
     )
