@@ -39,7 +39,7 @@ _LOST = (
 
 
 @dataclass
-class _Sent:
+class Delivery:
     """A message in Flower's hands. It has no id if Flower would not take it."""
 
     node: int
@@ -52,7 +52,7 @@ class _Sent:
 @dataclass
 class _Request:
     message: Message  # addressed to the site's own node id
-    sent: _Sent | None = None
+    sent: Delivery | None = None
 
 
 def _warn(node: int, reason: str) -> None:
@@ -73,7 +73,7 @@ class RuntimeGrid(SiteGrid):
         self._grid, self._kit, self._run_id, self._on_refusal = grid, kit, run_id, on_refusal
         self._proven: dict[int, str] = {}  # Flower's node ids, oldest first
         self._homes: dict[int, tuple[int, str]] = {}  # a site's own node id, to Flower's and its name
-        self._challenges: dict[int, tuple[bytes, _Sent]] = {}
+        self._challenges: dict[int, tuple[bytes, Delivery]] = {}
         self._refused: dict[int, float] = {}
         self._requests: dict[str, _Request] = {}
         self._next_look = 0.0
@@ -177,11 +177,11 @@ class RuntimeGrid(SiteGrid):
                 return None
         return Message(reply, reply_to=waiting.message)
 
-    def _send(self, message: Message, node: int, count: int = 1) -> _Sent:
+    def _send(self, message: Message, node: int, count: int = 1) -> Delivery:
         copy = Message(message.content, node, message.metadata.message_type, group_id=self._run_id)
-        return _Sent(node, next(iter(self._grid.push_messages([copy])), None), count)
+        return Delivery(node, next(iter(self._grid.push_messages([copy])), None), count)
 
-    def _poll(self, sent: _Sent) -> Message | Error | None:
+    def _poll(self, sent: Delivery) -> Message | Error | None:
         """The longer a reply takes, the less often Flower is asked for it."""
         if not sent.id:
             return Error(ErrorCode.MESSAGE_UNAVAILABLE, "the SuperLink would not take the request")

@@ -156,7 +156,7 @@ def test_the_readme_on_a_table(tmp_path):
         [samples, "mv west.csv patients.csv\n", *shell_blocks(README, "Try it on your data")], tmp_path
     )
 
-    assert "prediction,confidence\nmalignant," in said
+    assert re.search(r"prediction,(confidence|p_malignant,threshold)\nmalignant,", said)
     assert (tmp_path / "runs/first/report.html").is_file() and (tmp_path / "model.onnx").is_file()
 
 

@@ -20,7 +20,7 @@ from unskew.kits.kit import Kit
 from unskew.protos.messages import APP_RAISED, node_id, request
 from unskew.protos.payload import Payload
 from unskew.protos.requests import Kind
-from unskew.server.transport.runtime_grid import RuntimeGrid, Sent
+from unskew.server.transport.runtime_grid import Delivery, RuntimeGrid
 
 log = logging.getLogger(__name__)
 
@@ -113,12 +113,12 @@ class AppGrid(RuntimeGrid):
             raise RunError(f"{self._wrapping.lent[node][0].name} cannot take part: {reason.rstrip('.')}.")
         log.warning("Refused node %d: %s.", node, reason.rstrip("."))
 
-    def _send(self, message: Message, node: int, count: int = 1) -> Sent:
+    def _send(self, message: Message, node: int, count: int = 1) -> Delivery:
         return super()._send(
             self._wrapping(message.content, node, message.metadata.message_type), node, count
         )
 
-    def _poll(self, sent: Sent) -> Message | Error | None:
+    def _poll(self, sent: Delivery) -> Message | Error | None:
         if (reply := super()._poll(sent)) is None:
             return None
         if sent.node not in self._proven and _lacks_mod(reply):
