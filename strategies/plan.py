@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -41,7 +41,10 @@ class Plan:
 
     def updated(self, stored: Mapping[str, Any]) -> Plan:
         """With the fields of an earlier `to_json` in place of its own."""
-        return _codec().validate_python(self.to_json() | dict(stored), context=self.method.plug_ins)
+        own = self.to_json()
+        plan = _codec().validate_python(fields := own | dict(stored), context=self.method.plug_ins)
+        # JSON does not tell the loop of pooled trees from the federation's.
+        return replace(plan, method=self.method) if fields["method"] == own["method"] else plan
 
     @cached_property
     def terms(self) -> dict[str, Any]:

@@ -99,7 +99,10 @@ class Members:
         with self._last_wait():
             owed = dict.fromkeys(self.profiles.keys() - receipts.keys(), final)
             for site, reply in self._federation.each(owed, lambda site, reply: reply):
-                receipts[site] = reply if main.allows(reply.score) else Receipt()
+                receipts[site] = reply
+                if not main.allows(reply.score):  # it has the model all the same, and is not asked again
+                    self._federation.reject(site, "its score is out of range")
+                    receipts[site] = Receipt()
 
     def _last_wait(self) -> AbstractContextManager[None]:
         """Sites that stay are sure to answer in the end. Any other may have the model and be gone."""

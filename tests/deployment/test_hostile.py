@@ -48,7 +48,7 @@ def test_no_bad_update_touches_the_model(rig4, rule):
                 ("fedavg", When(Claims({}), step="open")),
                 ("fedavg", When(Claims({"schema": "{}"}), kind=Kind.TOTALS)),
                 ("fedavg", When(Bad("raises"), kind=Kind.HELLO)),
-                ("fedavg", When(Claims({"accuracy": 7}), kind=Kind.FINISH)),
+                ("fedavg", When(Claims({"score": 7}), kind=Kind.FINISH)),
                 ("fedwcm", When(Claims({"score": 1e9}), kind=Kind.BRIEF, always=True)),
                 ("stratify", When(Claims({"classes": [3, 99]}), kind=Kind.BRIEF, always=True)),
                 ("stratify", When(Claims({"served": [10**6]}), kind=Kind.GRADIENT)),

@@ -142,7 +142,6 @@ def test_they_serve_every_task(tmp_path, task, data, score, least):
     assert run.result[score] > least
 
 
-@pytest.mark.slow
 def test_pooled_is_the_federation_and_alone_is_worse(tmp_path):
     auc = {
         name: simulated(job_for(tmp_path, thirds(TRAIN, "age"), TEST, method=name, rounds=6), name).result[
@@ -193,6 +192,8 @@ def test_explain_declares_the_histograms_and_a_network_has_no_boosting():
 @pytest.mark.slow
 def test_a_handful_of_rows_grows_no_tree_and_auto_knows_better(tmp_path, caplog):
     for model, taken in ("trees", "trees"), ("auto", "linear"):
-        job = Job.from_table({"model": {"name": model}, "rounds": 3, "simulation": {"sites": 3}}, tmp_path)
+        keys = {"rounds": 3, "simulation": {"sites": 3}, "privacy": {"guard": False}}
+        job = Job.from_table(keys | {"model": {"name": model}}, tmp_path)
         assert unskew.simulate(job, tmp_path / model, data=TRAIN[:40], report=False)["model"] == taken
-    assert caplog.text.count("No trees grow for 1 of 1 outputs") == 1
+        assert caplog.text.count("No trees grow for 1 of 1 outputs") == 1
+        caplog.clear()
