@@ -69,11 +69,17 @@ def may_adopt(store: Store, job: Job, own: Plan, told: Plan) -> bool:
 
     The server's word is not enough to take away masks or noise, or to override a key of the job.
     """
+    if job.guarantee is not None:  # 0.2 clipped every row alike, to the same bound and under the same noise
+        method = own.terms["method"]
+        alike = method | {
+            "loop": method["loop"] | {"reach": None},
+            "optimizer": told.terms["method"]["optimizer"],
+        }
+        return told.terms == own.terms | {"method": alike}
     small = bool(_FOR_SMALL_STEPS & {*job.train.given(), *job.method.given()})
     never_masked = (json.loads(store[UNPLANNED])["auto"] == 1 or small) and not job.secure
     return (
         job.method.name == "auto"
-        and job.guarantee is None
         and (told.secure or never_masked or not own.secure)
         and job.train.given().items() <= told.train.given().items()
         and ("counts" not in told.method.needs() or "counts" in job.method.needs())
