@@ -43,8 +43,8 @@ def test_sigterm_ctrl_c_and_sigkill_lose_nothing(rig):
     "settings",
     [
         ["method.name=summed", "rounds=8"],
-        ["method.name=auto", "passes=1"],
-        ["method.name=auto", "rounds=5"],  # local epochs and a refit
+        ["method.name=auto", "passes=3"],
+        ["method.name=auto", "rounds=5"],
         ["method.name=auto", "rounds=8", "method.tolerate=1"],
         ["method.name=strata", "rounds=8", "method.tolerate=1"],
         ["method.name=fedwcm", "rounds=6"],

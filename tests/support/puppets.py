@@ -74,14 +74,17 @@ class When:
     after: str | None = None  # only once such a request has been seen
     always: bool = False
     spent: bool = False
+    latest: int = 0  # the round of the request in hand
 
     def __call__(self, kind, request, answer):
+        if kind != "train.norm":  # which goes on with the request before it
+            self.latest = request.values.get("round", 0)
         self.after = None if kind == self.after else self.after
         matches = (
             not (self.spent or self.after)
             and self.kind in (None, kind)
             and self.step in (None, request.values.get("step"))
-            and request.values.get("round", 0) >= (self.round or 0)
+            and self.latest >= (self.round or 0)
         )
         if not matches:
             return answer()
