@@ -2,7 +2,7 @@
 
     python benchmarks/guard_cost.py JOB ... [--methods auto,fedavg] [--seeds 3] [--set KEY=VALUE]
 
-It prints a Markdown table. The difference is in balanced accuracy, paired by seed, with a 95% interval.
+It prints a Markdown table. Differences are paired by seed, with a 95% interval.
 """
 
 import argparse
@@ -14,8 +14,20 @@ import numpy as np
 from scipy import stats
 
 import unskew
+from unskew.client.training.rows import Rows
+from unskew.data.raw import RawData
+from unskew.simulation.deal import deal
 
 SCORES = ("accuracy", "balanced_accuracy", "auc", "brier")
+
+
+def exact_scores(job: unskew.Job, folder: Path) -> dict:
+    """A guarded run's own counts of held-back rows carry noise, so its model scores them again here."""
+    result = unskew.simulate(job, folder, report=False)
+    if (dealt := deal(job)).test is not None:
+        return dict(result)
+    held = [Rows.of(raw, dealt.job).held for raw in dealt.sites.values()]
+    return unskew.load(folder).evaluate(RawData.concat(held))
 
 
 def scores(path: Path, keys: list[str], seeds: int) -> np.ndarray:
@@ -24,7 +36,7 @@ def scores(path: Path, keys: list[str], seeds: int) -> np.ndarray:
     for seed in range(seeds):
         with tempfile.TemporaryDirectory() as folder:
             job = unskew.Job.load(path, [*keys, f"seed={seed}", "evaluate_every=1000000"])
-            result = unskew.simulate(job, Path(folder, "run"), report=False)
+            result = exact_scores(job, Path(folder, "run"))
         found.append([result.get(key) for key in SCORES])
     return np.array(found, float)
 
@@ -32,6 +44,11 @@ def scores(path: Path, keys: list[str], seeds: int) -> np.ndarray:
 def cell(found: np.ndarray) -> str:
     accuracy, balanced, auc, brier = found.mean(0)
     return f"{100 * accuracy:.1f}, {100 * balanced:.1f}, {brier:.3f}" + f", {auc:.4f}" * (not np.isnan(auc))
+
+
+def difference(gaps: np.ndarray) -> str:
+    reach = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps) if len(gaps) > 1 else np.nan
+    return f"{100 * gaps.mean():+.1f} ± {100 * reach:.1f}"
 
 
 def main() -> None:
@@ -43,17 +60,15 @@ def main() -> None:
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     print("Each score is accuracy, balanced accuracy, Brier score and, for two classes, AUC.\n")
-    print("| Job | Method | Guarded | Without | Difference |", "|---" * 5 + "|", sep="\n")
+    print("| Job | Method | Guarded | Without | In accuracy | In balanced |", "|---" * 6 + "|", sep="\n")
     for path in args.jobs:
         for method in args.methods.split(","):
             guarded, plain = (
                 scores(path, [*args.set, f"method.name={method}", f"privacy.guard={guard}"], args.seeds)
                 for guard in ("true", "false")
             )
-            gaps = 100 * (guarded - plain)[:, 1]
-            reach = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps) if len(gaps) > 1 else np.nan
-            gap = f"{gaps.mean():+.1f} ± {reach:.1f}"
-            print(f"| {path.stem} | {method} | {cell(guarded)} | {cell(plain)} | {gap} |", flush=True)
+            cells = [path.stem, method, cell(guarded), cell(plain), *map(difference, (guarded - plain).T[:2])]
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

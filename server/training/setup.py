@@ -122,5 +122,7 @@ def _plan(job: Job, census: Census, model: FlatModel, links: dict[str, Any]) -> 
         can_refit = False
     facts = replace(facts, convolves=any(len(shape) > 2 for shape in model.shapes))
     facts = replace(facts, is_table=schema.kind == "table" and not schema.text and schema.target.has_width)
+    if facts.is_table or (model.is_dense and job.model.freeze == "none"):
+        facts = replace(facts, width=math.prod(schema.input_shape))
     facts = replace(facts, charged=(*(schema.charged or ()), *charges_beside_training(job)))
     return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit, **links))

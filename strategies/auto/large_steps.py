@@ -23,9 +23,7 @@ AMPLE_ROWS, LEAST_RATE = 30_000, 0.35  # a table with fewer rows gets shorter st
 ROBUST_RATE, ROBUST_MOMENTUM = 0.3, 0.5
 # Under the guard each site adds all its noise to a step of any size, and that takes up part of the step.
 NOISY_ROUNDS, NOISY_RATE = 100, 0.75
-# On a tiny table most of a step is noise, so shrinking the weights leaves probabilities flat; and with many
-# classes, too few rows are held back to calibrate them.
-TINY_ROWS, UNDER_NOISE = 1000, {"beta": 0.9, "weight_decay": 0.0}
+NARROW, NOISY_STRIDE, NOISY_MOMENTUM = 600, 2, 0.8  # inputs, under which most of a guarded step is noise
 
 
 def _needs_single_updates(method: Method) -> bool:
@@ -64,7 +62,7 @@ def _gains_from_more(facts: Facts) -> bool:
 def _summed(case: Case) -> Choice:
     balance, notes = balancing(case.facts, TWO_CLASS_IMBALANCE if case.facts.n_classes == 2 else 100)
     longer = {"loop": {"name": "summed", "steps": CONVOLUTION_ROUNDS}} if _gains_from_more(case.facts) else {}
-    shorter, decay, why_held = _for_tables(case.facts, case.guarded)
+    shorter, decay, why_held = _for_tables(case.facts)
     notes += why_held
     if (batch := case.train.given().get("batch_size", LEAST_ROWS)) < min(LEAST_ROWS, case.facts.rows):
         decay |= {"micro_batch": batch}
@@ -74,13 +72,14 @@ def _summed(case: Case) -> Choice:
     choice = Choice(
         with_parts(case.method, PRESETS["summed"].parts | balance | longer | shorter), decay, notes
     )
+    choice = _through_noise(case, choice)
     rows = case.round_samples(choice)
     why = f"Each step sums the gradients of {rows:,.0f} rows across the sites, as pooled training would."
     if case.why_unmasked:
         seen = f"Since {case.why_unmasked}, there are no masks: the server sees each site's own gradient."
     else:
         seen = "The sums are masked: the server sees no single site's gradient."
-    choice = replace(choice, reasons=(why, seen, *notes))
+    choice = replace(choice, reasons=(why, seen, *choice.reasons))
     if case.facts.batch_norm:
         choice = choice.but(
             "BatchNorm is shared exactly, which costs two more round trips for each such layer in every"
@@ -90,18 +89,33 @@ def _summed(case: Case) -> Choice:
     return choice
 
 
-def _for_tables(facts: Facts, guarded: bool) -> tuple[dict[str, Any], dict[str, Any], tuple[str, ...]]:
+def _for_tables(facts: Facts) -> tuple[dict[str, Any], dict[str, Any], tuple[str, ...]]:
     """Parts, [train] keys and the reason. Muon overfits a small table, but many classes need its rate."""
     if not facts.is_table or facts.rows >= AMPLE_ROWS:
         return {}, {}, ()
     rate = 1.0 if facts.n_classes > 2 else round(max(LEAST_RATE, math.sqrt(facts.rows / AMPLE_ROWS)), 2)
     why = f"Against overfitting so small a table, weights decay{' and steps are shorter' * (rate < 1)}."
-    is_drowned = guarded and facts.n_classes > 2 and facts.rows < TINY_ROWS
     return (
-        {"optimizer": MUON | {"lr": rate} | (UNDER_NOISE if is_drowned else {})},
+        {"optimizer": MUON | {"lr": rate}},
         {"weight_decay": float(f"{min(0.01, 8 / facts.rows):.2g}")},
         (why,),
     )
+
+
+def _through_noise(case: Case, choice: Choice) -> Choice:
+    """Muon's step has a fixed length, so noise crowds the gradient out of it, while the decay stays whole.
+
+    At the usual settings the model would stay too flat, and never name a rare class.
+    """
+    facts, muon = case.facts, choice.method.optimizer
+    is_noisy = case.guarded and 0 < facts.width < NARROW and facts.rows < AMPLE_ROWS
+    if not (is_noisy and isinstance(muon, Muon)) or "optimizer" in case.method.given():
+        return choice
+    decay = round(muon.weight_decay * math.sqrt(facts.rows / AMPLE_ROWS), 2)
+    rate = muon.lr * (1 if "lr" in case.train.given() else NOISY_STRIDE)
+    muon = muon.model_copy(update={"lr": rate, "beta": NOISY_MOMENTUM, "weight_decay": decay})
+    choice = replace(choice, method=choice.method.model_copy(update={"optimizer": muon}))
+    return choice.but("On so few and narrow rows the guard's noise is much of a step, so steps are longer.")
 
 
 def _robust(case: Case) -> Choice:

@@ -17,10 +17,10 @@ IN_CI = [
     (Drawn("survival", ("ties", "rare gaps", "unequal sites"), rows=1500), "linear"),
     (Drawn("regression", ("long tail", "outliers"), rows=1500), "trees"),
 ]
-BEHIND = dict.fromkeys((19, 43, 67), pytest.mark.xfail(reason="a network for labels, on repeated patients"))
+NOISIEST = {19, 43, 67}  # a network for labels, on repeated patients
 AT_RANDOM = [
-    pytest.param(Drawn.at_random(seed), MODELS[seed % 3], marks=[slow, BEHIND.get(seed, slow)])
-    for seed in range(int(os.environ.get("DRAWS", 12)))
+    pytest.param(Drawn.at_random(seed), MODELS[seed % 3], marks=slow)
+    for seed in sorted({*range(int(os.environ.get("DRAWS", 12))), *NOISIEST})
 ]
 
 
