@@ -112,7 +112,7 @@ def cells_of(times: Values) -> NDArray[np.intp]:
 
 def _stops(events: NDArray[np.float64], last: int) -> NDArray[np.intp]:
     """The last cell of each interval. Each has events, and the first is not just the moment 0."""
-    total, so_far = events.sum(), events.cumsum()
+    total = (so_far := events.cumsum())[-1]  # a sum of fractions in another order may be larger
     count = int(np.clip(total // EVENTS_PER_INTERVAL, 1, MOST_INTERVALS))
     inner = np.unique(np.searchsorted(so_far, total * np.arange(1, count) / count))
     return np.append(inner[(so_far[inner] < total) & (inner > 0)], last)
