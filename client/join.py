@@ -22,6 +22,7 @@ from unskew.client.guards.audit import Audit, Recorded
 from unskew.client.guards.exposure import Agreed, ExposesNobody, read_consent
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.reruns import FewReruns
+from unskew.client.guards.rescoring import SCORED
 from unskew.client.guards.rosters import Rosters, home_of
 from unskew.client.policy import Policy
 from unskew.client.site import Site
@@ -216,6 +217,9 @@ class JoinedSite(Site):
 
     def released(self) -> MutableMapping[str, bytes]:
         return self.memory(RELEASED)
+
+    def scored_before(self) -> MutableMapping[str, bytes]:
+        return self.memory(SCORED)
 
     def memory(self, name: str) -> MutableMapping[str, bytes]:
         """What it keeps from job to job."""

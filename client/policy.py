@@ -16,6 +16,7 @@ from unskew.base.text import listed, printable
 from unskew.base.wording import counted
 from unskew.client.ledger import Entry, Ledger, Unreadable, total
 from unskew.data.names import name_key
+from unskew.data.singling_out import parts_people, unusual_gaps
 from unskew.data.spec import DataSpec, Text, Texts
 from unskew.errors import InputError, Objection
 from unskew.job import Job
@@ -186,6 +187,11 @@ class Policy:
                 f" --accept {job.hash}.",
                 public="it runs a job's expressions only with --accept, or once its operator has approved",
             )
+        if is_unread and (doubt := _unusual_gaps(job)):
+            raise InputError(
+                f"{doubt} Read `unskew explain` on the job, and start again with --accept {job.hash}.",
+                public="it takes such values in data.missing only with --accept, or once it has approved",
+            )
         for rule, problem in self.objections(job):
             raise self.refusal(rule, problem)
 
@@ -239,6 +245,7 @@ class Policy:
                 "The job chooses rows or makes columns by expressions. Approve only if none is written to "
                 "single out a person."
             )
+        doubts += filter(None, [_unusual_gaps(job)])
         if job.analysis and job.analysis.overlap:
             doubts.append(_OVERLAP)
         if job.leaves_sites_out:
@@ -320,6 +327,7 @@ class Policy:
 
     def check_data(self, job: Job, raw: RawData) -> None:
         """A job uses every column that it does not set aside, and the other sites vote on which are IDs."""
+        self._check_people(job, raw)
         if raw.kind != "table":
             return
         self.check_subgroups(job, table := cast("Table", raw))
@@ -337,6 +345,16 @@ class Policy:
             if table.label in used and not job.data.label:
                 raise self.refusal("never", f"the job would take {listed([table.label])} for the label")
             raise self.refusal("never", f"the job would use {listed(used)}; list that in data.ignore")
+
+    def _check_people(self, job: Job, raw: RawData) -> None:
+        """The guard counts people, and a job could have it take each of a patient's visits for another."""
+        is_read = (self.asks and self.rules.approve) or (self.accept or "").strip().lower() == job.hash
+        if job.is_guarded and not (job.guarantee or is_read) and (how := parts_people(job.data, raw)):
+            raise InputError(
+                f"{raw.name}: {how}, so the guard might count one person's rows as several people. If each"
+                f" row is another person, start again with --accept {job.hash}.",
+                public="the job may part one person's rows; see data.group, or have it accept the job",
+            )
 
     def check_subgroups(self, job: Job, raw: RawData) -> None:
         """By the names that the columns had before the site's data file renamed them, too."""
@@ -380,6 +398,15 @@ class Policy:
 
     def _is_barred(self, column: str) -> bool:
         return name_key(column) in map(name_key, self.rules.never)
+
+
+def _unusual_gaps(job: Job) -> str:
+    if job.is_guarded and not job.guarantee and (values := unusual_gaps(job.data)):
+        return (
+            f"data.missing lists {listed(values)}, which is no usual code for a gap. Like an expression, a"
+            " value that one person has can single that person out."
+        )
+    return ""
 
 
 def _subgroup_columns(job: Job) -> tuple[str, ...]:

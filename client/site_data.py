@@ -6,6 +6,7 @@ message, has lost nothing.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import secrets
 from collections.abc import Callable, MutableMapping, Sequence
@@ -16,6 +17,7 @@ from typing import Any
 from unskew.analyses.study import CohortRows, Seat, StudyContext
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.order import census_of, guards_of
+from unskew.client.guards.rescoring import Scored, scored
 from unskew.client.policy import Policy
 from unskew.client.training.briefing import Briefing, key_for
 from unskew.client.training.grower import Grower
@@ -245,9 +247,21 @@ class SiteData:
         secret = self.noise_secret if self.job.is_guarded else None
         return Grower(self.briefing, self.fitting[0], self.worker, self.store, secret)
 
+    def scored_before(self) -> MutableMapping[str, bytes] | None:
+        """Where it remembers whom its guarded jobs have scored."""
+        return None
+
     @cached_property
+    def scored(self) -> Scored:
+        held = self.usable(self.rows.held)
+        if self.job.guarantee or not self.job.is_guarded or (memory := self.scored_before()) is None:
+            return Scored(held)
+        run = hashlib.sha256(self.greeting["run"].encode()).hexdigest()[:32]
+        return scored(held, memory, run, self.noise_secret.seed("scored"))
+
+    @property
     def held_rows(self) -> RawData:
-        return self.usable(self.rows.held)
+        return self.scored.rows
 
     @cached_property
     def held(self) -> Samples:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import MutableMapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import safetensors.torch
 from torch import Tensor
 
 from unskew.client.policy import Policy
+from unskew.data.names import name_key
 from unskew.data.schema import Schema
 from unskew.errors import InputError
 from unskew.job import Job
@@ -25,6 +27,7 @@ from unskew.tasks import task_of
 from unskew.tasks.own import OwnCode
 
 TEXT_INPUTS = 500  # and for any other sample whose shape is unknown
+PER_SOURCE = 4
 TRIALS = (None, "linear", "mlp")  # for which a site can be briefed at once. Trees are tried as the run's own
 
 
@@ -48,8 +51,17 @@ class Briefing(TrainingContext):
     def inputs(self) -> int:
         """About how many numbers a row is to the weights that train."""
         if self.model.is_dense:
-            return self.model.shapes[0][1]
+            return max(1, self.model.shapes[0][1] - self._repeated)
         return TEXT_INPUTS if self.schema.input_shape == (1,) else math.prod(self.schema.input_shape)
+
+    @cached_property
+    def _repeated(self) -> int:
+        """Derived inputs beyond a few for each column that they read. They make a row no harder to find."""
+        data = self.job.data
+        derived = set(map(name_key, data.derive))
+        width = sum(column.width for column in self.schema.columns if name_key(column.name) in derived)
+        read = (data.sources_of(derived) - derived) | {name_key(n) for n in data.derive if data.replaces(n)}
+        return max(0, width - PER_SOURCE * len(read)) if self.model.whole is self.model.module else 0
 
     @classmethod
     def build(

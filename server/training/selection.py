@@ -86,7 +86,7 @@ def _chosen(names: list[str], trials: Trials) -> tuple[str, list[str]]:
 
 
 def _reason(name: str, verdicts: dict[str, Verdict]) -> str:
-    losses = joined([f"{verdict.loss:.4g} for {own}" for own, verdict in verdicts.items()])
-    is_least = verdicts[name].loss == min(verdict.loss for verdict in verdicts.values())
-    tie = "" if is_least else " It is the simplest, and the gap may be chance."
+    least = min(verdict.loss for verdict in verdicts.values())  # noise may have taken all below 0
+    losses = joined([f"{verdict.loss - min(least, 0):.4g} for {own}" for own, verdict in verdicts.items()])
+    tie = "" if verdicts[name].loss == least else " It is the simplest, and the gap may be chance."
     return f"The model is {name}: on {verdicts[name].rows:,} validation rows the loss is {losses}.{tie}"

@@ -22,7 +22,10 @@ NO_ROW = "No patient's record: no row leaves this site, only figures that are wo
 SERVER = "The coordinator's server, and whoever runs it"
 CHEATING = "The server must be trusted to follow the rules. One that was tampered with could learn more."
 FOR_GOOD = "What has left cannot be called back. Refusing later stops only what has not yet been sent."
-_BRANCHES = "A yes or no: whether the job's conditions single out one to four people. If so, the job stops."
+_BRANCHES = (
+    "A yes or no: whether the job's conditions single out one to four people, and which do. If so, the job"
+    " stops."
+)
 
 
 @dataclass(frozen=True)

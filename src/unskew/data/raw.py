@@ -184,6 +184,14 @@ def fingerprint(content: Any) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")
 
 
+def distinct(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Rows that are alike are told apart by their number among those."""
+    order = np.argsort(keys, kind="stable")
+    numbered = np.empty_like(keys)
+    numbered[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return keys + numbered
+
+
 def mixed(keys: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Scramble each key (the finaliser of SplitMix64, Steele et al. 2014)."""
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

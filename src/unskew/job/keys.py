@@ -30,7 +30,10 @@ class JobKeys(Settings):
     )
     rounds: int | None = Field(None, ge=0, description="Or this budget: updates of the global model.")
     evaluate_every: int | None = Field(
-        None, ge=1, description="Rounds between scores. Default: about 50 scores a run."
+        None,
+        ge=1,
+        description="Rounds between scores. Default: about 50 scores a run. The guard allows 100 on"
+        " held-back rows.",
     )
     data: DataSpec = Field(default_factory=DataSpec)
     model: ModelSpec = Field(default_factory=ModelSpec)

@@ -28,6 +28,7 @@ from unskew.strategies.state import Facts
 from unskew.strategies.train import Train
 
 SCORES_PER_RUN = 50
+MOST_SCORES = 100  # of held-back rows in a guarded run; a site adds ever more noise to further ones
 CENSUS_BYTES = 400_000  # for each site, at the least: two ciphertexts each way
 PATCH_STEPS = 100  # the fewest of a segmentation, whose pass sees only a patch of each scan
 
@@ -59,6 +60,8 @@ def settle(job: Job, facts: Facts) -> Plan:
     ) or job.model.segments:  # each score takes the scored rows through the whole model
         scores = 5
     every = job.evaluate_every or max(1, math.ceil(case.round_count(choice) / scores))
+    if job.is_guarded and job.holds_back:
+        every = max(every, math.ceil(case.round_count(choice) / MOST_SCORES))
     return replace(plan, evaluate_every=every, warnings=tuple(exposure(job, plan, case.why_unmasked)))
 
 

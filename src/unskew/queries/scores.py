@@ -23,6 +23,7 @@ from unskew.queries.scoring import (
     expected_people,
     held_part,
     held_tallies,
+    jittered,
     restored,
 )
 from unskew.secagg.roster import SumFailed
@@ -77,7 +78,8 @@ class Scores(HeldBack):
         return Whole(task.routine_length + task.own.tally_length)
 
     def share(self, site: SiteData) -> Share:
-        tally, own = held_tallies(site, task := site.briefing.task, self.module(site), site.held)
+        model = jittered(site, self.module(site), site.held, self.mark)
+        tally, own = held_tallies(site, task := site.briefing.task, model, site.held)
         return covered(
             site, np.append(tally[: task.routine_length], own), site.held_rows, held_part(site.briefing)
         )
@@ -103,7 +105,8 @@ class Hits(HeldBack):
 
     def share(self, site: SiteData) -> Share:
         task = site.briefing.task
-        return covered(site, task.short_tally(task.tally(self.module(site), site.held)), site.held_rows)
+        model = jittered(site, self.module(site), site.held, self.mark)
+        return covered(site, task.short_tally(task.tally(model, site.held)), site.held_rows)
 
     def read(self, total: Total, context: Context) -> dict[str, Any]:
         task, sites = context.training.task, context.training.plan.facts.sites
@@ -181,7 +184,8 @@ class TrialLosses(OfModel[Total]):
         sums = verdict.verdict_sums(self.module(site), loss, start, schema, rows, validation)
         part = site.job.data.validation / (1 - site.job.data.validation)  # a trial's rows lack them
         if site.job.is_guarded:
-            sums = verdict.folded(sums, int(expected_people(site, part) // PLENTY), blur_for(site, rows))
+            count = int(expected_people(site, part) // PLENTY)
+            sums = verdict.folded(sums, count, blur_for(site, rows), start)
         return covered(site, sums, validation, part)
 
     def read(self, total: Total, context: Context) -> Total:

@@ -13,7 +13,7 @@ from unskew.data.schema import Calibration, Schema
 from unskew.errors import BadMessage
 from unskew.job.tasks import DISCLOSED, calibration_rows, disclosed_by
 from unskew.queries.scores import OfModel
-from unskew.queries.scoring import blur_for, covered, held_part, held_tallies, restored
+from unskew.queries.scoring import blur_for, covered, held_part, held_tallies, jittered, restored
 from unskew.secagg.roster import SumFailed
 from unskew.sums.layouts import Whole
 from unskew.sums.query import Context, Total, TrainingContext
@@ -106,12 +106,9 @@ class CalibrationTrials(_Final):
         task = task_of(schema)
         wanted = min(calibration.rows_wanted(task), 20_000 if schema.kind == "table" else 4000)
         some = thinned(len(samples), wanted / (part * plan.facts.rows))
-        sums = calibration.trials(task, self.module(site), samples.only(some))
-        if job.is_guarded:
-            sums = calibration.blurred(sums, blur_for(site, rows)) * (
-                2 * part * plan.facts.rows >= FEWEST_ROWS
-            )
-        return covered(site, sums, rows, part)
+        blur = blur_for(site, rows) if job.is_guarded else None
+        sums = calibration.trials(task, self.module(site), samples.only(some), blur)
+        return covered(site, sums * (not blur or 2 * part * plan.facts.rows >= FEWEST_ROWS), rows, part)
 
 
 class ReportSums(_Final):
@@ -142,6 +139,7 @@ class ReportSums(_Final):
         briefing, schema = site.briefing, self._schema(site.briefing)
         self.module(site)
         model, held = briefing.model.on_columns(schema, site.held_rows, site.held)
+        model = jittered(site, model, held)
         part, tally = held_part(briefing), held_tallies(site, task_of(schema), model, held)[0]
         sums = study_tally(schema, model, held, briefing.plan.facts.rows * part, tally)
         return covered(site, sums, site.held_rows, part)

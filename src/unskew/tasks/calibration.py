@@ -48,24 +48,37 @@ def rows_wanted(task: Task) -> int:
     return max(2000, _WORK // (trials_length(task) * task.width))
 
 
-def trials(task: Task, model: nn.Module, samples: Samples) -> NDArray[np.int64]:
-    """The rows, and their summed loss under each change to the task's calibration."""
+def trials(task: Task, model: nn.Module, samples: Samples, blur: Blur | None = None) -> NDArray[np.int64]:
+    """The rows, and their summed loss under each change to the task's calibration.
+
+    With a `blur`, the rows have secret weights near 1, which move the sums about as one more person would.
+    """
     (direction, amounts), loss = _grid(task), task.loss()
+    weights = torch.ones(count := len(samples), dtype=torch.float64)
+    if blur and count:
+        strays = blur.normal("weights", [count], count) * blur.person / math.sqrt(count)
+        weights += torch.from_numpy(strays.clip(-1, 1))
     total = torch.zeros(len(_LOG_SCALES), len(amounts), dtype=torch.long)
     for rows, outputs in logits_in_batches(model, samples):
         y = torch.cat([samples.y[rows]] * len(amounts))
         for sums, scale in zip(total, np.exp(_LOG_SCALES).tolist(), strict=True):
             tried = scale * task.calibrated(outputs) + amounts[:, None, None] * direction
             losses = loss.rows(tried.flatten(0, 1), y).nan_to_num(MAX_LOSS).clamp(0, MAX_LOSS)
-            sums += (losses / _UNIT).round().long().view(len(amounts), -1).sum(1)
-    return np.append(len(samples), total.numpy())
+            sums += (losses.view(len(amounts), -1) * weights[rows] / _UNIT).round().long().sum(1)
+    found = np.append(count, total.numpy())
+    return _blurred(task, found, blur) if blur else found
 
 
-def blurred(sums: NDArray[np.int64], blur: Blur) -> NDArray[np.int64]:
-    """With noise far below the evidence. So many exact losses could be solved for the rows' outputs."""
+def _blurred(task: Task, sums: NDArray[np.int64], blur: Blur) -> NDArray[np.int64]:
+    """So many exact losses could be solved for the rows' outputs, so each has noise far below the evidence.
+
+    Their slope along the shift counts the classes, so they are also tilted as if by one person's label.
+    """
+    direction, amounts = (each.numpy() for each in _grid(task))
+    tilt = blur.normal("tilt", sums, 1) * blur.person * max(np.ptp(direction), abs(direction).max()) * amounts
     noise = blur.normal("calibration", sums, len(sums) - 1).clip(-5, 5) + 5  # a constant moves no minimum
-    steps = np.rint(noise * _NOISE / math.sqrt(max(blur.sites - 1, 1)) / _UNIT)
-    return np.asarray(sums + np.append(0, steps), np.int64)
+    noise = noise * _NOISE / math.sqrt(max(blur.sites - 1, 1)) + np.tile(tilt - tilt.min(), len(_LOG_SCALES))
+    return np.asarray(sums + np.append(0, np.rint(noise / _UNIT)), np.int64)
 
 
 def trust(rows: int, freedom: int) -> float:

@@ -54,12 +54,18 @@ def verdict_sums(
     return np.concatenate([*counts, *losses])
 
 
-def folded(sums: NDArray[np.int64], count: int, blur: Blur) -> NDArray[np.int64]:
-    """With the validation rows in at most `count` buckets, and noise on the counts of all rows."""
+def folded(sums: NDArray[np.int64], count: int, blur: Blur, start: Tensor) -> NDArray[np.int64]:
+    """With the validation rows in at most `count` buckets, and noise on the counts of all rows.
+
+    Followed down to a scale of 0, a bucket's losses count its classes. So they get a person's worth of noise,
+    which is the same for every model and scale, and changes no comparison.
+    """
     count, table = 2 ** int(math.log2(min(max(count, 1), BUCKETS))), sums.reshape(-1, BUCKETS)
     found = np.zeros_like(table)
     found[:, :count] = table.reshape(len(table), -1, count).sum(1)
     found[1] = np.rint(np.array(blur.counts("buckets", table[1], 0.5)) / UNIT)
+    worth = blur.person * max(1.0, float(start.max() - start.min()))
+    found[2:, :count] += np.rint(blur.normal("losses", table[0], count) * worth / _UNIT).astype(np.int64)
     return found.ravel()
 
 

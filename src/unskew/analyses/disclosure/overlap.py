@@ -18,7 +18,7 @@ from unskew.analyses.results import Flow, StudyRecord
 from unskew.analyses.statistic import Sites, Statistic
 from unskew.analyses.study import CohortRows, Ints, Mask, StudyContext
 from unskew.data.names import name_key
-from unskew.data.raw import mixed
+from unskew.data.raw import distinct, mixed
 from unskew.data.tables.history import OUTSIDE
 from unskew.data.tables.outcomes.targets import UNLABELLED
 from unskew.data.tables.views.view import branch_names
@@ -91,7 +91,7 @@ class Selection(StudyRecord):
         members += [table.branches()[name] for name in _conditions(study)]
         unlabelled = np.zeros((len(members), len(extra := table.unlabelled_keys())), bool)
         unlabelled[0] = True
-        keys, groups = _distinct(np.append(table.row_keys(), extra)), table.groups()
+        keys, groups = distinct(np.append(table.row_keys(), extra)), table.groups()
         people = keys if groups is None else np.append(groups, keys[len(groups) :])
         return Release(keys, people, np.hstack([members, unlabelled]), study.data.where or "")
 
@@ -108,17 +108,9 @@ def _conditions(study: StudyContext) -> list[str]:
     return [name for name in names if not name.endswith((" is not 0", ": no value"))]
 
 
-def _distinct(keys: Keys) -> Keys:
-    """Rows that are alike are told apart by their number among those."""
-    order = np.argsort(keys, kind="stable")
-    numbered = np.empty_like(keys)
-    numbered[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return keys + numbered
-
-
 def _people(cohort: CohortRows) -> Keys:
     groups = cohort.table.groups()
-    return _distinct(cohort.table.row_keys()) if groups is None else groups
+    return distinct(cohort.table.row_keys()) if groups is None else groups
 
 
 class Levels(Gate):

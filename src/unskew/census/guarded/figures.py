@@ -94,6 +94,11 @@ class Blur:
         stream = hashlib.shake_256(self.secret.key + drawn_for).digest(8 * count)
         return _normal(np.frombuffer(stream, "<u8"))
 
+    @property
+    def person(self) -> float:
+        """In rows, this site's part of a noise of one person."""
+        return self.people.most_rows / math.sqrt(max(self.sites - 1, 1))
+
     def counts(self, purpose: str, rows: ArrayLike, worth: ArrayLike = 1.0) -> list[int]:
         """In units. The sites share out the noise, so that it is enough without any one of them."""
         counts, deviation = np.asarray(rows, np.float64), COVER / math.sqrt(max(self.sites - 1, 1))
@@ -106,8 +111,7 @@ class Blur:
         noise = _normal(mixed(mixed(first + rows.astype(np.uint64)) ^ second))
         if keeps_sum:
             noise = (noise - noise.mean()) * math.sqrt(len(rows) / (len(rows) - 1))
-        deviation = self.people.most_rows / math.sqrt(max(self.sites - 1, 1))
-        return np.asarray(np.rint((rows + noise * deviation) * UNIT), np.int64)
+        return np.asarray(np.rint((rows + noise * self.person) * UNIT), np.int64)
 
     def column(self, purpose: str, spread: Spread, ceiling: float) -> Moments:
         """With the offsets cut off at `ceiling`. Each site adds all the noise that its own rows need."""

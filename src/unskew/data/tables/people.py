@@ -62,6 +62,19 @@ def person_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str | None
     return first
 
 
+def parted(text: pl.DataFrame, person: str | None) -> str | None:
+    """A column named for a person, whose rows are not kept together by going by `person`."""
+    for column in text:
+        is_named = roles.is_person_id(column.name) and _evidence(column) == "person"
+        if not (is_named or (person is None and name_key(column.name) == "id")):
+            continue
+        keys = _keys(column)
+        repeats = 1 < keys.drop_nulls().n_unique() < keys.count()
+        if repeats and not (person and _is_within(keys, _keys(text[person]))):
+            return column.name
+    return None
+
+
 def _named_for_a_person(columns: list[pl.Series], source: str) -> str | None:
     """Under `privacy.epsilon` no row may decide it. Grouping by an ID that never repeats changes nothing."""
     named = [

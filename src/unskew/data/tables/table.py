@@ -427,13 +427,14 @@ class Table(RawData):
 
 
 def _keys_of(frame: pl.DataFrame) -> NDArray[np.uint64]:
+    """A column is known by its place, since `data.columns` can give it any name."""
     total = np.zeros(frame.height, np.uint64)
-    for cells in frame:
+    for place, cells in enumerate(frame):
         values = cells.cast(pl.Float64, strict=False).to_numpy()
         keys = (values + 0.0).view(np.uint64)
         if (words := ~np.isfinite(values)).any():
             keys[words] = Coded.of(cells.filter(words)).mapped(_key_hash, np.uint64)
-        total += mixed(keys ^ np.uint64(fingerprint(name_key(cells.name).encode())))
+        total += mixed(keys ^ np.uint64(fingerprint(str(place).encode())))
     return total
 
 
