@@ -62,3 +62,19 @@ def test_a_real_site_remembers_under_any_out_and_its_operator_can_go_on(rig):
     server.says("have its operator raise `reruns`")
     server.stop()
     rig.succeed(rig.serve(*quick, out="second"), *join("second", 2))
+
+
+@pytest.mark.slow
+def test_a_real_site_scores_the_same_rows_until_five_more_are_held_back(own_rig):
+    rig, rng, rows = own_rig, np.random.default_rng(0), []
+    (rig.data / "job.toml").write_text('rounds = 2\n[model]\nname = "linear"\n[data]\nlabel = "y"\n')
+    lines = {site: [f"{rng.normal():.4f},{row % 2}" for row in range(110)] for site in SITES}
+    for out, count in ("first", 100), ("grown", 110):
+        for site in SITES:
+            (rig.folder / f"{site}.csv").write_text("\n".join(["x,y", *lines[site][:count]]))
+        server = rig.serve(out=out)
+        rig.succeed(
+            server, *(rig.join(s, "--out", f"{s}.{out}", "--data", f"{s}.csv", plain=True) for s in SITES)
+        )
+        rows.append(rig.result(out)["rows"])
+    assert rows[0] == rows[1] == pytest.approx(60, abs=6)
