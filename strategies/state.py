@@ -51,7 +51,7 @@ class Facts:
     long_lived: bool = True  # whether a site's process lasts from one message to the next
     convolves: bool = False  # whether a convolution trains
     is_table: bool = False  # columns and a built-in task, so that inputs and targets are all scaled
-    width: int = 0  # of a table's row, or of one that dense layers take as it is; otherwise 0
+    width: int = 0  # the numbers in a row, where that is known and the model starts from nothing; else 0
     charged: tuple[str, ...] = ()  # the releases of a private census
 
     def to_json(self) -> dict[str, Any]:

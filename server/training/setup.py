@@ -11,7 +11,7 @@ import safetensors.torch
 
 from unskew.errors import InputError
 from unskew.job import Job
-from unskew.job.settle import check_cohort, settle
+from unskew.job.settle import check_cohort, fine_tuning, settle
 from unskew.models.checks.size import TO_SIMULATE, TO_TRAIN
 from unskew.models.features import flat_model
 from unskew.models.flat import FlatModel, pick_device
@@ -122,7 +122,8 @@ def _plan(job: Job, census: Census, model: FlatModel, links: dict[str, Any]) -> 
         can_refit = False
     facts = replace(facts, convolves=any(len(shape) > 2 for shape in model.shapes))
     facts = replace(facts, is_table=schema.kind == "table" and not schema.text and schema.target.has_width)
-    if facts.is_table or (model.is_dense and job.model.freeze == "none"):
+    is_new = not (job.model.starts_warm or fine_tuning(job.model))
+    if is_new and (facts.is_table or schema.input_shape != (1,)):
         facts = replace(facts, width=math.prod(schema.input_shape))
     facts = replace(facts, charged=(*(schema.charged or ()), *charges_beside_training(job)))
     return settle(job, replace(facts, classes_per_site=schema.classes_per_site, can_refit=can_refit, **links))

@@ -15,7 +15,7 @@ from unskew.strategies.train import Train
 
 DEFAULT_BYTES = 250e9
 ALIGNED = "Sites hold most classes, so an aligned loss makes their gradients comparable, at one row each."
-IMBALANCED = 2.0  # commonest class over rarest
+IMBALANCED, LONG_TAIL = 2.0, 30.0  # commonest class over rarest
 LEARNABLE = 30  # rows of a class; fewer are no reason to lift the rare classes further
 COVERED = 0.62  # of the federation's classes, at the average site
 
@@ -136,6 +136,11 @@ def _imbalance(facts: Facts, least: int = 1) -> float:
 def _lift(facts: Facts, full: float) -> float:
     """At least a half, and all at `full` to 1, where plain accuracy no longer notices the rare classes."""
     return round(min(1.0, max(0.5, math.log10(_imbalance(facts, LEARNABLE)) / math.log10(full))), 2)
+
+
+def has_long_tail(facts: Facts) -> bool:
+    """Then few labels are wrong at random, since those would fill the rare classes."""
+    return _imbalance(facts, LEARNABLE) >= LONG_TAIL
 
 
 def _effective_classes(facts: Facts) -> float:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from unskew.strategies.auto.choice import Case, Choice, aligned, balancing, robust, with_parts
+from unskew.strategies.auto.choice import Case, Choice, aligned, balancing, has_long_tail, robust, with_parts
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import LARGE_STEPS, LEAST_ROWS, default_passes, muon_rate
 from unskew.strategies.parts.optimizers import Muon
@@ -23,7 +23,8 @@ AMPLE_ROWS, LEAST_RATE = 30_000, 0.35  # a table with fewer rows gets shorter st
 ROBUST_RATE, ROBUST_MOMENTUM = 0.3, 0.5
 # Under the guard each site adds all its noise to a step of any size, and that takes up part of the step.
 NOISY_ROUNDS, NOISY_RATE = 100, 0.75
-NARROW, NOISY_STRIDE, NOISY_MOMENTUM = 600, 2, 0.8  # inputs, under which most of a guarded step is noise
+NARROW = 600  # inputs; a row with fewer needs much noise
+SWAMPED = 40  # a step is mostly noise from (inputs / this) ** 2 weights a row
 
 
 def _needs_single_updates(method: Method) -> bool:
@@ -103,19 +104,33 @@ def _for_tables(facts: Facts) -> tuple[dict[str, Any], dict[str, Any], tuple[str
 
 
 def _through_noise(case: Case, choice: Choice) -> Choice:
-    """Muon's step has a fixed length, so noise crowds the gradient out of it, while the decay stays whole.
+    """Muon's step has a fixed length, so the guard's noise crowds the gradient out of it.
 
-    At the usual settings the model would stay too flat, and never name a rare class.
+    A small network then stays too flat to name a rare class, since the decay stays whole. In a large one the
+    noise soon outweighs what the weights have learnt.
     """
     facts, muon = case.facts, choice.method.optimizer
-    is_noisy = case.guarded and 0 < facts.width < NARROW and facts.rows < AMPLE_ROWS
-    if not (is_noisy and isinstance(muon, Muon)) or "optimizer" in case.method.given():
+    if not (case.guarded and facts.width and isinstance(muon, Muon)) or "optimizer" in case.method.given():
         return choice
-    decay = round(muon.weight_decay * math.sqrt(facts.rows / AMPLE_ROWS), 2)
-    rate = muon.lr * (1 if "lr" in case.train.given() else NOISY_STRIDE)
-    muon = muon.model_copy(update={"lr": rate, "beta": NOISY_MOMENTUM, "weight_decay": decay})
-    choice = replace(choice, method=choice.method.model_copy(update={"optimizer": muon}))
-    return choice.but("On so few and narrow rows the guard's noise is much of a step, so steps are longer.")
+    if facts.n_params > max(CHEAP_ROUND, facts.rows * (facts.width / SWAMPED) ** 2):
+        stride, keys, why = (
+            0.5,
+            dict[str, float](),
+            "There are many weights for each row, so steps are shorter",
+        )
+    elif facts.width < NARROW and facts.rows < AMPLE_ROWS and not facts.convolves:
+        decay = round(muon.weight_decay * math.sqrt(facts.rows / AMPLE_ROWS), 2)
+        stride, keys = 2, {"beta": 0.8, "weight_decay": decay}
+        why = "Rows are few and narrow, so steps are longer"
+    else:
+        return choice
+    keys["lr"] = muon.lr * (1 if "lr" in case.train.given() else stride)
+    return _with_muon(choice, keys).but(f"{why}: the guard's noise is much of each.")
+
+
+def _with_muon(choice: Choice, keys: Mapping[str, float]) -> Choice:
+    muon = choice.method.optimizer.model_copy(update=keys)
+    return replace(choice, method=choice.method.model_copy(update={"optimizer": muon}))
 
 
 def _robust(case: Case) -> Choice:
@@ -139,6 +154,6 @@ def _steadied(case: Case, choice: Choice) -> Choice:
         return choice
     if not isinstance(muon := choice.method.optimizer, Muon) or "optimizer" in case.method.given():
         return choice
-    muon = muon.model_copy(update={"beta": 0.85, "lr": min(muon.lr, 0.6)})
-    choice = replace(choice, method=choice.method.model_copy(update={"optimizer": muon}))
+    rate = 0.85 if case.guarded and has_long_tail(case.facts) else 0.6  # the higher learns wrong labels
+    choice = _with_muon(choice, {"beta": 0.85, "lr": min(muon.lr, rate)})
     return choice.but("A round has only some of the sites, so steps are shorter and have more momentum.")

@@ -88,6 +88,27 @@ def test_a_longer_tail_gets_more_lift_unless_it_is_a_handful_of_rows(rarest, str
     assert part.strength == strength
 
 
+FEW = replace(EVEN, rows=5000, counts=(500,) * 10)
+PARTIAL = {"train": {"sites_per_round": 5}}
+
+
+@pytest.mark.parametrize(
+    ("table", "facts", "stride"),
+    [
+        ({}, replace(FEW, width=12, is_table=True), 2),
+        (SMALL, replace(FEW, width=12, is_table=True), 1),
+        ({}, replace(FEW, width=784), 1),
+        ({}, replace(FEW, width=784, n_params=11_000_000, convolves=True), 0.5),
+        ({}, replace(EVEN, width=3072, n_params=11_000_000, convolves=True), 1),
+        (PARTIAL, EVEN, 1),
+        (PARTIAL, replace(EVEN, counts=(59_100, *[100] * 9)), 0.85 / 0.6),
+    ],
+)
+def test_the_guard_changes_the_stride_only_where_its_noise_is_much_of_a_step(table, facts, stride):
+    guarded, plain = (plan(table | {"privacy": {"guard": guard}}, facts) for guard in (True, False))
+    assert guarded.method.optimizer.lr / plain.method.optimizer.lr == pytest.approx(stride)
+
+
 def test_the_jobs_own_keys_win():
     chosen = plan(
         {"method": {"objective": [], "max_bytes": 1e6, "refit": False}, "train": {"epochs": 3}}, TAIL
