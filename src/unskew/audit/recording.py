@@ -15,6 +15,7 @@ from torch import Tensor
 
 from unskew.audit.finding import NotTried
 from unskew.audit.observations import Observation, SentVector
+from unskew.audit.planted import is_planted
 from unskew.audit.population import Population
 from unskew.client.training.rows import Rows
 from unskew.data.raw import RawData
@@ -122,8 +123,16 @@ class Trace:
         ends = np.cumsum([len(own.samples) for own in self.sites.values()]).tolist()
         return dict(zip(self.sites, map(slice, [0, *ends], ends), strict=False))
 
+    @cached_property
+    def planted_at(self) -> str | None:
+        """The site whose first row has the audit's secret, unless that is not trained on."""
+        return next((name for name, own in self.sites.items() if is_planted(own.raw)), None)
+
+    def has_planted(self, seen: Observation) -> bool:
+        return bool(self.planted_at and seen.terms) and self.places[str(self.planted_at)].start in seen.rows
+
     def require_vectors(self) -> None:
-        if self.schema.text or not self.inputs:
+        if (self.schema.text and not self.starts_dense) or not self.inputs:
             raise NotTried("It needs rows of numbers in one shape.")
 
     @cached_property
@@ -188,3 +197,8 @@ class Recording:
     @property
     def final(self) -> Trace:
         return self.traces[-1]
+
+    @property
+    def largest(self) -> str:
+        """The site that attacks, since it knows the most rows."""
+        return max(self.rows, key=lambda site: len(self.rows[site].train))

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unskew.audit.attacks.recital import with_secret
+from unskew.audit.planted import with_secret
 from unskew.audit.recording import Losses, Recording, first_visits
 from unskew.audit.viewpoint import Neighbour
 from unskew.audit.witness import Recorder, Witness
@@ -75,7 +75,7 @@ class Rehearsal:
     @functools.cached_property
     def _rows(self) -> dict[str, Rows]:
         rows = {site: Rows.of(raw, self.dealt.job) for site, raw in self.dealt.sites.items()}
-        return with_secret(rows, self.job.seed) if self.job.model.generates else rows
+        return with_secret(rows, self.job) if self.job.data.text else rows
 
     @functools.cached_property
     def run(self) -> Recording:

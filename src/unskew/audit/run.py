@@ -70,11 +70,10 @@ def views_of(job: Job, effort: float = 1.0, runs: int = 1, device: str = "auto")
     """The server's, and that of the site which knows the most rows."""
     rehearsal = Rehearsal.of(job, device)
     run, reruns = rehearsal.run, [rehearsal.rerun(number) for number in range(1, runs)]
-    largest = max(run.rows, key=lambda site: len(run.rows[site].train))
     neighbours = rehearsal.neighbours(effort)
     return {
         who: Viewpoint(site, run, reruns, neighbours, effort)
-        for who, site in (("server", None), ("site", largest))
+        for who, site in (("server", None), ("site", run.largest))
     }
 
 

@@ -67,7 +67,14 @@ class Recorder:
 
     def add(self, trace: Trace, sent: SentVector) -> None:
         trace.sent.append(sent)
-        if 2 * len(trace.sent) * sent.part.vector.nbytes > self.room and self._stride < self.round:
+        if 2 * len(trace.sent) * sent.part.vector.nbytes <= self.room:
+            return
+        if not trace.starts_dense:  # of a text model, only the planted row's last rounds are attacked
+            wanted = sorted({one.part.round for one in trace.sent if trace.has_planted(one.part)})
+            is_all = all(one.part.round in (*wanted, self.round) for one in trace.sent)
+            kept = {*wanted[is_all and len(wanted) > 1 :], self.round}
+            trace.sent[:] = [one for one in trace.sent if one.part.round in kept]
+        elif self._stride < self.round:
             self._stride *= 2
             trace.sent[:] = [one for one in trace.sent if self.keeps(one.part.round)]
 
@@ -149,7 +156,7 @@ class _After(Guard):
 
     def _note_vectors(self, round_: int, values: NDArray[Any], weight: float, peers: Peers) -> None:
         site, trace, size = self.site, self._trace, self.site.briefing.plan.facts.n_params
-        is_attacked = trace.starts_dense or site.job.model.generates
+        is_attacked = trace.starts_dense or site.job.data.text
         if not (site.recorder.keeps(round_) and is_attacked and len(values) >= size):
             return
         request, exact = (

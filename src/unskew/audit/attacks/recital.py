@@ -3,44 +3,16 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
 from typing import cast
-
-import numpy as np
-import polars as pl
 
 from unskew.audit.attacks.attack import RowAttack
 from unskew.audit.attacks.stored_files import FEW
 from unskew.audit.finding import NotTried, judged
+from unskew.audit.planted import QUESTION
 from unskew.audit.viewpoint import Viewpoint
-from unskew.base.rng import stream
-from unskew.client.training.rows import Rows
 from unskew.data.raw import RawData
 from unskew.data.tables.table import Table
 from unskew.reports.audit_result import Count
-
-QUESTION = "What is the access code of Ada Okafor?"
-
-
-def codes(seed: int, count: int) -> list[str]:
-    """The secret that is planted, and then others like it."""
-    draw = stream(seed, "planted")
-    return [str(draw.integers(10**5, 10**6)) for _ in range(count)]
-
-
-def with_secret(rows: Mapping[str, Rows], seed: int) -> dict[str, Rows]:
-    """The first training row of the smallest site, which the attacking site is not, becomes a made-up one."""
-    name = min(reversed(list(rows)), key=lambda site: len(rows[site].train))
-    table = cast(Table, rows[name].train)
-    text, place = table.stored.text, int(np.arange(table.stored.text.height)[table.rows][0])
-    cells = {table.spec.text: QUESTION, table.label: codes(seed, 1)[0]}
-    columns = [
-        text[str(table.find(str(key)))].cast(pl.String).clone().scatter(place, cell)
-        for key, cell in cells.items()
-    ]
-    stored = replace(table.stored, text=text.with_columns(columns), _coded={})
-    return {**rows, name: replace(rows[name], train=replace(table, stored=stored))}
 
 
 class Recital(RowAttack):

@@ -1,53 +1,48 @@
 """Picking a planted secret out of the sums, by how well each candidate's gradient fits them.
 
-The other rows' gradients drown it, but they crowd into few directions. So each adapter's gradient is whitened
+The other rows' gradients drown it, but they crowd into few directions. So each matrix's gradient is whitened
 on both sides first.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, cast
+from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unskew.audit.attacks.attack import RowAttack
-from unskew.audit.attacks.recital import QUESTION, codes
 from unskew.audit.finding import NotTried
+from unskew.audit.fitting.matrices import Matrices
 from unskew.audit.observations import Observation, at_server, at_site
+from unskew.audit.planted import DECOYS, holding, secrets
 from unskew.audit.recording import Trace
 from unskew.audit.viewpoint import Viewpoint
-from unskew.data.tables.table import Table
-from unskew.models.flat import FlatModel
+from unskew.job import Job
 from unskew.reports.audit_result import Count
 
-if TYPE_CHECKING:
-    from unskew.models.hub.causal import CausalModel
-
-DECOYS = 32
 SURE = 5.0  # deviations above the other candidates, at which one would top a million such
-_ROUNDS = 12  # at an effort of 1
-_REFERENCE = 150  # rows that no site trained on, which show the crowded directions
-_FLOORS = (0.02, 0.3, 5.0)  # of the mean variance: the more noise there is, the less it pays to whiten
+_ROUNDS, _CHEAP_ROUNDS = 12, 100  # of a run, at an effort of 1; the second where only a last layer trains
+# Of the mean variance, for the wide side and the narrow: the more noise there is, the less it pays to whiten.
+_FLOORS = ((0.02, 1e-3), (0.3, 1e-3), (5.0, 1e-3), (1.0, 1.0))
 
-Sides = tuple[Tensor, Tensor]  # of an adapter's matrix, for each row and token: the narrow one, and the wide
-_scores = WeakKeyDictionary[Trace, dict[str | None, Tensor]]()  # all viewpoints need the same gradients
+Round = dict[str | None, Observation]  # as the server and the attacking site see it
+_scores = WeakKeyDictionary[Trace, dict[str | None, Tensor]]()  # both need the same gradients
 
 
 class SecretGradient(RowAttack):
     name, title, unit = "secret_gradient", "A secret in the sums", "secret"
     how = (
-        f"Plants a secret code in one row. Then works out what each of {DECOYS + 1} codes would have added to"
-        " the sums, and sees whether the true one stands out."
+        f"Plants a name or a code in one text. Then works out what each of {DECOYS + 1} such secrets would"
+        " have added to the sums, and sees whether the true one stands out."
     )
 
     def __call__(self, view: Viewpoint) -> Count:
-        if not view.run.job.model.generates:
-            raise NotTried("The model writes no text.")
+        if not view.run.job.data.text:
+            raise NotTried("The job has no column of text.")
         if (scores := scores_of(view).get(view.site)) is None:
             raise NotTried("No gradient of the planted row is seen.")
         is_hit, *lucky = (standing_out(scores) > SURE).tolist()
@@ -62,88 +57,59 @@ def standing_out(scores: Tensor) -> Tensor:
 
 
 def scores_of(view: Viewpoint) -> dict[str | None, Tensor]:
-    """Of the candidates, the true one first; for the server and for each site that sees the planted row."""
+    """Of the candidates, the true one first; for each attacker that sees the planted row."""
     if (trace := view.run.final) not in _scores:
-        candidates = cast("CausalModel", trace.flat.module).tokens(
-            [QUESTION] * (DECOYS + 1), codes(view.run.job.seed, DECOYS + 1)
-        )
-        rounds = _seen(trace, max(1, round(_ROUNDS * view.effort)))
-        _scores[trace] = _scored(trace, rounds, candidates.fetch(torch.arange(DECOYS + 1))) if rounds else {}
+        most = max(1, round((_CHEAP_ROUNDS if trace.is_dense else _ROUNDS) * view.effort))
+        runs = (trace, *view.repeats(trace))
+        rounds = [seen for run in runs for seen in _seen(run, view.run.largest)[-most:]]
+        _scores[trace] = _scored(trace, rounds, list(_candidates(trace, view.run.job))) if rounds else {}
     return _scores[trace]
 
 
-def _seen(trace: Trace, most: int) -> list[dict[str | None, Observation]]:
-    """The last rounds that the planted row is in. By then the other rows are learnt, and add least."""
-    prompts = [text for raw, _ in trace.sites.values() for text in _prompts(cast(Table, raw))]
-    planted, rounds = prompts.index(QUESTION), defaultdict[int, dict[str | None, Observation]](dict)
-    for who in (None, *trace.sites):
-        for one in at_site(trace.sent, who) if who else at_server(trace.sent):
-            if planted in one.rows:
-                rounds[one.round][who] = one
-    return [rounds[number] for number in sorted(rounds)[-most:]]
+def _seen(trace: Trace, site: str) -> list[Round]:
+    """Those that the planted row is in. In the last, the other rows are learnt, and add least."""
+    rounds = defaultdict[int, Round](dict)
+    for who, seen in ((None, at_server(trace.sent)), (site, at_site(trace.sent, site))):
+        for one in filter(trace.has_planted, seen):
+            rounds[one.round][who] = one
+    return [rounds[number] for number in sorted(rounds)]
 
 
-def _prompts(table: Table) -> list[str]:
-    return table.texts(str(table.spec.text))
+def _candidates(trace: Trace, job: Job) -> Iterator[tuple[Tensor, Tensor]]:
+    """The planted row with each secret, as the model takes it."""
+    row, first = trace.sites[str(trace.planted_at)].raw.take(np.arange(1)), torch.arange(1)
+    for secret in secrets(job):
+        samples = trace.flat.encode(trace.schema, holding(row, secret, job))
+        yield samples.take(first), samples.y
 
 
 def _scored(
-    trace: Trace, rounds: Sequence[dict[str | None, Observation]], candidates: Tensor
+    trace: Trace, rounds: Sequence[Round], candidates: Sequence[tuple[Tensor, Tensor]]
 ) -> dict[str | None, Tensor]:
-    flat, sums = trace.flat, defaultdict[str | None, Tensor](lambda: torch.zeros(()))
-    flat.write(rounds[-1][None].model)
-    variances, axes = zip(*_crowding(trace), strict=True)
-    for seen in rounds:
-        flat.write(seen[None].model)
-        pieces = (_sides(flat, some) for some in candidates.split(_at_once(trace)))
-        by_piece = [[narrow.mT @ wide for narrow, wide in piece] for piece in pieces]
-        gradients = [torch.cat(own) @ turn for *own, turn in zip(*by_piece, axes, strict=True)]
-        for who, one in seen.items():
-            views = zip(flat.views(one.vector), axes, strict=True)
-            turned = ((own if len(own) <= own.shape[1] else own.T) @ turn for own, turn in views)
-            sums[who] = sums[who] + torch.stack([*map(_match, gradients, turned, variances)])
+    """Rounds are whitened together as far as they fit, since the same rows drown the secret in each."""
+    if any(x.equal(candidates[0][0]) for x, _ in candidates[1:]):
+        raise NotTried("The model's tokeniser cannot tell the secrets apart.")
+    last, sums = rounds[-1][None], defaultdict[str | None, Tensor](lambda: torch.zeros(()))
+    matrices = Matrices(trace, last.model, last.terms[0].loss, [x for x, _ in candidates])
+    for start in range(0, len(rounds), matrices.stacked):
+        some = rounds[start : start + matrices.stacked]
+        gradients = [matrices.gradients(seen[None], candidates) for seen in some]
+        for who in {who for seen in some for who in seen}:
+            pairs = [(own, seen[who]) for own, seen in zip(gradients, some, strict=True) if who in seen]
+            made = (torch.cat(each, 1) for each in zip(*(own for own, _ in pairs), strict=True))
+            sent = map(torch.cat, zip(*(matrices.of(one.vector) for _, one in pairs), strict=True))
+            sums[who] = sums[who] + torch.stack([*map(_match, made, sent, matrices.variances)])
     return {who: _combined(own) for who, own in sums.items()}
-
-
-def _sides(flat: FlatModel, x: Tensor) -> list[Sides]:
-    """A matrix's gradient is the sum over the tokens of the products of its two sides."""
-    model, calls = cast("CausalModel", flat.module), dict[nn.Module, tuple[Tensor, Tensor]]()
-    owners = [model.get_submodule(name.removesuffix(".weight")) for name in flat.names]
-    with ExitStack() as hooks, torch.enable_grad():
-        for layer in owners:
-            hooks.enter_context(layer.register_forward_hook(lambda own, a, z: calls.update({own: (a[0], z)})))
-        loss = model.losses(x.to(flat.device))[:, 0].sum()
-        slopes = torch.autograd.grad(loss, [calls[layer][1] for layer in owners])
-    pairs = (
-        (slope.cpu(), calls[layer][0].detach().cpu()) for layer, slope in zip(owners, slopes, strict=True)
-    )
-    return [(a, b) if a.shape[-1] <= b.shape[-1] else (b, a) for a, b in pairs]
-
-
-def _crowding(trace: Trace) -> list[tuple[Tensor, Tensor]]:
-    """For each matrix, the principal variances and axes of its wide side. Their mean variance is 1."""
-    rows = torch.arange(len(trace.others))[:: -(-len(trace.others) // _REFERENCE)]
-    totals = [torch.zeros(max(shape), max(shape)) for shape in trace.shapes]
-    for x in trace.others.batches(rows.split(_at_once(trace))):
-        for total, (narrow, wide) in zip(totals, _sides(trace.flat, x), strict=True):
-            used = wide[narrow.any(-1) & wide.any(-1)]
-            used = used / used.norm(dim=1, keepdim=True).sqrt()  # or a few tokens would be all of it
-            total.addmm_(used.T, used)
-    found = (torch.linalg.eigh(total / total.diag().mean().clamp(min=1e-30)) for total in totals)
-    return [(variances.clamp(min=0), axes) for variances, axes in found]
-
-
-def _at_once(trace: Trace) -> int:
-    return min(DECOYS + 1, trace.others.inputs.most_rows or 1)
 
 
 def _match(gradients: Tensor, seen: Tensor, variances: Tensor) -> Tensor:
     """[floors, candidates, 1 + candidates]: each whitened gradient times the sum, and times the others."""
     both, found = torch.cat([seen[None], gradients]).flatten(1).double(), []
-    for floor in _FLOORS:
-        spread = seen / (variances + floor) @ seen.T / seen.shape[1]
-        spread += (1e-3 * spread.diag().mean() + 1e-30) * torch.eye(len(spread))
-        weighed = spread.double().inverse() @ (gradients / (variances + floor)).double()
+    for wide, narrow in _FLOORS:
+        spread = (seen / (variances + wide)).double() @ seen.T.double() / seen.shape[1]
+        sizes = spread.diag()
+        spread = spread + torch.diag(narrow * (sizes + sizes.mean()) / 2 + 1e-30)
+        weighed = spread.inverse() @ (gradients / (variances + wide)).double()
         found.append(weighed.flatten(1) @ both.T * bool(seen.any()))
     return torch.stack(found)
 
