@@ -11,14 +11,31 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import torch
 from scipy import stats
 
 import unskew
 from unskew.client.training.rows import Rows
 from unskew.data.raw import RawData
+from unskew.models.features import HeadModel
 from unskew.simulation.deal import deal
 
 SCORES = ("accuracy", "balanced_accuracy", "auc", "brier")
+
+
+def encode_texts_once() -> None:
+    """A frozen encoder gives a text the same features in every run, and they are most of a run's work."""
+    through, known = HeadModel._through, {}
+
+    def remembered(model: HeadModel, x: torch.Tensor) -> torch.Tensor:
+        if not hasattr(model.whole, "tokenizer"):
+            return through(model, x)
+        keys = [(model.whole.name, *row[row >= 0].tolist()) for row in x]
+        if new := [at for at, key in enumerate(keys) if key not in known]:
+            known.update(zip([keys[at] for at in new], through(model, x[new]), strict=True))
+        return torch.stack([known[key] for key in keys])
+
+    HeadModel._through = remembered
 
 
 def exact_scores(job: unskew.Job, folder: Path) -> dict:
@@ -59,6 +76,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
+    encode_texts_once()
     print("Each score is accuracy, balanced accuracy, Brier score and, for two classes, AUC.\n")
     print("| Job | Method | Guarded | Without | In accuracy | In balanced |", "|---" * 6 + "|", sep="\n")
     for path in args.jobs:

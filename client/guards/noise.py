@@ -25,7 +25,9 @@ MOST_MARGIN = 3.2  # which leaves room for the `reruns` of a policy
 MANY_ROWS, MOST_RAISE = 2000, 2.5
 SMALL_SITE = 20  # people; its rows may be unlike all that the other sites' noise is sized for
 COVERED, STANDS_OUT = 3.0, 8.0  # times the typical person's part
-PER_WORD = 0.1  # the least for one exposure of a text, in which a code or a name is a choice among few
+# The least for one exposure of a text, in which a code or a name is a choice among few. A name can be most of
+# what a short text adds to a classifier's gradient; a language model's is spread over a response's tokens.
+PER_WORD, PER_RESPONSE = 0.3, 0.1
 WAVER = 0.4  # of the noise's precision, either way
 
 
@@ -90,7 +92,8 @@ class NoiseGuard(Guard):
             * raise_for_few_rows(briefing.plan.facts.rows, briefing.inputs)
             * own
         )
-        least = PER_WORD * math.sqrt(max(exposures, 1)) * own * briefing.job.model.generates
+        floor = PER_RESPONSE if briefing.job.model.generates else PER_WORD * self.site.worker.reads_words
+        least = floor * math.sqrt(max(exposures, 1)) * own
         end, drawn_for = len(values) - bool(influence.last), hashlib.sha256()
         noise = self._noise(drawn_for, values[:end], influence.typical * max(level, least))
         if influence.last:  # one number, which is not spread over a row's inputs

@@ -22,6 +22,7 @@ from unskew.client.training.rows import Sampler
 from unskew.client.training.sharing import SharingTrainer
 from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
+from unskew.client.training.words import WORD_INPUTS, reads_words
 from unskew.data.samples import Samples
 from unskew.dp import clipping
 from unskew.errors import BadMessage, InputError
@@ -80,12 +81,21 @@ class Worker:
         repeats = self.plan.train.batch_size if isinstance(self.method.loop, Stratified) else 0
         self._sampler = Sampler(classes, self.plan.seed, name, repeats)
         self._task, self._copy, self._owners = briefing.task, briefing.copy, owners
-        self.people, self._inputs = len(samples) if owners is None else len(set(owners)), briefing.inputs
+        self.people, self._briefing = len(samples) if owners is None else len(set(owners)), briefing
         self._trial = briefing.job.model.name if briefing.trial else None
         self._columns = len(briefing.schema.columns)
         self._loss: tuple[object, RowLoss] | None = None
         self._paused: SyncBatchNorm | None = None
         self.drawn: list[Tensor] = []  # the rows in its latest answer, for `unskew audit`
+
+    @functools.cached_property
+    def reads_words(self) -> bool:
+        return reads_words(self._briefing.schema, self.model.whole, self.samples)
+
+    @property
+    def _inputs(self) -> int:
+        """Over how many the guard takes a row to be spread."""
+        return min(self._briefing.inputs, WORD_INPUTS) if self.reads_words else self._briefing.inputs
 
     def profile(self, counts: Sequence[int] | None = None) -> dict[str, Any]:
         """Only what the method's parts declare, of the site's own class counts unless others are given."""

@@ -43,6 +43,7 @@ class Case:
     rounds: int | None
     secure: bool | None  # as the job gives it
     guarded: bool = False
+    steps: int | None = None  # the most large ones, where the model calls for fewer than usual
 
     def settled(self, choice: Choice) -> Train:
         loop = choice.method.loop

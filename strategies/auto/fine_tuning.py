@@ -27,9 +27,12 @@ class FineTuning:
     steps: int = 100  # the fewest large ones
     share: float = MUON_SHARE
     has_head: bool = True  # a new last layer, which alone may move far and shrink
+    rounds: int | None = None  # the most into which `auto` divides the passes, if not the usual number
 
     def passes(self, rows: int) -> float:
         """Few, where each is dear and adds little; but enough for its `steps`."""
+        if self.rounds and not self.backbone:  # each step takes all rows
+            return self.rounds
         enough = max(FEWEST_PASSES, math.ceil(10 * self.steps * min(1, LEAST_ROWS / rows)) / 10)
         return min(default_passes(rows), enough if self.backbone else math.inf)
 
@@ -63,3 +66,8 @@ ADAPTERS = FineTuning(1.0, {"sgd": 0.05, "adamw": 0.001})
 # A language model soon learns its rows by heart, so it gets few steps, and long ones.
 GENERATION = replace(ADAPTERS, steps=18, share=0.64, has_head=False)
 BACKBONE = FineTuning(0.05, {"sgd": 0.003, "adamw": 0.0001})
+# The guard's noise for words is much of a step, unless that has many rows. So steps are few, large and long,
+# and adapters, whose gradients are mostly noise, move less.
+NOISY_HEAD = replace(HEAD, share=2 * MUON_SHARE, rounds=40)
+NOISY_ADAPTERS = replace(ADAPTERS, backbone=0.1, share=2 * MUON_SHARE, rounds=20)
+NOISY_BACKBONE = replace(BACKBONE, backbone=0.025, share=2 * MUON_SHARE, rounds=20)

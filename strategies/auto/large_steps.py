@@ -62,7 +62,8 @@ def _gains_from_more(facts: Facts) -> bool:
 
 def _summed(case: Case) -> Choice:
     balance, notes = balancing(case.facts, TWO_CLASS_IMBALANCE if case.facts.n_classes == 2 else 100)
-    longer = {"loop": {"name": "summed", "steps": CONVOLUTION_ROUNDS}} if _gains_from_more(case.facts) else {}
+    steps = case.steps or CONVOLUTION_ROUNDS * _gains_from_more(case.facts)
+    longer = {"loop": {"name": "summed", "steps": steps}} if steps else {}
     shorter, decay, why_held = _for_tables(case.facts)
     notes += why_held
     if (batch := case.train.given().get("batch_size", LEAST_ROWS)) < min(LEAST_ROWS, case.facts.rows):

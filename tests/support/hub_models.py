@@ -18,7 +18,7 @@ FILLER = ["my", "the", "is", "help", "please", "with", "zebrafish"]
 COLOURS = {"red": (190, 60, 60), "green": (60, 190, 60), "blue": (60, 60, 190)}
 
 
-def tiny_bert(folder, seed=0):
+def tiny_bert(folder, seed=0, more_words=(), width=32):
     from transformers import BertConfig, BertModel, BertTokenizer
 
     words = [
@@ -29,9 +29,10 @@ def tiny_bert(folder, seed=0):
         "[MASK]",
         *FILLER,
         *(w for ws in TOPICS.values() for w in ws),
+        *more_words,
     ]
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    config = BertConfig(vocab_size=len(words), hidden_size=32, max_position_embeddings=24, **sizes)
+    config = BertConfig(vocab_size=len(words), hidden_size=width, max_position_embeddings=24, **sizes)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         BertModel(config).save_pretrained(folder)

@@ -17,7 +17,16 @@ from unskew.strategies import auto
 from unskew.strategies.auto import trees
 from unskew.strategies.auto.choice import ALIGNED, balancing
 from unskew.strategies.auto.dp_sgd import choose as choose_private
-from unskew.strategies.auto.fine_tuning import ADAPTERS, BACKBONE, GENERATION, HEAD, FineTuning
+from unskew.strategies.auto.fine_tuning import (
+    ADAPTERS,
+    BACKBONE,
+    GENERATION,
+    HEAD,
+    NOISY_ADAPTERS,
+    NOISY_BACKBONE,
+    NOISY_HEAD,
+    FineTuning,
+)
 from unskew.strategies.method import Method
 from unskew.strategies.parts.loops import LEAST_ROWS, Alone, Boosting, StratifiedRelay, Summed, default_passes
 from unskew.strategies.parts.objectives import Aligned
@@ -36,10 +45,12 @@ PATCH_STEPS = 100  # the fewest of a segmentation, whose pass sees only a patch 
 def settle(job: Job, facts: Facts) -> Plan:
     if job.guarantee:
         return _private(job, job.guarantee, facts)
-    tuning = fine_tuning(job.model)
-    passes = job.passes if job.passes or job.rounds is not None else usual_passes(job.model, facts.rows)
+    tuning, passes = _tuning(job), job.passes
+    if not passes and job.rounds is None:
+        passes = usual_passes(job.model, facts.rows, tuning)
     secure = False if job.method.loop.is_reference else job.privacy.secure_aggregation
     case = auto.Case(job.method, job.train, facts, passes, job.rounds, secure, job.is_guarded)
+    case = replace(case, steps=tuning.rounds if tuning else None)
     choice = auto.Choice(job.method, PRESETS[job.method.name].train)
     if job.model.name == "trees":
         case = replace(case, passes=job.passes)
@@ -100,15 +111,23 @@ def fine_tuning(model: ModelSpec) -> FineTuning | None:
     return BACKBONE if model.freeze == "none" else HEAD
 
 
-def usual_passes(model: ModelSpec, rows: int) -> float:
+def _tuning(job: Job) -> FineTuning | None:
+    """That of its model, or the one for a classifier of texts under the guard's noise."""
+    model, is_noisy = job.model, job.is_guarded and not job.guarantee and job.method.name == "auto"
+    if not (is_noisy and job.data.text) or model.generates:
+        return fine_tuning(model)
+    return NOISY_ADAPTERS if model.lora else NOISY_BACKBONE if model.freeze == "none" else NOISY_HEAD
+
+
+def usual_passes(model: ModelSpec, rows: int, tuning: FineTuning | None = None) -> float:
     if model.segments:
         return max(default_passes(rows), PATCH_STEPS * min(1, LEAST_ROWS / rows))
-    return tuning.passes(rows) if (tuning := fine_tuning(model)) else default_passes(rows)
+    return tuning.passes(rows) if (tuning := tuning or fine_tuning(model)) else default_passes(rows)
 
 
 def _gentler(job: Job, plan: Plan) -> Plan:
     """With rates that suit pretrained weights."""
-    if tuning := fine_tuning(job.model):
+    if tuning := _tuning(job):
         return tuning.apply(plan, job.train)
     # Sites are not told of torchvision's weights, so only what the server alone uses may depend on them.
     is_pretrained = job.model.weights == PRETRAINED and job.model.freeze == "none"

@@ -1,0 +1,117 @@
+"""A word that one row holds cannot be picked out of the sums, though it can without the noise for words."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file, save_file
+from support import hub_models
+from support.audits import attacked
+
+import unskew
+from unskew.audit import rehearsal
+from unskew.audit.planted import SURNAMES
+from unskew.audit.run import audit, views_of
+from unskew.client.guards import noise
+
+FROZEN = {"freeze": "backbone"}
+WORDS, USED, SECRET = 400, 200, 333
+NETS = """
+import torch
+from torch import nn
+
+def bag(shape, n):
+    return nn.EmbeddingBag(400, n, mode="sum", padding_idx=399, _weight=torch.zeros(400, n))
+"""
+
+
+def text_job(folder, model, guard, rows=2500, names=SURNAMES):
+    """On many wide rows, where the usual noise is lowest."""
+    hub_models.tiny_bert(folder / "bert", more_words=[name.lower() for name in names], width=192)
+    weights = load_file(file := folder / "bert/model.safetensors")
+    weights["embeddings.word_embeddings.weight"] *= 30  # as in a trained model, words count more than places
+    save_file(weights, file)
+    hub_models.notes(folder / "notes.csv", rows)
+    data = {"source": "notes.csv", "text": "text", "label": "topic", "holdout": 0.2}
+    job = {"data": data, "model": {"name": "hf:bert"} | model, "simulation": {"sites": 3, "split": "iid"}}
+    job |= {"rounds": 8, "evaluate_every": 99, "privacy": {"guard": guard}}
+    return unskew.Job.from_table(job, folder)
+
+
+@pytest.mark.parametrize(
+    ("model", "guard", "floor"),
+    [
+        (FROZEN, True, 0.0),
+        (FROZEN, True, noise.PER_WORD),
+        *(
+            pytest.param(model, guard, noise.PER_WORD, marks=pytest.mark.slow)
+            for model in ({"lora": 8}, {"train_embeddings": True})
+            for guard in (False, True)
+        ),
+        (FROZEN, False, noise.PER_WORD),
+    ],
+    ids=str,
+)
+def test_a_name_in_one_text(tmp_path, monkeypatch, model, guard, floor):
+    monkeypatch.setattr(noise, "PER_WORD", floor)
+    found = attacked(views_of(text_job(tmp_path, model, guard)), "secret_gradient").views
+    assert found.keys() == {"server", "site"}
+    for count in found.values():
+        assert (count.rebuilt, count.by_chance) == (not (guard and floor), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [FROZEN, {}], ids=str)
+def test_the_whole_audit_finds_the_name_in_what_it_has_room_for(tmp_path, monkeypatch, model):
+    monkeypatch.setattr(rehearsal, "_ROOM", 2**30 if model else 2**24)
+    job = text_job(tmp_path, model, False, rows=600)
+    found = audit(job, tmp_path / "audit", effort=0.3)
+    assert found.verdict == "leaks" and found.attacks["secret_gradient"].leaks
+    assert ("division" in found.attacks) == bool(model)  # a frozen encoder's features are rows like any other
+
+
+def test_a_tokeniser_that_knows_none_of_the_names_gives_no_clean_result(tmp_path):
+    found = attacked(views_of(text_job(tmp_path, FROZEN, False, rows=90, names=())), "secret_gradient")
+    assert "cannot tell the secrets apart" in found.why
+
+
+def rare_words(folder, monkeypatch, model, raw):
+    """By how many deviations each word that no other row has stands out of the server's sums."""
+    draw, y = np.random.default_rng(0), np.arange(900) % 2
+    x = 2 * draw.integers(0, USED // 2, (900, 8)) + (y[:, None] ^ (draw.random((900, 8)) < 0.2))
+    x[0] = [SECRET, *x[1, 1:]]  # with the other class's words, so that it is hard to learn
+    if model == "linear":
+        x = np.stack([np.bincount(row, minlength=WORDS) for row in x]).astype(np.float32)
+    else:
+        x = np.pad(x, ((0, 0), (0, 92)), constant_values=WORDS - 1)
+    np.savez(folder / "rows.npz", x=x, y=y)
+    (folder / "bags.py").write_text(NETS)
+    sums, share = defaultdict(float), noise.NoiseGuard.share
+
+    def tapped(guard, request, own, peers):
+        sent = share(guard, request, own, peers)
+        if request.kind == "train.step":
+            sums[request.round] += sent.values[:-1]
+        return sent
+
+    monkeypatch.setattr(noise.NoiseGuard, "share", tapped)
+    job = {"data": {"source": "rows.npz", "raw": raw, "holdout": 0.0}, "model": {"name": model}, "rounds": 20}
+    job["simulation"] = {"sites": 3, "split": "iid"}
+    unskew.simulate(unskew.Job.from_table(job, folder), folder / "run", report=False)
+    seen = np.stack([*sums.values()])
+    if model == "linear":
+        schema = unskew.load(folder / "run").schema
+        absent = 0 if raw else -np.array(schema.mean) / schema.std
+        by_word = seen[:, :-2].reshape(-1, 2, WORDS) - seen[:, -2:, None] * absent
+    else:
+        by_word = seen.reshape(-1, WORDS, 2).transpose(0, 2, 1)
+    towards = (by_word[:, 1] - by_word[:, 0])[:, USED:]
+    scores = (towards / np.median(np.abs(towards), 1, keepdims=True)).sum(0)
+    return scores[SECRET - USED] / np.delete(scores, SECRET - USED).std()
+
+
+@pytest.mark.parametrize("floor", [0.0, noise.PER_WORD])
+@pytest.mark.parametrize(("model", "raw"), [("bags:bag", True), ("linear", True), ("linear", False)])
+def test_a_word_in_a_table_of_embeddings_or_a_bag_of_words(tmp_path, monkeypatch, model, raw, floor):
+    monkeypatch.setattr(noise, "PER_WORD", floor)
+    assert (rare_words(tmp_path, monkeypatch, model, raw) > 5) == (not floor)
