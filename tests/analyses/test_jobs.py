@@ -140,6 +140,18 @@ def test_a_fit_exports(tmp_path):
     assert risk == pytest.approx(model.predict(PATIENTS), rel=1e-4)
 
 
+@pytest.mark.slow
+def test_an_exported_fit_gives_no_answer_for_a_row_with_a_gap(tmp_path):
+    frame = PATIENTS.assign(often=np.where(PATIENTS.visits > PATIENTS.visits.median(), "yes", "no"))
+    analysis = {"name": "glm", "family": "binomial", "terms": ["age", "sex"]}
+    model = saved(tmp_path, frame, analysis=analysis, data={"label": "often"})
+    model.export(tmp_path / "model.onnx")
+    rows = {"age": np.array([60, np.nan, 60]), "sex": np.array([*frame.sex[:2], ""], object)}
+    said, chances = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, rows)
+    assert said.tolist() == model.predict(rows).tolist() and said.tolist()[1:] == ["", ""]
+    assert chances == pytest.approx(model.predict_proba(rows), rel=1e-4, nan_ok=True)
+
+
 def localised(folder, rows):
     model = unskew.load(folder)
     raw = unskew.trained.inputs.read_input(rows, model.reading, (), labelled=True)

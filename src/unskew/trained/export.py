@@ -6,8 +6,9 @@ import copy
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial, reduce
 from io import StringIO
 from pathlib import Path
 
@@ -24,6 +25,8 @@ from unskew.data.schema import Schema
 from unskew.errors import InputError
 from unskew.models.build import placement
 from unskew.tasks import task_of
+from unskew.tasks.task import Output
+from unskew.trained.formula import Formula
 from unskew.trained.graph import OPSET, preprocessing
 from unskew.trained.nodes import BATCH, Nodes
 
@@ -36,7 +39,7 @@ def export_onnx(module: nn.Module, schema: Schema, path: Path) -> list[str]:
     if path.is_dir():
         raise InputError(f"{path} is a folder; name the file to write, such as {path / 'model.onnx'}.")
     model = onnx.compose.add_prefix(_network(module, schema.input_shape), _SCOPE, rename_functions=False)
-    _surround(model.graph, schema)
+    _surround(model.graph, schema, fills_gaps=not isinstance(module, Formula))
     model.producer_name, model.producer_version = "unskew", __version__
     names = task_of(schema).names
     helper.set_model_props(model, {key: json.dumps(own, ensure_ascii=False) for key, own in names.items()})
@@ -46,7 +49,7 @@ def export_onnx(module: nn.Module, schema: Schema, path: Path) -> list[str]:
     return [output.name for output in model.graph.output]
 
 
-def _surround(graph: onnx.GraphProto, schema: Schema) -> None:
+def _surround(graph: onnx.GraphProto, schema: Schema, *, fills_gaps: bool) -> None:
     before = preprocessing(schema, graph.input[0].name, graph.input[0].type.tensor_type.elem_type)
     after, outputs = Nodes("unskew.after"), []
     tail, taken, suffix = (
@@ -58,7 +61,8 @@ def _surround(graph: onnx.GraphProto, schema: Schema) -> None:
         suffix += "_"
     own = [side.dim_value or None for side in graph.output[0].type.tensor_type.shape.dim[1:]]
     for output in tail:
-        name = after.op("Identity", output.value, output=output.name + suffix)
+        value = output.value if fills_gaps else _blank_at(before.gaps, after, output)
+        name = after.op("Identity", value, output=output.name + suffix)
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(output.dtype))
         outputs.append(
             helper.make_tensor_value_info(
@@ -73,6 +77,15 @@ def _surround(graph: onnx.GraphProto, schema: Schema) -> None:
     graph.output.extend(outputs)
     for node in graph.node:  # the exporter's stack traces, which hold this machine's paths
         node.ClearField("metadata_props")
+
+
+def _blank_at(gaps: Sequence[str], graph: Nodes, output: Output) -> str:
+    """As in `predict`, a fit makes no value up for a row that lacks a term."""
+    lacking = reduce(partial(graph.op, "Or"), gaps)
+    if output.shape:
+        lacking = graph.op("Unsqueeze", lacking, graph.constant([1], np.int64))
+    blank = graph.constant("" if output.dtype is object else np.nan, output.dtype)
+    return graph.op("Where", lacking, blank, output.value)
 
 
 def _network(module: nn.Module, input_shape: tuple[int, ...]) -> onnx.ModelProto:

@@ -72,6 +72,7 @@ def _number(graph: Nodes, column: NumberColumn) -> list[str]:
 
 
 def _scaled(graph: Nodes, column: NumberColumn, x: str, absent: str) -> list[str]:
+    graph.gaps.append(absent)
     scaled = _standardised(graph, x, absent, column.mean, column.std)
     scaled = _within(graph, scaled, column.limit) if column.limit else scaled
     return [scaled, absent] if column.flag_missing else [scaled]
@@ -90,6 +91,7 @@ def _standardised(graph: Nodes, x: str, absent: str, mean: Any, std: Any) -> str
 
 def _category(graph: Nodes, column: CategoryColumn) -> list[str]:
     text = graph.input(column.name, TensorProto.STRING, doc="empty where missing")
+    graph.gaps.append(graph.op("RegexFullMatch", text, pattern=_EDGE))
     return [graph.op("RegexFullMatch", text, pattern=_spellings(name)) for name in column.categories]
 
 

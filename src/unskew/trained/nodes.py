@@ -18,6 +18,7 @@ class Nodes:
         self.scope = scope
         self.nodes: list[NodeProto] = []
         self.inputs: list[ValueInfoProto] = []
+        self.gaps: list[str] = []  # for each column of a table, whether a row lacks it
 
     def input(self, name: str, dtype: int, shape: Sequence[int] = (), doc: str = "") -> str:
         self.inputs.append(helper.make_tensor_value_info(name, dtype, [BATCH, *shape], doc))
