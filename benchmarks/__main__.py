@@ -17,6 +17,7 @@ ROWS = {
     "fedavg": "simulations",
     "wola": "simulations",
     "stratify": "simulations",
+    "guard": "simulations",
     "convolution": "convolution",
     "rules": "rules",
     "links": "links",

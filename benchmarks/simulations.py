@@ -69,6 +69,21 @@ def _aside(work: str, timings: dict[str, Timing]) -> Line:
     return Line(f"{work}: set-up, accuracy", own, named, "")
 
 
+def guard() -> Iterator[Line]:
+    """Both sides are masked, so that the guard is all that differs."""
+    sites = {"sites": 10, "split": "classes", "classes_per_site": 1}
+    for method, train, length in ("summed", {"batch_size": 6000}, 4), ("fedavg", {}, 1):
+        table = job_table(method, {}, **sites) | {"train": train}
+        entries = {
+            str(on): Entry(
+                "simulations:ours", {"table": table | {"privacy": {"guard": on, "secure_aggregation": True}}}
+            )
+            for on in (True, False)
+        }
+        guarded, plain = race(entries, turns=4, length=length).values()
+        yield costlier(f"A guarded round of `{method}`, ten sites", guarded.cpu, "Unguarded", plain.cpu, 1.25)
+
+
 def fedavg() -> Iterator[Line]:
     table = JOBS["fedavg"]
     with same_sites(table) as data:
