@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import nn
 
@@ -21,8 +23,9 @@ def reads_words(schema: Schema, model: nn.Module, samples: Samples) -> bool:
 
 
 def _is_sparse(schema: Schema, samples: Samples) -> bool:
-    """A table needs no such test, since five people stand behind each of its inputs."""
-    if schema.columns or schema.input_shape[-1] < _VOCABULARY or len(samples) < 2:
+    """Five people stand behind each input of a table, and a volume is only empty at its edges."""
+    shape = schema.input_shape
+    if schema.columns or len(shape) > 2 or math.prod(shape) < _VOCABULARY or len(samples) < 2:
         return False
     x = samples.pair(torch.arange(len(samples))[:: -(-len(samples) // _LOOKED_AT)])[0]
     return isinstance(x, torch.Tensor) and float((x == x.median(0).values).float().mean()) > _SPARSE
