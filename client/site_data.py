@@ -253,7 +253,9 @@ class SiteData:
 
     @cached_property
     def scored(self) -> Scored:
-        held = self.usable(self.rows.held)
+        return self.scorable(self.usable(self.rows.held))
+
+    def scorable(self, held: RawData) -> Scored:
         if self.job.guarantee or not self.job.is_guarded or (memory := self.scored_before()) is None:
             return Scored(held)
         run = hashlib.sha256(self.greeting["run"].encode()).hexdigest()[:32]

@@ -180,6 +180,11 @@ def test_a_finished_model_is_scored_and_a_site_s_own_scores_stay_with_it(standin
     assert result["accuracy"] is None and result["by_site"] == {} and "confusion" not in result
     assert "performance" not in result
 
+    # One new row: two pooled losses would differ by just its own.
+    grown = {key: np.concatenate([files[0][key], files[1][key][:1]]) for key in "xy"}
+    np.savez(rig.file_of("site-0"), **files[0] | grown)
+    assert scored()["rows"] == pooled["rows"]
+
 
 @slow
 def test_scoring_says_why_one_site_that_keeps_its_scores_leaves_no_pooled_ones(standing):
