@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unskew.client.guards.guard import Guard
+from unskew.client.training.words import UNLEARNT
 from unskew.errors import BadMessage
 from unskew.protos.requests import Request
 from unskew.secagg.handshake import Peers
@@ -92,14 +93,19 @@ class NoiseGuard(Guard):
             * raise_for_few_rows(briefing.plan.facts.rows, briefing.inputs)
             * own
         )
-        floor = PER_RESPONSE if briefing.job.model.generates else PER_WORD * self.site.worker.reads_words
-        least = floor * math.sqrt(max(exposures, 1)) * own
+        least = self._for_words(exposures, influence) * own
         end, drawn_for = len(values) - bool(influence.last), hashlib.sha256()
         noise = self._noise(drawn_for, values[:end], influence.typical * max(level, least))
         if influence.last:  # one number, which is not spread over a row's inputs
             deviation = influence.last * level * math.sqrt(briefing.inputs)
             noise = np.append(noise, self._noise(drawn_for, values[end:], deviation))
         return Share(values + noise)
+
+    def _for_words(self, exposures: float, influence: Influence) -> float:
+        if self.site.briefing.job.model.generates:
+            return PER_RESPONSE * math.sqrt(max(exposures, 1))
+        fewest = 1 if influence.exposures else UNLEARNT  # a share that counts its own has allowed for that
+        return PER_WORD * math.sqrt(max(exposures, fewest)) * self.site.worker.reads_words
 
     def _noise(self, drawn_for: hashlib._Hash, values: NDArray[Any], deviation: Any) -> NDArray[np.float32]:
         drawn_for.update(values.data)

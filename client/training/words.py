@@ -10,6 +10,7 @@ from torch import nn
 from unskew.data.samples import Samples
 from unskew.data.schema import Schema
 
+UNLEARNT = 15  # the fewest exposures that words count as: until an odd row is learnt, each tells more
 WORD_INPUTS = 45  # times their root, the noise for words is the most that BatchNorm's sums get on any rows
 _VOCABULARY, _SPARSE, _LOOKED_AT = 100, 0.9, 64  # the fewest inputs of a bag of words; its empty share; rows
 

@@ -22,7 +22,7 @@ from unskew.client.training.rows import Sampler
 from unskew.client.training.sharing import SharingTrainer
 from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
-from unskew.client.training.words import WORD_INPUTS, reads_words
+from unskew.client.training.words import UNLEARNT, WORD_INPUTS, reads_words
 from unskew.data.samples import Samples
 from unskew.dp import clipping
 from unskew.errors import BadMessage, InputError
@@ -368,8 +368,9 @@ class Worker:
             return [whole._replace(drawn=max([whole.drawn, *turns]))]
         self._expect(len(turns) == len(drawn))
         refreshed = min(1.0, loop.classes_per_round / self.plan.facts.n_classes)
+        fewest = UNLEARNT * self.reads_words
         return [
-            self.influence(rows, own).repeated(self.plan.exposures(turn * refreshed))
+            self.influence(rows, own).repeated(max(self.plan.exposures(turn * refreshed), fewest))
             for rows, own, turn in zip(drawn, lengths.split([*map(len, drawn)]), turns, strict=True)
         ]
 

@@ -75,6 +75,25 @@ def test_a_tokeniser_that_knows_none_of_the_names_gives_no_clean_result(tmp_path
     assert "cannot tell the secrets apart" in found.why
 
 
+def test_a_short_run_on_words_gets_the_noise_of_a_longer_one(tmp_path, monkeypatch):
+    """In a few passes a mislabelled text is never learnt, so each shows all of it."""
+    share, sizes = noise.NoiseGuard.share, defaultdict(list)
+
+    def tapped(guard, request, own, peers):
+        sent = share(guard, request, own, peers)
+        if request.kind == "train.step" and request.round == 1:
+            sizes[guard.site.briefing.plan.rounds].append((sent.values - own.values)[:-1].std())
+        return sent
+
+    monkeypatch.setattr(noise.NoiseGuard, "share", tapped)
+    monkeypatch.setattr(noise, "wavering", lambda chance: 1.0)
+    job = text_job(tmp_path, FROZEN, True, rows=300)
+    for rounds in (2, 15, 30):
+        unskew.simulate(job.with_overrides([f"rounds={rounds}"]), tmp_path / str(rounds), report=False)
+    short, usual, long = (np.mean(sizes[rounds]) for rounds in (2, 15, 30))
+    assert (short / usual, long / usual) == pytest.approx((1, 2**0.5), rel=0.1)
+
+
 def rare_words(folder, monkeypatch, model, raw):
     """By how many deviations each word that no other row has stands out of the server's sums."""
     draw, y = np.random.default_rng(0), np.arange(900) % 2
