@@ -88,6 +88,16 @@ def test_only_the_last_scores_of_a_first_job_are_exact_equations(tmp_path, monke
     assert first[2] == 0 and min(*first[:2], *second) > 0.005 and max(misses) < 1
 
 
+def test_a_model_of_tokens_is_scored_during_the_run(tmp_path):
+    x = np.random.default_rng(0).integers(0, 9, (300, 4))
+    np.savez(tmp_path / "rows.npz", x=x, y=x[:, 0] % 2)
+    (tmp_path / "tokens.py").write_text("import torch\nnet = lambda shape, n: torch.nn.EmbeddingBag(9, n)")
+    job = {"data": {"source": "rows.npz", "raw": True, "holdout": 0.2}, "model": {"name": "tokens:net"}}
+    job |= {"rounds": 2, "evaluate_every": 1, "simulation": {"sites": 3, "split": "iid"}}
+    unskew.simulate(unskew.Job.from_table(job, tmp_path), tmp_path / "run", report=False)
+    assert (tmp_path / "run/metrics.jsonl").read_text().count('"accuracy"') >= 2
+
+
 def test_held_back_rows_are_scored_at_most_a_hundred_times(tmp_path):
     facts = Facts(sites=3, rows=600, n_classes=2, counts=(300, 300), n_params=10)
     jobs = (

@@ -17,6 +17,7 @@ from unskew.data.raw import RawData
 from unskew.data.samples import Samples
 from unskew.job.settle import MOST_SCORES
 from unskew.job.tasks import DISCLOSED
+from unskew.models.checks.first_run import INPUT, placement
 from unskew.secagg.blind.counts import FIVE
 from unskew.secagg.secret import Secret
 from unskew.sums.query import Context, TrainingContext
@@ -76,7 +77,9 @@ def jittered(site: SiteData, model: nn.Module, held: Samples, mark: str = "final
         return model
     task = site.briefing.task
     error = math.sqrt(2 * task.score(model, held)["loss"]) if task.name == "regression" else None
-    return nn.Sequential(model, _Jitter(site.noise_secret, level, error))
+    noisy = nn.Sequential(model, _Jitter(site.noise_secret, level, error))
+    setattr(noisy, INPUT, placement(model)[1])
+    return noisy
 
 
 class _Jitter(nn.Module):
