@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unskew.client.guards.guard import Guard
-from unskew.client.training.words import UNLEARNT
 from unskew.errors import BadMessage
 from unskew.protos.requests import Request
 from unskew.secagg.handshake import Peers
@@ -93,7 +92,7 @@ class NoiseGuard(Guard):
             * raise_for_few_rows(briefing.plan.facts.rows, briefing.inputs)
             * own
         )
-        least = self._for_words(exposures, influence) * own
+        least = self._for_words(exposures, influence, peers.sharers)
         end, drawn_for = len(values) - bool(influence.last), hashlib.sha256()
         noise = self._noise(drawn_for, values[:end], influence.typical * max(level, least))
         if influence.last:  # one number, which is not spread over a row's inputs
@@ -101,11 +100,15 @@ class NoiseGuard(Guard):
             noise = np.append(noise, self._noise(drawn_for, values[end:], deviation))
         return Share(values + noise)
 
-    def _for_words(self, exposures: float, influence: Influence) -> float:
-        if self.site.briefing.job.model.generates:
-            return PER_RESPONSE * math.sqrt(max(exposures, 1))
-        fewest = 1 if influence.exposures else UNLEARNT  # a share that counts its own has allowed for that
-        return PER_WORD * math.sqrt(max(exposures, fewest)) * self.site.worker.reads_words
+    def _for_words(self, exposures: float, influence: Influence, sharers: int) -> float:
+        """A site that has only its own rows to go by adds it all, since the others may add none."""
+        worker, generates = self.site.worker, self.site.briefing.job.model.generates
+        if (words := "everywhere" if generates else worker.words) == "none":
+            return 0.0
+        own = own_variance(influence, sharers if words == "everywhere" else 1, worker.people)
+        if generates:
+            return PER_RESPONSE * math.sqrt(max(exposures, 1) * own)
+        return PER_WORD * math.sqrt((influence.exposures or worker.exposures_as_words(influence.drawn)) * own)
 
     def _noise(self, drawn_for: hashlib._Hash, values: NDArray[Any], deviation: Any) -> NDArray[np.float32]:
         drawn_for.update(values.data)

@@ -11,6 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from unskew.client.policy import Policy
+from unskew.client.training.words import Words
 from unskew.data.names import name_key
 from unskew.data.schema import Schema
 from unskew.errors import InputError
@@ -46,13 +47,17 @@ class Briefing(TrainingContext):
 
     fresh: tuple[Tensor, Tensor]  # the vectors of the model as it was built
     copy: ModelCopy  # of the global model, which summed steps move
+    words: Words | None = None  # where the samples do not show it
 
     @property
     def inputs(self) -> int:
         """About how many numbers a row is to the weights that train."""
+        width = math.prod(self.schema.input_shape)
         if self.model.is_dense:
-            return max(1, self.model.shapes[0][1] - self._repeated)
-        return TEXT_INPUTS if self.schema.input_shape == (1,) else math.prod(self.schema.input_shape)
+            read = self.model.shapes[0][1]
+        else:
+            read = width if width > 1 or self.schema.columns else TEXT_INPUTS
+        return max(1, min(read, width - self._repeated)) if self._repeated else read
 
     @cached_property
     def _repeated(self) -> int:
@@ -61,7 +66,7 @@ class Briefing(TrainingContext):
         derived = set(map(name_key, data.derive))
         width = sum(column.width for column in self.schema.columns if name_key(column.name) in derived)
         read = (data.sources_of(derived) - derived) | {name_key(n) for n in data.derive if data.replaces(n)}
-        return max(0, width - PER_SOURCE * len(read)) if self.model.whole is self.model.module else 0
+        return max(0, width - PER_SOURCE * len(read))
 
     @classmethod
     def build(

@@ -22,7 +22,7 @@ from unskew.client.training.rows import Sampler
 from unskew.client.training.sharing import SharingTrainer
 from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
-from unskew.client.training.words import UNLEARNT, WORD_INPUTS, reads_words
+from unskew.client.training.words import UNLEARNT, WORD_INPUTS, Words, words_of
 from unskew.data.samples import Samples
 from unskew.dp import clipping
 from unskew.errors import BadMessage, InputError
@@ -89,13 +89,16 @@ class Worker:
         self.drawn: list[Tensor] = []  # the rows in its latest answer, for `unskew audit`
 
     @functools.cached_property
-    def reads_words(self) -> bool:
-        return reads_words(self._briefing.schema, self.model.whole, self.samples)
+    def words(self) -> Words:
+        return self._briefing.words or words_of(self._briefing.schema, self.model.whole, self.samples)
+
+    def exposures_as_words(self, drawn: float) -> float:
+        return max(self.plan.exposures(drawn), UNLEARNT)
 
     @property
     def _inputs(self) -> int:
         """Over how many the guard takes a row to be spread."""
-        return min(self._briefing.inputs, WORD_INPUTS) if self.reads_words else self._briefing.inputs
+        return self._briefing.inputs if self.words == "none" else min(self._briefing.inputs, WORD_INPUTS)
 
     def profile(self, counts: Sequence[int] | None = None) -> dict[str, Any]:
         """Only what the method's parts declare, of the site's own class counts unless others are given."""
@@ -368,9 +371,9 @@ class Worker:
             return [whole._replace(drawn=max([whole.drawn, *turns]))]
         self._expect(len(turns) == len(drawn))
         refreshed = min(1.0, loop.classes_per_round / self.plan.facts.n_classes)
-        fewest = UNLEARNT * self.reads_words
+        exposures = self.plan.exposures if self.words == "none" else self.exposures_as_words
         return [
-            self.influence(rows, own).repeated(max(self.plan.exposures(turn * refreshed), fewest))
+            self.influence(rows, own).repeated(exposures(turn * refreshed))
             for rows, own, turn in zip(drawn, lengths.split([*map(len, drawn)]), turns, strict=True)
         ]
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 from unskew import InputError, RunError
+from unskew.client.guards.noise import NoiseGuard
 from unskew.flower import MethodStrategy, prepare
 from unskew.strategies import to_state_dict
 
@@ -247,3 +248,20 @@ def quotes_a_row(*_):
 def test_a_mistake_is_named(parts, message):
     with pytest.raises(RunError, match=message):
         SmallApp(**parts).weights(MethodStrategy("fedprox"))
+
+
+@pytest.mark.parametrize("is_bag", [True, False])
+def test_a_bag_of_words_gets_their_noise_and_a_table_of_positions_does_not(monkeypatch, is_bag):
+    def loader(partition):
+        x = torch.randn(30, 200, generator=torch.Generator().manual_seed(partition))
+        return DataLoader(TensorDataset((x > 2).float() if is_bag else x, torch.arange(30) % 3), 8)
+
+    def net():
+        layer = nn.Linear(200, 3)
+        layer.places = None if is_bag else nn.Embedding(4, 2).requires_grad_(False)
+        return layer
+
+    floor, sizes = NoiseGuard._for_words, []
+    monkeypatch.setattr(NoiseGuard, "_for_words", lambda *given: sizes.append(size := floor(*given)) or size)
+    SmallApp(net=net, loader=loader).weights(MethodStrategy("fedprox", guard=True))
+    assert {size > 0 for size in sizes} == {is_bag}

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from support import hub_models
 from support.audits import attacked
@@ -13,6 +14,7 @@ from unskew.audit import rehearsal
 from unskew.audit.planted import SURNAMES
 from unskew.audit.run import audit, views_of
 from unskew.client.guards import noise
+from unskew.client.training.words import words_in
 
 FROZEN = {"freeze": "backbone"}
 WORDS, USED, SECRET = 400, 200, 333
@@ -134,3 +136,39 @@ def rare_words(folder, monkeypatch, model, raw):
 def test_a_word_in_a_table_of_embeddings_or_a_bag_of_words(tmp_path, monkeypatch, model, raw, floor):
     monkeypatch.setattr(noise, "PER_WORD", floor)
     assert (rare_words(tmp_path, monkeypatch, model, raw) > 5) == (not floor)
+
+
+def test_an_embedding_table_counts_only_if_the_rows_could_index_it():
+    net, tokens = torch.nn.Embedding(9, 2), torch.arange(40).view(4, 10) % 9
+    series, scans = torch.linspace(0, 1, 400).view(4, 5, 20), torch.ones(4, 1, 8, 8, 8, dtype=torch.uint8)
+    found = [words_in(net, [x]) for x in (tokens, {"ids": tokens}, tokens.float(), series, scans)]
+    assert found == ["everywhere", "everywhere", "here", "none", "none"]
+
+
+def test_thin_drawings_are_no_bag_of_words(caplog):
+    draw, net, at = np.random.default_rng(0), torch.nn.Identity(), np.arange(28)
+    middle, slant = draw.normal(14, 1, (64, 1, 1)), draw.normal(0, 0.2, (64, 1, 1))
+    ones = torch.tensor((abs(at - middle - slant * (at[:, None] - 14)) < 1.5) & (abs(at[:, None] - 14) < 10))
+    bags = torch.tensor(np.stack([np.bincount(draw.zipf(1.2, 60) % 784, minlength=784) for _ in range(64)]))
+    with caplog.at_level("INFO", "unskew"):
+        found = [words_in(net, [x]) for x in (ones, ones.flatten(1), bags)]
+    assert ones.float().mean() < 0.1 and found == ["none", "none", "here"]
+    assert caplog.text.count("like a bag of words") == 1
+
+
+def test_a_site_that_alone_has_a_bag_of_words_adds_all_their_noise(tmp_path, monkeypatch):
+    floor, sizes = noise.NoiseGuard._for_words, defaultdict(list)
+    draw = np.random.default_rng(0)
+    x = {site: draw.normal(size=(60, 200)).astype(np.float32) for site in "abcd"}
+    x["a"] = (x["a"] > 2).astype(np.float32)
+    for site, own in x.items():
+        np.savez(tmp_path / f"{site}.npz", x=own, y=np.arange(60) % 2)
+    monkeypatch.setattr(
+        noise.NoiseGuard,
+        "_for_words",
+        lambda guard, *given: sizes[guard.site.name].append(size := floor(guard, *given)) or size,
+    )
+    data = {"source": [f"{site}.npz" for site in x], "raw": True, "holdout": 0.0}
+    job = unskew.Job.from_table({"data": data, "model": {"name": "linear"}, "rounds": 2}, tmp_path)
+    unskew.simulate(job, tmp_path / "run", report=False)
+    assert sorted(map(min, sizes.values())) == pytest.approx([0, 0, 0, noise.PER_WORD * 15**0.5])

@@ -32,7 +32,7 @@ class Look(Turn):
     model: LoopModel
     outputs: Tensor = field(init=False)
     targets: Any = None
-    inputs: int = 0  # numbers that the net got for each row
+    inputs: list[Any] = field(default_factory=list)  # what the net got
 
     def __post_init__(self) -> None:
         self._modes = [(layer, layer.training) for layer in self.model.whole.modules()]
@@ -47,7 +47,7 @@ class Look(Turn):
     def on_inputs(self, inputs: list[Any]) -> None:
         for layer, training in self._modes:  # a loop may call train() for each batch
             layer.training = training
-        self.inputs = sum(x.numel() for x in inputs if isinstance(x, Tensor)) // self.rows
+        self.inputs = inputs
 
     def on_outputs(self, outputs: Tensor, targets: Any) -> Tensor:
         self.outputs, self.targets = outputs.detach(), targets

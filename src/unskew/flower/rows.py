@@ -21,6 +21,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from unskew.client.training.words import Words, spread, words_in
 from unskew.data.arrays import Arrays, array_labels
 from unskew.data.datasets.factory import owners_in
 from unskew.data.drawn import VALUES_AT_ONCE, Drawn, Seeds
@@ -72,6 +73,7 @@ class Found(Body):
     labels: list[int]  # zeros, if there are no classes
     width: int  # the fewest numbers that the net has got for a row; 1 if that is unknown
     is_far: bool  # whether its targets are numbers far from the net's first outputs
+    words: Words
 
 
 class AppData:
@@ -130,10 +132,12 @@ def _first_look(model: LoopModel) -> Found:
     rows, labels, widths = _with_seeds(_positions(model.loader))[0], list[int](), list[int]()
     with evaluating(model.module):
         classes = (first := model.look(rows[:_TRIED])).classes
+        some = rows[spread(len(rows), max(_TRIED, model.loader.batch_size or 1))]
+        words = words_in(model.whole, model.look(some).inputs)
         for batch in rows.split(model.loader.batch_size or 1):
             look = model.look(batch)
             labels += look.targets.tolist() if classes else [0] * len(batch)
-            widths.append(look.inputs)
+            widths.append(sum(x.numel() for x in look.inputs if isinstance(x, Tensor)) // len(batch))
             if (broken := look.outputs.reshape(len(batch), -1).isnan().any(1)).any():
                 problem = "the net's outputs are NaN for one of its rows; look for a gap in the data"
                 raise InputError(
@@ -141,7 +145,7 @@ def _first_look(model: LoopModel) -> Found:
                 )
     layout = ArrayLayout.of(model, classes, _loss_kind(first, classes))
     width = max(min(widths), 2) if all(widths) else 1
-    return Found(layout=layout, labels=labels, width=width, is_far=_is_far(first))
+    return Found(layout=layout, labels=labels, width=width, is_far=_is_far(first), words=words)
 
 
 def _is_far(look: Look) -> bool:

@@ -38,7 +38,8 @@ class AppSite(Site):
     def briefing(self) -> Briefing:
         """The guard's noise goes by the size of a row, which each site has for itself and tells nobody."""
         told = super().briefing
-        return replace(told, schema=told.schema.model_copy(update={"input_shape": (self.app.found.width,)}))
+        schema = told.schema.model_copy(update={"input_shape": (self.app.found.width,)})
+        return replace(told, schema=schema, words=self.app.found.words)
 
     def _read(self, job: Job) -> Rows:
         if job.model.name != MODEL or job.analysis or job.guarantee or job.method.refit:
