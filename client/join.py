@@ -128,7 +128,7 @@ class JoinedSite(Site):
 
     def on_job(self, wire: str) -> str:
         """Before anything is sent: is this a job to take part in, and is all as it was?"""
-        job = self.policy.admit(wire)
+        job = self.policy.admit(wire, self.greeting["defaults"] if "hello" in self.store else None)
         self.policy.check_budget(job, receipt_in(self.store))
         if "hello" in self.store:
             if self.greeting["job"] != wire:

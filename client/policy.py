@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import Field, ValidationError
 
 from unskew.base.settings import Settings
 from unskew.base.text import listed, printable
 from unskew.base.wording import counted
+from unskew.client.doubts import counts_people, doubt_on_people, doubts
 from unskew.client.ledger import Entry, Ledger, Unreadable, total
 from unskew.data.names import name_key
-from unskew.data.singling_out import parts_people, unusual_gaps
+from unskew.data.singling_out import parts_people
 from unskew.data.spec import DataSpec, Text, Texts
 from unskew.errors import InputError, Objection
 from unskew.job import Job
@@ -44,14 +45,6 @@ _USING_COLUMNS = (
     "categorical",
     "bounds",
     "group",
-)
-_OVERLAP = (
-    "The job sets analysis.overlap. Its people may differ from an earlier analysis's by one to four, whose"
-    " values whoever has both results could work out."
-)
-_NEW_SITE = (
-    "The job sets validation.new_site, which shows the server figures of single sites: their scores and, if"
-    " it trains, roughly what each adds to the sums."
 )
 
 
@@ -127,8 +120,8 @@ class Policy:
         allow = (*self.allow, *rules.allow)
         return replace(self, allow=allow, unguarded=unguarded, min_sites=fewest, rules=rules, file=file)
 
-    def admit(self, wire: str) -> Job:
-        """The job, if its text breaks no rule. The other checks come as the site learns more."""
+    def admit(self, wire: str, defaults: Mapping[str, Any] | None = None) -> Job:
+        """The job with its run's `defaults`, if it breaks no rule. More checks come with the data."""
         if self.accept is not None and job_hash(wire) != self.accept.strip().lower():
             raise InputError(
                 f"The server's job has the hash {job_hash(wire)}, not the accepted {printable(self.accept)}."
@@ -152,7 +145,7 @@ class Policy:
                 " --share-counts.",
                 public="it does not share its class counts",
             )
-        self.check_job(job)
+        self.check_job(job := job.with_defaults(defaults or {}))
         return job
 
     def _not_allowed(self, job: Job, names: list[str]) -> InputError:
@@ -169,31 +162,16 @@ class Policy:
         )
 
     def check_job(self, job: Job) -> None:
-        is_unread = not self.asks and (self.accept or "").strip().lower() != job.hash
-        if job.analysis and job.analysis.overlap and is_unread:
+        for what, why in () if self.asks or self._has_accepted(job) else doubts(job):
             raise InputError(
-                f"{_OVERLAP} Read `unskew explain` on the job, and start again with --accept {job.hash}.",
-                public="it takes analysis.overlap only with --accept, or once its operator has approved",
-            )
-        if job.leaves_sites_out and is_unread:
-            raise InputError(
-                f"{_NEW_SITE} Read `unskew explain` on the job, and start again with --accept {job.hash}.",
-                public="it takes validation.new_site only with --accept, or once its operator has approved",
-            )
-        if job.data.expressions and is_unread:
-            raise InputError(
-                f"The job has expressions ({listed(job.data.expressions)}), which a site runs only once its"
-                " operator has read them. Read `unskew explain` on the job file, and start again with"
-                f" --accept {job.hash}.",
-                public="it runs a job's expressions only with --accept, or once its operator has approved",
-            )
-        if is_unread and (doubt := _unusual_gaps(job)):
-            raise InputError(
-                f"{doubt} Read `unskew explain` on the job, and start again with --accept {job.hash}.",
-                public="it takes such values in data.missing only with --accept, or once it has approved",
+                f"{why} Read `unskew explain` on the job, and start again with --accept {job.hash}.",
+                public=f"it takes {what} only with --accept, or once its operator has approved",
             )
         for rule, problem in self.objections(job):
             raise self.refusal(rule, problem)
+
+    def _has_accepted(self, job: Job) -> bool:
+        return (self.accept or "").strip().lower() == job.hash
 
     def objections(self, job: Job) -> Iterator[tuple[str, str]]:
         """Each rule of the file that the job's text breaks, and how."""
@@ -232,25 +210,15 @@ class Policy:
 
     def doubt(self, job: Job) -> str:
         """What only a person can check of the job, unless one has accepted it."""
-        doubts = []
+        found = [*(why for _, why in doubts(job)), doubt_on_people(job)]
         if self._may_rename(job):
             names = job.data.columns or ()
-            doubts.append(
+            found.append(
                 "data.columns could give any column another name, and so get round this site's rule"
                 f" `{'never' if self.rules.never else 'group'}`. Approve only if these are your file's"
                 f" columns, in order: {listed(names, len(names))}."
             )
-        if job.data.expressions:
-            doubts.append(
-                "The job chooses rows or makes columns by expressions. Approve only if none is written to "
-                "single out a person."
-            )
-        doubts += filter(None, [_unusual_gaps(job)])
-        if job.analysis and job.analysis.overlap:
-            doubts.append(_OVERLAP)
-        if job.leaves_sites_out:
-            doubts.append(_NEW_SITE)
-        return " ".join(doubts) if self.accept is None else ""
+        return " ".join(filter(None, found)) if self.accept is None else ""
 
     def _may_rename(self, job: Job) -> bool:
         return bool(job.data.columns and (self.rules.never or self.rules.group))
@@ -283,7 +251,7 @@ class Policy:
                 f" ε = {max(0.0, rules.epsilon - spent.epsilon):g}."
             )
         try:
-            replace(self, asks=self.asks or not self._may_rename(job)).admit(job.to_wire())
+            replace(self, asks=self.asks or not self._may_rename(job)).admit(job.to_wire(), job.defaults)
             self.check_budget(job, receipt)
             if raw is not None:
                 self.check_data(job, raw)
@@ -327,7 +295,7 @@ class Policy:
 
     def check_data(self, job: Job, raw: RawData) -> None:
         """A job uses every column that it does not set aside, and the other sites vote on which are IDs."""
-        self._check_people(job, raw)
+        self.check_people(job, raw)
         if raw.kind != "table":
             return
         self.check_subgroups(job, table := cast("Table", raw))
@@ -346,10 +314,10 @@ class Policy:
                 raise self.refusal("never", f"the job would take {listed([table.label])} for the label")
             raise self.refusal("never", f"the job would use {listed(used)}; list that in data.ignore")
 
-    def _check_people(self, job: Job, raw: RawData) -> None:
+    def check_people(self, job: Job, raw: RawData) -> None:
         """The guard counts people, and a job could have it take each of a patient's visits for another."""
-        is_read = (self.asks and self.rules.approve) or (self.accept or "").strip().lower() == job.hash
-        if job.is_guarded and not (job.guarantee or is_read) and (how := parts_people(job.data, raw)):
+        is_read = self._has_accepted(job) or (self.asks and (self.rules.approve or doubt_on_people(job)))
+        if counts_people(job) and not is_read and (how := parts_people(job.data, raw)):
             raise InputError(
                 f"{raw.name}: {how}, so the guard might count one person's rows as several people. If each"
                 f" row is another person, start again with --accept {job.hash}.",
@@ -398,15 +366,6 @@ class Policy:
 
     def _is_barred(self, column: str) -> bool:
         return name_key(column) in map(name_key, self.rules.never)
-
-
-def _unusual_gaps(job: Job) -> str:
-    if job.is_guarded and not job.guarantee and (values := unusual_gaps(job.data)):
-        return (
-            f"data.missing lists {listed(values)}, which is no usual code for a gap. Like an expression, a"
-            " value that one person has can single that person out."
-        )
-    return ""
 
 
 def _subgroup_columns(job: Job) -> tuple[str, ...]:

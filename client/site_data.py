@@ -100,7 +100,7 @@ class SiteData:
     @cached_property
     def job(self) -> Job:
         if (wire := self.greeting["job"]) not in self._shared:
-            self._shared[wire] = self.policy.admit(wire).with_defaults(self.greeting["defaults"])
+            self._shared[wire] = self.policy.admit(wire, self.greeting["defaults"])
         job: Job = self._shared[wire]
         return job
 

@@ -211,6 +211,7 @@ class Validator(StandingSite):
         copy_code(job.code, self.policy.folder, folder)
         model = load(folder, self.policy.allow)
         rows = model.answerable(read_data(self._data, reading, allow=[self._data]))
+        self.policy.check_people(job, rows)
         rows = self.scorable(rows).rows
         tally, own = model.tallies(rows)
         self.policy.check_subgroups(job, rows)

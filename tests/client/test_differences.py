@@ -1,5 +1,7 @@
 """What a coordinator could read from exact scores, within a job or between two, and the keys that aim it."""
 
+import json
+
 import numpy as np
 import polars as pl
 import pytest
@@ -7,15 +9,19 @@ import torch
 from support.censuses import clinics, job_of
 
 import unskew
+from unskew.base.store import FolderStore
 from unskew.census.guarded.figures import Blur, People
 from unskew.client.guards.rescoring import scored
-from unskew.client.policy import Policy
+from unskew.client.join import JoinedSite
+from unskew.client.policy import Policy, Rules
 from unskew.client.site import Site
 from unskew.data.read import read_data
 from unskew.data.samples import Dense, Samples
 from unskew.data.spec import DataSpec
 from unskew.errors import InputError
 from unskew.job.settle import settle
+from unskew.kits.provision import kits_in_memory
+from unskew.migrations.editions import released_defaults
 from unskew.queries.scores import Scores
 from unskew.secagg.secret import Secret
 from unskew.strategies.state import Facts
@@ -134,6 +140,8 @@ def test_a_job_that_could_set_one_person_apart_needs_the_operators_word(table, k
 
     job = job_of(table.parent, data=keys)
     take(Policy(accept=job.hash))
+    take(standing := Policy(rules=Rules(approve=False), asks=True))
+    assert bool(standing.doubt(job)) != is_taken  # so it waits, and the officer is told why
     if is_taken:
         take(Policy())
     else:
@@ -141,11 +149,34 @@ def test_a_job_that_could_set_one_person_apart_needs_the_operators_word(table, k
             take(Policy())
 
 
-def test_copies_of_a_column_do_not_thin_the_noise(tmp_path, monkeypatch):
+@pytest.mark.parametrize("keys", [{}, {"group": False}])
+def test_a_job_that_goes_by_the_sites_own_choice_needs_no_word(table, keys):
+    pl.read_csv(table).with_columns(id="patient_id", patient_id=pl.int_range(60)).write_csv(table)
+    job = job_of(table.parent, data=keys)
+    Policy().check_data(job, raw := read_data(table, job.data))
+    assert raw.person is None
+
+
+def test_a_run_that_a_release_began_is_not_held_to_the_guards_doubts(table):
+    wire = job_of(table.parent, data={"missing": {"kg": [-200]}}, privacy={}).to_wire()
+    site, store = table.parent / "site", FolderStore(table.parent / "site/state")
+    kit = kits_in_memory(["a"], 0)[1]["a"]
+    with pytest.raises(InputError, match="--accept"):
+        JoinedSite(kit, str(table), site, Policy(), print).on_job(wire)
+    store["hello"] = json.dumps({"run": "r", "job": wire, "defaults": released_defaults({})}).encode()
+    (resumed := JoinedSite(kit, str(table), site, Policy(), print)).on_job(wire)
+    assert not resumed.job.is_guarded
+
+
+@pytest.mark.parametrize("model", ["linear", "bare:net"])
+def test_copies_of_a_column_do_not_thin_the_noise(tmp_path, monkeypatch, model):
+    net = "nn.Sequential(nn.Linear(shape[0], n), nn.PReLU())"
+    (tmp_path / "bare.py").write_text(f"from torch import nn\nnet = lambda shape, n: {net}")
     inputs, share = set(), Scores.share
     monkeypatch.setattr(
         Scores, "share", lambda own, site: inputs.add(site.briefing.inputs) or share(own, site)
     )
     data = {"holdout": 0.2, "ignore": ["load"], "derive": {f"copy{n}": "age + 0" for n in range(20)}}
-    unskew.simulate(job_of(tmp_path, data=data, rounds=1), tmp_path / "run", data=clinics(), report=False)
+    job = job_of(tmp_path, data=data, rounds=1, model={"name": model})
+    unskew.simulate(job, tmp_path / "run", data=clinics(), report=False)
     assert inputs == {1 + 2 + 4}

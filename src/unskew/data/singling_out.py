@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, cast
 
 from unskew.base.text import printable
-from unskew.data.names import class_key
+from unskew.data.names import class_key, name_key
 from unskew.data.spec import DataSpec
 
 if TYPE_CHECKING:
@@ -29,6 +29,19 @@ def unusual_gaps(spec: DataSpec) -> list[str]:
     values += [value for name in outcomes for value in spec.missing_in(name)]
     usual = {"", *GAPS, *GAPS_AMONG_NUMBERS}
     return sorted({v for v in values if class_key(v) not in usual and not _USUAL_CODE.fullmatch(v.strip())})
+
+
+def overruling(spec: DataSpec) -> str | None:
+    """How the job's keys might overrule a site's choice of a person. A person's ID as the group does not."""
+    from unskew.data.tables.people import told_of
+    from unskew.data.tables.roles import is_person_id
+
+    if spec.group is False:
+        return "sets data.group = false"
+    if spec.group:
+        return None if is_person_id(spec.group) else f"sets data.group = {printable(spec.group)!r}"
+    ids = [name for name in told_of(spec) if is_person_id(name) or name_key(name) == "id"]
+    return f"puts {printable(ids[0])!r} to another use than as an ID" if ids else None
 
 
 def parts_people(spec: DataSpec, raw: RawData) -> str | None:

@@ -34,24 +34,14 @@ _CODE = re.compile(r"(?!-?\d{1,5}$)(?=.*\d)[\w-]+")
 
 def person_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str | None:
     """The ID that repeats, for a job with no `data.group`. If several could be it, no training begins."""
-    told = {*roles.declared_roles(spec), *map(name_key, (*spec.target_columns, *spec.files, spec.text or ""))}
+    told = set(map(name_key, told_of(spec)))
+    columns = [column for column in text if name_key(column.name) not in told]
     if spec.row_by_row:
-        return _named_for_a_person([column for column in text if name_key(column.name) not in told], source)
-    found = {c.name: kind for c in text if name_key(c.name) not in told and (kind := _evidence(c))}
-    keys = {name: _keys(text[name]) for name in found}
-    distinct = {name: own.n_unique() - own.has_nulls() for name, own in keys.items()}
-    repeating = [name for name in found if _is_shared(keys[name], distinct[name], found[name])]
-    if "person" in map(found.get, repeating):
-        repeating = [name for name in repeating if found[name] != "values"]
-    elif any(found[name] == "person" and distinct[name] > 1 for name in found):
+        return _named_for_a_person(columns, source)
+    if not (keys := _repeating(columns)):
         return None
-    repeating.sort(key=lambda name: (found[name] != "person", distinct[name]))
-    if not repeating:
-        return None
-    first, rivals = (
-        repeating[0],
-        [name for name in repeating[1:] if not _is_within(keys[name], keys[repeating[0]])],
-    )
+    first, *others = keys
+    rivals = [name for name in others if not _is_within(keys[name], keys[first])]
     if rivals and not isinstance(spec, TrainedSpec):
         raise _unsettled(source, [first, *rivals])
     log.info(
@@ -62,8 +52,28 @@ def person_column(text: pl.DataFrame, spec: DataSpec, source: str) -> str | None
     return first
 
 
+def told_of(spec: DataSpec) -> list[str]:
+    """The columns that the job has another use for."""
+    declared = *spec.numeric, *spec.categorical, *spec.dates, *roles.declared_roles(spec)
+    return [*declared, *spec.target_columns, *spec.files, spec.text or ""]
+
+
+def _repeating(columns: list[pl.Series]) -> dict[str, pl.Series]:
+    """The keys of each column that could be the person, the likeliest first."""
+    found = {c.name: kind for c in columns if (kind := _evidence(c))}
+    keys = {name: _keys(column) for column in columns if (name := column.name) in found}
+    distinct = {name: own.n_unique() - own.has_nulls() for name, own in keys.items()}
+    repeating = [name for name in found if _is_shared(keys[name], distinct[name], found[name])]
+    if "person" in map(found.get, repeating):
+        repeating = [name for name in repeating if found[name] != "values"]
+    elif any(found[name] == "person" and distinct[name] > 1 for name in found):
+        return {}
+    repeating.sort(key=lambda name: (found[name] != "person", distinct[name]))
+    return {name: keys[name] for name in repeating}
+
+
 def parted(text: pl.DataFrame, person: str | None) -> str | None:
-    """A column named for a person, whose rows are not kept together by going by `person`."""
+    """A column named for a person, whose rows are parted by `person` where that is not the site's choice."""
     for column in text:
         is_named = roles.is_person_id(column.name) and _evidence(column) == "person"
         if not (is_named or (person is None and name_key(column.name) == "id")):
@@ -71,7 +81,7 @@ def parted(text: pl.DataFrame, person: str | None) -> str | None:
         keys = _keys(column)
         repeats = 1 < keys.drop_nulls().n_unique() < keys.count()
         if repeats and not (person and _is_within(keys, _keys(text[person]))):
-            return column.name
+            return None if person == next(iter(_repeating(text.get_columns())), None) else column.name
     return None
 
 
