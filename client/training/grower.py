@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import MutableMapping
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
+from unskew.client.guards.tree_noise import most_visits
 from unskew.client.training.briefing import Briefing
 from unskew.client.training.worker import Worker
 from unskew.data.holdout import by_content, content_keys
@@ -46,7 +48,8 @@ class Grower:
         # Nothing that is drawn for these rows cancels against what is drawn for any others.
         self.secret = secret and secret.branch(f"trees {hashlib.sha256(keys.tobytes()).hexdigest()}")
         dice = (self.secret.seed("samples"), self.people) if self.secret else (job.seed, None)
-        self._sums = SiteSums(samples.take, samples.y, keys, validates, columns, loss, *dice)
+        self._new_sums = partial(SiteSums, samples.take, samples.y, keys, validates, columns, loss, *dice)
+        self._sums = self._new_sums(secret and most_visits(self.people, briefing.plan.facts.sites))
         self._held: tuple[Forest, bytes] | None = None
         self._asked: tuple[TreeSum, Question] | None = None
 
@@ -109,7 +112,8 @@ class Grower:
         """The trees of this site's rows alone."""
         plan = self._briefing.plan
         booster = booster_for(plan, self._briefing.schema, self._rows)
-        forest, course = booster.begin(total := lambda query: query.answer(self._sums))
+        sums = self._new_sums()
+        forest, course = booster.begin(total := lambda query: query.answer(sums))
         while not course.finished:
             forest, course = booster.round(forest, course, total, len(forest) + 1 == plan.rounds)
         return self._briefing.model.write(forest.vector)

@@ -13,11 +13,12 @@ import numpy as np
 import polars as pl
 import pytest
 from sklearn.datasets import load_digits
-from support.audits import cancer, dealt, job_on
+from support.audits import attacked, cancer, dealt, job_on
 from support.pages import ROOT
 
 from unskew import simulate
-from unskew.audit.run import audit
+from unskew.audit.run import audit, views_of
+from unskew.client.training import grower
 
 PRESETS = ("fedavg", "fedavgm", "fedcm", "fedwcm", "fedbss", "wola", "stratify")
 
@@ -96,6 +97,12 @@ def with_visits(frame):
     return [pl.concat([own, *[own.gather_every(12)] * 11]) for own in dealt(frame, 4)]
 
 
+def with_visits_at_one_site(frame):
+    """The other sites know nothing of it, and size their noise for one row a person."""
+    first, *others = with_visits(frame)
+    return [first, *(own.unique("patient", maintain_order=True) for own in others)]
+
+
 class SetUp(NamedTuple):
     keys: tuple[str, ...] = ()
     sites: object = lambda frame: dealt(frame, 4)
@@ -111,6 +118,7 @@ SET_UPS = {
     "odd_site": SetUp(("data.differs=['label']",), with_an_odd_site),
     "outliers": SetUp(sites=with_outliers),
     "visits": SetUp(("data.group=patient",), with_visits),
+    "visits_at_one": SetUp(("data.group=patient",), with_visits_at_one_site),
     "reruns": SetUp(runs=10),
     "tolerate": SetUp(("method.tolerate=1",), lambda frame: dealt(frame, 5)),
     "rare_class": SetUp(("method.tolerate=1",), with_a_rare_class_at_each_site),
@@ -144,6 +152,15 @@ def test_nothing_leaks_from_a_small_table_with_a_small_site_and_rare_cells(tmp_p
     found = audited(tmp_path, job, effort=0.03)
     assert found.attacks.keys() >= {"division", "gradient_matching", "subtraction", "stored_files"}
     assert leaks(found) == []
+
+
+@pytest.mark.parametrize("is_capped", [True, False])
+def test_like_visits_make_no_peak_in_the_trees_histograms(tmp_path, monkeypatch, is_capped):
+    if not is_capped:
+        monkeypatch.setattr(grower, "most_visits", lambda people, sites: None)
+    job = job_for(tmp_path, "cancer", "visits_at_one", "trees")
+    rebuilt = attacked(views_of(job, effort=0.1), "histograms").rebuilt
+    assert rebuilt < 3 if is_capped else rebuilt >= 12
 
 
 @pytest.mark.slow

@@ -50,13 +50,13 @@ def test_a_long_tail_is_learnt_about_as_well_as_by_scikit_learn(people):
 
 
 @pytest.mark.parametrize("visits", [1, 8])
-def test_each_bin_has_noise_as_large_as_a_person_and_the_server_measures_it(forest, visits):
+def test_each_bin_has_noise_larger_than_a_person_and_the_server_measures_it(forest, visits):
     x, y, _ = noisy(800)
     site = site_sums(x, y, people=np.arange(800) // visits)
     query = Level(forest, Draw(((1.0, 1.0),), True), np.zeros((1, 0, SPLIT), np.float32), np.array([0]))
     noise = apart((guarded_total(site)(query) - query.answer(site))[None, : query.cells])[0]
     blur = Variety.read(guarded_total(site)(Variety()))[1]
-    assert blur > visits and noise.std(1) == pytest.approx([blur * LEVELS] * 2, rel=0.25)
+    assert blur > visits and noise.std(1) == pytest.approx([1.6 * blur * LEVELS] * 2, rel=0.25)
 
 
 def begun_under_the_guard():

@@ -31,7 +31,7 @@ def test_every_sum_has_noise_and_a_repeat_has_the_same(sent):
     assert all((first == again).all() and (first != exact).any() for _, exact, first, again in sent)
 
 
-def test_any_two_sites_noise_is_as_large_as_a_rows_largest_part(sent):
+def test_any_two_sites_noise_is_larger_than_a_rows_largest_part(sent):
     levels = [one for one in sent if len(getattr(one[0], "nodes", ())) == 1 and one[0].splits.numel()]
     noise = [first - exact for _, exact, first, _ in levels]
-    assert apart(np.concatenate(noise)[None]).std(2) * 2**0.5 == pytest.approx(3, rel=0.15)
+    assert apart(np.concatenate(noise)[None]).std(2) * 2**0.5 == pytest.approx(1.6 * 3, rel=0.15)

@@ -16,7 +16,8 @@ from unskew.trees.search import GRID
 from unskew.trees.sums import FINE, LEVELS, Draw, Floats, Ints, SiteSums
 
 # The guard's noise, over the most that one row adds.
-IN_BINS = 1.0
+IN_BINS = 1.6  # with 1, the peaks of ten runs' nodes match one row in a hundred beyond chance
+IN_LEAVES = 1.0
 IN_COUNTS = 3.0  # a common value is counted again at each step of the search
 IN_SPREAD = 0.5
 BLANKS = 512
@@ -138,7 +139,7 @@ class Leaves(Level):
     def need(self, site: SiteSums) -> NoiseNeed:
         leaves, values = site.in_leaves(self.draw, self.splits)
         reaches = np.array(self.draw.reaches).T.repeat(2**self.forest.depth) / FINE
-        return NoiseNeed(IN_BINS * reaches, self._by_leaf(np.maximum, leaves, abs(values)) / _STANDS_OUT)
+        return NoiseNeed(IN_LEAVES * reaches, self._by_leaf(np.maximum, leaves, abs(values)) / _STANDS_OUT)
 
     def _by_leaf(self, combine: np.ufunc, leaves: NDArray[np.intp], values: Ints) -> Ints:
         combine.at(

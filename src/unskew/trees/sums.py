@@ -18,7 +18,7 @@ from torch import Tensor
 
 from unskew.base.rng import seed_for
 from unskew.data.holdout import BUCKETS, buckets
-from unskew.data.raw import mixed
+from unskew.data.raw import distinct, mixed
 from unskew.errors import BadMessage
 from unskew.trees.bins import MOST_BINS
 from unskew.trees.columns import InputGroup
@@ -65,10 +65,12 @@ class SiteSums:
         loss: CurvedLoss,
         seed: int,
         people: NDArray[np.intp] | None = None,
+        most_visits: int | None = None,
     ) -> None:
         """`inputs` gives the rows at some indices. `keys` hash their content.
 
-        Under the guard, `people` numbers each row's person, and the `seed` is secret.
+        Under the guard, `people` numbers each row's person, and the `seed` is secret. A tree's histograms
+        then hold `most_visits` rows of a person, and its leaves all.
         """
         self._inputs, self._y, self._keys, self._columns, self._loss = inputs, y, keys, columns, loss
         self._validates, self._seed, self._numbers = validates, seed, np.arange(len(y))
@@ -78,6 +80,7 @@ class SiteSums:
         if people is not None:
             self.people, self._lots = people, mixed(people.astype(np.uint64) + np.uint64(seed))
             self._chances = SAMPLED + np.where(self._lots >> np.uint64(63), LEANING, -LEANING)
+        self._most_visits = most_visits
         self._sample: tuple[Draw, tuple[Floats, NDArray[np.bool_]]] | None = None
         self._path: tuple[NDArray[np.float32], NDArray[np.intp]] | None = None  # splits, and where they lead
         self._slopes: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None
@@ -244,14 +247,25 @@ class SiteSums:
         sampled = np.empty(weights.shape, bool)
         for tree, reaches in enumerate(draw.reaches):
             hashes = mixed(self._lots ^ np.uint64(seed_for(self._seed, "tree", len(self._forest), tree)))
-            *dice, luck, _ = hashes.astype("<u8", copy=False).view("<u2").reshape(-1, 4).T
+            *dice, luck, turn = hashes.astype("<u8", copy=False).view("<u2").reshape(-1, 4).T
             gradient, hessian = (
                 np.floor((values[tree] * (LEVELS / reach)).clip(-LEVELS, LEVELS) + (die + 0.5) * 2.0**-16)
                 for values, reach, die in zip(self._derivatives(), reaches, dice, strict=True)
             )
             sampled[tree] = (luck < self._chances * 2**16) & trains
-            weights[tree] = (gradient + 2.0**26 * hessian) * sampled[tree]
+            weights[tree] = (gradient + 2.0**26 * hessian) * (sampled[tree] & self._in_turn(turn))
         return weights, sampled
+
+    def _in_turn(self, turn: NDArray[np.uint16]) -> NDArray[np.bool_] | bool:
+        """Which rows are among the `most_visits` of their person, counted round from a `turn`."""
+        number, visits = self._visits
+        return self._most_visits is None or visits.max() == 1 or (number + turn) % visits < self._most_visits
+
+    @cached_property
+    def _visits(self) -> tuple[Ints, Ints]:
+        """Each row's number among its person's, and how many those are."""
+        keys = self.people.astype(np.uint64) << np.uint64(32)
+        return (distinct(keys) - keys).astype(np.int64), np.bincount(self.people)[self.people]
 
 
 def apart(sums: Ints) -> Ints:
