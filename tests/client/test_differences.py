@@ -15,6 +15,8 @@ from unskew.client.guards.rescoring import scored
 from unskew.client.join import JoinedSite
 from unskew.client.policy import Policy, Rules
 from unskew.client.site import Site
+from unskew.client.standing.review import Review
+from unskew.client.standing.sites import Validator
 from unskew.data.read import read_data
 from unskew.data.samples import Dense, Samples
 from unskew.data.spec import DataSpec
@@ -22,12 +24,14 @@ from unskew.errors import InputError
 from unskew.job.settle import settle
 from unskew.kits.provision import kits_in_memory
 from unskew.migrations.editions import released_defaults
+from unskew.protos.standing_pb2 import Offer
 from unskew.queries.scores import Scores
 from unskew.secagg.secret import Secret
 from unskew.strategies.state import Facts
 from unskew.tasks import calibration, verdict
 from unskew.tasks.classification import Classification
 from unskew.tasks.sums import numbers
+from unskew.trained import parcel
 
 AGE = {"label": "age", "task": "regression", "use": ["allergy"], "holdout": 0.1}
 
@@ -155,6 +159,20 @@ def test_a_job_that_goes_by_the_sites_own_choice_needs_no_word(table, keys):
     job = job_of(table.parent, data=keys)
     Policy().check_data(job, raw := read_data(table, job.data))
     assert raw.person is None
+
+
+def test_the_scoring_of_a_finished_model_may_not_part_people_either(table):
+    job = job_of(folder := table.parent, False, {"source": str(table), "group": "patient_id"}, rounds=1)
+    unskew.simulate(
+        job.with_overrides(["simulation.sites=2", "simulation.split=iid"]), folder / "run", report=False
+    )
+    pl.read_csv(table).with_columns(subject_id=100 + pl.int_range(60) % 12).write_csv(table)
+    kit, policy = kits_in_memory(["a"], 0)[1]["a"], Policy(rules=Rules(approve=False))
+    offer = Offer(key="1", job=job_of(folder, data={"group": "patient_id"}).to_wire())
+    (out := folder / "site").mkdir()
+    site = Validator(kit, str(table), out / "1", policy, print, offer, Review(kit, Policy, out), shares=False)
+    with pytest.raises(InputError, match="does not go by 'subject_id'"):
+        site._score(parcel.packed(folder / "run"))
 
 
 def test_a_run_that_a_release_began_is_not_held_to_the_guards_doubts(table):
