@@ -9,10 +9,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unskew.client.guards.guard import Guard
-from unskew.client.guards.noise import COVERED
+from unskew.client.training.visits import person_size
 from unskew.protos.requests import Request
 from unskew.secagg.handshake import Peers
 from unskew.secagg.secret import Secret
@@ -23,23 +22,6 @@ from unskew.trees.sums import Ints
 
 if TYPE_CHECKING:
     from unskew.client.site_data import SiteData
-
-PER_VISIT = 0.7  # deviations
-
-
-def person_size(people: NDArray[np.intp]) -> float:
-    """The rows of the typical person, or a part of the largest's; rounded, since noise shows its size."""
-    rows = np.bincount(people)
-    size = max(math.sqrt(np.mean(np.square(rows))), rows.max() / COVERED)
-    return float(2 ** (round(2 * math.log2(size)) / 2))
-
-
-def most_visits(people: NDArray[np.intp], sites: int) -> int:
-    """How many of a person's rows a tree's histograms may hold: like visits make a peak in every column.
-
-    The other sites may have one row a person, so each further one must hide in this site's own noise.
-    """
-    return 1 + int(PER_VISIT * person_size(people) / math.sqrt(max(sites - 1, 1)))
 
 
 def with_noise(values: Ints, need: NoiseNeed, part: float, secret: Secret) -> Ints:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from unskew.client.guards.tree_noise import most_visits
 from unskew.client.training.briefing import Briefing
+from unskew.client.training.visits import most_visits
 from unskew.client.training.worker import Worker
 from unskew.data.holdout import by_content, content_keys
 from unskew.data.raw import RawData

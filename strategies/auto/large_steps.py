@@ -49,7 +49,7 @@ def options(case: Case) -> Iterator[Choice]:
         yield Choice(with_parts(case.method, LOCAL, refit=case.facts.can_refit), {}, (why,), masked=True)
         return
     else:
-        choice = _steadied(case, _summed(case))
+        choice = _through_noise(case, _steadied(case, _summed(case)))
     yield choice
     if case.rounds is None and case.method.max_bytes:
         rounds = max(1, int(case.round_count(choice) * case.method.max_bytes / case.cost(choice)))
@@ -74,14 +74,13 @@ def _summed(case: Case) -> Choice:
     choice = Choice(
         with_parts(case.method, PRESETS["summed"].parts | balance | longer | shorter), decay, notes
     )
-    choice = _through_noise(case, choice)
     rows = case.round_samples(choice)
     why = f"Each step sums the gradients of {rows:,.0f} rows across the sites, as pooled training would."
     if case.why_unmasked:
         seen = f"Since {case.why_unmasked}, there are no masks: the server sees each site's own gradient."
     else:
         seen = "The sums are masked: the server sees no single site's gradient."
-    choice = replace(choice, reasons=(why, seen, *choice.reasons))
+    choice = replace(choice, reasons=(why, seen, *notes))
     if case.facts.batch_norm:
         choice = choice.but(
             "BatchNorm is shared exactly, which costs two more round trips for each such layer in every"
@@ -113,20 +112,16 @@ def _through_noise(case: Case, choice: Choice) -> Choice:
     facts, muon = case.facts, choice.method.optimizer
     if not (case.guarded and facts.width and isinstance(muon, Muon)) or "optimizer" in case.method.given():
         return choice
-    if facts.n_params > max(CHEAP_ROUND, facts.rows * (facts.width / SWAMPED) ** 2):
-        stride, keys, why = (
-            0.5,
-            dict[str, float](),
-            "There are many weights for each row, so steps are shorter",
-        )
-    elif facts.width < NARROW and facts.rows < AMPLE_ROWS and not facts.convolves:
-        decay = round(muon.weight_decay * math.sqrt(facts.rows / AMPLE_ROWS), 2)
-        stride, keys = 2, {"beta": 0.8, "weight_decay": decay}
-        why = "Rows are few and narrow, so steps are longer"
-    else:
+    stride = 1 if "lr" in case.train.given() else 2
+    if facts.n_params > max(CHEAP_ROUND, facts.rows * (facts.width / SWAMPED) ** 2) and stride > 1:
+        why = "With so many weights for each row, the guard's noise is much of a step. The rate is halved."
+        return _with_muon(choice, {"lr": muon.lr / stride}).but(why)
+    if facts.width >= NARROW or facts.rows >= AMPLE_ROWS or facts.convolves:
         return choice
-    keys["lr"] = muon.lr * (1 if "lr" in case.train.given() else stride)
-    return _with_muon(choice, keys).but(f"{why}: the guard's noise is much of each.")
+    decay = round(muon.weight_decay * math.sqrt(facts.rows / AMPLE_ROWS), 2)
+    keys = {"lr": muon.lr * stride, "beta": max(muon.beta, 0.8), "weight_decay": decay}
+    why = "On so few and narrow rows the guard's noise is much of a step, so Muon gets more momentum"
+    return _with_muon(choice, keys).but(f"{why}{', and twice the rate' * (stride > 1)}.")
 
 
 def _with_muon(choice: Choice, keys: Mapping[str, float]) -> Choice:

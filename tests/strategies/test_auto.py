@@ -101,6 +101,7 @@ PARTIAL = {"train": {"sites_per_round": 5}}
         ({}, replace(FEW, width=784, n_params=11_000_000, convolves=True), 0.5),
         ({}, replace(EVEN, width=3072, n_params=11_000_000, convolves=True), 1),
         (PARTIAL, EVEN, 1),
+        (PARTIAL, replace(FEW, width=12), 2),
         (PARTIAL, replace(EVEN, counts=(59_100, *[100] * 9)), 0.85 / 0.6),
     ],
 )
