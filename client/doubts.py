@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from unskew.base.text import listed
-from unskew.data.singling_out import overruling, unusual_gaps
+from unskew.client.singling_out import overruling, unusual_gaps
 from unskew.job import Job
 
 

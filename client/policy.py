@@ -16,8 +16,8 @@ from unskew.base.text import listed, printable
 from unskew.base.wording import counted
 from unskew.client.doubts import counts_people, doubt_on_people, doubts
 from unskew.client.ledger import Entry, Ledger, Unreadable, total
+from unskew.client.singling_out import parts_people
 from unskew.data.names import name_key
-from unskew.data.singling_out import parts_people
 from unskew.data.spec import DataSpec, Text, Texts
 from unskew.errors import InputError, Objection
 from unskew.job import Job

@@ -47,9 +47,11 @@ class Grower:
         keys, self.people = raw.fingerprints(), raw.people()
         # Nothing that is drawn for these rows cancels against what is drawn for any others.
         self.secret = secret and secret.branch(f"trees {hashlib.sha256(keys.tobytes()).hexdigest()}")
-        dice = (self.secret.seed("samples"), self.people) if self.secret else (job.seed, None)
-        self._new_sums = partial(SiteSums, samples.take, samples.y, keys, validates, columns, loss, *dice)
-        self._sums = self._new_sums(secret and most_visits(self.people, briefing.plan.facts.sites))
+        seed, people = (self.secret.seed("samples"), self.people) if self.secret else (job.seed, None)
+        self._new_sums = partial(
+            SiteSums, samples.take, samples.y, keys, validates, columns, loss, seed, people
+        )
+        self._sums = self._new_sums(most_visits(self.people, briefing.plan.facts.sites) if secret else None)
         self._held: tuple[Forest, bytes] | None = None
         self._asked: tuple[TreeSum, Question] | None = None
 

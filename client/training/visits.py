@@ -1,4 +1,4 @@
-"""How people with several rows weigh in the trees' sums, under the guard."""
+"""How people with several rows weigh in the guard's noise, and in the trees' sums."""
 
 from __future__ import annotations
 
@@ -11,8 +11,16 @@ LARGEST = 3.0  # times the size that the noise is made for
 PER_VISIT = 0.7  # deviations
 
 
+def unevenness(people: NDArray[np.intp] | None) -> float:
+    """A factor of up to 2 on the largest part of a gradient: many visits stand out in every round."""
+    if people is None or not len(people):
+        return 1.0
+    rows = np.unique(people, return_counts=True)[1]
+    return min(2.0, float(rows.max() / np.sqrt(np.mean(np.square(rows)))))
+
+
 def person_size(people: NDArray[np.intp]) -> float:
-    """The rows of the typical person, or a part of the largest's; rounded, since noise shows its size."""
+    """For trees: the typical person's rows, or a part of the largest's; rounded, since noise shows it."""
     rows = np.bincount(people)
     size = max(math.sqrt(np.mean(np.square(rows))), rows.max() / LARGEST)
     return float(2 ** (round(2 * math.log2(size)) / 2))

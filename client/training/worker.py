@@ -22,6 +22,7 @@ from unskew.client.training.rows import Sampler
 from unskew.client.training.sharing import SharingTrainer
 from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
+from unskew.client.training.visits import unevenness
 from unskew.client.training.words import UNLEARNT, WORD_INPUTS, Words, words_of
 from unskew.data.samples import Samples
 from unskew.dp import clipping
@@ -83,7 +84,7 @@ class Worker:
         self._task, self._copy, self._owners = briefing.task, briefing.copy, owners
         self.people, self._briefing = len(samples) if owners is None else len(set(owners)), briefing
         self._trial = briefing.job.model.name if briefing.trial else None
-        self._columns = len(briefing.schema.columns)
+        self._columns, self._uneven = len(briefing.schema.columns), unevenness(owners)
         self._loss: tuple[object, RowLoss] | None = None
         self._paused: SyncBatchNorm | None = None
         self.drawn: list[Tensor] = []  # the rows in its latest answer, for `unskew audit`
@@ -380,7 +381,8 @@ class Worker:
     def influence(self, rows: Tensor, lengths: Tensor) -> Influence:
         """From the length of each drawn row's part. A person's parts add up, as like visits' would."""
         each = self._by_person(rows, torch.nan_to_num(lengths))
-        return Influence.of(each, len(each) / self.people)
+        found = Influence.of(each, len(each) / self.people)
+        return found._replace(largest=found.largest * self._uneven)
 
     def _by_person(self, rows: Tensor, parts: Tensor) -> NDArray[np.float64]:
         drawn = rows.numpy()
