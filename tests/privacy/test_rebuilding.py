@@ -120,6 +120,7 @@ SET_UPS = {
     "visits": SetUp(("data.group=patient",), with_visits),
     "visits_at_one": SetUp(("data.group=patient",), with_visits_at_one_site),
     "reruns": SetUp(runs=10),
+    "reruns_half": SetUp(("data.holdout=0.5",), runs=10),  # as many rows show what chance achieves
     "tolerate": SetUp(("method.tolerate=1",), lambda frame: dealt(frame, 5)),
     "rare_class": SetUp(("method.tolerate=1",), with_a_rare_class_at_each_site),
     **{name: SetUp((f"method.name={name}",), with_a_site_of_eight) for name in PRESETS},
