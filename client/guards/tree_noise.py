@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from unskew.client.guards.guard import Guard
-from unskew.client.training.visits import person_size
+from unskew.client.visits import person_size
 from unskew.protos.requests import Request
 from unskew.secagg.handshake import Peers
 from unskew.secagg.secret import Secret

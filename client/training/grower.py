@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from unskew.client.training.briefing import Briefing
-from unskew.client.training.visits import most_visits
 from unskew.client.training.worker import Worker
+from unskew.client.visits import most_visits
 from unskew.data.holdout import by_content, content_keys
 from unskew.data.raw import RawData
 from unskew.errors import BadMessage, Unbriefed

@@ -22,8 +22,8 @@ from unskew.client.training.rows import Sampler
 from unskew.client.training.sharing import SharingTrainer
 from unskew.client.training.sync_batchnorm import SyncBatchNorm
 from unskew.client.training.trainer import Trainer
-from unskew.client.training.visits import unevenness
 from unskew.client.training.words import UNLEARNT, WORD_INPUTS, Words, words_of
+from unskew.client.visits import unevenness
 from unskew.data.samples import Samples
 from unskew.dp import clipping
 from unskew.errors import BadMessage, InputError

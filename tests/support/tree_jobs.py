@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import unskew
 from unskew.client.guards.tree_noise import with_noise
-from unskew.client.training.visits import person_size
+from unskew.client.visits import person_size
 from unskew.data.holdout import by_content
 from unskew.data.raw import mixed
 from unskew.secagg.secret import Secret
