@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from unskew.analyses.study import CohortRows, Seat, StudyContext
+from unskew.client.doubts import counts_people
 from unskew.client.guards.guard import Guard
 from unskew.client.guards.order import census_of, guards_of
 from unskew.client.guards.rescoring import Scored, scored
@@ -256,7 +257,7 @@ class SiteData:
         return self.scorable(self.usable(self.rows.held))
 
     def scorable(self, held: RawData) -> Scored:
-        if self.job.guarantee or not self.job.is_guarded or (memory := self.scored_before()) is None:
+        if not counts_people(self.job) or (memory := self.scored_before()) is None:
             return Scored(held)
         run = hashlib.sha256(self.greeting["run"].encode()).hexdigest()[:32]
         return scored(held, memory, run, self.noise_secret.seed("scored"))

@@ -258,8 +258,10 @@ class SiteSums:
 
     def _in_turn(self, turn: NDArray[np.uint16]) -> NDArray[np.bool_] | bool:
         """Which rows are among the `most_visits` of their person, counted round from a `turn`."""
+        if self._most_visits is None:
+            return True
         number, visits = self._visits
-        return self._most_visits is None or visits.max() == 1 or (number + turn) % visits < self._most_visits
+        return visits.max() == 1 or (number + turn) % visits < self._most_visits
 
     @cached_property
     def _visits(self) -> tuple[Ints, Ints]:
